@@ -1,0 +1,10 @@
+"""Everything that happens to a PyTorch model's weights after `backward()`."""
+
+from truestep.errors import TruestepError, TruestepWarning
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "TruestepError",
+    "TruestepWarning",
+]

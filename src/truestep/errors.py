@@ -1,0 +1,9 @@
+"""The errors and the warning that truestep raises."""
+
+
+class TruestepError(RuntimeError):
+    """A call was refused, and has changed nothing."""
+
+
+class TruestepWarning(UserWarning):
+    """A call went through, but more slowly or less usefully than its caller would expect."""
