@@ -1,0 +1,43 @@
+"""Tensors that have more than one name."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from truestep.names.walk import named_tensors
+
+
+def ties(model: nn.Module) -> list[tuple[str, ...]]:
+    """The names of each parameter or buffer that `model` registers more than once.
+
+    >>> model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5))
+    >>> model[1].weight = model[0].weight
+    >>> ties(model)
+    [('0.weight', '1.weight')]
+    """
+    return [names for names, _ in distinct(named_tensors(model)) if len(names) > 1]
+
+
+def distinct(named: Mapping[str, Tensor]) -> list[tuple[tuple[str, ...], Tensor]]:
+    """Each tensor object once, with all of its names, in the order of their first names."""
+    names: dict[int, list[str]] = {}
+    for name, tensor in named.items():
+        names.setdefault(id(tensor), []).append(name)
+    return [(tuple(group), named[group[0]]) for group in names.values()]
+
+
+def same_values(first: Tensor, second: Tensor) -> bool:
+    """Whether either could stand for the other. NaN equals NaN; meta tensors hold nothing."""
+    if first is second:
+        return True
+    if (first.shape, first.dtype, first.is_meta) != (second.shape, second.dtype, second.is_meta):
+        return False
+    if first.is_meta:
+        return True
+    first, second = first.detach(), second.detach().to(first.device)
+    if first.layout != torch.strided or second.layout != torch.strided:
+        first, second = first.to_dense(), second.to_dense()
+    return torch.equal(first, second) or bool(
+        ((first == second) | ((first != first) & (second != second))).all()
+    )

@@ -1,0 +1,151 @@
+"""Every tensor of a module under every name, without the prefixes that wrappers add."""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import chain, compress
+from operator import is_, methodcaller
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from truestep.errors import TruestepError
+from truestep.torch_internals.modules import (
+    WRAPPED_CHILD_NAMES,
+    buffers_of,
+    children_of,
+    parameters_of,
+    unsaved_buffers_of,
+    wrapped_child,
+)
+
+_keys, _values = methodcaller("keys"), methodcaller("values")
+
+
+class Slot(NamedTuple):
+    """One name of a tensor, and the place where the tensor is registered under it."""
+
+    name: str
+    tensor: Tensor
+    owner: nn.Module
+    attribute: str
+    is_parameter: bool
+
+    @property
+    def persistent(self) -> bool:
+        """Whether the name is in the module's state dict."""
+        return self.is_parameter or self.attribute not in unsaved_buffers_of(self.owner)
+
+    def put(self, tensor: Tensor) -> None:
+        """Register `tensor` here instead, in the same position and without running any hook."""
+        (parameters_of if self.is_parameter else buffers_of)(self.owner)[self.attribute] = tensor
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """The module inside any outer wrappers."""
+    while (child := wrapped_child(module)) is not None:
+        module = children_of(module)[child]
+    return module
+
+
+def named_modules(root: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Every module once for each path to it, with the prefix of its names: "" or "a.b."."""
+    if not isinstance(root, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, but got {type(root).__name__}")
+    found = [("", root)]
+    ancestors: set[int] = set()
+
+    def descend(prefix: str, module: nn.Module) -> None:
+        ancestors.add(id(module))
+        for name, child in children_of(module).items():
+            if child is None or id(child) in ancestors:
+                continue
+            wrapped = name in WRAPPED_CHILD_NAMES and name == wrapped_child(module)
+            path = prefix if wrapped else f"{prefix}{name}."
+            found.append((path, child))
+            if children_of(child):
+                descend(path, child)
+        ancestors.remove(id(module))
+
+    descend("", root)
+    return found
+
+
+def slots(module: nn.Module) -> list[Slot]:
+    """Every name of every parameter, then of every buffer, in torch's order."""
+    return _slots(named_modules(module))
+
+
+def named_tensors(
+    module: nn.Module, *, parameters: bool = True, buffers: bool = True
+) -> dict[str, Tensor]:
+    """Parameters, then buffers, in torch's order. A tied tensor is there under each name."""
+    return {
+        slot.name: slot.tensor
+        for slot in slots(module)
+        if (parameters if slot.is_parameter else buffers)
+    }
+
+
+def state_dict_names(module: nn.Module, keys: Iterable[str] | None = None) -> dict[str, str]:
+    """Map the keys of `module.state_dict()` to names, by dropping what wrappers add to them.
+
+    Keys that are not tensors of the module (extra state, the work of hooks) are mapped too.
+    """
+    return {key: _name(module, key) for key in (module.state_dict() if keys is None else keys)}
+
+
+class Snapshot:
+    """A module's slots, with a check that they still hold which is far cheaper than a walk."""
+
+    def __init__(self, module: nn.Module) -> None:
+        modules = named_modules(module)
+        self.module = module
+        self.slots = _slots(modules)
+        self.modules = [owner for _, owner in modules]
+        self._sizes, self._keys, self._values = self._registered()
+
+    def is_current(self) -> bool:
+        """Whether the very same tensors and modules are registered under the same names."""
+        sizes, keys, values = self._registered()
+        return sizes == self._sizes and keys == self._keys and all(map(is_, values, self._values))
+
+    def _registered(self) -> tuple[list[int], list[str], list[Any]]:
+        # The registries are fetched anew, because containers replace theirs when they renumber.
+        registries = [
+            *map(parameters_of, self.modules),
+            *map(buffers_of, self.modules),
+            *map(children_of, self.modules),
+        ]
+        sizes = list(map(len, registries))
+        filled = list(compress(registries, sizes))
+        return (
+            sizes,
+            list(chain.from_iterable(map(_keys, filled))),
+            list(chain.from_iterable(map(_values, filled))),
+        )
+
+
+def _slots(modules: list[tuple[str, nn.Module]]) -> list[Slot]:
+    found = [
+        Slot(prefix + attribute, tensor, owner, attribute, is_parameter)
+        for registry_of, is_parameter in ((parameters_of, True), (buffers_of, False))
+        for prefix, owner in modules
+        for attribute, tensor in registry_of(owner).items()
+        if tensor is not None
+    ]
+    if len({slot.name for slot in found}) < len(found):
+        repeated = [name for name, n in Counter(slot.name for slot in found).items() if n > 1]
+        raise TruestepError(
+            f"A wrapper and the module inside it both register {', '.join(repeated)}. "
+            "Rename the wrapper's tensors, or pass the module inside it."
+        )
+    return found
+
+
+def _name(module: nn.Module, key: str) -> str:
+    head, dot, rest = key.partition(".")
+    children, wrapped = children_of(module), wrapped_child(module)
+    if dot and head in children and children[head] is not None:
+        return ("" if head == wrapped else head + dot) + _name(children[head], rest)
+    # Some wrappers take their own prefix out of the state dict.
+    return key if wrapped is None else _name(children[wrapped], key)

@@ -1,0 +1,47 @@
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+from truestep.torch_internals import modules
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def test_registries():
+    net = nn.Sequential(nn.BatchNorm1d(2))
+    net.register_buffer("mask", torch.ones(1), persistent=False)
+    assert modules.children_of(net) == {"0": net[0]}
+    assert modules.parameters_of(net[0])["bias"] is net[0].bias
+    assert modules.buffers_of(net)["mask"] is net.mask
+    assert modules.unsaved_buffers_of(net) == {"mask"}
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [torch.compile, checkpoint_wrapper, nn.DataParallel, nn.parallel.DistributedDataParallel],
+)
+def test_wrappers(wrap, one_rank):
+    inner = nn.Linear(2, 2)
+    outer = wrap(inner)
+    assert modules.children_of(outer)[modules.wrapped_child(outer)] is inner
+    assert modules.wrapped_child(nn.ModuleDict({"module": inner})) is None
+    assert not modules.is_fsdp1(outer)
+
+
+@pytest.mark.filterwarnings("ignore:FSDP", "ignore:.*FullyShardedDataParallel")
+def test_fsdp(one_rank):
+    assert modules.is_fsdp1(
+        FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"))
+    )
+    assert modules.is_fsdp2(fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (1,))))
+    assert not modules.is_fsdp2(nn.Linear(2, 2))
