@@ -1,0 +1,97 @@
+"""What the kinds of update hand to the engine, and what it tells them afterwards."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import NamedTuple, Protocol
+
+import torch
+
+from truestep.backends import Combine
+from truestep.program import Program, chain
+
+Namer = Callable[[torch.Tensor], str]
+
+
+class Recipe(Protocol):
+    """A program, up to the dtypes of its tensors. Equal recipes must give equal programs.
+
+    A `Program` is one. The engine refuses a tensor whose dtype is not that of its slot.
+    """
+
+    def __hash__(self) -> int: ...
+
+    def specialise(self, dtypes: Mapping[str, torch.dtype]) -> Program: ...
+
+
+class Chain(NamedTuple):
+    """Two recipes in one pass; see `program.chain`."""
+
+    first: Recipe
+    second: Recipe
+    keep: bool = True
+
+    def specialise(self, dtypes: Mapping[str, torch.dtype]) -> Program:
+        return _chain(self.first.specialise(dtypes), self.second.specialise(dtypes), self.keep)
+
+
+_chain = lru_cache(maxsize=1024)(chain)
+
+
+class Pieces(NamedTuple):
+    """Says that a job's tensors are pieces of larger ones, whose other pieces other ranks hold.
+
+    With `combine`, every rank must run the same jobs with the same rows, empty ones included.
+    """
+
+    starts: tuple[int, ...]
+    whole_sizes: tuple[int, ...]
+    combine: Combine | None = None
+
+
+@dataclass
+class Job:
+    """One recipe with one set of arguments, on any number of tensors.
+
+    `columns` has a list for each slot, with a tensor for each row, or one for a shared slot. The
+    column "param" must be there: it gives each row its shape, device and order of elements. Rows
+    may differ in shape, dtype and device. The column "grad" is what clipping scales.
+    """
+
+    recipe: Recipe
+    columns: dict[str, list[torch.Tensor]]
+    arguments: dict[str, float] = field(default_factory=dict)
+    backend: str | None = None  # "foreach" or "loop" in place of the fastest that applies
+    reason: str = ""  # why that back end was asked for
+    pieces: Pieces | None = None
+    owners: list[torch.Tensor] | None = None  # the parameters, where "param" holds other tensors
+
+    @property
+    def parameters(self) -> list[torch.Tensor]:
+        return self.columns["param"] if self.owners is None else self.owners
+
+    def select(self, rows: Sequence[int]) -> "Job":
+        """The same job on some of its rows."""
+        count = len(self.parameters)
+        columns = {
+            name: [column[row] for row in rows] if len(column) == count else column
+            for name, column in self.columns.items()
+        }
+        pieces = self.pieces and Pieces(
+            tuple(self.pieces.starts[row] for row in rows),
+            tuple(self.pieces.whole_sizes[row] for row in rows),
+            self.pieces.combine,
+        )
+        owners = self.owners and [self.owners[row] for row in rows]
+        return replace(self, columns=columns, pieces=pieces, owners=owners)
+
+
+class Outcome(NamedTuple):
+    """How one parameter was updated."""
+
+    parameter: torch.Tensor
+    elements: int
+    backend: str  # "cpu" or "triton" for generated kernels; else "foreach", "loop" or "original"
+    reason: str = ""  # why no kernel ran
+    program: Program | None = None
+    source: Callable[[], str] | None = None

@@ -1,0 +1,64 @@
+"""Computing a program's nodes with plain torch."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from truestep.program.ir import Node, Program
+from truestep.program.operations import OPERATIONS, REDUCTIONS
+
+
+def scalar_device(device: torch.device) -> torch.device:
+    """Where the float64 arithmetic for tensors on `device` is done."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def compute(node: Node, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    """An elementwise node's value from its inputs' values."""
+    if node.op == "cast":
+        return inputs[0].to(node.dtype)
+    if node.op == "round":
+        return inputs[0].to(node.attribute).to(node.dtype)
+    return OPERATIONS[node.op].torch(*inputs)
+
+
+def fold(op: str, values: torch.Tensor, dim: int = -1) -> torch.Tensor:
+    """Combine the partial results of the reduction `op` along a dimension."""
+    folds = {"add": torch.sum, "maximum": torch.amax, "minimum": torch.amin}
+    return folds[REDUCTIONS[op].fold](values, dim)  # type: ignore[operator]
+
+
+class Scalars:
+    """The scalar nodes of a program for many tensors at once, computed on demand on one device.
+
+    A value is 0-d where it is the same for all tensors, and otherwise has an entry for each.
+    `leaf(number)` gives a load, an argument, `numel` or a reduction, as a tensor or a number.
+    """
+
+    def __init__(
+        self, program: Program, device: torch.device, leaf: Callable[[int], torch.Tensor | float]
+    ) -> None:
+        self._program = program
+        self._device = device
+        self._leaf = leaf
+        self._values: dict[int, torch.Tensor] = {}
+
+    def __getitem__(self, number: int) -> torch.Tensor:
+        if number not in self._values:
+            self._values[number] = self._compute(number)
+        return self._values[number]
+
+    def _compute(self, number: int) -> torch.Tensor:
+        node = self._program.nodes[number]
+        if node.inputs and node.op not in REDUCTIONS:
+            return compute(node, [self[i] for i in node.inputs])
+        value = float.fromhex(node.attribute) if node.op == "constant" else self._leaf(number)
+        if isinstance(value, torch.Tensor):
+            return move(value, self._device).to(node.dtype)
+        # A fill, unlike a copy from the host, can be captured in a CUDA graph.
+        return torch.full((), value, dtype=torch.float64, device=self._device).to(node.dtype)
+
+
+def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`tensor` on `device`, without waiting for a CUDA device that it goes to."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
