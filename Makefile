@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: test lint demo bench
+.PHONY: test lint demo bench xla
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile
@@ -21,6 +21,14 @@ demo: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ONLY)
+
+# torch-xla pins an older torch, so it gets an environment of its own.
+XLA_VENV ?= .venv-xla
+xla:
+	test -x $(XLA_VENV)/bin/pip || $(PYTHON) -m venv $(XLA_VENV)
+	$(XLA_VENV)/bin/pip install -q torch==2.9.0 torch-xla==2.9.0 transformers==5.27.1 \
+		llvmlite safetensors pytest pytest-timeout
+	$(XLA_VENV)/bin/python -m pytest -q -s -m slow tests/move/test_xla.py
 
 $(READY): pyproject.toml requirements-dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

@@ -1,12 +1,18 @@
 """Everything that happens to a PyTorch model's weights after `backward()`."""
 
+from truestep.average import NameMatchedAveragedModel
 from truestep.errors import TruestepError, TruestepWarning
+from truestep.move import keep_ties, materialize, move
 from truestep.names import ties
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "NameMatchedAveragedModel",
     "TruestepError",
     "TruestepWarning",
+    "keep_ties",
+    "materialize",
+    "move",
     "ties",
 ]

@@ -1,6 +1,6 @@
 """Where a module keeps its tensors and children, and which modules only wrap another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any
 
@@ -52,3 +52,10 @@ def is_fsdp2(module: nn.Module) -> bool:
 
 def _class_paths(module: nn.Module) -> set[str]:
     return {f"{cls.__module__}.{cls.__name__}" for cls in type(module).__mro__}
+
+
+def reshard(modules: Iterable[nn.Module]) -> None:
+    """Have FSDP2 register its shards again: a forward without a backward leaves gathered copies."""
+    for module in modules:
+        if hasattr(type(module), "reshard") and is_fsdp2(module):
+            module.reshard()  # type: ignore[operator]

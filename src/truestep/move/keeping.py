@@ -1,0 +1,157 @@
+"""`keep_ties`: tie again what other people's code has split."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import combinations
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from truestep import names
+from truestep.errors import TruestepError
+from truestep.move.views import Views, find_views
+from truestep.torch_internals.conversion import storage_id
+
+
+@contextmanager
+def keep_ties(model: nn.Module) -> Iterator[None]:
+    """What is tied in `model` on entry is tied again on exit, and views are views again.
+
+    Different values under two tied names are an error that names both. `load_state_dict` raises
+    it before it loads anything; for other code it is raised on exit.
+
+    >>> with ts.keep_ties(model):
+    ...     model.load_state_dict(weights, assign=True)
+    """
+    named = names.named_tensors(model)
+    tied = {group: id(tensor) for group, tensor in names.distinct(named) if len(group) > 1}
+    views = find_views(named)
+    shared = [list(group) for group in tied] + [list(each.placements) for each in views]
+    shapes = {named[name].shape for group in shared for name in group if storage_id(named[name])}
+    del named  # The code inside may count on the old tensors being freed.
+    try:
+        with ExitStack() as stack:
+            for prefix, module in names.named_modules(model):
+                if any(sum(name.startswith(prefix) for name in group) > 1 for group in shared):
+                    stack.enter_context(module.register_load_state_dict_pre_hook(_check_load))
+            if shapes:
+                stack.enter_context(_BlankAlike(shapes))
+            yield
+    except BaseException:
+        with suppress(TruestepError):
+            _tie_again(model, tied, views)
+        raise
+    _tie_again(model, tied, views)
+
+
+class _BlankAlike(TorchFunctionMode):
+    """`to_empty` gives each tied name its own garbage, which would look like a conflict."""
+
+    def __init__(self, shapes: set[torch.Size]) -> None:
+        super().__init__()
+        self.shapes = shapes
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is torch.empty_like and result.shape in self.shapes:
+            result.detach().zero_()
+        return result
+
+
+def _check_load(module: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    """A load copies into a tied tensor once for each name, so afterwards no conflict is left."""
+    keys = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
+    named = names.named_tensors(module)
+    incoming = {
+        name: value
+        for key, name in names.state_dict_names(module, keys).items()
+        if isinstance(value := state_dict[prefix + key], Tensor)
+    }
+    conflicts = [pair for group in names.ties(module) for pair in _conflicts(group, incoming)]
+    for views in find_views(named):
+        if not views.obstacle:
+            fitting = {
+                name: incoming[name]
+                for name, placement in views.placements.items()
+                if name in incoming and incoming[name].shape == placement.shape
+            }
+            conflicts += _lay_out(views, fitting)[1] if len(fitting) > 1 else []
+    _refuse([(prefix + one, prefix + other) for one, other in conflicts], "The state dict holds")
+
+
+def _tie_again(model: nn.Module, tied: dict[tuple[str, ...], int], views: list[Views]) -> None:
+    slots = {slot.name: slot for slot in names.slots(model)}
+    named = {name: slot.tensor for name, slot in slots.items()}
+    conflicts = [pair for group in tied for pair in _conflicts(group, named)]
+    chosen: dict[str, Tensor] = {}
+    for group, original in tied.items():
+        if present := [name for name in group if name in named]:
+            # An optimizer may hold the original, so it is the one to keep if any name still has it.
+            candidates = [named[name] for name in present]
+            tensor = next((t for t in candidates if id(t) == original), candidates[0])
+            chosen |= dict.fromkeys(present, tensor)
+    named |= chosen
+    data: dict[str, Tensor] = {}
+    for each in views:
+        members = {name: named[name] for name in each.placements if name in named}
+        if len({storage_id(member) for member in members.values()}) > 1:
+            laid_out, clashes = _lay_out(each, members)
+            data |= laid_out
+            conflicts += clashes
+    _refuse(conflicts, "The code inside keep_ties left")
+    for name, tensor in chosen.items():
+        slots[name].put(tensor)
+    for name, view in data.items():
+        named[name].data = view
+
+
+def _conflicts(group: Sequence[str], named: Mapping[str, Tensor]) -> list[tuple[str, str]]:
+    present = [name for name in group if name in named]
+    return [
+        (present[0], name)
+        for name in present[1:]
+        if not names.same_values(named[present[0]], named[name])
+    ]
+
+
+@torch.no_grad()
+def _lay_out(
+    views: Views, members: Mapping[str, Tensor]
+) -> tuple[dict[str, Tensor], list[tuple[str, str]]]:
+    """The members' values as views of one new storage, and the pairs that overlap but differ."""
+    if len({(member.dtype, member.device) for member in members.values()}) > 1:
+        views.refuse("they now differ in dtype or device")
+    if any(member.shape != views.placements[name].shape for name, member in members.items()):
+        views.refuse("the shape of one has changed")
+    fresh = views.over(next(iter(members.values())).new_zeros(views.length))
+
+    def survives(name: str, *writers: str) -> bool:
+        for writer in (name, *writers):
+            _write(fresh[writer], members[writer])
+        return names.same_values(fresh[name], members[name])
+
+    for name, member in members.items():
+        _write(fresh[name], member)
+    if all(names.same_values(fresh[name], member) for name, member in members.items()):
+        return {name: fresh[name] for name in members}, []
+    clashes = [pair for pair in combinations(members, 2) if not survives(*pair)]
+    return {}, clashes or [(name, name) for name in members if not survives(name)]
+
+
+def _write(view: Tensor, values: Tensor) -> None:
+    # copy_ refuses an expanded view, whose elements along a dimension are all one.
+    index = tuple(slice(1 if stride == 0 else None) for stride in view.stride())
+    view[index] = values[index]
+
+
+def _refuse(conflicts: list[tuple[str, str]], source: str) -> None:
+    if conflicts:
+        pairs = "".join(f"\n  {one} and {other}" for one, other in conflicts)
+        raise TruestepError(
+            f"{source} different values under names that are tied:{pairs}\n"
+            "Give both names the same values, or untie them first if they are meant to differ."
+        )

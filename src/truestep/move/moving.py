@@ -1,0 +1,184 @@
+"""`move` and `materialize`: convert everything first, then put it all in place."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from truestep import names
+from truestep.errors import TruestepError
+from truestep.move import optimizers
+from truestep.move.conversion import Conversion
+from truestep.move.views import find_views
+from truestep.torch_internals.conversion import (
+    apply_to_tensors,
+    can_set_data,
+    gradient_hooks,
+    parse_to,
+)
+from truestep.torch_internals.modules import buffers_of, parameters_of, reshard
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def move(
+    model: Model,
+    *args: Any,
+    optimizer: Optimizer | Iterable[Optimizer] | None = None,
+    **kwargs: Any,
+) -> Model:
+    """`model.to(*args, **kwargs)`, but tied tensors stay tied and views stay views.
+
+    A shared tensor is transferred once. `requires_grad`, gradients, gradient hooks and
+    attributes survive. The parameters, state and attached averages of `optimizer`, which may be
+    a list of optimizers, follow the model.
+
+    Nothing is replaced until everything is converted, so a failure leaves the model as it was.
+
+    >>> ts.move(model, "cuda", torch.bfloat16, optimizer=opt)
+    """
+    conversion = Conversion(*parse_to(*args, **kwargs))
+    if (dtype := conversion.dtype) and not (dtype.is_floating_point or dtype.is_complex):
+        raise TypeError(f"a module converts only to a floating or complex dtype, not to {dtype}")
+    _convert(model, conversion, optimizers.with_inner(optimizer))
+    return model
+
+
+def materialize(model: Model, device: torch.device | str | int | None) -> Model:
+    """`model.to_empty(device=device)`, but tied tensors stay tied and views stay views.
+
+    Every parameter and buffer is left uninitialised: load or initialise them all next.
+    """
+    _convert(model, Conversion(None if device is None else torch.device(device), empty=True), [])
+    return model
+
+
+class _Moving:
+    """One tensor on its way: where it is registered, its new data, and what it carries along."""
+
+    def __init__(self, places: list[names.Slot], data: Tensor, conversion: Conversion) -> None:
+        self.places, self.data = places, data
+        self.tensor = tensor = places[0].tensor
+        self.cls, self.attributes = type(tensor), dict(vars(tensor))
+        self.old_data, self.old_grad, self.grad = tensor.data, None, None
+        self.settings: dict[str, Any] = {}
+        if not tensor.is_leaf or isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+            return
+        self.settings = {"requires_grad": tensor.requires_grad, **gradient_hooks(tensor)}
+        if getattr(tensor, "grad_dtype", tensor.dtype) != tensor.dtype:
+            self.settings["grad_dtype"] = tensor.grad_dtype
+            conversion = replace(conversion, dtype=None)
+        if tensor.grad is not None:
+            self.old_grad, self.grad = tensor.grad, conversion(tensor.grad)
+
+    def arrive(self) -> Tensor:
+        """What torch should register. A parameter stays the same object wherever it can."""
+        keep = any(place.is_parameter for place in self.places)
+        if keep and not torch.__future__.get_overwrite_module_params_on_conversion():
+            with suppress(RuntimeError):  # A weak reference or a live graph prevents a swap.
+                self._hold(self.data)
+                self.data = self.tensor
+        return self.data
+
+    def settle(self) -> Tensor:
+        """Give every name the one tensor that now stands under the first."""
+        first = self.places[0]
+        tensor = (parameters_of if first.is_parameter else buffers_of)(first.owner)[first.attribute]
+        self._dress(tensor, self.grad)
+        return tensor
+
+    def turn_back(self) -> None:
+        if self.data is self.tensor:
+            self._hold(self.old_data)
+        self._dress(self.tensor, self.old_grad)
+
+    def _hold(self, data: Tensor) -> None:
+        if data is self.tensor:
+            return
+        if can_set_data(self.tensor, data) and type(data).__torch_dispatch__ is _PLAIN_DISPATCH:
+            self.tensor.data = data
+        else:
+            torch.utils.swap_tensors(self.tensor, nn.Parameter(data, self.tensor.requires_grad))
+
+    def _dress(self, tensor: Tensor, grad: Tensor | None) -> None:
+        if type(tensor) is nn.Parameter and issubclass(self.cls, nn.Parameter):
+            tensor.__class__ = self.cls
+        for name, value in self.attributes.items():
+            vars(tensor).setdefault(name, value)
+        for name, value in self.settings.items():
+            setattr(tensor, name, value)
+        if grad is not None:
+            tensor.grad = grad.to(getattr(tensor, "grad_dtype", None) or grad.dtype)
+        for place in self.places:
+            place.put(tensor)
+
+
+_PLAIN_DISPATCH = Tensor.__torch_dispatch__
+
+
+def _convert(model: nn.Module, conversion: Conversion, followers: list[Optimizer]) -> None:
+    reshard(module for _, module in names.named_modules(model))
+    slots = {slot.name: slot for slot in names.slots(model)}
+    named = {name: slot.tensor for name, slot in slots.items()}
+    _refuse_meta(named, conversion)
+    with torch.no_grad():
+        views = _converted_views(named, conversion)
+        moving: dict[int, _Moving] = {}
+        for tied, tensor in names.distinct(named):
+            with torch.set_grad_enabled(not tensor.is_leaf):
+                data = views[tied[0]] if tied[0] in views else conversion(tensor)
+            moving[id(tensor)] = _Moving([slots[name] for name in tied], data, conversion)
+        originals = {key: item.tensor for key, item in moving.items()}
+        writes = optimizers.converted_state(followers, originals, conversion)
+
+    # Left in place, the gradient of a tied parameter would be converted once for each name.
+    for item in moving.values():
+        if item.old_grad is not None:
+            item.tensor.grad = None
+    try:
+        apply_to_tensors(
+            model, lambda t: moving[id(t)].arrive() if id(t) in moving else conversion(t)
+        )
+    except BaseException:
+        for item in moving.values():
+            item.turn_back()
+        raise
+    successors = {key: item.settle() for key, item in moving.items()}
+    for container, key, value in writes:
+        container[key] = value
+    for optimizer in followers:
+        optimizers.repoint(optimizer, successors)
+
+
+def _refuse_meta(named: dict[str, Tensor], conversion: Conversion) -> None:
+    if conversion.empty or conversion.device is None or conversion.device.type == "meta":
+        return
+    if hollow := [name for name, tensor in named.items() if tensor.is_meta]:
+        raise _NoData(
+            f"These tensors are on the meta device, so they have no values to move to "
+            f"{conversion.device}: {', '.join(hollow)}. Use ts.materialize, then load them."
+        )
+
+
+class _NoData(TruestepError, NotImplementedError):
+    """`Module.to` raises NotImplementedError for this, and callers catch that."""
+
+
+def _converted_views(named: dict[str, Tensor], conversion: Conversion) -> dict[str, Tensor]:
+    converted: dict[str, Tensor] = {}
+    for views in find_views(named):
+        members = [named[name] for name in views.placements]
+        if any(map(conversion.changes_strides, members)):
+            views.refuse(f"{conversion.memory_format} would lay one of them out anew")
+        probes = [member.new_empty(0) for member in members]
+        if all(conversion(probe) is probe for probe in probes):
+            converted |= dict(zip(views.placements, members))
+        elif views.obstacle:
+            views.refuse(views.obstacle)
+        else:
+            converted |= views.over(conversion(views.span(members[0])))
+    return converted

@@ -1,0 +1,93 @@
+"""Different tensors that are views of one storage."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from truestep.errors import TruestepError
+from truestep.names import distinct
+from truestep.torch_internals.conversion import storage_id
+
+# These compilers treat every tensor as a value: a write to one input never reaches another.
+_DEVICES_WITHOUT_VIEWS = "lazy", "xla"
+
+
+class Placement(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides))
+
+
+@dataclass(frozen=True)
+class Views:
+    """Where some tensors lie in one storage, each under its first name."""
+
+    placements: dict[str, Placement]
+    obstacle: str | None
+    """Why the same views cannot be made of a converted storage, if they cannot."""
+
+    @property
+    def start(self) -> int:
+        return min(placement.offset for placement in self.placements.values())
+
+    @property
+    def length(self) -> int:
+        return max(placement.end for placement in self.placements.values()) - self.start
+
+    def span(self, member: Tensor) -> Tensor:
+        """The stretch of the storage that holds them all, as a flat tensor."""
+        return member.detach().as_strided((self.length,), (1,), self.start)
+
+    def over(self, span: Tensor) -> dict[str, Tensor]:
+        """The same views of another flat tensor."""
+        if obstacle := self.obstacle or _device_obstacle(span.device):
+            self.refuse(obstacle)
+        shift = span.storage_offset() - self.start
+        return {
+            name: span.as_strided(shape, strides, offset + shift).detach()
+            for name, (shape, strides, offset) in self.placements.items()
+        }
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise TruestepError(
+            f"{', '.join(self.placements)} are views of one storage, and cannot stay so: {reason}. "
+            "Register one tensor and take the views in forward(), or clone them to let them part."
+        )
+
+
+def find_views(named: Mapping[str, Tensor]) -> list[Views]:
+    """Each storage that several different tensors lie in."""
+    storages: dict[int, dict[str, Tensor]] = {}
+    for names, tensor in distinct(named):
+        if (storage := storage_id(tensor)) is not None:
+            storages.setdefault(storage, {})[names[0]] = tensor
+    return [
+        Views({name: _placement(t) for name, t in members.items()}, _obstacle([*members.values()]))
+        for members in storages.values()
+        if len(members) > 1
+    ]
+
+
+def _placement(tensor: Tensor) -> Placement:
+    return Placement(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+
+def _obstacle(members: list[Tensor]) -> str | None:
+    if len({member.dtype for member in members}) > 1:
+        return "they read it as different dtypes"
+    if any(member.is_conj() or member.is_neg() for member in members):
+        return "one is a conjugated or negated view"
+    return _device_obstacle(members[0].device)
+
+
+def _device_obstacle(device: torch.device) -> str | None:
+    if device.type in _DEVICES_WITHOUT_VIEWS:
+        return f"tensors on the {device.type} device do not share memory"
+    return None
