@@ -70,6 +70,16 @@ class Job:
     def parameters(self) -> list[torch.Tensor]:
         return self.columns["param"] if self.owners is None else self.owners
 
+    def outline(self) -> tuple[object, ...]:
+        """All that a plan depends on, beside the layouts of the tensors."""
+        pieces = self.pieces and (*self.pieces[:2], self.pieces.combine is None)
+        lengths = map(len, self.columns.values())
+        return self.recipe, self.backend, self.reason, pieces, *self.columns, *lengths
+
+    def on(self, backend: str, reason: str) -> "Job":
+        """The same job kept off the kernels, unless it is already."""
+        return self if self.backend else replace(self, backend=backend, reason=reason)
+
     def select(self, rows: Sequence[int]) -> "Job":
         """The same job on some of its rows."""
         count = len(self.parameters)

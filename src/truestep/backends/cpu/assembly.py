@@ -1,0 +1,194 @@
+"""LLVM instructions for the IR's nodes, on one number or on a vector of them."""
+
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from truestep.program import OPERATIONS, Node, held_as
+from truestep.program.noise import MIX
+
+# Lanes of a vector on every processor, so that reductions have one order. LLVM splits it as needed.
+LANES = 16
+
+_VALUES = {torch.float32: "float", torch.float64: "double", torch.bool: "i1"}
+MEMORY = {
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.bfloat16: "i16",
+    torch.float16: "half",
+    torch.int64: "i64",
+    torch.int32: "i32",
+    torch.bool: "i8",
+}
+_SUFFIXES = {"float": "f32", "double": "f64", "half": "f16"}
+
+
+class Assembly:
+    """The text of a module. `wide` says whether the next instructions work on vectors."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.declarations: dict[str, str] = {}
+        self.library: set[str] = set()
+        self.wide = False
+        self._count = 0
+
+    def text(self) -> str:
+        return "\n".join([*self.declarations.values(), *self.lines, ""])
+
+    def line(self, text: str) -> None:
+        self.lines.append(text if text.endswith((":", "{", "}")) else f"  {text}")
+
+    def emit(self, instruction: str, name: str | None = None) -> str:
+        name = name or self.fresh()
+        self.line(f"{name} = {instruction}")
+        return name
+
+    def fresh(self) -> str:
+        self._count += 1
+        return f"%t{self._count}"
+
+    def shaped(self, scalar: str) -> str:
+        return f"<{LANES} x {scalar}>" if self.wide else scalar
+
+    def type(self, dtype: torch.dtype) -> str:
+        return self.shaped(_VALUES[dtype])
+
+    def suffix(self, scalar: str) -> str:
+        return (f"v{LANES}" if self.wide else "") + _SUFFIXES.get(scalar, scalar)
+
+    def literal(self, scalar: str, text: object) -> str:
+        return f"splat ({scalar} {text})" if self.wide else str(text)
+
+    def constant(self, value: float, dtype: torch.dtype) -> str:
+        if dtype == torch.bool:
+            return self.literal("i1", "true" if value else "false")
+        if dtype == torch.float32:
+            with np.errstate(over="ignore"):
+                value = float(np.float32(value))
+        return self.literal(_VALUES[dtype], "0x" + struct.pack(">d", value).hex().upper())
+
+    def splat(self, value: str, scalar: str) -> str:
+        vector = f"<{LANES} x {scalar}>"
+        first = self.emit(f"insertelement {vector} poison, {scalar} {value}, i64 0")
+        return self.emit(
+            f"shufflevector {vector} {first}, {vector} poison, <{LANES} x i32> zeroinitializer"
+        )
+
+    def spread(self, value: str, dtype: torch.dtype) -> str:
+        return self.splat(value, _VALUES[dtype])
+
+    def node(self, node: Node, inputs: Sequence[str], source: torch.dtype) -> str:
+        """An elementwise node, whose last input has the dtype `source`."""
+        if node.op == "cast":
+            return self.cast(inputs[0], source, node.dtype)
+        if node.op == "round":
+            return self.widen(self.narrow(inputs[0], node.attribute), node.attribute)
+        return self.apply(node.op, inputs, source)
+
+    def apply(self, op: str, inputs: Sequence[str], dtype: torch.dtype) -> str:
+        template = OPERATIONS[op].llvm
+        if template.startswith("@"):
+            return self._call_library(template[1:], inputs, dtype)
+        name = self.fresh()
+        *before, last = template.format(
+            *inputs,
+            t=self.type(dtype),
+            s=self.suffix(_VALUES[dtype]),
+            b=self.shaped("i1"),
+            i=self.shaped("i32"),
+            v=name,
+        ).split("\n")
+        for line in before:
+            self.line(line)
+        return self.emit(last, name)
+
+    def _call_library(self, name: str, inputs: Sequence[str], dtype: torch.dtype) -> str:
+        scalar = _VALUES[dtype]
+        name += "f" if dtype == torch.float32 else ""
+        self.library.add(name)
+        self.declarations[name] = f"declare {scalar} @{name}({', '.join([scalar] * len(inputs))})"
+
+        def call(values: Sequence[str]) -> str:
+            return self.emit(f"call {scalar} @{name}({', '.join(f'{scalar} {v}' for v in values)})")
+
+        if not self.wide:
+            return call(inputs)
+        vector, result = self.type(dtype), "poison"
+        for lane in range(LANES):
+            value = call([self.emit(f"extractelement {vector} {v}, i64 {lane}") for v in inputs])
+            result = self.emit(f"insertelement {vector} {result}, {scalar} {value}, i64 {lane}")
+        return result
+
+    def cast(self, value: str, source: torch.dtype, target: torch.dtype) -> str:
+        if source == target:
+            return value
+        if target == torch.bool:
+            return self.emit(f"fcmp une {self.type(source)} {value}, zeroinitializer")
+        how = (
+            "uitofp" if source == torch.bool else "fpext" if source == torch.float32 else "fptrunc"
+        )
+        return self.emit(f"{how} {self.type(source)} {value} to {self.type(target)}")
+
+    def integer(self, op: str, value: str, other: int | str, scalar: str = "i32") -> str:
+        right = other if isinstance(other, str) else self.literal(scalar, other)
+        return self.emit(f"{op} {self.shaped(scalar)} {value}, {right}")
+
+    def convert(self, how: str, value: str, source: str, target: str) -> str:
+        return self.emit(f"{how} {self.shaped(source)} {value} to {self.shaped(target)}")
+
+    def widen(self, stored: str, dtype: torch.dtype) -> str:
+        """A value as memory holds it, as a node holds it."""
+        memory, held = MEMORY[dtype], _VALUES[held_as(dtype)]
+        if dtype == torch.bfloat16:
+            bits = self.integer("shl", self.convert("zext", stored, "i16", "i32"), 16)
+            return self.convert("bitcast", bits, "i32", "float")
+        if dtype == torch.bool:
+            return self.integer("icmp ne", stored, 0, "i8")
+        if memory == held:
+            return stored
+        return self.convert("fpext" if dtype.is_floating_point else "sitofp", stored, memory, held)
+
+    def narrow(self, value: str, dtype: torch.dtype) -> str:
+        """A node's value as memory holds it, rounded to nearest, ties to even."""
+        memory, held = MEMORY[dtype], _VALUES[held_as(dtype)]
+        if dtype == torch.bfloat16:
+            # Not the processor's own conversion, which flushes denormals.
+            bits = self.convert("bitcast", value, "float", "i32")
+            odd = self.integer("and", self.integer("lshr", bits, 16), 1)
+            rounded = self.integer("add", self.integer("add", bits, 0x7FFF), odd)
+            is_nan = self.emit(f"fcmp uno {self.shaped('float')} {value}, zeroinitializer")
+            words = self.shaped("i32")
+            nan = self.literal("i32", 0x7FC00000)
+            kept = self.emit(
+                f"select {self.shaped('i1')} {is_nan}, {words} {nan}, {words} {rounded}"
+            )
+            return self.convert("trunc", self.integer("lshr", kept, 16), "i32", "i16")
+        if memory == held:
+            return value
+        how = "zext" if dtype == torch.bool else "fptrunc" if dtype.is_floating_point else "fptosi"
+        return self.convert(how, value, held, memory)
+
+    def noise_key(self, seed: str) -> str:
+        whole = self.convert("fptosi", seed, "double", "i64")
+        low, high = self._halves(whole)
+        return self._mix(self.integer("xor", self._mix(high), low))
+
+    def noise(self, key: str, place: str) -> str:
+        low, high = self._halves(place)
+        first = self._mix(self.integer("add", low, key))
+        bits = self._mix(self.integer("xor", self.integer("xor", first, key), high))
+        whole = self.convert("sitofp", self.integer("lshr", bits, 8), "i32", "float")
+        return self.apply("mul", [whole, self.constant(2.0**-24, torch.float32)], torch.float32)
+
+    def _halves(self, value: str) -> tuple[str, str]:
+        high = self.integer("lshr", value, 32, "i64")
+        return self.convert("trunc", value, "i64", "i32"), self.convert("trunc", high, "i64", "i32")
+
+    def _mix(self, value: str) -> str:
+        for shift, factor in MIX:
+            value = self.integer("xor", value, self.integer("lshr", value, shift))
+            value = self.integer("mul", value, factor)
+        return value

@@ -1,0 +1,220 @@
+"""The per-step look at every tensor, as native code that reads torch's own records.
+
+`survey` gives each tensor its address and a number that stands for its whole description: type,
+dtype, device, dispatch keys, sizes and strides. It takes only ordinary tensors that lie inside
+their storage, and gives up on anything else, which the Python checks then judge. Both functions
+hold the GIL, so no tensor changes under them.
+"""
+
+import ctypes
+from collections.abc import Sequence
+
+import llvmlite.binding as llvm
+import numpy as np
+import torch
+
+from truestep.backends.batch import Integers
+from truestep.backends.cpu.jit import Module, address_of
+from truestep.torch_internals.memory_layout import INLINE_DIMENSIONS, MemoryLayout
+
+Columns = list[list[torch.Tensor]]
+
+# The table of distinct descriptions is never emptied, so a number keeps its meaning.
+CAPACITY = 1 << 15
+_PROBES = 64
+_WORDS = 16
+_TYPE_AT = object.__basicsize__ // 8 - 1
+
+
+def _word(name: str, base: str, index: int, kind: str = "i64") -> str:
+    return (
+        f"%{name}.at = getelementptr i64, ptr {base}, i64 {index}\n"
+        f"  %{name} = load {kind}, ptr %{name}.at"
+    )
+
+
+def _each_tensor(name: str, parameters: str, layout: MemoryLayout, body: str) -> str:
+    """A function that runs `body` for tensor `%n` of a list of lists; 0 where it has to give up."""
+    return f"""
+define i64 @{name}(ptr %columns{parameters}) {{
+entry:
+  %column.count = call i64 @PyList_Size(ptr %columns)
+  br label %column.head
+column.head:
+  %c = phi i64 [0, %entry], [%c.next, %item.head]
+  %n.start = phi i64 [0, %entry], [%n, %item.head]
+  %more.columns = icmp slt i64 %c, %column.count
+  br i1 %more.columns, label %column.body, label %done
+column.body:
+  %column = call ptr @PyList_GetItem(ptr %columns, i64 %c)
+  %c.next = add i64 %c, 1
+  %item.count = call i64 @PyList_Size(ptr %column)
+  br label %item.head
+item.head:
+  %i = phi i64 [0, %column.body], [%i.next, %item.done]
+  %n = add i64 %n.start, %i
+  %more.items = icmp slt i64 %i, %item.count
+  br i1 %more.items, label %item.body, label %column.head
+item.body:
+  %object = call ptr @PyList_GetItem(ptr %column, i64 %i)
+  {_word("type", "%object", _TYPE_AT)}
+  %is.tensor = icmp eq i64 %type, {id(torch.Tensor)}
+  %is.parameter = icmp eq i64 %type, {id(torch.nn.Parameter)}
+  %is.plain = or i1 %is.tensor, %is.parameter
+  br i1 %is.plain, label %plain, label %give.up
+plain:
+  {_word("impl", "%object", layout.impl, "ptr")}
+{body}
+item.done:
+  %i.next = add i64 %i, 1
+  br label %item.head
+give.up:
+  ret i64 0
+done:
+  ret i64 1
+}}
+"""
+
+
+def _dimension(d: int, layout: MemoryLayout) -> str:
+    reach = f"%reach{d - 1}" if d else "%offset"
+    return f"""
+  %has{d} = icmp ugt i64 %dimensions, {d}
+  {_word(f"raw.size{d}", "%impl", layout.dimensions + 1 + d)}
+  {_word(f"raw.stride{d}", "%impl", layout.dimensions + 1 + INLINE_DIMENSIONS + d)}
+  %size{d} = select i1 %has{d}, i64 %raw.size{d}, i64 1
+  %stride{d} = select i1 %has{d}, i64 %raw.stride{d}, i64 0
+  %last{d} = sub i64 %size{d}, 1
+  %span{d} = mul i64 %last{d}, %stride{d}
+  %reach{d} = add i64 {reach}, %span{d}"""
+
+
+def _survey(layout: MemoryLayout) -> str:
+    axes = range(INLINE_DIMENSIONS)
+    record = [
+        "%keys",
+        "%kind",
+        "%dimensions",
+        *(f"%{w}{d}" for d in axes for w in ("size", "stride")),
+    ]
+    hashing = "".join(
+        f"""
+  %term{k} = mul i64 {word}, {(0x9E3779B97F4A7C15 * (2 * k + 1) ** 3) % 2**63 | 1}
+  %hash{k + 1} = add i64 %hash{k}, %term{k}"""
+        for k, word in enumerate(record)
+    )
+    comparing = "".join(
+        f"""
+  {_word(f"known{k}", "%entry.at", k)}
+  %differs{k} = xor i64 %known{k}, {word}
+  %any{k + 1} = or i64 %any{k}, %differs{k}"""
+        for k, word in enumerate(record)
+    )
+    storing = "".join(f"\n  store i64 {word}, ptr %known{k}.at" for k, word in enumerate(record))
+    body = f"""
+  {_word("storage", "%impl", layout.storage, "ptr")}
+  {_word("dimensions", "%impl", layout.dimensions)}
+  %has.storage = icmp ne ptr %storage, null
+  %is.inline = icmp ule i64 %dimensions, {INLINE_DIMENSIONS}
+  %readable = and i1 %has.storage, %is.inline
+  br i1 %readable, label %describe, label %give.up
+describe:
+  {_word("offset", "%impl", layout.offset)}
+  {_word("numel", "%impl", layout.numel)}
+  {_word("raw.kind", "%impl", layout.kind)}
+  {_word("keys", "%impl", layout.keys)}
+  {_word("data", "%storage", layout.data)}
+  {_word("capacity", "%storage", layout.capacity)}
+  {_word("flags", "%storage", layout.capacity + 1)}
+  %kind = and i64 %raw.kind, {2**40 - 1}
+  %code = and i64 %kind, 65535
+  %item.size.at = getelementptr i8, ptr %item.sizes, i64 %code
+  %item.byte = load i8, ptr %item.size.at
+  %item.size = zext i8 %item.byte to i64
+{"".join(_dimension(d, layout) for d in axes)}
+  %end = add i64 %reach{axes[-1]}, 1
+  %bytes = mul i64 %end, %item.size
+  %within = icmp sle i64 %bytes, %capacity
+  %allocated = icmp ne i64 %data, 0
+  %present = and i1 %within, %allocated
+  %is.empty = icmp eq i64 %numel, 0
+  %fits = or i1 %present, %is.empty
+  %care = and i64 %flags, {0x00FFFFFFFF0000FF}
+  %carefree = icmp eq i64 %care, 0
+  %sized = icmp ne i64 %item.size, 0
+  %usable = and i1 %carefree, %sized
+  %ordinary = and i1 %fits, %usable
+  %skipped = mul i64 %offset, %item.size
+  %address = add i64 %data, %skipped
+  %pointer = select i1 %is.empty, i64 0, i64 %address
+  %pointer.at = getelementptr i64, ptr %pointers, i64 %n
+  store i64 %pointer, ptr %pointer.at
+  %hash0 = add i64 0, 0{hashing}
+  %home = lshr i64 %hash{len(record)}, 40
+  br i1 %ordinary, label %probe, label %give.up
+probe:
+  %tries = phi i64 [0, %describe], [%tries.next, %taken]
+  %unwrapped = add i64 %home, %tries
+  %number = and i64 %unwrapped, {CAPACITY - 1}
+  %entry.at = getelementptr [{_WORDS} x i64], ptr %table, i64 %number
+  %number.at = getelementptr i64, ptr %numbers, i64 %n
+  store i64 %number, ptr %number.at
+  %any0 = add i64 0, 0{comparing}
+  %same = icmp eq i64 %any{len(record)}, 0
+  br i1 %same, label %item.done, label %other
+other:
+  %is.free = icmp eq i64 %known0, 0
+  br i1 %is.free, label %insert, label %taken
+insert:{storing}
+  br label %item.done
+taken:
+  %tries.next = add i64 %tries, 1
+  %patient = icmp slt i64 %tries.next, {_PROBES}
+  br i1 %patient, label %probe, label %give.up"""
+    parameters = ", ptr %table, ptr %item.sizes, ptr %numbers, ptr %pointers"
+    return _each_tensor("survey", parameters, layout, body)
+
+
+def _bump(layout: MemoryLayout) -> str:
+    body = f"""
+  {_word("version", "%impl", layout.version, "ptr")}
+  %counts = icmp ne ptr %version, null
+  br i1 %counts, label %count, label %item.done
+count:
+  %counter = getelementptr i64, ptr %version, i64 {layout.counter}
+  %old = atomicrmw add ptr %counter, i32 1 monotonic
+  br label %item.done"""
+    return _each_tensor("bump", "", layout, body)
+
+
+class NativeChecks:
+    def __init__(self, layout: MemoryLayout) -> None:
+        for name in ("PyList_Size", "PyList_GetItem"):
+            llvm.add_symbol(name, address_of(getattr(ctypes.pythonapi, name)))
+        self._module = Module(
+            "declare i64 @PyList_Size(ptr)\ndeclare ptr @PyList_GetItem(ptr, i64)\n"
+            + _survey(layout)
+            + _bump(layout)
+        )
+        self._table = np.zeros((CAPACITY, _WORDS), dtype=np.int64)
+        self._item_sizes = np.zeros(1 << 16, dtype=np.uint8)
+        self._item_sizes[list(layout.item_sizes)] = list(layout.item_sizes.values())
+        self._tables: Sequence[int] = (self._table.ctypes.data, self._item_sizes.ctypes.data)
+        addresses = [ctypes.c_void_p] * 4
+        survey = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, *addresses)
+        bump = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object)
+        self._survey = survey(self._module.address("survey"))
+        self._bump = bump(self._module.address("bump"))
+
+    def survey(self, columns: Columns) -> tuple[Integers, Integers] | None:
+        """Each tensor's description number and address, or None if any is out of the ordinary."""
+        count = sum(map(len, columns))
+        found = np.empty((2, count), dtype=np.int64)
+        address = found.ctypes.data
+        if not self._survey(columns, *self._tables, address, address + 8 * count):
+            return None
+        return found[0], found[1]
+
+    def bump(self, columns: Columns) -> bool:
+        """Advance each tensor's version; False if it stopped at one that it does not know."""
+        return bool(self._bump(columns))

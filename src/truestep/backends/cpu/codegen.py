@@ -1,0 +1,257 @@
+"""A program as LLVM assembly: a function for each pass, and one for the finish.
+
+Each is `void f(int64 *context, int64 *chunk, void **slots, int64 chunk_index)`. It computes the
+tensor's scalars, then runs over the chunk in whole vectors, then over the rest under a mask.
+"""
+
+import torch
+
+from truestep.backends.cpu.assembly import LANES, MEMORY, Assembly
+from truestep.backends.cpu.tables import Chunk, Context, read
+from truestep.program import REDUCTIONS, Kind, Pass, Program, schedule
+
+PREFETCH_ELEMENTS = 512
+
+_LANE_NUMBERS = f"<{', '.join(f'i64 {lane}' for lane in range(LANES))}>"
+_MASK = f"<{LANES} x i1>"
+_TOTALS = f"<{LANES} x double>"
+
+
+def generate(program: Program) -> Assembly:
+    out = Assembly()
+    plan = schedule(program)
+    for index, sweep in enumerate(plan.passes):
+        _Function(out, program, sweep, f"pass{index}").sweep()
+    _Function(out, program, plan.finish, "finish").finish()
+    return out
+
+
+class _Function:
+    def __init__(self, out: Assembly, program: Program, work: Pass, name: str) -> None:
+        self.out = out
+        self.program = program
+        self.work = work
+        self.scalars: dict[int, str] = {}
+        out.wide = False
+        out.line(
+            f"define void @{name}(ptr %context, ptr %chunk, ptr %slots, i64 %index) "
+            f'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" {{'
+        )
+        out.line("entry:")
+        out.line(read("row", "%chunk", Chunk.ROW))
+        out.line(read("output", "%context", Context.OUTPUT, "ptr"))
+        for number in work.scalars:
+            self.scalars[number] = self._scalar(number)
+        skip = "false" if program.skip is None else self.scalars[program.skip]
+        out.line(f"br i1 {skip}, label %exit, label %begin")
+        out.line("begin:")
+
+    def _end(self) -> None:
+        for line in ("br label %exit", "exit:", "ret void", "}"):
+            self.out.line(line)
+
+    def _pointer(self, name: str, slots: str = "%slots") -> str:
+        at = self.out.emit(f"getelementptr ptr, ptr {slots}, i64 {self.program.slot_index[name]}")
+        return self.out.emit(f"load ptr, ptr {at}")
+
+    def _field(self, table: str, field: Chunk | Context, kind: str = "i64") -> str:
+        name = self.out.fresh()
+        self.out.line(read(name[1:], table, field, kind))
+        return name
+
+    def _entry(self, table: str, row: str, width: int, column: int) -> str:
+        return self.out.emit(
+            f"getelementptr [{width} x double], ptr {table}, i64 {row}, i64 {column}"
+        )
+
+    def _scalar(self, number: int) -> str:
+        out, program = self.out, self.program
+        node = program.nodes[number]
+        if node.op == "constant":
+            return out.constant(float.fromhex(node.attribute), node.dtype)
+        if node.op == "load":
+            dtype = program.slot(node.attribute).dtype
+            pointer = self._pointer(node.attribute)
+            return out.widen(out.emit(f"load {MEMORY[dtype]}, ptr {pointer}, align 1"), dtype)
+        if node.op == "numel":
+            return out.convert("sitofp", self._field("%chunk", Chunk.WHOLE_SIZE), "i64", "double")
+        if node.op == "argument":
+            table = self._field("%context", Context.ARGUMENTS, "ptr")
+            row = self._field("%chunk", Chunk.ARGUMENT_ROW)
+            names = program.arguments
+            at = self._entry(table, row, len(names), names.index(node.attribute))
+            return out.emit(f"load double, ptr {at}")
+        if node.op in REDUCTIONS:
+            table = self._field("%context", Context.TOTALS, "ptr")
+            made = schedule(program).reductions
+            at = self._entry(table, "%row", len(made), made.index(number))
+            return out.emit(f"load double, ptr {at}")
+        inputs = [self.scalars[i] for i in node.inputs]
+        return out.node(node, inputs, program.nodes[node.inputs[-1]].dtype)
+
+    def finish(self) -> None:
+        out, results = self.out, self.program.results
+        for name, number in self.work.stores:
+            dtype = self.program.slot(name).dtype
+            value = out.narrow(self.scalars[number], dtype)
+            out.line(f"store {MEMORY[dtype]} {value}, ptr {self._pointer(name)}, align 1")
+        for column, number in enumerate(results):
+            at = self._entry("%output", "%row", len(results), column)
+            out.line(f"store double {self.scalars[number]}, ptr {at}")
+        self._end()
+
+    def sweep(self) -> None:
+        out, work = self.out, self.work
+        self._set_up()
+        out.wide = True
+        reductions = [REDUCTIONS[self.program.nodes[n].op] for n in work.reductions]
+        out.line("br label %head")
+        out.line("head:")
+        out.emit("phi i64 [0, %begin], [%next, %body]", "%at")
+        for k, reduction in enumerate(reductions):
+            start = out.constant(reduction.start, torch.float64)
+            out.emit(f"phi {_TOTALS} [{start}, %begin], [%total{k}.body, %body]", f"%total{k}")
+        out.emit(f"add i64 %at, {LANES}", "%next")
+        out.emit("icmp sle i64 %next, %count", "%whole")
+        out.line("br i1 %whole, label %body, label %rest")
+        out.line("body:")
+        self._prefetch()
+        self._vector("body", None)
+        out.line("br label %head")
+        out.line("rest:")
+        out.emit("sub i64 %count, %at", "%left")
+        out.emit("icmp sgt i64 %left, 0", "%ragged")
+        out.line("br i1 %ragged, label %tail, label %fold")
+        out.line("tail:")
+        left = out.splat("%left", "i64")
+        self._vector("tail", out.emit(f"icmp slt <{LANES} x i64> {_LANE_NUMBERS}, {left}"))
+        out.line("br label %fold")
+        out.line("fold:")
+        lanes = [
+            out.emit(f"phi {_TOTALS} [%total{k}, %rest], [%total{k}.tail, %tail]")
+            for k in range(len(reductions))
+        ]
+        for k, reduction in enumerate(reductions):
+            at = self._entry("%output", "%index", len(reductions), k)
+            out.line(f"store double {self._fold(reduction.fold, lanes[k])}, ptr {at}")
+        self._end()
+
+    def _set_up(self) -> None:
+        """All that does not change within the chunk."""
+        out, program, work = self.out, self.program, self.work
+        nodes = program.nodes
+        out.line(read("count", "%chunk", Chunk.COUNT))
+        start = self._field("%chunk", Chunk.START)
+        self.sources = {
+            n: work.reloads.get(n, nodes[n].attribute)
+            for n in work.elements
+            if n in work.reloads or nodes[n].op == "load"
+        }
+        names = dict.fromkeys([*self.sources.values(), *(name for name, _ in work.stores)])
+        self.bases = {name: self._offset(name, self._pointer(name), start) for name in names}
+
+        following = out.emit(f"getelementptr i64, ptr %chunk, i64 {Chunk.SIZE.value}")
+        table = self._field("%context", Context.POINTERS, "ptr")
+        row = self._field(following, Chunk.ROW)
+        slots = out.emit(f"getelementptr [{len(program.slots)} x ptr], ptr {table}, i64 {row}")
+        shift = out.emit(f"sub i64 {self._field(following, Chunk.START)}, %count")
+        self.beyond = {
+            name: self._offset(name, self._pointer(name, slots), shift) for name in names
+        }
+        for slot in program.slots:
+            if slot.kind is Kind.CELL:
+                self._touch(self._pointer(slot.name, slots))
+
+        computed = [n for n in work.elements if n not in self.sources]
+        used = {i for n in (*computed, *work.reductions) for i in nodes[n].inputs}
+        used |= {number for _, number in work.stores}
+        self.spread = {
+            n: out.spread(self.scalars[n], nodes[n].dtype) for n in work.scalars if n in used
+        }
+        self.keys = {
+            n: out.splat(out.noise_key(self.scalars[nodes[n].inputs[0]]), "i32")
+            for n in computed
+            if nodes[n].op == "noise"
+        }
+
+    def _offset(self, name: str, pointer: str, elements: str) -> str:
+        memory = MEMORY[self.program.slot(name).dtype]
+        return self.out.emit(f"getelementptr {memory}, ptr {pointer}, i64 {elements}")
+
+    def _touch(self, pointer: str) -> None:
+        self.out.line(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 3, i32 1)")
+
+    def _prefetch(self) -> None:
+        """Look ahead, and near the end of the chunk into the next one, which may lie anywhere."""
+        out = self.out
+        ahead = out.emit(f"add i64 %at, {PREFETCH_ELEMENTS}")
+        inside = out.emit(f"icmp slt i64 {ahead}, %count")
+        for name, base in self.bases.items():
+            origin = out.emit(f"select i1 {inside}, ptr {base}, ptr {self.beyond[name]}")
+            pointer = self._offset(name, origin, ahead)
+            for line in range(0, LANES * self.program.slot(name).dtype.itemsize, 64):
+                self._touch(out.emit(f"getelementptr i8, ptr {pointer}, i64 {line}"))
+
+    def _vector(self, block: str, mask: str | None) -> None:
+        out, nodes = self.out, self.program.nodes
+        values = dict(self.spread)
+        for number in self.work.elements:
+            node = nodes[number]
+            if number in self.sources:
+                values[number] = self._load(self.sources[number], mask)
+            elif node.op == "noise":
+                values[number] = out.noise(self.keys[number], self._places())
+            else:
+                inputs = [values[i] for i in node.inputs]
+                values[number] = out.node(node, inputs, nodes[node.inputs[-1]].dtype)
+        for name, number in self.work.stores:
+            self._store(name, values[number], mask)
+        for k, number in enumerate(self.work.reductions):
+            reduction, source = REDUCTIONS[nodes[number].op], nodes[number].inputs[0]
+            term = out.cast(values[source], nodes[source].dtype, torch.float64)
+            if reduction.squares:
+                total = out.apply("fma", [term, term, f"%total{k}"], torch.float64)
+            else:
+                total = out.apply(reduction.fold, [f"%total{k}", term], torch.float64)
+            live = mask or "splat (i1 true)"
+            choice = f"select {_MASK} {live}, {_TOTALS} {total}, {_TOTALS} %total{k}"
+            out.emit(choice, f"%total{k}.{block}")
+
+    def _places(self) -> str:
+        first = self.out.emit(f"add i64 {self._field('%chunk', Chunk.PLACE)}, %at")
+        return self.out.integer("add", self.out.splat(first, "i64"), _LANE_NUMBERS, "i64")
+
+    def _load(self, name: str, mask: str | None) -> str:
+        out, dtype = self.out, self.program.slot(name).dtype
+        vector, pointer = out.shaped(MEMORY[dtype]), self._offset(name, self.bases[name], "%at")
+        if mask is None:
+            return out.widen(out.emit(f"load {vector}, ptr {pointer}, align 1"), dtype)
+        masked = f"@llvm.masked.load.{out.suffix(MEMORY[dtype])}.p0"
+        out.declarations[masked] = f"declare {vector} {masked}(ptr, i32, {_MASK}, {vector})"
+        operands = f"ptr {pointer}, i32 1, {_MASK} {mask}, {vector} zeroinitializer"
+        return out.widen(out.emit(f"call {vector} {masked}({operands})"), dtype)
+
+    def _store(self, name: str, value: str, mask: str | None) -> None:
+        out, dtype = self.out, self.program.slot(name).dtype
+        vector, pointer = out.shaped(MEMORY[dtype]), self._offset(name, self.bases[name], "%at")
+        value = out.narrow(value, dtype)
+        if mask is None:
+            out.line(f"store {vector} {value}, ptr {pointer}, align 1")
+            return
+        masked = f"@llvm.masked.store.{out.suffix(MEMORY[dtype])}.p0"
+        out.declarations[masked] = f"declare void {masked}({vector}, ptr, i32, {_MASK})"
+        out.line(f"call void {masked}({vector} {value}, ptr {pointer}, i32 1, {_MASK} {mask})")
+
+    def _fold(self, op: str, vector: str) -> str:
+        """The lanes as one number, in a fixed tree."""
+        out = self.out
+        out.wide = True
+        half = LANES // 2
+        while half:
+            order = ", ".join(f"i32 {lane ^ half}" for lane in range(LANES))
+            other = out.emit(
+                f"shufflevector {_TOTALS} {vector}, {_TOTALS} poison, <{LANES} x i32> <{order}>"
+            )
+            vector = out.apply(op, [vector, other], torch.float64)
+            half //= 2
+        return out.emit(f"extractelement {_TOTALS} {vector}, i64 0")

@@ -1,0 +1,69 @@
+"""From LLVM assembly to functions of this process."""
+
+import ctypes
+import os
+import sys
+import threading
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from truestep.backends.batch import Unavailable
+
+_lock = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+@cache
+def features() -> frozenset[str]:
+    """What this processor can do, by LLVM's names."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    try:
+        return frozenset(name for name, has in llvm.get_host_cpu_features().items() if has)
+    except RuntimeError:
+        return frozenset()
+
+
+def require_symbol(name: str) -> None:
+    """Make a C library function callable. LLVM would end the process over one that is missing."""
+    try:
+        library = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+        llvm.add_symbol(name, address_of(getattr(library, name)))
+    except (AttributeError, OSError) as error:
+        raise Unavailable(f"the C library has no {name}()") from error
+
+
+def address_of(function: object) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+
+
+class Module:
+    """Compiled code, which lives as long as this object.
+
+    The text is compiled as it stands: no pass of LLVM's optimiser may reorder its arithmetic.
+    """
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        with _lock:
+            flags = ",".join(f"+{name}" for name in sorted(features()))
+            triple = llvm.get_process_triple()
+            machine = llvm.Target.from_triple(triple).create_target_machine(
+                cpu=llvm.get_host_cpu_name(), features=flags, opt=2, jit=True
+            )
+            try:
+                module = llvm.parse_assembly(source, llvm.create_context())
+                module.triple = triple
+                module.verify()
+                self._engine = llvm.create_mcjit_compiler(module, machine)
+                self._engine.finalize_object()
+            except RuntimeError as error:
+                raise Unavailable(f"LLVM cannot compile it: {error}") from error
+
+    def address(self, name: str) -> int:
+        address: int = self._engine.get_function_address(name)
+        return address

@@ -1,0 +1,200 @@
+"""The loop that each thread runs: take the next task, and call the kernel on its chunks.
+
+A slot whose strides differ from its parameter's is gathered into scratch memory for the call and
+scattered after it, so a kernel sees only dense runs, and touches no byte between the elements.
+"""
+
+from functools import cache
+
+from truestep.backends.cpu.jit import Module
+from truestep.backends.cpu.tables import CHUNK, Chunk, Context, Walk, read
+
+SCRATCH_FOR_A_SLOT = CHUNK * 8
+
+_ITEM_SIZES = (1, 2, 4, 8)
+
+
+def _copy_line(size: int) -> str:
+    return f"""
+copy{size}:
+  %i{size} = phi i64 [0, %located], [%next{size}, %copy{size}]
+  %from{size}.by = mul i64 %i{size}, %from.stride
+  %to{size}.by = mul i64 %i{size}, %to.stride
+  %from{size} = getelementptr i{size * 8}, ptr %from, i64 %from{size}.by
+  %to{size} = getelementptr i{size * 8}, ptr %to, i64 %to{size}.by
+  %item{size} = load i{size * 8}, ptr %from{size}, align 1
+  store i{size * 8} %item{size}, ptr %to{size}, align 1
+  %next{size} = add i64 %i{size}, 1
+  %more{size} = icmp slt i64 %next{size}, %length
+  br i1 %more{size}, label %copy{size}, label %copied"""
+
+
+_TRANSFER = f"""
+define internal void @transfer(ptr %walk, ptr %base, ptr %dense, i64 %start, i64 %count, i1 %back) {{
+entry:
+  {read("item", "%walk", Walk.ITEM_SIZE)}
+  {read("dimensions", "%walk", Walk.DIMENSIONS)}
+  {read("shape", "%walk", Walk.SHAPE, "ptr")}
+  %inner = load i64, ptr %shape
+  %stride.at = getelementptr i64, ptr %shape, i64 1
+  %stride = load i64, ptr %stride.at
+  %from.stride = select i1 %back, i64 1, i64 %stride
+  %to.stride = select i1 %back, i64 %stride, i64 1
+  br label %line
+line:
+  %done = phi i64 [0, %entry], [%done.next, %copied]
+  %place = add i64 %start, %done
+  br label %locate
+locate:
+  %d = phi i64 [0, %line], [%d.next, %locate]
+  %rest = phi i64 [%place, %line], [%rest.next, %locate]
+  %offset = phi i64 [0, %line], [%offset.next, %locate]
+  %size.at = getelementptr [2 x i64], ptr %shape, i64 %d, i64 0
+  %step.at = getelementptr [2 x i64], ptr %shape, i64 %d, i64 1
+  %size = load i64, ptr %size.at
+  %step = load i64, ptr %step.at
+  %index = urem i64 %rest, %size
+  %rest.next = udiv i64 %rest, %size
+  %term = mul i64 %index, %step
+  %offset.next = add i64 %offset, %term
+  %d.next = add i64 %d, 1
+  %outer = icmp slt i64 %d.next, %dimensions
+  br i1 %outer, label %locate, label %located
+located:
+  %column = urem i64 %place, %inner
+  %in.line = sub i64 %inner, %column
+  %in.chunk = sub i64 %count, %done
+  %length = call i64 @llvm.smin.i64(i64 %in.line, i64 %in.chunk)
+  %strided.bytes = mul i64 %offset.next, %item
+  %strided = getelementptr i8, ptr %base, i64 %strided.bytes
+  %packed.bytes = mul i64 %done, %item
+  %packed = getelementptr i8, ptr %dense, i64 %packed.bytes
+  %from = select i1 %back, ptr %packed, ptr %strided
+  %to = select i1 %back, ptr %strided, ptr %packed
+  switch i64 %item, label %copied [{" ".join(f"i64 {n}, label %copy{n}" for n in _ITEM_SIZES)}]
+{"".join(map(_copy_line, _ITEM_SIZES))}
+copied:
+  %done.next = add i64 %done, %length
+  %more = icmp slt i64 %done.next, %count
+  br i1 %more, label %line, label %exit
+exit:
+  ret void
+}}
+"""
+
+# Gathers all of a chunk's walks and points `staged` at the copies, or scatters those that changed.
+_STAGE = f"""
+define internal void @stage(ptr %context, ptr %chunk, ptr %row, ptr %staged, ptr %scratch, i1 %back) {{
+entry:
+  {read("walks", "%context", Context.WALKS, "ptr")}
+  {read("stored", "%context", Context.STORED, "ptr")}
+  {read("first", "%chunk", Chunk.FIRST_WALK)}
+  {read("end", "%chunk", Chunk.END_WALK)}
+  {read("start", "%chunk", Chunk.START)}
+  {read("count", "%chunk", Chunk.COUNT)}
+  br label %each
+each:
+  %w = phi i64 [%first, %entry], [%w.next, %next]
+  %walk = getelementptr [{Walk.SIZE.value} x i64], ptr %walks, i64 %w
+  {read("slot", "%walk", Walk.SLOT)}
+  {read("item", "%walk", Walk.ITEM_SIZE)}
+  %base.at = getelementptr ptr, ptr %row, i64 %slot
+  %base = load ptr, ptr %base.at
+  %nth = sub i64 %w, %first
+  %dense = getelementptr [{SCRATCH_FOR_A_SLOT} x i8], ptr %scratch, i64 %nth
+  %skipped = mul i64 %start, %item
+  %rewind = sub i64 0, %skipped
+  %origin = getelementptr i8, ptr %dense, i64 %rewind
+  %staged.at = getelementptr ptr, ptr %staged, i64 %slot
+  store ptr %origin, ptr %staged.at
+  %flag.at = getelementptr i64, ptr %stored, i64 %slot
+  %flag = load i64, ptr %flag.at
+  %unchanged = icmp eq i64 %flag, 0
+  %idle = and i1 %back, %unchanged
+  br i1 %idle, label %next, label %move
+move:
+  call void @transfer(ptr %walk, ptr %base, ptr %dense, i64 %start, i64 %count, i1 %back)
+  br label %next
+next:
+  %w.next = add i64 %w, 1
+  %more = icmp slt i64 %w.next, %end
+  br i1 %more, label %each, label %exit
+exit:
+  ret void
+}}
+"""
+
+_WORK = f"""
+define void @work(ptr %context) {{
+entry:
+  {read("kernel", "%context", Context.KERNEL, "ptr")}
+  {read("chunks", "%context", Context.CHUNKS, "ptr")}
+  {read("tasks", "%context", Context.TASKS, "ptr")}
+  {read("task.count", "%context", Context.TASK_COUNT)}
+  {read("pointers", "%context", Context.POINTERS, "ptr")}
+  {read("slots", "%context", Context.SLOT_COUNT)}
+  {read("pool", "%context", Context.SCRATCH, "ptr")}
+  {read("share", "%context", Context.SCRATCH_BYTES)}
+  %counter = getelementptr i64, ptr %context, i64 {Context.NEXT_TASK.value}
+  %threads = getelementptr i64, ptr %context, i64 {Context.NEXT_THREAD.value}
+  %thread = atomicrmw add ptr %threads, i64 1 monotonic
+  %mine = mul i64 %thread, %share
+  %staged = getelementptr i8, ptr %pool, i64 %mine
+  %scratch = getelementptr ptr, ptr %staged, i64 %slots
+  br label %take
+take:
+  %task = atomicrmw add ptr %counter, i64 1 monotonic
+  %left = icmp slt i64 %task, %task.count
+  br i1 %left, label %begin, label %exit
+begin:
+  %first.at = getelementptr i64, ptr %tasks, i64 %task
+  %first = load i64, ptr %first.at
+  %end.at = getelementptr i64, ptr %first.at, i64 1
+  %end = load i64, ptr %end.at
+  br label %each
+each:
+  %index = phi i64 [%first, %begin], [%index.next, %next]
+  %chunk = getelementptr [{Chunk.SIZE.value} x i64], ptr %chunks, i64 %index
+  {read("number", "%chunk", Chunk.ROW)}
+  {read("first.walk", "%chunk", Chunk.FIRST_WALK)}
+  {read("end.walk", "%chunk", Chunk.END_WALK)}
+  %row.by = mul i64 %number, %slots
+  %row = getelementptr ptr, ptr %pointers, i64 %row.by
+  %is.dense = icmp eq i64 %first.walk, %end.walk
+  br i1 %is.dense, label %direct, label %alias
+direct:
+  call void %kernel(ptr %context, ptr %chunk, ptr %row, i64 %index)
+  br label %next
+alias:
+  %slot = phi i64 [0, %each], [%slot.next, %alias]
+  %own.at = getelementptr ptr, ptr %row, i64 %slot
+  %own = load ptr, ptr %own.at
+  %alias.at = getelementptr ptr, ptr %staged, i64 %slot
+  store ptr %own, ptr %alias.at
+  %slot.next = add i64 %slot, 1
+  %more.slots = icmp slt i64 %slot.next, %slots
+  br i1 %more.slots, label %alias, label %indirect
+indirect:
+  call void @stage(ptr %context, ptr %chunk, ptr %row, ptr %staged, ptr %scratch, i1 false)
+  call void %kernel(ptr %context, ptr %chunk, ptr %staged, i64 %index)
+  call void @stage(ptr %context, ptr %chunk, ptr %row, ptr %staged, ptr %scratch, i1 true)
+  br label %next
+next:
+  %index.next = add i64 %index, 1
+  %more = icmp slt i64 %index.next, %end
+  br i1 %more, label %each, label %take
+exit:
+  ret void
+}}
+"""
+
+
+@cache
+def _module() -> Module:
+    return Module(_TRANSFER + _STAGE + _WORK)
+
+
+@cache
+def worker() -> int:
+    """The address of `void work(int64 *context)`."""
+    return _module().address("work")

@@ -1,0 +1,38 @@
+"""Binds programs to real tensors, checks them, and launches."""
+
+from truestep.engine.binding import Misfit, Refused
+from truestep.engine.engine import Engine, Ready, forced_backend
+from truestep.engine.job import Chain, Job, Outcome, Pieces, Recipe
+from truestep.engine.plan import GENERATED
+from truestep.engine.stepper import (
+    Rider,
+    Step,
+    Stepper,
+    grad_norm,
+    name_in,
+    parameter_names,
+    stepper_of,
+    with_gradients,
+)
+
+__all__ = [
+    "GENERATED",
+    "Chain",
+    "Engine",
+    "Job",
+    "Misfit",
+    "Outcome",
+    "Pieces",
+    "Ready",
+    "Recipe",
+    "Refused",
+    "Rider",
+    "Step",
+    "Stepper",
+    "forced_backend",
+    "grad_norm",
+    "name_in",
+    "parameter_names",
+    "stepper_of",
+    "with_gradients",
+]

@@ -1,0 +1,85 @@
+"""Fitting one row of tensors to a program, or saying which of them does not fit."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from truestep.backends import Walk
+from truestep.engine.job import Recipe
+from truestep.engine.layout import Layout
+from truestep.errors import TruestepError
+from truestep.program import Kind, Program, Slot
+
+
+class Refused(TruestepError):
+    """The engine cannot run a job on these tensors, and has changed nothing."""
+
+
+class Misfit(Exception):
+    """A slot's tensor is wrong. The plan adds the parameter's name; a recipe may raise it too."""
+
+    def __init__(self, slot: str, problem: str) -> None:
+        self.slot = slot
+        self.problem = problem
+
+
+class Binding(NamedTuple):
+    program: Program
+    device: torch.device
+    size: int
+    walks: dict[int, Walk]
+    host_slots: frozenset[str]
+    remote_slots: frozenset[str]  # shared slots that lie on another accelerator
+    oddity: str
+
+
+def bind(recipe: Recipe, found: Mapping[str, Layout]) -> Binding:
+    for name, layout in found.items():
+        if layout.fault:
+            raise Misfit(name, layout.fault)
+    param = found["param"]
+    layouts = {name: layout.as_real() for name, layout in found.items()}
+    program = recipe.specialise({name: layout.dtype for name, layout in layouts.items()})
+    leader = layouts["param"]
+    walks, host, remote, oddity = {}, set(), set(), ""
+    for index, slot in enumerate(program.slots):
+        layout = found[slot.name]
+        _check(slot, layout, param, slot.name in program.written)
+        if layout.oddity:
+            oddity = oddity or f"{slot_title(slot.name)} {layout.oddity}"
+        if slot.kind is Kind.ELEMENTS:
+            if walk := layouts[slot.name].walk(leader):
+                walks[index] = walk
+        elif layout.device != param.device:
+            (host if layout.device.type == "cpu" else remote).add(slot.name)
+    return Binding(
+        program, param.device, leader.numel, walks, frozenset(host), frozenset(remote), oddity
+    )
+
+
+def _check(slot: Slot, layout: Layout, param: Layout, written: bool) -> None:
+    elements = slot.kind is Kind.ELEMENTS
+    dtype = slot.dtype.to_complex() if elements and param.dtype.is_complex else slot.dtype
+    problem = ""
+    if elements and layout.shape != param.shape:
+        problem = f"has shape {layout.shape}, but the parameter has {param.shape}"
+    elif not elements and layout.numel != 1:
+        problem = f"has shape {layout.shape}, but must hold one number"
+    elif layout.dtype != dtype:
+        problem = f"is {layout.dtype}, but the update needs {dtype}"
+    elif layout.device != param.device and (
+        elements or (slot.kind is Kind.CELL and layout.device.type != "cpu")
+    ):
+        problem = f"is on {layout.device}, but the parameter is on {param.device}"
+    if problem:
+        advice = "load or make it for this parameter; ts.move(..., optimizer=) moves both together"
+        raise Misfit(slot.name, f"{problem}; {advice}")
+    if written and layout.overlaps_itself():
+        raise Misfit(slot.name, "has several elements at one address; clone() it")
+    if written and layout.dtype.is_complex and "conjugated" in layout.oddity:
+        raise Misfit(slot.name, "is a conjugated view; call resolve_conj() on it")
+
+
+def slot_title(name: str) -> str:
+    return {"param": "the data", "grad": "the gradient"}.get(name, repr(name))

@@ -1,0 +1,114 @@
+"""The global gradient norm, and the programs that clip by it and skip on it."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from truestep.engine.engine import Engine
+from truestep.engine.job import Chain, Job, Namer
+from truestep.program import Kind, Program, held_as
+from truestep.program.evaluate import move
+from truestep.trace import Graph, Value
+
+NORM = "grad_norm"
+THRESHOLD = "clip_grad_norm"
+
+
+def checked_threshold(threshold: float | None) -> float | None:
+    if threshold is None:
+        return None
+    if isinstance(threshold, bool) or not isinstance(threshold, numbers.Real) or not threshold > 0:
+        raise ValueError(
+            f"Invalid clip_grad_norm: {threshold!r}. It must be a number above 0; "
+            "pass None for no clipping, or math.inf to measure the norm only."
+        )
+    return float(threshold)
+
+
+def coefficient(norm: Any, threshold: Any) -> Any:
+    """What `clip_grad_norm_` multiplies the gradients by; for tensors and for traced values."""
+    return torch.clamp(threshold / (norm + 1e-6), max=1.0)
+
+
+def norm_job(parameters: list[torch.Tensor], gradients: list[torch.Tensor]) -> Job:
+    """The job whose one result is each gradient's sum of squares."""
+    if any(map(attrgetter("is_sparse"), gradients)):
+        gradients = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+    return Job(_Squares(), {"param": gradients}, owners=parameters)
+
+
+def measure(engine: Engine, jobs: list[Job], name: Namer) -> torch.Tensor:
+    """The norm over all rows of `norm_job`s, summed in float64: float32 unless they are wider."""
+    ready = engine.prepare(jobs, name)
+    ready.run()
+    sums = [table.sum() for table in ready.tables if table is not None]
+    if not sums:
+        return torch.zeros((), dtype=torch.float32, device="cpu")
+    device = next((s.device for s in sums if s.device.type != "cpu"), sums[0].device)
+    total = sum((move(s, device) for s in sums[1:]), move(sums[0], device))
+    wide = any(program.slots[0].dtype == torch.float64 for program in ready.programs)
+    return total.sqrt().to(torch.float64 if wide else torch.float32)
+
+
+def clipped(job: Job, norm: torch.Tensor, threshold: float, rounded: bool) -> Job:
+    """`job` on scaled gradients; `rounded` to their dtype, as if they were clipped in place."""
+    if "grad" not in job.columns or threshold == math.inf:
+        return job
+    return replace(
+        job,
+        recipe=Chain(_Scale(rounded), job.recipe, keep=False),
+        columns=job.columns | {NORM: [norm]},
+        arguments=job.arguments | {THRESHOLD: threshold},
+    )
+
+
+def guarded(job: Job, norm: torch.Tensor) -> Job:
+    """`job`, storing nothing unless the norm is finite."""
+    return replace(job, recipe=Chain(_Guard(), job.recipe), columns=job.columns | {NORM: [norm]})
+
+
+@dataclass(frozen=True)
+class _Squares:
+    def specialise(self, dtypes: Mapping[str, torch.dtype]) -> Program:
+        return _squares(dtypes["param"])
+
+
+@cache
+def _squares(dtype: torch.dtype) -> Program:
+    graph = Graph()
+    return graph.finish({}, [graph.reduce("sum_squares", graph.load("param", dtype))])
+
+
+@dataclass(frozen=True)
+class _Scale:
+    rounded: bool
+
+    def specialise(self, dtypes: Mapping[str, torch.dtype]) -> Program:
+        return _scale(dtypes["grad"], dtypes[NORM], self.rounded)
+
+
+@cache
+def _scale(dtype: torch.dtype, norm_dtype: torch.dtype, rounded: bool) -> Program:
+    graph = Graph()
+    factor = coefficient(graph.tensor(NORM, norm_dtype, Kind.SHARED), graph.number(THRESHOLD))
+    grad = graph.tensor("grad", dtype)
+    scaled: Value = (grad if rounded else grad.to(held_as(dtype))) * factor
+    return graph.finish({"grad": scaled.node})
+
+
+@dataclass(frozen=True)
+class _Guard:
+    def specialise(self, dtypes: Mapping[str, torch.dtype]) -> Program:
+        return _guard(dtypes[NORM])
+
+
+@cache
+def _guard(dtype: torch.dtype) -> Program:
+    graph = Graph()
+    return graph.finish({}, skip=(~graph.tensor(NORM, dtype, Kind.SHARED).isfinite()).node)

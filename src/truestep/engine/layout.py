@@ -1,0 +1,96 @@
+"""All that a kernel relies on about a tensor, apart from its address."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from truestep.backends import Walk
+from truestep.program.noise import memory_order
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+ADDRESSABLE = ("cpu", "cuda")
+
+
+class Layout(NamedTuple):
+    dtype: torch.dtype
+    device: torch.device
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    oddity: str = ""  # why only torch's own operations can take it
+    fault: str = ""  # why nothing can
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def addressable(self) -> bool:
+        return self.device.type in ADDRESSABLE and not self.oddity and not self.fault
+
+    @property
+    def extent(self) -> int:
+        """The bytes from its first element to the end of its last."""
+        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
+        return (reach + 1) * self.dtype.itemsize if self.numel else 0
+
+    def as_real(self) -> "Layout":
+        if not self.dtype.is_complex:
+            return self
+        strides = (*(2 * stride for stride in self.strides), 1)
+        return self._replace(dtype=self.dtype.to_real(), shape=(*self.shape, 2), strides=strides)
+
+    def walk(self, leader: "Layout") -> Walk | None:
+        """How to visit it in the order of `leader`'s memory; None if it is dense in that order."""
+        sizes: list[int] = []
+        strides: list[int] = []
+        for d in memory_order(leader.strides):
+            size, stride = self.shape[d], self.strides[d]
+            if sizes and strides[-1] == size * stride:
+                sizes[-1] *= size
+                strides[-1] = stride
+            elif size != 1:
+                sizes.append(size)
+                strides.append(stride)
+        return (
+            None if strides in ([], [1]) or not self.numel else Walk(tuple(sizes), tuple(strides))
+        )
+
+    def overlaps_itself(self) -> bool:
+        axes = sorted((stride, size) for size, stride in zip(self.shape, self.strides) if size > 1)
+        reach = 0
+        for stride, size in axes if self.numel else []:
+            if stride <= reach:
+                if stride == 0 or self.numel * self.dtype.itemsize > self.extent:
+                    return True
+                cells = torch.arange(self.extent // self.dtype.itemsize, device="cpu")
+                return len(cells.as_strided(self.shape, self.strides).unique()) < self.numel
+            reach += (size - 1) * stride
+        return False
+
+
+def describe(tensor: object) -> tuple[Layout, int]:
+    """A tensor's layout, and its address or 0."""
+    if not isinstance(tensor, torch.Tensor):
+        fault = f"is {type(tensor).__name__!r}, not a tensor"
+        return Layout(torch.float32, torch.device("cpu"), (), (), fault=fault), 0
+    if tensor.layout != torch.strided or tensor.is_nested:
+        kind = "nested" if tensor.is_nested else f"sparse ({tensor.layout})"
+        fault = f"is {kind}, and this update takes dense tensors only; make it dense"
+        return Layout(tensor.dtype, tensor.device, (), (), fault=fault), 0
+    layout = Layout(tensor.dtype, tensor.device, tuple(tensor.shape), tensor.stride())
+    if type(tensor) not in PLAIN_TYPES:
+        return layout._replace(oddity=f"is a {type(tensor).__name__}, a tensor subclass"), 0
+    if tensor.is_neg() or tensor.is_conj():
+        return layout._replace(oddity="is a negated or conjugated view"), 0
+    if not layout.addressable or not tensor.numel():
+        return layout, 0
+    try:
+        storage = tensor.untyped_storage()
+        address, room = tensor.data_ptr(), storage.nbytes()
+    except RuntimeError:
+        return layout._replace(oddity="has no memory of its own"), 0
+    if tensor.storage_offset() * tensor.element_size() + layout.extent > room:
+        fault = "lies outside its storage, which was freed or shrunk; allocate it again"
+        return layout._replace(fault=fault), 0
+    return (layout, address) if address else (layout._replace(oddity="has no memory of its own"), 0)

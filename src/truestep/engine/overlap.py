@@ -1,0 +1,54 @@
+"""Finding two tensors that share memory, where a step would write one of them."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truestep.backends.batch import Integers
+from truestep.engine.layout import Layout
+
+
+class Footprints:
+    """The tensors of a step that have addresses, by their place in the survey."""
+
+    def __init__(self, places: Integers, layouts: Sequence[Layout], written: NDArray[np.bool_]):
+        extents = {layout: layout.extent for layout in set(layouts)}
+        self._places = places
+        self._layouts = layouts
+        self._extents = np.array([extents[layout] for layout in layouts], dtype=np.int64)
+        self._written = written
+
+    def clash(self, pointers: Integers) -> tuple[int, int] | None:
+        starts = pointers[self._places]
+        order = np.argsort(starts)
+        ordered = starts[order]
+        ends = ordered + self._extents[order]
+        if not (ordered[1:] < ends[:-1]).any():
+            return None
+        # Ranges meet, but read-only tensors may, and interleaved views need share no element.
+        written = self._written[order]
+        after_any = ordered[1:] < np.maximum.accumulate(ends)[:-1]
+        after_written = ordered[1:] < np.maximum.accumulate(ends * written)[:-1]
+        for later in np.flatnonzero(after_written | (after_any & written[1:])) + 1:
+            meets = (ends[:later] > ordered[later]) & (written[:later] | written[later])
+            for earlier in np.flatnonzero(meets):
+                pair = sorted((order[earlier], order[later]))
+                if np.shares_memory(*(self._outline(i, starts[i]) for i in pair)):
+                    return int(self._places[pair[0]]), int(self._places[pair[1]])
+        return None
+
+    def _outline(self, index: int, address: int) -> NDArray[Any]:
+        """An array with a tensor's addresses, for numpy's exact test. It is never read."""
+        layout = self._layouts[index]
+        size = layout.dtype.itemsize
+        interface = {
+            "version": 3,
+            "data": (int(address), True),
+            "typestr": f"|V{size}",
+            "shape": layout.shape,
+            "strides": tuple(stride * size for stride in layout.strides),
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -1,0 +1,212 @@
+"""One optimizer's way through the engine, where its update meets clipping and weight averages."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain, compress, repeat
+from operator import attrgetter, is_not
+from typing import Any, Protocol
+
+import torch
+from torch.optim import Optimizer
+
+from truestep.engine import clipping
+from truestep.engine.engine import Engine, Ready
+from truestep.engine.interrupts import Uninterrupted
+from truestep.engine.job import Job, Outcome
+from truestep.errors import TruestepWarning
+
+_grad = attrgetter("grad")
+
+
+class Rider(Protocol):
+    """An update that follows each step of an optimizer, inside its passes where it can."""
+
+    def join(self, jobs: list[Job]) -> tuple[list[Job], list[Job]]:
+        """The step's jobs with the rider chained on, and jobs of its own for the other tensors.
+
+        It may raise, and changes nothing. Whatever the step does without a job is done before
+        any job runs. It is not called for a step that the host knows to be skipped.
+        """
+
+    def finish(self, skipped: torch.Tensor | None) -> None:
+        """The jobs have run. `skipped` is given where only the device knows if they stored."""
+
+
+class Stepper:
+    """What an optimizer of ours keeps as `_truestep`. A copy has its options and no riders."""
+
+    def __init__(self, clip_grad_norm: float | None = None, skip_nonfinite: bool = False) -> None:
+        self.clip_grad_norm = clipping.checked_threshold(clip_grad_norm)
+        self.skip_nonfinite = skip_nonfinite
+        self.riders: list[Rider] = []
+        self.engine = Engine()
+        self.norm_engine = Engine()
+        self.outcomes: Callable[[], Iterable[Outcome]] | None = None  # of the last step
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stepper, (self.clip_grad_norm, self.skip_nonfinite)
+
+    @property
+    def needs_norm(self) -> bool:
+        return self.clip_grad_norm is not None or self.skip_nonfinite
+
+    def measure(self, optimizer: Optimizer) -> torch.Tensor:
+        """The norm of all of the optimizer's gradients."""
+        groups = [with_gradients(group["params"]) for group in optimizer.param_groups]
+        jobs = [clipping.norm_job(*group) for group in groups if group[0]]
+        return clipping.measure(self.norm_engine, jobs, partial(name_in, optimizer))
+
+
+def stepper_of(optimizer: object) -> Stepper | None:
+    stepper = getattr(optimizer, "_truestep", None)
+    return stepper if isinstance(stepper, Stepper) else None
+
+
+class Step:
+    """One step, once the gradients exist: ask `is_skipped`, then `prepare`, then `run`.
+
+    Nothing changes before `run`.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, stepper: Stepper, norm: torch.Tensor | float | None = None
+    ) -> None:
+        if norm is not None and not stepper.needs_norm:
+            raise ValueError("step(grad_norm=) needs clip_grad_norm= or skip_nonfinite=True.")
+        if norm is None and stepper.needs_norm:
+            norm = stepper.measure(optimizer)
+        elif norm is not None and not isinstance(norm, torch.Tensor):
+            norm = torch.tensor(norm, dtype=torch.float64, device="cpu")
+        if norm is not None and (norm.numel() != 1 or not norm.is_floating_point()):
+            raise ValueError(f"grad_norm must be one floating-point number, but is {norm!r}.")
+        self._optimizer = optimizer
+        self._stepper = stepper
+        self.norm: torch.Tensor | None = norm
+        self.skipped = None  # a bool tensor
+        if norm is not None and stepper.skip_nonfinite:
+            self.skipped = ~(norm.detach().reshape(()) < math.inf)
+        self.undecided = self.skipped is not None  # whether the kernels have to look at the norm
+        self._ready: Ready | None = None
+        self._own_jobs = 0
+
+    def is_skipped(self) -> bool:
+        """Decide on the host, which waits for the device. If it is skipped, the step is over.
+
+        A step that does not ask is skipped on the device, so all that it changes must be there.
+        """
+        self.undecided = False
+        if self.skipped is None or not self.skipped:
+            return False
+        self._publish()
+        self._stepper.outcomes = tuple
+        warnings.warn(
+            "The gradient norm is not finite, so this step was skipped; optimizer.skipped says so "
+            "after each step.",
+            TruestepWarning,
+            stacklevel=2,
+        )
+        return True
+
+    def coefficient(self) -> torch.Tensor | None:
+        """What to scale the gradients by in the part of the step that has no job."""
+        threshold = self._stepper.clip_grad_norm
+        if self.norm is None or threshold in (None, math.inf):
+            return None
+        factor: torch.Tensor = clipping.coefficient(self.norm.reshape(()), threshold)
+        return factor
+
+    def prepare(self, jobs: list[Job], round_clipped: bool = False) -> Ready:
+        """Join clipping and riders to the jobs, and check them all."""
+        stepper, norm = self._stepper, self.norm
+        if norm is not None and stepper.clip_grad_norm is not None:
+            jobs = [clipping.clipped(j, norm, stepper.clip_grad_norm, round_clipped) for j in jobs]
+        others: list[Job] = []
+        for rider in stepper.riders:
+            jobs, own = rider.join(jobs)
+            others += own
+        self._own_jobs = len(jobs)
+        jobs = jobs + others
+        if norm is not None and self.undecided:
+            jobs = [clipping.guarded(job, norm) for job in jobs]
+        self._ready = stepper.engine.prepare(jobs, partial(name_in, self._optimizer))
+        return self._ready
+
+    def run(
+        self,
+        before: Callable[[], object] | None = None,
+        after: Callable[[], object] | None = None,
+        outcomes: Sequence[Outcome] = (),
+    ) -> None:
+        """Run the jobs, between the caller's own changes, whose `outcomes` join the report."""
+        assert self._ready is not None
+        with Uninterrupted():
+            if before:
+                before()
+            self._ready.run()
+            if after:
+                after()
+            for rider in self._stepper.riders:
+                rider.finish(self.skipped if self.undecided else None)
+            self._publish()
+            self._stepper.outcomes = partial(_both, outcomes, self._ready.outcomes(self._own_jobs))
+
+    def _publish(self) -> None:
+        if self.norm is not None:
+            self._optimizer.grad_norm = self.norm  # type: ignore[attr-defined]
+            self._optimizer.skipped = self.skipped  # type: ignore[attr-defined]
+
+
+def _both(first: Sequence[Outcome], rest: Callable[[], Iterator[Outcome]]) -> Iterator[Outcome]:
+    return chain(first, rest())
+
+
+def with_gradients(
+    parameters: Iterable[torch.Tensor],
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """Those that have a gradient, and their gradients, in new lists."""
+    parameters = list(parameters)
+    gradients = list(map(_grad, parameters))
+    has = list(map(is_not, gradients, repeat(None)))
+    if all(has):
+        return parameters, gradients
+    return list(compress(parameters, has)), list(compress(gradients, has))
+
+
+def parameter_names(optimizer: Optimizer) -> dict[int, str]:
+    """By `id`: each parameter's name where the optimizer was given names, or else its place."""
+    names: dict[int, str] = {}
+    for g, group in enumerate(optimizer.param_groups):
+        given = group.get("param_names") or ()
+        for p, parameter in enumerate(group["params"]):
+            place = given[p] if p < len(given) else f"param_groups[{g}]['params'][{p}]"
+            names.setdefault(id(parameter), place)
+    return names
+
+
+def name_in(optimizer: Optimizer, tensor: torch.Tensor) -> str:
+    """A parameter's name, for an error."""
+    return parameter_names(optimizer).get(id(tensor), f"a tensor of shape {tuple(tensor.shape)}")
+
+
+def grad_norm(*optimizers: Optimizer) -> torch.Tensor:
+    """The 2-norm of all gradients of these optimizers, as a 0-d tensor on their device.
+
+    Pass it as `step(grad_norm=norm)` to clip several optimizers by one norm, or to look at the
+    norm before the step without paying for it twice. A parameter counts once.
+    """
+    if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
+        raise TypeError("grad_norm takes one or more optimizers.")
+    steppers = [stepper_of(optimizer) or Stepper() for optimizer in optimizers]
+    held = [[id(p) for g in each.param_groups for p in g["params"]] for each in optimizers]
+    if len(set(chain(*held))) == sum(map(len, held)):
+        norms = [stepper.measure(each) for stepper, each in zip(steppers, optimizers)]
+        if len(norms) == 1:
+            return norms[0]
+        device = next((n.device for n in norms if n.device.type != "cpu"), norms[0].device)
+        stacked = torch.stack([norm.to(device) for norm in norms])
+        return stacked.double().square().sum().sqrt().to(stacked.dtype)
+    distinct = {id(p): p for each in optimizers for g in each.param_groups for p in g["params"]}
+    job = clipping.norm_job(*with_gradients(distinct.values()))
+    return clipping.measure(Engine(), [job], partial(name_in, optimizers[0]))

@@ -1,0 +1,111 @@
+"""The look at every tensor that each step begins with, and the note to autograd that it ends with.
+
+Users replace data, gradients and state between steps, so nothing is remembered about a tensor.
+The work is native code where a self-test shows that it reads this torch rightly, and Python
+otherwise, or for a step with any tensor out of the ordinary.
+"""
+
+import os
+from functools import cache
+from itertools import chain
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+
+from truestep.backends import Unavailable
+from truestep.backends.batch import Integers
+from truestep.engine.layout import Layout, describe
+from truestep.torch_internals import memory_layout
+from truestep.torch_internals.modes import unobserved
+
+if TYPE_CHECKING:
+    from truestep.backends.cpu.checks import NativeChecks
+
+Columns = list[list[torch.Tensor]]
+
+
+class Survey(NamedTuple):
+    """An entry for each tensor of each column. Equal numbers mean equal layouts, at any step."""
+
+    numbers: Integers
+    pointers: Integers
+
+
+# The Python checks count downwards, and the native ones upwards.
+_numbers: dict[Layout, int] = {}
+
+
+def survey(columns: Columns) -> Survey:
+    native = native_checks()
+    found = native.survey(columns) if native else None
+    if found is not None:
+        return Survey(*found)
+    numbers, pointers = [], []
+    for layout, pointer in map(describe, chain.from_iterable(columns)):
+        numbers.append(_numbers.setdefault(layout, -id(layout)))
+        pointers.append(pointer)
+    return Survey(np.array(numbers, dtype=np.int64), np.array(pointers, dtype=np.int64))
+
+
+def mark_written(columns: Columns) -> None:
+    """Make autograd refuse a graph that saved the old values, as after any in-place operation."""
+    native = native_checks()
+    if not (native and native.bump(columns)):
+        torch.autograd.graph.increment_version(list(chain.from_iterable(columns)))
+
+
+def native_checks() -> "NativeChecks | None":
+    return None if os.environ.get("TRUESTEP_CHECKS") == "python" else _tested_native_checks()
+
+
+@cache
+def _tested_native_checks() -> "NativeChecks | None":
+    with unobserved(), torch.inference_mode(False), torch.device("cpu"):
+        layout = memory_layout.find()
+        if layout is None:
+            return None
+        try:
+            from truestep.backends.cpu.checks import NativeChecks
+
+            native = NativeChecks(layout)
+        except (ImportError, OSError, Unavailable):
+            return None
+        return native if _agrees_with_python(native) else None
+
+
+def _agrees_with_python(native: "NativeChecks") -> bool:
+    base = torch.zeros(4, 6)
+    ordinary = [
+        *(
+            base,
+            base.clone(),
+            base.t(),
+            base[1:],
+            base[:, ::2],
+            base[0, 1],
+            base.view(2, 2, 3, 1, 2),
+        ),
+        *(base.double(), base.bfloat16(), base.half(), base.view(torch.int32), base[:0]),
+        *(base.view(torch.complex64), base[:1].expand(4, 6), torch.nn.Parameter(base.clone())),
+    ]
+    found = native.survey([ordinary[:3], ordinary[3:]])
+    layouts, pointers = zip(*map(describe, ordinary))
+    if found is None or found[1].tolist() != list(pointers):
+        return False
+    if len(set(zip(found[0].tolist(), layouts))) != len(set(found[0].tolist())):
+        return False
+
+    freed, shrunk = torch.zeros(4), torch.zeros(4)
+    freed.untyped_storage().resize_(0)
+    shrunk.untyped_storage().resize_(15)
+    odd = [freed, shrunk, torch.empty(4, device="meta"), torch.ones(4).to_sparse()]
+    negated, copy_on_write = memory_layout.special_tensors()
+    if any(native.survey([[tensor]]) is not None for tensor in [*odd, copy_on_write]):
+        return False
+    pair = native.survey([[negated, torch.ones(4)]])
+    if pair is None or pair[0][0] == pair[0][1]:
+        return False
+
+    before = memory_layout.version_of(base)
+    return native.bump([[base]]) and memory_layout.version_of(base) == before + 1

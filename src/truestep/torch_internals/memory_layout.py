@@ -1,0 +1,102 @@
+"""Where torch keeps a tensor's description in memory, for checks that run as native code.
+
+Nothing is assumed: each field is found by its value in tensors made for the purpose, and a pointer
+is followed only once torch has confirmed where it leads.
+"""
+
+import ctypes
+import sys
+from typing import NamedTuple
+
+import torch
+
+INLINE_DIMENSIONS = 5
+
+_DTYPES = (
+    *(torch.float32, torch.float64, torch.bfloat16, torch.float16),
+    *(torch.complex64, torch.complex128, torch.int64, torch.int32, torch.uint8, torch.bool),
+)
+
+
+class MemoryLayout(NamedTuple):
+    """Offsets in 8-byte words."""
+
+    impl: int  # in the Python object
+    storage: int  # this and the next six are in the TensorImpl
+    version: int
+    dimensions: int  # then the sizes, and then the strides, INLINE_DIMENSIONS of each
+    offset: int
+    numel: int
+    kind: int  # two bytes of dtype, and three of device
+    keys: int
+    data: int  # this and the next are in the StorageImpl
+    capacity: int  # then eight one-byte flags, of which the last six ask for care with the pointer
+    counter: int  # in the version counter
+    item_sizes: dict[int, int]  # by dtype code
+
+
+def words(address: int, count: int) -> list[int]:
+    return list((ctypes.c_uint64 * count).from_address(address))
+
+
+def find() -> MemoryLayout | None:
+    """This torch's layout, or None if it is not of the expected form."""
+    if sys.implementation.name != "cpython" or sys.byteorder != "little" or sys.maxsize < 2**32:
+        return None
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        return None
+    try:
+        with torch.inference_mode(False), torch.device("cpu"):
+            return _find()
+    except (ValueError, AttributeError, RuntimeError):
+        return None
+
+
+def _find() -> MemoryLayout:
+    probe = torch.zeros(1009, dtype=torch.float32).as_strided((3, 5, 7), (101, 17, 2), 13)
+    storage = probe.untyped_storage()
+    impl = words(id(probe), 4).index(probe._cdata)
+    fields = words(probe._cdata, 22)
+    in_storage = words(storage._cdata, 9)
+    dimensions = next((i for i in range(8) if fields[i : i + 4] == [3, 3, 5, 7]), -1)
+    offset = dimensions + 1 + 2 * INLINE_DIMENSIONS
+    kind, keys = offset + 2, offset + 3
+    _expect(fields[offset - INLINE_DIMENSIONS : offset - 2] == [101, 17, 2])
+    _expect(fields[offset : offset + 2] == [13, 105])
+    _expect(fields[keys] == torch._C._dispatch_keys(probe).raw_repr())
+
+    # A view shares its base's version counter, and nothing else that the two do not share with
+    # a stranger, save the storage.
+    first = torch.zeros(1)
+    second, stranger = first.detach(), torch.zeros(1)
+    a, b, c = (words(tensor._cdata, dimensions) for tensor in (first, second, stranger))
+    place = fields.index(storage._cdata)
+    (version,) = (i for i in range(2, dimensions) if a[i] == b[i] != c[i] and i != place)
+    for _ in range(7):
+        torch.autograd.graph.increment_version(first)
+    counter = [word & 0xFFFFFFFF for word in words(a[version], 3)].index(first._version)
+
+    samples = [torch.empty(1, dtype=dtype) for dtype in _DTYPES]
+    item_sizes = {words(t._cdata, 22)[kind] & 0xFFFF: t.element_size() for t in samples}
+    _expect(len(item_sizes) == len(_DTYPES) and max(item_sizes) < 256)
+    return MemoryLayout(
+        *(impl, place, version, dimensions, offset, offset + 1, kind, keys),
+        in_storage.index(storage.data_ptr()),
+        in_storage.index(storage.nbytes()),
+        counter,
+        item_sizes,
+    )
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def special_tensors() -> list[torch.Tensor]:
+    """Tensors whose memory may not be used as it stands: negated lazily, and copy-on-write."""
+    return [torch._neg_view(torch.ones(4)), torch._lazy_clone(torch.ones(4))]
+
+
+def _expect(condition: bool) -> None:
+    if not condition:
+        raise ValueError("torch's tensors are laid out differently")
