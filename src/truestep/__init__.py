@@ -1,6 +1,7 @@
 """Everything that happens to a PyTorch model's weights after `backward()`."""
 
-from truestep.average import NameMatchedAveragedModel
+from truestep.average import EMA, NameMatchedAveragedModel
+from truestep.checkpoint import latest, load, save
 from truestep.errors import TruestepError, TruestepWarning
 from truestep.move import keep_ties, materialize, move
 from truestep.names import ties
@@ -8,11 +9,15 @@ from truestep.names import ties
 __version__ = "0.1.0"
 
 __all__ = [
+    "EMA",
     "NameMatchedAveragedModel",
     "TruestepError",
     "TruestepWarning",
     "keep_ties",
+    "latest",
+    "load",
     "materialize",
     "move",
+    "save",
     "ties",
 ]

@@ -1,0 +1,87 @@
+"""Saves that go on beside training. There is one at a time, and its failure is always reported."""
+
+import atexit
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from truestep.errors import TruestepError
+
+
+class PendingSave:
+    """A save that is being written in the background."""
+
+    def __init__(self, path: Path, write: Callable[[], None]) -> None:
+        self.path = path
+        self._error: BaseException | None = None
+        self._reported = False
+        self._thread = threading.Thread(target=self._run, args=(write,), name="truestep-save")
+
+    def wait(self) -> None:
+        """Block until the checkpoint is on disk. Raises if the save has failed."""
+        self._thread.join()
+        if self._error is not None:
+            self._reported = True
+            message = f"The background save to {self.path} failed. {self._error}"
+            raise TruestepError(message) from self._error
+
+    def done(self) -> bool:
+        """Whether the checkpoint is on disk. Raises if the save has failed."""
+        if self._thread.is_alive():
+            return False
+        self.wait()
+        return True
+
+    def _run(self, write: Callable[[], None]) -> None:
+        try:
+            write()
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)
+            self._error = error
+            print(f"truestep: the background save to {self.path} failed. {error}", file=sys.stderr)
+
+
+_pending: list[PendingSave] = []
+
+
+def start(path: Path, write: Callable[[], None]) -> PendingSave:
+    pending = PendingSave(path, write)
+    pending._thread.start()
+    _pending.append(pending)
+    if "multiprocessing" in sys.modules and sys.modules["multiprocessing"].parent_process():
+        from multiprocessing.util import Finalize
+
+        # Such a process leaves without running atexit hooks.
+        Finalize(None, _finish_at_exit, exitpriority=0)
+    return pending
+
+
+def finish() -> None:
+    """Wait for the save in progress, and raise its failure unless someone has seen it."""
+    while _pending:
+        pending = _pending[0]
+        pending._thread.join()
+        with suppress(ValueError):
+            _pending.remove(pending)
+        if not pending._reported:
+            pending.wait()
+
+
+@atexit.register
+def _finish_at_exit() -> None:
+    try:
+        finish()
+    except TruestepError as error:
+        print(f"truestep: exiting with status 1. {error}", file=sys.stderr)
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+        os._exit(1)  # An exception in an exit hook does not change the exit status.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pending.clear)

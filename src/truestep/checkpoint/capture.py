@@ -1,0 +1,138 @@
+"""Live objects as entries. Tensors are referred to, never copied, and nothing is changed."""
+
+import json
+from collections import Counter
+from typing import Any
+
+from torch import Tensor, nn
+
+from truestep import names
+from truestep.checkpoint.naming import Naming, labels, spans_modules
+from truestep.checkpoint.run import accessors, kind_of, type_name
+from truestep.checkpoint.storage.memory import DTYPE_NAMES, memory_order
+from truestep.checkpoint.storage.source import Entry
+from truestep.errors import TruestepError
+
+BOOKKEEPING = ("params", "param_names")
+
+
+def capture(key: str, thing: Any, naming: Naming) -> Entry:
+    kind = kind_of(thing)
+    if kind == "value":
+        return Entry(kind, thing)
+    if kind == "module":
+        state = thing.state_dict(keep_vars=True)
+        name_of = names.state_dict_names(thing, state)
+        inner = names.unwrap(thing)
+        named = {name_of[name]: value for name, value in state.items()}
+        return Entry(kind, named, type_name(inner), _configuration(inner))
+    if kind == "average":
+        state = thing._checkpoint_state()
+        averages = [dict(average) for average in state["averages"]]
+        content = {"averages": averages, "values": dict(state["values"])}
+        return Entry(kind, content, type_name(thing), _configuration(names.unwrap(state["model"])))
+    if kind == "optimizer":
+        return Entry(kind, by_name(key, thing, thing.state_dict(), naming), type_name(thing))
+    return Entry(kind, accessors(thing)[0](), type_name(thing))
+
+
+def by_name(key: str, optimizer: Any, state_dict: Any, naming: Naming) -> dict[str, Any]:
+    """An optimizer's state dict, with names in the place of positions."""
+    live = optimizer.param_groups
+    named = naming.of(key, live)
+    label_of = {p: group[0] for p, group in labels(named, spans_modules(named)).items()}
+    if repeated := [label for label, count in Counter(label_of.values()).items() if count > 1]:
+        raise TruestepError(
+            f"Several parameters of {key!r} are called {', '.join(repeated)}. "
+            "Give each its own name with names=."
+        )
+    is_standard = has_standard_layout(state_dict) and (
+        [len(group["params"]) for group in state_dict["param_groups"]]
+        == [len(group["params"]) for group in live]
+    )
+    groups = state_dict["param_groups"] if is_standard else live
+    result: dict[str, Any] = {
+        "parameters": {
+            label_of[p]: {"module": module, "names": list(group), **_describe(p)}
+            for p, (module, group) in named.items()
+        },
+        "groups": [
+            {"parameters": [label_of[p] for p in members["params"]], "options": options_of(group)}
+            for members, group in zip(live, groups)
+        ],
+        "hyperparameters": hyperparameters(optimizer),
+    }
+    if not is_standard:
+        return result | {"opaque": state_dict}
+    label_at = {
+        position: label_of[p]
+        for members, group in zip(live, groups)
+        for p, position in zip(members["params"], group["params"])
+    }
+    return result | split_state(state_dict, label_at)
+
+
+def split_state(state_dict: dict[str, Any], label_at: dict[Any, str]) -> dict[str, Any]:
+    """What belongs to each parameter, what else is in "state", and what is beside it."""
+    state = state_dict.get("state", {})
+    return {
+        "state": {label: state[at] for at, label in label_at.items() if at in state},
+        "shared": {at: value for at, value in state.items() if at not in label_at},
+        "extra": {k: v for k, v in state_dict.items() if k not in ("state", "param_groups")},
+    }
+
+
+def has_standard_layout(state_dict: Any) -> bool:
+    return (
+        isinstance(state_dict, dict)
+        and isinstance(state_dict.get("state"), dict)
+        and has_groups(state_dict)
+    )
+
+
+def has_groups(state_dict: Any) -> bool:
+    groups = state_dict.get("param_groups") if isinstance(state_dict, dict) else None
+    return isinstance(groups, list) and all(
+        isinstance(group, dict)
+        and isinstance(group.get("params"), list)
+        and all(isinstance(position, int | str) for position in group["params"])
+        for group in groups
+    )
+
+
+def options_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in group.items() if name not in BOOKKEEPING}
+
+
+def hyperparameters(optimizer: Any) -> list[str]:
+    """The names of the numbers that the algorithm takes. They tell one algorithm from another."""
+    return [
+        name
+        for name, value in getattr(optimizer, "defaults", {}).items()
+        if isinstance(value, int | float | tuple | Tensor)
+        and not isinstance(value, bool)
+        and name != "clip_grad_norm"
+    ]
+
+
+def _describe(parameter: Tensor) -> dict[str, Any]:
+    record = {"shape": list(parameter.shape), "dtype": DTYPE_NAMES[parameter.dtype]}
+    order = memory_order(parameter)
+    return record | ({"order": list(order)} if order else {})
+
+
+def _configuration(module: nn.Module) -> dict[str, str] | None:
+    """What `from_pretrained` needs beside the weights, for models of transformers and peft."""
+    adapters = getattr(module, "peft_config", None)
+    if isinstance(adapters, dict) and hasattr(adapters.get("default"), "to_dict"):
+        fields = adapters["default"].to_dict() | {"inference_mode": True}
+        text = json.dumps(
+            fields, indent=2, default=lambda v: sorted(v) if type(v) is set else str(v)
+        )
+        return {"adapter_config.json": text}
+    config: Any = getattr(module, "config", None)
+    if hasattr(module, "save_pretrained") and hasattr(config, "to_json_string"):
+        fields = json.loads(config.to_json_string())
+        fields["architectures"] = fields.get("architectures") or [type(module).__name__]
+        return {"config.json": json.dumps(fields, indent=2)}
+    return None

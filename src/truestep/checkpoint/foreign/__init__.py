@@ -1,0 +1,1 @@
+"""Other tools' checkpoints. A file becomes plain dicts, and the target decides how to read one."""

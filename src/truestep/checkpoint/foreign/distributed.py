@@ -1,0 +1,135 @@
+"""A folder written by torch.distributed.checkpoint, from any number of ranks."""
+
+import io
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep.checkpoint.foreign import files
+from truestep.checkpoint.foreign.imported import Imported
+from truestep.checkpoint.storage import manifest
+from truestep.checkpoint.storage.memory import DTYPES
+from truestep.checkpoint.storage.regions import Box, tile
+from truestep.errors import TruestepError
+
+METADATA = ".metadata"
+
+_RECORDS = {
+    "torch.distributed.checkpoint.metadata": {
+        "BytesStorageMetadata",
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": set(DTYPES),
+    "pathlib": {"PosixPath", "WindowsPath"},
+    "pathlib._local": {"PosixPath", "WindowsPath"},
+}
+
+
+class _Record:
+    """Takes the place of every allowed class, so that unpickling runs nothing but this."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        if isinstance(state, dict):
+            self.__dict__.update(state)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, path: Path) -> None:
+        with manifest.open_file(path) as file:
+            super().__init__(io.BytesIO(file.read()))
+        self.path = path
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("torch", "Size"):
+            return tuple
+        if name not in _RECORDS.get(module, ()):
+            raise TruestepError(
+                f"{self.path} asks for {module}.{name}, which is no part of the format of "
+                "torch.distributed.checkpoint, and opening it could run code."
+            )
+        return type(name, (_Record,), {})
+
+
+def open_folder(folder: Path) -> Imported:
+    try:
+        content = _read(folder, _Unpickler(folder / METADATA).load())
+    except (TruestepError, MemoryError):
+        raise
+    except Exception as error:
+        cause = f"it does not follow the format ({type(error).__name__}: {error})"
+        raise manifest.damaged(folder / METADATA, cause) from error
+    return Imported(str(folder), "torch.distributed.checkpoint", content)
+
+
+def _read(folder: Path, metadata: Any) -> dict[Any, Any]:
+    places = {
+        (index.fqn, getattr(index, "offset", None)): place
+        for index, place in metadata.storage_data.items()
+    }
+    paths = getattr(metadata, "planner_data", None) or {}
+    root: dict[Any, Any] = {}
+    for name, item in metadata.state_dict_metadata.items():
+        if hasattr(item, "chunks"):
+            chunks = [Box(chunk.offsets, chunk.sizes) for chunk in item.chunks]
+            if not tile(chunks, item.size):
+                raise ValueError(f"the chunks of {name} do not make up its shape")
+            parts = [(box, _item(folder, places[name, box.offsets])) for box in chunks]
+            value = _assemble(parts, item.size)
+        else:
+            value = _item(folder, places[name, None])
+        *parents, last = paths.get(name, (name,))
+        node = root
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[last] = value
+    return {key: _with_lists(value) for key, value in root.items()}
+
+
+def _item(folder: Path, place: Any) -> Any:
+    if Path(place.relative_path).name != place.relative_path:
+        raise ValueError(f"{place.relative_path!r} is not a file in the folder")
+    path = folder / place.relative_path
+    if getattr(place, "transform_descriptors", None):
+        raise TruestepError(f"{path} is compressed or encrypted. Save it again without extensions.")
+    with manifest.open_file(path) as file:
+        if place.offset + place.length > path.stat().st_size:
+            raise manifest.damaged(path, "it is shorter than its metadata says")
+        file.seek(place.offset)
+        content = io.BytesIO(io.BufferedReader(file).read(place.length))  # type: ignore[type-var]
+    files.check_records(content, path)
+    content.seek(0)
+    return files.read_torch(content, path)
+
+
+def _assemble(parts: list[tuple[Box, Tensor]], shape: tuple[int, ...]) -> Tensor:
+    if any(tensor.shape != box.sizes for box, tensor in parts):
+        raise ValueError("a chunk has another shape than its metadata says")
+    if len(parts) == 1:
+        return parts[0][1]
+    whole = torch.empty(shape, dtype=parts[0][1].dtype, device="cpu")
+    for box, tensor in parts:
+        whole[box.within(Box((0,) * len(shape), shape))] = tensor
+    return whole
+
+
+def _with_lists(node: Any) -> Any:
+    """Flattening turns a list's indices into integer keys."""
+    if type(node) is not dict:
+        return node
+    node = {key: _with_lists(value) for key, value in node.items()}
+    is_list = node and node.keys() == set(range(len(node)))
+    return [node[index] for index in range(len(node))] if is_list else node

@@ -1,0 +1,107 @@
+"""Another tool's checkpoint, once it has been read into plain dicts."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from truestep.checkpoint.capture import has_groups
+from truestep.checkpoint.foreign.spellings import role_of_key
+from truestep.checkpoint.storage.memory import identity, obstacle
+from truestep.checkpoint.storage.source import Entry, Kind, Progress, Source
+from truestep.checkpoint.storage.stored import Held, Stored
+from truestep.checkpoint.storage.values import map_tensors
+from truestep.errors import TruestepError
+
+
+class Imported(Source):
+    """The entries are the dict's own keys. A bare state dict gets the key that suits it."""
+
+    def __init__(
+        self,
+        name: str,
+        format: str,
+        content: Any,
+        origins: dict[str, Entry] | None = None,
+        check: Callable[[Progress | None], None] | None = None,
+    ) -> None:
+        self.name, self.format = name, format
+        self._origins, self._check = origins or {}, check
+        if not isinstance(content, dict):
+            raise TruestepError(f"{name} holds a {type(content).__name__}, not a dict of state.")
+        try:
+            self.whole = self._hold(content)
+        except RecursionError:
+            raise TruestepError(f"{name} is nested too deeply, or contains itself.") from None
+        self.bare_key = _bare_key(self.whole)
+        self._content = {self.bare_key: self.whole} if self.bare_key else _unpack(self.whole)
+
+    def kinds(self) -> dict[str, Kind]:
+        return {key: _kind(key, value) for key, value in self._content.items()}
+
+    def entry(self, key: str, rank: int = 0) -> Entry:
+        origin = self._origins.get(key, Entry("value", None))
+        return Entry(_kind(key, self._content[key]), self._content[key], origin.type, origin.files)
+
+    def verify(self, everything: bool = False, progress: Progress | None = None) -> None:
+        if self._check:
+            self._check(progress)
+            self._check = None
+
+    def _hold(self, content: dict[Any, Any]) -> dict[Any, Any]:
+        held: dict[object, Stored] = {}
+
+        def hold(tensor: Any) -> Any:
+            if not isinstance(tensor, Tensor) or tensor.is_sparse:
+                return tensor
+            if reason := obstacle(tensor):
+                raise TruestepError(f"{self.name} holds {reason}.")
+            return held.setdefault(identity(tensor), Held(tensor))
+
+        return map_tensors(content, hold)  # type: ignore[no-any-return]
+
+
+def is_weights(value: Any) -> bool:
+    return (
+        isinstance(value, dict)
+        and bool(value)
+        and all(
+            type(name) is str and (isinstance(item, Stored | Tensor) or "_extra_state" in name)
+            for name, item in value.items()
+        )
+    )
+
+
+def _bare_key(content: dict[Any, Any]) -> str | None:
+    if has_groups(content):
+        return "optimizer"
+    if "shadow_params" in content or (is_weights(content) and "n_averaged" in content):
+        return "ema"
+    return "model" if is_weights(content) else None
+
+
+def _unpack(content: dict[Any, Any]) -> dict[str, Any]:
+    entries = {str(key): value for key, value in content.items()}
+    if len(entries) == 1:  # One stateful object around all the others, as in torch's recipes.
+        ((key, inner),) = entries.items()
+        parts = inner.items() if isinstance(inner, dict) and not role_of_key(key) else ()
+        if any(_kind(str(name), value) != "value" for name, value in parts):
+            return _unpack(inner)
+    if "current_model_state" in entries and is_weights(entries.get("state_dict")):
+        # Lightning's WeightAveraging puts the average where the weights usually are.
+        average = {f"module.{name}": value for name, value in entries["state_dict"].items()}
+        entries["ema"] = average | entries.pop("averaging_state", {})
+        entries["state_dict"] = entries.pop("current_model_state")
+    return entries
+
+
+def _kind(key: str, value: Any) -> Kind:
+    role = role_of_key(key)
+    if is_weights(value) and (role in ("model", "ema") or any("." in name for name in value)):
+        return "module"
+    first = value[0] if isinstance(value, list) and value else value
+    if has_groups(first) or (
+        isinstance(first, dict) and role in ("optimizer", "scheduler", "scaler")
+    ):
+        return "object"
+    return "object" if isinstance(value, dict) and "shadow_params" in value else "value"

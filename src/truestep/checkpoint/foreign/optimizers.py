@@ -1,0 +1,164 @@
+"""Other tools' optimizer state, given the names that the file has or that its order implies."""
+
+import re
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+from torch import Tensor, nn
+
+from truestep import names
+from truestep.checkpoint.capture import has_groups, has_standard_layout, options_of, split_state
+from truestep.checkpoint.foreign import fairscale
+from truestep.checkpoint.foreign.weights import describe
+from truestep.checkpoint.naming import Named, labels, spans_modules, unprefixed
+from truestep.checkpoint.plan import Plan
+from truestep.checkpoint.storage.source import TRAINER, Entry
+
+Order = Sequence[str] | None
+
+_ASK = (
+    "Pass order=[...]: the parameters' names as the saving optimizer had them, group after group."
+)
+_NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
+
+
+def as_optimizer(
+    plan: Plan, key: str, optimizer: Any, named: dict[Tensor, Named], entry: Entry, order: Order
+) -> dict[str, Any] | None:
+    """A plain state dict in the layout of an optimizer entry. None after reporting why not."""
+    raw = entry.state
+    if not entry.is_imported or not isinstance(raw, dict) or entry.kind == "module":
+        plan.differ(f"{key}: the checkpoint has {describe(entry)} here, not an optimizer's state")
+        return None
+    qualified = spans_modules(named)
+    names_of = labels(named, qualified)
+    by_name = {name: p for p, group in names_of.items() for name in group}
+    live = [[names_of[p][0] for p in group["params"]] for group in optimizer.param_groups]
+    given = None if order is None else [plan.rename(name) for name in _checked(order)]
+
+    if fairscale.is_partitioned(raw):
+        try:
+            sizes = fairscale.group_sizes(raw)
+            if (groups := _in_order(plan, key, sizes, live, given)) is None:
+                return None
+            raw = fairscale.consolidate(raw, groups, by_name)
+        except fairscale.PartitionError as reason:
+            plan.refuse(f"{key}: {reason}")
+            return None
+    elif not has_groups(raw) or not (has_standard_layout(raw) or len(raw) == 1):
+        return _opaque(plan, key, optimizer, raw, live, by_name)
+    else:
+        sizes = [len(group["params"]) for group in raw["param_groups"]]
+        groups = None if given else _own_names(plan, raw, by_name)
+        if groups is None and given is None and entry.type == TRAINER:
+            groups = _trainer_order(plan, names_of, sizes)
+            if groups and groups != live and [set(g) for g in groups] == [set(g) for g in live]:
+                plan.refuse(f"{key}: it may be in Trainer's order or in this optimizer's", _ASK)
+                return None
+            if groups:
+                plan.report.notes.append(f"{key}: it has no names, so it follows Trainer's order")
+        groups = groups or _in_order(plan, key, sizes, live, given)
+        if groups is None:
+            return None
+
+    label_at: dict[Any, str] = {}
+    for group, members in zip(raw["param_groups"], groups):
+        label_at.update(zip(group["params"], members))
+    result = _entry(groups, [options_of(group) for group in raw["param_groups"]], by_name)
+    if len(result["parameters"]) != len(label_at):
+        plan.refuse(f"{key}: two of its parameters have the same name or the same id")
+        return None
+    return result | split_state(raw, label_at)
+
+
+def _entry(
+    groups: list[list[str]], options: list[dict[str, Any]], by_name: dict[str, Tensor]
+) -> dict[str, Any]:
+    parameters: dict[str, Any] = {}
+    for label in (label for members in groups for label in members):
+        parameters[label] = {"module": "", "names": [label], "renamed": True}
+        if label in by_name:
+            parameters[label]["shape"] = list(by_name[label].shape)
+    return {
+        "parameters": parameters,
+        "groups": [{"parameters": g, "options": o} for g, o in zip(groups, options)],
+        "hyperparameters": [],
+    }
+
+
+def _checked(order: Sequence[str]) -> Sequence[str]:
+    if isinstance(order, str) or not all(isinstance(name, str) for name in order):
+        raise TypeError("order= takes a flat list of parameter names")
+    return order
+
+
+def _own_names(
+    plan: Plan, raw: dict[str, Any], by_name: dict[str, Tensor]
+) -> list[list[str]] | None:
+    groups = [group.get("param_names", group["params"]) for group in raw["param_groups"]]
+    for members, group in zip(groups, raw["param_groups"]):
+        if not isinstance(members, list | tuple) or len(members) != len(group["params"]):
+            return None
+        if not all(type(name) is str for name in members):
+            return None
+    name_of = unprefixed([name for members in groups for name in members], by_name, plan.rename)
+    return [[name_of[name] for name in members] for members in groups]
+
+
+def _in_order(
+    plan: Plan, key: str, sizes: list[int], live: list[list[str]], given: list[str] | None
+) -> list[list[str]] | None:
+    if given is not None:
+        if len(given) == sum(sizes):
+            remaining = iter(given)
+            return [list(islice(remaining, size)) for size in sizes]
+        plan.refuse(f"{key}: it has {sum(sizes)} parameters, but order= has {len(given)} names")
+    elif sizes == [len(members) for members in live]:
+        plan.report.notes.append(f"{key}: it has no names, so it follows this optimizer's order")
+        return live
+    else:
+        plan.differ(
+            f"{key}: it has no names, and its groups hold {sizes} parameters where this "
+            f"optimizer's hold {[len(members) for members in live]}, so its order cannot be known",
+            _ASK,
+        )
+    return None
+
+
+def _trainer_order(
+    plan: Plan, names_of: dict[Tensor, tuple[str, ...]], sizes: list[int]
+) -> list[list[str]] | None:
+    """The groups that Trainer builds by default: with weight decay, then without."""
+    for model in plan.naming.modules:
+        groups: list[list[str]] = [[], []]
+        slots = {slot.name: slot for slot in names.slots(model) if slot.is_parameter}
+        for (name, *_), p in names.distinct({name: slot.tensor for name, slot in slots.items()}):
+            if p.requires_grad:
+                exempt = isinstance(slots[name].owner, nn.LayerNorm) or _NO_DECAY.search(
+                    name.lower()
+                )
+                groups[bool(exempt)].append(names_of.get(p, (name,))[0])
+        if [len(members) for members in groups] == sizes:
+            return groups
+    return None
+
+
+def _opaque(
+    plan: Plan,
+    key: str,
+    optimizer: Any,
+    raw: dict[str, Any],
+    live: list[list[str]],
+    by_name: dict[str, Tensor],
+) -> dict[str, Any] | None:
+    """A wrapper's own layout can only be handed to the same wrapper."""
+    expected = optimizer.state_dict()
+    if has_standard_layout(expected) or not raw.keys() & expected.keys():
+        plan.differ(f"{key}: the checkpoint has {list(raw)} here, but expected {list(expected)}")
+        return None
+    plan.report.notes.append(f"{key}: it has no names, so it follows this optimizer's order")
+    inner = next((value for value in [raw, *raw.values()] if has_groups(value)), None)
+    options = [options_of(group) for group in inner["param_groups"]] if inner else []
+    options += [{} for _ in live[len(options) :]]
+    return _entry(live, options, by_name) | {"opaque": raw}

@@ -1,0 +1,105 @@
+"""`ts.load`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from truestep.checkpoint import background
+from truestep.checkpoint.foreign.keys import locate
+from truestep.checkpoint.naming import Names, Naming, Rename, renamer
+from truestep.checkpoint.opening import open_source
+from truestep.checkpoint.plan import Plan, Report
+from truestep.checkpoint.restore.objects import restore_object
+from truestep.checkpoint.restore.optimizers import restore_optimizer
+from truestep.checkpoint.restore.weights import restore_average, restore_module, restore_tensors
+from truestep.checkpoint.run import flatten, kind_of
+from truestep.checkpoint.storage.source import Entry
+from truestep.checkpoint.storage.values import materialize
+
+
+class Loaded(dict[str, Any]):
+    """The plain values of a checkpoint, with a `report` of what the load did."""
+
+    report: Report
+
+    def __missing__(self, key: str) -> Any:
+        if key in self.report.restored or key in self.report.unused:
+            raise KeyError(f"{key!r} is not a plain value: pass its object to ts.load")
+        raise KeyError(f"{key!r} is not in {self.report.source}, whose values are {list(self)}")
+
+
+def load(
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    run: Mapping[str, Any] | None = None,
+    *,
+    names: Names | None = None,
+    rename: Rename | None = None,
+    partial: bool = False,
+    cast: bool = False,
+    keys: Mapping[str, str] | None = None,
+    order: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
+) -> Loaded:
+    """Restore the objects in `run` in place, by name, or raise and change nothing.
+
+    Args:
+        source: A checkpoint of truestep or of another tool, or a dict that is already loaded.
+        run: The objects to restore, under the keys that they were saved with. Saved entries that
+            are not passed are left alone.
+        names: Names for the optimizers' parameters that no model in `run` has, as in `save`.
+        rename: From saved names to new ones: a dict of names and dotted prefixes, or a function.
+        partial: Load what matches, and list the rest in `.report.left` instead of raising.
+        cast: Convert tensors whose dtype differs instead of raising.
+        keys: From keys of `run` to keys of the checkpoint, where they differ. "a/b" is nested.
+        order: For another tool's optimizer state that has no names: the parameters' names in the
+            order that the saving optimizer had them. A dict gives one order for each key.
+
+    Returns:
+        A dict of the checkpoint's plain values, with a `.report`.
+    """
+    things = flatten({} if run is None else run)
+    background.finish()
+    with open_source(source) as opened:
+        plan = Plan(opened, Naming(things, names), renamer(rename), partial, cast)
+        found = locate(plan, things, keys or {})
+        # A scheduler needs to know how its optimizer's groups were paired.
+        for key in sorted(found, key=lambda key: kind_of(things[key]) == "object"):
+            own_order = order.get(key) if isinstance(order, Mapping) else order
+            if _restore(plan, key, things[key], found[key][1], own_order):
+                plan.report.restored.append(key)
+
+        used = {origin for origin, _ in found.values()}
+        kinds = opened.kinds()
+        restored = {found[key][0] for key in found if kind_of(things[key]) != "value"}
+        values = {
+            k: opened.entry(k).state for k in kinds if kinds[k] == "value" and k not in restored
+        }
+        values |= {key: found[key][1].state for key in found if _is_plain(things[key])}
+        plan.report.unused = [key for key in kinds if key not in used and key not in values]
+        plan.expect(values)
+        plan.check()
+        loaded = Loaded(materialize(values))
+        plan.carry_out()
+    loaded.report = plan.report
+    return loaded
+
+
+def _restore(plan: Plan, key: str, thing: Any, entry: Entry, order: Sequence[str] | None) -> bool:
+    match kind_of(thing):
+        case "module":
+            return restore_module(plan, key, thing, entry)
+        case "optimizer":
+            return restore_optimizer(plan, key, thing, entry, order)
+        case "average":
+            return restore_average(plan, key, thing, entry)
+        case "object":
+            return restore_object(plan, key, thing, entry)
+    return not _is_plain(thing) and restore_tensors(plan, key, thing, entry)
+
+
+def _is_plain(thing: Any) -> bool:
+    """Whether a thing only stands for a value that is returned, and is not restored in place."""
+    if isinstance(thing, dict) and thing:
+        return not all(type(k) is str and isinstance(v, Tensor) for k, v in thing.items())
+    return kind_of(thing) == "value" and not isinstance(thing, Tensor)

@@ -1,0 +1,151 @@
+"""The names of an optimizer's parameters, and the ways in which saved names are translated."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from truestep import names
+from truestep.checkpoint.run import kind_of
+from truestep.errors import TruestepError
+
+Names = nn.Module | Mapping[str, Tensor | nn.Module] | Iterable[tuple[str, Tensor]]
+Rename = Mapping[str, str] | Callable[[str], str]
+
+_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+
+
+class Named(NamedTuple):
+    """All names of a parameter, and the key of the module that they belong to, or ""."""
+
+    module: str
+    names: tuple[str, ...]
+
+
+class Naming:
+    """Finds names for parameters: in the caller's `names`, in the run's modules, or in the groups."""
+
+    def __init__(self, run: Mapping[str, Any], given: Names | None) -> None:
+        self._run = run
+        self._given = {"": given} if isinstance(given, nn.Module) else dict(given or {})
+        for name, value in self._given.items():
+            if not isinstance(name, str) or not isinstance(value, Tensor | nn.Module):
+                raise TypeError(
+                    "names= takes a module, or a dict from names to tensors or modules, "
+                    f"but got {name!r}: {type(value).__name__}"
+                )
+
+    def of(self, key: str, groups: list[dict[str, Any]]) -> dict[Tensor, Named]:
+        """The names of every parameter in an optimizer's groups, in their order."""
+        parameters = {id(p): p for group in groups for p in group["params"]}
+        found: dict[int, Named] = {}
+        for owners in self._tiers:
+            # The owner with most of the parameters comes first, so that passing a part of the
+            # model as well does not change any name.
+            ranked = sorted(
+                owners, key=lambda o: (-len(owners[o].keys() & parameters), -len(owners[o]), o)
+            )
+            for owner in ranked:
+                for mark in (owners[owner].keys() & parameters) - found.keys():
+                    found[mark] = Named(owner, owners[owner][mark])
+        unnamed = []
+        for number, group in enumerate(groups):
+            listed = group.get("param_names", ())
+            for index, p in enumerate(group["params"]):
+                if id(p) not in found and index < len(listed):
+                    found[id(p)] = Named("", (without_wrappers(listed[index]),))
+                elif id(p) not in found:
+                    unnamed.append(f"\n  group {number}, position {index}, shape {tuple(p.shape)}")
+        if unnamed:
+            raise TruestepError(
+                f"State follows names, and these parameters of {key!r} have none:{''.join(unnamed)}"
+                "\nPass their model in the same call, or name them with names=model or "
+                'names={"name": tensor}.'
+            )
+        return {p: found[mark] for mark, p in parameters.items()}
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        things = [*self._given.values(), *self._run.values()]
+        return [thing for thing in things if isinstance(thing, nn.Module)]
+
+    @cached_property
+    def _tiers(self) -> list[dict[str, dict[int, tuple[str, ...]]]]:
+        averaged = {
+            key: thing._checkpoint_state()["model"]
+            for key, thing in self._run.items()
+            if kind_of(thing) == "average"
+        }
+        return [_owners(things) for things in (self._given, self._run, averaged)]
+
+
+def labels(named: Mapping[Any, Named], qualified: bool) -> dict[Any, tuple[str, ...]]:
+    """Each parameter's names, with its module's key in front if there are several modules."""
+    return {
+        key: tuple(f"{module}.{name}" for name in group) if qualified and module else group
+        for key, (module, group) in named.items()
+    }
+
+
+def spans_modules(named: Mapping[Any, Named]) -> bool:
+    return len({item.module for item in named.values()} - {""}) > 1
+
+
+def renamer(rename: Rename | None) -> Callable[[str], str]:
+    """A dict renames whole names, and prefixes that end at a dot; the longest match counts."""
+    if rename is None:
+        return str
+    if callable(rename):
+        return rename
+    if not isinstance(rename, Mapping):
+        raise TypeError(f"rename= takes a dict or a function, but got {type(rename).__name__}")
+    table = {old.rstrip("."): new.rstrip(".") for old, new in rename.items()}
+
+    def apply(name: str) -> str:
+        parts = name.split(".")
+        for length in range(len(parts), -1, -1):
+            if (prefix := ".".join(parts[:length])) in table:
+                return ".".join(filter(None, [table[prefix], *parts[length:]]))
+        return name
+
+    return apply
+
+
+def without_wrappers(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def unprefixed(
+    saved: Collection[str], target: Collection[str], rename: Callable[[str], str]
+) -> dict[str, str]:
+    """Translate names that another tool wrote, and that may carry the prefixes of wrappers.
+
+    "module." can be a wrapper or the user's own child, so the reading that matches most wins.
+    """
+    plain = {name: without_wrappers(name) for name in saved}
+    readings = [plain]
+    while (shorter := _without_module(readings[-1])) is not None:
+        readings.append(shorter)
+    readings.append({name: f"module.{bare}" for name, bare in plain.items()})
+    readings.append({name: f".{bare}".replace(".module.", ".")[1:] for name, bare in plain.items()})
+    renamed = [{name: rename(bare) for name, bare in reading.items()} for reading in readings]
+    return max(renamed, key=lambda reading: sum(name in target for name in set(reading.values())))
+
+
+def _without_module(reading: dict[str, str]) -> dict[str, str] | None:
+    inner = [bare for bare in reading.values() if bare != "n_averaged"]
+    if inner and all(bare.startswith("module.") for bare in inner):
+        return {name: bare.removeprefix("module.") for name, bare in reading.items()}
+    return None
+
+
+def _owners(things: Mapping[str, Any]) -> dict[str, dict[int, tuple[str, ...]]]:
+    tables = {"": {key: thing for key, thing in things.items() if isinstance(thing, Tensor)}}
+    for key, thing in things.items():
+        if isinstance(thing, nn.Module):
+            tables[key] = tables.get(key, {}) | names.named_tensors(thing)
+    return {
+        owner: {id(tensor): group for group, tensor in names.distinct(table)}
+        for owner, table in tables.items()
+    }

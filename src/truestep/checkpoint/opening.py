@@ -1,0 +1,45 @@
+"""Opening a checkpoint of any format, by its content."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from truestep.checkpoint.foreign import distributed, files, trainer
+from truestep.checkpoint.foreign.imported import Imported
+from truestep.checkpoint.storage import folder as folders
+from truestep.checkpoint.storage import manifest
+from truestep.checkpoint.storage.reader import Checkpoint
+from truestep.checkpoint.storage.source import Source
+from truestep.errors import NoCheckpointError
+
+
+def open_source(source: str | os.PathLike[str] | Mapping[str, Any]) -> Source:
+    if isinstance(source, Mapping):
+        return Imported("the dict", "a dict", dict(source))
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(
+            f"expected a path or a loaded dict, but got {type(source).__name__}; "
+            "ts.latest gives None when there is no checkpoint yet"
+        )
+    path = Path(source)
+    if not path.exists():
+        raise NoCheckpointError(f"There is no checkpoint at {path}: the path does not exist.")
+    if path.name == manifest.NAME and folders.holds_checkpoint(path.parent):
+        path = path.parent
+    if not path.is_dir():
+        return files.open_file(path)
+    if folders.holds_checkpoint(path):
+        return Checkpoint(path)
+    if (path / distributed.METADATA).exists():
+        return distributed.open_folder(path)
+    if trainer.is_folder(path):
+        return trainer.open_folder(path)
+    if folders.own_files(path):
+        raise NoCheckpointError(
+            f"There is no checkpoint at {path}: {manifest.NAME} is missing, so the save never "
+            "finished or the copy is incomplete. ts.latest finds the last complete one."
+        )
+    inside = any(folders.holds_checkpoint(child) for child in path.iterdir())
+    hint = " It holds checkpoints, though: ts.latest finds the last one." if inside else ""
+    raise NoCheckpointError(f"There is no checkpoint at {path}: it has no {manifest.NAME}.{hint}")

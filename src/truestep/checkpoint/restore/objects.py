@@ -1,0 +1,119 @@
+"""Restoring anything else that has state: schedulers, scalers, generators, data loaders."""
+
+import copy
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from torch import Tensor
+
+from truestep.checkpoint.plain import state_dict_of
+from truestep.checkpoint.plan import Plan
+from truestep.checkpoint.run import accessors, type_name
+from truestep.checkpoint.storage.source import Entry
+from truestep.checkpoint.storage.stored import Stored
+from truestep.checkpoint.storage.values import map_tensors, materialize, same, tensors_in
+
+_PER_GROUP = {"base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs"}
+_PER_GROUP |= {"base_momentums", "max_momentums"}
+_NOT_PER_GROUP = {"_milestones", "_schedule_phases"}
+
+
+def restore_object(plan: Plan, key: str, thing: Any, entry: Entry) -> bool:
+    get_state, set_state = accessors(thing)
+    if not callable(set_state):
+        plan.refuse(f"{key}: a {type(thing).__name__} has no load_state_dict method")
+        return False
+    saved = state_dict_of(entry)
+    current = get_state()
+    groups = getattr(getattr(thing, "optimizer", None), "param_groups", None)
+    is_scheduler = isinstance(groups, list)
+    if isinstance(current, dict) and not _fits(
+        plan, key, thing, entry, saved, current, is_scheduler
+    ):
+        return False
+    if isinstance(groups, list) and isinstance(saved, dict):
+        try:
+            saved = _for_groups(plan, saved, groups)
+        except _Regrouping as reason:
+            plan.differ(f"{key}: {reason}")
+            return False
+
+    def load(undo: ExitStack) -> None:
+        with suppress(TypeError, RuntimeError):  # State that cannot be copied cannot be put back.
+            undo.callback(set_state, copy.deepcopy(current))
+        set_state(_on_devices(saved, current))
+
+    plan.step(key, load, saved)
+    return True
+
+
+def _fits(
+    plan: Plan, key: str, thing: Any, entry: Entry, saved: Any, current: Any, is_scheduler: bool
+) -> bool:
+    """Many loaders take any dict at all, so state that is plainly another class's is refused."""
+    if not isinstance(saved, dict):
+        plan.differ(f"{key}: a {type(saved).__name__} in the checkpoint, but its state is a dict")
+        return False
+    missing = [str(name) for name in current if name not in saved and str(name)[:1] != "_"]
+    if entry.is_imported:
+        is_other = is_scheduler and any(type(current[name]) is not bool for name in missing)
+    else:
+        is_other = bool(missing) and _short(entry.type) != _short(type_name(thing))
+    if is_other:
+        owner = f"a {_short(entry.type)}" if entry.type else "something else"
+        plan.differ(
+            f"{key}: saved from {owner}, without the {', '.join(missing)} "
+            f"that this {type(thing).__name__} needs"
+        )
+    return not is_other
+
+
+class _Regrouping(Exception):
+    """A scheduler's lists, one item a group, cannot be laid over the optimizer's groups."""
+
+
+def _for_groups(plan: Plan, saved: dict[str, Any], groups: list[dict[str, Any]]) -> dict[str, Any]:
+    if id(groups) in plan.regrouped:
+        count, origins = plan.regrouped[id(groups)]
+        if count == len(groups) and origins == [[number] for number in range(count)]:
+            return saved
+        return _regroup(saved, count, origins)
+    rates = saved.get("base_lrs", saved.get("_last_lr"))
+    if isinstance(rates, list):
+        if len(rates) != len(groups):
+            raise _Regrouping(f"saved for {len(rates)} groups, but there are {len(groups)} here")
+        if "base_lrs" in saved and all("initial_lr" in group for group in groups):
+            theirs = [float(rate) for rate in materialize(rates)]
+            ours = [float(group["initial_lr"]) for group in groups]
+            if theirs != ours and sorted(theirs) == sorted(ours):
+                raise _Regrouping("its groups were in another order; load it with its optimizer")
+    return saved
+
+
+def _regroup(saved: dict[str, Any], count: int, origins: list[list[int]]) -> dict[str, Any]:
+    result = dict(saved)
+    for name, items in saved.items():
+        if name == "_schedulers":
+            result[name] = [_regroup(inner, count, origins) for inner in items]
+        elif type(items) is list and len(items) == count and name not in _NOT_PER_GROUP:
+            if name not in _PER_GROUP:
+                raise _Regrouping(f"the groups have changed, and {name} may have one item for each")
+            for number, sources in enumerate(origins):
+                if not sources or not all(same(items[sources[0]], items[s]) for s in sources):
+                    raise _Regrouping(f"it has no single {name} for what is now group {number}")
+            result[name] = [items[sources[0]] for sources in origins]
+    return result
+
+
+def _on_devices(saved: Any, current: Any) -> Any:
+    """Real tensors, each on the device of the one that it replaces."""
+    devices = {path: tensor.device for path, tensor in tensors_in(current)}
+    made: dict[int, Tensor] = {}
+    for path, stored in tensors_in(saved):
+        if isinstance(stored, Stored) and id(stored) not in made:
+            made[id(stored)] = stored.read(devices.get(path, "cpu"))
+    return map_tensors(saved, lambda tensor: made.get(id(tensor), tensor))
+
+
+def _short(name: str) -> str:
+    return name.rpartition(".")[2]

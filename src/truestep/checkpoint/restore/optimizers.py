@@ -1,0 +1,325 @@
+"""Restoring an optimizer exactly: no casts, the target's own form, and in place where it can be."""
+
+import copy
+from collections import deque
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from truestep.checkpoint.capture import options_of
+from truestep.checkpoint.foreign.optimizers import Order, as_optimizer
+from truestep.checkpoint.plan import Plan
+from truestep.checkpoint.restore.pairing import FORM, Pairing, group_holder, is_first_party, pair
+from truestep.checkpoint.run import type_name
+from truestep.checkpoint.storage.memory import DTYPES, memory_order, obstacle
+from truestep.checkpoint.storage.source import Entry
+from truestep.checkpoint.storage.stored import Held, Stored
+from truestep.checkpoint.storage.values import children, map_tensors, materialize, tensors_in
+from truestep.torch_internals.state_dicts import has_load_hooks
+
+# Options that a caller may hold as a tensor, and change in place from outside.
+_TENSOR_OPTIONS = ("lr", "betas", "weight_decay", "eps", "momentum")
+_SCHEDULER_OPTIONS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
+_HOST_COUNTERS = ("step", "mu_product")
+_ELEMENTWISE = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum", "square_avg"}
+_ELEMENTWISE |= {"acc_delta", "exp_inf", "ax", "prev", "step_size", "grad_avg"}
+
+
+def restore_optimizer(plan: Plan, key: str, optimizer: Any, entry: Entry, order: Order) -> bool:
+    named = plan.naming.of(key, optimizer.param_groups)
+    is_native = entry.kind == "optimizer"
+    saved = entry.state if is_native else as_optimizer(plan, key, optimizer, named, entry, order)
+    if saved is None:
+        return False
+    pairing = pair(plan, key, optimizer, named, saved, entry.type if is_native else "")
+    if pairing is None:
+        return False
+    plan.regrouped[id(optimizer.param_groups)] = len(saved["groups"]), pairing.origins
+    if "opaque" not in saved:
+        _check_shapes(plan, key, optimizer, saved, pairing, is_native)
+    _Restoration(plan, key, optimizer, saved, pairing).schedule()
+    return True
+
+
+def _check_shapes(
+    plan: Plan, key: str, optimizer: Any, saved: dict[str, Any], pairing: Pairing, is_native: bool
+) -> None:
+    """Drop parameters whose state cannot be theirs. State may be factored, so not all must match."""
+    states = {
+        p: {name: v for name, v in state.items() if isinstance(v, Stored)}
+        for p, label in pairing.label_of.items()
+        if isinstance(state := saved["state"].get(label), dict)
+    }
+    votes: dict[str, int] = {}
+    for p, state in states.items():
+        for name, stored in state.items():
+            votes[name] = votes.get(name, 0) + (1 if stored.shape == p.shape else -1)
+    known = _ELEMENTWISE if is_first_party(type_name(optimizer)) else ()
+    stacked = {group_holder(group["parameters"], saved) for group in saved["groups"]}
+    for p, state in states.items():
+        label = pairing.label_of[p]
+        odd = {name: s for name, s in state.items() if s.shape != p.shape}
+        wrong = [name for name in odd if name in known]
+        if not is_native and not known and label not in stacked:
+            sized = [name for name, stored in odd.items() if stored.numel() > 1]
+            related = any(
+                s.numel() == p.numel() or set(s.shape) & set(p.shape) for s in state.values()
+            )
+            wrong = [
+                n for n in sized if not related or votes[n] > 0 or odd[n].shape == p.shape[::-1]
+            ]
+        for name in wrong:
+            plan.differ(
+                f"{key}/{label}/{name}: shape {odd[name].shape} in the checkpoint, "
+                f"but the parameter has {tuple(p.shape)}"
+            )
+        if wrong:
+            del pairing.label_of[p]
+
+
+class _Restoration:
+    """Builds the state dict that the live optimizer would have given, and has it loaded."""
+
+    def __init__(
+        self, plan: Plan, key: str, optimizer: Any, saved: dict[str, Any], pairing: Pairing
+    ) -> None:
+        self.plan, self.key, self.optimizer = plan, key, optimizer
+        self.saved, self.pairing = saved, pairing
+        self.groups: list[dict[str, Any]] = optimizer.param_groups
+        self.parameters = [p for group in self.groups for p in group["params"]]
+        self.device = self.parameters[0].device if self.parameters else torch.device("cpu")
+        self.tensors: dict[int, Tensor] = {}
+        self.kept: list[dict[str, Any]] = []
+        # torch's own loader looks at no values, so it can be given tensors that are filled later.
+        self.is_stock = (
+            "opaque" not in saved
+            and getattr(optimizer.load_state_dict, "__func__", None) is Optimizer.load_state_dict
+            and not has_load_hooks(optimizer)
+        )
+
+    def schedule(self) -> None:
+        self.options = [self._options(number) for number in range(len(self.groups))]
+        if self.is_stock:
+            self._reuse_tensors()
+        state = [self.saved.get("state", {}).get(label) for label in self.pairing.label_of.values()]
+        rest = [self.saved.get(part) for part in ("opaque", "shared", "extra")]
+        load = self._load_stock if self.is_stock else self._load_custom
+        self.plan.step(self.key, load, [state, rest, self.options])
+
+    def _options(self, number: int) -> dict[str, Any]:
+        live, origins = options_of(self.groups[number]), self.pairing.origins[number]
+        kept = {name: live[name] for name in FORM if name in live}
+        self.kept.append(kept)
+        if not origins:
+            kept.update(live)
+            return {}
+        saved = {
+            n: v for n, v in self.saved["groups"][origins[0]]["options"].items() if n not in FORM
+        }
+        for name in _TENSOR_OPTIONS:
+            if name in live and name in saved:
+                label = f"{self.key}/group {number}/{name}"
+                if any(tensors_in(live[name])):
+                    kept[name] = self._into(label, live[name], saved[name])
+                elif name in ("lr", "betas"):
+                    saved[name] = map_tensors(saved[name], _as_number)
+        # An optimizer that has stepped may have added counters, which an earlier state lacks.
+        has_stepped = bool(getattr(self.optimizer, "state", None))
+        lasting = _SCHEDULER_OPTIONS | getattr(self.optimizer, "defaults", {}).keys()
+        kept.update(
+            {n: v for n, v in live.items() if n not in saved and (n in lasting or not has_stepped)}
+        )
+        return saved
+
+    def _into(self, label: str, live: Any, saved: Any) -> Any:
+        """The saved option in the form of the live one, whose tensors keep their identity."""
+        if isinstance(live, tuple | list) and isinstance(saved, tuple | list):
+            return type(live)(self._into(label, *pair) for pair in zip(live, saved))
+        if not isinstance(live, Tensor):
+            return map_tensors(saved, _as_number)
+        value = materialize(saved)
+        if isinstance(value, int | float | Tensor):
+            value = torch.as_tensor(value, dtype=live.dtype, device="cpu")
+            if value.numel() == live.numel():
+                self.plan.fill(label, live, Held(value.reshape(live.shape)))
+                return live
+        self.plan.refuse(
+            f"{label}: {saved} in the checkpoint, but a tensor {tuple(live.shape)} here"
+        )
+        return live
+
+    def _reuse_tensors(self) -> None:
+        """Read into the state that is there already, so that two copies never exist at once."""
+        others = [t for p in self.parameters for t in (p, p.grad) if t is not None]
+        foreign = {t.untyped_storage().data_ptr() for t in others if _is_plain_memory(t)}
+        claimed = set()
+        for p, label in self.pairing.label_of.items():
+            saved, live = self.saved["state"].get(label), self.optimizer.state.get(p)
+            if not (isinstance(saved, dict) and isinstance(live, dict)):
+                continue
+            for name, stored in saved.items():
+                tensor = live.get(name)
+                if (
+                    isinstance(stored, Stored)
+                    and id(stored) not in self.tensors
+                    and isinstance(tensor, Tensor)
+                    and _is_plain_memory(tensor)
+                    and not (tensor.requires_grad or tensor.is_inference())
+                    and (tensor.shape, tensor.dtype) == (stored.shape, self._dtype(stored, p))
+                    and (tensor.is_contiguous() or memory_order(tensor))
+                    and memory_order(tensor) == self._order(stored, p)
+                    and (tensor.device == p.device or tensor.ndim == 0)
+                    and tensor.untyped_storage().data_ptr() not in foreign
+                    and tensor.data_ptr() not in claimed
+                ):
+                    claimed.add(tensor.data_ptr())
+                    self.tensors[id(stored)] = tensor
+                    self.plan.fill(f"{self.key}/{label}/{name}", tensor, stored)
+
+    def _dtype(self, stored: Stored, p: Tensor) -> torch.dtype:
+        """With `cast`, state that had its parameter's dtype has its parameter's dtype again."""
+        if not self.plan.cast or stored.shape != p.shape or not stored.dtype.is_floating_point:
+            return stored.dtype
+        name = self.saved["parameters"][self.pairing.label_of[p]].get("dtype")
+        return p.dtype if name is None or DTYPES[name] == stored.dtype else stored.dtype
+
+    def _order(self, stored: Stored, p: Tensor) -> tuple[int, ...] | None:
+        """State that was laid out as its parameter is so again; fused kernels rely on that."""
+        record = self.saved["parameters"][self.pairing.label_of[p]]
+        follows = "dtype" not in record or tuple(record.get("order", ())) == (stored.order or ())
+        return memory_order(p) if follows and stored.shape == p.shape else stored.order
+
+    def _state(self, p: Tensor, group: dict[str, Any]) -> Any:
+        saved = self.saved["state"][self.pairing.label_of[p]]
+        counters = {id(value) for name, value in children(saved) if name in _HOST_COUNTERS}
+        on_host = () if group.get("capturable") or group.get("fused") else counters
+
+        def read(stored: Any) -> Tensor:
+            if not isinstance(stored, Stored):
+                return stored.to(p.device, copy=True)  # type: ignore[no-any-return]
+            if id(stored) not in self.tensors:
+                tensor = torch.empty_permuted(
+                    stored.shape,
+                    self._order(stored, p) or tuple(range(len(stored.shape))),
+                    dtype=stored.dtype if id(stored) in counters else self._dtype(stored, p),
+                    device="cpu" if id(stored) in on_host and not stored.shape else p.device,
+                )
+                self.tensors[id(stored)] = tensor
+                if self.is_stock:
+                    self.plan.fill_new(tensor, stored)
+                else:
+                    stored.read_into(tensor)
+            return self.tensors[id(stored)]
+
+        return map_tensors(saved, read)
+
+    def _state_dict(self, key_of: dict[Tensor, Any], current: dict[Any, Any]) -> dict[str, Any]:
+        state: dict[Any, Any] = {}
+        groups, start = [], 0
+        for group, options, kept in zip(self.groups, self.options, self.kept):
+            for p in group["params"]:
+                if p not in self.pairing.label_of:
+                    if key_of[p] in current:
+                        state[key_of[p]] = current[key_of[p]]
+                elif self.pairing.label_of[p] in self.saved["state"]:
+                    state[key_of[p]] = self._state(p, group)
+            merged = map_tensors(kept, Tensor.detach) | materialize(options, self.device)
+            groups.append(
+                merged | {"params": _Positions(range(start, start + len(group["params"])))}
+            )
+            start += len(group["params"])
+        state |= materialize(self.saved["shared"], self.device)
+        return {
+            "state": state,
+            "param_groups": groups,
+            **materialize(self.saved["extra"], self.device),
+        }
+
+    def _load_stock(self, undo: ExitStack) -> None:
+        optimizer, state = self.optimizer, self.optimizer.state
+
+        def install(new_state: dict[Any, Any], new_groups: list[dict[str, Any]]) -> None:
+            # The old containers stay, for wrappers and schedulers hold on to them.
+            for old, new in [(state, new_state), *zip(self.groups, new_groups)]:
+                old.clear()
+                old.update(new)
+            optimizer.state, optimizer.param_groups = state, self.groups
+
+        undo.callback(install, dict(state), [dict(group) for group in self.groups])
+        # torch casts the state that is keyed by position, and takes any other key as it is.
+        optimizer.load_state_dict(self._state_dict({p: p for p in self.parameters}, state))
+        install(dict(optimizer.state), [dict(group) for group in optimizer.param_groups])
+        self._keep_options()
+
+    def _load_custom(self, undo: ExitStack) -> None:
+        before = self.optimizer.state_dict()
+        live = [options_of(group) for group in self.groups]
+        undo.callback(self._keep_options, live)
+        undo.callback(self._load_exactly, map_tensors(before, lambda tensor: tensor))
+        if "opaque" in self.saved:
+            state_dict = materialize(self.saved["opaque"], self.device)
+            for path, tensor in tensors_in(state_dict):
+                if path.endswith("/step") and not tensor.is_cpu:
+                    tensor.data = tensor.cpu()
+        else:
+            positions: dict[Tensor, int] = {}
+            for position, p in enumerate(self.parameters):
+                positions.setdefault(p, position)
+            state_dict = self._state_dict(positions, before.get("state", {}))
+        self._load_exactly(state_dict)
+        self._keep_options()
+
+    def _load_exactly(self, state_dict: Any) -> None:
+        self.optimizer.load_state_dict(map_tensors(state_dict, lambda tensor: tensor))
+        _uncast(state_dict, self.optimizer.state_dict())
+
+    def _keep_options(self, options: list[dict[str, Any]] | None = None) -> None:
+        for group, kept in zip(self.optimizer.param_groups, options or self.kept):
+            group.update(kept)
+
+
+class _Positions(list[int]):
+    """Consecutive positions. torch searches them for every tensor, which must not take long."""
+
+    def __contains__(self, position: object) -> bool:
+        return type(position) is int and bool(self) and self[0] <= position <= self[-1]
+
+
+def _uncast(given: Any, live: Any) -> Any:
+    """Put back what torch's loader has changed: dtypes, strings, and the kinds of containers.
+
+    A state dict holds the live tensors and the live dict of each parameter, however deep the
+    optimizer that owns them is wrapped, so both are mended in place.
+    """
+    if isinstance(given, Tensor) and isinstance(live, Tensor):
+        if live.shape == given.shape and live.dtype != given.dtype:
+            live.data = given.detach().to(live.device)
+    elif isinstance(given, str) and isinstance(live, str) and live.startswith("<generator"):
+        return given
+    elif isinstance(given, dict) and isinstance(live, dict):
+        for name in (given.keys() & live.keys()) - {"param_groups"}:
+            live[name] = _uncast(given[name], live[name])
+        if type(live) is dict and type(given) is not dict:
+            rebuilt = copy.copy(given)
+            rebuilt.update(live)
+            return rebuilt
+    elif (
+        type(given) is type(live) and type(live) in (list, tuple, deque) and len(given) == len(live)
+    ):
+        items = [_uncast(*pair) for pair in zip(given, live)]
+        if type(given) is deque and given.maxlen != live.maxlen:
+            return deque(items, given.maxlen)
+        if any(item is not old for item, old in zip(items, live)):
+            return deque(items, given.maxlen) if type(given) is deque else type(given)(items)
+    return live
+
+
+def _as_number(stored: Any) -> Any:
+    return materialize(stored).tolist()
+
+
+def _is_plain_memory(tensor: Tensor) -> bool:
+    return tensor.device.type in ("cpu", "cuda") and obstacle(tensor) is None

@@ -1,0 +1,203 @@
+"""Restoring named tensors: those of a module, of an average, or of a plain dict."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truestep import names
+from truestep.checkpoint.foreign import weights as foreign
+from truestep.checkpoint.naming import unprefixed
+from truestep.checkpoint.plan import Plan
+from truestep.checkpoint.storage.source import ADAPTER, Entry
+from truestep.checkpoint.storage.stored import Stored
+from truestep.checkpoint.storage.values import materialize
+from truestep.torch_internals.state_dicts import (
+    has_own_loader,
+    module_load_hooks,
+    module_versions,
+    set_module_versions,
+)
+
+RENAME = 'If parameters were renamed, pass rename={"saved.name": "new.name"}.'
+
+
+def restore_module(plan: Plan, key: str, module: nn.Module, entry: Entry) -> bool:
+    saved = foreign.as_weights(plan, key, entry)
+    if saved is None:
+        return False
+    current = module.state_dict(keep_vars=True)
+    key_of = {name: own for own, name in names.state_dict_names(module, current).items()}
+    target = {name: current[own] for name, own in key_of.items()}
+    optional: Collection[str] = ()
+    if entry.type == ADAPTER:
+        saved, optional = foreign.place_adapter(plan, key, saved, target)
+    registered = {id(tensor) for tensor in names.named_tensors(module).values()}
+    customised, resizable = _customised(module)
+
+    pairs = match(plan, key, saved, target, entry.is_imported, resizable, optional)
+    handed_over = {}
+    for name, value in pairs.items():
+        live = target[name]
+        if isinstance(value, Stored) and id(live) in registered and id(live) not in customised:
+            plan.fill(f"{key}/{name}", live, value)
+        else:
+            handed_over[key_of[name]] = value
+            if isinstance(live, Tensor) and live.is_meta:
+                plan.refuse(f"{key}/{name}: is on the meta device; see ts.materialize")
+            elif isinstance(value, Stored) and id(live) in registered:
+                plan.claim(f"{key}/{name}", live, value)
+    if not handed_over:
+        return True
+
+    def through_the_module(values: Mapping[str, Any]) -> None:
+        whole = OrderedDict(current) | values
+        set_module_versions(whole, module_versions(current))
+        module.load_state_dict(whole, strict=False)
+
+    def load(undo: ExitStack) -> None:
+        before = {own: _copy(current[own]) for own in handed_over}
+        undo.callback(through_the_module, before)
+        through_the_module(materialize(handed_over))
+
+    plan.step(key, load, handed_over)
+    return True
+
+
+def restore_average(plan: Plan, key: str, average: Any, entry: Entry) -> bool:
+    live = average._checkpoint_state()
+    saved = entry.state if entry.kind == "average" else foreign.as_average(plan, key, entry, live)
+    if saved is None:
+        return False
+    values = materialize(saved["values"])
+    reasons = list(average._checkpoint_check(values))
+    if len(saved["averages"]) != len(live["averages"]):
+        counts = len(saved["averages"]), len(live["averages"])
+        reasons.append("the checkpoint has {} averages, but there are {} here".format(*counts))
+    for reason in reasons:
+        plan.differ(f"{key}: {reason}")
+    if reasons:
+        return False
+    for number, (stored, target) in enumerate(zip(saved["averages"], live["averages"])):
+        label = f"{key}/{number}" if number else key
+        optional = saved.get("optional", ())
+        imported = entry.kind != "average"
+        pairs = match(plan, label, stored, target, imported, optional=optional, widen=True)
+        for name, value in pairs.items():
+            _fill(plan, f"{label}/{name}", target[name], value)
+    plan.afterwards.append(lambda: average._checkpoint_commit(values))
+    return True
+
+
+def restore_tensors(
+    plan: Plan, key: str, target: Tensor | Mapping[str, Tensor], entry: Entry
+) -> bool:
+    """A tensor or a dict of tensors is restored in place, as a module's are."""
+    if isinstance(target, Tensor):
+        if is_compatible := _compatible(plan, key, entry.state, target, False, False):
+            _fill(plan, key, target, entry.state)
+        return is_compatible
+    if (saved := foreign.as_weights(plan, key, entry)) is None:
+        return False
+    for name, value in match(plan, key, saved, target, imported=True).items():
+        _fill(plan, f"{key}/{name}", target[name], value)
+    return True
+
+
+def match(
+    plan: Plan,
+    key: str,
+    saved: Mapping[str, Any],
+    target: Mapping[str, Any],
+    imported: bool,
+    resizable: Collection[int] = (),
+    optional: Collection[str] = (),
+    widen: bool = False,
+) -> dict[str, Any]:
+    """The saved values that fit, under the target's names. The rest go to the plan."""
+    name_of = (
+        unprefixed(saved, target, plan.rename) if imported else {n: plan.rename(n) for n in saved}
+    )
+    origin: dict[str, str] = {}
+    for old, new in name_of.items():
+        if origin.setdefault(new, old) != old:
+            plan.refuse(f"{key}/{new}: both {origin[new]} and {old} would get this name")
+    found = {new: saved[old] for new, old in origin.items()}
+
+    # One name of a tied tensor is enough, on either side: some tools save only the first.
+    common = found.keys() & target.keys()
+    covered = {id(target[name]) for name in common if isinstance(target[name], Tensor)}
+    used = {id(found[name]) for name in common if isinstance(found[name], Stored)}
+    for name, value in found.items():
+        if name not in target and id(value) not in used:
+            plan.differ(f"{key}/{name}: only in the checkpoint{_shape(value)}", RENAME)
+    for name, value in target.items():
+        if name not in found and id(value) not in covered and name not in optional:
+            plan.differ(f"{key}/{name}: not in the checkpoint{_shape(value)}", RENAME)
+    return {
+        name: found[name]
+        for name, live in target.items()
+        if name in found
+        and (
+            not isinstance(live, Tensor)
+            or name.endswith("_extra_state")
+            or _compatible(plan, f"{key}/{name}", found[name], live, id(live) in resizable, widen)
+        )
+    }
+
+
+def _compatible(
+    plan: Plan, label: str, value: Any, live: Tensor, resizable: bool, widen: bool
+) -> bool:
+    if not isinstance(value, Stored | Tensor):
+        plan.differ(f"{label}: a {type(value).__name__} in the checkpoint, but a tensor here")
+        return False
+    if not (resizable or nn.parameter.is_lazy(live)) and tuple(value.shape) != live.shape:
+        shapes = tuple(value.shape), tuple(live.shape)
+        plan.differ("{}: shape {} in the checkpoint, but {} here".format(label, *shapes))
+        return False
+    if widen and value.dtype in (torch.bfloat16, torch.float16) and live.dtype == torch.float32:
+        return True
+    return plan.accepts_dtype(label, value.dtype, live.dtype)
+
+
+def _fill(plan: Plan, label: str, live: Any, value: Any) -> None:
+    if isinstance(value, Stored) and isinstance(live, Tensor):
+        plan.fill(label, live, value)
+    else:
+        plan.refuse(f"{label}: only a dense tensor can be restored in place")
+
+
+def _customised(module: nn.Module) -> tuple[set[int], set[int]]:
+    """The tensors that must go through `load_state_dict`, and those that it may resize."""
+    customised: set[int] = set()
+    resizable: set[int] = set()
+    for part in module.modules():
+        own_loader = has_own_loader(part)
+        # The hooks of torch's wrappers only put back the prefixes that names leave out.
+        hooks = [h for h in module_load_hooks(part) if not _comes_from(h, "torch.distributed.")]
+        overrides = part is module and not _comes_from(type(part).load_state_dict, "torch.")
+        if own_loader or hooks or overrides:
+            customised.update(map(id, names.named_tensors(part).values()))
+        if own_loader:
+            resizable.update(map(id, part.buffers(recurse=False)))
+    return customised, resizable
+
+
+def _comes_from(function: Any, package: str) -> bool:
+    return (getattr(function, "__module__", None) or "").startswith(package)
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value if nn.parameter.is_lazy(value) else value.detach().to("cpu", copy=True)
+    return copy.deepcopy(value)
+
+
+def _shape(value: Any) -> str:
+    has_shape = isinstance(value, Stored | Tensor) and not nn.parameter.is_lazy(value)
+    return f", shape {tuple(value.shape)}" if has_shape else ""

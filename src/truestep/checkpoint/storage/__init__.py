@@ -1,0 +1,1 @@
+"""The format on disk, as docs/format.md specifies it. It knows values and tensors, not models."""

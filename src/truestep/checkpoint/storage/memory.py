@@ -1,0 +1,85 @@
+"""Tensors as bytes: their types, their layout, and their memory."""
+
+import ctypes
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from truestep.checkpoint.storage.regions import Shape
+
+SLAB = 1 << 22
+"""The most bytes that are copied at a time, where a tensor cannot be read or written in place."""
+
+DTYPES = {str(v).removeprefix("torch."): v for v in vars(torch).values() if type(v) is torch.dtype}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def is_flat(tensor: Tensor) -> bool:
+    """Whether the tensor's values are one run of host memory, in row-major order."""
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def obstacle(tensor: Tensor) -> str | None:
+    """Why the tensor's values cannot be read or written as plain memory, if they cannot."""
+    if torch.nn.parameter.is_lazy(tensor):
+        return "an uninitialized tensor of a lazy module; run the module once first"
+    if tensor.is_meta:
+        return "a tensor on the meta device, which holds no values; see ts.materialize"
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return f"a {type(tensor).__name__}, whose values are not plain memory"
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        return "a sparse, nested or quantized tensor"
+    if tensor.device.type in ("cpu", "cuda") and (count := tensor.numel()):
+        if not tensor.is_contiguous():
+            count = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride()))
+        if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + count) * tensor.itemsize:
+            return "a tensor whose storage has been freed or shrunk"
+    return None
+
+
+def identity(tensor: Tensor) -> object:
+    """Equal for two tensors exactly when they are the same view of the same memory."""
+    if not tensor.numel() or tensor.device.type not in ("cpu", "cuda"):
+        return id(tensor)
+    view = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    return tensor.device, tensor.data_ptr(), view
+
+
+def memory_order(tensor: Tensor) -> Shape | None:
+    """The dimensions from outermost to innermost, if the tensor is dense but not row-major."""
+    if tensor.is_contiguous():
+        return None
+    order = tuple(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    return order if tensor.permute(order).is_contiguous() else None
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """The memory of a flat tensor. (`Tensor.numpy` would forbid resizing its storage for good.)"""
+    if not tensor.numel():
+        return memoryview(bytearray())
+    array = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
+    array.owner = tensor  # type: ignore[attr-defined]
+    return memoryview(array).cast("B")
+
+
+def slabs(tensor: Tensor) -> Iterator[Tensor]:
+    """Views of at most `SLAB` bytes that run through the tensor in row-major order."""
+    if tensor.numel() * tensor.itemsize <= SLAB:
+        yield tensor
+        return
+    for rows in tensor.split(max(1, SLAB // (tensor[0].numel() * tensor.itemsize))):
+        yield from slabs(rows[0] if len(rows) == 1 else rows)
+
+
+def flat_copy(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+
+
+def stream(tensor: Tensor) -> Iterator[memoryview]:
+    """The tensor's values in row-major order, without a copy of the whole."""
+    if is_flat(tensor):
+        view = bytes_of(tensor)
+        yield from (view[start : start + SLAB] for start in range(0, len(view), SLAB))
+    else:
+        yield from (bytes_of(flat_copy(slab)) for slab in slabs(tensor.detach()))

@@ -1,0 +1,247 @@
+"""Reading a checkpoint: any entry, and any region of any tensor, whichever ranks wrote it."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep.checkpoint.storage import manifest
+from truestep.checkpoint.storage.datafile import BLOCK, DataFile
+from truestep.checkpoint.storage.folder import DATA_FILE
+from truestep.checkpoint.storage.layouts import check_layout
+from truestep.checkpoint.storage.memory import DTYPES, SLAB, bytes_of, is_flat
+from truestep.checkpoint.storage.regions import (
+    Box,
+    Region,
+    Shape,
+    Span,
+    boxes,
+    decode_region,
+    fits,
+    naturals,
+    tile,
+)
+from truestep.checkpoint.storage.source import KINDS, Entry, Kind, Progress, Source
+from truestep.checkpoint.storage.stored import Stored
+from truestep.checkpoint.storage.threads import run_all
+from truestep.checkpoint.storage.values import decode
+from truestep.errors import DamagedCheckpointError, TruestepError
+
+_BLOCKS_PER_JOB = 16
+_FILES_HELD_OPEN = 64
+_MAX_DIMENSIONS = 64
+
+
+class Checkpoint(Source):
+    """A folder in truestep's format. Opening it checks the manifest and the size of each file."""
+
+    def __init__(self, folder: Path) -> None:
+        self.name = str(folder)
+        self._manifest = folder / manifest.NAME
+        self._tensors: dict[str, OnDisk] = {}
+        self.files: list[DataFile] = []
+        while True:
+            created = manifest.created(self._manifest)
+            try:
+                self._open(folder)
+                return
+            except BaseException as error:
+                self.close()
+                # A save that has just replaced the checkpoint takes the old files away.
+                is_damage = isinstance(error, DamagedCheckpointError)
+                if not is_damage or manifest.created(self._manifest) == created:
+                    raise
+
+    def _open(self, folder: Path) -> None:
+        fields = manifest.read(self._manifest)
+        with self._well_formed():
+            self.format = f"truestep, version {fields['version']}"
+            self.created: int = fields["created"]
+            self._entries, self._records = fields["entries"], fields["tensors"]
+            if len(self._records.keys()) != fields["count"]:
+                raise ValueError("its count of tensors is wrong")
+            for key, record in self._entries.items():
+                has_states = (
+                    type(record["ranks"]) is list and record["ranks"] if "ranks" in record else True
+                )
+                if record["kind"] not in KINDS or not has_states:
+                    raise ValueError(f"{key!r} is not a kind of entry")
+            self.files = []
+            for record in fields["files"]:
+                if not DATA_FILE.fullmatch(record["name"]):
+                    raise ValueError(f"{record['name']!r} is not the name of a data file")
+                self.files.append(
+                    DataFile(folder / record["name"], record["size"], record["crc32"])
+                )
+        for file in self.files:
+            file.open()  # An open file outlives its name, should a save replace the checkpoint.
+            if len(self.files) > _FILES_HELD_OPEN:
+                file.close()
+
+    def kinds(self) -> dict[str, Kind]:
+        return {key: record["kind"] for key, record in self._entries.items()}
+
+    def ranks(self, key: str) -> int | None:
+        record = self._entries[key]
+        return len(record["ranks"]) if "ranks" in record else None
+
+    def entry(self, key: str, rank: int = 0) -> Entry:
+        record = self._entries[key]
+        with self._well_formed():
+            state = decode(
+                record["ranks"][rank] if "ranks" in record else record["state"], self.tensor
+            )
+            entry = Entry(record["kind"], state, record["type"], record.get("files"))
+            check_layout(entry)
+        return entry
+
+    def tensor(self, key: str) -> "OnDisk":
+        if key not in self._tensors:
+            self._tensors[key] = OnDisk(key, self._records[key], self.files)
+        return self._tensors[key]
+
+    def verify(self, everything: bool = False, progress: Progress | None = None) -> None:
+        jobs = []
+        for file in self.files:
+            blocks = sorted(file.unverified(0, file.size) if everything else file.expected)
+            file.expected = set()
+            for start in range(0, len(blocks), _BLOCKS_PER_JOB):
+                jobs.append((file, blocks[start : start + _BLOCKS_PER_JOB]))
+        total = sum(len(blocks) for _, blocks in jobs) * BLOCK
+        done: list[None] = []
+        errors: dict[Path, DamagedCheckpointError] = {}
+
+        def check(job: tuple[DataFile, list[int]]) -> None:
+            file, blocks = job
+            try:
+                file.verify(blocks)
+            except DamagedCheckpointError as error:
+                errors.setdefault(file.path, error)
+            done.append(None)
+            if progress:
+                progress(total * len(done) // len(jobs), total)
+
+        run_all(check, jobs)
+        if errors:
+            raise DamagedCheckpointError("\n".join(str(errors[path]) for path in sorted(errors)))
+
+    def close(self) -> None:
+        for file in self.files:
+            file.close()
+
+    @contextmanager
+    def _well_formed(self) -> Iterator[None]:
+        """A manifest with a right checksum and wrong contents comes from some other writer."""
+        try:
+            yield
+        except (TruestepError, MemoryError):
+            raise
+        except Exception as error:
+            cause = f"it does not follow the format ({type(error).__name__}: {error})"
+            raise manifest.damaged(self._manifest, cause) from error
+
+
+class OnDisk(Stored):
+    """A tensor whose pieces lie in data files."""
+
+    __slots__ = ("pieces",)
+
+    def __init__(self, key: str, record: dict[str, Any], files: list[DataFile]) -> None:
+        shape, dtype = naturals(record["shape"]), DTYPES[record["dtype"]]
+        order = naturals(record["order"]) if "order" in record else None
+        if len(shape) > _MAX_DIMENSIONS or math.prod(n or 1 for n in shape) >= 1 << 60:
+            raise ValueError(f"{key} has an impossible shape")
+        if order is not None and sorted(order) != list(range(len(shape))):
+            raise ValueError(f"{key} has an impossible order of dimensions")
+        if "qint" in record["dtype"] or "quint" in record["dtype"]:
+            raise ValueError(f"{key} is quantized")
+        super().__init__(shape, dtype, order)
+        self.pieces: list[tuple[DataFile, int, Region | None]] = []
+        for piece in record["pieces"]:
+            index, offset = naturals((piece["file"], piece["offset"]))
+            region = decode_region(piece)
+            size = math.prod(shape if region is None else region.sizes) * dtype.itemsize
+            if offset + size > files[index].size:
+                raise ValueError(f"{key} lies outside its file")
+            self.pieces.append((files[index], offset, region))
+        if not self._is_whole():
+            regions = [region or Span(0, self.numel()) for _, _, region in self.pieces]
+            if not tile(regions, shape):
+                raise ValueError(f"the pieces of {key} do not make up its shape")
+
+    def expect(self, region: Region | None = None) -> None:
+        if region is None and self._is_whole():
+            file, offset, _ = self.pieces[0]
+            file.expected |= file.unverified(offset, self.nbytes)
+            return
+        for wanted, _ in self._wanted(region):
+            for file, offset, held, common in self._overlaps(wanted):
+                first = _position(common.offsets, held)
+                last = _position(tuple(start + size - 1 for start, size in zip(*common)), held)
+                width = self.dtype.itemsize
+                file.expected |= file.unverified(offset + first * width, (last - first + 1) * width)
+
+    def read_into(self, out: Tensor, region: Region | None = None) -> None:
+        if out.shape != (self.shape if region is None else region.sizes):
+            raise ValueError(f"cannot read {region or self} into the shape {tuple(out.shape)}")
+        if region is None and self._is_whole() and out.dtype == self.dtype and is_flat(out):
+            file, offset, _ = self.pieces[0]
+            file.read_into(bytes_of(out), offset)
+        else:
+            with torch.inference_mode(out.is_inference()), torch.no_grad():
+                for wanted, before in self._wanted(region):
+                    target = out.detach()
+                    if isinstance(region, Span):
+                        target = target[before : before + math.prod(wanted.sizes)].view(
+                            wanted.sizes
+                        )
+                    for file, offset, held, common in self._overlaps(wanted):
+                        index = common.within(held)
+                        self._copy(target[common.within(wanted)], file, offset, held.sizes, index)
+        if not out.is_inference():
+            torch.autograd.graph.increment_version(out)
+
+    def _is_whole(self) -> bool:
+        return len(self.pieces) == 1 and self.pieces[0][2] is None
+
+    def _wanted(self, region: Region | None) -> Iterator[tuple[Box, int]]:
+        if region is not None and not fits(region, self.shape):
+            raise ValueError(f"{region} is not within the shape {self.shape}")
+        return boxes(region, self.shape)
+
+    def _overlaps(self, wanted: Box) -> Iterator[tuple[DataFile, int, Box, Box]]:
+        for file, offset, region in self.pieces:
+            for held, before in boxes(region, self.shape):
+                if (common := held.overlap(wanted)) is not None:
+                    yield file, offset + before * self.dtype.itemsize, held, common
+
+    def _copy(
+        self, out: Tensor, file: DataFile, offset: int, sizes: Shape, index: tuple[slice, ...]
+    ) -> None:
+        """Fill `out` with `block[index]`, where the block of `sizes` lies at `offset`."""
+        if not sizes:
+            out, sizes, index = out[None], (1,), (slice(0, 1),)
+        row = math.prod(sizes[1:]) * self.dtype.itemsize
+        offset += index[0].start * row
+        if out.shape[1:] == sizes[1:] and out.dtype == self.dtype and is_flat(out):
+            file.read_into(bytes_of(out), offset)
+        elif len(sizes) > 1 and (row > SLAB or len(out) == 1):
+            for number, part in enumerate(out):
+                self._copy(part, file, offset + number * row, sizes[1:], index[1:])
+        else:
+            for part in out.split(SLAB // row):
+                rows = torch.empty((len(part), *sizes[1:]), dtype=self.dtype, device="cpu")
+                file.read_into(bytes_of(rows), offset)
+                part.copy_(rows[(slice(None), *index[1:])])
+                offset += rows.nbytes
+
+
+def _position(index: Shape, box: Box) -> int:
+    position = 0
+    for at, start, size in zip(index, *box):
+        position = position * size + at - start
+    return position

@@ -1,0 +1,64 @@
+"""What any checkpoint is to its readers, whatever its format: a set of named entries."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+Kind = Literal["value", "module", "optimizer", "average", "object"]
+KINDS = get_args(Kind)
+
+ADAPTER = "peft adapter"
+TRAINER = "Trainer optimizer"
+"""The types of imported entries whose origin tells how to read them."""
+
+Progress = Callable[[int, int], None]
+"""Is told the number of bytes that are done, and the number in all."""
+
+
+@dataclass
+class Entry:
+    """One named thing in a checkpoint. docs/format.md gives the `state` of each kind."""
+
+    kind: Kind
+    state: Any
+    type: str = ""
+    """The saved object's class, for people and for error messages. It is never imported."""
+    files: dict[str, str] | None = None
+    """Text files that belong beside a module's exported weights, such as its `config.json`."""
+
+    @property
+    def is_imported(self) -> bool:
+        """Whether the state is a dict as some other code made it, and not from a live object."""
+        return self.type in ("", ADAPTER, TRAINER)
+
+
+class Source(ABC):
+    """An open checkpoint. Its entries hold a `Stored` in the place of each tensor."""
+
+    name: str
+    format: str
+
+    @abstractmethod
+    def kinds(self) -> dict[str, Kind]:
+        """The key and the kind of every entry."""
+
+    @abstractmethod
+    def entry(self, key: str, rank: int = 0) -> Entry:
+        """One entry. The rank matters only to an entry that differs from rank to rank."""
+
+    def ranks(self, key: str) -> int | None:
+        """The number of ranks that saved an entry of their own under this key, if any did."""
+        return None
+
+    def verify(self, everything: bool = False, progress: Progress | None = None) -> None:  # noqa: B027
+        """Check the bytes of every read that has been announced, or all bytes."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release the files."""
+
+    def __enter__(self) -> "Source":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

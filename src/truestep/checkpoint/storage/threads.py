@@ -1,0 +1,38 @@
+"""Threads for file and checksum work, which releases the GIL."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+_MAX_THREADS = 8
+
+
+def run_all(work: Callable[[T], object], items: Iterable[T]) -> None:
+    """Call `work` on every item, in any order. The first error stops the rest, and is raised."""
+    waiting = deque(items)
+    errors: list[BaseException] = []
+
+    def drain() -> None:
+        while not errors:
+            try:
+                item = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                work(item)
+            except BaseException as error:
+                errors.append(error)
+
+    count = min(torch.get_num_threads(), _MAX_THREADS, len(waiting))
+    helpers = [threading.Thread(target=drain, daemon=True) for _ in range(count - 1)]
+    for helper in helpers:
+        helper.start()
+    drain()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]
