@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel, get_swa_avg_fn, get_swa_multi_avg_fn
 
 from truestep import names
-from truestep.average.sharing import Adoption, follow_sharing, inherit
+from truestep.average.sharing import Adoption, heirs
 from truestep.errors import TruestepError, TruestepWarning
 from truestep.torch_internals.conversion import has_foreach_kernels, storage_id
 from truestep.torch_internals.modules import is_fsdp1, is_fsdp2
@@ -92,16 +92,18 @@ class NameMatchedAveragedModel(AveragedModel):
         """
         held, live = names.named_tensors(self.module), names.named_tensors(model)
         adoption = Adoption.between(held, live)
-        inherited = inherit(adoption, live, held)
-        inherited = follow_sharing({n: live[n] for n in inherited}, inherited, self._last_seen)
+        last_seen = {name: self._last_seen.get(name, 0) for name in adoption.kept}
         module = _copy(model, self.n_averaged.device if self._keeps_own_device else None)
         if module.training != self.module.training:
             module.train(self.module.training)
         self._take(module, live)
-        for slot in names.slots(module):
-            if slot.name in inherited:
-                slot.put(_as_registered(inherited[slot.name], slot))
-        self._follow_sharing(names.named_tensors(module), live)
+        fresh = names.named_tensors(module)
+        for group, _, heir in heirs(live, last_seen):
+            if heir is not None:
+                tensor, average = fresh[group[0]], held[heir]
+                if _is_continuous(tensor) and _is_continuous(average):  # It may have been widened.
+                    tensor.data = tensor.data.to(torch.promote_types(tensor.dtype, average.dtype))
+                tensor.copy_(average)
         return adoption
 
     def _take(self, module: nn.Module, live: dict[str, Tensor]) -> None:
@@ -124,11 +126,17 @@ class NameMatchedAveragedModel(AveragedModel):
         seen = dict(zip(live, map(id, live.values())))
         ours = [id(held[name]) for name in live]
         if not len(set(zip(ours, seen.values()))) == len(set(ours)) == len(set(seen.values())):
-            held = follow_sharing(live, held, self._last_seen)
-            registered: dict[int, Tensor] = {}
-            for slot in names.slots(self.module):
-                tensor = held[slot.name]
-                slot.put(registered.setdefault(id(tensor), _as_registered(tensor, slot)))
+            slots = {slot.name: slot for slot in names.slots(self.module)}
+            taken: set[int] = set()
+            for group, _, heir in heirs(live, dict.fromkeys(live, 0) | self._last_seen):
+                tensor = held[heir or group[0]]
+                if id(tensor) in taken:
+                    tensor = tensor.detach().clone()
+                taken.add(id(tensor))
+                for name in group:
+                    tensor = _as_registered(tensor, slots[name])
+                for name in group:
+                    slots[name].put(tensor)
             held = names.named_tensors(self.module)
         self._last_seen = seen
         return held

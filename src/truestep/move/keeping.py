@@ -131,21 +131,15 @@ def _lay_out(
 
     def survives(name: str, *writers: str) -> bool:
         for writer in (name, *writers):
-            _write(fresh[writer], members[writer])
+            names.write(fresh[writer], members[writer])
         return names.same_values(fresh[name], members[name])
 
     for name, member in members.items():
-        _write(fresh[name], member)
+        names.write(fresh[name], member)
     if all(names.same_values(fresh[name], member) for name, member in members.items()):
         return {name: fresh[name] for name in members}, []
     clashes = [pair for pair in combinations(members, 2) if not survives(*pair)]
     return {}, clashes or [(name, name) for name in members if not survives(name)]
-
-
-def _write(view: Tensor, values: Tensor) -> None:
-    # copy_ refuses an expanded view, whose elements along a dimension are all one.
-    index = tuple(slice(1 if stride == 0 else None) for stride in view.stride())
-    view[index] = values[index]
 
 
 def _refuse(conflicts: list[tuple[str, str]], source: str) -> None:

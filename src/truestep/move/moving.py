@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from truestep import names
+from truestep.average import follow_move
 from truestep.errors import TruestepError
 from truestep.move import optimizers
 from truestep.move.conversion import Conversion
@@ -152,6 +153,7 @@ def _convert(model: nn.Module, conversion: Conversion, followers: list[Optimizer
         container[key] = value
     for optimizer in followers:
         optimizers.repoint(optimizer, successors)
+    follow_move(moving)
 
 
 def _refuse_meta(named: dict[str, Tensor], conversion: Conversion) -> None:

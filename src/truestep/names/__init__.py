@@ -1,7 +1,7 @@
 """A tensor is known by its names, all of them when it is tied, and never by its position."""
 
 from truestep.names.matching import Differences, compare, require_match
-from truestep.names.tying import distinct, same_values, ties
+from truestep.names.tying import distinct, same_values, ties, write
 from truestep.names.walk import (
     Slot,
     Snapshot,
@@ -26,4 +26,5 @@ __all__ = [
     "state_dict_names",
     "ties",
     "unwrap",
+    "write",
 ]

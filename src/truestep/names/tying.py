@@ -1,4 +1,4 @@
-"""Tensors that have more than one name."""
+"""Tensors that have more than one name, and values that have more than one place."""
 
 from collections.abc import Mapping
 
@@ -41,3 +41,11 @@ def same_values(first: Tensor, second: Tensor) -> bool:
     return torch.equal(first, second) or bool(
         ((first == second) | ((first != first) & (second != second))).all()
     )
+
+
+def write(target: Tensor, values: Tensor) -> None:
+    """`copy_`, for expanded tensors too (such as position ids), whose elements share memory."""
+    if target.layout == torch.strided and target.numel() > 1 and 0 in target.stride():
+        index = tuple(slice(1 if stride == 0 else None) for stride in target.stride())
+        target, values = target[index], values[index]
+    target.copy_(values)

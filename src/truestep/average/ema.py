@@ -1,0 +1,326 @@
+"""`EMA`: running averages of a model's tensors, held by name."""
+
+import warnings
+import weakref
+from collections import OrderedDict
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from truestep import names
+from truestep.average.applying import refuse_if_applied, restoring
+from truestep.average.attaching import Attachment
+from truestep.average.schedule import Clock, Decay, Schedule, whole
+from truestep.average.sharing import Adoption
+from truestep.average.store import Store, is_sharded, lasting
+from truestep.average.updating import Updater
+from truestep.errors import TruestepError, TruestepWarning
+from truestep.torch_internals.state_dicts import module_versions, set_module_versions
+
+_METADATA_KEY = "truestep.EMA"
+_NO_COUNT = (
+    "The averages come without their update count, and this EMA's schedule depends on it. "
+    "Set ema.updates before loading them."
+)
+
+_all: "weakref.WeakSet[EMA]" = weakref.WeakSet()
+
+
+class EMA:
+    """An exponential moving average of a model's weights, held as tensors under their names.
+
+    An update is `average += (1 - decay) * (weight - average)`, in float32 at least. The first
+    copies the weights, and until then the average is the live model.
+
+    >>> ema = ts.EMA(model, decay=0.999)
+    >>> ema.attach(optimizer)  # or call ema.update() after each step
+    >>> with ema.applied():
+    ...     evaluate(model)
+
+    Args:
+        decay: a number from 0 to 1; a function of the number of updates so far; "equal" for a
+            plain mean (SWA); or a list of these, for several averages in one pass.
+        warmup: caps the decay at `(1 + updates) / (warmup + updates)`. 10 is usual; 0 is off.
+        start: how many steps pass before the first update.
+        every: from then on, one step in this many updates.
+        trainable_only: leave out frozen parameters, and buffers unless they are averaged.
+        buffers: "copy" or "average". Integers and bools are always copied.
+        device: where to keep the averages. By default they follow the model.
+        capturable: count on the model's device, so that `update()` can be in a CUDA graph.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        decay: Decay | Sequence[Decay] = 0.999,
+        *,
+        warmup: float = 0,
+        start: int = 0,
+        every: int = 1,
+        trainable_only: bool = False,
+        buffers: Literal["copy", "average"] = "copy",
+        device: torch.device | str | int | None = None,
+        capturable: bool = False,
+    ) -> None:
+        schedule = Schedule.of(decay, warmup, start, every)
+        if buffers not in ("copy", "average"):
+            raise ValueError(f'Invalid buffers: {buffers!r}. Pass "copy" or "average".')
+        if device is not None:
+            device = torch.empty(0, device=device).device  # "cuda" becomes "cuda:0".
+        count = len(schedule.decays)
+        self._store = Store(model, count, trainable_only, buffers == "average", device)
+        if not self._store.entries:
+            raise ValueError(f"The model has no {'trainable ' * trainable_only}tensor to average.")
+        self._clock = Clock(schedule)
+        self._updater = Updater(self._store, self._clock, capturable)
+        self._attachment: Attachment | None = None
+        _all.add(self)
+
+    @property
+    def updates(self) -> int:
+        """How many updates there have been. Set it to go on from averages made elsewhere."""
+        return self._clock.read()[1]
+
+    @updates.setter
+    def updates(self, count: int) -> None:
+        count = whole("updates", count, 0)
+        self._catch_up()
+        self._clock.set(self._clock.schedule.steps_for(count), count)
+
+    def update(self) -> None:
+        """Count one step, and fold the model's present weights in if an update is due."""
+        if self._attachment is not None:
+            warnings.warn(
+                "This EMA is attached, so every optimizer step updates it already.",
+                TruestepWarning,
+                stacklevel=2,
+            )
+        self._updater.update()
+
+    def attach(self, optimizer: Optimizer) -> "EMA":
+        """Update after each step of `optimizer` that is not skipped. Returns the EMA.
+
+        With an optimizer from `ts.optim` or `ts.fuse`, that happens in the step's own pass.
+        """
+        if self._attachment is None:
+            self._attachment = Attachment(self._updater, optimizer)
+        elif not self._attachment.is_to(optimizer):
+            raise TruestepError(
+                "This EMA is attached to another optimizer, and would count each step twice. "
+                "Attach it only to the one that steps last, or call ema.detach() first."
+            )
+        return self
+
+    def detach(self) -> None:
+        """Stop following the optimizer."""
+        if self._attachment is not None:
+            self._attachment.remove()
+            self._attachment = None
+
+    @contextmanager
+    def applied(self, index: int = 0) -> Iterator[None]:
+        """The model holds the averages of decay `index` in here, and its own values again after.
+
+        Stepping an optimizer or updating an EMA of these weights inside is refused.
+        """
+        self._check_index(index)
+        self._store.follow()
+        with restoring(self._store.model, self._store.by_name, self._store.device):
+            self._write_to_model(index)
+            yield
+
+    def copy_to_model(self, index: int = 0) -> None:
+        """Put the averages of decay `index` into the model for good."""
+        self._check_index(index)
+        self._store.follow()
+        self._refuse_if_applied("copy the averages into the model")
+        self._write_to_model(index)
+
+    def adopt(self) -> Adoption:
+        """Accept a deliberate change of the model's names, shapes or trainable parameters.
+
+        Returns the names that were `kept`, `added`, `reshaped` and `dropped`.
+        """
+        self._refuse_if_applied("adopt a new structure")
+        adoption = self._store.adopt()
+        if self.updates:
+            self._store.allocate()
+        return adoption
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._store.by_name)
+
+    def __getitem__(self, key: str | tuple[str, int]) -> Tensor:
+        """The average under a name: `ema["weight"]`, or `ema["weight", 1]` for the second decay."""
+        name, index = self._parse(key)
+        self._catch_up()
+        return self._store.by_name[name].average(index)
+
+    def __setitem__(self, key: str | tuple[str, int], value: Tensor) -> None:
+        """Overwrite an average. Before the first update, this counts as the first."""
+        name, _ = self._parse(key)
+        self._require_tensors({name: value})
+        shape = self._store.shapes[name]
+        names.require_match({name: shape}, {name: value}, ("the average", "the value"))
+        with lasting():
+            self[key].copy_(value)
+        self._checkpoint_commit({})
+
+    def state_dict(self, index: int = 0) -> "OrderedDict[str, Tensor]":
+        """The averages of decay `index` under the model's own names, ready for a model to load.
+
+        The counts and the other decays travel in the dict's metadata, which `torch.save` keeps.
+        """
+        self._check_index(index)
+        self._catch_up()
+        index %= self._store.count
+        state = OrderedDict(self._store.named(index))
+        others = {i: self._store.named(i) for i in range(self._store.count) if i != index}
+        saved = {"version": 1, "index": index, "others": others, **self._counts()}
+        set_module_versions(state, {_METADATA_KEY: saved})
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
+        """Resume from `state_dict()`, or start every average from a plain dict of weights.
+
+        Of tied names, one is enough. If any name or shape does not fit, nothing changes.
+        """
+        saved = (module_versions(state_dict) or {}).get(_METADATA_KEY)
+        if saved is None:
+            counts, averages = {}, [state_dict] * self._store.count
+        else:
+            counts = {key: saved[key] for key in ("steps", "updates")}
+            found = {saved["index"]: state_dict, **saved["others"]}
+            averages = [found[index] for index in range(len(found))]
+        problems = self._checkpoint_check(counts)
+        if len(averages) != self._store.count:
+            problems.append(f"The dict has {len(averages)} decays, the EMA {self._store.count}.")
+        if problems:
+            raise TruestepError(" ".join(problems))
+        self._store.follow()
+        values = [self._by_entry(named) for named in averages]
+        if not counts and not self.updates:
+            warnings.warn(
+                "The averages come without their update count, so it starts again at 1. With a "
+                "constant decay that changes no result. Set ema.updates first to keep it.",
+                TruestepWarning,
+                stacklevel=2,
+            )
+        self._store.allocate()
+        with lasting():
+            for index, incoming in reversed(list(enumerate(values))):
+                for entry, value in zip(self._store.entries, incoming):
+                    entry.average(index).copy_(value)
+        self._checkpoint_commit(counts)
+
+    def __repr__(self) -> str:
+        decays = ", ".join(getattr(d, "__name__", repr(d)) for d in self._clock.schedule.decays)
+        return f"EMA({len(self._store.entries)} tensors, decay {decays}, {self.updates} updates)"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is not attached, as a copied optimizer has no hooks."""
+        return vars(self) | {"_attachment": None}
+
+    # What ts.save and ts.load call.
+
+    def _checkpoint_state(self) -> dict[str, Any]:
+        self._refuse_if_applied("save or load the EMA")
+        self._catch_up()
+        averages = [self._store.named(index) for index in range(self._store.count)]
+        return {"model": self._store.model, "averages": averages, "values": self._counts()}
+
+    def _checkpoint_check(self, values: Mapping[str, Any]) -> list[str]:
+        if "updates" not in values:
+            return [_NO_COUNT] if self._clock.schedule.needs_count and not self.updates else []
+        return [
+            f"The saved count of {key} is {values[key]!r}, not a whole number of 0 or more."
+            for key in ("steps", "updates")
+            if key in values and not (isinstance(values[key], int) and values[key] >= 0)
+        ]
+
+    def _checkpoint_commit(self, values: Mapping[str, Any]) -> None:
+        steps, updates = self._clock.read()
+        if "updates" in values:
+            updates = values["updates"]
+            self._clock.set(values.get("steps", self._clock.schedule.steps_for(updates)), updates)
+        else:
+            self._clock.set(steps, max(updates, 1))
+
+    def _counts(self) -> dict[str, int]:
+        return dict(zip(("steps", "updates"), self._clock.read()))
+
+    def _catch_up(self) -> None:
+        self._store.follow()
+        if self.updates:
+            self._store.allocate()
+        else:
+            self._store.restart()
+
+    def _write_to_model(self, index: int) -> None:
+        if self.updates:
+            self._store.allocate()
+            with torch.no_grad():
+                for entry in self._store.entries:
+                    names.write(entry.live, entry.average(index))
+
+    def _by_entry(self, named: Mapping[str, Tensor]) -> list[Tensor]:
+        """The value for each entry, once all are known to fit."""
+        self._require_tensors(named)
+        completed = dict(named)
+        for entry in self._store.entries:
+            present = [name for name in entry.names if name in named]
+            for name in entry.names if present else ():
+                if not names.same_values(
+                    completed.setdefault(name, named[present[0]]), named[present[0]]
+                ):
+                    raise TruestepError(
+                        f"The dict holds different values under {present[0]} and {name}, "
+                        "which are tied in the model."
+                    )
+        names.require_match(self._store.shapes, completed, ("the average", "the dict"))
+        return [completed[entry.names[0]] for entry in self._store.entries]
+
+    def _require_tensors(self, named: Mapping[str, object]) -> None:
+        for name, value in named.items():
+            if not isinstance(value, Tensor):
+                raise TypeError(f"{name} should be a tensor, but is a {type(value).__name__}")
+            if name not in self._store.by_name:
+                continue
+            live = self._store.by_name[name].live
+            sharded = is_sharded(value), is_sharded(live)
+            if (
+                value.is_meta
+                or sharded[0] != sharded[1]
+                or not torch.can_cast(value.dtype, live.dtype)
+            ):
+                raise TruestepError(
+                    f"{name} is a {live.dtype} {type(live).__name__} in the model, whose average "
+                    f"cannot take a {value.dtype} {type(value).__name__} on {value.device}."
+                )
+
+    def _parse(self, key: str | tuple[str, int]) -> tuple[str, int]:
+        name, index = key if isinstance(key, tuple) else (key, 0)
+        self._check_index(index)
+        if name not in self._store.by_name:
+            raise KeyError(f"the EMA has no average under the name {name!r}")
+        return name, index
+
+    def _check_index(self, index: int) -> None:
+        if not isinstance(index, int) or not -self._store.count <= index < self._store.count:
+            raise IndexError(f"there is no decay {index!r}: the EMA has {self._store.count}")
+
+    def _refuse_if_applied(self, action: str) -> None:
+        refuse_if_applied((entry.live for entry in self._store.entries), action)
+
+
+def follow_move(moved: Container[int]) -> None:
+    """Have each EMA of a tensor with one of these ids follow now, to free the old device."""
+    for ema in list(_all):
+        if any(id(entry.live) in moved for entry in ema._store.entries):
+            ema._updater.forget()
+            with suppress(TruestepError):  # Its next use raises the same error.
+                ema._store.follow()
