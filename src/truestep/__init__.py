@@ -1,8 +1,11 @@
 """Everything that happens to a PyTorch model's weights after `backward()`."""
 
+from truestep import optim
 from truestep.average import EMA, NameMatchedAveragedModel
 from truestep.checkpoint import latest, load, save
+from truestep.engine import grad_norm
 from truestep.errors import TruestepError, TruestepWarning
+from truestep.explain import explain
 from truestep.move import keep_ties, materialize, move
 from truestep.names import ties
 
@@ -13,11 +16,14 @@ __all__ = [
     "NameMatchedAveragedModel",
     "TruestepError",
     "TruestepWarning",
+    "explain",
+    "grad_norm",
     "keep_ties",
     "latest",
     "load",
     "materialize",
     "move",
+    "optim",
     "save",
     "ties",
 ]

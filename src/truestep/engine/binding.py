@@ -82,4 +82,4 @@ def _check(slot: Slot, layout: Layout, param: Layout, written: bool) -> None:
 
 
 def slot_title(name: str) -> str:
-    return {"param": "the data", "grad": "the gradient"}.get(name, repr(name))
+    return {"param": "the data", "grad": "the gradient"}.get(name, name)

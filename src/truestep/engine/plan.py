@@ -159,7 +159,7 @@ def _bind_rows(
                 except Misfit as misfit:
                     owner = name(job.parameters[row])
                     message = f"{slot_title(misfit.slot)} of {owner} {misfit.problem}."
-                    raise Refused(message[0].upper() + message[1:]) from None
+                    raise Refused(message) from None
             binding = bindings[signature]
             used = binding.program.slot_index
             yield Row(index, row, binding, {s: p for s, p in zip(job.columns, places) if s in used})

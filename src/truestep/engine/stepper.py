@@ -44,6 +44,7 @@ class Stepper:
         self.engine = Engine()
         self.norm_engine = Engine()
         self.outcomes: Callable[[], Iterable[Outcome]] | None = None  # of the last step
+        self.notes: list[str] = []  # further lines for `explain`
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stepper, (self.clip_grad_norm, self.skip_nonfinite)

@@ -1,0 +1,110 @@
+"""How an optimizer's last step ran, tensor by tensor."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+
+from truestep.engine import GENERATED, Outcome, parameter_names, stepper_of
+from truestep.errors import TruestepError
+from truestep.names import named_tensors
+from truestep.program import schedule
+
+
+@dataclass(frozen=True)
+class TensorReport:
+    name: str
+    shape: tuple[int, ...]
+    elements: int
+    backend: str  # "cpu" or "triton" for generated kernels; else "foreach", "loop" or "original"
+    passes: int | None  # over its elements, where the step was a program
+    reason: str  # why no kernel ran
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `explain` found. It prints as a table, in which alike tensors share a line."""
+
+    tensors: tuple[TensorReport, ...]
+    notes: tuple[str, ...] = ()
+    _outcomes: tuple[Outcome, ...] = field(default=(), repr=False, compare=False)
+
+    @property
+    def fused_fraction(self) -> float:
+        """The share of the updated elements that went through generated kernels."""
+        total = sum(tensor.elements for tensor in self.tensors)
+        fused = sum(tensor.elements for tensor in self.tensors if tensor.backend in GENERATED)
+        return fused / total if total else 0.0
+
+    @property
+    def backend(self) -> str | None:
+        """The back end that updated the most elements."""
+        elements: Counter[str] = Counter()
+        for tensor in self.tensors:
+            elements[tensor.backend] += tensor.elements
+        return max(elements, key=elements.__getitem__, default=None)
+
+    @property
+    def reasons(self) -> tuple[str, ...]:
+        """Each reason why some tensor did not run on a kernel."""
+        return tuple(dict.fromkeys(tensor.reason for tensor in self.tensors if tensor.reason))
+
+    @property
+    def program(self) -> str:
+        """The programs that ran, as text."""
+        programs = dict.fromkeys(outcome.program for outcome in self._outcomes if outcome.program)
+        return "\n\n".join(map(str, programs))
+
+    @property
+    def code(self) -> str:
+        """The generated code that ran: LLVM assembly or Triton source."""
+        sources = {o.program: o.source for o in self._outcomes if o.backend in GENERATED}
+        return "\n\n".join(source() for source in sources.values() if source)
+
+    def __str__(self) -> str:
+        if not self.tensors:
+            return "\n".join(["No tensor has been updated by the last step.", *self.notes])
+        alike: dict[tuple[object, ...], list[TensorReport]] = {}
+        for index, t in enumerate(self.tensors):
+            key = (t.backend, t.passes, t.reason, t.shape if len(self.tensors) > 40 else index)
+            alike.setdefault(key, []).append(t)
+        rows = [("tensor", "shape", "elements", "back end", "passes", "why no kernel")]
+        for first, *rest in alike.values():
+            name = first.name + (f" and {len(rest)} more" if rest else "")
+            elements = f"{first.elements + sum(t.elements for t in rest):,}"
+            passes = "" if first.passes is None else str(first.passes)
+            rows.append((name, str(first.shape), elements, first.backend, passes, first.reason))
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        share = f"{self.fused_fraction:.1%} of the updated elements went through generated kernels."
+        return "\n".join([*lines, share, *self.notes])
+
+    __repr__ = __str__
+
+
+def explain(optimizer: torch.optim.Optimizer, model: torch.nn.Module | None = None) -> Report:
+    """Report on the last step. Names come from `model`, or from the optimizer if it has them."""
+    stepper = stepper_of(optimizer)
+    if stepper is None:
+        raise TruestepError(
+            f"{type(optimizer).__name__} does not run through truestep; "
+            "pass it to ts.fuse, or use an optimizer of ts.optim."
+        )
+    names = parameter_names(optimizer)
+    order = {key: place for place, key in enumerate(names)}
+    if model is not None:
+        names |= {id(tensor): name for name, tensor in reversed(named_tensors(model).items())}
+    found = stepper.outcomes() if stepper.outcomes else ()
+    outcomes = tuple(sorted(found, key=lambda o: order.get(id(o.parameter), len(order))))
+    tensors = tuple(
+        TensorReport(
+            names.get(id(o.parameter), "(no longer in the optimizer)"),
+            tuple(o.parameter.shape),
+            o.elements,
+            o.backend,
+            o.program and len(schedule(o.program).passes),
+            o.reason,
+        )
+        for o in outcomes
+    )
+    return Report(tensors, tuple(stepper.notes), outcomes)

@@ -1,0 +1,38 @@
+"""Optimizers that are each written once, with torch's signatures, state and results."""
+
+from truestep.optim.optimizer import RuleOptimizer
+from truestep.optim.rules.adadelta import Adadelta
+from truestep.optim.rules.adagrad import Adagrad
+from truestep.optim.rules.adam import Adam, AdamW
+from truestep.optim.rules.adamax import Adamax
+from truestep.optim.rules.adan import Adan
+from truestep.optim.rules.ademamix import AdEMAMix
+from truestep.optim.rules.asgd import ASGD
+from truestep.optim.rules.lamb import Lamb
+from truestep.optim.rules.lars import Lars
+from truestep.optim.rules.lion import Lion
+from truestep.optim.rules.nadam import NAdam
+from truestep.optim.rules.radam import RAdam
+from truestep.optim.rules.rmsprop import RMSprop
+from truestep.optim.rules.rprop import Rprop
+from truestep.optim.rules.sgd import SGD
+
+__all__ = [
+    "ASGD",
+    "SGD",
+    "AdEMAMix",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Adan",
+    "Lamb",
+    "Lars",
+    "Lion",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "RuleOptimizer",
+]

@@ -1,0 +1,86 @@
+"""Fitting a state dict to an optimizer, before any of it is taken."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from truestep.errors import TruestepError
+from truestep.optim.planner import Entries, Planner, counter
+from truestep.optim.precision import STREAM
+
+# How a step is run is the target's choice; what it computes comes from the state dict.
+FORMS = ("foreach", "fused", "capturable", "differentiable")
+
+
+def merged_group(own: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The saved hyperparameters, with the target's own where the saver knew of none."""
+    kept = {key: value for key, value in own.items() if key not in ("initial_lr", "param_names")}
+    taken = {key: value for key, value in saved.items() if key not in FORMS}
+    return kept | taken
+
+
+def keep_tensors(own: Any, loaded: Any, device: torch.device | None) -> Any:
+    """A hyperparameter that was a tensor stays that tensor, for a captured graph reads it."""
+    if isinstance(own, tuple) and isinstance(loaded, (tuple, list)) and len(own) == len(loaded):
+        return tuple(keep_tensors(a, b, device) for a, b in zip(own, loaded))
+    is_scalar = isinstance(loaded, (int, float)) or (
+        torch.is_tensor(loaded) and loaded.numel() == 1
+    )
+    if torch.is_tensor(own) and own.numel() == 1 and is_scalar and not own.requires_grad:
+        return own.fill_(loaded.reshape(()).to(own.device) if torch.is_tensor(loaded) else loaded)
+    if torch.is_tensor(loaded) and is_scalar:
+        return loaded.to(device or "cpu")
+    return loaded
+
+
+def fitted_state(
+    planner: Planner,
+    group: Mapping[str, Any],
+    params: Mapping[Any, torch.Tensor],
+    saved: Mapping[Any, Entries],
+    live: Mapping[torch.Tensor, Entries],
+    name: Callable[[torch.Tensor], str],
+) -> tuple[dict[torch.Tensor, Entries], list[str]]:
+    """Copies of the saved entries, where and as a step needs them; and all that does not fit."""
+    call, required, _ = planner.setting(group)
+    state: dict[torch.Tensor, Entries] = {}
+    problems = []
+    for number, param in params.items():
+        entries = {key: value for key, value in saved.get(number, {}).items() if value is not None}
+        if entries and (lacking := [key for key in required if key not in entries]):
+            problems.append(f"{name(param)}: the state lacks {lacking}")
+        for key, value in entries.items():
+            is_tensor = isinstance(value, torch.Tensor)
+            if key in call.counters and (not is_tensor or value.numel() == 1):
+                exact = is_tensor and value.dtype in (torch.float32, torch.float64)
+                dtype = torch.int64 if key == STREAM else value.dtype if exact else None
+                entries[key] = counter(value, param, group, dtype)
+            elif is_tensor and key not in call.counters and value.shape == param.shape:
+                dtype = param.dtype if param.is_complex() else call.state_dtype(param.dtype)
+                entries[key] = _own(value, live.get(param, {}).get(key), param, dtype)
+            elif key in required or (is_tensor and value.ndim):
+                found = f"has shape {tuple(value.shape)}" if is_tensor else "is not a tensor"
+                needed = "one number" if key in call.counters else tuple(param.shape)
+                problems.append(f"{name(param)}: {key!r} {found}, where {needed} is needed")
+        if entries:
+            state[param] = entries
+    return state, problems
+
+
+def _own(value: torch.Tensor, live: Any, param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if value is live and value.dtype == dtype and value.device == param.device:
+        return value
+    value = value.detach().to_dense()
+    if type(value) is not torch.Tensor or value.is_meta:
+        return value.to(param.device, dtype, copy=True)
+    return torch.empty_like(param.detach(), dtype=dtype).copy_(value)
+
+
+def refuse(problems: list[str]) -> None:
+    if problems:
+        raise TruestepError(
+            "This state does not fit the optimizer, and none of it was loaded:\n  "
+            + "\n  ".join(problems)
+            + "\nA state dict is matched by position; ts.save and ts.load match by name."
+        )

@@ -1,0 +1,244 @@
+"""The optimizer that gives a rule all of its forms."""
+
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import Any, ClassVar, Literal, TypedDict
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
+
+from truestep.engine import Engine, Outcome, Step, Stepper, name_in, with_gradients
+from truestep.optim import limits, loading
+from truestep.optim.direct import step_directly
+from truestep.optim.planner import Context, Entries, Planner, Work, counters_on_device
+from truestep.optim.rule import hyperparameters_of
+from truestep.torch_internals.dynamo import not_compiled
+
+
+class Options(TypedDict, total=False):
+    """The keywords that every optimizer takes; see `RuleOptimizer`."""
+
+    maximize: bool
+    foreach: bool | None
+    fused: bool | None
+    capturable: bool
+    differentiable: bool
+    master_weights: bool
+    stochastic_rounding: bool
+    rounding_seed: int
+
+
+class RuleOptimizer(Optimizer):
+    """An optimizer written once, as `initial_state` and `rule`.
+
+    Both are static methods, whose keyword-only arguments are filled from the parameter group.
+    `initial_state(param)` gives the state before the first step: tensors like `param`, and numbers
+    for counters. `rule(param, grad, state)` assigns to `state` and returns the new parameter. It
+    is a pure function that changes no tensor in place.
+
+    Args:
+        clip_grad_norm: scale the gradients, inside the step, to at most this global norm.
+        skip_nonfinite: leave everything as it is when that norm is inf or NaN.
+        maximize: climb the gradient.
+        foreach, fused: force a form. Both False is the plain loop; the default is the fastest.
+        capturable: keep counters on the parameters' device, and never read them on the host.
+        differentiable: let autograd record the step.
+        master_weights: keep float32 weights and state for 16-bit parameters.
+        stochastic_rounding, rounding_seed: round 16-bit weights and state without bias.
+
+    Attributes:
+        grad_norm: with either of the first two options, the last step's norm before clipping.
+        skipped: with `skip_nonfinite`, a bool tensor that says whether that step was skipped.
+    """
+
+    grad_norm: torch.Tensor | None = None
+    skipped: torch.Tensor | None = None
+
+    rule: ClassVar[Callable[..., torch.Tensor]]
+    _limits: ClassVar[Mapping[str, limits.Limit]] = limits.LEARNING_RATE
+
+    @staticmethod
+    def _stateless(param: torch.Tensor) -> Entries:
+        return {}
+
+    initial_state: ClassVar[Callable[..., Entries]] = _stateless
+
+    def __init__(
+        self,
+        params: ParamsT,
+        defaults: dict[str, Any],
+        *,
+        clip_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        **options: Any,
+    ) -> None:
+        for key in options.keys() - Options.__annotations__.keys():
+            raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {key!r}")
+        defaults = defaults | options
+        self._check(defaults, reading=True)
+        self._truestep = Stepper(clip_grad_norm, skip_nonfinite)
+        self._set_up()
+        super().__init__(params, defaults)
+
+    def _set_up(self) -> None:
+        self._planner = Planner(type(self).rule, type(self).initial_state)
+        self._checker = Engine()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_truestep": self._truestep}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_planner" not in self.__dict__:
+            self._set_up()
+
+    def _check(self, group: Mapping[str, Any], reading: bool) -> None:
+        """Raise what torch raises for a group's options."""
+        limits.check_values(group, self._limits, reading)
+        limits.check_forms(group)
+        if reading:
+            asked = hyperparameters_of(type(self).rule)
+            if lacking := [name for name in asked if name not in group]:
+                raise TypeError(f"The rule asks for {lacking}, which the defaults do not have.")
+
+    def _sparse(self, group: Mapping[str, Any]) -> Literal["rows", "dense"] | None:
+        """How to take a sparse gradient: "rows" where a gradient of 0 changes nothing."""
+        return None
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            self._check(self.defaults | param_group, reading=True)
+        super().add_param_group(param_group)
+        group = self.param_groups[-1]
+        lr = group.get("lr")
+        device = _capture_device(group)
+        if device and isinstance(lr, torch.Tensor) and lr.device.type == "cpu" != device.type:
+            # The caller's own tensor moves, so that its `fill_` still reaches the step.
+            torch.utils.swap_tensors(lr, lr.to(device))
+
+    @not_compiled
+    def step(  # type: ignore[override]
+        self,
+        closure: Callable[[], Any] | None = None,
+        *,
+        grad_norm: torch.Tensor | float | None = None,
+    ) -> Any:
+        """Take one step. `grad_norm` stands in for the norm of this optimizer's own gradients."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        differentiable = any(group.get("differentiable") for group in self.param_groups)
+        if differentiable and grad_norm is None and self._truestep.needs_norm:
+            grad_norm = self._differentiable_norm()
+        with torch.no_grad():
+            step = Step(self, self._truestep, grad_norm)
+            work = self._plan()
+            if work.checks:
+                self._checker.prepare(work.checks, partial(name_in, self))
+            if step.undecided and not self._can_skip_on_device(work) and step.is_skipped():
+                return loss
+            step.prepare(work.jobs)
+            outcomes = [Outcome(r.param, r.param.numel(), "loop", r.reason) for r in work.rows]
+            step.run(before=partial(self._run_on_host, work, step), outcomes=outcomes)
+        return loss
+
+    def _plan(self) -> Work:
+        work = Work()
+        name = partial(name_in, self)
+        positions = cache(self._positions)
+        for group in self.param_groups:
+            self._check(group, reading=False)
+            params, grads = with_gradients(group["params"])
+            if params:
+                context = Context(name, lambda p: positions()[id(p)], bool(self._sparse(group)))
+                self._planner.plan(work, group, params, grads, self.state, context)
+        for row in work.rows:
+            if row.group.get("differentiable") and row.param.is_leaf and row.param.requires_grad:
+                raise RuntimeError(
+                    f"{name(row.param)} is a leaf that requires grad, and a differentiable step "
+                    "changes it in place; give the optimizer its clone()."
+                )
+        return work
+
+    def _positions(self) -> dict[int, int]:
+        params = (param for group in self.param_groups for param in group["params"])
+        return {id(param): position for position, param in enumerate(params)}
+
+    def _can_skip_on_device(self, work: Work) -> bool:
+        on_device = all(map(counters_on_device, self.param_groups))
+        return on_device and not work.new_state and not work.rows
+
+    def _run_on_host(self, work: Work, step: Step) -> None:
+        for param, entries in work.new_state:
+            self.state[param].update(entries)
+        for call, group, param, grad, _ in work.rows:
+            state = self.state.get(param, {})
+            arguments = {name: group[name] for name in hyperparameters_of(call.rule)}
+            with torch.set_grad_enabled(bool(group.get("differentiable"))):
+                rows_only = self._sparse(group) == "rows"
+                step_directly(call, param, grad, state, arguments, step.coefficient(), rows_only)
+            if state:
+                self.state[param] = state
+
+    def _differentiable_norm(self) -> torch.Tensor | None:
+        grads = [g for group in self.param_groups for g in with_gradients(group["params"])[1]]
+        if not any(grad.requires_grad for grad in grads):
+            return None
+        with torch.enable_grad():
+            wide = [g.to_dense().to(torch.promote_types(g.dtype, torch.float64)) for g in grads]
+            norms = [torch.linalg.vector_norm(grad).to(grads[0].device) for grad in wide]
+            narrow = all(grad.dtype not in (torch.float64, torch.complex128) for grad in grads)
+            norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(norms))
+            return norm.float() if narrow else norm
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As torch's, but all is checked first, tensors are copied, and the form stays."""
+        own_groups = self.param_groups
+        state: dict[Any, Any] = {}
+
+        def take(_: Optimizer, loaded: dict[str, Any]) -> dict[str, Any]:
+            saved_groups = loaded["param_groups"]
+            if [len(g["params"]) for g in saved_groups] != [len(g["params"]) for g in own_groups]:
+                return loaded  # for torch to refuse
+            groups = [self._loaded_group(*pair) for pair in zip(own_groups, saved_groups)]
+            numbers = {number for group in groups for number in group["params"]}
+            state.update({k: v for k, v in loaded["state"].items() if k not in numbers})
+            problems = []
+            for own, group in zip(own_groups, groups):
+                self._check(group, reading=False)
+                params = dict(zip(group["params"], own["params"]))
+                name = partial(name_in, self)
+                fitted, found = loading.fitted_state(
+                    self._planner, group, params, loaded["state"], self.state, name
+                )
+                state.update(fitted)
+                problems += found
+            loading.refuse(problems)
+            # torch would cast the state to each parameter's dtype, so it sees none.
+            return {"state": {}, "param_groups": [_detached(group) for group in groups]}
+
+        def put(_: Optimizer) -> None:
+            self.state.update(state)
+            for own, group in zip(own_groups, self.param_groups):
+                for key in own.keys() & group.keys() - {"params"}:
+                    group[key] = loading.keep_tensors(own[key], group[key], _capture_device(own))
+
+        # As the last hook before the load and the first after it, these work with users' hooks.
+        with (
+            self.register_load_state_dict_pre_hook(take),
+            self.register_load_state_dict_post_hook(put, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _loaded_group(self, own: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+        return loading.merged_group(own, saved)
+
+
+def _capture_device(group: Mapping[str, Any]) -> torch.device | None:
+    return group["params"][0].device if group.get("capturable") and group["params"] else None
+
+
+def _detached(group: dict[str, Any]) -> dict[str, Any]:
+    return {k: v.detach() if isinstance(v, torch.Tensor) else v for k, v in group.items()}

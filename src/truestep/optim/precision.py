@@ -1,0 +1,35 @@
+"""Two ways to keep the updates that are too small for a 16-bit weight."""
+
+import hashlib
+from typing import Any
+
+import torch
+
+from truestep.program import OPERATIONS
+from truestep.program.noise import noise, places
+from truestep.trace import Rank, Value
+
+MASTER = "master"  # the state key of the float32 weights
+STREAM = "rounding_stream"  # the state key of the seed for the next stochastic rounding
+
+
+def first_stream(seed: int, position: int) -> int:
+    """Where a parameter's seeds begin: far from any other's, and exact in float64 for good."""
+    digest = hashlib.sha256(f"{seed} {position}".encode()).digest()
+    return int.from_bytes(digest[:8], "little") >> 12
+
+
+def round_stochastically(value: Any, like: Any, seed: Any) -> Any:
+    """A float32 `value` at one of its two neighbours in `like`'s dtype, unbiased."""
+    if isinstance(value, Value):
+        graph = value.graph
+        nodes = graph.apply("binade", value.node), graph.node("noise", (seed.node,), torch.float32)
+        binade, uniform = (Value(graph, n, torch.float32, Rank.DIMENSIONED) for n in nodes)
+    else:
+        binade, uniform = OPERATIONS["binade"].torch(value), noise(seed, places(like))  # type: ignore[assignment]
+    limits = torch.finfo(like.dtype)
+    spacing = binade.clamp(min=limits.smallest_normal) * limits.eps
+    steps = value / spacing
+    below = steps.floor()
+    rounded = (below + (uniform < steps - below).float()) * spacing
+    return torch.where(value.isfinite(), rounded, value)

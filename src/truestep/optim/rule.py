@@ -1,0 +1,99 @@
+"""What a rule sees, and the one place where it is called: on tensors, or on traced values."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from truestep.optim.precision import MASTER, STREAM, round_stochastically
+from truestep.program import held_as
+from truestep.trace import Rank, Value
+
+# A float, or a 0-d float64 tensor where the optimizer was given a tensor.
+Scalar = Any
+Rule = Callable[..., torch.Tensor]
+
+
+def is_set(hyperparameter: Scalar) -> bool:
+    """Whether a hyperparameter may be other than 0. A tensor is not read, so it always may."""
+    if isinstance(hyperparameter, Value) and hyperparameter.rank is not Rank.NUMBER:
+        return True
+    return isinstance(hyperparameter, torch.Tensor) or bool(hyperparameter)
+
+
+@cache
+def hyperparameters_of(function: Callable[..., Any]) -> tuple[str, ...]:
+    """The keys of a parameter group that a function asks for, as keyword-only arguments."""
+    parameters = inspect.signature(function).parameters.values()
+    return tuple(p.name for p in parameters if p.kind is inspect.Parameter.KEYWORD_ONLY)
+
+
+class State:
+    """One parameter's state. Tensors read as float32 at least, and counters as float64.
+
+    Assign an entry to change it, or to add a tensor of the parameter's shape.
+    """
+
+    def __init__(self, stored: Mapping[str, Any], counters: frozenset[str]) -> None:
+        self._stored = stored
+        self._counters = counters
+        self.changed: dict[str, Any] = {}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.changed or key in self._stored
+
+    def __getitem__(self, key: str) -> torch.Tensor:
+        value = self.changed[key] if key in self.changed else self._stored[key]
+        wide: torch.Tensor = value.to(
+            torch.float64 if key in self._counters else held_as(value.dtype)
+        )
+        return wide
+
+    def __setitem__(self, key: str, value: torch.Tensor) -> None:
+        if not isinstance(value, (torch.Tensor, Value)):
+            raise TypeError(f"state[{key!r}] takes a tensor, not {type(value).__name__}.")
+        self.changed[key] = self.rounded(key, value) if key in self._counters else value
+
+    def rounded(self, key: str, value: torch.Tensor) -> torch.Tensor:
+        """`value` at the precision in which the counter `key` is stored."""
+        return value.to(self._stored[key].dtype).double()
+
+
+class Call(NamedTuple):
+    """A rule, and all that is done around it for any rule."""
+
+    rule: Rule
+    counters: frozenset[str]
+    maximize: bool
+    master_weights: bool
+    stochastic_rounding: bool
+
+    def state_dtype(self, param_dtype: torch.dtype) -> torch.dtype:
+        return held_as(param_dtype) if self.master_weights else param_dtype
+
+    def __call__(
+        self, param: Any, grad: Any, stored: Mapping[str, Any], hyperparameters: Mapping[str, Any]
+    ) -> tuple[Any, dict[str, Any]]:
+        """The new parameter and the state entries that change, not yet rounded to their dtypes."""
+        wide = held_as(param.dtype)
+        weights, grad = param.to(wide), grad.to(wide)
+        state = State(stored, self.counters)
+        has_master = self.master_weights and MASTER in state
+        if has_master:
+            # Whatever else wrote the parameter, such as a load, wins over its master.
+            weights = torch.where(state[MASTER].to(param.dtype) == param, state[MASTER], weights)
+        new = self.rule(weights, -grad if self.maximize else grad, state, **hyperparameters)
+        if not isinstance(new, (torch.Tensor, Value)):
+            raise TypeError(f"A rule returns the new parameter, not {type(new).__name__}.")
+        if has_master:
+            state[MASTER] = new
+        if self.stochastic_rounding and STREAM in state and wide != param.dtype:
+            stream = state[STREAM]
+            tensors = sorted(state.changed.keys() - self.counters)
+            new = round_stochastically(new.to(wide), param, stream)
+            for offset, key in enumerate(tensors, 1):
+                state[key] = round_stochastically(state[key].to(wide), param, stream + offset)
+            state[STREAM] = stream + (len(tensors) + 1)
+        return new, state.changed

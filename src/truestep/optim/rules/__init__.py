@@ -1,0 +1,1 @@
+"""The built-in optimizers: a rule and a signature each."""

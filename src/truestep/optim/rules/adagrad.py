@@ -1,0 +1,69 @@
+"""Steps scaled by the sum of all squared gradients (Duchi et al. 2011)."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from truestep.optim.limits import COMMON, non_negative
+from truestep.optim.optimizer import RuleOptimizer
+from truestep.optim.rule import Scalar, State, is_set
+from truestep.optim.rules.parts import decayed
+
+
+def adagrad(
+    param: Tensor, grad: Tensor, state: State, *,
+    lr: Scalar, lr_decay: Scalar, eps: Scalar, weight_decay: Scalar,
+) -> Tensor:  # fmt: skip
+    step = state["step"] = state["step"] + 1
+    param, grad = decayed(param, grad, lr, weight_decay)
+    squares = state["sum"] = state["sum"].addcmul(grad, grad)
+    return param.addcdiv(grad, squares.sqrt() + eps, value=-lr / (1 + (step - 1) * lr_decay))
+
+
+class Adagrad(RuleOptimizer):
+    """`torch.optim.Adagrad`, with the options of `RuleOptimizer`."""
+
+    rule = staticmethod(adagrad)
+    _limits = COMMON | {
+        name: non_negative(f"{name} value") for name in ("lr_decay", "initial_accumulator_value")
+    }
+
+    @staticmethod
+    def initial_state(param: Tensor, *, initial_accumulator_value: float) -> dict[str, Any]:
+        return {"step": 0, "sum": torch.full_like(param, initial_accumulator_value)}
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Any,
+    ) -> None:
+        defaults = dict(
+            lr=lr, lr_decay=lr_decay, weight_decay=weight_decay,
+            initial_accumulator_value=initial_accumulator_value, eps=eps, foreach=foreach,
+            maximize=maximize, differentiable=differentiable, fused=fused,
+        )  # fmt: skip
+        super().__init__(params, defaults, **options)
+        for group in self.param_groups:
+            for param in group["params"]:
+                self.state[param] = self._planner.first_state(param, group)
+
+    def share_memory(self) -> None:
+        """Put the sums in shared memory, for processes that train one model together."""
+        for entries in self.state.values():
+            entries["sum"].share_memory_()
+
+    def _sparse(self, group: Mapping[str, Any]) -> Literal["rows", "dense"] | None:
+        return "dense" if is_set(group["weight_decay"]) else "rows"

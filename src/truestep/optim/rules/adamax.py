@@ -1,0 +1,55 @@
+"""Adam under the maximum norm (Kingma and Ba 2015)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from truestep.optim.limits import COMMON
+from truestep.optim.optimizer import RuleOptimizer
+from truestep.optim.rule import Scalar, State
+from truestep.optim.rules.parts import decayed, zeros
+
+
+def adamax(
+    param: Tensor, grad: Tensor, state: State, *,
+    lr: Scalar, betas: tuple[Scalar, ...], eps: Scalar, weight_decay: Scalar,
+) -> Tensor:  # fmt: skip
+    beta1, beta2 = betas
+    step = state["step"] = state["step"] + 1
+    param, grad = decayed(param, grad, lr, weight_decay)
+    exp_avg = state["exp_avg"] = state["exp_avg"].lerp(grad, 1 - beta1)
+    exp_inf = state["exp_inf"] = torch.maximum(state["exp_inf"] * beta2, grad.abs() + eps)
+    return param.addcdiv(exp_avg, exp_inf, value=-lr / (1 - beta1**step))
+
+
+class Adamax(RuleOptimizer):
+    """`torch.optim.Adamax`, with the options of `RuleOptimizer`."""
+
+    rule = staticmethod(adamax)
+    _limits = COMMON
+
+    @staticmethod
+    def initial_state(param: Tensor) -> dict[str, Any]:
+        return {"step": 0} | zeros(param, "exp_avg", "exp_inf")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 2e-3,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+        **options: Any,
+    ) -> None:
+        defaults = dict(
+            lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, foreach=foreach,
+            maximize=maximize, differentiable=differentiable, capturable=capturable,
+        )  # fmt: skip
+        super().__init__(params, defaults, **options)

@@ -1,0 +1,57 @@
+"""Nesterov momentum from the change of the gradient (Xie et al. 2024)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from truestep.optim.limits import COMMON
+from truestep.optim.optimizer import RuleOptimizer
+from truestep.optim.rule import Scalar, State, is_set
+from truestep.optim.rules.parts import moving_square, zeros
+
+
+def adan(
+    param: Tensor, grad: Tensor, state: State, *,
+    lr: Scalar, betas: tuple[Scalar, ...], eps: Scalar, weight_decay: Scalar,
+) -> Tensor:  # fmt: skip
+    beta1, beta2, beta3 = betas
+    step = state["step"] = state["step"] + 1
+    change = torch.where(step > 1, grad - state["previous_grad"], 0)
+    state["previous_grad"] = grad
+    exp_avg = state["exp_avg"] = state["exp_avg"].lerp(grad, 1 - beta1)
+    exp_avg_diff = state["exp_avg_diff"] = state["exp_avg_diff"].lerp(change, 1 - beta2)
+    exp_avg_sq = moving_square(state, "exp_avg_sq", change * beta2 + grad, beta3)
+
+    denominator = exp_avg_sq.sqrt() / (1 - beta3**step).sqrt() + eps
+    param = param.addcdiv(exp_avg, denominator, value=-lr / (1 - beta1**step))
+    param = param.addcdiv(exp_avg_diff, denominator, value=-lr * beta2 / (1 - beta2**step))
+    return param / (1 + lr * weight_decay) if is_set(weight_decay) else param
+
+
+class Adan(RuleOptimizer):
+    """Adan, with the options of `RuleOptimizer`.
+
+    It averages the gradient, its change, and the square of their sum. The betas are decays, as in
+    Adam (1 minus the paper's), and weight decay divides the weights by 1 + lr * weight_decay.
+    """
+
+    rule = staticmethod(adan)
+    _limits = COMMON
+
+    @staticmethod
+    def initial_state(param: Tensor) -> dict[str, Any]:
+        return {"step": 0} | zeros(param, "exp_avg", "exp_avg_sq", "exp_avg_diff", "previous_grad")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[Scalar, Scalar, Scalar] = (0.98, 0.92, 0.99),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        **options: Any,
+    ) -> None:
+        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+        super().__init__(params, defaults, **options)

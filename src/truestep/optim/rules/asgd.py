@@ -1,0 +1,57 @@
+"""Gradient descent that also averages its weights (Polyak and Juditsky 1992)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from truestep.optim.limits import COMMON
+from truestep.optim.optimizer import RuleOptimizer
+from truestep.optim.rule import Scalar, State
+from truestep.optim.rules.parts import decayed
+
+
+def asgd(
+    param: Tensor, grad: Tensor, state: State, *,
+    lr: Scalar, lambd: Scalar, alpha: Scalar, t0: Scalar, weight_decay: Scalar,
+) -> Tensor:  # fmt: skip
+    step = state["step"] = state["step"] + 1
+    eta, mu, average = state["eta"], state["mu"], state["ax"]
+    param, grad = decayed(param, grad, lr, weight_decay)
+    param = (param * (1 - lambd * eta)).add(grad, alpha=-eta)
+    state["ax"] = torch.where(mu == 1, param, average + (param - average) * mu)
+    state["eta"] = lr / (1 + lambd * lr * step) ** alpha
+    state["mu"] = 1 / (step - t0).clamp(min=1)
+    return param
+
+
+class ASGD(RuleOptimizer):
+    """`torch.optim.ASGD`, with the options of `RuleOptimizer`."""
+
+    rule = staticmethod(asgd)
+    _limits = COMMON
+
+    @staticmethod
+    def initial_state(param: Tensor, *, lr: Scalar) -> dict[str, Any]:
+        return {"step": 0, "eta": lr, "mu": 1, "ax": torch.zeros_like(param)}
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lambd: float = 1e-4,
+        alpha: float = 0.75,
+        t0: float = 1e6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+        **options: Any,
+    ) -> None:
+        defaults = dict(
+            lr=lr, lambd=lambd, alpha=alpha, t0=t0, weight_decay=weight_decay, foreach=foreach,
+            maximize=maximize, differentiable=differentiable, capturable=capturable,
+        )  # fmt: skip
+        super().__init__(params, defaults, **options)

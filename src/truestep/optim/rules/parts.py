@@ -1,0 +1,39 @@
+"""The steps that several rules share."""
+
+import torch
+from torch import Tensor
+
+from truestep.optim.rule import Scalar, State, is_set
+
+
+def zeros(param: Tensor, *keys: str) -> dict[str, Tensor]:
+    return {key: torch.zeros_like(param) for key in keys}
+
+
+def decayed(
+    param: Tensor, grad: Tensor, lr: Scalar, weight_decay: Scalar, decoupled: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Weight decay: shrink the weights if `decoupled`, or else add the L2 penalty's gradient."""
+    if not is_set(weight_decay):
+        return param, grad
+    if decoupled:
+        return param * (1 - lr * weight_decay), grad
+    return param, grad.add(param, alpha=weight_decay)
+
+
+def moving_square(state: State, key: str, value: Tensor, decay: Scalar) -> Tensor:
+    state[key] = (state[key] * decay).addcmul(value, value, value=1 - decay)
+    return state[key]
+
+
+def moments(state: State, grad: Tensor, beta1: Scalar, beta2: Scalar) -> tuple[Tensor, Tensor]:
+    """Adam's moving averages of the gradient and of its square."""
+    state["exp_avg"] = state["exp_avg"].lerp(grad, 1 - beta1)
+    return state["exp_avg"], moving_square(state, "exp_avg_sq", grad, beta2)
+
+
+def trust_ratio(weight_norm: Tensor, update_norm: Tensor) -> Tensor:
+    """Their quotient in float64, or 1 where either is 0."""
+    either_zero = (weight_norm == 0) | (update_norm == 0)
+    above, below = (torch.where(either_zero, 1, n.double()) for n in (weight_norm, update_norm))
+    return above / below

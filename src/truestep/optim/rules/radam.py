@@ -1,0 +1,67 @@
+"""Adam with its early variance rectified (Liu et al. 2020)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from truestep.optim.limits import COMMON
+from truestep.optim.optimizer import RuleOptimizer
+from truestep.optim.rule import Scalar, State
+from truestep.optim.rules.parts import decayed, moments, zeros
+
+
+def radam(
+    param: Tensor, grad: Tensor, state: State, *,
+    lr: Scalar, betas: tuple[Scalar, ...], eps: Scalar, weight_decay: Scalar,
+    decoupled_weight_decay: bool,
+) -> Tensor:  # fmt: skip
+    beta1, beta2 = betas
+    step = state["step"] = state["step"] + 1
+    param, grad = decayed(param, grad, lr, weight_decay, decoupled_weight_decay)
+    exp_avg, exp_avg_sq = moments(state, grad, beta1, beta2)
+
+    rho_inf = torch.zeros_like(step) + (2 / (1 - beta2) - 1)
+    rho = rho_inf - 2 * step * beta2**step / (1 - beta2**step)
+    tractable = rho > 5
+    # Before that the rectifier is unused, but a NaN in it would still reach a derivative.
+    rho, rho_inf = rho.clamp(min=5), rho_inf.clamp(min=5)
+    rectifier = ((rho - 4) * (rho - 2) * rho_inf / ((rho_inf - 4) * (rho_inf - 2) * rho)).sqrt()
+
+    plain = exp_avg / (1 - beta1**step) * lr
+    adaptive = (exp_avg_sq.sqrt() + eps).reciprocal() * (1 - beta2**step).sqrt()
+    return param - torch.where(tractable, plain * adaptive * rectifier, plain)
+
+
+class RAdam(RuleOptimizer):
+    """`torch.optim.RAdam`, with the options of `RuleOptimizer`."""
+
+    rule = staticmethod(radam)
+    _limits = COMMON
+
+    @staticmethod
+    def initial_state(param: Tensor) -> dict[str, Any]:
+        return {"step": 0} | zeros(param, "exp_avg", "exp_avg_sq")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        **options: Any,
+    ) -> None:
+        defaults = dict(
+            lr=lr, betas=betas, eps=eps, weight_decay=weight_decay,
+            decoupled_weight_decay=decoupled_weight_decay, foreach=foreach, maximize=maximize,
+            capturable=capturable, differentiable=differentiable,
+        )  # fmt: skip
+        super().__init__(params, defaults, **options)

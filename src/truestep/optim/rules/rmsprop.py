@@ -1,0 +1,62 @@
+"""Steps scaled by the gradient's recent size (Hinton 2012; centred by Graves 2013)."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from truestep.optim.limits import COMMON, non_negative
+from truestep.optim.optimizer import RuleOptimizer
+from truestep.optim.rule import Scalar, State, is_set
+from truestep.optim.rules.parts import decayed, moving_square, zeros
+
+
+def rmsprop(
+    param: Tensor, grad: Tensor, state: State, *,
+    lr: Scalar, alpha: Scalar, eps: Scalar, weight_decay: Scalar, momentum: Scalar, centered: bool,
+) -> Tensor:  # fmt: skip
+    state["step"] = state["step"] + 1
+    param, grad = decayed(param, grad, lr, weight_decay)
+    variance = moving_square(state, "square_avg", grad, alpha)
+    if centered:
+        grad_avg = state["grad_avg"] = state["grad_avg"].lerp(grad, 1 - alpha)
+        variance = variance.addcmul(grad_avg, grad_avg, value=-1)
+    denominator = variance.sqrt() + eps
+    if not is_set(momentum):
+        return param.addcdiv(grad, denominator, value=-lr)
+    state["momentum_buffer"] = (state["momentum_buffer"] * momentum).addcdiv(grad, denominator)
+    return param.add(state["momentum_buffer"], alpha=-lr)
+
+
+class RMSprop(RuleOptimizer):
+    """`torch.optim.RMSprop`, with the options of `RuleOptimizer`."""
+
+    rule = staticmethod(rmsprop)
+    _limits = COMMON | {"alpha": non_negative("alpha value")}
+
+    @staticmethod
+    def initial_state(param: Tensor, *, momentum: Scalar, centered: bool) -> dict[str, Any]:
+        optional = ["momentum_buffer"] * is_set(momentum) + ["grad_avg"] * centered
+        return {"step": 0} | zeros(param, "square_avg", *optional)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        **options: Any,
+    ) -> None:
+        defaults = dict(
+            lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum,
+            centered=centered, capturable=capturable, foreach=foreach, maximize=maximize,
+            differentiable=differentiable,
+        )  # fmt: skip
+        super().__init__(params, defaults, **options)

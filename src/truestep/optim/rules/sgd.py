@@ -1,0 +1,63 @@
+"""Gradient descent with momentum (Sutskever et al. 2013)."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from truestep.optim.limits import COMMON
+from truestep.optim.optimizer import RuleOptimizer
+from truestep.optim.rule import Scalar, State, is_set
+from truestep.optim.rules.parts import decayed
+
+
+def sgd(
+    param: Tensor, grad: Tensor, state: State, *,
+    lr: Scalar, momentum: Scalar, dampening: Scalar, weight_decay: Scalar, nesterov: bool,
+) -> Tensor:  # fmt: skip
+    param, grad = decayed(param, grad, lr, weight_decay)
+    if is_set(momentum):
+        velocity = grad
+        if "momentum_buffer" in state:
+            velocity = (state["momentum_buffer"] * momentum).add(grad, alpha=1 - dampening)
+        state["momentum_buffer"] = velocity
+        grad = grad.add(velocity, alpha=momentum) if nesterov else velocity
+    return param.add(grad, alpha=-lr)
+
+
+class SGD(RuleOptimizer):
+    """`torch.optim.SGD`, with the options of `RuleOptimizer`."""
+
+    rule = staticmethod(sgd)
+    _limits = COMMON
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Any,
+    ) -> None:
+        defaults = dict(
+            lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay,
+            nesterov=nesterov, maximize=maximize, foreach=foreach,
+            differentiable=differentiable, fused=fused,
+        )  # fmt: skip
+        super().__init__(params, defaults, **options)
+
+    def _check(self, group: Mapping[str, Any], reading: bool) -> None:
+        super()._check(group, reading)
+        if reading and group["nesterov"] and (group["momentum"] <= 0 or group["dampening"] != 0):
+            raise ValueError("Nesterov momentum requires a momentum and zero dampening")
+
+    def _sparse(self, group: Mapping[str, Any]) -> Literal["rows", "dense"] | None:
+        return "dense" if is_set(group["momentum"]) or is_set(group["weight_decay"]) else "rows"

@@ -1,0 +1,152 @@
+"""A rule as a program: traced once for each outcome of its Python branches."""
+
+import numbers
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from truestep.engine import Misfit
+from truestep.optim.rule import Call
+from truestep.program import Kind, Program, held_as
+from truestep.trace import Graph, Untraceable, Value
+
+FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+_COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
+
+# An operation, and two operands that are each an argument's name or a number.
+Guard = tuple[str, str | float, str | float]
+
+
+class Hyperparameters:
+    """A group's values, split into the arguments of a program and what decides its form."""
+
+    def __init__(self, group: Mapping[str, Any], names: Iterable[str]) -> None:
+        self.numbers: dict[str, float] = {}
+        self.tensors: dict[str, list[torch.Tensor]] = {}
+        self.form = tuple([(name, self._take(name, group[name])) for name in names])
+
+    def _take(self, name: str, value: Any) -> Any:
+        if type(value) is float or (isinstance(value, numbers.Real) and type(value) is not bool):
+            self.numbers[name] = float(value)
+            return float
+        if isinstance(value, (tuple, list)):
+            return tuple([self._take(f"{name}[{i}]", item) for i, item in enumerate(value)])
+        if isinstance(value, torch.Tensor):
+            self.tensors[name] = [value]
+            return torch.Tensor
+        return value
+
+
+def slot_of(key: str) -> str:
+    return f"state[{key!r}]"
+
+
+class TracedRule:
+    """A recipe for the engine. It holds wherever the rule's branches go as they did here."""
+
+    def __init__(
+        self,
+        call: Call,
+        hyperparameters: Hyperparameters,
+        names: Iterable[str],
+        keys: Iterable[str],
+    ) -> None:
+        self._call = call
+        self._form = {name: form for name, form in hyperparameters.form if name in set(names)}
+        self._numbers = hyperparameters.numbers
+        self._keys = tuple(keys)
+        self._guards: dict[Guard, bool] = {}
+        self._programs: dict[tuple[Any, ...], Program] = {}
+        self.used: list[str] = []  # the state keys that it reads or changes
+        self.obstacle = ""  # why there is no program
+        try:
+            # A 16-bit parameter brings in all state that any parameter has.
+            program, changed = self._trace({"param": torch.bfloat16, "grad": torch.bfloat16})
+        except Untraceable as error:
+            self.obstacle = str(error)
+            return
+        self.used = [key for key in self._keys if slot_of(key) in program.slot_index]
+        self.created = [key for key in changed if key not in self._keys]
+
+    def holds(self, numbers: Mapping[str, float]) -> bool:
+        return all(_outcome(guard, numbers) == was for guard, was in self._guards.items())
+
+    def specialise(self, dtypes: Mapping[str, torch.dtype]) -> Program:
+        key = tuple(dtypes.items())
+        if key not in self._programs:
+            check_dtypes(dtypes["param"], dtypes["grad"])
+            self._programs[key] = self._trace(dtypes)[0]
+        return self._programs[key]
+
+    def _trace(self, dtypes: Mapping[str, torch.dtype]) -> tuple[Program, list[str]]:
+        graph = _GuardedGraph(self._decide)
+        dtype = self._call.state_dtype(dtypes["param"])
+
+        def entry(key: str) -> Value:
+            if key in self._call.counters:
+                return graph.tensor(
+                    slot_of(key), dtypes.get(slot_of(key), torch.float32), Kind.CELL
+                )
+            return graph.tensor(slot_of(key), dtype)
+
+        def symbol(name: str, form: Any) -> Any:
+            if isinstance(form, tuple):
+                return tuple(symbol(f"{name}[{i}]", item) for i, item in enumerate(form))
+            if form is torch.Tensor:
+                return graph.tensor(name, dtypes.get(name, torch.float32), Kind.SHARED).double()
+            return graph.number(name) if form is float else form
+
+        new, changed = self._call(
+            graph.tensor("param", dtypes["param"]),
+            graph.tensor("grad", dtypes["grad"]),
+            {key: entry(key) for key in self._keys},
+            {name: symbol(name, form) for name, form in self._form.items()},
+        )
+        stores = {"param": graph.lift(new).node}
+        for key, value in changed.items():
+            if key not in self._keys:
+                graph.declare(slot_of(key), dtype)
+            stores[slot_of(key)] = graph.lift(value).node
+        program = graph.finish(stores)
+        for name, number in program.stores:
+            if program.slot(name).kind is Kind.CELL and program.varies[number]:
+                raise TypeError(f"{name} began as one number, but the rule assigns it a tensor.")
+        return program, list(changed)
+
+    def _decide(self, guard: Guard) -> bool:
+        return self._guards.setdefault(guard, _outcome(guard, self._numbers))
+
+
+def check_dtypes(param: torch.dtype, grad: torch.dtype) -> None:
+    if param not in FLOATS:
+        raise Misfit("param", f"is {param}; an optimizer needs floating-point or complex weights")
+    if grad not in FLOATS or torch.promote_types(grad, held_as(param)) != held_as(param):
+        raise Misfit("grad", f"is {grad}, but the parameter is {param}; convert one of them")
+
+
+def _outcome(guard: Guard, numbers: Mapping[str, float]) -> bool:
+    op, left, right = guard
+    return bool(_COMPARISONS[op](numbers.get(left, left), numbers.get(right, right)))  # type: ignore[arg-type]
+
+
+class _GuardedGraph(Graph):
+    """Lets a rule branch on a comparison of hyperparameters and numbers."""
+
+    def __init__(self, decide: Callable[[Guard], bool]) -> None:
+        super().__init__()
+        self._decide = decide
+
+    def decide(self, value: Value) -> bool:
+        node = self.nodes[(value if value.dtype == torch.bool else value != 0).node]
+        operands = list(self._leaves(node.inputs))
+        if node.op not in _COMPARISONS or len(operands) != 2:
+            return super().decide(value)
+        return self._decide((node.op, operands[0], operands[1]))
+
+    def _leaves(self, numbers: Iterable[int]) -> Iterator[str | float]:
+        for op, _, _, attribute in map(self.nodes.__getitem__, numbers):
+            if op in ("argument", "constant"):
+                yield attribute if op == "argument" else float.fromhex(attribute)
