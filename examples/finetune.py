@@ -160,7 +160,8 @@ def main(argv=None):
         print(f"Held-out loss, live weights:     {evaluate(model, held_out):.3f}")
         with run["ema"].applied():
             print(f"Held-out loss, averaged weights: {evaluate(model, held_out):.3f}")
-        print(f"\n{ts.explain(run['optimizer'])}")
+        report = ts.explain(run["optimizer"])
+        print(f"{report.fused_fraction:.0%} of each update ran on {report.backend} kernels.")
 
         print("\nResuming from the checkpoint, into fresh objects")
         resumed = make_run(make_model(), lr, steps)

@@ -157,11 +157,12 @@ def test_a_capturable_update_can_be_recorded_once_and_replayed(monkeypatch):
     model = Tied().double()
     captured, manual = ts.EMA(model, capturable=True, **options), ts.EMA(model, **options)
     captured.update()
-    with monkeypatch.context() as patch, Recording() as graph:
+    with monkeypatch.context() as patch:
         patch.setenv("TRUESTEP_BACKEND", "foreach")
         patch.setattr(torch.cuda, "is_initialized", lambda: True)
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-        captured.update()
+        with Recording() as graph:
+            captured.update()
         with pytest.raises(ts.TruestepError, match="capturable=True"):
             manual.update()
     manual.update()
@@ -207,6 +208,26 @@ def test_only_real_steps_count(kind):
     with pytest.warns(ts.TruestepWarning, match="attached"):
         ema.update()
     assert ema.updates == 2
+
+
+@pytest.mark.parametrize("kind", ["ours", "torch"])
+def test_a_step_and_an_update_inside_a_compiled_function(kind):
+    model = nn.Linear(3, 2)
+    optimizer = OPTIMIZERS[kind](model.parameters())
+    attached, inside, outside = (ts.EMA(model, "equal") for _ in range(3))
+    attached.attach(optimizer)
+    model(torch.ones(3)).sum().backward()
+
+    @torch.compile(backend="eager")
+    def step():
+        optimizer.step()
+        inside.update()
+
+    for _ in range(3):
+        step()
+        outside.update()
+    assert_same(attached.state_dict(), outside.state_dict())
+    assert_same(inside.state_dict(), outside.state_dict())
 
 
 def test_a_bad_decay_refuses_the_whole_step():

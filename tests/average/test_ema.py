@@ -92,6 +92,7 @@ def test_integers_bools_and_infinities_stay_what_they_are():
         large=torch.tensor(2**62 + 1),
         flags=torch.tensor([True, False]),
         mask=torch.tensor([0, -torch.inf]),
+        graph=torch.eye(3).to_sparse(),
     )
     model.register_buffer("cache", torch.ones(1), persistent=False)
     ema = ts.EMA(model, 0.9999, buffers="average")

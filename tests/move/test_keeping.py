@@ -21,10 +21,12 @@ from tests.move.test_moving import Views
 def test_ties_outlast_code_that_breaks_them(kind, code):
     model = transformer(kind)
     before = structure(model)
+    model.lm_head.weight.no_decay = True
     with ts.keep_ties(model):
         code(model)
         assert structure(model) != before
     assert structure(model) == before
+    assert model.lm_head.weight.no_decay
 
 
 def test_an_assigned_weight_is_stepped_once():
@@ -90,3 +92,11 @@ def test_the_original_is_kept_and_an_exception_goes_through():
         model.embed.weight = nn.Parameter(original.detach().clone())
         raise KeyError
     assert model.embed.weight is model.head.weight is original
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module_keeps_its_ties():
+    model = torch.jit.script(Tied())
+    with ts.keep_ties(model):
+        model.double()
+    assert structure(ts.move(model, torch.float32)) == structure(Tied())

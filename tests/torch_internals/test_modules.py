@@ -45,3 +45,12 @@ def test_fsdp(one_rank):
     )
     assert modules.is_fsdp2(fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (1,))))
     assert not modules.is_fsdp2(nn.Linear(2, 2))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_before_each_load_works_on_a_scripted_module():
+    module, seen = torch.jit.script(nn.Linear(2, 2)), []
+    with modules.before_each_load(module, lambda *args: seen.append((args[0], list(args[1])))):
+        module.load_state_dict(module.state_dict())
+    module.load_state_dict(module.state_dict())
+    assert seen == [(module, ["weight", "bias"])]

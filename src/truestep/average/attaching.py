@@ -4,12 +4,12 @@ import functools
 from types import MethodType
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from truestep.average.updating import Updater
 from truestep.engine import Job, stepper_of
+from truestep.torch_internals.dynamo import not_compiled
 from truestep.torch_internals.step_hooks import is_nested_step, is_priming_step, runs_hooks
 
 # They pass the real steps on, and swallow those that only accumulate gradients.
@@ -28,19 +28,18 @@ class Attachment:
         self._rode = False  # Whether the last step had jobs to join.
         self._riding = False
         self._pending: list[Tensor | None] = []  # The skip flag of a step that ran without us.
-        before, after = torch.compiler.disable(self._before), torch.compiler.disable(self._after)
         if self._hooked:
-            self._handles.append(self._optimizer.register_step_pre_hook(before))
-            self._handles.append(self._optimizer.register_step_post_hook(after))
+            self._handles.append(self._optimizer.register_step_pre_hook(self._before))
+            self._handles.append(self._optimizer.register_step_post_hook(self._after))
             self._board()
         else:
             step = self._optimizer.step
 
             @functools.wraps(step)
             def step_and_average(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
-                before()
+                self._before()
                 loss = step(*args, **kwargs)
-                after()
+                self._after()
                 return loss
 
             self._optimizer.step = MethodType(step_and_average, self._optimizer)  # type: ignore[method-assign]
@@ -83,6 +82,7 @@ class Attachment:
             stepper.riders.append(self)
         return stepper is not None
 
+    @not_compiled
     def _before(self, *_: Any) -> None:
         if not self._active or is_nested_step(self._optimizer):
             return
@@ -91,6 +91,7 @@ class Attachment:
         if not (self._board() and self._rode):
             self._updater.begin(self._is_capturable())
 
+    @not_compiled
     def _after(self, *_: Any) -> None:
         if not self._active or self._priming or is_nested_step(self._optimizer):
             return

@@ -110,9 +110,9 @@ class NameMatchedAveragedModel(AveragedModel):
         self.module = module
         self._last_seen: dict[str, int] = {}
         held = names.named_tensors(module)
-        # An element that two views of the copy share would be averaged twice.
+        # An element that two views share would be averaged twice. Parameters are copied apart.
         storages: set[int | None] = set()
-        for _, tensor in names.distinct(held):
+        for _, tensor in names.distinct(names.named_tensors(module, parameters=False)):
             if (storage := storage_id(tensor)) is not None:
                 if storage in storages or 0 in tensor.stride():
                     tensor.data = tensor.detach().clone()

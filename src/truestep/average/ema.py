@@ -19,6 +19,7 @@ from truestep.average.sharing import Adoption
 from truestep.average.store import Store, is_sharded, lasting
 from truestep.average.updating import Updater
 from truestep.errors import TruestepError, TruestepWarning
+from truestep.torch_internals.dynamo import not_compiled
 from truestep.torch_internals.state_dicts import module_versions, set_module_versions
 
 _METADATA_KEY = "truestep.EMA"
@@ -91,14 +92,12 @@ class EMA:
         self._catch_up()
         self._clock.set(self._clock.schedule.steps_for(count), count)
 
+    @not_compiled
     def update(self) -> None:
         """Count one step, and fold the model's present weights in if an update is due."""
         if self._attachment is not None:
-            warnings.warn(
-                "This EMA is attached, so every optimizer step updates it already.",
-                TruestepWarning,
-                stacklevel=2,
-            )
+            message = "This EMA is attached, so every optimizer step updates it already."
+            warnings.warn(message, TruestepWarning, stacklevel=1)
         self._updater.update()
 
     def attach(self, optimizer: Optimizer) -> "EMA":
@@ -157,17 +156,18 @@ class EMA:
     def __getitem__(self, key: str | tuple[str, int]) -> Tensor:
         """The average under a name: `ema["weight"]`, or `ema["weight", 1]` for the second decay."""
         name, index = self._parse(key)
-        self._catch_up()
+        self._catch_up(name)
         return self._store.by_name[name].average(index)
 
     def __setitem__(self, key: str | tuple[str, int], value: Tensor) -> None:
         """Overwrite an average. Before the first update, this counts as the first."""
-        name, _ = self._parse(key)
+        name, index = self._parse(key)
         self._require_tensors({name: value})
         shape = self._store.shapes[name]
         names.require_match({name: shape}, {name: value}, ("the average", "the value"))
+        self._catch_up()
         with lasting():
-            self[key].copy_(value)
+            self._store.by_name[name].average(index).copy_(value)
         self._checkpoint_commit({})
 
     def state_dict(self, index: int = 0) -> "OrderedDict[str, Tensor]":
@@ -253,12 +253,12 @@ class EMA:
     def _counts(self) -> dict[str, int]:
         return dict(zip(("steps", "updates"), self._clock.read()))
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, name: str | None = None) -> None:
         self._store.follow()
         if self.updates:
             self._store.allocate()
         else:
-            self._store.restart()
+            self._store.restart(name)
 
     def _write_to_model(self, index: int) -> None:
         if self.updates:

@@ -90,9 +90,10 @@ class Store:
                 entry.held = entry.held or self._hold(entry, [entry.live])
         self.entries, self._complete = list(self.entries), True
 
-    def restart(self) -> None:
-        """Set every average to the model's present values."""
-        held = [entry for entry in self.entries if entry.held]
+    def restart(self, name: str | None = None) -> None:
+        """Set every average, or the one under `name`, to the model's present values."""
+        entries = self.entries if name is None else [self.by_name[name]]
+        held = [entry for entry in entries if entry.held]
         self.require_values()
         self.allocate()
         with lasting():
@@ -135,6 +136,8 @@ class Store:
             raise TruestepError(
                 f"These tensors have no shape yet: {', '.join(unborn)}. Run one forward pass first."
             )
+        if sparse := [s.name for s in tracked if s.is_parameter and not _is_dense(s.tensor)]:
+            raise TruestepError(f"Sparse parameters cannot be averaged: {', '.join(sparse)}.")
         return tracked
 
     def _rebuild(
@@ -147,7 +150,9 @@ class Store:
         taken: set[Entry] = set()
         with lasting():
             for group, tensor, heir in heirs(live, last_seen):
-                continuous = tensor.is_floating_point() or tensor.is_complex()
+                continuous = _is_dense(tensor) and (
+                    tensor.is_floating_point() or tensor.is_complex()
+                )
                 entry = Entry(group, tensor, continuous and not averaged.isdisjoint(group), [])
                 if heir is not None and old[heir].held:
                     entry.held = self._hold(entry, old[heir].held, copy=old[heir] in taken)
@@ -182,6 +187,10 @@ class Store:
             else first.detach().to(device, dtype, copy=True)
             for index in range(self.count if entry.averaged else 1)
         ]
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

@@ -13,6 +13,7 @@ from truestep.average.rule import Averaging
 from truestep.average.schedule import Clock, is_capturing
 from truestep.average.store import Entry, Store, is_sharded
 from truestep.engine import Chain, Engine, Job
+from truestep.engine.interrupts import Uninterrupted
 from truestep.errors import TruestepError
 from truestep.torch_internals.foreach import copy_all
 
@@ -76,7 +77,8 @@ class Updater:
     def update(self, skipped: Tensor | None = None, capturable: bool = False) -> None:
         self.begin(capturable or (skipped is not None and not skipped.is_cpu))
         self.join([])
-        self.finish(skipped)
+        with Uninterrupted():
+            self.finish(skipped)
 
     def begin(self, on_device: bool) -> None:
         """All that can refuse. No average or count changes."""
@@ -222,10 +224,16 @@ def _local(tensor: Any) -> Tensor:
 
 def _copy(entries: list[Entry], due: Tensor | None) -> None:
     copies = [_local(entry.held[0]) for entry in entries]
-    sources = [_local(entry.live) for entry in entries]
+    sources = [_local(entry.live).to(entry.held[0].device) for entry in entries]
     if due is not None:
-        sources = [torch.where(due, source, copy) for source, copy in zip(sources, copies)]
+        sources = [_choose(due, source, copy) for source, copy in zip(sources, copies)]
     copy_all(copies, sources)
+
+
+def _choose(due: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    if new.layout == torch.strided:
+        return torch.where(due, new, old)
+    return new if due else old
 
 
 def _stage(entry: Entry) -> Tensor:

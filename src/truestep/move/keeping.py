@@ -13,6 +13,7 @@ from truestep import names
 from truestep.errors import TruestepError
 from truestep.move.views import Views, find_views
 from truestep.torch_internals.conversion import storage_id
+from truestep.torch_internals.modules import before_each_load
 
 
 @contextmanager
@@ -30,20 +31,21 @@ def keep_ties(model: nn.Module) -> Iterator[None]:
     views = find_views(named)
     shared = [list(group) for group in tied] + [list(each.placements) for each in views]
     shapes = {named[name].shape for group in shared for name in group if storage_id(named[name])}
+    attributes = {name: dict(vars(t)) for name, t in named.items() if _is_plain(t) and vars(t)}
     del named  # The code inside may count on the old tensors being freed.
     try:
         with ExitStack() as stack:
             for prefix, module in names.named_modules(model):
                 if any(sum(name.startswith(prefix) for name in group) > 1 for group in shared):
-                    stack.enter_context(module.register_load_state_dict_pre_hook(_check_load))
+                    stack.enter_context(before_each_load(module, _check_load))
             if shapes:
                 stack.enter_context(_BlankAlike(shapes))
             yield
     except BaseException:
         with suppress(TruestepError):
-            _tie_again(model, tied, views)
+            _tie_again(model, tied, views, attributes)
         raise
-    _tie_again(model, tied, views)
+    _tie_again(model, tied, views, attributes)
 
 
 class _BlankAlike(TorchFunctionMode):
@@ -83,7 +85,12 @@ def _check_load(module: nn.Module, state_dict: Mapping[str, Any], prefix: str, *
     _refuse([(prefix + one, prefix + other) for one, other in conflicts], "The state dict holds")
 
 
-def _tie_again(model: nn.Module, tied: dict[tuple[str, ...], int], views: list[Views]) -> None:
+def _tie_again(
+    model: nn.Module,
+    tied: dict[tuple[str, ...], int],
+    views: list[Views],
+    attributes: dict[str, dict[str, Any]],
+) -> None:
     slots = {slot.name: slot for slot in names.slots(model)}
     named = {name: slot.tensor for name, slot in slots.items()}
     conflicts = [pair for group in tied for pair in _conflicts(group, named)]
@@ -107,6 +114,14 @@ def _tie_again(model: nn.Module, tied: dict[tuple[str, ...], int], views: list[V
         slots[name].put(tensor)
     for name, view in data.items():
         named[name].data = view
+    for name in attributes.keys() & named.keys():
+        for key, value in attributes[name].items():
+            vars(named[name]).setdefault(key, value)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """A subclass may keep its data in its attributes."""
+    return type(tensor) in (Tensor, nn.Parameter)
 
 
 def _conflicts(group: Sequence[str], named: Mapping[str, Tensor]) -> list[tuple[str, str]]:

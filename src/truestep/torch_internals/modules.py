@@ -5,6 +5,7 @@ from operator import attrgetter
 from typing import Any
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
@@ -48,6 +49,11 @@ def is_fsdp1(module: nn.Module) -> bool:
 
 def is_fsdp2(module: nn.Module) -> bool:
     return not _class_paths(module).isdisjoint(_FSDP2)
+
+
+def before_each_load(module: nn.Module, hook: Callable[..., None]) -> RemovableHandle:
+    """`register_load_state_dict_pre_hook`, which a scripted module blocks but honours."""
+    return nn.Module._register_load_state_dict_pre_hook(module, hook, with_module=True)
 
 
 def _class_paths(module: nn.Module) -> set[str]:
