@@ -1,0 +1,114 @@
+"""The functions that generated kernels call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from truestep.program.noise import MIX
+
+# Triton too decides this once, as it is imported.
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+SHIFT_0, FACTOR_0, SHIFT_1, FACTOR_1, SHIFT_2, FACTOR_2 = (
+    tl.constexpr(number) for pair in MIX for number in pair
+)
+
+FUNCTIONS: dict[str, Any] = {}
+
+
+def device_function(function: Callable[..., Any]) -> Any:
+    # The interpreter can call plain Python, and does so many times as fast.
+    FUNCTIONS[function.__name__] = function if INTERPRETED else triton.jit(function)
+    return FUNCTIONS[function.__name__]
+
+
+@device_function
+def divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """Correctly rounded, which Triton's `/` is only in float64."""
+    if x.dtype == tl.float64:  # noqa: SIM108
+        quotient = x / y
+    else:
+        quotient = tl.div_rn(x, y)
+    return quotient
+
+
+@device_function
+def square_root(x: tl.tensor) -> tl.tensor:
+    if x.dtype == tl.float64:  # noqa: SIM108
+        root = tl.sqrt(x)
+    else:
+        root = tl.sqrt_rn(x)
+    return root
+
+
+@device_function
+def from_bfloat16(bits: tl.tensor) -> tl.tensor:
+    return (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+
+
+@device_function
+def to_bfloat16(x: tl.tensor) -> tl.tensor:
+    """To nearest, ties to even. In integers, so that the interpreter runs what the GPU runs."""
+    bits = x.to(tl.uint32, bitcast=True)
+    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return tl.where(x != x, 0x7FC0, rounded).to(tl.uint16)
+
+
+@device_function
+def mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> SHIFT_0)) * FACTOR_0
+    x = (x ^ (x >> SHIFT_1)) * FACTOR_1
+    return (x ^ (x >> SHIFT_2)) * FACTOR_2
+
+
+@device_function
+def noise(seed: tl.tensor, place: tl.tensor) -> tl.tensor:
+    whole = seed.to(tl.int64)
+    key = mix(mix((whole >> 32).to(tl.uint32)) ^ whole.to(tl.uint32))
+    bits = mix(mix(place.to(tl.uint32) + key) ^ key ^ (place >> 32).to(tl.uint32))
+    return (bits >> 8).to(tl.float32) * (1 / 16777216)
+
+
+@device_function
+def row_of(chunk: tl.tensor, table: tl.tensor, width: tl.constexpr, rows: tl.tensor) -> tl.tensor:
+    """The last row that begins at or before a chunk, by bisection."""
+    low = rows * 0
+    high = rows
+    while high - low > 1:
+        middle = (low + high) >> 1
+        begun = tl.load(table + middle * width) <= chunk
+        low = tl.where(begun, middle, low)
+        high = tl.where(begun, high, middle)
+    return low
+
+
+@device_function
+def follow(walk: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """The offsets of a strided tensor's elements; see `tables.Field`."""
+    offset = index * 0
+    size = tl.load(walk)
+    while size != 0:
+        offset += index % size * tl.load(walk + 1)
+        index = index // size
+        walk += 2
+        size = tl.load(walk)
+    return offset + index * tl.load(walk + 1)
+
+
+@device_function
+def fold_add(x: tl.tensor) -> tl.tensor:
+    return tl.sum(x, 0)
+
+
+@device_function
+def fold_maximum(x: tl.tensor) -> tl.tensor:
+    """Hands on a NaN, which `tl.max` drops."""
+    poison = tl.sum(tl.where(x != x, x, 0.0), 0)
+    return tl.where(poison != poison, poison, tl.max(tl.where(x != x, 0.0, x), 0))
+
+
+@device_function
+def fold_minimum(x: tl.tensor) -> tl.tensor:
+    return fold_maximum(x * -1.0) * -1.0

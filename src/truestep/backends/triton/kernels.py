@@ -1,0 +1,100 @@
+"""Generated source as Triton functions, and the order in which they are launched."""
+
+import hashlib
+import linecache
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from numpy.typing import NDArray
+from triton.language.extra import libdevice
+
+from truestep.backends.batch import Batch, Combine, Integers
+from truestep.backends.triton import device, uploads
+from truestep.backends.triton.codegen import Role, Source, Stage
+from truestep.backends.triton.tables import ROWS, WARPS, Table
+
+
+def options(stage: Stage) -> dict[str, Any]:
+    """Round every operation as it is written, keep denormals, and let integers wrap."""
+    return {
+        "num_warps": 1 if stage.role is Role.SCALARS else WARPS,
+        "enable_fp_fusion": False,
+        "enable_reflect_ftz": False,
+        "sanitize_overflow": False,
+    }
+
+
+class Kernels:
+    """A program's kernels. Triton compiles each at its first launch on a device."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        scope = {"__name__": "truestep_kernels", "triton": triton, "tl": tl, **device.FUNCTIONS}
+        scope["libdevice"] = _maths_library()
+        # Triton reads a function's source, which `inspect` finds here without a file.
+        name = f"<truestep kernels {hashlib.sha256(source.text.encode()).hexdigest()[:16]}>"
+        linecache.cache[name] = (len(source.text), None, source.text.splitlines(True), name)
+        exec(compile(source.text, name, "exec"), scope)
+        self.functions: dict[Stage, Any] = {stage: scope[stage.name] for stage in source.stages}
+
+    def launch(self, stage: Stage, blocks: int, parameters: tuple[object, ...]) -> None:
+        # The interpreter computes in numpy, which would warn of every overflow and NaN.
+        with np.errstate(all="ignore"):
+            self.functions[stage][(blocks,)](*parameters, **options(stage))
+
+
+def _maths_library() -> object:
+    if not device.INTERPRETED:
+        return libdevice
+    from truestep.backends.triton.interpreter import Libdevice
+
+    return Libdevice()
+
+
+class Pipeline:
+    """Kernels bound to a batch that has no cell on the host."""
+
+    def __init__(self, kernels: Kernels, batch: Batch) -> None:
+        self.kernels = kernels
+        self._cuda = uploads.driver(batch.device)
+        self._table = Table(batch)
+        self._table_upload = uploads.Upload(self._cuda, torch.int64)
+        self._arguments_upload = uploads.Upload(self._cuda, torch.float64)
+        rows = self._table.rows
+        self._blocks = {
+            Role.SCALARS: -(-rows // ROWS),
+            Role.SWEEP: self._table.chunks,
+            Role.FOLD: rows,
+        }
+
+    def run(
+        self, pointers: Integers, arguments: NDArray[np.float64], combine: Combine | None = None
+    ) -> torch.Tensor | None:
+        source, rows = self.kernels.source, self._table.rows
+        with self._cuda.selected():
+            table = self._table_upload.of(self._table.with_addresses(pointers))
+            numbers = self._arguments_upload.of(arguments)
+            # Scratch memory is new at each step, and so belongs to this stream or this capture.
+            scalars, partials, totals, results = (
+                numbers.new_empty(shape) if all(shape) else numbers
+                for shape in (
+                    (rows, source.scalars),
+                    (self._table.chunks, source.partials),
+                    (rows, len(source.totals)),
+                    (rows, len(source.program.results)),
+                )
+            )
+            parameters = (table, numbers, scalars, partials, totals, results, rows)
+            for stage in source.stages:
+                if blocks := self._blocks[stage.role]:
+                    self.kernels.launch(stage, blocks, parameters)
+                if stage.reductions and combine:
+                    first = source.totals.index(stage.reductions[0])
+                    made = totals[:, first : first + len(stage.reductions)]
+                    whole = made.contiguous()
+                    combine(whole, [source.program.nodes[n].op for n in stage.reductions])
+                    made.copy_(whole)
+        return results if source.program.results else None

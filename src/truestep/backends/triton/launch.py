@@ -1,0 +1,73 @@
+"""A batch on kernels that have compiled and passed their self-test on its device."""
+
+from functools import cache
+
+import numpy as np
+import torch
+import triton
+
+from truestep.backends.batch import Batch, Operands, Unavailable
+from truestep.backends.triton import selftest
+from truestep.backends.triton.codegen import MEMORY, Source
+from truestep.backends.triton.device import INTERPRETED
+from truestep.backends.triton.host import HostCells
+from truestep.backends.triton.kernels import Kernels, Pipeline
+from truestep.backends.triton.tables import strided_slots
+from truestep.program import Program
+from truestep.torch_internals.modes import unobserved
+
+
+class Launcher:
+    def __init__(self, batch: Batch) -> None:
+        _require_reachable(batch.device)
+        self._cells = HostCells(batch) if batch.host_slots else None
+        if self._cells:
+            batch = self._cells.on_device
+        kernels = _tested(batch.program, strided_slots(batch), batch.device)
+        if isinstance(kernels, str):
+            raise Unavailable(kernels)
+        self._pipeline = Pipeline(kernels, batch)
+
+    def source(self) -> str:
+        return self._pipeline.kernels.source.text
+
+    def run(self, operands: Operands) -> torch.Tensor | None:
+        cells, pointers = self._cells, operands.pointers
+        if cells is None:
+            arguments = np.array(operands.arguments, dtype=np.float64)
+            return self._pipeline.run(pointers, arguments, operands.combine)
+        values = cells.read(operands)
+        made = self._pipeline.run(
+            pointers[:, cells.kept_slots], cells.arguments(values), operands.combine
+        )
+        return cells.write(values, pointers, made)
+
+
+def _require_reachable(device: torch.device) -> None:
+    if INTERPRETED and device.type != "cpu":
+        raise Unavailable(f"TRITON_INTERPRET is set, and the interpreter cannot reach {device}")
+    if not INTERPRETED and device.type != "cuda":
+        raise Unavailable(f"Triton kernels cannot reach {device} without TRITON_INTERPRET=1")
+    if not INTERPRETED and torch.version.hip:
+        raise Unavailable("the Triton kernels are for NVIDIA GPUs, and this torch is for ROCm")
+
+
+# Never evicted: Triton unloads a kernel that it collects, and a captured graph may still run it.
+@cache
+def _tested(program: Program, strided: tuple[str, ...], device: torch.device) -> Kernels | str:
+    """The kernels, or why there are none."""
+    dtypes = {slot.dtype for slot in program.slots}
+    dtypes |= {node.attribute for node in program.nodes if node.op == "round"}
+    for dtype in dtypes - MEMORY.keys():
+        return f"the Triton kernels do not take {dtype}"
+    version = f"Triton {triton.__version__}"
+    try:
+        with unobserved(), torch.no_grad():
+            kernels = Kernels(Source(program, strided))
+            fault = selftest.difference(kernels, device)
+    except torch.OutOfMemoryError:
+        raise  # It may pass, so it is not remembered.
+    except Exception as error:  # Triton, ptxas, the C compiler and the driver each have their own.
+        lines = str(error).strip().splitlines() or [""]
+        return f"{version} cannot run a kernel on {device}: {type(error).__name__}: {lines[-1]}"
+    return f"a kernel of {version} failed its self-test on {device}: {fault}" if fault else kernels
