@@ -232,6 +232,9 @@ class RuleOptimizer(Optimizer):
         ):
             super().load_state_dict(state_dict)
 
+    # Like torch's, it takes state that is keyed by the parameters themselves unseen and uncopied.
+    load_state_dict._takes_live_state = True  # type: ignore[attr-defined]
+
     def _loaded_group(self, own: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
         return loading.merged_group(own, saved)
 

@@ -47,7 +47,7 @@ def restore_optimizer(plan: Plan, key: str, optimizer: Any, entry: Entry, order:
 def _check_shapes(
     plan: Plan, key: str, optimizer: Any, saved: dict[str, Any], pairing: Pairing, is_native: bool
 ) -> None:
-    """Drop parameters whose state cannot be theirs. State may be factored, so not all must match."""
+    """Drop parameters whose state cannot be theirs. Factored state has other shapes."""
     states = {
         p: {name: v for name, v in state.items() if isinstance(v, Stored)}
         for p, label in pairing.label_of.items()
@@ -94,9 +94,10 @@ class _Restoration:
         self.tensors: dict[int, Tensor] = {}
         self.kept: list[dict[str, Any]] = []
         # torch's own loader looks at no values, so it can be given tensors that are filled later.
+        loader = getattr(optimizer.load_state_dict, "__func__", None)
         self.is_stock = (
             "opaque" not in saved
-            and getattr(optimizer.load_state_dict, "__func__", None) is Optimizer.load_state_dict
+            and (loader is Optimizer.load_state_dict or hasattr(loader, "_takes_live_state"))
             and not has_load_hooks(optimizer)
         )
 
