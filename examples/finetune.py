@@ -128,7 +128,7 @@ def choose_model(text, want_small):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=40, help="how many steps to train for")
+    parser.add_argument("--steps", type=int, default=50, help="how many steps to train for")
     parser.add_argument("--small", action="store_true", help="train a small model from scratch")
     options = parser.parse_args(argv)
     if options.steps < 4:

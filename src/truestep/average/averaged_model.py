@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.swa_utils import AveragedModel, get_swa_avg_fn, get_swa_multi_avg_fn
+from torch.optim.swa_utils import AveragedModel, get_swa_multi_avg_fn
 
 from truestep import names
 from truestep.average.sharing import Adoption, heirs
@@ -155,9 +155,9 @@ class NameMatchedAveragedModel(AveragedModel):
                 averages, tensors = map(list, zip(*group))
                 (self.multi_avg_fn or get_swa_multi_avg_fn())(averages, tensors, count)
             else:
-                equal_weights = get_swa_avg_fn()
-                for average, tensor in group:
-                    average.copy_(equal_weights(average, tensor, count))
+                total = count + 1
+                for average, tensor in group:  # It rounds as `get_swa_avg_fn` does.
+                    average.add_((tensor - average).div_(total))
 
     def _warn_if_stuck(
         self, samples: list[tuple[Tensor, Tensor, Tensor]], held: dict[str, Tensor]

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from itertools import chain, compress
 from operator import is_, methodcaller
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor, nn
 
@@ -79,11 +79,18 @@ def named_tensors(
     module: nn.Module, *, parameters: bool = True, buffers: bool = True
 ) -> dict[str, Tensor]:
     """Parameters, then buffers, in torch's order. A tied tensor is there under each name."""
-    return {
-        slot.name: slot.tensor
-        for slot in slots(module)
-        if (parameters if slot.is_parameter else buffers)
-    }
+    modules = named_modules(module)
+    pairs = [
+        (prefix + attribute, tensor)
+        for registry_of in compress((parameters_of, buffers_of), (parameters, buffers))
+        for prefix, owner in modules
+        for attribute, tensor in registry_of(owner).items()
+        if tensor is not None
+    ]
+    named = dict(pairs)
+    if len(named) < len(pairs):
+        _refuse_repeats(name for name, _ in pairs)
+    return named
 
 
 def state_dict_names(module: nn.Module, keys: Iterable[str] | None = None) -> dict[str, str]:
@@ -134,12 +141,16 @@ def _slots(modules: list[tuple[str, nn.Module]]) -> list[Slot]:
         if tensor is not None
     ]
     if len({slot.name for slot in found}) < len(found):
-        repeated = [name for name, n in Counter(slot.name for slot in found).items() if n > 1]
-        raise TruestepError(
-            f"A wrapper and the module inside it both register {', '.join(repeated)}. "
-            "Rename the wrapper's tensors, or pass the module inside it."
-        )
+        _refuse_repeats(slot.name for slot in found)
     return found
+
+
+def _refuse_repeats(names: Iterable[str]) -> NoReturn:
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    raise TruestepError(
+        f"A wrapper and the module inside it both register {', '.join(repeated)}. "
+        "Rename the wrapper's tensors, or pass the module inside it."
+    )
 
 
 def _name(module: nn.Module, key: str) -> str:
