@@ -72,9 +72,8 @@ def load(
         used = {origin for origin, _ in found.values()}
         kinds = opened.kinds()
         restored = {found[key][0] for key in found if kind_of(things[key]) != "value"}
-        values = {
-            k: opened.entry(k).state for k in kinds if kinds[k] == "value" and k not in restored
-        }
+        plain = [k for k in kinds if kinds[k] == "value" and opened.ranks(k) in (None, 1)]
+        values = {key: opened.entry(key).state for key in plain if key not in restored}
         values |= {key: found[key][1].state for key in found if _is_plain(things[key])}
         plan.report.unused = [key for key in kinds if key not in used and key not in values]
         plan.expect(values)

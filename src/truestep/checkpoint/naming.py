@@ -24,7 +24,7 @@ class Named(NamedTuple):
 
 
 class Naming:
-    """Finds names for parameters: in the caller's `names`, in the run's modules, or in the groups."""
+    """Finds parameters' names in the caller's `names`, the run's modules, or the groups."""
 
     def __init__(self, run: Mapping[str, Any], given: Names | None) -> None:
         self._run = run

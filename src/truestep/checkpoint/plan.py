@@ -72,7 +72,7 @@ class Plan:
         self.partial, self.cast = partial, cast
         self.report = Report(source.name, source.format)
         self.regrouped: dict[int, tuple[int, list[list[int]]]] = {}
-        """By the id of a `param_groups` list: how many groups were saved, and each one's origins."""
+        """By the id of a `param_groups` list: the saved group count, and each one's origins."""
         self.afterwards: list[Callable[[], object]] = []
         """Work that cannot fail, for when the tensors are in place."""
         self._steps: list[tuple[str, Step]] = []

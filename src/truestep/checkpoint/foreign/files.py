@@ -108,7 +108,7 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
 
 
 def _harmless() -> list[Any]:
-    """What scripts commonly keep beside their tensors, and whose construction runs no other code."""
+    """What scripts commonly keep beside their tensors, and what is built without running code."""
     rebuilders = {
         "scalar": np.float32(0).__reduce__()[0],
         "_reconstruct": np.empty(0).__reduce__()[0],

@@ -26,9 +26,9 @@ def locate(plan: Plan, things: Mapping[str, Any], keys: Mapping[str, str]) -> di
     found = {key: hit for key in things if (hit := find(source, keys.get(key, key)))}
     for key, (_, entry) in list(found.items()):
         # Scripts keep a model's name or an optimizer's settings under such keys too.
-        if kind_of(things[key]) in ("module", "optimizer") and not isinstance(entry.state, dict):
-            if key not in keys and entry.is_imported:
-                del found[key]
+        is_setting = entry.is_imported and not isinstance(entry.state, dict)
+        if is_setting and key not in keys and kind_of(things[key]) in ("module", "optimizer"):
+            del found[key]
     taken = {keys.get(key, key) for key in found}
     lost = [key for key in things if key not in found]
     roles = {key: _role(key, things[key]) for key in lost if key not in keys}

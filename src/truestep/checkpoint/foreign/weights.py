@@ -70,7 +70,7 @@ def _from_diffusers(
     if count not in (len(every), len(trainable)):
         plan.differ(
             f"{key}: the checkpoint has {count} tensors without names, but the model has "
-            f"{len(every)} parameters, {len(trainable)} of them trainable, so their order is unknown"
+            f"{len(every)} parameters, {len(trainable)} of them trainable, so the order is unknown"
         )
         return None
     listed = every if count == len(every) else trainable

@@ -71,6 +71,11 @@ def write(
     return record, {key: len(prefix) + header[key]["data_offsets"][0] for key in keys}
 
 
+def has_code(dtype: torch.dtype) -> bool:
+    """Whether any reader of safetensors gets tensors of this type back as they are."""
+    return dtype in _CODES
+
+
 def _describe(tensor: Tensor | Stored) -> tuple[str, tuple[int, ...]]:
     dtype, shape = tensor.dtype, tuple(tensor.shape)
     if dtype in _CODES:

@@ -184,8 +184,13 @@ def _unite(node: Any, other: Any) -> None:
     if type(node) is type(other) is list:
         for pair in zip(node, other):
             _unite(*pair)
-    elif type(node) is type(other) is dict and type(node.get("dict")) is type(other.get("dict")):
-        if type(items := node.get("dict")) is dict:
-            for key, item in other["dict"].items():
-                if items.setdefault(key, item) is not item:
-                    _unite(items[key], item)
+    elif (items := _items(node)) is not None:
+        for key, item in (_items(other) or {}).items():
+            if items.setdefault(key, item) is not item:
+                _unite(items[key], item)
+
+
+def _items(node: Any) -> dict[str, Any] | None:
+    """The items of an encoded dict, if its keys are strings."""
+    items = node.get("dict") if type(node) is dict else None
+    return items if type(items) is dict else None

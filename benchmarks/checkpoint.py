@@ -1,0 +1,121 @@
+"""ts.save and ts.load beside torch.save and torch.load: time, extra memory, and scaling."""
+
+import itertools
+import os
+import shutil
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+import truestep as ts
+from truestep.measure import interleave, workload
+
+ROUNDS = int(os.environ.get("ROUNDS", 11))
+
+
+def trained(model):
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    optimizer.step()
+    optimizer.zero_grad()
+    return {"model": model, "optimizer": optimizer}
+
+
+def torch_save(path, run):
+    with open(path, "wb") as file:
+        torch.save({key: thing.state_dict() for key, thing in run.items()}, file)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def torch_load(path, run):
+    content = torch.load(path, weights_only=True)
+    for key, thing in run.items():
+        thing.load_state_dict(content[key])
+
+
+def extra_memory(call):
+    """The most that the resident set grows during a call, sampled every millisecond."""
+    process, done = psutil.Process(), threading.Event()
+    peak = before = process.memory_info().rss
+
+    def watch():
+        nonlocal peak
+        while not done.wait(0.001):
+            peak = max(peak, process.memory_info().rss)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    call()
+    done.set()
+    watcher.join()
+    return peak - before
+
+
+def against_torch(root):
+    print("| workload | | truestep (s) | torch (s) | ratio | extra memory, in largest tensors |")
+    print("|---|---|---|---|---|---|")
+    for name in ("large", "many"):
+        run = trained(workload(name))
+        largest = max(p.nbytes for p in run["model"].parameters())
+        ours, theirs = root / name, root / f"{name}.pt"
+        for task, ours_call, their_call in [
+            ("save", ts.save, torch_save),
+            ("load", ts.load, torch_load),
+        ]:
+            calls = {
+                "truestep": lambda call=ours_call, path=ours, run=run: call(path, run),
+                "torch": lambda call=their_call, path=theirs, run=run: call(path, run),
+            }
+            extra = [extra_memory(call) / largest for call in calls.values()]
+            times = interleave(calls, ROUNDS, warm_up=0)
+            memory = f"{extra[0]:.2f} (torch: {extra[1]:.2f})" if name == "large" else ""
+            print(
+                f"| {name} | {task} | {times['truestep']:.3f} | {times['torch']:.3f} "
+                f"| {times['truestep'] / times['torch']:.2f} | {memory} |"
+            )
+        start = time.perf_counter()
+        pending = ts.save(ours, run, background=True)
+        held = time.perf_counter() - start
+        pending.wait()
+        print(f"| {name} | background save holds training for | {held:.3f} | | | |")
+        shutil.rmtree(ours)
+        theirs.unlink()
+
+
+def scaling(root):
+    print("\n| tensors | save (us a tensor) | load (us a tensor) |")
+    print("|---|---|---|")
+    for count in (1_000, 10_000, 100_000):
+        # AdamW keeps three tensors for each parameter.
+        shapes = itertools.islice(itertools.cycle([(8, 8), (16,)]), count // 4)
+        model = torch.nn.ParameterList(torch.randn(shape) for shape in shapes)
+        for parameter in model:
+            parameter.grad = torch.randn_like(parameter)
+        run = trained(model)
+        times = interleave(
+            {
+                "save": lambda run=run: ts.save(root / "scaling", run),
+                "load": lambda run=run: ts.load(root / "scaling", run),
+            },
+            rounds=min(ROUNDS, 3),
+            warm_up=0,
+        )
+        each = {task: seconds / count * 1e6 for task, seconds in times.items()}
+        print(f"| {count:,} | {each['save']:.0f} | {each['load']:.0f} |")
+
+
+def main():
+    print("Weights and AdamW state. torch.save includes fsync; loads read from the page cache.\n")
+    # The system's temporary folder may be held in memory, where fsync costs nothing.
+    Path("build").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir="build") as folder:
+        against_torch(Path(folder))
+        scaling(Path(folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Work on checkpoints that needs no model: what the command line does."""

@@ -1,0 +1,191 @@
+"""The commands for checkpoints: inspect, check, diff, convert and export."""
+
+import argparse
+import datetime
+import os
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from truestep.checkpoint.opening import open_source
+from truestep.checkpoint.storage.layouts import EXPORTED_FILES
+from truestep.checkpoint.storage.memory import DTYPES
+from truestep.checkpoint.storage.reader import Checkpoint
+from truestep.checkpoint.tools import comparison, conversion, summary
+from truestep.cli import display
+from truestep.errors import DamagedCheckpointError, TruestepError
+
+_ANY = "a checkpoint of truestep, torch, Trainer, Lightning or torch.distributed.checkpoint"
+_EXPORTED = ("model.safetensors", "adapter_model.safetensors")
+
+
+def register(commands: Any) -> None:
+    def add(run: Callable[[argparse.Namespace], int], *paths: str) -> argparse.ArgumentParser:
+        parser: argparse.ArgumentParser = commands.add_parser(
+            run.__name__, help=run.__doc__, description=run.__doc__
+        )
+        for name in paths:
+            parser.add_argument(
+                name, type=Path, help="where to write" if name == "output" else _ANY
+            )
+        parser.add_argument("--json", action="store_true", help="print JSON, for programs")
+        if "output" in paths:
+            parser.add_argument("--force", action="store_true", help="replace what is there")
+        parser.set_defaults(run=run)
+        return parser
+
+    add(inspect, "checkpoint").add_argument("--tensors", action="store_true", help="list them all")
+    add(check, "checkpoint")
+    add(diff, "first", "second")
+    add(convert, "checkpoint", "output").add_argument(
+        "--to",
+        choices=["torch", "truestep"],
+        help="by default, truestep's format becomes a torch file, and any other becomes truestep's",
+    )
+    parser = add(export, "checkpoint", "output")
+    parser.add_argument("--averaged", action="store_true", help="the average, not the live weights")
+    parser.add_argument(
+        "--entry", metavar="KEY", help="which model or average, if there are several"
+    )
+    parser.add_argument("--index", type=int, default=0, help="which decay of an EMA with several")
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16", "float16"], help="by default, as they were saved"
+    )
+
+
+def inspect(arguments: argparse.Namespace) -> int:
+    """List what a checkpoint holds."""
+    with open_source(arguments.checkpoint) as source:
+        entries = summary.summarize(source)
+    saved = _time(source.created) if isinstance(source, Checkpoint) else None
+    total = sum(entry.bytes for entry in entries)
+    if arguments.json:
+        records = [asdict(entry) for entry in entries]
+        for record in () if arguments.tensors else records:
+            del record["tensors"]
+        facts = {"path": source.name, "format": source.format, "saved": saved, "bytes": total}
+        display.print_json(facts | {"entries": records})
+        return 0
+    when = f", saved {saved}" if saved else ""
+    print(display.text(f"{source.name}: {source.format}, {display.size(total)}{when}"), end="\n\n")
+    rows = [
+        (
+            entry.key,
+            entry.kind,
+            entry.type.rpartition(".")[2],
+            f"{entry.tensor_count:,}" if entry.tensors else "",
+            display.size(entry.bytes) if entry.tensors else "",
+            entry.preview,
+        )
+        for entry in entries
+    ]
+    display.print_table(
+        ["entry", "kind", "class", "tensors", "size", ""], rows, ["tensors", "size"]
+    )
+    if arguments.tensors:
+        print()
+        listed = [
+            (
+                tensor.name,
+                tensor.dtype,
+                tensor.shape,
+                display.size(tensor.bytes),
+                tensor.same_as or "",
+            )
+            for entry in entries
+            for tensor in entry.tensors
+        ]
+        display.print_table(["tensor", "dtype", "shape", "size", "same as"], listed, ["size"])
+    return 0
+
+
+def check(arguments: argparse.Namespace) -> int:
+    """Check a checkpoint's integrity. Exits with 1 if it is damaged."""
+    problems: list[str] = []
+    is_complete = False
+    try:
+        with open_source(arguments.checkpoint) as source, display.progress("Checking") as progress:
+            summary.check(source, progress)
+            is_complete = isinstance(source, Checkpoint)
+    except DamagedCheckpointError as error:
+        problems = str(error).split("\n")
+    if arguments.json:
+        facts = {"path": str(arguments.checkpoint), "ok": not problems, "problems": problems}
+        display.print_json(facts | {"every_byte_checked": is_complete})
+    elif not problems:
+        verdict = (
+            "is whole: every byte matches its checksum"
+            if is_complete
+            else f"can be read, but its format ({source.format}) has no checksum for every byte"
+        )
+        print(display.text(f"{arguments.checkpoint} {verdict}."))
+    for line in () if arguments.json else problems:
+        print(display.text(line))
+    return 1 if problems else 0
+
+
+def diff(arguments: argparse.Namespace) -> int:
+    """Compare two checkpoints by name. Exits with 1 if they differ."""
+    with (
+        open_source(arguments.first) as first,
+        open_source(arguments.second) as second,
+        display.progress("Comparing") as progress,
+    ):
+        found = comparison.differences(first, second, progress)
+    if arguments.json:
+        display.print_json({"same": not found, "differences": [asdict(item) for item in found]})
+    elif found:
+        rows = [
+            (item.name, item.first or "absent", item.second or "absent", item.detail)
+            if item.first != item.second
+            else (item.name, "", "", item.detail or "they differ")
+            for item in found
+        ]
+        display.print_table(["name", "first", "second", ""], rows)
+        print(f"\n{len(found):,} difference{'s' * (len(found) > 1)}.")
+    else:
+        print("The checkpoints hold the same values, bit for bit.")
+    return 1 if found else 0
+
+
+def convert(arguments: argparse.Namespace) -> int:
+    """Convert a checkpoint to or from a plain torch file."""
+    output = arguments.output
+    if not (output.is_dir() and not any(output.iterdir())):
+        _check_free(output, arguments.force)
+    with open_source(arguments.checkpoint) as source, display.progress("Converting") as progress:
+        to = arguments.to or ("torch" if isinstance(source, Checkpoint) else "truestep")
+        (conversion.to_torch if to == "torch" else conversion.to_truestep)(source, output, progress)
+    if arguments.json:
+        display.print_json({"path": str(output), "format": to, "from": source.format})
+    else:
+        print(display.text(f"Wrote {output} in {to}'s format."))
+    return 0
+
+
+def export(arguments: argparse.Namespace) -> int:
+    """Write the live or the averaged weights to a folder, for from_pretrained."""
+    output = arguments.output
+    for name in (*_EXPORTED, *EXPORTED_FILES):
+        _check_free(output / name, arguments.force)
+    dtype = DTYPES.get(arguments.dtype)
+    with open_source(arguments.checkpoint) as source, display.progress("Exporting") as progress:
+        files = conversion.export(
+            source, output, arguments.entry, arguments.averaged, arguments.index, dtype, progress
+        )
+    if arguments.json:
+        display.print_json({"path": str(output), "files": files})
+    else:
+        print(display.text(f"Wrote {' and '.join(files)} to {output}."))
+    return 0
+
+
+def _check_free(path: Path, force: bool) -> None:
+    if os.path.lexists(path) and not force:
+        raise TruestepError(f"{path} exists. Pass --force to replace it.")
+
+
+def _time(nanoseconds: int) -> str:
+    moment = datetime.datetime.fromtimestamp(nanoseconds // 10**9, datetime.timezone.utc)
+    return moment.isoformat()
