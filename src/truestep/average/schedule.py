@@ -8,6 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from truestep.engine import is_capturing
+
 Decay = float | Callable[[Any], Any] | Literal["equal"]
 
 
@@ -144,10 +146,6 @@ class Clock:
         for weight in self._weights:
             weight.mul_(due)
         return due
-
-
-def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def whole(name: str, value: object, least: int) -> int:

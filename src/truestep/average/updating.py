@@ -10,9 +10,9 @@ from torch import Tensor
 
 from truestep.average.applying import refuse_if_applied
 from truestep.average.rule import Averaging
-from truestep.average.schedule import Clock, is_capturing
+from truestep.average.schedule import Clock
 from truestep.average.store import Entry, Store, is_sharded
-from truestep.engine import Chain, Engine, Job
+from truestep.engine import Chain, Engine, Job, is_capturing
 from truestep.engine.interrupts import Uninterrupted
 from truestep.errors import TruestepError
 from truestep.torch_internals.foreach import copy_all

@@ -17,9 +17,18 @@ Integers = NDArray[np.int64]
 # and the name of each reduction. It replaces them, in place, with those of the whole tensors.
 Combine = Callable[[torch.Tensor, Sequence[str]], None]
 
+WARM_UP = "Run two steps before the capture, as in torch's warm-up."
+
 
 class Unavailable(TruestepError):
     """A back end cannot run a program here; the message says why."""
+
+
+class Uncapturable(TruestepError):
+    """A CUDA graph is being captured, and its replays would not repeat this step."""
+
+    def __str__(self) -> str:
+        return f"This step cannot be captured in a CUDA graph: {super().__str__()}"
 
 
 class Walk(NamedTuple):

@@ -1,6 +1,7 @@
 """Binds programs to real tensors, checks them, and launches."""
 
 from truestep.engine.binding import Misfit, Refused
+from truestep.engine.capture import is_capturing, refuse_capture
 from truestep.engine.engine import Engine, Ready, forced_backend
 from truestep.engine.job import Chain, Job, Outcome, Pieces, Recipe
 from truestep.engine.plan import GENERATED
@@ -31,8 +32,10 @@ __all__ = [
     "Stepper",
     "forced_backend",
     "grad_norm",
+    "is_capturing",
     "name_in",
     "parameter_names",
+    "refuse_capture",
     "stepper_of",
     "with_gradients",
 ]

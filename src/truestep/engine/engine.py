@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from truestep.engine import capture
 from truestep.engine.job import Job, Namer, Outcome
 from truestep.engine.plan import Plan
 from truestep.engine.survey import mark_written, survey
@@ -41,7 +42,10 @@ class Engine:
         found = survey([column for job in jobs for column in job.columns.values()])
         forced = forced_backend()
         key = (forced, found.numbers.tobytes(), *[job.outline() for job in jobs])
-        plan = self._plans.pop(key, None) or Plan(jobs, found, name, forced)
+        known = self._plans.pop(key, None)
+        plan = known or Plan(jobs, found, name, forced)
+        if capture.is_capturing():
+            capture.admit(plan, known is None, jobs, name)
         self._plans[key] = plan
         if len(self._plans) > PLANS_KEPT:
             del self._plans[next(iter(self._plans))]

@@ -12,6 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from truestep.engine import clipping
+from truestep.engine.capture import refuse_capture
 from truestep.engine.engine import Engine, Ready
 from truestep.engine.interrupts import Uninterrupted
 from truestep.engine.job import Job, Outcome
@@ -98,6 +99,11 @@ class Step:
         A step that does not ask is skipped on the device, so all that it changes must be there.
         """
         self.undecided = False
+        if self.skipped is not None:
+            refuse_capture(
+                "skip_nonfinite would have to read the gradient norm on the host. Create the "
+                "optimizer with capturable=True."
+            )
         if self.skipped is None or not self.skipped:
             return False
         self._publish()

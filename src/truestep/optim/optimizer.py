@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from truestep.engine import Engine, Outcome, Step, Stepper, name_in, with_gradients
+from truestep.engine.capture import WARM_UP, is_capturing, refuse_capture
 from truestep.optim import limits, loading
 from truestep.optim.direct import step_directly
 from truestep.optim.planner import Context, Entries, Planner, Work, counters_on_device
@@ -135,6 +136,9 @@ class RuleOptimizer(Optimizer):
         with torch.no_grad():
             step = Step(self, self._truestep, grad_norm)
             work = self._plan()
+            if work.new_state and is_capturing():
+                owner = name_in(self, work.new_state[0][0])
+                refuse_capture(f"every replay would create the state of {owner} anew. {WARM_UP}")
             if work.checks:
                 self._checker.prepare(work.checks, partial(name_in, self))
             if step.undecided and not self._can_skip_on_device(work) and step.is_skipped():

@@ -1,13 +1,11 @@
 """A batch on kernels that have compiled and passed their self-test on its device."""
 
-from functools import cache
-
 import numpy as np
 import torch
 import triton
 
-from truestep.backends.batch import Batch, Operands, Unavailable
-from truestep.backends.triton import selftest
+from truestep.backends.batch import WARM_UP, Batch, Operands, Unavailable, Uncapturable
+from truestep.backends.triton import selftest, uploads
 from truestep.backends.triton.codegen import MEMORY, Source
 from truestep.backends.triton.device import INTERPRETED
 from truestep.backends.triton.host import HostCells
@@ -15,6 +13,9 @@ from truestep.backends.triton.kernels import Kernels, Pipeline
 from truestep.backends.triton.tables import strided_slots
 from truestep.program import Program
 from truestep.torch_internals.modes import unobserved
+
+# Never evicted: Triton unloads a kernel that it collects, and a captured graph may still run it.
+_known: dict[tuple[Program, tuple[str, ...], torch.device], Kernels | str] = {}
 
 
 class Launcher:
@@ -24,8 +25,6 @@ class Launcher:
         if self._cells:
             batch = self._cells.on_device
         kernels = _tested(batch.program, strided_slots(batch), batch.device)
-        if isinstance(kernels, str):
-            raise Unavailable(kernels)
         self._pipeline = Pipeline(kernels, batch)
 
     def source(self) -> str:
@@ -52,9 +51,20 @@ def _require_reachable(device: torch.device) -> None:
         raise Unavailable("the Triton kernels are for NVIDIA GPUs, and this torch is for ROCm")
 
 
-# Never evicted: Triton unloads a kernel that it collects, and a captured graph may still run it.
-@cache
-def _tested(program: Program, strided: tuple[str, ...], device: torch.device) -> Kernels | str:
+def _tested(program: Program, strided: tuple[str, ...], device: torch.device) -> Kernels:
+    key = (program, strided, device)
+    if key not in _known:
+        cuda = uploads.driver(device)
+        with cuda.selected():
+            if cuda.capturing():
+                raise Uncapturable(f"its kernels have yet to be compiled and tested. {WARM_UP}")
+        _known.setdefault(key, _try(*key))
+    if isinstance(kernels := _known[key], str):
+        raise Unavailable(kernels)
+    return kernels
+
+
+def _try(program: Program, strided: tuple[str, ...], device: torch.device) -> Kernels | str:
     """The kernels, or why there are none."""
     dtypes = {slot.dtype for slot in program.slots}
     dtypes |= {node.attribute for node in program.nodes if node.op == "round"}

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from truestep.errors import TruestepError
+from truestep.backends.batch import Uncapturable
 
 # Pinned memory is set aside for this many captures of a step, and this many bytes at least.
 CAPTURES = 32
@@ -79,9 +79,9 @@ class Reserve:
     def take(self, size: int) -> torch.Tensor:
         with self._lock:
             if self._free.numel() < size:
-                raise TruestepError(
-                    "This step cannot be captured in a CUDA graph: earlier captures have used up "
-                    "the pinned memory for its tables. Run one step outside a capture first."
+                raise Uncapturable(
+                    "earlier captures have used up the pinned memory for its tables. Run one step "
+                    "outside a capture first."
                 )
             self._taken.append(self._free[:size])
             self._free = self._free[-(-size // 16) * 16 :]

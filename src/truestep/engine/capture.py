@@ -1,0 +1,57 @@
+"""What a step must be like to be captured in a CUDA graph.
+
+A replay repeats the captured GPU work and nothing else. So a step that also does work on the host
+would be captured without complaint and replayed wrongly; here it is refused instead.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from truestep.backends.batch import WARM_UP, Launch, Uncapturable
+from truestep.engine.binding import slot_title
+from truestep.engine.job import Job, Namer
+from truestep.engine.plan import GENERATED, Plan
+
+# Their small tensors are read by captured graphs, and nothing says when a graph dies.
+_kept: set[Launch] = set()
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def is_captured(device: torch.device) -> bool:
+    """Whether work on `device` goes into the graph."""
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return is_capturing()
+
+
+def refuse_capture(reason: str) -> None:
+    """Raise if a graph is being captured. `reason` says why not, and what to do."""
+    if is_capturing():
+        raise Uncapturable(reason)
+
+
+def admit(plan: Plan, is_new: bool, jobs: Sequence[Job], name: Namer) -> None:
+    """During a capture: refuse a plan that a replay would not repeat in full."""
+    for unit in plan.units:
+        row, device = unit.rows[0], unit.batch.device
+        owner = name(jobs[row.job].parameters[row.number])
+        if not is_captured(device):
+            raise Uncapturable(
+                f"{owner} is on {device}, where no graph is being captured, so replays would not "
+                "update it. Give it an optimizer of its own, and step that outside the graph."
+            )
+        for slot in sorted(row.binding.host_slots | row.binding.remote_slots):
+            raise Uncapturable(
+                f"{slot_title(slot)} of {owner} is not on {device}, so replays would use today's "
+                "value for ever. Create the optimizer with capturable=True, and keep tensor "
+                "hyperparameters on the parameters' device."
+            )
+        if unit.backend not in GENERATED:
+            if is_new:
+                raise Uncapturable(f"{owner} has not had this update before. {WARM_UP}")
+            _kept.add(unit.launch)
