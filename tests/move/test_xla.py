@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import truestep as ts
-from tests.move.models import Tied, assert_same, copied, structure
+from tests.move.models import Tied, assert_same, copied, structure, train
 from tests.move.test_moving import Views
 
 pytestmark = pytest.mark.slow
@@ -52,3 +52,22 @@ def test_a_plain_move_unties_and_keep_ties_mends_it(xla):
 def test_views_are_refused(xla):
     with pytest.raises(ts.TruestepError, match="weight, transposed, row"):
         ts.move(Views(), xla.device())
+
+
+def test_both_averages_follow_a_tied_model_there(xla):
+    results = []
+    for device in ("cpu", xla.device()):
+        model = Tied()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        ema = ts.EMA(model, "equal").attach(optimizer)
+        ts.move(model, device, optimizer=optimizer)
+        average = ts.NameMatchedAveragedModel(model)
+        for step in range(3):
+            train(model, optimizer, [step])
+            average.update_parameters(model)
+            xla.sync()
+        assert structure(average.module) == structure(model)
+        for state in (ema.state_dict(), average.module.state_dict()):
+            results.append({name: tensor.cpu() for name, tensor in state.items()})
+    for result in results[1:]:
+        torch.testing.assert_close(result, results[0])

@@ -26,7 +26,7 @@ class Conversion:
     def changes_strides(self, tensor: Tensor) -> bool:
         if self.memory_format in (None, torch.preserve_format) or not self._formats(tensor):
             return False
-        return not tensor.is_contiguous(memory_format=self.memory_format)  # type: ignore[arg-type]
+        return not tensor.is_contiguous(memory_format=self.memory_format)
 
     def _formats(self, tensor: Tensor) -> bool:
         return self.memory_format is not None and tensor.dim() in (4, 5)

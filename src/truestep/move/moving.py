@@ -1,6 +1,6 @@
 """`move` and `materialize`: convert everything first, then put it all in place."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -29,7 +29,7 @@ Model = TypeVar("Model", bound=nn.Module)
 def move(
     model: Model,
     *args: Any,
-    optimizer: Optimizer | Iterable[Optimizer] | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
     **kwargs: Any,
 ) -> Model:
     """`model.to(*args, **kwargs)`, but tied tensors stay tied and views stay views.
@@ -67,7 +67,7 @@ class _Moving:
         self.cls, self.attributes = type(tensor), dict(vars(tensor))
         self.old_data, self.old_grad, self.grad = tensor.data, None, None
         self.settings: dict[str, Any] = {}
-        if not tensor.is_leaf or isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+        if not tensor.is_leaf or nn.parameter.is_lazy(tensor):
             return
         self.settings = {"requires_grad": tensor.requires_grad, **gradient_hooks(tensor)}
         if getattr(tensor, "grad_dtype", tensor.dtype) != tensor.dtype:

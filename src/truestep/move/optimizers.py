@@ -1,7 +1,7 @@
 """An optimizer's parameters and state follow a move."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,11 +19,11 @@ Write = tuple[dict[Any, Any], Any, Any]
 """A dict, a key and the value to store under it."""
 
 
-def with_inner(optimizers: Optimizer | Iterable[Optimizer] | None) -> list[Optimizer]:
+def with_inner(optimizers: Optimizer | Sequence[Optimizer] | None) -> list[Optimizer]:
     """The optimizers given, and those that they wrap (Lookahead, SAM, accelerate's)."""
     if optimizers is None:
         return []
-    found = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
+    found: list[Any] = [*optimizers] if isinstance(optimizers, list | tuple) else [optimizers]
     for optimizer in found:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"expected a torch.optim.Optimizer, but got {type(optimizer).__name__}")

@@ -29,7 +29,7 @@ def can_set_data(tensor: Tensor, data: Tensor) -> bool:
 
 def storage_id(tensor: Tensor) -> int | None:
     """Equal for views of one storage, on the meta device too. None if there is none to share."""
-    if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+    if nn.parameter.is_lazy(tensor):
         return None
     plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
     if not plain or tensor.layout != torch.strided or tensor.is_nested or tensor.numel() == 0:
