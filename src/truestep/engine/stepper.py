@@ -17,6 +17,7 @@ from truestep.engine.engine import Engine, Ready
 from truestep.engine.interrupts import Uninterrupted
 from truestep.engine.job import Job, Outcome
 from truestep.errors import TruestepWarning
+from truestep.torch_internals.modes import dispatch_mode_active
 
 _grad = attrgetter("grad")
 
@@ -58,6 +59,7 @@ class Stepper:
         """The norm of all of the optimizer's gradients."""
         groups = [with_gradients(group["params"]) for group in optimizer.param_groups]
         jobs = [clipping.norm_job(*group) for group in groups if group[0]]
+        jobs = _recordable(optimizer, jobs)
         return clipping.measure(self.norm_engine, jobs, partial(name_in, optimizer))
 
 
@@ -137,6 +139,7 @@ class Step:
         jobs = jobs + others
         if norm is not None and self.undecided:
             jobs = [clipping.guarded(job, norm) for job in jobs]
+        jobs = _recordable(self._optimizer, jobs)
         self._ready = stepper.engine.prepare(jobs, partial(name_in, self._optimizer))
         return self._ready
 
@@ -163,6 +166,13 @@ class Step:
         if self.norm is not None:
             self._optimizer.grad_norm = self.norm  # type: ignore[attr-defined]
             self._optimizer.skipped = self.skipped  # type: ignore[attr-defined]
+
+
+def _recordable(optimizer: Optimizer, jobs: list[Job]) -> list[Job]:
+    """A capturable step may be replayed from what a dispatch mode saw, which is not our kernels."""
+    if dispatch_mode_active() and any(group.get("capturable") for group in optimizer.param_groups):
+        return [job.on("foreach", "a dispatch mode may be recording the step") for job in jobs]
+    return jobs
 
 
 def _both(first: Sequence[Outcome], rest: Callable[[], Iterator[Outcome]]) -> Iterator[Outcome]:

@@ -102,7 +102,6 @@ def _widen(value: Any) -> Any:
 class _LikeKernels(TorchFunctionMode):
     """Makes torch treat a rule's text as the kernels do.
 
-    `alpha=` and `value=` take tensors without reading them on the host or cutting their gradient.
     Scalars on the host meet tensors on any device. Norms are summed in float64. And the square
     root has the derivative 0 at 0, where a moment that is exactly 0 would otherwise give NaN.
     """
@@ -123,11 +122,6 @@ class _LikeKernels(TorchFunctionMode):
         if self._device.type != "cpu" and any(a.device == self._device for a in operands):
             args = tuple(map(self._bring, args))
             kwargs = {key: self._bring(value) for key, value in kwargs.items()}
-        if name in ("add", "sub") and isinstance(kwargs.get("alpha"), torch.Tensor):
-            alpha = kwargs["alpha"] if name == "add" else -kwargs["alpha"]
-            return torch.addcmul(args[0], args[1], alpha.to(args[0].dtype))
-        if name in ("addcmul", "addcdiv") and isinstance(kwargs.get("value"), torch.Tensor):
-            return func(args[0], args[1] * kwargs["value"], args[2])
         if name == "sqrt" and args[0].requires_grad:
             zero = args[0] == 0
             return torch.where(zero, 0.0, torch.where(zero, 1.0, args[0]).sqrt())

@@ -18,7 +18,7 @@ from truestep.optim.rule import Call, Rule, hyperparameters_of
 from truestep.optim.traced import FLOATS, Hyperparameters, TracedRule, slot_of
 from truestep.program import held_as
 from truestep.program.ir import NARROW
-from truestep.torch_internals.modes import dispatch_mode_active, unobserved
+from truestep.torch_internals.modes import unobserved
 
 Group = Mapping[str, Any]
 Entries = dict[str, Any]
@@ -123,7 +123,7 @@ class Planner:
             traced = None if why or lacking else self._traced(setting, hyperparameters, keys)
             if traced is None or traced.obstacle:
                 why = why or f"the rule cannot be traced: {traced and traced.obstacle}"
-                _plan_rows(work, setting.call, group, keys, columns, why)
+                _plan_rows(work, setting, group, keys, columns, why)
                 continue
             for key in set(keys).difference(traced.used):
                 del columns[slot_of(key)]
@@ -223,8 +223,6 @@ def _form(group: Group) -> tuple[str | None, str]:
             if foreach is None
             else ("loop", "foreach=False, fused=False")
         )
-    if group.get("capturable") and dispatch_mode_active():
-        return "foreach", "a dispatch mode may be recording this capturable step"
     return None, ""
 
 
@@ -262,16 +260,17 @@ def _by_keys(
 
 def _plan_rows(
     work: Work,
-    call: Call,
+    setting: Setting,
     group: Group,
     keys: tuple[str, ...],
     columns: dict[str, list[torch.Tensor]],
     reason: str,
 ) -> None:
+    call = setting.call
     work.rows += [Row(call, group, p, g, reason) for p, g in zip(columns["param"], columns["grad"])]
     for key in keys:
         # Users keep notes of their own beside the rule's state.
-        if not isinstance(columns[slot_of(key)][0], torch.Tensor) and key not in call.counters:
+        if not isinstance(columns[slot_of(key)][0], torch.Tensor) and key not in setting.required:
             del columns[slot_of(key)]
     if reason == "its gradient is sparse":
         del columns["grad"]

@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 from truestep.optim.limits import COMMON, Limit
 from truestep.optim.optimizer import RuleOptimizer
 from truestep.optim.rule import Scalar, State
-from truestep.optim.rules.parts import decayed, moving_square, zeros
+from truestep.optim.rules.parts import add_scaled, decayed, moving_square, zeros
 
 
 def adadelta(
@@ -20,7 +20,7 @@ def adadelta(
     square_avg = moving_square(state, "square_avg", grad, rho)
     delta = (state["acc_delta"] + eps).sqrt() / (square_avg + eps).sqrt() * grad
     moving_square(state, "acc_delta", delta, rho)
-    return param.add(delta, alpha=-lr)
+    return add_scaled(param, delta, -lr)
 
 
 class Adadelta(RuleOptimizer):

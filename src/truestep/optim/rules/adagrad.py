@@ -20,7 +20,7 @@ def adagrad(
     step = state["step"] = state["step"] + 1
     param, grad = decayed(param, grad, lr, weight_decay)
     squares = state["sum"] = state["sum"].addcmul(grad, grad)
-    return param.addcdiv(grad, squares.sqrt() + eps, value=-lr / (1 + (step - 1) * lr_decay))
+    return param.addcdiv(-lr / (1 + (step - 1) * lr_decay) * grad, squares.sqrt() + eps)
 
 
 class Adagrad(RuleOptimizer):

@@ -25,7 +25,7 @@ def adam(
     if amsgrad:
         exp_avg_sq = state["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], exp_avg_sq)
     denominator = exp_avg_sq.sqrt() / (1 - beta2**step).sqrt() + eps
-    return param.addcdiv(exp_avg, denominator, value=-lr / (1 - beta1**step))
+    return param.addcdiv(-lr / (1 - beta1**step) * exp_avg, denominator)
 
 
 class Adam(RuleOptimizer):

@@ -21,7 +21,7 @@ def adamax(
     param, grad = decayed(param, grad, lr, weight_decay)
     exp_avg = state["exp_avg"] = state["exp_avg"].lerp(grad, 1 - beta1)
     exp_inf = state["exp_inf"] = torch.maximum(state["exp_inf"] * beta2, grad.abs() + eps)
-    return param.addcdiv(exp_avg, exp_inf, value=-lr / (1 - beta1**step))
+    return param.addcdiv(-lr / (1 - beta1**step) * exp_avg, exp_inf)
 
 
 class Adamax(RuleOptimizer):

@@ -25,8 +25,8 @@ def adan(
     exp_avg_sq = moving_square(state, "exp_avg_sq", change * beta2 + grad, beta3)
 
     denominator = exp_avg_sq.sqrt() / (1 - beta3**step).sqrt() + eps
-    param = param.addcdiv(exp_avg, denominator, value=-lr / (1 - beta1**step))
-    param = param.addcdiv(exp_avg_diff, denominator, value=-lr * beta2 / (1 - beta2**step))
+    param = param.addcdiv(-lr / (1 - beta1**step) * exp_avg, denominator)
+    param = param.addcdiv(-lr * beta2 / (1 - beta2**step) * exp_avg_diff, denominator)
     return param / (1 + lr * weight_decay) if is_set(weight_decay) else param
 
 

@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 from truestep.optim.limits import COMMON, Limit, non_negative
 from truestep.optim.optimizer import RuleOptimizer
 from truestep.optim.rule import Scalar, State
-from truestep.optim.rules.parts import decayed, moments, zeros
+from truestep.optim.rules.parts import add_scaled, decayed, moments, zeros
 
 _STEPS = Limit(lambda x: x is None or x > 0, "Invalid number of warm-up steps: {}".format)
 
@@ -32,8 +32,8 @@ def ademamix(
     exp_avg, exp_avg_sq = moments(state, grad, beta1, beta2)
     exp_avg_slow = state["exp_avg_slow"] = state["exp_avg_slow"].lerp(grad, 1 - beta3)
 
-    mixed = (exp_avg / (1 - beta1**step)).add(exp_avg_slow, alpha=alpha)
-    return param.addcdiv(mixed, exp_avg_sq.sqrt() / (1 - beta2**step).sqrt() + eps, value=-lr)
+    mixed = add_scaled(exp_avg / (1 - beta1**step), exp_avg_slow, alpha)
+    return param.addcdiv(-lr * mixed, exp_avg_sq.sqrt() / (1 - beta2**step).sqrt() + eps)
 
 
 class AdEMAMix(RuleOptimizer):

@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 from truestep.optim.limits import COMMON
 from truestep.optim.optimizer import RuleOptimizer
 from truestep.optim.rule import Scalar, State
-from truestep.optim.rules.parts import decayed
+from truestep.optim.rules.parts import add_scaled, decayed
 
 
 def asgd(
@@ -19,7 +19,7 @@ def asgd(
     step = state["step"] = state["step"] + 1
     eta, mu, average = state["eta"], state["mu"], state["ax"]
     param, grad = decayed(param, grad, lr, weight_decay)
-    param = (param * (1 - lambd * eta)).add(grad, alpha=-eta)
+    param = add_scaled(param * (1 - lambd * eta), grad, -eta)
     state["ax"] = torch.where(mu == 1, param, average + (param - average) * mu)
     state["eta"] = lr / (1 + lambd * lr * step) ** alpha
     state["mu"] = 1 / (step - t0).clamp(min=1)

@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 from truestep.optim.limits import COMMON
 from truestep.optim.optimizer import RuleOptimizer
 from truestep.optim.rule import Scalar, State, is_set
-from truestep.optim.rules.parts import moments, trust_ratio, zeros
+from truestep.optim.rules.parts import add_scaled, moments, trust_ratio, zeros
 
 
 def lamb(
@@ -21,15 +21,16 @@ def lamb(
     denominator = exp_avg_sq.sqrt() * (1 - beta2**step).rsqrt() + eps
     update = exp_avg * (1 / (1 - beta1**step)) / denominator
     if is_set(weight_decay):
-        update = update.add(param, alpha=weight_decay)
-    return param.add(update, alpha=-lr * trust_ratio(param.norm(), update.norm()))
+        update = add_scaled(update, param, weight_decay)
+    return add_scaled(param, update, -lr * trust_ratio(param.norm(), update.norm()))
 
 
 class Lamb(RuleOptimizer):
     """LAMB as its paper has it, with the options of `RuleOptimizer`.
 
     With Adam's bias-corrected moments, u = m / (sqrt(v) + eps) + weight_decay * w, and
-    w <- w - lr * |w| / |u| * u. The norms are those of one tensor; where either is 0 the ratio is 1.
+    w <- w - lr * |w| / |u| * u. The norms are those of one tensor, and if either is 0 the ratio
+    is 1.
     """
 
     rule = staticmethod(lamb)

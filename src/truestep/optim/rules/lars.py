@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 from truestep.optim.limits import COMMON, non_negative
 from truestep.optim.optimizer import RuleOptimizer
 from truestep.optim.rule import Scalar, State
-from truestep.optim.rules.parts import decayed, trust_ratio, zeros
+from truestep.optim.rules.parts import add_scaled, decayed, trust_ratio, zeros
 
 
 def lars(
@@ -21,7 +21,7 @@ def lars(
     bound = torch.where(grad_norm > 0, grad_norm + weight_decay * weight_norm, 0)
     local_lr = lr * trust_ratio(trust_coefficient * weight_norm, bound)
     param, grad = decayed(param, grad, lr, weight_decay)
-    velocity = (state["momentum_buffer"] * momentum).add(grad, alpha=local_lr)
+    velocity = add_scaled(state["momentum_buffer"] * momentum, grad, local_lr)
     state["momentum_buffer"] = velocity
     return param - velocity
 

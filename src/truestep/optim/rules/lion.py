@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 from truestep.optim.limits import COMMON
 from truestep.optim.optimizer import RuleOptimizer
 from truestep.optim.rule import Scalar, State
-from truestep.optim.rules.parts import decayed, zeros
+from truestep.optim.rules.parts import add_scaled, decayed, zeros
 
 
 def lion(
@@ -19,7 +19,7 @@ def lion(
     param, grad = decayed(param, grad, lr, weight_decay, decoupled=True)
     direction = state["exp_avg"].lerp(grad, 1 - beta1).sign()
     state["exp_avg"] = state["exp_avg"].lerp(grad, 1 - beta2)
-    return param.add(direction, alpha=-lr)
+    return add_scaled(param, direction, -lr)
 
 
 class Lion(RuleOptimizer):

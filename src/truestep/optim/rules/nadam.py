@@ -26,8 +26,8 @@ def nadam(
     mu_product = state["mu_product"]
 
     denominator = (exp_avg_sq / (1 - beta2**step)).sqrt() + eps
-    param = param.addcdiv(grad, denominator, value=-lr * (1 - mu) / (1 - mu_product))
-    return param.addcdiv(exp_avg, denominator, value=-lr * mu_next / (1 - mu_product * mu_next))
+    param = param.addcdiv(-lr * (1 - mu) / (1 - mu_product) * grad, denominator)
+    return param.addcdiv(-lr * mu_next / (1 - mu_product * mu_next) * exp_avg, denominator)
 
 
 class NAdam(RuleOptimizer):

@@ -10,6 +10,11 @@ def zeros(param: Tensor, *keys: str) -> dict[str, Tensor]:
     return {key: torch.zeros_like(param) for key in keys}
 
 
+def add_scaled(base: Tensor, term: Tensor, scale: Scalar) -> Tensor:
+    """`base + scale * term`, rounded once. torch's `alpha=` would read a tensor on the host."""
+    return base.addcmul(term, scale) if isinstance(scale, Tensor) else base.add(term, alpha=scale)
+
+
 def decayed(
     param: Tensor, grad: Tensor, lr: Scalar, weight_decay: Scalar, decoupled: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -18,11 +23,11 @@ def decayed(
         return param, grad
     if decoupled:
         return param * (1 - lr * weight_decay), grad
-    return param, grad.add(param, alpha=weight_decay)
+    return param, add_scaled(grad, param, weight_decay)
 
 
 def moving_square(state: State, key: str, value: Tensor, decay: Scalar) -> Tensor:
-    state[key] = (state[key] * decay).addcmul(value, value, value=1 - decay)
+    state[key] = (state[key] * decay).addcmul((1 - decay) * value, value)
     return state[key]
 
 

@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 from truestep.optim.limits import COMMON, non_negative
 from truestep.optim.optimizer import RuleOptimizer
 from truestep.optim.rule import Scalar, State, is_set
-from truestep.optim.rules.parts import decayed, moving_square, zeros
+from truestep.optim.rules.parts import add_scaled, decayed, moving_square, zeros
 
 
 def rmsprop(
@@ -23,9 +23,9 @@ def rmsprop(
         variance = variance.addcmul(grad_avg, grad_avg, value=-1)
     denominator = variance.sqrt() + eps
     if not is_set(momentum):
-        return param.addcdiv(grad, denominator, value=-lr)
+        return param.addcdiv(-lr * grad, denominator)
     state["momentum_buffer"] = (state["momentum_buffer"] * momentum).addcdiv(grad, denominator)
-    return param.add(state["momentum_buffer"], alpha=-lr)
+    return add_scaled(param, state["momentum_buffer"], -lr)
 
 
 class RMSprop(RuleOptimizer):

@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 from truestep.optim.limits import COMMON
 from truestep.optim.optimizer import RuleOptimizer
 from truestep.optim.rule import Scalar, State, is_set
-from truestep.optim.rules.parts import decayed
+from truestep.optim.rules.parts import add_scaled, decayed
 
 
 def sgd(
@@ -20,10 +20,10 @@ def sgd(
     if is_set(momentum):
         velocity = grad
         if "momentum_buffer" in state:
-            velocity = (state["momentum_buffer"] * momentum).add(grad, alpha=1 - dampening)
+            velocity = add_scaled(state["momentum_buffer"] * momentum, grad, 1 - dampening)
         state["momentum_buffer"] = velocity
-        grad = grad.add(velocity, alpha=momentum) if nesterov else velocity
-    return param.add(grad, alpha=-lr)
+        grad = add_scaled(grad, velocity, momentum) if nesterov else velocity
+    return add_scaled(param, grad, -lr)
 
 
 class SGD(RuleOptimizer):

@@ -1,0 +1,192 @@
+"""What users and frameworks expect of an Optimizer."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+
+import truestep as ts
+from tests.sameness import (
+    BACKEND_OF,
+    FORMS,
+    assert_identical,
+    assert_ran_on,
+    assert_same,
+    contents,
+    parameters,
+    set_gradients,
+    train,
+)
+from truestep.backends.cpu.launch import compile_program
+
+
+class Tiger(ts.optim.RuleOptimizer):
+    def __init__(self, params, lr=1e-3, beta=0.965, **options):
+        super().__init__(params, {"lr": lr, "beta": beta}, **options)
+
+    @staticmethod
+    def initial_state(param):
+        return {"momentum": torch.zeros_like(param)}
+
+    @staticmethod
+    def rule(param, grad, state, *, lr, beta):
+        state["momentum"] = torch.lerp(state["momentum"], grad, 1 - beta)
+        return param - lr * state["momentum"].sign()
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_users_rule_gets_every_form(form):
+    optimizer = train(Tiger(parameters(torch.float64), **FORMS[form]), 4, idle=False)
+    assert_ran_on(optimizer, BACKEND_OF.get(form, form))
+    params = parameters(torch.float64)
+    momenta = [torch.zeros_like(param) for param in params]
+    for step in range(4):
+        set_gradients(params, step)
+        for param, momentum in zip(params, momenta):
+            param -= 1e-3 * 0.875**step * momentum.lerp_(param.grad, 0.035).sign()
+    assert_same(dict(enumerate(optimizer.param_groups[0]["params"])), dict(enumerate(params)))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_rule_may_keep_an_old_value_and_swap_its_state(form):
+    class Swapping(Tiger):
+        @staticmethod
+        def initial_state(param):
+            return {"a": torch.zeros_like(param), "b": torch.ones_like(param)}
+
+        @staticmethod
+        def rule(param, grad, state, *, lr):
+            state["a"], state["b"], state["old"] = state["b"], state["a"], param
+            return param - lr * grad / grad.norm()
+
+    (param,) = parameters(shapes=[(9,)])
+    before = param.clone()
+    state = train(Swapping([param], **FORMS[form]), 1, idle=False).state[param]
+    assert state["a"].eq(1).all() and state["b"].eq(0).all() and torch.equal(state["old"], before)
+
+
+def test_a_rule_that_cannot_be_traced_runs_as_a_loop_and_says_why():
+    class Centred(Tiger):
+        @staticmethod
+        def rule(param, grad, state, *, lr):
+            return param - lr * (grad - grad.mean(dim=0))
+
+    (param,) = parameters(shapes=[(4, 3)])
+    before = param.clone()
+    with pytest.warns(ts.TruestepWarning, match="calls mean with arguments"):
+        optimizer = train(Centred([param]), 1, idle=False)
+    assert torch.equal(param, before - 1e-3 * (param.grad - param.grad.mean(dim=0)))
+    assert ts.explain(optimizer).fused_fraction == 0
+
+
+def test_a_changed_hyperparameter_compiles_nothing():
+    optimizer = train(ts.optim.NAdam(parameters(), weight_decay=0.1), 1, idle=False)
+    compiled = compile_program.cache_info().misses
+    optimizer.param_groups[0].update(lr=0.0, betas=(0.0, 0.5), eps=1e-3, weight_decay=0.2)
+    assert_ran_on(train(optimizer, 2, idle=False), "cpu")
+    assert compile_program.cache_info().misses == compiled
+
+
+def test_options_that_change_in_mid_run_take_effect():
+    def run(cls):
+        params = parameters(torch.float64)
+        optimizer = train(cls(params[:3], lr=0.1), 2)
+        optimizer.param_groups[0].update(weight_decay=0.1, momentum=0.9, dampening=0.5)
+        optimizer.add_param_group({"params": params[3:], "lr": 0.01, "maximize": True})
+        train(optimizer, 3, first=2)
+        optimizer.state[params[1]]["momentum_buffer"] = None
+        optimizer.param_groups[0]["weight_decay"] = 0
+        return contents(train(optimizer, 3, first=5))
+
+    assert_same(run(ts.optim.SGD), run(torch.optim.SGD))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("SGD", {}), ("SGD", {"momentum": 0.9, "nesterov": True}), ("Adagrad", {"lr_decay": 0.1})],
+)
+def test_sparse_gradients_where_torch_takes_them(name, options):
+    def run(module):
+        table, bias = parameters(torch.float64, [(9, 4), (4,)])
+        optimizer = getattr(module, name)(
+            [table.requires_grad_(), bias.requires_grad_()], **options
+        )
+        for rows in ([1, 1, 4], [0, 4, 8], [2]):
+            optimizer.zero_grad()
+            found = torch.nn.functional.embedding(torch.tensor(rows), table, sparse=True)
+            (found + bias).square().sum().backward()
+            optimizer.step()
+        return optimizer, {key: value.to_dense() for key, value in contents(optimizer).items()}
+
+    optimizer, found = run(ts.optim)
+    assert_same(found, run(torch.optim)[1])
+    assert [tensor.backend for tensor in ts.explain(optimizer).tensors] == ["loop", "cpu"]
+
+
+def test_the_closure_runs_first_with_grad_enabled_and_each_hook_fires_once():
+    param = torch.nn.Parameter(torch.ones(3))
+    optimizer, seen = ts.optim.AdamW([param], clip_grad_norm=1.0), []
+    kinds = [
+        f"{event}_{when}"
+        for event in ("step", "state_dict", "load_state_dict")
+        for when in ("pre", "post")
+    ]
+    for kind in kinds:
+        getattr(optimizer, f"register_{kind}_hook")(lambda *_, kind=kind: seen.append(kind))
+
+    def closure():
+        loss = param.sum()
+        loss.backward()
+        return loss
+
+    with torch.no_grad():
+        assert optimizer.step(closure) == 3
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert seen == kinds and optimizer.grad_norm == torch.ones(3).norm()
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_goes_on_alike(clone):
+    optimizer = train(ts.optim.NAdam(parameters(), clip_grad_norm=0.5), 2)
+    twin = clone(optimizer)
+    assert_identical(contents(train(twin, 2, 2)), contents(train(optimizer, 2, 2)))
+    assert_ran_on(twin, "cpu")
+
+
+def test_a_load_keeps_the_form_and_leaves_the_callers_dict_alone():
+    saved = train(torch.optim.AdamW(parameters(), foreach=False, fused=False), 2).state_dict()
+    for entries in saved["state"].values():
+        entries["step"] = int(entries["step"])  # as old versions of torch saved it
+    before = copy.deepcopy(saved)
+    optimizer = ts.optim.AdamW(parameters())
+    optimizer.load_state_dict(saved)
+    assert_ran_on(train(optimizer, 2), "cpu")
+    torch.testing.assert_close(saved["state"], before["state"], rtol=0, atol=0)
+    assert saved["param_groups"] == before["param_groups"]
+
+
+def test_a_state_dict_that_does_not_fit_is_refused_whole_and_by_name():
+    saved = train(torch.optim.Adam(parameters(shapes=[(2,), (3,), (4,)])), 3).state_dict()
+    params = parameters(shapes=[(3,), (2,), (4,)])
+    optimizer = train(ts.optim.Adam(list(zip("abc", params)), lr=0.5), 1)
+    before = contents(optimizer)
+    with pytest.raises(ts.TruestepError, match=r"(?s)a: 'exp_avg' has shape \(2,\).*b: 'exp_avg'"):
+        optimizer.load_state_dict(saved)
+    assert_identical(contents(optimizer), before)
+    assert optimizer.param_groups[0]["lr"] == 0.5 * 0.875
+
+
+@pytest.mark.parametrize(
+    "bad", [{"betas": (1.0, 0.9)}, {"lr": float("nan")}, {"eps": -1.0}, {"lr": torch.ones(2)}]
+)
+def test_a_bad_hyperparameter_is_refused_wherever_it_comes_in(bad):
+    params = parameters()
+    with pytest.raises(ValueError):
+        ts.optim.AdamW([{"params": params, **bad}])
+    optimizer = train(ts.optim.AdamW([{"params": params[:2]}, {"params": params[2:]}]), 1)
+    before = contents(optimizer)
+    optimizer.param_groups[1].update(bad)
+    with pytest.raises(ValueError):
+        train(optimizer, 1)
+    assert_identical(contents(optimizer), before)
