@@ -54,20 +54,22 @@ def test_views_are_refused(xla):
         ts.move(Views(), xla.device())
 
 
-def test_both_averages_follow_a_tied_model_there(xla):
-    results = []
-    for device in ("cpu", xla.device()):
-        model = Tied()
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        ema = ts.EMA(model, "equal").attach(optimizer)
-        ts.move(model, device, optimizer=optimizer)
-        average = ts.NameMatchedAveragedModel(model)
-        for step in range(3):
-            train(model, optimizer, [step])
-            average.update_parameters(model)
-            xla.sync()
-        assert structure(average.module) == structure(model)
-        for state in (ema.state_dict(), average.module.state_dict()):
-            results.append({name: tensor.cpu() for name, tensor in state.items()})
-    for result in results[1:]:
-        torch.testing.assert_close(result, results[0])
+def test_an_attached_ema_follows_a_tied_model_there(xla):
+    def on_host():
+        xla.sync()
+        return {name: tensor.cpu().clone() for name, tensor in model.state_dict().items()}
+
+    model, history = Tied(), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    ema = ts.EMA(model, "equal").attach(optimizer)
+    ts.move(model, xla.device(), optimizer=optimizer)
+    for step in range(4):
+        train(model, optimizer, [step])
+        history.append(on_host())
+        means = {
+            name: torch.stack([live[name] for live in history]).mean(0)
+            for name, _ in model.named_parameters(remove_duplicate=False)
+        }
+        with ema.applied():
+            torch.testing.assert_close(on_host(), history[-1] | means)
+        assert_same(on_host(), history[-1])
