@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: test lint demo bench xla
+.PHONY: test lint demo bench xla endurance
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile
@@ -29,6 +29,10 @@ xla:
 	$(XLA_VENV)/bin/pip install -q torch==2.9.0 torch-xla==2.9.0 transformers==5.27.1 \
 		llvmlite safetensors pytest pytest-timeout
 	$(XLA_VENV)/bin/python -m pytest -q -s -m slow tests/move/test_xla.py
+
+# Saves killed at random moments, and loads of damaged checkpoints, in full.
+endurance: $(READY)
+	$(BIN)/pytest -q -s -m slow tests/checkpoint/test_saving.py tests/checkpoint/test_damage.py
 
 $(READY): pyproject.toml requirements-dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
