@@ -159,8 +159,8 @@ def test_a_capturable_update_can_be_recorded_once_and_replayed(monkeypatch):
     captured.update()
     with monkeypatch.context() as patch:
         patch.setenv("TRUESTEP_BACKEND", "foreach")
-        patch.setattr(torch.cuda, "is_initialized", lambda: True)
-        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        for module in ("schedule", "updating"):
+            patch.setattr(f"truestep.average.{module}.is_capturing", lambda: True)
         with Recording() as graph:
             captured.update()
         with pytest.raises(ts.TruestepError, match="capturable=True"):

@@ -19,7 +19,7 @@ from truestep.engine.job import Job, Namer, Outcome
 from truestep.engine.layout import Layout, describe
 from truestep.engine.overlap import Footprints
 from truestep.engine.survey import Survey
-from truestep.errors import TruestepWarning
+from truestep.errors import TruestepError, TruestepWarning
 
 GENERATED = ("cpu", "triton")
 
@@ -110,16 +110,19 @@ class Plan:
         if addresses == self._addresses:
             return
         if clash := self._footprints.clash(pointers):
-            first, second = (
+            found = [
                 next(
-                    f"{slot_title(slot)} of {name(jobs[row.job].parameters[row.number])}"
+                    (slot, name(jobs[row.job].parameters[row.number]))
                     for row in self._rows
                     for slot, at in row.places.items()
                     if at == place
                 )
                 for place in clash
-            )
-            raise Refused(
+            ]
+            first, second = (f"{slot_title(slot)} of {owner}" for slot, owner in found)
+            # After `Refused` a caller may fall back on plain torch, which would step these twice.
+            twice = all(slot == "param" for slot, _ in found)
+            raise (TruestepError if twice else Refused)(
                 f"{first} and {second} share memory, which one step would update twice or read "
                 "half updated. Tie weights by using one Parameter, listed once; otherwise clone() "
                 "one of them."
