@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: test lint demo bench xla endurance
+.PHONY: test lint demo bench xla endurance gpu
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile
@@ -21,6 +21,15 @@ demo: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ONLY)
+
+# Installs nothing: $(PYTHON) must have a CUDA build of torch, Triton, numpy and pytest.
+gpu: export PYTHONPATH := src
+gpu: export TRITON_INTERPRET := 0
+gpu:
+	$(PYTHON) -c "import sys, torch, triton; torch.cuda.is_available() or sys.exit('torch sees no GPU')"
+	$(PYTHON) -m pytest -q tests/backends tests/gpu --ignore tests/backends/cpu \
+		--ignore tests/backends/triton/test_compilation.py; \
+	passed=$$?; $(PYTHON) -m benchmarks.gpu && exit $$passed
 
 # torch-xla pins an older torch, so it gets an environment of its own.
 XLA_VENV ?= .venv-xla

@@ -253,9 +253,8 @@ class _Sweep:
             value = f"tl.load(scalars + row * {len(self.handed)} + {self.handed.index(number)})"
             if number == self.program.skip:
                 out.line(f"count = tl.where({value} != 0, 0, count)")
-            out.line(
-                f"v{number} = tl.broadcast_to({_cast(value, torch.float64, node.dtype)}, [{BLOCK}])"
-            )
+            spread = f"tl.broadcast_to({value}, [{BLOCK}])"
+            out.line(f"v{number} = {_cast(spread, torch.float64, node.dtype)}")
 
     def _offsets(self, name: str) -> str:
         out = self.out

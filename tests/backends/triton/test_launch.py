@@ -1,0 +1,209 @@
+"""The self-test, the ways out to foreach, 64-bit offsets, and cells on the host."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import truestep as ts
+from tests.backends.targets import INTERPRETED, TRITON, assert_same, draw
+from tests.backends.test_memory import NAMES, momentum, plain_momentum
+from tests.backends.test_scalars import assert_standardised, standardise, standardise_columns
+from truestep import backends
+from truestep.backends import Batch, Operands, Unavailable
+from truestep.backends.triton import codegen, host, kernels, launch, tables
+from truestep.engine import Job, plan
+from truestep.program import OPERATIONS
+
+
+@pytest.fixture
+def first_use(monkeypatch):
+    monkeypatch.setattr(launch, "_known", {})
+    monkeypatch.setenv("TRUESTEP_BACKEND", "triton")
+    plan._warn_once.cache_clear()
+
+
+def assert_falls_back(reason):
+    """Two optimizers get torch's result from foreach, and there is one warning."""
+    with pytest.warns(ts.TruestepWarning, match=reason) as caught:
+        for size in (5, 6):
+            ours, theirs = TRITON.put(draw(size)), draw(size)
+            ours.grad, theirs.grad = TRITON.put(draw(size, seed=1)), draw(size, seed=1)
+            optimizer = ts.optim.Adagrad([ours])
+            optimizer.step()
+            torch.optim.Adagrad([theirs]).step()
+            torch.testing.assert_close(ours.cpu(), theirs)
+            assert ts.explain(optimizer).backend == "foreach"
+    assert sum(each.category is ts.TruestepWarning for each in caught) == 1
+
+
+def test_a_kernel_that_computes_wrongly_is_never_used(first_use, monkeypatch):
+    monkeypatch.setitem(OPERATIONS, "sqrt", OPERATIONS["sqrt"]._replace(triton="{0}"))
+    assert_falls_back("failed its self-test.*'param' differs")
+
+
+def test_a_kernel_that_does_not_compile_is_not_used(first_use, monkeypatch):
+    monkeypatch.setitem(OPERATIONS, "sqrt", OPERATIONS["sqrt"]._replace(triton="tl.absent({0})"))
+    assert_falls_back("cannot run a kernel.*absent")
+
+
+def test_triton_may_be_missing(first_use, monkeypatch):
+    monkeypatch.delitem(sys.modules, "truestep.backends.triton")
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert_falls_back("triton back end cannot be loaded")
+
+
+def test_triton_may_be_too_old(first_use, monkeypatch):
+    monkeypatch.delitem(sys.modules, "truestep.backends.triton")
+    monkeypatch.setattr("triton.__version__", "3.5.1")
+    assert_falls_back(r"needs Triton 3\.6 or newer")
+
+
+def batch_of(program, sizes, **fields):
+    sizes = np.array(sizes)
+    device = TRITON.put(torch.zeros(())).device
+    return replace(
+        Batch(program, device, sizes, 0 * sizes, sizes, 0 * sizes, {}, frozenset()), **fields
+    )
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="on a GPU, a misaligned access ends the process's work")
+@pytest.mark.parametrize(
+    ("right", "wrong", "fault"),
+    [
+        ("lane < count", "lane <= count", "wrote outside"),
+        ("lane < count", "lane + 1 < count", "differs"),
+        ("ragged |=", "ragged *=", "differs|wrote outside"),
+        ("(chunk - tl.load(entry + 0))", "(chunk * 0)", "differs"),
+        ("fold_maximum", "fold_minimum", "differs"),
+        ("tl.store(results + row * 2 + 0,", "tl.store(results + row * 2 + 0, 1 +", "reductions"),
+    ],
+)
+def test_the_self_test_sees_a_planted_fault(first_use, monkeypatch, right, wrong, fault):
+    def planted(*arguments):
+        source = codegen.Source(*arguments)
+        assert right in source.text
+        source.text = source.text.replace(right, wrong)
+        return source
+
+    monkeypatch.setattr(launch, "Source", planted)
+    with pytest.raises(Unavailable, match=f"self-test.*({fault})"):
+        backends.prepare("triton", batch_of(standardise(torch.float32), [3]))
+
+
+def test_the_self_test_leaves_the_random_state_alone(first_use):
+    before = torch.get_rng_state()
+    backends.prepare("triton", batch_of(momentum(torch.float32), [3]))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_tensors_that_the_kernels_cannot_reach_are_refused():
+    device = torch.device("cuda" if INTERPRETED else "cpu")
+    with pytest.raises(Unavailable, match="TRITON_INTERPRET"):
+        backends.prepare("triton", batch_of(momentum(torch.float32), [3], device=device))
+
+
+def test_a_cpu_step_runs_without_triton_llvm_or_safetensors():
+    code = """if True:
+        import sys
+        sys.modules["llvmlite"] = sys.modules["safetensors"] = None
+        import torch, truestep as ts
+        param = torch.ones(3)
+        param.grad = torch.ones(3)
+        ts.optim.SGD([param], lr=0.5).step()
+        assert param.tolist() == [0.5] * 3 and "truestep.backends.triton" not in sys.modules
+    """
+    path = os.pathsep.join([str(Path(ts.__file__).parents[1]), *sys.path])
+    environment = os.environ | {"PYTHONPATH": path}
+    subprocess.run(
+        [sys.executable, "-Wignore", "-c", code], env=environment, check=True, timeout=200
+    )
+
+
+def test_launches_do_not_grow_with_the_tensors(monkeypatch):
+    columns = {name: list(map(TRITON.put, c)) for name, c in standardise_columns([3] * 5).items()}
+    job = Job(standardise(torch.float32), columns, {"decay": 0.9})
+    TRITON.run(job)
+    launched = []
+    monkeypatch.setattr(
+        kernels.Kernels, "launch", lambda _, stage, *rest: launched.append(stage.name)
+    )
+    TRITON.run(job)
+    assert launched == [
+        "sweep_0",
+        "fold_0",
+        "scalars_1",
+        "sweep_1",
+        "fold_1",
+        "scalars_2",
+        "sweep_2",
+    ]
+
+
+def test_offsets_have_64_bits():
+    """The end of a tensor of 2**33 elements, of which only that end exists."""
+    program, size, before = momentum(torch.float32), 1030, 2**33
+    plain = [draw(size, seed=k) for k in range(4)]
+    tried = dict(zip(NAMES, map(TRITON.put, plain)))
+    launcher = backends.prepare("triton", batch_of(program, [size]))
+    entries = launcher._pipeline._table._entries
+    entries[tables.Field.FIRST_CHUNK] = -before // tables.CHUNK
+    entries[tables.Field.SIZE] += before
+    pointers = np.array([[tried[slot.name].data_ptr() - 4 * before for slot in program.slots]])
+    launcher.run(Operands(pointers, [[0.5]], None, None))
+    plain_momentum(*plain, 0.5)
+    for name, expected in zip(NAMES, plain):
+        assert_same(tried[name], expected, name)
+
+
+def test_a_fold_takes_more_chunks_than_it_has_lanes():
+    source = codegen.Source(standardise(torch.float32))
+    fold = source.stages[1]
+    chunks = [3, 2 * tables.BLOCK + 1]
+    batch = batch_of(source.program, [count * tables.CHUNK - 1 for count in chunks])
+    table = TRITON.put(torch.from_numpy(tables.Table(batch).with_addresses(0)))
+    partials = TRITON.put(torch.arange(sum(chunks), dtype=torch.float64))
+    totals = partials.new_zeros((2, len(source.totals)))
+    kernels.Kernels(source).launch(fold, 2, (table, totals, totals, partials, totals, totals, 2))
+    assert totals[:, 0].tolist() == [part.sum().item() for part in partials.split(chunks)]
+
+
+@pytest.mark.parametrize("skips", [False, True])
+@pytest.mark.parametrize("on_host", [{"step", "rate"}, {"peak"}, {"step", "peak", "rate"}], ids=len)
+def test_cells_on_the_host(on_host, skips):
+    program, sizes = standardise(torch.float32, skips), [5, 30, 7]
+    columns = standardise_columns(sizes)
+    there = {
+        name: [t.clone() if name in on_host else TRITON.put(t) for t in column]
+        for name, column in columns.items()
+    }
+    there["state"][1] = TRITON.put(torch.zeros(60))[::2].copy_(columns["state"][1])
+    walks = {(1, program.slot_index["state"]): backends.Walk((30,), (2,))}
+    batch = batch_of(program, sizes, host_slots=frozenset(on_host), walks=walks)
+    pointers = [
+        [(there[slot.name] * 3)[row].data_ptr() for slot in program.slots] for row in range(3)
+    ]
+    results = backends.prepare("triton", batch).run(
+        Operands(np.array(pointers), [[0.9]], None, None)
+    )
+    expected = assert_standardised(there, columns, [0, 1] if skips else [0, 1, 2])
+    if not skips:
+        torch.testing.assert_close(results.cpu(), expected, rtol=1e-12, atol=0)
+    assert host.split(program, frozenset(on_host)).fetched == ("peak",) * ("peak" in on_host)
+
+
+@pytest.mark.parametrize("name", ["NAdam", "ASGD", "Lamb"])
+def test_the_counters_of_built_ins_never_wait_for_the_device(name):
+    from tests.backends.triton.test_compilation import program_of
+
+    program = program_of(name, clip_grad_norm=1.0)
+    cells = frozenset(slot.name for slot in program.slots if slot.kind.value == "cell")
+    parts = host.split(program, cells)
+    assert set(parts.computed) == cells != set() and not parts.fetched

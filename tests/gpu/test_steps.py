@@ -1,0 +1,176 @@
+"""Whole steps on Triton kernels, beside plain torch on the CPU."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+import truestep as ts
+from benchmarks.gpu import PlainLamb
+from tests.sameness import (
+    BUILT_INS,
+    FORMS,
+    IN_TORCH,
+    assert_identical,
+    assert_ran_on,
+    assert_same,
+    contents,
+    parameters,
+    set_gradients,
+    ulps_apart,
+)
+
+SHAPES = [(37, 29), (15,), (0, 3)]
+OPTIONS = {"SGD": {"momentum": 0.9}, "Rprop": {}}
+
+
+def placed(devices, dtype=torch.float32):
+    devices = [devices] * len(SHAPES) if isinstance(devices, str) else devices
+    return [p.to(device) for p, device in zip(parameters(dtype, SHAPES), devices)]
+
+
+def train(optimizer, steps=3, before=None):
+    params = optimizer.param_groups[0]["params"]
+    twins = [torch.empty_like(param, device="cpu") for param in params]
+    for step in range(steps):
+        set_gradients(twins, step)
+        for param, twin in zip(params, twins):
+            param.grad = twin.grad.to(param.device)
+        if before:
+            before(params)
+        optimizer.step()
+        optimizer.param_groups[0]["lr"] *= 0.875
+    return {key: torch.as_tensor(value).cpu() for key, value in contents(optimizer).items()}
+
+
+def plain(name, dtype, steps=3, before=None, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("TRUESTEP_BACKEND", raising=False)
+        if name in IN_TORCH:
+            optimizer = getattr(torch.optim, name)(placed("cpu", dtype), **options, foreach=False)
+        else:
+            optimizer = getattr(ts.optim, name)(placed("cpu", dtype), **options, **FORMS["loop"])
+        return train(optimizer, steps, before)
+
+
+def assert_as_plain(found, name, **options):
+    assert_same(found, plain(name, torch.float32, **options), plain(name, torch.float64, **options))
+
+
+@pytest.mark.parametrize("name", BUILT_INS)
+def test_every_built_in(gpu, name):
+    options = OPTIONS.get(name, {"weight_decay": 0.1})
+    optimizer = getattr(ts.optim, name)(placed(gpu.device), **options)
+    found = train(optimizer)
+    assert_ran_on(optimizer, "triton")
+    assert_as_plain(found, name, **options)
+
+
+@pytest.mark.parametrize("name", ["NAdam", "Lamb"])
+def test_float64(gpu, name):
+    optimizer = getattr(ts.optim, name)(placed(gpu.device, torch.float64), capturable=True)
+    assert_same(train(optimizer), plain(name, torch.float64))
+    assert_ran_on(optimizer, "triton")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_narrow_step_is_the_float32_step_rounded_once(gpu, dtype):
+    optimizer = ts.optim.AdamW(placed(gpu.device, dtype), lr=0.1)
+    found = train(optimizer, steps=1)
+    assert_ran_on(optimizer, "triton")
+
+    def narrow(params):
+        for param in params:
+            param.copy_(param.to(dtype))
+            param.grad = param.grad.to(dtype).float()
+
+    for key, value in plain("AdamW", torch.float32, 1, narrow, lr=0.1).items():
+        if key[1] != "step":
+            assert ulps_apart(found[key], value.to(dtype)) <= 1, key
+
+
+def test_stochastic_rounding_draws_the_same_bits_as_plain_torch(gpu, monkeypatch):
+    def run(device):
+        params = placed(device, torch.bfloat16)
+        optimizer = ts.optim.SGD(params, lr=2.0**-9, stochastic_rounding=True, rounding_seed=5)
+        return optimizer, train(optimizer, steps=1)
+
+    optimizer, found = run(gpu.device)
+    assert_ran_on(optimizer, "triton")
+    monkeypatch.setenv("TRUESTEP_BACKEND", "foreach")
+    assert_identical(found, run("cpu")[1])
+
+
+def test_a_fused_python_lamb(gpu):
+    optimizer = ts.fuse(PlainLamb(placed(gpu.device)), strict=True)
+    found = train(optimizer)
+    assert_ran_on(optimizer, "triton")
+    plain_runs = [
+        train(PlainLamb(placed("cpu", dtype))) for dtype in (torch.float32, torch.float64)
+    ]
+    assert_same(found, *plain_runs)
+
+
+def test_parameters_on_the_cpu_and_on_every_gpu(gpu, hardware):
+    last = f"cuda:{torch.cuda.device_count() - 1}"
+    optimizer = ts.optim.NAdam(placed([last, "cpu", "cuda:0"]), clip_grad_norm=1.0)
+    found = train(optimizer)
+    on_cpu = "cpu" if find_spec("llvmlite") else "foreach"
+    assert [t.backend for t in ts.explain(optimizer).tensors] == ["triton", on_cpu, "triton"]
+    assert_as_plain(found, "NAdam", before=lambda ps: torch.nn.utils.clip_grad_norm_(ps, 1.0))
+
+
+@pytest.mark.parametrize("capturable", [False, True])
+@pytest.mark.parametrize("name", ["NAdam", "Lamb"])
+def test_a_step_never_waits_for_the_device(gpu, hardware, name, capturable):
+    model = torch.nn.ParameterList(placed("cuda"))
+    optimizer = getattr(ts.optim, name)(model, clip_grad_norm=1.0, capturable=capturable)
+    ts.EMA(model).attach(optimizer)
+    train(optimizer)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for param in model:
+            param.grad = torch.ones_like(param)
+        optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_steps_queue_behind_the_current_stream(gpu, hardware):
+    """The host runs far ahead, so a table that was reused too early would be read wrongly."""
+
+    def run(streams, delay):
+        params = placed("cuda")
+        optimizer = ts.optim.NAdam(params)
+        gradients = []
+        for step in range(12):
+            previous, stream = streams[(step - 1) // 3 % 2], streams[step // 3 % 2]
+            stream.wait_stream(previous)
+            with torch.cuda.stream(stream):
+                delay()
+                for param in params:
+                    param.grad = param.sin() + step
+                    gradients.append(param.grad)
+                optimizer.param_groups[0]["lr"] = 0.01 * (step + 1)
+                optimizer.step()
+        torch.cuda.synchronize()
+        return contents(optimizer)
+
+    default = torch.cuda.current_stream()
+    expected = run([default, default], torch.cuda.synchronize)
+    found = run([torch.cuda.Stream(), default], lambda: torch.cuda._sleep(20_000_000))
+    assert_identical(found, expected)
+
+
+def test_a_tensor_of_more_than_two_billion_elements(gpu, hardware):
+    size = 2**31 + 4099
+    if torch.cuda.mem_get_info()[0] < 8 * size:
+        pytest.skip("needs 16 GiB")
+    param = torch.ones(size, dtype=torch.bfloat16, device="cuda")
+    param.grad = torch.zeros_like(param)
+    param.grad[-4100:] = 0.25
+    optimizer = ts.optim.SGD([param], lr=2.0, clip_grad_norm=100.0)
+    optimizer.step()
+    assert_ran_on(optimizer, "triton")
+    assert optimizer.grad_norm.item() == pytest.approx(4100**0.5 / 4)
+    assert (param[-4100:] == 0.5).all() and param[:-4100].aminmax() == (1, 1)
