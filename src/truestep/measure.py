@@ -41,12 +41,20 @@ def workload(
 
 
 def interleave(
-    contenders: Mapping[str, Callable[[], object]], rounds: int = 11, warm_up: int = 3
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int = 11,
+    warm_up: int = 3,
+    before: Callable[[str], object] | None = None,
 ) -> dict[str, float]:
-    """Median seconds a call. The contenders take turns, so that drift hits them all alike."""
+    """Median seconds a call. The contenders take turns, so that drift hits them all alike.
+
+    `before` is called with a contender's name ahead of each of its turns, and is not timed.
+    """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(warm_up + rounds):
         for name, call in contenders.items():
+            if before:
+                before(name)
             start = _now()
             call()
             times[name].append(_now() - start)

@@ -55,7 +55,8 @@ def test_gradients_through_several_steps(name):
     param, *grads = parameters(torch.float64, [(3,)] * (2 * steps + 1))
     _, state = unrolled(name, param, grads[:steps], **options)
     counters = {key: value for key, value in state.items() if value.ndim == 0}
-    tensors = {key: value for key, value in state.items() if value.ndim}
+    # Rprop leaves exact zeros in its state, at which it jumps.
+    tensors = {key: value + 0.01 for key, value in state.items() if value.ndim}
 
     def run(param, grads, *rest):
         values = {k: tuple(v) if v.ndim else v for k, v in zip(keys, rest)}

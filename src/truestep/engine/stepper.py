@@ -16,6 +16,7 @@ from truestep.engine.capture import refuse_capture
 from truestep.engine.engine import Engine, Ready
 from truestep.engine.interrupts import Uninterrupted
 from truestep.engine.job import Job, Outcome
+from truestep.engine.survey import expect_gradients
 from truestep.errors import TruestepWarning
 from truestep.torch_internals.modes import dispatch_mode_active
 
@@ -184,6 +185,7 @@ def with_gradients(
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """Those that have a gradient, and their gradients, in new lists."""
     parameters = list(parameters)
+    expect_gradients(parameters)
     gradients = list(map(_grad, parameters))
     has = list(map(is_not, gradients, repeat(None)))
     if all(has):

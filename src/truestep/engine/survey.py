@@ -48,6 +48,12 @@ def survey(columns: Columns) -> Survey:
     return Survey(np.array(numbers, dtype=np.int64), np.array(pointers, dtype=np.int64))
 
 
+def expect_gradients(parameters: list[torch.Tensor]) -> None:
+    """Bring what `.grad` reads into the cache, many at a time. It changes nothing."""
+    if len(parameters) > 32 and (native := native_checks()):
+        native.warm([parameters])
+
+
 def mark_written(columns: Columns) -> None:
     """Make autograd refuse a graph that saved the old values, as after any in-place operation."""
     native = native_checks()

@@ -36,7 +36,7 @@ def check_values(group: Mapping[str, Any], limits: Mapping[str, Limit], reading:
         if name not in group:
             continue
         value = group[name]
-        if type(value) is not float:
+        if type(value) not in (float, int):
             items = value if isinstance(value, (tuple, list)) else [value]
             tensors = [item for item in items if isinstance(item, torch.Tensor)]
             if any(tensor.numel() != 1 for tensor in tensors):

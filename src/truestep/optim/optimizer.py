@@ -1,7 +1,7 @@
 """The optimizer that gives a rule all of its forms."""
 
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import partial
 from typing import Any, ClassVar, Literal, TypedDict
 
 import torch
@@ -151,12 +151,12 @@ class RuleOptimizer(Optimizer):
     def _plan(self) -> Work:
         work = Work()
         name = partial(name_in, self)
-        positions = cache(self._positions)
+        position = partial(self._position, {})
         for group in self.param_groups:
             self._check(group, reading=False)
             params, grads = with_gradients(group["params"])
             if params:
-                context = Context(name, lambda p: positions()[id(p)], bool(self._sparse(group)))
+                context = Context(name, position, bool(self._sparse(group)))
                 self._planner.plan(work, group, params, grads, self.state, context)
         for row in work.rows:
             if row.group.get("differentiable") and row.param.is_leaf and row.param.requires_grad:
@@ -166,9 +166,11 @@ class RuleOptimizer(Optimizer):
                 )
         return work
 
-    def _positions(self) -> dict[int, int]:
-        params = (param for group in self.param_groups for param in group["params"])
-        return {id(param): position for position, param in enumerate(params)}
+    def _position(self, known: dict[int, int], param: torch.Tensor) -> int:
+        if not known:
+            params = (each for group in self.param_groups for each in group["params"])
+            known.update((id(each), position) for position, each in enumerate(params))
+        return known[id(param)]
 
     def _can_skip_on_device(self, work: Work) -> bool:
         on_device = all(map(counters_on_device, self.param_groups))

@@ -88,10 +88,12 @@ class Planner:
             return {}
         if group.get("master_weights"):
             like = like.to(held_as(like.dtype))
-        return {
-            key: counter(value, param, group) if _is_counter(value) else shaped_like(value, param)
-            for key, value in self._begin(like, group).items()
-        }
+        # State may start from a hyperparameter that is being learned.
+        with torch.set_grad_enabled(bool(group.get("differentiable"))):
+            return {
+                key: counter(v, param, group) if _is_counter(v) else shaped_like(v, param)
+                for key, v in self._begin(like, group).items()
+            }
 
     def plan(
         self,

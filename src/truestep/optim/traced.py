@@ -29,7 +29,11 @@ class Hyperparameters:
         self.form = tuple([(name, self._take(name, group[name])) for name in names])
 
     def _take(self, name: str, value: Any) -> Any:
-        if type(value) is float or (isinstance(value, numbers.Real) and type(value) is not bool):
+        if value is None or type(value) is bool:
+            return value
+        if isinstance(value, (float, int)) or (
+            type(value) is not tuple and isinstance(value, numbers.Real)
+        ):
             self.numbers[name] = float(value)
             return float
         if isinstance(value, (tuple, list)):

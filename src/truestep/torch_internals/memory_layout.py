@@ -32,6 +32,7 @@ class MemoryLayout(NamedTuple):
     data: int  # this and the next are in the StorageImpl
     capacity: int  # then eight one-byte flags, of which the last six ask for care with the pointer
     counter: int  # in the version counter
+    grad: int  # in the autograd record, whose address follows that of the storage
     item_sizes: dict[int, int]  # by dtype code
 
 
@@ -76,6 +77,11 @@ def _find() -> MemoryLayout:
         torch.autograd.graph.increment_version(first)
     counter = [word & 0xFFFFFFFF for word in words(a[version], 3)].index(first._version)
 
+    stranger.grad = first
+    record = words(stranger._cdata, place + 2)[place + 1]
+    _expect(c[place + 1] == 0 and record != 0)
+    grad = words(record, 12).index(first._cdata)
+
     samples = [torch.empty(1, dtype=dtype) for dtype in _DTYPES]
     item_sizes = {words(t._cdata, 22)[kind] & 0xFFFF: t.element_size() for t in samples}
     _expect(len(item_sizes) == len(_DTYPES) and max(item_sizes) < 256)
@@ -84,6 +90,7 @@ def _find() -> MemoryLayout:
         in_storage.index(storage.data_ptr()),
         in_storage.index(storage.nbytes()),
         counter,
+        grad,
         item_sizes,
     )
 

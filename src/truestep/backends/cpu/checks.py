@@ -23,6 +23,7 @@ Columns = list[list[torch.Tensor]]
 CAPACITY = 1 << 15
 _PROBES = 64
 _WORDS = 16
+_LEAD = 6  # tensors between two stages of the look-ahead
 _TYPE_AT = object.__basicsize__ // 8 - 1
 
 
@@ -33,7 +34,45 @@ def _word(name: str, base: str, index: int, kind: str = "i64") -> str:
     )
 
 
-def _each_tensor(name: str, parameters: str, layout: MemoryLayout, body: str) -> str:
+def _is_plain(name: str) -> str:
+    """Sets `%name.plain` to whether the object `%name` is exactly a Tensor or a Parameter."""
+    return f"""{_word(f"{name}.type", f"%{name}", _TYPE_AT)}
+  %{name}.tensor = icmp eq i64 %{name}.type, {id(torch.Tensor)}
+  %{name}.parameter = icmp eq i64 %{name}.type, {id(torch.nn.Parameter)}
+  %{name}.plain = or i1 %{name}.tensor, %{name}.parameter"""
+
+
+def _look_ahead(path: Sequence[int], lines: Sequence[int]) -> str:
+    """Prefetch the records of the tensors to come, each a step further down `path` as it nears.
+
+    A step's time goes in waiting for these: the last kernel has pushed them all out of the cache.
+    `lines` has the number of cache lines to fetch of the object and of each record on the path.
+    """
+    text = ""
+    for depth, count in enumerate(lines):
+        name, done = f"ahead{depth}", f"ahead{depth}.done"
+        text += f"""
+  %{name}.wanted = add i64 %i, {_LEAD * (len(lines) - depth)}
+  %{name}.index = call i64 @llvm.smin.i64(i64 %{name}.wanted, i64 %item.last)
+  %{name} = call ptr @PyList_GetItem(ptr %column, i64 %{name}.index)"""
+        record = f"%{name}"
+        for link, offset in enumerate(path[:depth]):
+            test = f"%{name}.{link}.valid = icmp ne ptr {record}, null"
+            text += f"""
+  {test if link else _is_plain(name)}
+  br i1 %{name}.{f"{link}.valid" if link else "plain"}, label %{name}.{link}.go, label %{done}
+{name}.{link}.go:
+  {_word(f"{name}.{link}", record, offset, "ptr")}"""
+            record = f"%{name}.{link}"
+        for line in range(count):
+            text += f"""
+  %{name}.line{line} = getelementptr i8, ptr {record}, i64 {64 * line}
+  call void @llvm.prefetch.p0(ptr %{name}.line{line}, i32 0, i32 3, i32 1)"""
+        text += f"\n  br label %{done}\n{done}:"
+    return text
+
+
+def _each_tensor(name: str, parameters: str, layout: MemoryLayout, ahead: str, body: str) -> str:
     """A function that runs `body` for tensor `%n` of a list of lists; 0 where it has to give up."""
     return f"""
 define i64 @{name}(ptr %columns{parameters}) {{
@@ -49,19 +88,17 @@ column.body:
   %column = call ptr @PyList_GetItem(ptr %columns, i64 %c)
   %c.next = add i64 %c, 1
   %item.count = call i64 @PyList_Size(ptr %column)
+  %item.last = sub i64 %item.count, 1
   br label %item.head
 item.head:
   %i = phi i64 [0, %column.body], [%i.next, %item.done]
   %n = add i64 %n.start, %i
   %more.items = icmp slt i64 %i, %item.count
   br i1 %more.items, label %item.body, label %column.head
-item.body:
+item.body:{ahead}
   %object = call ptr @PyList_GetItem(ptr %column, i64 %i)
-  {_word("type", "%object", _TYPE_AT)}
-  %is.tensor = icmp eq i64 %type, {id(torch.Tensor)}
-  %is.parameter = icmp eq i64 %type, {id(torch.nn.Parameter)}
-  %is.plain = or i1 %is.tensor, %is.parameter
-  br i1 %is.plain, label %plain, label %give.up
+  {_is_plain("object")}
+  br i1 %object.plain, label %plain, label %give.up
 plain:
   {_word("impl", "%object", layout.impl, "ptr")}
 {body}
@@ -172,7 +209,8 @@ taken:
   %patient = icmp slt i64 %tries.next, {_PROBES}
   br i1 %patient, label %probe, label %give.up"""
     parameters = ", ptr %table, ptr %item.sizes, ptr %numbers, ptr %pointers"
-    return _each_tensor("survey", parameters, layout, body)
+    ahead = _look_ahead([layout.impl, layout.storage], [1, 4, 2])
+    return _each_tensor("survey", parameters, layout, ahead, body)
 
 
 def _bump(layout: MemoryLayout) -> str:
@@ -184,7 +222,14 @@ count:
   %counter = getelementptr i64, ptr %version, i64 {layout.counter}
   %old = atomicrmw add ptr %counter, i32 1 monotonic
   br label %item.done"""
-    return _each_tensor("bump", "", layout, body)
+    return _each_tensor(
+        "bump", "", layout, _look_ahead([layout.impl, layout.version], [0, 0, 1]), body
+    )
+
+
+def _warm(layout: MemoryLayout) -> str:
+    ahead = _look_ahead([layout.impl, layout.storage + 1, layout.grad], [1, 4, 2, 4])
+    return _each_tensor("warm", "", layout, ahead, "  br label %item.done")
 
 
 class NativeChecks:
@@ -195,6 +240,7 @@ class NativeChecks:
             "declare i64 @PyList_Size(ptr)\ndeclare ptr @PyList_GetItem(ptr, i64)\n"
             + _survey(layout)
             + _bump(layout)
+            + _warm(layout)
         )
         self._table = np.zeros((CAPACITY, _WORDS), dtype=np.int64)
         self._item_sizes = np.zeros(1 << 16, dtype=np.uint8)
@@ -205,6 +251,7 @@ class NativeChecks:
         bump = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object)
         self._survey = survey(self._module.address("survey"))
         self._bump = bump(self._module.address("bump"))
+        self.warm = bump(self._module.address("warm"))
 
     def survey(self, columns: Columns) -> tuple[Integers, Integers] | None:
         """Each tensor's description number and address, or None if any is out of the ordinary."""

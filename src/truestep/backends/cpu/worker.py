@@ -30,7 +30,8 @@ copy{size}:
 
 
 _TRANSFER = f"""
-define internal void @transfer(ptr %walk, ptr %base, ptr %dense, i64 %start, i64 %count, i1 %back) {{
+define internal void @transfer(
+    ptr %walk, ptr %base, ptr %dense, i64 %start, i64 %count, i1 %back) {{
 entry:
   {read("item", "%walk", Walk.ITEM_SIZE)}
   {read("dimensions", "%walk", Walk.DIMENSIONS)}
@@ -84,7 +85,8 @@ exit:
 
 # Gathers all of a chunk's walks and points `staged` at the copies, or scatters those that changed.
 _STAGE = f"""
-define internal void @stage(ptr %context, ptr %chunk, ptr %row, ptr %staged, ptr %scratch, i1 %back) {{
+define internal void @stage(
+    ptr %context, ptr %chunk, ptr %row, ptr %staged, ptr %scratch, i1 %back) {{
 entry:
   {read("walks", "%context", Context.WALKS, "ptr")}
   {read("stored", "%context", Context.STORED, "ptr")}

@@ -1,0 +1,10 @@
+"""`python -m benchmarks [NAME ...]`: each benchmark in a process of its own."""
+
+import subprocess
+import sys
+
+USUAL = ["headline", "optim", "resources", "fuse", "average", "checkpoint", "shard"]
+
+for name in sys.argv[1:] or USUAL:
+    print(f"\n## {name}", flush=True)
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
