@@ -6,6 +6,7 @@ from truestep.checkpoint import latest, load, save
 from truestep.engine import grad_norm
 from truestep.errors import TruestepError, TruestepWarning
 from truestep.explain import explain
+from truestep.fuse import fuse
 from truestep.move import keep_ties, materialize, move
 from truestep.names import ties
 
@@ -17,6 +18,7 @@ __all__ = [
     "TruestepError",
     "TruestepWarning",
     "explain",
+    "fuse",
     "grad_norm",
     "keep_ties",
     "latest",

@@ -30,7 +30,7 @@ def _is(value: object, number: float) -> bool:
     return not isinstance(value, Value) and value == number
 
 
-def _elementwise(op: str, floating: bool, graph: Graph, *inputs: Operand) -> Value:
+def elementwise(op: str, floating: bool, graph: Graph, *inputs: Operand) -> Value:
     values = [graph.lift(x) for x in inputs]
     dtype, rank = result_type(*values, floating=floating)
     nodes = [graph.convert(operand(x, dtype), arithmetic_type(dtype)) for x in values]
@@ -38,11 +38,11 @@ def _elementwise(op: str, floating: bool, graph: Graph, *inputs: Operand) -> Val
 
 
 def _unary(op: str, floating: bool, graph: Graph, input: Operand) -> Value:
-    return _elementwise(op, floating, graph, input)
+    return elementwise(op, floating, graph, input)
 
 
 def _binary(op: str, floating: bool, graph: Graph, input: Operand, other: Operand) -> Value:
-    return _elementwise(op, floating, graph, input, other)
+    return elementwise(op, floating, graph, input, other)
 
 
 def _compare(op: str, swap: bool, graph: Graph, input: Operand, other: Operand) -> Value:
@@ -85,7 +85,7 @@ LOWERINGS.update(
 @lowers("add")
 def add(graph: Graph, input: Operand, other: Operand, *, alpha: Operand = 1) -> Value:
     if _is(alpha, 1):
-        return _elementwise("add", False, graph, input, other)
+        return elementwise("add", False, graph, input, other)
     a, b = graph.lift(input), graph.lift(other)
     dtype, rank = result_type(a, b)
     scale = Value(graph, graph.lift(alpha).held(torch.float64), torch.float64, Rank.NUMBER)
@@ -96,7 +96,7 @@ def add(graph: Graph, input: Operand, other: Operand, *, alpha: Operand = 1) -> 
 @lowers("sub", "subtract")
 def sub(graph: Graph, input: Operand, other: Operand, *, alpha: Operand = 1) -> Value:
     if _is(alpha, 1):
-        return _elementwise("sub", False, graph, input, other)
+        return elementwise("sub", False, graph, input, other)
     return add(graph, input, other, alpha=-alpha)
 
 
@@ -130,13 +130,13 @@ def rdiv(graph: Graph, input: Operand, other: Operand) -> Value:
     return div(graph, other, input)
 
 
-def _fixed(graph: Graph, number: float) -> Value:
+def fixed(graph: Graph, number: float) -> Value:
     """A number that belongs to an operation's definition."""
     dtype = torch.int64 if isinstance(number, int) else torch.float64
     return Value(graph, graph.constant(number), dtype, Rank.NUMBER)
 
 
-def _in_one_step(graph: Graph, input: Value, compute: Callable[[Value], Value]) -> Value:
+def in_one_step(graph: Graph, input: Value, compute: Callable[[Value], Value]) -> Value:
     """A floating function of one tensor, made of several operations and rounded once."""
     dtype, rank = result_type(input, floating=True)
     wide = Value(graph, input.held(dtype), arithmetic_type(dtype), rank)
@@ -145,26 +145,26 @@ def _in_one_step(graph: Graph, input: Value, compute: Callable[[Value], Value]) 
 
 @lowers("reciprocal")
 def reciprocal(graph: Graph, input: Value) -> Value:
-    return _elementwise("div", True, graph, _fixed(graph, 1), input)
+    return elementwise("div", True, graph, fixed(graph, 1), input)
 
 
 @lowers("rsqrt")
 def rsqrt(graph: Graph, input: Value) -> Value:
-    return _in_one_step(graph, input, lambda x: x.sqrt().reciprocal())
+    return in_one_step(graph, input, lambda x: x.sqrt().reciprocal())
 
 
 @lowers("sigmoid")
 def sigmoid(graph: Graph, input: Value) -> Value:
-    return _in_one_step(graph, input, lambda x: ((-x).exp() + _fixed(graph, 1)).reciprocal())
+    return in_one_step(graph, input, lambda x: ((-x).exp() + fixed(graph, 1)).reciprocal())
 
 
 @lowers("square")
 def square(graph: Graph, input: Value) -> Value:
-    return _elementwise("mul", False, graph, input, input)
+    return elementwise("mul", False, graph, input, input)
 
 
 # The exponents for which ATen does not call `pow`.
-_POWERS: dict[float, Callable[[Value], Value]] = {
+POWERS: dict[float, Callable[[Value], Value]] = {
     1: lambda x: x,
     2: lambda x: x * x,
     3: lambda x: x * x * x,
@@ -178,9 +178,9 @@ _POWERS: dict[float, Callable[[Value], Value]] = {
 @lowers("pow")
 def power(graph: Graph, input: Operand, exponent: Operand) -> Value:
     floating = isinstance(input, Value) and input.dtype.is_floating_point
-    if floating and not isinstance(exponent, Value) and exponent in _POWERS:
-        return _in_one_step(graph, graph.lift(input), _POWERS[exponent])
-    return _elementwise("pow", False, graph, input, exponent)
+    if floating and not isinstance(exponent, Value) and exponent in POWERS:
+        return in_one_step(graph, graph.lift(input), POWERS[exponent])
+    return elementwise("pow", False, graph, input, exponent)
 
 
 @lowers("remainder")
@@ -188,7 +188,7 @@ def remainder(graph: Graph, input: Operand, other: Operand) -> Value:
     rest, divisor, zero = (
         LOWERINGS["fmod"](graph, input, other),
         graph.lift(other),
-        _fixed(graph, 0),
+        fixed(graph, 0),
     )
     return where(graph, (rest != zero) & ((rest < zero) ^ (divisor < zero)), rest + divisor, rest)
 
@@ -249,7 +249,7 @@ def where(graph: Graph, condition: Value, input: Operand, other: Operand) -> Val
 
 @lowers("sign", "sgn")
 def sign(graph: Graph, input: Value) -> Value:
-    zero = _fixed(graph, 0)
+    zero = fixed(graph, 0)
     return (input > zero).to(input.dtype) - (input < zero).to(input.dtype)
 
 
@@ -258,8 +258,8 @@ def clamp(
     graph: Graph, input: Value, min: Operand | None = None, max: Operand | None = None
 ) -> Value:
     if min is not None:
-        input = _elementwise("maximum", False, graph, input, min)
-    return input if max is None else _elementwise("minimum", False, graph, input, max)
+        input = elementwise("maximum", False, graph, input, min)
+    return input if max is None else elementwise("minimum", False, graph, input, max)
 
 
 @lowers("clamp_min")
@@ -274,7 +274,7 @@ def clamp_max(graph: Graph, input: Value, max: Operand) -> Value:
 
 @lowers("isfinite")
 def isfinite(graph: Graph, input: Value) -> Value:
-    return abs(input) < _fixed(graph, math.inf)
+    return abs(input) < fixed(graph, math.inf)
 
 
 @lowers("isnan")
@@ -320,76 +320,9 @@ def full_like(
 
 @lowers("zeros_like")
 def zeros_like(graph: Graph, input: Value, **options: Any) -> Value:
-    return full_like(graph, input, _fixed(graph, 0), **options)
+    return full_like(graph, input, fixed(graph, 0), **options)
 
 
 @lowers("ones_like")
 def ones_like(graph: Graph, input: Value, **options: Any) -> Value:
-    return full_like(graph, input, _fixed(graph, 1), **options)
-
-
-@lowers("numel")
-def numel(graph: Graph, input: Value) -> Value:
-    if input.rank is not Rank.DIMENSIONED:
-        return _fixed(graph, 1)
-    return Value(graph, graph.node("numel", (), torch.float64), torch.int64, Rank.NUMBER)
-
-
-def _reduce(op: str, input: Value) -> Value:
-    """A reduction over all elements, still in float64."""
-    graph = input.graph
-    node = input.held(arithmetic_type(input.dtype))
-    if input.rank is Rank.DIMENSIONED:
-        node = graph.reduce(op, node)
-    else:
-        node = graph.convert(node, torch.float64)
-        node = graph.apply("mul", node, node) if op == "sum_squares" else node
-    return Value(graph, node, torch.float64, Rank.ZERO_DIM)
-
-
-@lowers("sum")
-def total(graph: Graph, input: Value) -> Value:
-    return _reduce("sum", input).to(input.dtype if input.dtype.is_floating_point else torch.int64)
-
-
-@lowers("mean")
-def mean(graph: Graph, input: Value) -> Value:
-    return (_reduce("sum", input) / numel(graph, input)).to(input.dtype)
-
-
-def _extreme(op: str, graph: Graph, input: Value, other: Value | None = None) -> Value:
-    if other is None:
-        return _reduce(op, input).to(input.dtype)
-    if not isinstance(other, Value):
-        raise Untraceable("it reduces rows or columns")
-    return _elementwise(f"{op}imum", False, graph, input, other)
-
-
-for _name in ("max", "min"):
-    LOWERINGS[_name] = LOWERINGS[f"a{_name}"] = partial(_extreme, _name)
-
-
-@lowers("norm")
-def norm(
-    graph: Graph,
-    input: Value,
-    p: float | str | None = 2,
-    dim: Any = None,
-    keepdim: bool = False,
-    out: None = None,
-    dtype: torch.dtype | None = None,
-) -> Value:
-    if dim is not None or keepdim or out is not None:
-        raise Untraceable("it reduces rows or columns")
-    if isinstance(p, Value) or p not in (None, "fro", 2, 1, math.inf):
-        raise Untraceable("it takes a norm other than the 1-, 2- or maximum norm")
-    if p in (1, math.inf):
-        value = _reduce("sum" if p == 1 else "max", abs(input))
-    else:
-        value = _reduce("sum_squares", input).sqrt()
-    return value.to(dtype or input.dtype)
-
-
-@lowers("linalg_vector_norm")
-def vector_norm(graph: Graph, x: Value, ord: float = 2, **options: Any) -> Value:
-    return norm(graph, x, ord, **options)
+    return full_like(graph, input, fixed(graph, 1), **options)

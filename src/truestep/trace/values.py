@@ -11,7 +11,7 @@ import torch
 from truestep.errors import TruestepError
 from truestep.program import Builder, Kind, held_as
 
-# Filled by `lowering.py`: what each torch function, by name, is in the IR.
+# Filled by `lowering.py` and its neighbours: what each torch function, by name, is in the IR.
 LOWERINGS: dict[str, Callable[..., "Value"]] = {}
 
 
@@ -92,14 +92,14 @@ class Value:
     ) -> "Value":
         kwargs = kwargs or {}
         graph = next(a.graph for a in (*args, *kwargs.values()) if isinstance(a, Value))
-        return _lower(function.__name__, graph, *args, **kwargs)
+        return lower(function.__name__, graph, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         if name not in LOWERINGS:
             raise Untraceable(f"it uses Tensor.{name}, which a program cannot represent")
-        return partial(_lower, name, self.graph, self)
+        return partial(lower, name, self.graph, self)
 
     def __bool__(self) -> bool:
         return self.graph.decide(self)
@@ -121,7 +121,7 @@ class Value:
     __xor__ = __rxor__ = _method("bitwise_xor")
 
 
-def _lower(name: str, graph: Graph, /, *args: Any, **kwargs: Any) -> Value:
+def lower(name: str, graph: Graph, /, *args: Any, **kwargs: Any) -> Value:
     if name not in LOWERINGS:
         raise Untraceable(f"it calls {name}, which a program cannot represent")
     try:

@@ -1,0 +1,139 @@
+"""`ts.fuse`: giving an optimizer a subclass of its own class, whose step is ours."""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any, SupportsIndex, TypeVar
+
+import torch
+from torch.optim import Optimizer
+
+from truestep.engine import Stepper, stepper_of
+from truestep.errors import TruestepError
+from truestep.fuse.invocation import Invocation
+from truestep.fuse.planner import Planner
+from truestep.fuse.stepping import FusedStepper
+from truestep.torch_internals import recording
+
+AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
+
+_REPORTS = ("grad_norm", "skipped")
+
+
+def fuse(
+    optimizer: AnyOptimizer,
+    strict: bool = False,
+    clip_grad_norm: float | None = None,
+    *,
+    skip_nonfinite: bool = False,
+    record_in_full: bool = False,
+) -> AnyOptimizer:
+    """Make an optimizer run its own `step`, unchanged, on generated kernels. Returns it.
+
+    A step that cannot be fused runs as it is, with one warning. `ts.explain` says how the last
+    step ran. A second call sets the options that it is given, and leaves the others.
+
+    Args:
+        strict: raise `TruestepError` where a step cannot be fused.
+        clip_grad_norm: scale the gradients, inside the step, to at most this global norm.
+            `optimizer.grad_norm` then holds the last step's norm before clipping.
+        skip_nonfinite: take no step when that norm is not finite; see `optimizer.skipped`.
+        record_in_full: record the step on every parameter each time, which is slower, in place
+            of checking from time to time that it treats alike parameters alike.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"ts.fuse takes a torch.optim.Optimizer, not {type(optimizer).__name__}.")
+    given = Stepper(clip_grad_norm, skip_nonfinite)
+    stepper = stepper_of(optimizer)
+    for name in _REPORTS if given.needs_norm and not (stepper and stepper.needs_norm) else ():
+        if getattr(optimizer, name, None) is not None:
+            raise TruestepError(
+                f"{type(optimizer).__name__} has an attribute {name!r} of its own, in which "
+                "clipping and skipping would report. Clip with torch.nn.utils.clip_grad_norm_."
+            )
+    if stepper is None:
+        stepper = _install(optimizer)
+    stepper.clip_grad_norm = given.clip_grad_norm or stepper.clip_grad_norm
+    stepper.skip_nonfinite |= skip_nonfinite
+    if isinstance(stepper, FusedStepper):
+        stepper.strict |= strict
+        if record_in_full and not stepper.record_in_full:
+            stepper.record_in_full, stepper.planner = True, Planner(always_in_full=True)
+    return optimizer
+
+
+def _install(optimizer: Optimizer) -> FusedStepper:
+    unfused, stepper = type(optimizer), FusedStepper()
+    if not hasattr(unfused, "_unfused"):
+        optimizer.__class__ = _fused_class(unfused)
+    _equip(optimizer, stepper)
+    patch = vars(optimizer).pop("step", None)
+    if patch is not None:
+        # It holds the unfused step. A scheduler's can be made anew; another becomes the original.
+        is_schedulers = recording.is_schedulers_wrapper(patch)
+        if not (is_schedulers and getattr(patch, "__wrapped__", None) is unfused.step):
+            stepper.instance_step = patch
+        if is_schedulers:
+            step = recording.as_schedulers_wrapper(type(optimizer).step, weakref.ref(optimizer))
+            vars(optimizer)["step"] = step
+    return stepper
+
+
+def _equip(optimizer: Optimizer, stepper: FusedStepper) -> None:
+    vars(optimizer)["_truestep"] = stepper
+    for name in _REPORTS:
+        if name not in vars(optimizer) and not hasattr(type(optimizer), name):
+            vars(optimizer)[name] = None
+
+
+@functools.cache
+def _fused_class(unfused: type[Optimizer]) -> Any:
+    takes_norm = "grad_norm" in inspect.signature(unfused.step).parameters
+
+    def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        stepper = stepper_of(self) or _install(self)
+        assert isinstance(stepper, FusedStepper)
+        norm = None if takes_norm else kwargs.pop("grad_norm", None)
+        original = recording.without_hook_calls(unfused.step) or unfused.step
+        if stepper.instance_step is not None:
+            original = _unbound(stepper.instance_step)
+        call = Invocation(original, (self, *args), kwargs)
+        if not calls_hooks:
+            return stepper.step(self, call, norm)
+        with recording.step_hooks_hidden(self):
+            return stepper.step(self, call, norm)
+
+    def __reduce_ex__(self: Optimizer, protocol: SupportsIndex) -> Any:
+        _, _, *state = object.__reduce_ex__(self, 2)
+        stepper = stepper_of(self) or FusedStepper()
+        return _revive, (unfused, *stepper.__reduce__()[1]), *state
+
+    calls_hooks = recording.without_hook_calls(unfused.step) is not None
+    ours = functools.wraps(unfused.step, updated=())(_uncompiled(step))
+    members = {
+        "step": recording.with_hook_calls(ours) if calls_hooks else ours,
+        "__reduce_ex__": __reduce_ex__,
+        "_unfused": unfused,
+        "__slots__": (),
+    }
+    members |= {name: getattr(unfused, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return type(unfused)(unfused.__name__, (unfused,), members)  # type: ignore[misc]
+
+
+def _uncompiled(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Within `torch.compile`, the step breaks the graph and runs as it does outside."""
+    disabled = torch.compiler.disable(step)
+    return lambda *args, **kwargs: disabled(*args, **kwargs)
+
+
+def _unbound(patch: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda _, *args, **kwargs: patch(*args, **kwargs)
+
+
+def _revive(unfused: type[Optimizer], *options: Any) -> Optimizer:
+    """Pickles name this function."""
+    fused = _fused_class(unfused)
+    optimizer: Optimizer = fused.__new__(fused)
+    _equip(optimizer, FusedStepper(*options))
+    return optimizer

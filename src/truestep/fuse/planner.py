@@ -1,0 +1,208 @@
+"""From an optimizer's next step to tasks: the quick recording, and the guards around it."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from truestep.errors import TruestepError, TruestepWarning
+from truestep.fuse.cohorts import Cohort
+from truestep.fuse.exploration import Paths, Recording, agree, confirm, explore
+from truestep.fuse.stage import Actor, Knowledge, Paused, Stage, identical
+from truestep.fuse.stops import BETWEEN_PARAMETERS, Again, Unfusable, Unlike
+from truestep.fuse.surroundings import Changes
+from truestep.fuse.tasks import Task
+
+CHECK_INTERVAL = 256  # steps
+CHECK_BUDGET = 4096  # parameters times paths; above it, a check follows only some of the paths
+
+Gradients = Sequence[list[torch.Tensor | None]] | None
+
+
+class Plan(NamedTuple):
+    """Nothing has changed yet. To take the step, run the tasks and `commit`."""
+
+    tasks: list[Task]
+    changes: Changes
+    stage: Stage
+    checked: bool  # whether every parameter was recorded
+
+
+class Planner:
+    """Serves one optimizer."""
+
+    def __init__(self, always_in_full: bool = False) -> None:
+        self.in_full = "it was asked for" if always_in_full else ""  # why each step is, if it is
+        self._knowledge = Knowledge()
+        self._steps = 0
+        self._unchecked = 0  # steps since the last full recording
+        self._turn = 0
+        self._parameters: list[list[torch.Tensor]] = []
+        self._fingerprint: int | None = None
+        self._verified: dict[Any, set[int]] = {}  # the ids of parameters that a program is good for
+
+    def plan(
+        self, optimizer: Optimizer, step: Callable[[], Any], gradients: Gradients = None
+    ) -> Plan:
+        """Raises `Unfusable`. `gradients` may take the place of each `.grad`; they are not read."""
+        if self._knowledge.is_overgrown():
+            self._knowledge, self._verified = Knowledge(), {}
+        stage = Stage(optimizer, self._knowledge, step)
+        plan: Plan = settled(stage, gradients, self._plan)
+        self._knowledge.sorter.detail = stage.detail
+        for task in plan.tasks:
+            self._knowledge.sorter.floats |= task.update.floats
+        return plan
+
+    def pauses_at_once(self, optimizer: Optimizer, step: Callable[[], Any]) -> bool | None:
+        """Whether a step raises `Pause` before it does anything else; None if it never does."""
+
+        def attempt(stage: Stage, cohorts: list[Cohort]) -> None:
+            stage.run([Actor(cohort, 0) for cohort in cohorts], [()] * len(cohorts), real=False)
+
+        try:
+            settled(Stage(optimizer, self._knowledge, step), None, attempt)
+        except Paused as pause:
+            return pause.untouched
+        return None
+
+    def commit(self, plan: Plan) -> None:
+        plan.stage.commit(plan.changes)
+        self._steps += 1
+        self._unchecked = 0 if plan.checked else self._unchecked + 1
+
+    def remember(self, plan: Plan) -> None:
+        """Note the surroundings as the step leaves them, to see what others do before the next."""
+        self._fingerprint = plan.stage.fingerprint_now()
+
+    def count_original_step(self) -> None:
+        self._steps += 1
+        self._unchecked, self._fingerprint = 0, None
+
+    def _plan(self, stage: Stage, cohorts: list[Cohort]) -> Plan:
+        disturbed = self._is_disturbed(stage)
+        try:
+            # Stand-ins go first even so, at the start: native code cannot write to them.
+            quick = None if self.in_full and self._steps else record_stand_ins(stage, cohorts)
+        except Unlike:
+            quick = None
+        if quick is None or self.in_full:
+            plan = self._plan_in_full(stage, cohorts)
+            self.in_full = self.in_full or "it tells parameters apart"
+            return plan
+        ledger = self._knowledge.ledger
+        tasks = [Task(cohort, paths, ledger(cohort)) for cohort, paths in zip(cohorts, quick.paths)]
+        is_new = not all(map(self._is_verified, tasks))
+        if not (is_new or disturbed or self._unchecked + 1 >= CHECK_INTERVAL):
+            return Plan(tasks, quick.changes, stage, checked=False)
+
+        actors = everyone(cohorts)
+        paths = [task.paths for task in tasks for _ in task.cohort.places]
+        try:
+            confirmed = confirm(stage, actors, Recording(paths, quick.changes), self._turns(paths))
+        except Unlike:
+            confirmed = False
+        if confirmed:
+            self._note_verified(tasks)
+            return Plan(tasks, quick.changes, stage, checked=True)
+        self.in_full = "it tells parameters apart"
+        if self._unchecked and not disturbed:
+            self._report_doubt(certain=not is_new)
+        return self._plan_in_full(stage, cohorts)
+
+    def _is_disturbed(self, stage: Stage) -> bool:
+        """Whether someone has changed the parameters or the surroundings since the last step."""
+        old, new = self._parameters, stage.groups
+        if len(old) == len(new) and all(map(identical, old, new)):
+            return stage.fingerprint != self._fingerprint
+        if len({id(p) for parameters in new for p in parameters}) < sum(map(len, new)):
+            raise Unfusable("a parameter is listed twice")
+        self._parameters = [list(parameters) for parameters in new]
+        self._verified, self._fingerprint = {}, None
+        return True
+
+    def _plan_in_full(self, stage: Stage, cohorts: list[Cohort]) -> Plan:
+        actors = everyone(cohorts)
+        recording = explore(stage, actors, real=True)
+        alike: dict[Any, tuple[Cohort, Paths, list[int]]] = {}
+        for (cohort, member), paths in zip(actors, recording.paths):
+            key = (id(cohort), *[(e.outline, repr(e.scalars), repr(e.values)) for e in paths])
+            alike.setdefault(key, (cohort, paths, []))[2].append(member)
+        tasks = [
+            Task(cohort.select(members), paths, self._knowledge.ledger(cohort))
+            for cohort, paths, members in alike.values()
+        ]
+        # So far all parameters have branched in step with each other.
+        branches = any(len(paths) > 1 for paths in recording.paths)
+        if branches and not confirm(stage, actors, recording, self._turns(recording.paths)):
+            raise Unfusable(BETWEEN_PARAMETERS)
+        return Plan(tasks, recording.changes, stage, checked=True)
+
+    def _turns(self, paths: list[Paths]) -> range:
+        count = min(max(map(len, paths), default=1), max(CHECK_BUDGET // max(len(paths), 1), 1))
+        self._turn += count
+        return range(self._turn - count, self._turn)
+
+    def _is_verified(self, task: Task) -> bool:
+        if task.update.is_idle and not task.cohort.form.has_grad:
+            return True
+        return self._verified.get(_signature(task), set()).issuperset(
+            map(id, task.cohort.parameters)
+        )
+
+    def _note_verified(self, tasks: list[Task]) -> None:
+        for task in tasks:
+            self._verified.setdefault(_signature(task), set()).update(
+                map(id, task.cohort.parameters)
+            )
+
+    def _report_doubt(self, certain: bool) -> None:
+        first, last = self._steps - self._unchecked + 1, self._steps
+        self._unchecked = 0
+        message = (
+            f"This optimizer's step has begun to tell its parameters apart, and ts.fuse cannot say "
+            f"when: steps {first} to {last}, counted since ts.fuse, treated alike parameters alike "
+            f"and may differ from the original's. All further steps are recorded in full. To "
+            f"repeat those steps exactly, pass record_in_full=True to ts.fuse."
+        )
+        if certain:
+            raise TruestepError(f"{message} This step was not taken.")
+        warnings.warn(message, TruestepWarning, stacklevel=2)
+
+
+def settled(stage: Stage, gradients: Gradients, attempt: Callable[..., Any]) -> Any:
+    """The result of recordings that had nothing left to learn, and drew no random number."""
+    cohorts = stage.sort(gradients)
+    random_states = stage.surroundings.random_states()
+    try:
+        while True:
+            try:
+                return attempt(stage, cohorts)
+            except Again:
+                cohorts = stage.sort(gradients)
+    finally:
+        if stage.surroundings.rewind(random_states):
+            raise Unfusable("it draws random numbers")
+
+
+def record_stand_ins(stage: Stage, cohorts: list[Cohort], twins: bool = True) -> Recording | None:
+    """The paths of each cohort, unless its first and its last member disagree."""
+    ends = [sorted({0, twins * (len(cohort.places) - 1)}) for cohort in cohorts]
+    actors = [Actor(cohort, member) for cohort, pair in zip(cohorts, ends) for member in pair]
+    recording = explore(stage, actors, real=False)
+    found = iter(recording.paths)
+    paths = [[next(found) for _ in pair] for pair in ends]
+    if not all(agree(*pair) for pair in paths if len(pair) == 2):
+        return None
+    return Recording([pair[0] for pair in paths], recording.changes)
+
+
+def _signature(task: Task) -> Any:
+    """A scalar of 0, as at the start of a warm-up, can hide a factor that differs by parameter."""
+    return task.update, tuple(map(bool, task.arguments.values()))
+
+
+def everyone(cohorts: list[Cohort]) -> list[Actor]:
+    return [Actor(cohort, member) for cohort in cohorts for member in range(len(cohort.places))]

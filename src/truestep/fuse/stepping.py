@@ -1,0 +1,287 @@
+"""A fused optimizer's step: on the engine where it can be recorded, and otherwise the original."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from truestep.engine import Job, Outcome, Ready, Refused, Step, Stepper, forced_backend, name_in
+from truestep.engine.capture import is_capturing, refuse_capture
+from truestep.errors import TruestepError, TruestepWarning
+from truestep.fuse.invocation import FirstCall, Invocation, pause, replaying
+from truestep.fuse.planner import Plan, Planner
+from truestep.fuse.stage import Paused
+from truestep.fuse.stops import Obstacle, Raised, Unfusable, line_of_function
+from truestep.fuse.surroundings import Private
+from truestep.fuse.tasks import Scratch, Task
+from truestep.torch_internals.modes import tracing
+
+LONGEST_REST = 1024  # steps between attempts to record a step that could not be
+
+_MID_STEP = "it calls its closure in the middle of the step, or more than once"
+_IN_FULL = "Each step is recorded in full, because "
+
+Norm = torch.Tensor | float | None
+
+
+class _Skip(BaseException):
+    """Leaves the original step at its first call of the closure."""
+
+
+class FusedStepper(Stepper, Private):
+    def __init__(
+        self,
+        clip_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        strict: bool = False,
+        record_in_full: bool = False,
+    ) -> None:
+        super().__init__(clip_grad_norm, skip_nonfinite)
+        self.strict = strict
+        self.record_in_full = record_in_full
+        self.planner = Planner(record_in_full)
+        self.instance_step: Callable[..., Any] | None = None  # a patch from before `ts.fuse`
+        self._scratch = Scratch()
+        self._obstacle = Obstacle("")  # of the last attempt that failed
+        self._warned = False
+        self._failures = 0  # in a row
+        self._rest = 0  # steps until the next attempt
+        self._closure_is_first: bool | None = False  # None where the step never calls it
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        options = (self.clip_grad_norm, self.skip_nonfinite, self.strict, self.record_in_full)
+        return FusedStepper, options
+
+    def step(self, optimizer: Optimizer, call: Invocation, norm: Norm) -> Any:
+        if norm is not None and not self.needs_norm:
+            raise ValueError("step(grad_norm=) needs clip_grad_norm= or skip_nonfinite=True.")
+        refuse_capture(
+            "ts.fuse runs the optimizer's Python at every step, which a replay leaves out. Use an "
+            "optimizer of ts.optim with capturable=True."
+        )
+        if excuse := _excuse():
+            return self._unrecorded(optimizer, call, norm, Obstacle(excuse))
+        if self._rest and not self.strict:
+            self._rest -= 1
+            return self._unrecorded(optimizer, call, norm, self._obstacle)
+        closure, loss = call.closure, None
+        recorded: Callable[[], Any] = call
+        original: Callable[[], Any] = call
+        if closure is not None:
+            first = FirstCall()
+            if not self._may_call_closure(optimizer, call, first):
+                return self._unrecorded(optimizer, call, norm, self._obstacle, warn=True)
+            recorded = call.with_closure(pause)
+            if self._closure_is_first:
+                loss = first.make(closure)
+                recorded = replaying(call, loss, pause)
+                original = replaying(call, loss, partial(self._clipping, optimizer, closure))
+
+        step = self._begin(optimizer, norm)
+        if step.is_skipped():
+            return loss
+        try:
+            plan = self.planner.plan(optimizer, recorded)
+            jobs, ready = self._prepare(step, plan)
+        except Paused:
+            self._fail(Unfusable(_MID_STEP), call)
+        except Refused as refusal:
+            self._fail(Unfusable(str(refusal)[0].lower() + str(refusal)[1:].rstrip(".")), call)
+        except Unfusable as unfusable:
+            self._fail(unfusable, call)
+        else:
+            return self._run(optimizer, step, plan, jobs, ready)
+        return self._original(optimizer, step, original, self._obstacle, warn=True)
+
+    def _may_call_closure(self, optimizer: Optimizer, call: Invocation, first: FirstCall) -> bool:
+        """Whether to call the closure ahead of the step, if at all, comes to the same."""
+        self._closure_is_first = False
+        try:
+            if call.closures > 1:
+                raise Unfusable("it is given several functions to call")
+            self._closure_is_first = self.planner.pauses_at_once(
+                optimizer, call.with_closure(first)
+            )
+            if self._closure_is_first is False:
+                raise Unfusable(_MID_STEP)
+        except Unfusable as unfusable:
+            self._fail(unfusable, call)
+            return False
+        return True
+
+    def _begin(self, optimizer: Optimizer, norm: Norm) -> Step:
+        scale = getattr(optimizer, "grad_scale", None) if self.needs_norm else None
+        if isinstance(scale, torch.Tensor):
+            # GradScaler leaves the unscaling to torch's fused kernels, but the norm comes first.
+            _scale_gradients(optimizer, scale.double().reciprocal().float())
+            optimizer.grad_scale = None  # type: ignore[attr-defined]
+        return Step(optimizer, self, norm)
+
+    def _prepare(self, step: Step, plan: Plan) -> tuple[list[Job | None], Ready]:
+        if self.clip_grad_norm is not None and any(task.update.keeps_grad for task in plan.tasks):
+            raise Unfusable("it keeps the gradient itself in its state, which must be clipped")
+        self._scratch.clear()
+        jobs = [task.job(self._scratch) for task in plan.tasks]
+        return jobs, step.prepare([job for job in jobs if job], round_clipped=True)
+
+    def _run(
+        self, optimizer: Optimizer, step: Step, plan: Plan, jobs: list[Job | None], ready: Ready
+    ) -> Any:
+        faults: list[tuple[Any, ...]] = []
+        step.run(
+            partial(self.planner.commit, plan), lambda: faults.extend(settle(plan, jobs, ready))
+        )
+        self.planner.remember(plan)
+        self._failures = 0
+        if self.planner.in_full and not any(note.startswith(_IN_FULL) for note in self.notes):
+            self.notes.append(f"{_IN_FULL}{self.planner.in_full}.")
+        for parameter, error, message in faults:
+            raise error(f"{message}, in the step of {name_in(optimizer, parameter)}")
+        return plan.changes.result
+
+    def _fail(self, unfusable: Unfusable, call: Invocation) -> None:
+        reason, line = unfusable.obstacle
+        self._obstacle = Obstacle(reason, line or line_of_function(call.original))
+        self._rest = min(2**self._failures, LONGEST_REST) - 1
+        self._failures = min(self._failures + 1, LONGEST_REST.bit_length())
+        if self.strict:
+            if isinstance(unfusable, Raised) and unfusable.__cause__ is not None:
+                raise unfusable.__cause__ from None
+            raise TruestepError(
+                f"{type(call.args[0]).__name__}.step cannot be fused: {self._obstacle}. No step "
+                "was taken; pass strict=False to ts.fuse to run the original step in such a case."
+            ) from unfusable.__cause__
+
+    def _unrecorded(
+        self,
+        optimizer: Optimizer,
+        call: Invocation,
+        norm: Norm,
+        obstacle: Obstacle,
+        warn: bool = False,
+    ) -> Any:
+        """The original step, whose closure has not been called."""
+        closure = call.closure if self.needs_norm else None
+        if closure is None or self._closure_is_first is None:
+            step = self._begin(optimizer, norm)
+            return (
+                None if step.is_skipped() else self._original(optimizer, step, call, obstacle, warn)
+            )
+        if self.skip_nonfinite and not self._closure_is_first and not _excuse():
+            raise TruestepError(
+                f"skip_nonfinite cannot serve {type(optimizer).__name__}, which does not call its "
+                "closure before all else: a step that is half done cannot be skipped."
+            )
+        steps: list[Step] = []
+
+        def clipped(*args: Any, **kwargs: Any) -> Any:
+            if steps:
+                return self._clipping(optimizer, closure, *args, **kwargs)
+            loss = closure(*args, **kwargs)
+            steps.append(self._begin(optimizer, norm))
+            if steps[0].is_skipped():
+                raise _Skip(loss)
+            _clip(optimizer, steps[0])
+            return loss
+
+        try:
+            result = call.with_closure(clipped)()
+        except _Skip as skip:
+            return skip.args[0]
+        if not steps:
+            raise TruestepError(
+                f"{type(optimizer).__name__} took a step without its closure, unclipped."
+            )
+        self._finish_original(optimizer, steps[0], obstacle, warn)
+        return result
+
+    def _clipping(self, optimizer: Optimizer, closure: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A later call of the closure, whose new gradients are clipped like the first."""
+        loss = closure(*args, **kwargs)
+        if self.clip_grad_norm is not None:
+            _clip(optimizer, Step(optimizer, self))
+        return loss
+
+    def _original(
+        self,
+        optimizer: Optimizer,
+        step: Step,
+        original: Callable[[], Any],
+        obstacle: Obstacle,
+        warn: bool,
+    ) -> Any:
+        _clip(optimizer, step)
+        result = original()
+        self._finish_original(optimizer, step, obstacle, warn)
+        return result
+
+    def _finish_original(
+        self, optimizer: Optimizer, step: Step, obstacle: Obstacle, warn: bool
+    ) -> None:
+        self.planner.count_original_step()
+        overflowed = getattr(optimizer, "found_inf", None) if self.riders else None
+        if (self.riders or self.needs_norm) and not overflowed:
+            step.prepare([])
+            step.run()
+        groups = [group["params"] for group in optimizer.param_groups]
+        self.outcomes = partial(_original_outcomes, groups, obstacle)
+        # Only now, for a step that raises by itself deserves no warning.
+        if warn and not self._warned:
+            self._warned = True
+            message = f"{type(optimizer).__name__}.step runs unfused: {obstacle}."
+            warnings.warn(message, TruestepWarning, stacklevel=2)
+
+
+def settle(plan: Plan, jobs: list[Job | None], ready: Ready) -> list[tuple[Any, ...]]:
+    """Write the state of every task, whose `jobs` have run. Returns the faults that they met."""
+    states = plan.stage.states
+    for which, state in enumerate(states):
+        _reserve(state, plan, [task for task in plan.tasks if task.starts_state(which)])
+    faults, index = [], -1
+    for task, job in zip(plan.tasks, jobs):
+        index += job is not None
+        results = ready.results(index) if task.update.program.results else None
+        faults.append(task.settle(results, states))
+    return [fault for fault in faults if fault]
+
+
+def _reserve(state: dict[Any, Any], plan: Plan, tasks: list[Task]) -> None:
+    """New entries go into the state in the order of the parameters, and not of the tasks."""
+    places = [(task.cohort.group, place) for task in tasks for place in task.cohort.places]
+    for group, place in sorted(places):
+        state[plan.stage.groups[group][place]] = {}
+
+
+def _excuse() -> str:
+    """Why no step can be recorded now, whatever it does."""
+    if forced_backend() == "loop":
+        return "TRUESTEP_BACKEND is loop"
+    if tracing():
+        return "its operations are being traced"
+    if is_capturing():
+        return "a CUDA graph is being captured"
+    return ""
+
+
+def _clip(optimizer: Optimizer, step: Step) -> None:
+    factor = step.coefficient()
+    if factor is not None:
+        _scale_gradients(optimizer, factor)
+
+
+def _scale_gradients(optimizer: Optimizer, factor: torch.Tensor) -> None:
+    gradients = {id(p): p.grad for group in optimizer.param_groups for p in group["params"]}
+    with torch.no_grad():
+        for gradient in gradients.values():
+            if gradient is not None:
+                gradient.mul_(factor.to(gradient.device))
+
+
+def _original_outcomes(groups: list[list[torch.Tensor]], obstacle: Obstacle) -> Iterator[Outcome]:
+    for parameters in groups:
+        for p in parameters:
+            if p.requires_grad or p.grad is not None:
+                yield Outcome(p, p.numel(), "original", str(obstacle))
