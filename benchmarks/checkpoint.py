@@ -15,6 +15,7 @@ import truestep as ts
 from truestep.measure import interleave, workload
 
 ROUNDS = int(os.environ.get("ROUNDS", 11))
+CAN_EVICT = hasattr(os, "posix_fadvise")
 
 
 def trained(model):
@@ -37,6 +38,16 @@ def torch_load(path, run):
         thing.load_state_dict(content[key])
 
 
+def cold(load):
+    def evict_and_load(path, run):
+        for name in path.iterdir() if path.is_dir() else [path]:
+            with open(name, "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        load(path, run)
+
+    return evict_and_load
+
+
 def extra_memory(call):
     """The most that the resident set grows during a call, sampled every millisecond."""
     process, done = psutil.Process(), threading.Event()
@@ -55,16 +66,17 @@ def extra_memory(call):
     return peak - before
 
 
-def against_torch(root):
+def against_torch(root, names=("large", "many")):
     print("| workload | | truestep (s) | torch (s) | ratio | extra memory, in largest tensors |")
     print("|---|---|---|---|---|---|")
-    for name in ("large", "many"):
+    for name in names:
         run = trained(workload(name))
         largest = max(p.nbytes for p in run["model"].parameters())
         ours, theirs = root / name, root / f"{name}.pt"
         for task, ours_call, their_call in [
             ("save", ts.save, torch_save),
-            ("load", ts.load, torch_load),
+            ("load, from the page cache", ts.load, torch_load),
+            *([("load, from the disk", cold(ts.load), cold(torch_load))] if CAN_EVICT else []),
         ]:
             calls = {
                 "truestep": lambda call=ours_call, path=ours, run=run: call(path, run),
@@ -109,7 +121,7 @@ def scaling(root):
 
 
 def main():
-    print("Weights and AdamW state. torch.save includes fsync; loads read from the page cache.\n")
+    print("Weights and AdamW state. Both saves overwrite, and torch.save includes fsync.\n")
     # The system's temporary folder may be held in memory, where fsync costs nothing.
     Path("build").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir="build") as folder:

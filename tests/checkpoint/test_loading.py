@@ -197,9 +197,18 @@ class WithExtraState(nn.Linear):
         self.note = state["note"]
 
 
+class WithNarrowMethods(nn.Linear):
+    def state_dict(self):
+        return {"w": self.weight.detach()}
+
+    def load_state_dict(self, state):
+        self.weight.data.copy_(state["w"])
+
+
 @pytest.mark.parametrize(
     "build",
     [
+        lambda seed: WithNarrowMethods(2, 3),
         lambda seed: WithExtraState(torch.ones(seed + 1)),
         lambda seed: nn.LazyLinear(2) if seed else nn.Linear(3, 2),
         lambda seed: nn.utils.parametrizations.weight_norm(nn.Linear(3, 2)),

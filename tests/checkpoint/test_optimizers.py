@@ -35,6 +35,8 @@ OPTIMIZERS = {
         name: getattr(torch.optim, name)
         for name in ["AdamW", "NAdam", "ASGD", "Adagrad", "Rprop", "Adafactor"]
     },
+    "our NAdam": ts.optim.NAdam,
+    "our Lamb": lambda parameters: ts.optim.Lamb(parameters, clip_grad_norm=0.1),
     "SGD": lambda parameters: torch.optim.SGD(parameters, lr=0.1, momentum=0.9),
     "fused": lambda parameters: torch.optim.Adam(parameters, fused=True, amsgrad=True),
     "LBFGS": lambda parameters: torch.optim.LBFGS(parameters, lr=0.1, max_iter=2),
@@ -42,6 +44,7 @@ OPTIMIZERS = {
         name: third_party(name)
         for name in ["Lamb", "Prodigy", "MADGRAD", "AggMo", "AdaShift", "SOAP", "StableAdamW"]
     },
+    "SCION": third_party("SCION"),
     "Lookahead": wrapped("Lookahead"),
     "OrthoGrad": wrapped("OrthoGrad"),
 }
@@ -62,7 +65,7 @@ def test_a_resumed_run_is_the_uninterrupted_one(tmp_path, name, steps_before_loa
     assert_identical(snapshot(resumed), snapshot(whole))
 
 
-@pytest.mark.parametrize("name", ["NAdam", "Lookahead", "OrthoGrad"])
+@pytest.mark.parametrize("name", ["NAdam", "our NAdam", "Lookahead", "OrthoGrad"])
 def test_state_beside_bfloat16_weights_is_not_cast(tmp_path, name):
     def build(model):
         return OPTIMIZERS[name](model.bfloat16().parameters())
@@ -71,7 +74,7 @@ def test_state_beside_bfloat16_weights_is_not_cast(tmp_path, name):
     ts.save(tmp_path, saved)
     ts.load(tmp_path, fresh)
     inner = getattr(fresh["optimizer"], "optimizer", fresh["optimizer"])
-    assert inner.state[fresh["model"].a.weight]["mu_product"].dtype == torch.float32
+    assert inner.state[fresh["model"].a.weight]["mu_product"].dtype != torch.bfloat16
     assert_identical(snapshot(fresh), snapshot(saved))
 
 

@@ -176,12 +176,14 @@ def test_other_files_are_never_deleted_or_replaced(tmp_path):
 def test_keep_deletes_only_older_checkpoints_of_the_series(tmp_path):
     ts.save(tmp_path / "best", {"step": 0})
     (tmp_path / "step-3").mkdir()
+    for seed in (1, 2):
+        ts.save(tmp_path / f"seed{seed}-5", {}, keep=1)
     for step in (8, 9, 10, 11):
         ts.save(tmp_path / f"step-{step}", {"t": torch.ones(1)}, keep=2)
         if step == 8:
             (tmp_path / "step-8" / "notes.txt").write_text("mine")
     names = {path.name for path in tmp_path.iterdir()}
-    assert names == {"best", "step-3", "step-8", "step-10", "step-11"}
+    assert names == {"best", "seed1-5", "seed2-5", "step-3", "step-8", "step-10", "step-11"}
     assert contents(tmp_path / "step-8") == {"notes.txt": b"mine"}
     for path, keep in [("step-12", 0), ("step-12", 1.5), ("last", 2)]:
         with pytest.raises(ValueError, match="keep"):

@@ -1,5 +1,7 @@
 """Live objects as entries. Tensors are referred to, never copied, and nothing is changed."""
 
+import enum
+import inspect
 import json
 from collections import Counter
 from typing import Any
@@ -21,7 +23,7 @@ def capture(key: str, thing: Any, naming: Naming) -> Entry:
     if kind == "value":
         return Entry(kind, thing)
     if kind == "module":
-        state = thing.state_dict(keep_vars=True)
+        state = live_state(thing)
         name_of = names.state_dict_names(thing, state)
         inner = names.unwrap(thing)
         named = {name_of[name]: value for name, value in state.items()}
@@ -34,6 +36,14 @@ def capture(key: str, thing: Any, naming: Naming) -> Entry:
     if kind == "optimizer":
         return Entry(kind, by_name(key, thing, thing.state_dict(), naming), type_name(thing))
     return Entry(kind, accessors(thing)[0](), type_name(thing))
+
+
+def live_state(module: nn.Module) -> dict[str, Any]:
+    """The module's state dict, with its very own tensors if it lets us ask for them."""
+    options = inspect.signature(module.state_dict).parameters.values()
+    if any(option.name == "keep_vars" or option.kind is option.VAR_KEYWORD for option in options):
+        return module.state_dict(keep_vars=True)
+    return module.state_dict()
 
 
 def by_name(key: str, optimizer: Any, state_dict: Any, naming: Naming) -> dict[str, Any]:
@@ -57,7 +67,7 @@ def by_name(key: str, optimizer: Any, state_dict: Any, naming: Naming) -> dict[s
             for p, (module, group) in named.items()
         },
         "groups": [
-            {"parameters": [label_of[p] for p in members["params"]], "options": options_of(group)}
+            {"parameters": [label_of[p] for p in members["params"]], "options": _storable(group)}
             for members, group in zip(live, groups)
         ],
         "hyperparameters": hyperparameters(optimizer),
@@ -113,6 +123,11 @@ def hyperparameters(optimizer: Any) -> list[str]:
         and not isinstance(value, bool)
         and name != "clip_grad_norm"
     ]
+
+
+def _storable(group: dict[str, Any]) -> dict[str, Any]:
+    """An enum is saved as its value. The optimizer that loads it knows the class."""
+    return {n: v.value if isinstance(v, enum.Enum) else v for n, v in options_of(group).items()}
 
 
 def _describe(parameter: Tensor) -> dict[str, Any]:

@@ -65,7 +65,8 @@ def prune(saved: Path, keep: int) -> None:
 
 
 def _series(path: Path) -> list[str]:
-    return re.split(r"[0-9]+", path.name)
+    """The name around its last number. Earlier ones tell runs apart, as in "seed1-step-10"."""
+    return re.split(r"[0-9]+(?=[^0-9]*$)", path.name, maxsplit=1)
 
 
 def _is_complete(path: Path) -> bool:

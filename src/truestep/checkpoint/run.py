@@ -18,7 +18,7 @@ Accessors = tuple[Callable[[], Any], Callable[[Any], object]]
 def kind_of(thing: Any) -> Kind:
     if isinstance(thing, type):
         return "value"
-    if hasattr(thing, "_checkpoint_state"):
+    if hasattr(type(thing), "_checkpoint_state"):
         return "average"
     if isinstance(thing, nn.Module):
         return "module"

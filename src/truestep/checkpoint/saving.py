@@ -52,7 +52,7 @@ def save(
         names: Names for the optimizers' parameters that no model in `run` has: a module, or a
             dict from names to tensors or modules.
         keep: Afterwards, delete all but the last `keep` checkpoints of this series: those beside
-            `path` whose names differ from it only in their numbers.
+            `path` whose names differ from it only in their last number.
         background: Return once the tensors have been copied, and write them on a thread.
 
     Returns:

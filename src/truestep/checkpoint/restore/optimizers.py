@@ -1,6 +1,8 @@
 """Restoring an optimizer exactly: no casts, the target's own form, and in place where it can be."""
 
 import copy
+import enum
+import math
 from collections import deque
 from contextlib import ExitStack
 from typing import Any
@@ -15,6 +17,7 @@ from truestep.checkpoint.plan import Plan
 from truestep.checkpoint.restore.pairing import FORM, Pairing, group_holder, is_first_party, pair
 from truestep.checkpoint.run import type_name
 from truestep.checkpoint.storage.memory import DTYPES, memory_order, obstacle
+from truestep.checkpoint.storage.regions import Shape
 from truestep.checkpoint.storage.source import Entry
 from truestep.checkpoint.storage.stored import Held, Stored
 from truestep.checkpoint.storage.values import children, map_tensors, materialize, tensors_in
@@ -40,7 +43,8 @@ def restore_optimizer(plan: Plan, key: str, optimizer: Any, entry: Entry, order:
     plan.regrouped[id(optimizer.param_groups)] = len(saved["groups"]), pairing.origins
     if "opaque" not in saved:
         _check_shapes(plan, key, optimizer, saved, pairing, is_native)
-    _Restoration(plan, key, optimizer, saved, pairing).schedule()
+    is_ours = is_native and entry.type.startswith("truestep.") and not plan.cast
+    _Restoration(plan, key, optimizer, saved, pairing, is_ours).schedule()
     return True
 
 
@@ -64,12 +68,13 @@ def _check_shapes(
         odd = {name: s for name, s in state.items() if s.shape != p.shape}
         wrong = [name for name in odd if name in known]
         if not is_native and not known and label not in stacked:
-            sized = [name for name, stored in odd.items() if stored.numel() > 1]
-            related = any(
-                s.numel() == p.numel() or set(s.shape) & set(p.shape) for s in state.values()
-            )
+            shape = tuple(p.shape)
+            is_related = any(_derives(s.shape, shape) and s.numel() > 1 for s in state.values())
             wrong = [
-                n for n in sized if not related or votes[n] > 0 or odd[n].shape == p.shape[::-1]
+                name
+                for name, stored in odd.items()
+                if not _derives(stored.shape, shape, elementwise=name in _ELEMENTWISE)
+                and (votes[name] > 0 or not (is_related or set(stored.shape) & set(shape)))
             ]
         for name in wrong:
             plan.differ(
@@ -80,11 +85,26 @@ def _check_shapes(
             del pairing.label_of[p]
 
 
+def _derives(shape: Shape, parameter: Shape, elementwise: bool = False) -> bool:
+    """Whether a shape is the parameter's own, or a flattened, reduced or factored form of it."""
+    if math.prod(shape) == 1 or shape in (parameter, (math.prod(parameter),)):
+        return True
+    if elementwise and len(shape) == len(parameter):
+        return all(size in (1, whole) for size, whole in zip(shape, parameter))
+    return set(shape) <= {1, *parameter} and shape != parameter[::-1]
+
+
 class _Restoration:
     """Builds the state dict that the live optimizer would have given, and has it loaded."""
 
     def __init__(
-        self, plan: Plan, key: str, optimizer: Any, saved: dict[str, Any], pairing: Pairing
+        self,
+        plan: Plan,
+        key: str,
+        optimizer: Any,
+        saved: dict[str, Any],
+        pairing: Pairing,
+        is_ours: bool,
     ) -> None:
         self.plan, self.key, self.optimizer = plan, key, optimizer
         self.saved, self.pairing = saved, pairing
@@ -95,9 +115,11 @@ class _Restoration:
         self.kept: list[dict[str, Any]] = []
         # torch's own loader looks at no values, so it can be given tensors that are filled later.
         loader = getattr(optimizer.load_state_dict, "__func__", None)
+        # A built-in optimizer's takes its own state so too, but adapts any other's to its kernels.
+        self.is_built_in = hasattr(loader, "_takes_live_state")
         self.is_stock = (
             "opaque" not in saved
-            and (loader is Optimizer.load_state_dict or hasattr(loader, "_takes_live_state"))
+            and (loader is Optimizer.load_state_dict or (self.is_built_in and is_ours))
             and not has_load_hooks(optimizer)
         )
 
@@ -120,6 +142,10 @@ class _Restoration:
         saved = {
             n: v for n, v in self.saved["groups"][origins[0]]["options"].items() if n not in FORM
         }
+        for name in saved.keys() & live.keys():
+            if isinstance(live[name], enum.Enum):
+                members = [member for member in type(live[name]) if member.value == saved[name]]
+                saved[name] = members[0] if members else saved[name]
         for name in _TENSOR_OPTIONS:
             if name in live and name in saved:
                 label = f"{self.key}/group {number}/{name}"
@@ -275,7 +301,8 @@ class _Restoration:
 
     def _load_exactly(self, state_dict: Any) -> None:
         self.optimizer.load_state_dict(map_tensors(state_dict, lambda tensor: tensor))
-        _uncast(state_dict, self.optimizer.state_dict())
+        if not self.is_built_in:
+            _uncast(state_dict, self.optimizer.state_dict())
 
     def _keep_options(self, options: list[dict[str, Any]] | None = None) -> None:
         for group, kept in zip(self.optimizer.param_groups, options or self.kept):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from truestep import names
+from truestep.checkpoint.capture import live_state
 from truestep.checkpoint.foreign import weights as foreign
 from truestep.checkpoint.naming import unprefixed
 from truestep.checkpoint.plan import Plan
@@ -30,7 +31,7 @@ def restore_module(plan: Plan, key: str, module: nn.Module, entry: Entry) -> boo
     saved = foreign.as_weights(plan, key, entry)
     if saved is None:
         return False
-    current = module.state_dict(keep_vars=True)
+    current = live_state(module)
     key_of = {name: own for own, name in names.state_dict_names(module, current).items()}
     target = {name: current[own] for name, own in key_of.items()}
     optional: Collection[str] = ()
@@ -57,7 +58,7 @@ def restore_module(plan: Plan, key: str, module: nn.Module, entry: Entry) -> boo
     def through_the_module(values: Mapping[str, Any]) -> None:
         whole = OrderedDict(current) | values
         set_module_versions(whole, module_versions(current))
-        module.load_state_dict(whole, strict=False)
+        module.load_state_dict(whole)
 
     def load(undo: ExitStack) -> None:
         before = {own: _copy(current[own]) for own in handed_over}

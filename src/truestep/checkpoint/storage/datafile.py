@@ -7,6 +7,7 @@ import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,6 +21,7 @@ from truestep.checkpoint.storage.source import Progress
 from truestep.checkpoint.storage.stored import Stored
 
 BLOCK = 1 << 20
+_WRITE_BEHIND = 16 << 20
 
 _CODES = {
     torch.float64: "F64",
@@ -59,16 +61,30 @@ def write(
 
     values = (tensors[key] for key in keys)
     views = (stream(t.read() if isinstance(t, Stored) else t) for t in values)
+    written = 0
     with open(path, "xb") as file, _Checksums(len(prefix) + end) as checksums:
         for view in _joined(chain([memoryview(prefix)], chain.from_iterable(views))):
             checksums.add(view)
-            file.write(view)
+            before, written = written, written + file.write(view)
+            if before // _WRITE_BEHIND != written // _WRITE_BEHIND:
+                _write_behind(file)
             if progress:
-                progress(file.tell(), len(prefix) + end)
+                progress(written, len(prefix) + end)
         file.flush()
         os.fsync(file.fileno())
     record = {"size": len(prefix) + end, "crc32": checksums.text()}
     return record, {key: len(prefix) + header[key]["data_offsets"][0] for key in keys}
+
+
+def _write_behind(file: BinaryIO) -> None:
+    """Start writing out what is cached, and release the pages that have been written out.
+
+    The same few pages then serve the whole file. Otherwise a save claims its own size in page
+    cache, which takes longer than the writing and pushes the training data out.
+    """
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def has_code(dtype: torch.dtype) -> bool:

@@ -61,5 +61,5 @@ class Held(Stored):
             source = source.reshape(-1)[region.start : region.stop]
         elif region is not None:
             source = source[tuple(slice(start, start + size) for start, size in zip(*region))]
-        with torch.no_grad():
+        with torch.inference_mode(out.is_inference()), torch.no_grad():
             out.copy_(source)

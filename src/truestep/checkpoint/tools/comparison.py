@@ -36,9 +36,7 @@ def differences(
         if key in one and key in other:
             pairs += _leaves(key, *_comparable(one[key], other[key]))
         else:
-            pairs.append(
-                (key, *(side[key].kind if key in side else _ABSENT for side in (one, other)))
-            )
+            pairs.append((key, _alone(one.get(key)), _alone(other.get(key))))
     done, total = 0, sum(left.nbytes for _, left, _ in pairs if isinstance(left, Stored))
     found = []
     for name, left, right in pairs:
@@ -49,6 +47,12 @@ def differences(
             done += left.nbytes
             progress(done, total)
     return found
+
+
+def _alone(entry: Entry | None) -> Any:
+    if entry is None:
+        return _ABSENT
+    return entry.state if entry.kind == "value" else f"<{entry.kind}>"
 
 
 def _comparable(first: Entry, second: Entry) -> list[Any]:
