@@ -102,7 +102,7 @@ def explain(optimizer: torch.optim.Optimizer, model: torch.nn.Module | None = No
             tuple(o.parameter.shape),
             o.elements,
             o.backend,
-            o.program and len(schedule(o.program).passes),
+            len(schedule(o.program).passes) if o.program else None,
             o.reason,
         )
         for o in outcomes

@@ -42,7 +42,9 @@ def bind(recipe: Recipe, found: Mapping[str, Layout]) -> Binding:
     layouts = {name: layout.as_real() for name, layout in found.items()}
     program = recipe.specialise({name: layout.dtype for name, layout in layouts.items()})
     leader = layouts["param"]
-    walks, host, remote, oddity = {}, set(), set(), ""
+    walks, oddity = {}, ""
+    host: set[str] = set()
+    remote: set[str] = set()
     for index, slot in enumerate(program.slots):
         layout = found[slot.name]
         _check(slot, layout, param, slot.name in program.written)

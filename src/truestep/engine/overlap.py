@@ -36,7 +36,8 @@ class Footprints:
             meets = (ends[:later] > ordered[later]) & (written[:later] | written[later])
             for earlier in np.flatnonzero(meets):
                 pair = sorted((order[earlier], order[later]))
-                if np.shares_memory(*(self._outline(i, starts[i]) for i in pair)):
+                first, second = (self._outline(i, starts[i]) for i in pair)
+                if np.shares_memory(first, second):
                     return int(self._places[pair[0]]), int(self._places[pair[1]])
         return None
 

@@ -119,7 +119,7 @@ class RuleOptimizer(Optimizer):
             torch.utils.swap_tensors(lr, lr.to(device))
 
     @not_compiled
-    def step(  # type: ignore[override]
+    def step(
         self,
         closure: Callable[[], Any] | None = None,
         *,
