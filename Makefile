@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: test lint demo bench xla endurance gpu
+.PHONY: census test lint demo bench xla endurance gpu
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile
@@ -21,6 +21,10 @@ demo: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ONLY)
+
+# Every installed optimizer class against its unfused self; ONLY="Lamb torch.optim" picks some.
+census: $(READY)
+	$(BIN)/python -m benchmarks.census $(ONLY)
 
 # Installs nothing: $(PYTHON) must have a CUDA build of torch, Triton, numpy and pytest.
 gpu: export PYTHONPATH := src
@@ -47,4 +51,5 @@ $(READY): pyproject.toml requirements-dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q $(TORCH)
 	$(BIN)/pip install -q -e . -r requirements-dev.txt
+	$(BIN)/pip install -q --no-deps pytorch-lamb==1.0.0
 	touch $@

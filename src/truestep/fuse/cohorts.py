@@ -6,6 +6,7 @@ This runs at every step on all parameters, so it works on whole columns, in `map
 import enum
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -94,6 +95,8 @@ class Sorter:
     ) -> list[Cohort]:
         """`gradients` has a list for each group, to take the place of each `.grad`."""
         cohorts: list[Cohort] = []
+        # A tensor's hash is a Python function.
+        by_id = [dict(zip(map(id, state), state.values())) for state in states]
         for group, parameters in enumerate(groups):
             if not parameters:
                 continue
@@ -102,8 +105,8 @@ class Sorter:
                 PARAM: list(parameters),
                 GRAD: list(map(_grad, parameters)) if gradients is None else gradients[group],
             }
-            for which, state in enumerate(states):
-                table[which,] = list(map(state.get, parameters))
+            for which, state in enumerate(by_id):
+                table[which,] = list(map(state.get, map(id, parameters)))
             pending = [(which,) for which in range(len(states))]
             for alike in self._refine(table, [*pending, GRAD, PARAM]):
                 cohorts += self._by_layout(group, alike, len(states))
@@ -123,8 +126,9 @@ class Sorter:
             pending.pop()
             if type(column[0]) in CONTAINERS:
                 contents = map(dict.values, column) if type(column[0]) is dict else column
-                for key, cells in zip(keys_of(column[0]), zip(*contents)):
-                    table[(*path, key)] = list(cells)
+                cells, keys = list(chain.from_iterable(contents)), keys_of(column[0])
+                for place, key in enumerate(keys):
+                    table[(*path, key)] = cells[place :: len(keys)]
                     pending.append((*path, key))
         yield table
 
@@ -139,8 +143,9 @@ class Sorter:
         if kind is float and path in self.floats:
             return None
         if kind is dict:
-            column = list(map(tuple, column))
-        elif kind in CONTAINERS:
+            alike = list(chain.from_iterable(column)) == list(column[0]) * len(column)
+            return None if alike else map(tuple, column)
+        if kind in CONTAINERS:
             column = [(len(item), getattr(item, "maxlen", None)) for item in column]
         elif kind not in PLAIN:
             raise Unfusable(f"it keeps a {kind.__name__} as {title(path)}")

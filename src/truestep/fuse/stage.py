@@ -1,5 +1,6 @@
 """Running a step once, on a chosen cast of parameters, and undoing all that it did."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import is_
@@ -122,6 +123,16 @@ class Stage:
 
     def run(self, actors: Sequence[Actor], scripts: Sequence[Script], real: bool) -> Run:
         """With `real`, the actors are the parameters themselves; otherwise they get stand-ins."""
+        # What a run makes stays alive until its end, so collecting garbage would only cost time.
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            return self._run(actors, scripts, real)
+        finally:
+            if collects:
+                gc.enable()
+
+    def _run(self, actors: Sequence[Actor], scripts: Sequence[Script], real: bool) -> Run:
         recorder = Recorder(follow if self._follows_all else dispatch, self.knowledge.replacements)
         recorder.hooks_exist = any(map(has_step_hooks, self.surroundings.optimizers))
         parts = [self._cast(recorder, *each, real) for each in zip(actors, scripts)]

@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from truestep.engine import Job, Outcome, Ready, Refused, Step, Stepper, forced_backend, name_in
-from truestep.engine.capture import is_capturing, refuse_capture
+from truestep.engine.capture import refuse_capture
 from truestep.errors import TruestepError, TruestepWarning
 from truestep.fuse.invocation import FirstCall, Invocation, pause, replaying
 from truestep.fuse.planner import Plan, Planner
@@ -261,8 +261,6 @@ def _excuse() -> str:
         return "TRUESTEP_BACKEND is loop"
     if tracing():
         return "its operations are being traced"
-    if is_capturing():
-        return "a CUDA graph is being captured"
     return ""
 
 

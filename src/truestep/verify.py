@@ -1,0 +1,339 @@
+"""Running an optimizer plain, fused and in float64, to see whether they are the same."""
+
+import copy
+import math
+import os
+import random
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.optim import Optimizer
+
+from truestep.engine import stepper_of
+from truestep.explain import Report, explain
+from truestep.fuse import fuse
+
+Factory = Callable[[list[torch.nn.Parameter]], Optimizer]
+Snapshot = dict[tuple[str, str], Any]  # by tensor and key
+
+# Each one's shape and scale. Some shapes repeat, and sizes lie on both sides of a vector's width.
+_TENSORS = {
+    "weight": ((17, 19), 1.0),
+    "small_weight": ((17, 19), 0.01),
+    "idle_weight": ((17, 19), 0.3),
+    "zero_bias": ((67,), 0.0),
+    "bias": ((67,), 0.1),
+    "late_bias": ((67,), 3.0),
+    "kernel": ((4, 3, 3, 2), 0.2),
+    "gain": ((5,), 1.0),
+}
+FLOAT64_ERROR = 1e-12
+# In units of eps, for an optimizer that has no float64 run to be judged by.
+UNAIDED_ERROR = 64
+
+
+@dataclass(frozen=True)
+class Difference:
+    tensor: str
+    key: str  # "data", "grad", or a key of the tensor's state
+    step: int
+    description: str
+
+    def __str__(self) -> str:
+        return f"{self.key} of {self.tensor} differs at step {self.step}: {self.description}"
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What `verify` found. It prints as a table."""
+
+    difference: Difference | None  # the first
+    steps: int
+    fused_steps: int  # those in which every updated element went through a generated kernel
+    last_step: Report
+    reasons: tuple[str, ...]  # why some step was not fused
+    errors: dict[str, tuple[float, float]]  # by tensor: the plain and the fused run's largest
+    notes: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        return self.difference is None
+
+    @property
+    def fused_fraction(self) -> float:
+        return self.last_step.fused_fraction
+
+    def __str__(self) -> str:
+        lines = [f"{'tensor':14}{'plain error':>13}{'fused error':>13}"]
+        lines += [f"{name:14}{a:13.1e}{b:13.1e}" for name, (a, b) in self.errors.items()]
+        lines.append(f"{self.fused_steps} of {self.steps} steps were fused.")
+        lines += [f"Not fused: {reason}" for reason in self.reasons]
+        verdict = "The same." if self.ok else f"NOT the same: {self.difference}."
+        return "\n".join([*lines, *self.notes, verdict])
+
+    __repr__ = __str__
+
+
+def verify(
+    factory: Factory,
+    reference: Factory | None = None,
+    *,
+    steps: int = 24,
+    device: torch.device | str = "cpu",
+) -> Verification:
+    """Check that `ts.fuse(factory(params))` gives the result of `factory(params)`.
+
+    Both get the same gradients for asymmetric tensors, with zero weights, missing gradients, a
+    schedule, and a save and resume. Weights, gradients, state and groups are compared after each
+    step. In float32 the fused run may be twice as far from a float64 run as the plain one gets,
+    plus eps times the largest value; in float64 it may be off by 1e-12 of that value.
+
+    Args:
+        factory: makes an optimizer for a list of parameters.
+        reference: makes the plain optimizer, where that is another one than `factory`'s.
+    """
+    if steps < 1:
+        raise ValueError(f"Invalid steps: {steps}. There must be at least one.")
+    with _isolated():
+        trial, plain, notes = _feasible_trial(reference or factory, steps, torch.device(device))
+        try:
+            exact = trial.run(reference or factory, torch.float64).snapshots
+        except Exception as error:
+            exact = None
+            notes.append(
+                f"It does not run in float64 ({error}), so the two were compared directly."
+            )
+        fused = trial.run(factory, torch.float32, fused=True)
+        found, errors = _compare(plain, fused.snapshots, exact)
+        if exact is not None and not any(map(_holds_narrow_tensors, exact)):
+            wide = trial.run(factory, torch.float64, fused=True).snapshots
+            found += _compare(exact, wide, None, "in float64, ")[0]
+    return Verification(
+        min(found, key=lambda difference: difference.step, default=None),
+        steps,
+        sum(report.fused_fraction == 1 or not report.tensors for report in fused.reports),
+        fused.reports[-1],
+        tuple(dict.fromkeys(reason for report in fused.reports for reason in report.reasons)),
+        errors,
+        tuple(notes),
+    )
+
+
+class _Run(NamedTuple):
+    snapshots: list[Snapshot]
+    reports: list[Report]
+
+
+class _Trial(NamedTuple):
+    steps: int
+    device: torch.device
+    resumes: bool
+    drops_gradients: bool
+    matrices_only: bool
+
+    def run(self, factory: Factory, dtype: torch.dtype, fused: bool = False) -> _Run:
+        torch.set_default_dtype(dtype)
+        torch.manual_seed(0)
+        random.seed(0)
+        np.random.seed(0)
+        generator = torch.Generator().manual_seed(1)
+
+        def draw(shape: tuple[int, ...], scale: float) -> torch.Tensor:
+            values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+            return (values * scale).to(self.device, dtype)
+
+        def start() -> Optimizer:
+            optimizer = factory(list(tensors.values()))
+            if not isinstance(optimizer, Optimizer):
+                raise TypeError(f"The factory must return an Optimizer, but gave {optimizer!r}.")
+            getattr(optimizer, "train", lambda: None)()
+            return fuse(optimizer) if fused else optimizer
+
+        tensors = {
+            name: torch.nn.Parameter(draw(shape, scale))
+            for name, (shape, scale) in _TENSORS.items()
+            if len(shape) == 2 or not self.matrices_only
+        }
+        optimizer, run = start(), _Run([], [])
+        rates = [group.get("lr") for group in optimizer.param_groups]
+        for step in range(1, self.steps + 1):
+            if self.resumes and step == self.steps // 2 + 1:
+                saved, optimizer = copy.deepcopy(optimizer.state_dict()), start()
+                optimizer.load_state_dict(saved)
+            for group, rate in zip(optimizer.param_groups, rates):
+                if type(rate) is float:
+                    group["lr"] = rate * min(step / 3, 1 - step / (2 * self.steps))
+            for index, (name, tensor) in enumerate(tensors.items()):
+                gradient = draw(tensor.shape, 0.05 * (1 + index % 3))
+                missing = {"idle_weight": step % 5 == 0, "late_bias": step < 3}.get(name)
+                tensor.grad = None if missing and self.drops_gradients else gradient
+            with _plain_form(not fused and stepper_of(optimizer) is not None):
+                optimizer.step()
+            run.snapshots.append(_snapshot(optimizer, tensors))
+            if fused:
+                run.reports.append(explain(optimizer))
+        return run
+
+
+def _feasible_trial(
+    factory: Factory, steps: int, device: torch.device
+) -> tuple[_Trial, list[Snapshot], list[str]]:
+    """The hardest trial that the plain optimizer gets through, its run, and what was left out."""
+    hardest = _Trial(steps, device, resumes=True, drops_gradients=True, matrices_only=False)
+    easier = {
+        "": hardest,
+        "a save and resume": hardest._replace(resumes=False),
+        "missing gradients": hardest._replace(drops_gradients=False),
+        "tensors that are not matrices": hardest._replace(matrices_only=True),
+        "missing gradients or a resume": hardest._replace(resumes=False, drops_gradients=False),
+    }
+    errors = []
+    for without, trial in easier.items():
+        try:
+            snapshots = trial.run(factory, torch.float32).snapshots
+        except Exception as error:
+            errors.append(error)
+            continue
+        notes = [f"The plain optimizer fails with {without} ({errors[0]})."] if errors else []
+        return trial, snapshots, notes
+    raise errors[0]
+
+
+@contextmanager
+def _isolated() -> Iterator[None]:
+    """Keep the caller's random generators and default dtype as they are."""
+    dtype, python, numpy = torch.get_default_dtype(), random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count())), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+@contextmanager
+def _plain_form(needed: bool) -> Iterator[None]:
+    """For an optimizer that runs on kernels by itself."""
+    before = os.environ.get("TRUESTEP_BACKEND")
+    if needed:
+        os.environ["TRUESTEP_BACKEND"] = "loop"
+    try:
+        yield
+    finally:
+        if needed and before is None:
+            del os.environ["TRUESTEP_BACKEND"]
+        elif needed and before is not None:
+            os.environ["TRUESTEP_BACKEND"] = before
+
+
+class _Values(NamedTuple):
+    kind: str  # its type, and a tensor's dtype and shape
+    eps: float
+    numbers: np.ndarray
+
+
+def _snapshot(optimizer: Optimizer, tensors: dict[str, torch.nn.Parameter]) -> Snapshot:
+    snapshot: Snapshot = {}
+    inner = [(f"{k}.", v) for k, v in vars(optimizer).items() if isinstance(v, Optimizer)]
+    for name, tensor in tensors.items():
+        for prefix, each in [("", optimizer), *inner]:
+            for key, value in each.state.get(tensor, {}).items():
+                _note(snapshot, name, f"{prefix}{key}", value)
+        _note(snapshot, name, "data", tensor)
+        _note(snapshot, name, "grad", tensor.grad)
+    for index, group in enumerate(optimizer.param_groups):
+        for key in group.keys() - {"params", "foreach", "fused"}:
+            _note(snapshot, f"group {index}", key, group[key])
+    return snapshot
+
+
+def _note(snapshot: Snapshot, name: str, key: str, value: Any) -> None:
+    if isinstance(value, torch.Tensor):
+        eps = torch.finfo(value.dtype).eps if value.dtype.is_floating_point else 0.0
+        numbers = value.detach().to_dense().to("cpu", torch.float64, copy=True).numpy().ravel()
+        snapshot[name, key] = _Values(f"{value.dtype} {tuple(value.shape)}", eps, numbers)
+    elif type(value) is float:
+        snapshot[name, key] = _Values("float", 0.0, np.array([value]))
+    elif isinstance(value, (dict, list, tuple, deque)):
+        snapshot[name, key] = f"a {type(value).__name__} of {len(value)}"
+        for index, item in enumerate(value.values() if isinstance(value, dict) else value):
+            _note(snapshot, name, f"{key}[{index}]", item)
+    else:
+        plain = value is None or isinstance(value, (int, str))
+        snapshot[name, key] = repr(value) if plain else f"a {type(value).__name__}"
+
+
+def _holds_narrow_tensors(snapshot: Snapshot) -> bool:
+    return any(isinstance(v, _Values) and v.eps > FLOAT64_ERROR for v in snapshot.values())
+
+
+def _distance(left: np.ndarray, right: np.ndarray) -> float:
+    """The largest difference. NaN is as far as can be from anything but NaN."""
+    with np.errstate(invalid="ignore"):
+        equal = (left == right) | (np.isnan(left) & np.isnan(right))
+        largest = float(np.where(equal, 0.0, np.abs(left - right)).max(initial=0.0))
+    return math.inf if math.isnan(largest) else largest
+
+
+class _Measure(NamedTuple):
+    step: int
+    scale: float  # the largest value
+    plain: float  # its error
+    fused: float
+    slack: float  # as a share of the largest value
+
+
+def _compare(
+    plain: list[Snapshot], fused: list[Snapshot], exact: list[Snapshot] | None, prefix: str = ""
+) -> tuple[list[Difference], dict[str, tuple[float, float]]]:
+    """The first difference for each tensor and key, and the largest errors of the weights."""
+    found: list[Difference] = []
+    measures: dict[tuple[str, str], list[_Measure]] = {}
+    for step, (expected, actual) in enumerate(zip(plain, fused), 1):
+        for place in [*expected, *(place for place in actual if place not in expected)]:
+            want, got = expected.get(place, "nothing"), actual.get(place, "nothing")
+            if place[0].startswith("group") and not (place in expected and place in actual):
+                continue  # two classes need not have the same options
+            kinds = [getattr(each, "kind", each) for each in (want, got)]
+            if kinds[0] != kinds[1]:
+                found.append(Difference(*place, step, f"{prefix}it is {kinds[1]}, not {kinds[0]}"))
+            elif isinstance(want, _Values):
+                truth = exact[step - 1].get(place) if exact else None
+                measures.setdefault(place, []).append(
+                    _measure(step, want, got, truth, bool(prefix))
+                )
+    for place, series in measures.items():
+        # One step's error may be small by luck, so the plain run is held to its worst step.
+        worst = max(
+            (m.plain / m.scale for m in series if m.scale and m.plain < math.inf), default=0
+        )
+        for m in series:
+            allowed = 2 * max(m.plain, worst * m.scale) + m.slack * m.scale
+            if m.fused > allowed:
+                text = f"{prefix}its error is {m.fused:.3g}, where {allowed:.3g} is allowed"
+                found.append(Difference(*place, m.step, text))
+                break
+    errors = {
+        name: (max(m.plain for m in series), max(m.fused for m in series))
+        for (name, key), series in measures.items()
+        if key == "data"
+    }
+    return found, errors
+
+
+def _measure(step: int, want: _Values, got: _Values, truth: Any, wide: bool) -> _Measure:
+    eps = max(want.eps, torch.finfo(torch.float32).eps)
+    aided = isinstance(truth, _Values) and truth.numbers.shape == want.numbers.shape
+    numbers = truth.numbers if aided else want.numbers
+    scale = float(np.abs(numbers[np.isfinite(numbers)]).max(initial=0.0))
+    slack = FLOAT64_ERROR if wide else eps if aided else UNAIDED_ERROR * eps
+    errors = _distance(want.numbers, numbers), _distance(got.numbers, numbers)
+    return _Measure(step, scale, *errors, slack)
