@@ -29,19 +29,22 @@ def renew_gradients(model: torch.nn.Module) -> None:
         parameter.grad = parameter.grad.clone()
 
 
-def race(
-    name: str, makers: dict[str, Callable], rounds: int, renew: bool = False
-) -> dict[str, float]:
+def both_ways(steps: dict[str, Callable], models: dict, rounds: int) -> list[dict[str, float]]:
+    """The times with gradients that stay, and with new ones at every step."""
+    renew = lambda label: renew_gradients(models[label])  # noqa: E731
+    return [interleave(steps, rounds), interleave(steps, rounds, 1, before=renew)]
+
+
+def race(name: str, makers: dict[str, Callable], timer: Callable) -> list[dict[str, float]]:
     makers = {YARDSTICK: partial(torch.optim.AdamW, fused=True)} | makers
     models = {label: workload(name) for label in makers}
     optimizers = {label: make(models[label].parameters()) for label, make in makers.items()}
-    before = (lambda label: renew_gradients(models[label])) if renew else None
-    times = interleave({k: each.step for k, each in optimizers.items()}, rounds, before=before)
+    times = timer({label: each.step for label, each in optimizers.items()}, models, ROUNDS[name])
     assert all(ts.explain(optimizers[label]).fused_fraction == 1 for label in makers.keys() & OURS)
     return times
 
 
-def whole_update(name: str, renew: bool) -> dict[str, float]:
+def whole_update(name: str) -> list[dict[str, float]]:
     """Clipping, AdamW and an EMA: one step of ours, and torch's three calls."""
     models = {"ours": workload(name), "torch": workload(name)}
     ours = ts.optim.AdamW(models["ours"].parameters(), clip_grad_norm=1.0)
@@ -55,8 +58,7 @@ def whole_update(name: str, renew: bool) -> dict[str, float]:
         theirs.step()
         average(averages, params, None)
 
-    before = (lambda label: renew_gradients(models[label])) if renew else None
-    times = interleave({"ours": ours.step, "torch": three_calls}, ROUNDS[name], before=before)
+    times = both_ways({"ours": ours.step, "torch": three_calls}, models, ROUNDS[name])
     assert ts.explain(ours).fused_fraction == 1
     return times
 
@@ -89,10 +91,10 @@ def draw(ratios: dict[str, dict[str, float]]) -> None:
 
 
 def main() -> None:
-    runs = [(name, renew) for renew in (False, True) for name in ("large", "many")]
+    runs = [(name, renew) for name in ("large", "many") for renew in (False, True)]
     header = ["", *(name + ", new gradients" * renew for name, renew in runs)]
-    times = {run: race(run[0], OURS, ROUNDS[run[0]], run[1]) for run in runs}
-    whole = {run: whole_update(*run) for run in runs}
+    times = dict(zip(runs, race("large", OURS, both_ways) + race("many", OURS, both_ways)))
+    whole = dict(zip(runs, whole_update("large") + whole_update("many")))
     table(
         "Time over the peer's.",
         header,
@@ -108,7 +110,8 @@ def main() -> None:
     )
     ratios = {}
     for name in ("large", "many"):
-        found = times[name, False], race(name, PLAIN, ROUNDS[name] // 2)
+        plain = race(name, PLAIN, lambda steps, _, rounds: [interleave(steps, rounds // 2, 1)])
+        found = times[name, False], *plain
         ratios[name] = {key: each[key] / each[YARDSTICK] for each in found for key in each}
     draw(ratios)
 

@@ -28,6 +28,10 @@ def features() -> frozenset[str]:
         return frozenset()
 
 
+def is_zen() -> bool:
+    return bool(llvm.get_host_cpu_name().startswith("znver"))
+
+
 def require_symbol(name: str) -> None:
     """Make a C library function callable. LLVM would end the process over one that is missing."""
     try:

@@ -15,8 +15,10 @@ from truestep.backends.cpu.tables import CHUNK, Chunk, Context, Walk
 from truestep.backends.cpu.worker import SCRATCH_FOR_A_SLOT, worker
 from truestep.program import REDUCTIONS, Pass, Program, schedule
 
-# A thread takes about this many elements at a time, and visiting a tensor costs as much as VISIT.
+# A thread takes at least TASK elements at a time, and more where there would be over MOST_TASKS.
+# Visiting a tensor costs as much as VISIT elements.
 TASK = 32768
+MOST_TASKS = 256
 VISIT = 256
 
 _FOLDS = {"add": np.add, "maximum": np.maximum, "minimum": np.minimum}
@@ -31,7 +33,7 @@ def compile_program(program: Program) -> jit.Module:
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     if is_x86 and not {"f16c", "fma", "sse4.1"} <= jit.features():
         raise Unavailable("this processor lacks the FMA or F16C instructions")
-    assembly = generate(program)
+    assembly = generate(program, streaming=jit.is_zen())
     for name in assembly.library:
         jit.require_symbol(name)
     return jit.Module(assembly.text())
@@ -146,7 +148,7 @@ class _Stage:
         self, program: Program, work: Pass, chunks: Integers, outputs: int, walks: _Walks
     ) -> None:
         costs = chunks[:-1, Chunk.COUNT] + VISIT
-        task_of_chunk = (np.cumsum(costs) - costs) // TASK
+        task_of_chunk = (np.cumsum(costs) - costs) // max(TASK, costs.sum() // MOST_TASKS)
         firsts = np.flatnonzero(np.diff(task_of_chunk, prepend=-1))
         self._tasks = np.append(firsts, len(costs)).astype(np.int64)
         self._task_count = len(firsts)
