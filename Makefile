@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: census test lint demo bench xla endurance gpu
+.PHONY: census test lint demo bench xla endurance gpu kernels
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile
@@ -25,6 +25,10 @@ bench: $(READY)
 # Every installed optimizer class against its unfused self; ONLY="Lamb torch.optim" picks some.
 census: $(READY)
 	$(BIN)/python -m benchmarks.census $(ONLY)
+
+# More random programs on every back end, and every built-in compiled for GPUs in every dtype.
+kernels: $(READY)
+	$(BIN)/pytest -q -m slow --timeout 1800 tests/backends
 
 # Installs nothing: $(PYTHON) must have a CUDA build of torch, Triton, numpy and pytest.
 gpu: export PYTHONPATH := src

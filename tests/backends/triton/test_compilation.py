@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import truestep as ts
-from tests.backends import test_memory, test_operations, test_scalars
+from tests.backends import test_memory, test_operations, test_random_programs, test_scalars
 from tests.backends.targets import FLOATS
 from tests.sameness import BUILT_INS
 from truestep.engine import stepper_of
@@ -166,3 +166,12 @@ def test_every_built_in_and_operation_compiles_in_every_dtype(dtype, tmp_path):
         if label in programs:
             check_words(programs[label], kernels)
             check_arithmetic(kernels)
+
+
+@pytest.mark.slow
+def test_random_programs_compile(tmp_path):
+    programs = [test_random_programs.random_program(seed) for seed in range(12)]
+    requests = [(seed, program, (), (90,)) for seed, program in enumerate(programs)]
+    for (seed, _), kernels in compile_all(requests, tmp_path).items():
+        assert all(f"sweep_{k}" in kernels for k in range(len(schedule(programs[seed]).passes)))
+        check_arithmetic(kernels)

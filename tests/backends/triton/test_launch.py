@@ -16,11 +16,12 @@ import truestep as ts
 from tests.backends.targets import INTERPRETED, TRITON, assert_same, draw
 from tests.backends.test_memory import NAMES, momentum, plain_momentum
 from tests.backends.test_scalars import assert_standardised, standardise, standardise_columns
+from tests.backends.triton.test_compilation import program_of
 from truestep import backends
 from truestep.backends import Batch, Operands, Unavailable
 from truestep.backends.triton import codegen, host, kernels, launch, tables
 from truestep.engine import Job, plan
-from truestep.program import OPERATIONS
+from truestep.program import OPERATIONS, Builder, Kind
 
 
 @pytest.fixture
@@ -201,9 +202,22 @@ def test_cells_on_the_host(on_host, skips):
 
 @pytest.mark.parametrize("name", ["NAdam", "ASGD", "Lamb"])
 def test_the_counters_of_built_ins_never_wait_for_the_device(name):
-    from tests.backends.triton.test_compilation import program_of
-
     program = program_of(name, clip_grad_norm=1.0)
-    cells = frozenset(slot.name for slot in program.slots if slot.kind.value == "cell")
+    cells = frozenset(slot.name for slot in program.slots if slot.kind is Kind.CELL)
     parts = host.split(program, cells)
     assert set(parts.computed) == cells != set() and not parts.fetched
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64], ids=str)
+def test_a_program_may_leave_nothing_for_the_device(dtype):
+    builder = Builder()
+    count = builder.convert(builder.load("count", dtype, Kind.CELL), torch.float64)
+    numel = builder.node("numel", (), torch.float64)
+    program = builder.finish({"count": builder.apply("add", count, numel)})
+    counts = torch.arange(5).to(dtype)
+    pointers = np.array([[counts[place].data_ptr()] for place in (3, 1)])
+    launcher = backends.prepare(
+        "triton", batch_of(program, [10, 20], host_slots=frozenset({"count"}))
+    )
+    assert launcher.run(Operands(pointers, [[]], None, None)) is None
+    assert counts.tolist() == [0, 21, 2, 13, 4]

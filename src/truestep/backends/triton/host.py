@@ -44,7 +44,9 @@ def split(program: Program, host_slots: frozenset[str]) -> Split:
     }
     numbers = builder.inline(program, old)
     skip = None if program.skip is None else numbers[program.skip]
-    stores, fetched, computed = {}, {}, {}
+    stores: dict[str, int] = {}
+    fetched: dict[str, int] = {}
+    computed: dict[str, int] = {}
     for name, source in program.stores:
         new = numbers[source]
         if name not in host_slots:
