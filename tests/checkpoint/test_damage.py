@@ -162,6 +162,18 @@ def test_a_data_file_of_another_save(tmp_path):
         ts.load(tmp_path / "one")
 
 
+@pytest.mark.parametrize("value", [1, torch.ones(1)])
+@pytest.mark.parametrize(
+    "edit", [lambda text: text + "\r\n", lambda text: json.dumps(json.loads(text), indent=2)]
+)
+def test_a_manifest_that_an_editor_has_saved(tmp_path, value, edit):
+    ts.save(tmp_path, {"v": value})
+    path = tmp_path / "manifest.json"
+    path.write_text(edit(path.read_text()))
+    with pytest.raises(DamagedCheckpointError, match=r"manifest\.json is damaged: .*edit"):
+        ts.load(tmp_path)
+
+
 def test_a_newer_version_is_refused_by_name(tmp_path):
     (tmp_path / "manifest.json").write_text('{"format":"truestep","version":2,"anything":0}')
     with pytest.raises(ts.TruestepError, match=r"format version 2, .* up to version 1"):

@@ -19,6 +19,7 @@ from tests.checkpoint.runs import (
     state_by_name,
     train,
 )
+from tests.move.models import ready
 
 
 def refusal(source, run, **options):
@@ -256,6 +257,13 @@ def test_entries_of_another_kind_are_refused(tmp_path):
     assert "model: the checkpoint has the state of a AdamW here" in message
     assert "optimizer: the checkpoint has the state of a Net here" in message
     assert "scheduler: saved from a StepLR, without the T_max" in message
+
+
+def test_a_device_that_has_no_addresses(tmp_path):
+    lazy = ready("lazy")
+    ts.save(tmp_path, {"model": ts.move(Net(0), lazy)})
+    ts.load(tmp_path, {"model": (model := ts.move(Net(1), lazy))})
+    assert_identical(ts.move(model, "cpu").state_dict(), Net(0).state_dict())
 
 
 def test_a_model_on_the_meta_device_is_refused(tmp_path):

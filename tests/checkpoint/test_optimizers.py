@@ -37,6 +37,7 @@ OPTIMIZERS = {
     },
     "our NAdam": ts.optim.NAdam,
     "our Lamb": lambda parameters: ts.optim.Lamb(parameters, clip_grad_norm=0.1),
+    "ts.fuse": lambda parameters: ts.fuse(third_party("AdaBelief")(parameters)),
     "SGD": lambda parameters: torch.optim.SGD(parameters, lr=0.1, momentum=0.9),
     "fused": lambda parameters: torch.optim.Adam(parameters, fused=True, amsgrad=True),
     "LBFGS": lambda parameters: torch.optim.LBFGS(parameters, lr=0.1, max_iter=2),

@@ -35,6 +35,8 @@ def open_source(source: str | os.PathLike[str] | Mapping[str, Any]) -> Source:
         return distributed.open_folder(path)
     if trainer.is_folder(path):
         return trainer.open_folder(path)
+    if (path / manifest.NAME).exists():  # A checkpoint without tensors has no other file.
+        raise manifest.damaged(path / manifest.NAME, "it has been edited, or is not truestep's")
     if folders.own_files(path):
         raise NoCheckpointError(
             f"There is no checkpoint at {path}: {manifest.NAME} is missing, so the save never "

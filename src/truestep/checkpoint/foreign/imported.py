@@ -35,13 +35,14 @@ class Imported(Source):
             raise TruestepError(f"{name} is nested too deeply, or contains itself.") from None
         self.bare_key = _bare_key(self.whole)
         self._content = {self.bare_key: self.whole} if self.bare_key else _unpack(self.whole)
+        self._kinds = {key: _kind(key, value) for key, value in self._content.items()}
 
     def kinds(self) -> dict[str, Kind]:
-        return {key: _kind(key, value) for key, value in self._content.items()}
+        return self._kinds
 
     def entry(self, key: str, rank: int = 0) -> Entry:
         origin = self._origins.get(key, Entry("value", None))
-        return Entry(_kind(key, self._content[key]), self._content[key], origin.type, origin.files)
+        return Entry(self._kinds[key], self._content[key], origin.type, origin.files)
 
     def verify(self, everything: bool = False, progress: Progress | None = None) -> None:
         if self._check:
@@ -58,7 +59,7 @@ class Imported(Source):
                 raise TruestepError(f"{self.name} holds {reason}.")
             return held.setdefault(identity(tensor), Held(tensor))
 
-        return map_tensors(content, hold)  # type: ignore[no-any-return]
+        return map_tensors(content, hold)
 
 
 def is_weights(value: Any) -> bool:

@@ -15,10 +15,10 @@ def as_weights(plan: Plan, key: str, entry: Entry) -> dict[str, Any] | None:
     """The named tensors in an entry of any kind that has some."""
     state = entry.state
     if entry.kind == "average":
-        return state["averages"][0]  # type: ignore[no-any-return]
+        return state["averages"][0]
     is_named = isinstance(state, dict) and all(type(name) is str for name in state)
     if entry.kind == "module" or (entry.is_imported and is_named):
-        return state  # type: ignore[no-any-return]
+        return state
     plan.differ(f"{key}: the checkpoint has {describe(entry)} here, not the weights of a model")
     return None
 

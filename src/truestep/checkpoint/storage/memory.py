@@ -15,6 +15,11 @@ DTYPES = {str(v).removeprefix("torch."): v for v in vars(torch).values() if type
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
+def is_addressable(tensor: Tensor) -> bool:
+    """Whether views of the tensor are real memory. On XLA each would be a graph to compile."""
+    return tensor.is_cpu or tensor.is_cuda
+
+
 def is_flat(tensor: Tensor) -> bool:
     """Whether the tensor's values are one run of host memory, in row-major order."""
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
@@ -30,7 +35,7 @@ def obstacle(tensor: Tensor) -> str | None:
         return f"a {type(tensor).__name__}, whose values are not plain memory"
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         return "a sparse, nested or quantized tensor"
-    if tensor.device.type in ("cpu", "cuda") and (count := tensor.numel()):
+    if is_addressable(tensor) and (count := tensor.numel()):
         if not tensor.is_contiguous():
             count = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride()))
         if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + count) * tensor.itemsize:
@@ -40,7 +45,7 @@ def obstacle(tensor: Tensor) -> str | None:
 
 def identity(tensor: Tensor) -> object:
     """Equal for two tensors exactly when they are the same view of the same memory."""
-    if not tensor.numel() or tensor.device.type not in ("cpu", "cuda"):
+    if not tensor.numel() or not is_addressable(tensor):
         return id(tensor)
     view = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
     return tensor.device, tensor.data_ptr(), view
@@ -73,11 +78,14 @@ def slabs(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def flat_copy(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    source = tensor.detach() if is_addressable(tensor) else tensor.detach().cpu()
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(source)
 
 
 def stream(tensor: Tensor) -> Iterator[memoryview]:
     """The tensor's values in row-major order, without a copy of the whole."""
+    if not is_addressable(tensor):
+        tensor = tensor.detach().cpu()
     if is_flat(tensor):
         view = bytes_of(tensor)
         yield from (view[start : start + SLAB] for start in range(0, len(view), SLAB))

@@ -13,7 +13,7 @@ from truestep.checkpoint.storage import manifest
 from truestep.checkpoint.storage.datafile import BLOCK, DataFile
 from truestep.checkpoint.storage.folder import DATA_FILE
 from truestep.checkpoint.storage.layouts import check_layout
-from truestep.checkpoint.storage.memory import DTYPES, SLAB, bytes_of, is_flat
+from truestep.checkpoint.storage.memory import DTYPES, SLAB, bytes_of, is_addressable, is_flat
 from truestep.checkpoint.storage.regions import (
     Box,
     Region,
@@ -70,6 +70,7 @@ class Checkpoint(Source):
                 )
                 if record["kind"] not in KINDS or not has_states:
                     raise ValueError(f"{key!r} is not a kind of entry")
+            self._kinds = {key: record["kind"] for key, record in self._entries.items()}
             self.files = []
             for record in fields["files"]:
                 if not DATA_FILE.fullmatch(record["name"]):
@@ -83,7 +84,7 @@ class Checkpoint(Source):
                 file.close()
 
     def kinds(self) -> dict[str, Kind]:
-        return {key: record["kind"] for key, record in self._entries.items()}
+        return self._kinds
 
     def ranks(self, key: str) -> int | None:
         record = self._entries[key]
@@ -191,6 +192,8 @@ class OnDisk(Stored):
         if region is None and self._is_whole() and out.dtype == self.dtype and is_flat(out):
             file, offset, _ = self.pieces[0]
             file.read_into(bytes_of(out), offset)
+        elif not is_addressable(out):
+            out.detach().copy_(self.read(region=region))
         else:
             with torch.inference_mode(out.is_inference()), torch.no_grad():
                 for wanted, before in self._wanted(region):

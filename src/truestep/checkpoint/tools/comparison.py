@@ -41,8 +41,8 @@ def differences(
     found = []
     for name, left, right in pairs:
         if not same(left, right):
-            sides = (None if side is _ABSENT else brief(side) for side in (left, right))
-            found.append(Difference(name, *sides, detail=_distance(left, right)))  # type: ignore[misc]
+            was, now = (None if side is _ABSENT else brief(side) for side in (left, right))
+            found.append(Difference(name, was, now, _distance(left, right)))
         if progress and isinstance(left, Stored):
             done += left.nbytes
             progress(done, total)
