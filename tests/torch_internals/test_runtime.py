@@ -12,7 +12,7 @@ from truestep.engine import survey
 from truestep.torch_internals import memory_layout, modes
 from truestep.torch_internals.dynamo import not_compiled
 from truestep.torch_internals.foreach import copy_all
-from truestep.torch_internals.openmp import openmp_parallel
+from truestep.torch_internals.libraries import openmp_parallel
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other builds may have no GNU OpenMP entry")

@@ -6,8 +6,10 @@ otherwise, or for a step with any tensor out of the ordinary.
 """
 
 import os
+from collections.abc import Iterable
 from functools import cache
 from itertools import chain
+from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -15,7 +17,7 @@ import torch
 
 from truestep.backends import Unavailable
 from truestep.backends.batch import Integers
-from truestep.engine.layout import Layout, describe
+from truestep.engine.layout import PLAIN_TYPES, Layout, describe
 from truestep.torch_internals import memory_layout
 from truestep.torch_internals.modes import unobserved
 
@@ -34,6 +36,7 @@ class Survey(NamedTuple):
 
 # The Python checks count downwards, and the native ones upwards.
 _numbers: dict[Layout, int] = {}
+_basics = attrgetter("dtype", "device", "shape", "layout")
 
 
 def survey(columns: Columns) -> Survey:
@@ -41,11 +44,45 @@ def survey(columns: Columns) -> Survey:
     found = native.survey(columns) if native else None
     if found is not None:
         return Survey(*found)
-    numbers, pointers = [], []
-    for layout, pointer in map(describe, chain.from_iterable(columns)):
-        numbers.append(_numbers.setdefault(layout, -id(layout)))
-        pointers.append(pointer)
-    return Survey(np.array(numbers, dtype=np.int64), np.array(pointers, dtype=np.int64))
+    parts = [_in_bulk(column) or _one_by_one(column) for column in columns]
+    return Survey(*(_integers(chain.from_iterable(part[i] for part in parts)) for i in range(2)))
+
+
+def _integers(values: Iterable[int]) -> Integers:
+    return np.fromiter(values, dtype=np.int64)
+
+
+def _number(layout: Layout) -> int:
+    return _numbers.setdefault(layout, -id(layout))
+
+
+def _one_by_one(column: list[torch.Tensor]) -> tuple[list[int], list[int]]:
+    found = list(map(describe, column))
+    return [_number(layout) for layout, _ in found], [pointer for _, pointer in found]
+
+
+def _in_bulk(column: list[torch.Tensor]) -> tuple[list[int], list[int]] | None:
+    """The same for ordinary tensors, without a Python call for each; else None."""
+    tensor = torch.Tensor
+    if not set(map(type, column)).issubset(PLAIN_TYPES):
+        return None
+    try:
+        methods = (_basics, tensor.stride, tensor.is_neg, tensor.is_conj)
+        keys = list(zip(*(map(method, column) for method in methods)))
+        layouts = {key: describe(sample)[0] for key, sample in dict(zip(keys, column)).items()}
+        if not all(layout.addressable for layout in layouts.values()):
+            return None
+        pointers = list(map(tensor.data_ptr, column))
+        room = _integers(map(torch.UntypedStorage.nbytes, map(tensor.untyped_storage, column)))
+    except RuntimeError:
+        return None
+    facts = {key: (_number(x), x.extent, x.dtype.itemsize) for key, x in layouts.items()}
+    rows = _integers(chain.from_iterable(map(facts.__getitem__, keys)))
+    numbers, extents, item_sizes = rows.reshape(-1, 3).T
+    ends = _integers(map(tensor.storage_offset, column)) * item_sizes + extents
+    if ((extents > 0) & ((ends > room) | (_integers(pointers) == 0))).any():
+        return None
+    return numbers.tolist(), pointers
 
 
 def expect_gradients(parameters: list[torch.Tensor]) -> None:

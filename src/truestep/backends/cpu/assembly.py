@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from truestep.backends.cpu.jit import vector_function
 from truestep.program import OPERATIONS, Node, held_as
 from truestep.program.noise import MIX
 
@@ -106,20 +107,30 @@ class Assembly:
         return self.emit(last, name)
 
     def _call_library(self, name: str, inputs: Sequence[str], dtype: torch.dtype) -> str:
-        scalar = _VALUES[dtype]
-        name += "f" if dtype == torch.float32 else ""
+        scalar, vector = _VALUES[dtype], self.type(dtype)
+        found = vector_function(name, dtype.itemsize) if self.wide else None
+        name, lanes = found or (name + "f" * (dtype == torch.float32), 1)
+        kind = f"<{lanes} x {scalar}>" if found else scalar
         self.library.add(name)
-        self.declarations[name] = f"declare {scalar} @{name}({', '.join([scalar] * len(inputs))})"
+        self.declarations[name] = f"declare {kind} @{name}({', '.join([kind] * len(inputs))})"
 
         def call(values: Sequence[str]) -> str:
-            return self.emit(f"call {scalar} @{name}({', '.join(f'{scalar} {v}' for v in values)})")
+            return self.emit(f"call {kind} @{name}({', '.join(f'{kind} {v}' for v in values)})")
 
         if not self.wide:
             return call(inputs)
-        vector, result = self.type(dtype), "poison"
-        for lane in range(LANES):
-            value = call([self.emit(f"extractelement {vector} {v}, i64 {lane}") for v in inputs])
-            result = self.emit(f"insertelement {vector} {result}, {scalar} {value}, i64 {lane}")
+        extract, insert = (
+            "extractelement {v} {x}, i64 {at}",
+            "insertelement {v} {x}, {k} {y}, i64 {at}",
+        )
+        if found:
+            extract = "call {k} @llvm.vector.extract.{p}.{w}({v} {x}, i64 {at})"
+            insert = "call {v} @llvm.vector.insert.{w}.{p}({v} {x}, {k} {y}, i64 {at})"
+        types = dict(v=vector, k=kind, w=self.suffix(scalar), p=f"v{lanes}{_SUFFIXES[scalar]}")
+        result = "poison"
+        for at in range(0, LANES, lanes):
+            part = call([self.emit(extract.format(x=value, at=at, **types)) for value in inputs])
+            result = self.emit(insert.format(x=result, y=part, at=at, **types))
         return result
 
     def cast(self, value: str, source: torch.dtype, target: torch.dtype) -> str:

@@ -9,6 +9,7 @@ from functools import cache
 import llvmlite.binding as llvm
 
 from truestep.backends.batch import Unavailable
+from truestep.torch_internals.libraries import native_function
 
 _lock = threading.Lock()
 if hasattr(os, "register_at_fork"):
@@ -32,11 +33,21 @@ def is_zen() -> bool:
     return bool(llvm.get_host_cpu_name().startswith("znver"))
 
 
+def vector_function(name: str, item_size: int) -> tuple[str, int] | None:
+    """A maths function for whole registers, to 1 ulp, from torch's copy of SLEEF; and its lanes."""
+    if sys.platform == "win32" or "avx2" not in features():
+        return None
+    lanes = (64 if "avx512f" in features() else 32) // item_size
+    symbol = f"Sleef_{name}{'f' if item_size == 4 else 'd'}{lanes}_u10"
+    return (symbol, lanes) if native_function(symbol) else None
+
+
 def require_symbol(name: str) -> None:
     """Make a C library function callable. LLVM would end the process over one that is missing."""
     try:
         library = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
-        llvm.add_symbol(name, address_of(getattr(library, name)))
+        function = native_function(name) if name.startswith("Sleef") else getattr(library, name)
+        llvm.add_symbol(name, address_of(function))
     except (AttributeError, OSError) as error:
         raise Unavailable(f"the C library has no {name}()") from error
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from typing import Any
 
-from truestep.torch_internals.openmp import openmp_parallel, was_forked
+from truestep.torch_internals.libraries import openmp_parallel, was_forked
 
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 

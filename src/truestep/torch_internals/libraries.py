@@ -1,7 +1,8 @@
-"""The OpenMP runtime that torch was built with."""
+"""The native libraries that torch was built with: its OpenMP runtime and its vector maths."""
 
 import ctypes
 import os
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,20 +14,22 @@ _FORKED_WITHOUT_EXEC = 0x40
 
 
 @cache
+def native_function(name: str) -> Any:
+    """A function of torch's library or of one that it is linked to, and of no other; or None."""
+    for path in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
+        with suppress(OSError, AttributeError):
+            return getattr(ctypes.CDLL(str(path)), name)
+    return None
+
+
+@cache
 def openmp_parallel() -> Any:
     """`GOMP_parallel(function, argument, threads, flags)` of torch's runtime, or None."""
-    if not torch.backends.openmp.is_available():
-        return None
-    # A look-up through torch's library finds the runtime that it is linked to, and no other.
-    for path in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
-        try:
-            parallel = ctypes.CDLL(str(path)).GOMP_parallel
-        except (OSError, AttributeError):
-            continue
+    parallel = native_function("GOMP_parallel") if torch.backends.openmp.is_available() else None
+    if parallel is not None:
         parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
         parallel.restype = None
-        return parallel
-    return None
+    return parallel
 
 
 def was_forked() -> bool:
