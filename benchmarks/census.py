@@ -9,6 +9,7 @@ any class differs.
 import argparse
 import importlib
 import inspect
+import re
 import sys
 import warnings
 from collections import Counter
@@ -25,6 +26,7 @@ SETTINGS = ("default", "decay", "flags")
 
 # Switches that choose a form of the step, and not what it computes.
 _FORMS = ("foreach", "fused", "capturable", "differentiable", "compile")
+_REQUIRED = {"lr": 0.01, "num_iterations": 200, "num_data": 100, "base_optimizer": torch.optim.Adam}
 
 
 class Result(NamedTuple):
@@ -52,28 +54,25 @@ def factory(kind: type, **options):
     """Builds a class from what its constructor asks for: parameters, a model or an optimizer."""
     parameters = inspect.signature(kind).parameters
     first = next(iter(parameters))
-    if "lr" in parameters and parameters["lr"].default is inspect.Parameter.empty:
-        options = {"lr": 0.01} | options
+    required = {name for name, p in parameters.items() if p.default is inspect.Parameter.empty}
+    options = {name: _REQUIRED[name] for name in required & _REQUIRED.keys()} | options
+    wants_flags = "use_muon" in inspect.getsource(kind.__init__)
 
     def make(params):
         if first == "optimizer":
             return kind(torch.optim.Adam(params), **options)
         if first == "model":
             return kind(torch.nn.ParameterList(params), **options)
-        try:
-            return kind(params, **options)
-        except ValueError as error:
-            if "use_muon" not in str(error):
-                raise
-            split = [[p for p in params if (p.ndim >= 2) == wide] for wide in (True, False)]
-            groups = [{"params": each, "use_muon": each is split[0]} for each in split if each]
-            return kind(groups, **options)
+        if wants_flags:
+            split = {flag: [p for p in params if (p.ndim >= 2) == flag] for flag in (True, False)}
+            params = [{"params": each, "use_muon": flag} for flag, each in split.items() if each]
+        return kind(params, **options)
 
     return make
 
 
 def options_for(kind: type, setting: str) -> dict:
-    """ "decay" has weight decay and momentum, in the plain loop; "flags" flips every switch too."""
+    """Weight decay and momentum: in the plain loop, or with every switch flipped."""
     if setting == "default":
         return {}
     parameters = inspect.signature(kind).parameters
@@ -120,7 +119,11 @@ def survey(kind: type, settings=SETTINGS, steps: int = 120) -> Iterator[Result]:
 def kind_of_step(report) -> str:
     """What the last step's program holds, or why there is none."""
     if report.fused_fraction < 1:
-        return report.reasons[-1].split(" (")[0] if report.reasons else "nothing is updated"
+        return (
+            re.sub(r" \(\S+\.py:\d+.*", "", report.reasons[-1])
+            if report.reasons
+            else "nothing is updated"
+        )
     passes = max(tensor.passes for tensor in report.last_step.tensors)
     return "elementwise" if passes == 1 else f"reductions, {passes} passes"
 
@@ -156,7 +159,7 @@ def main(arguments: list[str] | None = None) -> int:
             continue
         results = {result.setting: result for result in survey(kind, settings, options.steps)}
         first = results[settings[0]]
-        step = kind_of_step(first.report) if first.ran else "needs a closure or a special set-up"
+        step = kind_of_step(first.report) if first.ran else "needs a special set-up"
         cells = " | ".join(_cell(results.get(setting)) for setting in settings)
         print(f"| `{name}` | {cells} | {step} |", flush=True)
         counts["classes"] += 1

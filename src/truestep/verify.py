@@ -136,6 +136,7 @@ class _Trial(NamedTuple):
     resumes: bool
     drops_gradients: bool
     matrices_only: bool
+    closure: bool = False
 
     def run(self, factory: Factory, dtype: torch.dtype, fused: bool = False) -> _Run:
         torch.set_default_dtype(dtype)
@@ -174,11 +175,25 @@ class _Trial(NamedTuple):
                 missing = {"idle_weight": step % 5 == 0, "late_bias": step < 3}.get(name)
                 tensor.grad = None if missing and self.drops_gradients else gradient
             with _plain_form(not fused and stepper_of(optimizer) is not None):
-                optimizer.step()
+                optimizer.step(*[_closure(list(tensors.values()))] * self.closure)
             run.snapshots.append(_snapshot(optimizer, tensors))
             if fused:
                 run.reports.append(explain(optimizer))
         return run
+
+
+def _closure(tensors: list[torch.nn.Parameter]) -> Callable[[], torch.Tensor]:
+    """For a loss whose gradients are the present ones, plus a share of the weights."""
+    slopes = [(p, p.grad.clone()) for p in tensors if p.grad is not None]
+
+    def closure() -> torch.Tensor:
+        with torch.enable_grad():
+            loss = torch.stack([(p * (slope + 0.05 * p)).sum() for p, slope in slopes]).sum()
+            for (p, _), gradient in zip(slopes, torch.autograd.grad(loss, [p for p, _ in slopes])):
+                p.grad = gradient
+        return loss.detach()
+
+    return closure
 
 
 def _feasible_trial(
@@ -191,6 +206,7 @@ def _feasible_trial(
         "a save and resume": hardest._replace(resumes=False),
         "missing gradients": hardest._replace(drops_gradients=False),
         "tensors that are not matrices": hardest._replace(matrices_only=True),
+        "no closure": hardest._replace(closure=True),
         "missing gradients or a resume": hardest._replace(resumes=False, drops_gradients=False),
     }
     errors = []

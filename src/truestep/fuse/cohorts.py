@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from truestep.engine import Share
 from truestep.engine.layout import PLAIN_TYPES, Layout, describe
-from truestep.engine.survey import survey
+from truestep.engine.survey import expect_gradients, survey
 from truestep.fuse.forms import (
     CONTAINERS,
     PLAIN,
@@ -30,6 +31,7 @@ from truestep.fuse.forms import (
 )
 from truestep.fuse.stops import Unfusable
 from truestep.program import Kind
+from truestep.torch_internals.distributed import is_dtensor, local_part
 
 PARAM, GRAD, PLACE = ("param",), ("grad",), ("place",)
 SORTINGS_KEPT = 64
@@ -84,6 +86,7 @@ class Sorter:
 
     def __init__(self) -> None:
         self.detail = Detail.NONE
+        self._share: Share | None = None
         self.floats: set[Path] = set()  # where the step keeps floats that it computes from data
         self._sortings: dict[tuple[Any, ...], list[_Sorting]] = {}
 
@@ -92,14 +95,17 @@ class Sorter:
         groups: Sequence[list[torch.Tensor]],
         states: Sequence[State],
         gradients: Sequence[list[Any]] | None = None,
+        share: Share | None = None,
     ) -> list[Cohort]:
         """`gradients` has a list for each group, to take the place of each `.grad`."""
         cohorts: list[Cohort] = []
+        self._share = share
         # A tensor's hash is a Python function.
         by_id = [dict(zip(map(id, state), state.values())) for state in states]
         for group, parameters in enumerate(groups):
             if not parameters:
                 continue
+            expect_gradients(parameters)
             table: Table = {
                 PLACE: list(range(len(parameters))),
                 PARAM: list(parameters),
@@ -210,7 +216,7 @@ class Sorter:
     ) -> list[_Sorting]:
         alike: dict[Hashable, list[int]] = {}
         for rows in _groups(map(tuple, numbers.T.tolist())):
-            layouts = [describe(column[rows[0]])[0] for column in columns]
+            layouts = [self._whole(column[rows[0]], columns[0][rows[0]]) for column in columns]
             builds = tuple(_build(path, found, layouts[0]) for path, found in zip(paths, layouts))
             shape = layouts[0].shape
             seen = shape if layouts[0].numel <= 1 else (None, len(shape), shape)[self.detail]
@@ -220,12 +226,25 @@ class Sorter:
             for (builds, _), rows in alike.items()  # type: ignore[misc]
         ]
 
+    def _whole(self, tensor: torch.Tensor, parameter: torch.Tensor) -> Layout:
+        """A step sees whole tensors, though this rank may hold only pieces of them."""
+        if is_dtensor(tensor):
+            layout, whole = describe(local_part(tensor))[0], tensor
+        else:
+            layout = describe(tensor)[0]
+            whole = self._share and self._share.whole_like(parameter, tensor)  # type: ignore[assignment]
+        return (
+            layout
+            if whole is None
+            else layout._replace(shape=tuple(whole.shape), strides=whole.stride())
+        )
+
 
 _FLOAT = Build(torch.float64, torch.device("cpu"), (), True)
 
 
 def _tensor_marks(path: Path, column: list[torch.Tensor]) -> Iterable[Hashable] | None:
-    if type(column[0]) not in PLAIN_TYPES:
+    if type(column[0]) not in PLAIN_TYPES and not is_dtensor(column[0]):
         raise Unfusable(f"{_title(path)} is a {type(column[0]).__name__}, a tensor subclass")
     if path not in (PARAM, GRAD):
         return None

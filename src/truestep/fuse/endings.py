@@ -152,6 +152,8 @@ class Reader:
             self._recorder.stop(f"it keeps a {kind.__name__} in a parameter's state")
         symbol = self._symbol(item)
         if kind is Number:
+            if item is self._given[symbol.box.entry or 0]:
+                return Leaf("entry", symbol.box.entry or 0)
             self._numbers.append((symbol.box.node, item.kind))
             return Leaf("number", len(self._numbers) - 1)
         return self._tensor(item, symbol)

@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from truestep.engine import Stepper, stepper_of
+from truestep.engine.proxies import behind_proxies
 from truestep.errors import TruestepError
 from truestep.fuse.invocation import Invocation
 from truestep.fuse.planner import Planner
@@ -44,6 +45,11 @@ def fuse(
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"ts.fuse takes a torch.optim.Optimizer, not {type(optimizer).__name__}.")
+    if behind_proxies(optimizer) is not optimizer:
+        raise TruestepError(
+            f"{type(optimizer).__name__} is a framework's proxy, which may hold on to the unfused "
+            "step. Call ts.fuse on the optimizer before you hand it over."
+        )
     given = Stepper(clip_grad_norm, skip_nonfinite)
     stepper = stepper_of(optimizer)
     for name in _REPORTS if given.needs_norm and not (stepper and stepper.needs_norm) else ():
@@ -109,11 +115,19 @@ def _fused_class(unfused: type[Optimizer]) -> Any:
         stepper = stepper_of(self) or FusedStepper()
         return _revive, (unfused, *stepper.__reduce__()[1]), *state
 
+    def __setstate__(self: Optimizer, state: Any) -> None:
+        # `load_state_dict` comes through here, and would take the saving run's form.
+        groups = state.get("param_groups", ()) if isinstance(state, dict) else ()
+        for own, loaded in zip(vars(self).get("param_groups", ()), groups):
+            loaded.update({key: own[key] for key in ("foreach", "fused") if key in own})
+        unfused.__setstate__(self, state)
+
     calls_hooks = recording.without_hook_calls(unfused.step) is not None
     ours = functools.wraps(unfused.step, updated=())(_uncompiled(step))
     members = {
         "step": recording.with_hook_calls(ours) if calls_hooks else ours,
         "__reduce_ex__": __reduce_ex__,
+        "__setstate__": __setstate__,
         "_unfused": unfused,
         "__slots__": (),
     }

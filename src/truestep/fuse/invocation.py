@@ -33,6 +33,15 @@ class Invocation:
     def closures(self) -> int:
         return len(self._places())
 
+    def wrapping(self, wrap: Callable[[Closure], Closure]) -> "Invocation":
+        """The same call with each of its closures wrapped."""
+        places = self._places()
+        args = tuple(wrap(value) if i in places else value for i, value in enumerate(self.args))
+        kwargs = {
+            key: wrap(value) if key in places else value for key, value in self.kwargs.items()
+        }
+        return replace(self, args=args, kwargs=kwargs)
+
     def with_closure(self, closure: Closure) -> "Invocation":
         key = self._places()[0]
         if isinstance(key, str):

@@ -35,6 +35,7 @@ class Planner:
 
     def __init__(self, always_in_full: bool = False) -> None:
         self.in_full = "it was asked for" if always_in_full else ""  # why each step is, if it is
+        self._audits = always_in_full
         self._knowledge = Knowledge()
         self._steps = 0
         self._unchecked = 0  # steps since the last full recording
@@ -67,6 +68,24 @@ class Planner:
         except Paused as pause:
             return pause.untouched
         return None
+
+    def audit(self, plan: Plan, results: Sequence[torch.Tensor | None]) -> bool:
+        """Once the jobs have run: whether the step does the same on the branches that were taken.
+
+        That branches are independent can only be sampled beforehand.
+        """
+        if not self._audits or all(len(task.paths) == 1 for task in plan.tasks):
+            return True
+        taken = [
+            [task.paths[path]]
+            for task, table in zip(plan.tasks, results)
+            for path in task.taken(table)
+        ]
+        actors = everyone([task.cohort for task in plan.tasks])
+        try:
+            return confirm(plan.stage, actors, Recording(taken, plan.changes), range(1))
+        except (Unfusable, Again, Paused):
+            return False
 
     def commit(self, plan: Plan) -> None:
         plan.stage.commit(plan.changes)
@@ -131,7 +150,7 @@ class Planner:
             key = (id(cohort), *[(e.outline, repr(e.scalars), repr(e.values)) for e in paths])
             alike.setdefault(key, (cohort, paths, []))[2].append(member)
         tasks = [
-            Task(cohort.select(members), paths, self._knowledge.ledger(cohort))
+            Task(cohort.select(members), paths, self._knowledge.ledger(cohort), self._audits)
             for cohort, paths, members in alike.values()
         ]
         # So far all parameters have branched in step with each other.
@@ -201,7 +220,7 @@ def record_stand_ins(stage: Stage, cohorts: list[Cohort], twins: bool = True) ->
 
 def _signature(task: Task) -> Any:
     """A scalar of 0, as at the start of a warm-up, can hide a factor that differs by parameter."""
-    return task.update, tuple(map(bool, task.arguments.values()))
+    return task.update.identity, tuple(map(bool, task.arguments.values()))
 
 
 def everyone(cohorts: list[Cohort]) -> list[Actor]:

@@ -110,10 +110,10 @@ class Recorder(TorchFunctionMode):
         self.alive.append(stand_in)
         return stand_in
 
-    def number(self, row: Row, node: int, dtype: torch.dtype) -> Number:
+    def number(self, row: Row, node: int, dtype: torch.dtype, entry: int | None = None) -> Number:
         self.speculates = True
         number = Number(self, float if dtype.is_floating_point else int)
-        self.bind(number, Symbol(row, Box(node, True), dtype, CPU, (), NUMBER, False))
+        self.bind(number, Symbol(row, Box(node, True, entry), dtype, CPU, (), NUMBER, False))
         return number
 
     def readable(self, symbol: Symbol) -> int:
@@ -233,13 +233,13 @@ class Recorder(TorchFunctionMode):
             self.stop("it uses a tensor that cannot be read")
         if tensor.numel() != 1 or tensor.is_complex():
             self.stop("it uses a tensor that is in no parameter's state", Unlike)
-        if tensor.requires_grad and torch.is_grad_enabled():
-            self.stop(WITH_AUTOGRAD, Unlike)
 
     def constant(self, row: Row, tensor: torch.Tensor) -> Symbol:
         """A real tensor's present value, as an argument of the program."""
         with past_backstop():
             self.require_scalar(tensor)
+            if tensor.requires_grad and torch.is_grad_enabled():
+                self.stop(WITH_AUTOGRAD, Unlike)
             return self.filled(row, tensor.item(), tensor.dtype, tensor.device, tensor.shape)
 
     def filled(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from truestep.engine import stepper_of
 from truestep.fuse.calls import dispatch, follow
 from truestep.fuse.cohorts import Cohort, Detail, Sorter
 from truestep.fuse.endings import Ending, Reader
@@ -79,6 +80,7 @@ class Stage:
         if getattr(optimizer, "defaults", {}).get("differentiable"):
             raise Unfusable("it is differentiable, and autograd cannot follow a kernel")
         self.step = step
+        self._share = getattr(stepper_of(optimizer), "share", None)
         self._follows_all = follows_all
         self.knowledge = knowledge
         self.surroundings = Surroundings(optimizer)
@@ -107,7 +109,7 @@ class Stage:
                     yield parameters, twins[0]
 
     def sort(self, gradients: Sequence[list[Any]] | None = None) -> list[Cohort]:
-        cohorts = self.knowledge.sorter.sort(self.groups, self.states, gradients)
+        cohorts = self.knowledge.sorter.sort(self.groups, self.states, gradients, self._share)
         if not self.extras:
             for which, state in enumerate(self.states):
                 count = sum(len(c.places) for c in cohorts if c.form.states[which] is not None)
@@ -176,7 +178,7 @@ class Stage:
             box = Box(load, contiguous, index)
             row.boxes.append(box)
             if entry.is_float:
-                given.append(recorder.number(row, box.node, dtype))
+                given.append(recorder.number(row, box.node, dtype, index))
                 continue
             spread = numel != 1 if own_shape is None else entry.kind is None
             own_shape = shape if own_shape is None else own_shape

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -11,18 +12,24 @@ from torch.optim import Optimizer
 from truestep.engine import Job, Outcome, Ready, Refused, Step, Stepper, forced_backend, name_in
 from truestep.engine.capture import refuse_capture
 from truestep.errors import TruestepError, TruestepWarning
+from truestep.fuse.forms import Build
 from truestep.fuse.invocation import FirstCall, Invocation, pause, replaying
 from truestep.fuse.planner import Plan, Planner
 from truestep.fuse.stage import Paused
 from truestep.fuse.stops import Obstacle, Raised, Unfusable, line_of_function
 from truestep.fuse.surroundings import Private
-from truestep.fuse.tasks import Scratch, Task
+from truestep.fuse.tasks import Scratch, allocate, settle
 from truestep.torch_internals.modes import tracing
+from truestep.torch_internals.profiler import named_range
 
 LONGEST_REST = 1024  # steps between attempts to record a step that could not be
 
 _MID_STEP = "it calls its closure in the middle of the step, or more than once"
 _IN_FULL = "Each step is recorded in full, because "
+_DOUBT = (
+    "This step may differ from the original's: the branch that one parameter took changes what is "
+    "done to another, which showed only once the step had run. Use this optimizer unfused."
+)
 
 Norm = torch.Tensor | float | None
 
@@ -62,8 +69,12 @@ class FusedStepper(Stepper, Private):
             "ts.fuse runs the optimizer's Python at every step, which a replay leaves out. Use an "
             "optimizer of ts.optim with capturable=True."
         )
+        if self.share is not None:
+            call = call.wrapping(self.share.outside)
         if excuse := _excuse():
             return self._unrecorded(optimizer, call, norm, Obstacle(excuse))
+        if self.riders and getattr(optimizer, "found_inf", None):
+            return self._unrecorded(optimizer, call, norm, Obstacle("GradScaler skips this step"))
         if self._rest and not self.strict:
             self._rest -= 1
             return self._unrecorded(optimizer, call, norm, self._obstacle)
@@ -78,13 +89,20 @@ class FusedStepper(Stepper, Private):
             if self._closure_is_first:
                 loss = first.make(closure)
                 recorded = replaying(call, loss, pause)
-                original = replaying(call, loss, partial(self._clipping, optimizer, closure))
+                original = replaying(
+                    call, loss, self._outside(partial(self._clipping, optimizer, closure))
+                )
 
         step = self._begin(optimizer, norm)
         if step.is_skipped():
             return loss
         try:
-            plan = self.planner.plan(optimizer, recorded)
+            with named_range("truestep::record"):
+                plan = self.planner.plan(optimizer, recorded)
+            if self.share is not None:
+                if any(task.update.keeps_grad for task in plan.tasks):
+                    raise Unfusable("it keeps the gradient itself in its state, which is not cut")
+                plan = self.planner.plan(optimizer, recorded) if self.share.use_pieces() else plan
             jobs, ready = self._prepare(step, plan)
         except Paused:
             self._fail(Unfusable(_MID_STEP), call)
@@ -124,23 +142,47 @@ class FusedStepper(Stepper, Private):
         if self.clip_grad_norm is not None and any(task.update.keeps_grad for task in plan.tasks):
             raise Unfusable("it keeps the gradient itself in its state, which must be clipped")
         self._scratch.clear()
-        jobs = [task.job(self._scratch) for task in plan.tasks]
+        jobs = [task.job(self._scratch, self._allocate) for task in plan.tasks]
         return jobs, step.prepare([job for job in jobs if job], round_clipped=True)
+
+    def _allocate(self, parameter: torch.Tensor, build: Build) -> torch.Tensor:
+        return allocate(parameter if self.share is None else self.share.piece(parameter), build)
+
+    def _outside(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        return closure if self.share is None else self.share.outside(closure)
+
+    def _whole(self, step: Callable[[], Any], obstacle: Obstacle) -> Any:
+        return step() if self.share is None else self.share.run_whole(step, str(obstacle))
 
     def _run(
         self, optimizer: Optimizer, step: Step, plan: Plan, jobs: list[Job | None], ready: Ready
     ) -> Any:
-        faults: list[tuple[Any, ...]] = []
-        step.run(
-            partial(self.planner.commit, plan), lambda: faults.extend(settle(plan, jobs, ready))
-        )
+        errors: list[Exception] = []
+        step.run(after=lambda: errors.extend(self._conclude(optimizer, plan, jobs, ready)))
         self.planner.remember(plan)
         self._failures = 0
         if self.planner.in_full and not any(note.startswith(_IN_FULL) for note in self.notes):
             self.notes.append(f"{_IN_FULL}{self.planner.in_full}.")
-        for parameter, error, message in faults:
-            raise error(f"{message}, in the step of {name_in(optimizer, parameter)}")
+        if errors:
+            raise errors.pop(0)
         return plan.changes.result
+
+    def _conclude(
+        self, optimizer: Optimizer, plan: Plan, jobs: list[Job | None], ready: Ready
+    ) -> list[Exception]:
+        """Do the Python part of a step whose jobs have run. Returns what it has to raise."""
+        numbers = accumulate(job is not None for job in jobs)
+        results = [
+            ready.results(number - 1) if task.update.program.results else None
+            for task, number in zip(plan.tasks, numbers)
+        ]
+        errors: list[Exception] = (
+            [] if self.planner.audit(plan, results) else [TruestepError(_DOUBT)]
+        )
+        self.planner.commit(plan)
+        for parameter, error, message in settle(plan.tasks, results, plan.stage):
+            errors.append(error(f"{message}, in the step of {name_in(optimizer, parameter)}"))
+        return errors
 
     def _fail(self, unfusable: Unfusable, call: Invocation) -> None:
         reason, line = unfusable.obstacle
@@ -188,7 +230,7 @@ class FusedStepper(Stepper, Private):
             return loss
 
         try:
-            result = call.with_closure(clipped)()
+            result = self._whole(call.with_closure(self._outside(clipped)), obstacle)
         except _Skip as skip:
             return skip.args[0]
         if not steps:
@@ -214,7 +256,7 @@ class FusedStepper(Stepper, Private):
         warn: bool,
     ) -> Any:
         _clip(optimizer, step)
-        result = original()
+        result = self._whole(original, obstacle)
         self._finish_original(optimizer, step, obstacle, warn)
         return result
 
@@ -233,26 +275,6 @@ class FusedStepper(Stepper, Private):
             self._warned = True
             message = f"{type(optimizer).__name__}.step runs unfused: {obstacle}."
             warnings.warn(message, TruestepWarning, stacklevel=2)
-
-
-def settle(plan: Plan, jobs: list[Job | None], ready: Ready) -> list[tuple[Any, ...]]:
-    """Write the state of every task, whose `jobs` have run. Returns the faults that they met."""
-    states = plan.stage.states
-    for which, state in enumerate(states):
-        _reserve(state, plan, [task for task in plan.tasks if task.starts_state(which)])
-    faults, index = [], -1
-    for task, job in zip(plan.tasks, jobs):
-        index += job is not None
-        results = ready.results(index) if task.update.program.results else None
-        faults.append(task.settle(results, states))
-    return [fault for fault in faults if fault]
-
-
-def _reserve(state: dict[Any, Any], plan: Plan, tasks: list[Task]) -> None:
-    """New entries go into the state in the order of the parameters, and not of the tasks."""
-    places = [(task.cohort.group, place) for task in tasks for place in task.cohort.places]
-    for group, place in sorted(places):
-        state[plan.stage.groups[group][place]] = {}
 
 
 def _excuse() -> str:

@@ -14,6 +14,7 @@ from truestep.engine import Job
 from truestep.fuse.cohorts import Cohort, State
 from truestep.fuse.exploration import Paths
 from truestep.fuse.forms import Branch, Build, Leaf, Tree, same
+from truestep.fuse.stage import Stage
 from truestep.fuse.symbols import Ledger
 from truestep.fuse.updates import Route, Update, update_for
 from truestep.torch_internals.recording import references, sharers
@@ -52,10 +53,11 @@ class Scratch:
 class Task:
     """Ask for the `job`, have the engine run it, and then `settle`."""
 
-    def __init__(self, cohort: Cohort, paths: Paths, ledger: Ledger) -> None:
+    def __init__(self, cohort: Cohort, paths: Paths, ledger: Ledger, routed: bool = False) -> None:
+        """With `routed`, the program says which path each row took, even if that is no matter."""
         self.cohort = cohort
         self.paths = paths
-        routed = not all(same(ending.values, paths[0].values) for ending in paths[1:])
+        routed = any(routed or not same(ending.values, paths[0].values) for ending in paths[1:])
         outlines = tuple([ending.outline for ending in paths])
         self.update: Update = update_for(ledger, cohort.form, outlines, routed)
         self.arguments = {
@@ -103,6 +105,12 @@ class Task:
                 if is_grad:
                     parameter.grad = copy
 
+    def taken(self, results: torch.Tensor | None) -> list[int]:
+        """The path of each row, where the task is routed."""
+        if results is None or self.update.route_result is None:
+            return [0] * len(self.cohort.places)
+        return results[:, self.update.route_result].long().tolist()
+
     def settle(self, results: torch.Tensor | None, states: Sequence[State]) -> tuple[Any, ...]:
         """Give each parameter the state of the path that it took.
 
@@ -124,6 +132,21 @@ class Task:
             if table[result].any():
                 return self.cohort.parameters[int(table[result].argmax())], *error
         return ()
+
+
+def settle(
+    tasks: Sequence[Task], results: Sequence[torch.Tensor | None], stage: Stage
+) -> list[tuple[Any, ...]]:
+    """Settle all tasks of a step. Returns the faults that they met."""
+    for which, state in enumerate(stage.states):
+        # New entries go into the state in the order of the parameters, and not of the tasks.
+        starting = [task.cohort for task in tasks if task.starts_state(which)]
+        for group, place in sorted(
+            (each.group, place) for each in starting for place in each.places
+        ):
+            state[stage.groups[group][place]] = {}
+    faults = [task.settle(table, stage.states) for task, table in zip(tasks, results)]
+    return [fault for fault in faults if fault]
 
 
 class _Settlement:

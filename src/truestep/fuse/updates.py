@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -34,6 +35,11 @@ class Update:
     arguments: tuple[tuple[str, int, int], ...]  # each one's name, path and place in its scalars
     floats: frozenset[Path]  # where the state gets floats that come from data
     keeps_grad: bool  # whether the state holds the gradient itself
+
+    @cached_property
+    def identity(self) -> int:
+        """Equal for updates that do the same, though from states of other forms."""
+        return hash((self.program, *(route.states for route in self.routes)))
 
     @property
     def is_idle(self) -> bool:

@@ -11,7 +11,7 @@ from truestep.fuse.calls.stacks import call_on_stacks, from_numbers, join
 from truestep.fuse.calls.table import HANDLERS, QUESTIONS, Handler
 from truestep.fuse.cohorts import Detail
 from truestep.fuse.recorder import Arguments, Keywords, Recorder
-from truestep.fuse.stops import BETWEEN_PARAMETERS, Unlike
+from truestep.fuse.stops import BETWEEN_PARAMETERS, WITH_AUTOGRAD, Unlike
 from truestep.fuse.symbols import NUMBER, ZERO_DIM, Box, Symbol
 from truestep.torch_internals.recording import past_backstop
 
@@ -184,6 +184,8 @@ def _for_real(
             recorder.require_scalar(tensor)
         target = args[0] if is_mutation(name) else kwargs.get("out")
         if target is not None and id(target) not in recorder.made:
+            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+                recorder.stop(WITH_AUTOGRAD, Unlike)
             recorder.changed.setdefault(id(target), (target, target.detach().clone()))
         result = func(*args, **kwargs)
         if type(result) is tuple:

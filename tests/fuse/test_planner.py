@@ -1,0 +1,170 @@
+"""Steps that tell parameters apart get the original's result."""
+
+import pytest
+import torch
+
+import truestep as ts
+from tests.fuse.twins import (
+    assert_alike,
+    assert_fuses,
+    everything,
+    params_of,
+    per_parameter,
+    take_steps,
+    twins,
+    weights,
+)
+from tests.sameness import set_gradients
+from truestep.fuse import planner
+
+SPECIAL = 2  # neither the first nor the last of its shape, nor of all
+
+
+def scaled_by(scale):
+    """SGD whose step size is `scale(optimizer, place, parameter)`."""
+
+    class Scaled(torch.optim.Optimizer):
+        def __init__(self, params):
+            super().__init__(params, {"lr": 0.1, "step": 0})
+            self.ids = {id(params[SPECIAL])}
+            self.names = {p: f"layer{place}" for place, p in enumerate(params)}
+            self.own = list(params)
+
+        @torch.no_grad()
+        def step(self):
+            (group,) = self.param_groups
+            group["step"] += 1
+            for place, p in enumerate(group["params"]):
+                if p.grad is not None:
+                    p.sub_(p.grad, alpha=group["lr"] * scale(self, place, p))
+
+    return Scaled
+
+
+WAYS = {
+    "position": lambda self, place, p: 1 + (place == SPECIAL),
+    "identity": lambda self, place, p: 1 + (id(p) in self.ids),
+    "is": lambda self, place, p: 1 + (p is self.own[SPECIAL]),
+    "name": lambda self, place, p: 1 + (self.names[p] == "layer2"),
+    "count": lambda self, place, p: len(params_of(self)),
+    "sizes": lambda self, place, p: 100 / sum(each.numel() for each in params_of(self)),
+    "on one branch": lambda self, place, p: 2 if p.norm() > 0 and id(p) in self.ids else 1,
+    "on the other": lambda self, place, p: 1 if p.norm() == 0 or id(p) not in self.ids else 2,
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_it_is_recorded_in_full_and_still_fuses(way):
+    _, fused = assert_fuses(scaled_by(WAYS[way]), steps=3)
+    assert "tells parameters apart" in str(ts.explain(fused))
+
+
+def test_a_step_that_keeps_its_own_list_of_parameters():
+    class Listing(torch.optim.Optimizer):
+        def __init__(self, params):
+            super().__init__(params, {})
+            self.own = list(params)
+
+        def step(self):
+            for p in self.own:
+                p.data.sub_(p.grad)
+
+    assert_fuses(Listing)
+
+
+def test_an_attribute_is_part_of_the_class_and_may_change():
+    pair = assert_fuses(scaled_by(lambda self, place, p: getattr(p, "lr_scale", 1.0)))
+    for step, scale in enumerate([0.5, 3.0]):
+        for optimizer in pair:
+            params_of(optimizer)[SPECIAL].lr_scale = scale
+        take_steps(pair, 1, first=step)
+    assert not ts.explain(pair[1]).notes
+
+
+def test_shape_decides():
+    _, fused = assert_fuses(scaled_by(lambda self, place, p: p.ndim + 1 / p.shape[0]))
+    assert not ts.explain(fused).notes
+
+
+def test_shape_begins_to_decide():
+    assert_fuses(scaled_by(lambda self, i, p: p.ndim if self.param_groups[0]["step"] > 2 else 1))
+
+
+def test_a_warm_up_from_zero_hides_nothing():
+    pair = twins(scaled_by(WAYS["identity"]), strict=True)
+    for step in range(3):
+        for optimizer in pair:
+            optimizer.param_groups[0]["lr"] = step / 10
+        take_steps(pair, 1, first=step)
+
+
+def test_a_parameter_that_gets_its_first_gradient_late():
+    pair = twins(scaled_by(WAYS["identity"]), strict=True)
+    for step in range(3):
+        for optimizer in pair:
+            set_gradients(params := params_of(optimizer), step)
+            params[SPECIAL].grad = params[SPECIAL].grad if step else None
+            optimizer.step()
+    assert_alike(everything(pair[1]), everything(pair[0]))
+
+
+def test_a_change_to_the_optimizer_between_steps_is_noticed():
+    pair = twins(scaled_by(WAYS["identity"]), strict=True)
+    for optimizer in pair:
+        optimizer.ids.clear()
+    take_steps(pair, 3)
+    for optimizer in pair:
+        optimizer.ids.add(id(params_of(optimizer)[SPECIAL]))
+    take_steps(pair, 1, first=3)
+
+
+def test_two_stand_ins_notice_a_late_use_of_position():
+    assert_fuses(scaled_by(lambda self, i, p: 1 + i * (self.param_groups[0]["step"] > 2)))
+
+
+def late(self, place, p):
+    return 1 + (self.param_groups[0]["step"] > 6 and id(p) in self.ids)
+
+
+def test_the_periodic_check_names_the_steps_in_doubt(monkeypatch):
+    monkeypatch.setattr(planner, "CHECK_INTERVAL", 4)
+    optimizer = ts.fuse(scaled_by(late)(params := weights()))
+    set_gradients(params, 0)
+    for _ in range(8):
+        optimizer.step()
+    before = everything(optimizer)
+    with pytest.raises(ts.TruestepError, match="steps 6 to 8"):
+        optimizer.step()
+    assert_alike(everything(optimizer), before, 0)
+    optimizer.step()
+    assert_alike(params[SPECIAL].data, before["data"][SPECIAL] - 0.2 * params[SPECIAL].grad)
+
+
+def test_recording_in_full_assumes_nothing():
+    assert_fuses(scaled_by(late), steps=8, record_in_full=True)
+
+
+def test_recording_in_full_checks_the_branches_that_were_taken():
+    class Picky(torch.optim.SGD):
+        def step(self):
+            if sum([bool(p.norm() == 0) for p in params_of(self)]) != 1:
+                super().step()
+
+    optimizer = ts.fuse(Picky(params := weights()), record_in_full=True)
+    set_gradients(params, 0)
+    with pytest.raises(ts.TruestepError, match="This step may differ"):
+        optimizer.step()
+
+
+def test_the_quick_recording_does_not_grow_with_the_parameters(monkeypatch):
+    optimizer = ts.fuse(per_parameter(lambda self, p, state: p.sub_(p.grad))(params := weights()))
+    set_gradients(params, 0)
+    optimizer.step()
+    casts, run = [], planner.Stage.run
+    monkeypatch.setattr(
+        planner.Stage,
+        "run",
+        lambda self, cast, *a, **k: casts.append(cast) or run(self, cast, *a, **k),
+    )
+    optimizer.step()
+    assert list(map(len, casts)) == [2]
