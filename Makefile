@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: census test lint demo bench xla endurance gpu kernels
+.PHONY: stress census test lint demo bench xla endurance gpu kernels
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile
@@ -46,6 +46,10 @@ xla:
 	$(XLA_VENV)/bin/pip install -q torch==2.9.0 torch-xla==2.9.0 transformers==5.27.1 \
 		llvmlite safetensors pytest pytest-timeout
 	$(XLA_VENV)/bin/python -m pytest -q -s -m slow tests/move/test_xla.py
+
+# Long random training scripts, 100,000 steps, and a tensor of more than 2**31 elements (9 GB).
+stress: $(READY)
+	$(BIN)/pytest -q -m slow --timeout 1800 tests/stress
 
 # Saves killed at random moments, and loads of damaged checkpoints, in full.
 endurance: $(READY)
