@@ -9,6 +9,7 @@ from truestep.explain import explain
 from truestep.fuse import fuse
 from truestep.move import keep_ties, materialize, move
 from truestep.names import ties
+from truestep.shard import shard
 from truestep.verify import verify
 
 __version__ = "0.1.0"
@@ -28,6 +29,7 @@ __all__ = [
     "move",
     "optim",
     "save",
+    "shard",
     "ties",
     "verify",
 ]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from truestep.engine import GENERATED, Outcome, parameter_names, stepper_of
+from truestep.engine.proxies import behind_proxies
 from truestep.errors import TruestepError
 from truestep.names import named_tensors
 from truestep.program import schedule
@@ -84,6 +85,7 @@ class Report:
 
 def explain(optimizer: torch.optim.Optimizer, model: torch.nn.Module | None = None) -> Report:
     """Report on the last step. Names come from `model`, or from the optimizer if it has them."""
+    optimizer = behind_proxies(optimizer)
     stepper = stepper_of(optimizer)
     if stepper is None:
         raise TruestepError(
@@ -107,4 +109,5 @@ def explain(optimizer: torch.optim.Optimizer, model: torch.nn.Module | None = No
         )
         for o in outcomes
     )
-    return Report(tensors, tuple(stepper.notes), outcomes)
+    sharing = stepper.share.notes() if stepper.share else ()
+    return Report(tensors, (*stepper.notes, *sharing), outcomes)

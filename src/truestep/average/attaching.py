@@ -9,18 +9,16 @@ from torch.optim import Optimizer
 
 from truestep.average.updating import Updater
 from truestep.engine import Job, stepper_of
+from truestep.engine.proxies import behind_proxies
 from truestep.torch_internals.dynamo import not_compiled
 from truestep.torch_internals.step_hooks import is_nested_step, is_priming_step, runs_hooks
-
-# They pass the real steps on, and swallow those that only accumulate gradients.
-_PROXIES = {"AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"}
 
 
 class Attachment:
     def __init__(self, updater: Updater, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"expected a torch.optim.Optimizer, but got {type(optimizer).__name__}")
-        self._updater, self._optimizer = updater, _behind_proxies(optimizer)
+        self._updater, self._optimizer = updater, behind_proxies(optimizer)
         self._active = True
         self._hooked = runs_hooks(self._optimizer)
         self._handles = []
@@ -31,7 +29,7 @@ class Attachment:
         if self._hooked:
             self._handles.append(self._optimizer.register_step_pre_hook(self._before))
             self._handles.append(self._optimizer.register_step_post_hook(self._after))
-            self._board()
+            self.board()
         else:
             step = self._optimizer.step
 
@@ -45,7 +43,7 @@ class Attachment:
             self._optimizer.step = MethodType(step_and_average, self._optimizer)  # type: ignore[method-assign]
 
     def is_to(self, optimizer: Optimizer) -> bool:
-        return _behind_proxies(optimizer) is self._optimizer
+        return behind_proxies(optimizer) is self._optimizer
 
     def remove(self) -> None:
         self._active = False
@@ -75,12 +73,14 @@ class Attachment:
         else:
             self._pending = [skipped]
 
-    def _board(self) -> bool:
-        """Whether the optimizer is one of ours; `ts.fuse` can make it so at any time."""
-        stepper = stepper_of(self._optimizer) if self._hooked else None
-        if stepper is not None and self not in stepper.riders:
+    def board(self) -> bool:
+        """Whether the optimizer is one of ours; `ts.fuse` and `ts.shard` can come at any time."""
+        stepper = stepper_of(self._optimizer)
+        if self._hooked and stepper is not None and self not in stepper.riders:
             stepper.riders.append(self)
-        return stepper is not None
+        if stepper is not None and stepper.share is not None:
+            self._updater.store.spread(stepper.share)
+        return self._hooked and stepper is not None
 
     @not_compiled
     def _before(self, *_: Any) -> None:
@@ -88,14 +88,14 @@ class Attachment:
             return
         self._priming, self._pending = is_priming_step(), []
         # A step with jobs asks its riders before it changes anything, so it needs no second look.
-        if not (self._board() and self._rode):
+        if not (self.board() and self._rode):
             self._updater.begin(self._is_capturable())
 
     @not_compiled
     def _after(self, *_: Any) -> None:
         if not self._active or self._priming or is_nested_step(self._optimizer):
             return
-        for skipped in self._pending if self._board() else [self._found_inf()]:
+        for skipped in self._pending if self.board() else [self._found_inf()]:
             self._updater.update(skipped, self._is_capturable())
 
     def _found_inf(self) -> Tensor | None:
@@ -105,9 +105,3 @@ class Attachment:
 
     def _is_capturable(self) -> bool:
         return any(group.get("capturable") for group in self._optimizer.param_groups)
-
-
-def _behind_proxies(optimizer: Any) -> Optimizer:
-    while not _PROXIES.isdisjoint(cls.__name__ for cls in type(optimizer).__mro__):
-        optimizer = optimizer.optimizer
-    return optimizer

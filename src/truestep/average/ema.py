@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from truestep import names
+from truestep.average import spreading
 from truestep.average.applying import refuse_if_applied, restoring
 from truestep.average.attaching import Attachment
 from truestep.average.schedule import Clock, Decay, Schedule, whole
@@ -19,6 +20,7 @@ from truestep.average.sharing import Adoption
 from truestep.average.store import Store, is_sharded, lasting
 from truestep.average.updating import Updater
 from truestep.errors import TruestepError, TruestepWarning
+from truestep.ranks import Team
 from truestep.torch_internals.dynamo import not_compiled
 from truestep.torch_internals.state_dicts import module_versions, set_module_versions
 
@@ -127,7 +129,9 @@ class EMA:
         Stepping an optimizer or updating an EMA of these weights inside is refused.
         """
         self._check_index(index)
-        self._store.follow()
+        self._follow()
+        if self.updates:
+            self._meet("ema.applied()")
         with restoring(self._store.model, self._store.by_name, self._store.device):
             self._write_to_model(index)
             yield
@@ -135,8 +139,10 @@ class EMA:
     def copy_to_model(self, index: int = 0) -> None:
         """Put the averages of decay `index` into the model for good."""
         self._check_index(index)
-        self._store.follow()
+        self._follow()
         self._refuse_if_applied("copy the averages into the model")
+        if self.updates:
+            self._meet("ema.copy_to_model()")
         self._write_to_model(index)
 
     def adopt(self) -> Adoption:
@@ -157,7 +163,9 @@ class EMA:
         """The average under a name: `ema["weight"]`, or `ema["weight", 1]` for the second decay."""
         name, index = self._parse(key)
         self._catch_up(name)
-        return self._store.by_name[name].average(index)
+        entries = [self._store.by_name[name]]
+        spreading.meet(self._store.team, entries, "ema[name]")
+        return next(spreading.gathered(self._store.team, entries, index))[1]
 
     def __setitem__(self, key: str | tuple[str, int], value: Tensor) -> None:
         """Overwrite an average. Before the first update, this counts as the first."""
@@ -167,7 +175,8 @@ class EMA:
         names.require_match({name: shape}, {name: value}, ("the average", "the value"))
         self._catch_up()
         with lasting():
-            self._store.by_name[name].average(index).copy_(value)
+            entry = self._store.by_name[name]
+            entry.average(index).copy_(entry.own(value))
         self._checkpoint_commit({})
 
     def state_dict(self, index: int = 0) -> "OrderedDict[str, Tensor]":
@@ -177,6 +186,7 @@ class EMA:
         """
         self._check_index(index)
         self._catch_up()
+        self._meet("ema.state_dict()")
         index %= self._store.count
         state = OrderedDict(self._store.named(index))
         others = {i: self._store.named(i) for i in range(self._store.count) if i != index}
@@ -201,7 +211,7 @@ class EMA:
             problems.append(f"The dict has {len(averages)} decays, the EMA {self._store.count}.")
         if problems:
             raise TruestepError(" ".join(problems))
-        self._store.follow()
+        self._follow()
         values = [self._by_entry(named) for named in averages]
         if not counts and not self.updates:
             warnings.warn(
@@ -214,7 +224,7 @@ class EMA:
         with lasting():
             for index, incoming in reversed(list(enumerate(values))):
                 for entry, value in zip(self._store.entries, incoming):
-                    entry.average(index).copy_(value)
+                    entry.average(index).copy_(entry.own(value))
         self._checkpoint_commit(counts)
 
     def __repr__(self) -> str:
@@ -230,8 +240,15 @@ class EMA:
     def _checkpoint_state(self) -> dict[str, Any]:
         self._refuse_if_applied("save or load the EMA")
         self._catch_up()
-        averages = [self._store.named(index) for index in range(self._store.count)]
+        averages = [self._store.in_portions(index) for index in range(self._store.count)]
         return {"model": self._store.model, "averages": averages, "values": self._counts()}
+
+    def _checkpoint_model(self) -> nn.Module:
+        return self._store.model
+
+    def _checkpoint_team(self) -> Team | None:
+        self._follow()
+        return self._store.team
 
     def _checkpoint_check(self, values: Mapping[str, Any]) -> list[str]:
         if "updates" not in values:
@@ -253,8 +270,16 @@ class EMA:
     def _counts(self) -> dict[str, int]:
         return dict(zip(("steps", "updates"), self._clock.read()))
 
-    def _catch_up(self, name: str | None = None) -> None:
+    def _follow(self) -> None:
+        if self._attachment is not None:
+            self._attachment.board()
         self._store.follow()
+
+    def _meet(self, call: str) -> None:
+        spreading.meet(self._store.team, self._store.entries, call)
+
+    def _catch_up(self, name: str | None = None) -> None:
+        self._follow()
         if self.updates:
             self._store.allocate()
         else:
@@ -264,8 +289,10 @@ class EMA:
         if self.updates:
             self._store.allocate()
             with torch.no_grad():
-                for entry in self._store.entries:
-                    names.write(entry.live, entry.average(index))
+                for entry, average in spreading.gathered(
+                    self._store.team, self._store.entries, index
+                ):
+                    names.write(entry.live, average)
 
     def _by_entry(self, named: Mapping[str, Tensor]) -> list[Tensor]:
         """The value for each entry, once all are known to fit."""

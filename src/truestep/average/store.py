@@ -9,8 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from truestep import names
+from truestep.average import spreading
 from truestep.average.sharing import Adoption, heirs
+from truestep.engine import Share
+from truestep.engine.survey import native_layouts
 from truestep.errors import TruestepError
+from truestep.ranks import Cut, Portion, Team
 from truestep.torch_internals.modules import is_fsdp1, reshard
 
 _form = attrgetter("shape", "dtype", "device")
@@ -27,6 +31,17 @@ class Entry:
     """Otherwise it is copied, and one copy serves every decay."""
     held: list[Tensor]
     """A tensor for each decay, or the one copy. Empty until it is first needed."""
+    cut: Cut | None = None
+    """With one, `held` has only the pieces of this `rank`."""
+    rank: int = 0
+
+    def own(self, whole: Tensor) -> Tensor:
+        """The part of a whole tensor that this rank averages."""
+        return whole if self.cut is None else self.cut.piece(whole, self.rank)
+
+    def portion(self, index: int) -> Portion:
+        assert self.cut is not None
+        return Portion(self.average(index), self.cut, self.rank)
 
     def average(self, index: int) -> Tensor:
         return self.held[index if self.averaged else 0]
@@ -54,15 +69,22 @@ class Store:
         """A new list whenever any entry, or any tensor in one, is replaced."""
         self.by_name: dict[str, Entry] = {}
         self.shapes: dict[str, torch.Size] = {}
+        self.share: Share | None = None
         self._complete = False
         self.adopt()
+
+    def spread(self, share: Share) -> None:
+        """From now on, hold only this rank's share of the averages. Nothing travels."""
+        if self.share is None:
+            self.share, self._snapshot = share, None
+            self.follow()
 
     def follow(self) -> None:
         """Catch up with the model. Raises, and changes nothing, if names or shapes differ."""
         if (
             self._snapshot is not None
             and self._snapshot.is_current()
-            and list(map(_form, self._lives)) == self._forms
+            and _forms(self._lives) == self._forms
             and not any(map(_requires_grad, self._frozen))
         ):
             return
@@ -99,7 +121,7 @@ class Store:
         with lasting():
             for entry in held:
                 for tensor in entry.held:
-                    tensor.copy_(entry.live)
+                    tensor.copy_(entry.own(entry.live))
 
     def require_values(self) -> None:
         if self._hollow:
@@ -108,11 +130,26 @@ class Store:
                 f"{', '.join(self._hollow)}. Materialize and load the model first."
             )
 
+    @property
+    def team(self) -> Team | None:
+        return self.share.team if self.share and any(e.cut for e in self.entries) else None
+
     def named(self, index: int) -> dict[str, Tensor]:
-        return {name: entry.average(index) for name, entry in self.by_name.items()}
+        """Collective, if the averages are spread."""
+        wholes = dict(spreading.gathered(self.team, self.entries, index))
+        return {name: wholes[entry] for name, entry in self.by_name.items()}
+
+    def in_portions(self, index: int) -> dict[str, Tensor | Portion]:
+        own = {e: e.portion(index) if e.cut else e.average(index) for e in self.entries}
+        return {name: own[entry] for name, entry in self.by_name.items()}
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_snapshot": None}
+        if self.team is not None:
+            raise TruestepError(
+                "A sharded EMA holds one rank's share, so it cannot be copied or pickled. Use "
+                "ts.save, or call state_dict() on all ranks."
+            )
+        return vars(self) | {"_snapshot": None, "share": None}
 
     def _look(self) -> names.Snapshot:
         modules = [module for _, module in names.named_modules(self.model)]
@@ -147,6 +184,7 @@ class Store:
         averaged = {s.name for s in tracked if s.is_parameter or self.average_buffers}
         last_seen = {name: id(entry.live) for name, entry in old.items()}
         entries: list[Entry] = []
+        sources: dict[Entry, Entry] = {}
         taken: set[Entry] = set()
         with lasting():
             for group, tensor, heir in heirs(live, last_seen):
@@ -155,21 +193,27 @@ class Store:
                 )
                 entry = Entry(group, tensor, continuous and not averaged.isdisjoint(group), [])
                 if heir is not None and old[heir].held:
-                    entry.held = self._hold(entry, old[heir].held, copy=old[heir] in taken)
-                    taken.add(old[heir])
+                    entry.cut, entry.rank, sources[entry] = old[heir].cut, old[heir].rank, old[heir]
                 entries.append(entry)
+            if self.share is not None:
+                spreading.cut_new(entries, self.share)
+            for entry, source in sources.items():
+                entry.held = self._hold(entry, source.held, copy=source in taken)
+                taken.add(source)
         by_name = {name: entry for entry in entries for name in entry.names}
         self.entries, self.by_name = entries, {name: by_name[name] for name in live}
         self.shapes = {name: tensor.shape for name, tensor in live.items()}
         self._snapshot: names.Snapshot | None = snapshot
         self._lives = [entry.live for entry in entries]
-        self._forms = list(map(_form, self._lives))
+        self._forms = _forms(self._lives)
         self._frozen = [s.tensor for s in snapshot.slots if s.is_parameter and s.name not in live]
         self._hollow = [name for name, tensor in live.items() if tensor.is_meta]
         self._complete = all(entry.held for entry in entries)
 
     def _hold(self, entry: Entry, sources: list[Tensor], copy: bool = True) -> list[Tensor]:
         """`sources` as the entry should hold them. The first stands in for any that is missing."""
+        if entry.cut is not None and sources[0].shape != entry.cut.shape_on(entry.rank):
+            sources, copy = list(map(entry.own, sources)), True
         live, first = entry.live, sources[0]
         if _layout(first) != _layout(live):
             raise TruestepError(
@@ -205,3 +249,8 @@ def _layout(tensor: Tensor) -> object:
 
 def is_sharded(tensor: Tensor) -> bool:
     return _layout(tensor) is not None
+
+
+def _forms(tensors: list[Tensor]) -> object:
+    """Equal at two times only if no shape, dtype or device has changed in between."""
+    return native_layouts(tensors) or list(map(_form, tensors))

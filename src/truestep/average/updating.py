@@ -16,6 +16,7 @@ from truestep.engine import Chain, Engine, Job, is_capturing
 from truestep.engine.interrupts import Uninterrupted
 from truestep.errors import TruestepError
 from truestep.torch_internals.foreach import copy_all
+from truestep.torch_internals.profiler import named_range
 
 _READABLE = {
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -43,7 +44,7 @@ class _Work:
         for entry in entries:
             if not entry.averaged:
                 self.copied.setdefault(entry.live.dtype, []).append(entry)
-        averaged = [entry for entry in entries if entry.averaged]
+        averaged = [e for e in entries if e.averaged and (not e.cut or e.held[0].numel())]
         self.direct = {id(entry.live): entry for entry in averaged if _is_direct(entry)}
         self.staged = [entry for entry in averaged if id(entry.live) not in self.direct]
         devices = {tensor.device for entry in entries for tensor in (entry.live, *entry.held)}
@@ -137,7 +138,7 @@ class Updater:
         if work is None or weights is None:
             clock.advance()
             return
-        with torch.no_grad():
+        with torch.no_grad(), named_range("truestep::ema"):
             lives, *averages = work.rest() or [[]]
             jobs = [self._job(lives, averages, weights)] if lives else []
             ready = self._engine.prepare(jobs, self._name) if jobs else None
@@ -205,7 +206,8 @@ def _is_plain(job: Job) -> bool:
 
 def _is_direct(entry: Entry) -> bool:
     """Whether a program can read the live tensor where it is."""
-    return entry.live.dtype in _READABLE and entry.live.device == entry.held[0].device
+    live, held = entry.live, entry.held[0]
+    return live.dtype in _READABLE and live.device == held.device and live.shape == held.shape
 
 
 def _is_all_of(tensor: Tensor, live: Tensor) -> bool:
@@ -237,7 +239,7 @@ def _choose(due: Tensor, new: Tensor, old: Tensor) -> Tensor:
 
 
 def _stage(entry: Entry) -> Tensor:
-    live, average = _local(entry.live), entry.held[0]
+    live, average = entry.own(_local(entry.live)), entry.held[0]
     return live.to(average.device, live.dtype if live.dtype in _READABLE else average.dtype)
 
 

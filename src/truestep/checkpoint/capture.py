@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from truestep import names
+from truestep.checkpoint.collective import share_of
 from truestep.checkpoint.naming import Naming, labels, spans_modules
 from truestep.checkpoint.run import accessors, kind_of, type_name
 from truestep.checkpoint.storage.memory import DTYPE_NAMES, memory_order
@@ -33,6 +34,9 @@ def capture(key: str, thing: Any, naming: Naming) -> Entry:
         averages = [dict(average) for average in state["averages"]]
         content = {"averages": averages, "values": dict(state["values"])}
         return Entry(kind, content, type_name(thing), _configuration(names.unwrap(state["model"])))
+    if kind == "optimizer" and (share := share_of(thing)):
+        state = by_name(key, share.optimizer, share.state_dict_in_portions(), naming)
+        return Entry(kind, state, type_name(share.optimizer))
     if kind == "optimizer":
         return Entry(kind, by_name(key, thing, thing.state_dict(), naming), type_name(thing))
     return Entry(kind, accessors(thing)[0](), type_name(thing))

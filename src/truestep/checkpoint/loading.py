@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
 
-from truestep.checkpoint import background
+from truestep.checkpoint import background, collective
 from truestep.checkpoint.foreign.keys import locate
 from truestep.checkpoint.naming import Names, Naming, Rename, renamer
 from truestep.checkpoint.opening import open_source
@@ -15,8 +16,9 @@ from truestep.checkpoint.restore.objects import restore_object
 from truestep.checkpoint.restore.optimizers import restore_optimizer
 from truestep.checkpoint.restore.weights import restore_average, restore_module, restore_tensors
 from truestep.checkpoint.run import flatten, kind_of
-from truestep.checkpoint.storage.source import Entry
+from truestep.checkpoint.storage.source import Entry, Source
 from truestep.checkpoint.storage.values import materialize
+from truestep.torch_internals.profiler import named_range
 
 
 class Loaded(dict[str, Any]):
@@ -43,6 +45,8 @@ def load(
 ) -> Loaded:
     """Restore the objects in `run` in place, by name, or raise and change nothing.
 
+    If any of them is sharded, all ranks must call this, and each reads only its part.
+
     Args:
         source: A checkpoint of truestep or of another tool, or a dict that is already loaded.
         run: The objects to restore, under the keys that they were saved with. Saved entries that
@@ -59,9 +63,10 @@ def load(
         A dict of the checkpoint's plain values, with a `.report`.
     """
     things = flatten({} if run is None else run)
-    background.finish()
-    with open_source(source) as opened:
+    meeting = collective.meet("ts.load", things)
+    with named_range("truestep::load"), meeting or nullcontext(), _opened(source) as opened:
         plan = Plan(opened, Naming(things, names), renamer(rename), partial, cast)
+        plan.rank, plan.ranks = collective.place(meeting)
         found = locate(plan, things, keys or {})
         # A scheduler needs to know how its optimizer's groups were paired.
         for key in sorted(found, key=lambda key: kind_of(things[key]) == "object"):
@@ -72,16 +77,24 @@ def load(
         used = {origin for origin, _ in found.values()}
         kinds = opened.kinds()
         restored = {found[key][0] for key in found if kind_of(things[key]) != "value"}
-        plain = [k for k in kinds if kinds[k] == "value" and opened.ranks(k) in (None, 1)]
-        values = {key: opened.entry(key).state for key in plain if key not in restored}
+        plain = [k for k in kinds if kinds[k] == "value" and opened.ranks(k) in (None, plan.ranks)]
+        values = {key: opened.entry(key, plan.rank).state for key in plain if key not in restored}
         values |= {key: found[key][1].state for key in found if _is_plain(things[key])}
         plan.report.unused = [key for key in kinds if key not in used and key not in values]
         plan.expect(values)
         plan.check()
         loaded = Loaded(materialize(values))
-        plan.carry_out()
+        if meeting:
+            saved_at = getattr(opened, "created", opened.format)
+            meeting.require_same({"the checkpoint's time": saved_at, "its steps": plan.step_keys})
+        plan.carry_out(meeting.exchange if meeting else None)
     loaded.report = plan.report
     return loaded
+
+
+def _opened(source: str | os.PathLike[str] | Mapping[str, Any]) -> Source:
+    background.finish()
+    return open_source(source)
 
 
 def _restore(plan: Plan, key: str, thing: Any, entry: Entry, order: Sequence[str] | None) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 from truestep.checkpoint.naming import Naming
 from truestep.checkpoint.storage.datafile import BLOCK
 from truestep.checkpoint.storage.memory import DTYPE_NAMES, identity, obstacle
+from truestep.checkpoint.storage.pieces import NO_BLOCK, is_spread, piece_of
 from truestep.checkpoint.storage.regions import Region
 from truestep.checkpoint.storage.source import Source
 from truestep.checkpoint.storage.stored import Stored
@@ -70,6 +71,7 @@ class Plan:
     ) -> None:
         self.source, self.naming, self.rename = source, naming, rename
         self.partial, self.cast = partial, cast
+        self.rank, self.ranks = 0, 1
         self.report = Report(source.name, source.format)
         self.regrouped: dict[int, tuple[int, list[list[int]]]] = {}
         """By the id of a `param_groups` list: the saved group count, and each one's origins."""
@@ -99,6 +101,10 @@ class Plan:
         self.expect(reads)
         self._steps.append((key, work))
 
+    @property
+    def step_keys(self) -> list[str]:
+        return [key for key, _ in self._steps]
+
     def expect(self, value: Any) -> None:
         for _, stored in tensors_in(value):
             if isinstance(stored, Stored):
@@ -114,9 +120,16 @@ class Plan:
             self.differ(line, "To convert between dtypes, pass cast=True.")
         return found == wanted
 
-    def fill(self, label: str, out: Tensor, stored: Stored, region: Region | None = None) -> None:
-        """Schedule a read straight into a live tensor."""
-        if reason := obstacle(out):
+    def fill(self, label: str, out: Any, stored: Stored, region: Region | None = None) -> None:
+        """Schedule a read straight into a live tensor, or into this rank's part of one."""
+        if is_spread(out):
+            if (piece := piece_of(out)) is None:
+                self.refuse(f"{label}: cannot be loaded into {NO_BLOCK}")
+            elif piece.data.numel():
+                self.fill(label, piece.data, stored, piece.region)
+                if isinstance(out, Tensor):
+                    self.afterwards.append(lambda: torch.autograd.graph.increment_version(out))
+        elif reason := obstacle(out):
             self.refuse(f"{label}: cannot be loaded into {reason}")
         elif 0 in out.stride() and any(n > 1 and not s for n, s in zip(out.shape, out.stride())):
             self.refuse(f"{label}: cannot be loaded into an expanded tensor; clone it first")
@@ -149,7 +162,9 @@ class Plan:
             raise TruestepError("\n".join([headline, *lines, *filter(None, self._advice)]))
         self.source.verify()
 
-    def carry_out(self) -> None:
+    def carry_out(self, in_step: Callable[[], object] | None = None) -> None:
+        """`in_step` waits for the other ranks, and raises if one of them has failed."""
+        in_step = in_step or (lambda: None)
         with ExitStack() as undo:
             for key, work in self._steps:
                 try:
@@ -159,6 +174,7 @@ class Plan:
                         f"Nothing was loaded, because {key!r} refused its state from "
                         f"{self.source.name}. {type(error).__name__}: {error}"
                     ) from error
+                in_step()
             undo.pop_all()
 
         def read(fill: Fill) -> None:

@@ -1,11 +1,13 @@
 """`ts.save`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal, overload
 
 from truestep.checkpoint import background as backgrounds
+from truestep.checkpoint import collective
 from truestep.checkpoint.background import PendingSave
 from truestep.checkpoint.capture import capture
 from truestep.checkpoint.history import check_series, prune
@@ -13,6 +15,7 @@ from truestep.checkpoint.naming import Names, Naming
 from truestep.checkpoint.run import flatten
 from truestep.checkpoint.storage.folder import check_destination
 from truestep.checkpoint.storage.writer import Part
+from truestep.torch_internals.profiler import named_range
 
 StrPath = str | os.PathLike[str]
 
@@ -24,6 +27,7 @@ def save(
     *,
     names: Names | None = None,
     keep: int | None = None,
+    per_rank: Collection[str] = (),
     background: Literal[False] = False,
 ) -> None: ...
 @overload
@@ -33,6 +37,7 @@ def save(
     *,
     names: Names | None = None,
     keep: int | None = None,
+    per_rank: Collection[str] = (),
     background: Literal[True],
 ) -> PendingSave: ...
 def save(
@@ -41,9 +46,12 @@ def save(
     *,
     names: Names | None = None,
     keep: int | None = None,
+    per_rank: Collection[str] = (),
     background: bool = False,
 ) -> PendingSave | None:
     """Save a run to the folder `path`, atomically and durably, without pickling anything.
+
+    If anything in it is sharded or `per_rank`, all ranks must call this, and each writes its part.
 
     Args:
         path: The folder. A checkpoint in it is replaced, and other files stay.
@@ -53,6 +61,8 @@ def save(
             dict from names to tensors or modules.
         keep: Afterwards, delete all but the last `keep` checkpoints of this series: those beside
             `path` whose names differ from it only in their last number.
+        per_rank: The keys of entries that differ from rank to rank, such as a data loader or a
+            random generator. Each rank saves its own, and gets it back from `load`.
         background: Return once the tensors have been copied, and write them on a thread.
 
     Returns:
@@ -60,23 +70,47 @@ def save(
     """
     folder = Path(path).absolute()
     things = flatten(run)
-    check_series(folder, keep)
-    backgrounds.finish()
-    check_destination(folder)
-
-    naming = Naming(things, names)
-    part = Part()
-    for key, thing in things.items():
-        part.add(key, capture(key, thing, naming))
-    part.check()
+    own = _per_rank_keys(things, per_rank)
+    meeting = collective.meet("ts.save", things, own)
+    part = Part(meeting.rank if meeting else 0)
+    with meeting.prelude() if meeting else nullcontext():
+        check_series(folder, keep)
+        backgrounds.finish()
+        check_destination(folder)
+        naming = Naming(things, names)
+        entries = {key: capture(key, thing, naming) for key, thing in things.items()}
+        for key, entry in entries.items():
+            part.add(key, entry, per_rank=key in own)
+        part.check()
+        if meeting:
+            common = {key: entry for key, entry in entries.items() if key not in own}
+            facts = {"the folder": folder.name, "per_rank": own, "background": background}
+            collective.compare(meeting, common, facts)
+        if part.rank:
+            part.keep_own(own)
+        if background:
+            part.detach()
 
     def write() -> None:
-        part.save(folder)
-        if keep is not None:
-            prune(folder, keep)
+        with named_range("truestep::save"), meeting or nullcontext():
+            if meeting:
+                collective.write_together(meeting, part, folder)
+            else:
+                part.save(folder)
+            if keep is not None and not part.rank:
+                prune(folder, keep)
 
     if not background:
         write()
         return None
-    part.detach()
     return backgrounds.start(folder, write)
+
+
+def _per_rank_keys(things: Mapping[str, Any], per_rank: Collection[str]) -> list[str]:
+    """The key of a container stands for all that `flatten` has found in it."""
+    if isinstance(per_rank, str):
+        raise TypeError(f"per_rank takes a list of keys, such as [{per_rank!r}]")
+    within = {key: [k for k in things if f"{k}/".startswith(f"{key}/")] for key in per_rank}
+    if unknown := [key for key, found in within.items() if not found]:
+        raise ValueError(f"per_rank names {unknown}, but the entries to save are {list(things)}")
+    return sorted({key for found in within.values() for key in found})

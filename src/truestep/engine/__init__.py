@@ -4,7 +4,7 @@ from truestep.engine.binding import Misfit, Refused
 from truestep.engine.capture import is_capturing, refuse_capture
 from truestep.engine.engine import Engine, Ready, forced_backend
 from truestep.engine.job import Chain, Job, Outcome, Pieces, Recipe
-from truestep.engine.plan import GENERATED
+from truestep.engine.share import Share
 from truestep.engine.stepper import (
     Rider,
     Step,
@@ -15,6 +15,7 @@ from truestep.engine.stepper import (
     stepper_of,
     with_gradients,
 )
+from truestep.engine.unit import GENERATED
 
 __all__ = [
     "GENERATED",
@@ -28,6 +29,7 @@ __all__ = [
     "Recipe",
     "Refused",
     "Rider",
+    "Share",
     "Step",
     "Stepper",
     "forced_backend",

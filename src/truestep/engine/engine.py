@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
+from itertools import count
 from typing import Any
 
 import torch
 
-from truestep.engine import capture
+from truestep.engine import capture, dtensors
 from truestep.engine.job import Job, Namer, Outcome
 from truestep.engine.plan import Plan
 from truestep.engine.survey import mark_written, survey
@@ -31,60 +32,96 @@ class Engine:
 
     def __init__(self) -> None:
         self._plans: dict[object, Plan] = {}
+        self._localiser: dtensors.Localiser | None = None  # once a DTensor has been met
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, ()
 
     def prepare(self, jobs: Sequence[Job], name: Namer) -> "Ready":
         """Check everything and change nothing. Run the result before any tensor is replaced."""
+        given = jobs
+        if self._localiser is not None:
+            jobs = [self._localiser(job, name) for job in jobs]
         if tracing():
             jobs = [job.on("foreach", "its operations are being traced") for job in jobs]
         found = survey([column for job in jobs for column in job.columns.values()])
         forced = forced_backend()
         key = (forced, found.numbers.tobytes(), *[job.outline() for job in jobs])
         known = self._plans.pop(key, None)
+        if known is None and self._localiser is None and dtensors.has_dtensors(jobs):
+            self._localiser = dtensors.Localiser()
+            return self.prepare(given, name)
         plan = known or Plan(jobs, found, name, forced)
+        if known is None:
+            dtensors.refuse_flat_parameters(plan, jobs, name)
         if capture.is_capturing():
             capture.admit(plan, known is None, jobs, name)
         self._plans[key] = plan
         if len(self._plans) > PLANS_KEPT:
             del self._plans[next(iter(self._plans))]
         plan.point_at(found.pointers, jobs, name)
-        return Ready(plan, jobs)
+        return Ready(plan, jobs, None if self._localiser is None else given)
 
 
 class Ready:
     """Jobs that have passed their checks."""
 
-    def __init__(self, plan: Plan, jobs: Sequence[Job]) -> None:
+    def __init__(self, plan: Plan, jobs: Sequence[Job], wrapped: Sequence[Job] | None) -> None:
+        self._wrapped = wrapped  # the jobs with DTensors in place of their local parts
         self._plan = plan
         self._jobs = jobs
+        self.asked: Sequence[Job] | None = None  # the jobs before riders split them
         self.tables: list[torch.Tensor | None] = []
+
+    @cached_property
+    def _parts(self) -> list[tuple[range, list[int]]]:
+        """For each job that was asked for: the jobs that it became, and its rows among theirs."""
+        parts, stop = [], 0
+        for job in self.asked or ():
+            start, rows = stop, dict[int, int]()
+            while stop == start or len(rows) < len(job.parameters):
+                rows.update(zip(map(id, self._jobs[stop].parameters), count(len(rows))))
+                stop += 1
+            parts.append((range(start, stop), [rows[id(p)] for p in job.parameters]))
+        return parts
 
     @property
     def programs(self) -> list[Program]:
         return [unit.batch.program for unit in self._plan.units]
 
+    @property
+    def written(self) -> list[tuple[int, str]]:
+        """Each job's number with each of the slots that it stores."""
+        units = self._plan.units
+        return sorted({(j, s) for u in units for j in u.rows for s in u.batch.program.written})
+
     def run(self) -> None:
+        for job, slot in self.written if self._wrapped else ():
+            torch.autograd.graph.increment_version(self._wrapped[job].columns[slot])  # type: ignore[index]
         if self._plan.written:
             mark_written([self._jobs[job].columns[slot] for job, slot in self._plan.written])
         self.tables = [unit.run(self._jobs) for unit in self._plan.units]
 
     def results(self, job: int) -> torch.Tensor:
         """After `run`: a job's rows x results, in float64, on the device of its first rows."""
+        if self.asked is None:
+            return self._results(job)
+        parts, order = self._parts[job]
+        tables = list(map(self._results, parts))
+        return torch.cat([table.to(tables[0].device) for table in tables])[order]
+
+    def _results(self, job: int) -> torch.Tensor:
         tables: list[torch.Tensor] = []
         numbers: list[int] = []
         for unit, table in zip(self._plan.units, self.tables):
-            if table is not None and job in unit.jobs:
-                mine = [i for i, row in enumerate(unit.rows) if row.job == job]
-                numbers += [unit.rows[i].number for i in mine]
-                # A job's rows are neighbours in a unit.
-                tables.append(table[mine[0] : mine[-1] + 1])
+            if table is not None and job in unit.rows:
+                numbers += unit.rows[job]
+                tables.append(table[unit.spans[job]])
         if len(tables) == 1:
             return tables[0]
         joined = torch.cat([table.to(tables[0].device) for table in tables])
         return joined[sorted(range(len(numbers)), key=numbers.__getitem__)]
 
-    def outcomes(self, count: int | None = None) -> Callable[[], Iterator[Outcome]]:
-        """How the rows of the first `count` jobs ran, on demand. It holds only the parameters."""
-        return partial(self._plan.outcomes, [job.parameters for job in self._jobs[:count]])
+    def outcomes(self, first: int | None = None) -> Callable[[], Iterator[Outcome]]:
+        """How the rows of the `first` jobs ran, on demand. It holds only the parameters."""
+        return partial(self._plan.outcomes, [job.parameters for job in self._jobs[:first]])

@@ -42,11 +42,19 @@ class Pieces(NamedTuple):
     """Says that a job's tensors are pieces of larger ones, whose other pieces other ranks hold.
 
     With `combine`, every rank must run the same jobs with the same rows, empty ones included.
+    It is one for all rows, or one for each: None where all of a row's tensor is here.
     """
 
     starts: tuple[int, ...]
     whole_sizes: tuple[int, ...]
-    combine: Combine | None = None
+    combine: Combine | tuple[Combine | None, ...] | None = None
+
+    def combine_of(self, row: int) -> Combine | None:
+        return self.combine[row] if isinstance(self.combine, tuple) else self.combine
+
+    def outline(self) -> tuple[object, ...]:
+        is_by_row = isinstance(self.combine, tuple)
+        return self.starts, self.whole_sizes, self.combine if is_by_row else self.combine is None
 
 
 @dataclass
@@ -72,7 +80,7 @@ class Job:
 
     def outline(self) -> tuple[object, ...]:
         """All that a plan depends on, beside the layouts of the tensors."""
-        pieces = self.pieces and (*self.pieces[:2], self.pieces.combine is None)
+        pieces = self.pieces and self.pieces.outline()
         lengths = map(len, self.columns.values())
         return self.recipe, self.backend, self.reason, pieces, *self.columns, *lengths
 
@@ -90,7 +98,7 @@ class Job:
         pieces = self.pieces and Pieces(
             tuple(self.pieces.starts[row] for row in rows),
             tuple(self.pieces.whole_sizes[row] for row in rows),
-            self.pieces.combine,
+            tuple(map(self.pieces.combine_of, rows)),
         )
         owners = self.owners and [self.owners[row] for row in rows]
         return replace(self, columns=columns, pieces=pieces, owners=owners)

@@ -16,11 +16,16 @@ from truestep.engine.capture import refuse_capture
 from truestep.engine.engine import Engine, Ready
 from truestep.engine.interrupts import Uninterrupted
 from truestep.engine.job import Job, Outcome
+from truestep.engine.share import Share
 from truestep.engine.survey import expect_gradients
 from truestep.errors import TruestepWarning
 from truestep.torch_internals.modes import dispatch_mode_active
+from truestep.torch_internals.profiler import named_range
 
 _grad = attrgetter("grad")
+
+# The parameters of a group that have a gradient, and those gradients.
+Stepped = tuple[list[torch.Tensor], list[torch.Tensor]]
 
 
 class Rider(Protocol):
@@ -29,6 +34,7 @@ class Rider(Protocol):
     def join(self, jobs: list[Job]) -> tuple[list[Job], list[Job]]:
         """The step's jobs with the rider chained on, and jobs of its own for the other tensors.
 
+        A job may be split into several, which take its place in the list.
         It may raise, and changes nothing. Whatever the step does without a job is done before
         any job runs. It is not called for a step that the host knows to be skipped.
         """
@@ -44,6 +50,7 @@ class Stepper:
         self.clip_grad_norm = clipping.checked_threshold(clip_grad_norm)
         self.skip_nonfinite = skip_nonfinite
         self.riders: list[Rider] = []
+        self.share: Share | None = None  # set by `ts.shard`
         self.engine = Engine()
         self.norm_engine = Engine()
         self.outcomes: Callable[[], Iterable[Outcome]] | None = None  # of the last step
@@ -56,12 +63,13 @@ class Stepper:
     def needs_norm(self) -> bool:
         return self.clip_grad_norm is not None or self.skip_nonfinite
 
-    def measure(self, optimizer: Optimizer) -> torch.Tensor:
+    def measure(self, optimizer: Optimizer, groups: list[Stepped] | None = None) -> torch.Tensor:
         """The norm of all of the optimizer's gradients."""
-        groups = [with_gradients(group["params"]) for group in optimizer.param_groups]
+        groups = groups or stepped_groups(optimizer)
         jobs = [clipping.norm_job(*group) for group in groups if group[0]]
         jobs = _recordable(optimizer, jobs)
-        return clipping.measure(self.norm_engine, jobs, partial(name_in, optimizer))
+        with named_range("truestep::grad_norm"):
+            return clipping.measure(self.norm_engine, jobs, partial(name_in, optimizer))
 
 
 def stepper_of(optimizer: object) -> Stepper | None:
@@ -78,15 +86,18 @@ class Step:
     def __init__(
         self, optimizer: Optimizer, stepper: Stepper, norm: torch.Tensor | float | None = None
     ) -> None:
+        if stepper.share is not None:
+            stepper.share.begin()
         if norm is not None and not stepper.needs_norm:
             raise ValueError("step(grad_norm=) needs clip_grad_norm= or skip_nonfinite=True.")
+        self._optimizer = optimizer
+        self._groups: list[Stepped] | None = None
         if norm is None and stepper.needs_norm:
-            norm = stepper.measure(optimizer)
+            norm = stepper.measure(optimizer, self.groups)
         elif norm is not None and not isinstance(norm, torch.Tensor):
             norm = torch.tensor(norm, dtype=torch.float64, device="cpu")
         if norm is not None and (norm.numel() != 1 or not norm.is_floating_point()):
             raise ValueError(f"grad_norm must be one floating-point number, but is {norm!r}.")
-        self._optimizer = optimizer
         self._stepper = stepper
         self.norm: torch.Tensor | None = norm
         self.skipped = None  # a bool tensor
@@ -95,6 +106,11 @@ class Step:
         self.undecided = self.skipped is not None  # whether the kernels have to look at the norm
         self._ready: Ready | None = None
         self._own_jobs = 0
+
+    @property
+    def groups(self) -> list[Stepped]:
+        self._groups = self._groups or stepped_groups(self._optimizer)
+        return self._groups
 
     def is_skipped(self) -> bool:
         """Decide on the host, which waits for the device. If it is skipped, the step is over.
@@ -109,6 +125,8 @@ class Step:
             )
         if self.skipped is None or not self.skipped:
             return False
+        if self._stepper.share is not None:
+            self._stepper.share.skip()
         self._publish()
         self._stepper.outcomes = tuple
         warnings.warn(
@@ -132,16 +150,26 @@ class Step:
         stepper, norm = self._stepper, self.norm
         if norm is not None and stepper.clip_grad_norm is not None:
             jobs = [clipping.clipped(j, norm, stepper.clip_grad_norm, round_clipped) for j in jobs]
+        share = stepper.share
+        asked = jobs
         others: list[Job] = []
         for rider in stepper.riders:
-            jobs, own = rider.join(jobs)
+            # A rider has shares of its own, which need the weights of all ranks.
+            jobs, own = rider.join(jobs) if share is None else (jobs, rider.join([])[1])
             others += own
+        if share is not None:
+            jobs = share.cut(jobs)
         self._own_jobs = len(jobs)
         jobs = jobs + others
         if norm is not None and self.undecided:
             jobs = [clipping.guarded(job, norm) for job in jobs]
         jobs = _recordable(self._optimizer, jobs)
-        self._ready = stepper.engine.prepare(jobs, partial(name_in, self._optimizer))
+        with named_range("truestep::check"):
+            self._ready = stepper.engine.prepare(jobs, partial(name_in, self._optimizer))
+        if self._own_jobs != len(asked):
+            self._ready.asked = asked
+        if share is not None:
+            share.agree(self._ready.written)
         return self._ready
 
     def run(
@@ -155,7 +183,11 @@ class Step:
         with Uninterrupted():
             if before:
                 before()
-            self._ready.run()
+            with named_range("truestep::update"):
+                self._ready.run()
+            if self._stepper.share is not None:
+                with named_range("truestep::exchange"):
+                    self._stepper.share.exchange()
             if after:
                 after()
             for rider in self._stepper.riders:
@@ -180,9 +212,11 @@ def _both(first: Sequence[Outcome], rest: Callable[[], Iterator[Outcome]]) -> It
     return chain(first, rest())
 
 
-def with_gradients(
-    parameters: Iterable[torch.Tensor],
-) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+def stepped_groups(optimizer: Optimizer) -> list[Stepped]:
+    return [with_gradients(group["params"]) for group in optimizer.param_groups]
+
+
+def with_gradients(parameters: Iterable[torch.Tensor]) -> Stepped:
     """Those that have a gradient, and their gradients, in new lists."""
     parameters = list(parameters)
     expect_gradients(parameters)

@@ -41,8 +41,12 @@ def fitted_state(
     saved: Mapping[Any, Entries],
     live: Mapping[torch.Tensor, Entries],
     name: Callable[[torch.Tensor], str],
+    in_pieces: bool = False,
 ) -> tuple[dict[torch.Tensor, Entries], list[str]]:
-    """Copies of the saved entries, where and as a step needs them; and all that does not fit."""
+    """Copies of the saved entries, where and as a step needs them; and all that does not fit.
+
+    With `in_pieces`, the caller has checked the shapes and then cut the tensors.
+    """
     call, required, _ = planner.setting(group)
     state: dict[torch.Tensor, Entries] = {}
     problems = []
@@ -56,7 +60,7 @@ def fitted_state(
                 exact = is_tensor and value.dtype in (torch.float32, torch.float64)
                 dtype = torch.int64 if key == STREAM else value.dtype if exact else None
                 entries[key] = counter(value, param, group, dtype)
-            elif is_tensor and key not in call.counters and value.shape == param.shape:
+            elif is_tensor and key not in call.counters and _fits(value, param, in_pieces):
                 dtype = param.dtype if param.is_complex() else call.state_dtype(param.dtype)
                 entries[key] = _own(value, live.get(param, {}).get(key), param, dtype)
             elif key in required or (is_tensor and value.ndim):
@@ -68,13 +72,18 @@ def fitted_state(
     return state, problems
 
 
+def _fits(value: torch.Tensor, param: torch.Tensor, in_pieces: bool) -> bool:
+    return value.shape == param.shape or (in_pieces and value.numel() != 1)
+
+
 def _own(value: torch.Tensor, live: Any, param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if value is live and value.dtype == dtype and value.device == param.device:
         return value
     value = value.detach().to_dense()
     if type(value) is not torch.Tensor or value.is_meta:
         return value.to(param.device, dtype, copy=True)
-    return torch.empty_like(param.detach(), dtype=dtype).copy_(value)
+    like = param.detach() if value.shape == param.shape else value
+    return torch.empty_like(like, dtype=dtype, device=param.device).copy_(value)
 
 
 def refuse(problems: list[str]) -> None:

@@ -8,8 +8,9 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from truestep.engine import Engine, Outcome, Step, Stepper, name_in, with_gradients
+from truestep.engine import Engine, Outcome, Share, Step, Stepper, name_in
 from truestep.engine.capture import WARM_UP, is_capturing, refuse_capture
+from truestep.engine.stepper import Stepped, stepped_groups
 from truestep.optim import limits, loading
 from truestep.optim.direct import step_directly
 from truestep.optim.planner import Context, Entries, Planner, Work, counters_on_device
@@ -135,7 +136,12 @@ class RuleOptimizer(Optimizer):
             grad_norm = self._differentiable_norm()
         with torch.no_grad():
             step = Step(self, self._truestep, grad_norm)
-            work = self._plan()
+            work = self._plan(step.groups)
+            if (share := self._truestep.share) is not None:
+                if work.rows:
+                    self._step_whole(step, share, work.rows[0].reason)
+                    return loss
+                work = self._plan(step.groups) if share.use_pieces() else work
             if work.new_state and is_capturing():
                 owner = name_in(self, work.new_state[0][0])
                 refuse_capture(f"every replay would create the state of {owner} anew. {WARM_UP}")
@@ -148,15 +154,29 @@ class RuleOptimizer(Optimizer):
             step.run(before=partial(self._run_on_host, work, step), outcomes=outcomes)
         return loss
 
-    def _plan(self) -> Work:
+    def _step_whole(self, step: Step, share: Share, reason: str) -> None:
+        """A sharded step of a rule that is no program, and so may need all of a tensor."""
+        if step.is_skipped():
+            return
+
+        def directly() -> list[Outcome]:
+            work = self._plan(stepped_groups(self), direct=reason)
+            self._run_on_host(work, step)
+            return [Outcome(row.param, row.param.numel(), "loop", reason) for row in work.rows]
+
+        outcomes = share.run_whole(directly, reason)
+        step.prepare([])
+        step.run(outcomes=outcomes)
+
+    def _plan(self, stepped: list[Stepped], direct: str = "") -> Work:
+        share = None if direct else self._truestep.share
         work = Work()
         name = partial(name_in, self)
         position = partial(self._position, {})
-        for group in self.param_groups:
+        for group, (params, grads) in zip(self.param_groups, stepped):
             self._check(group, reading=False)
-            params, grads = with_gradients(group["params"])
             if params:
-                context = Context(name, position, bool(self._sparse(group)))
+                context = Context(name, position, bool(self._sparse(group)), share, direct)
                 self._planner.plan(work, group, params, grads, self.state, context)
         for row in work.rows:
             if row.group.get("differentiable") and row.param.is_leaf and row.param.requires_grad:
@@ -189,7 +209,7 @@ class RuleOptimizer(Optimizer):
                 self.state[param] = state
 
     def _differentiable_norm(self) -> torch.Tensor | None:
-        grads = [g for group in self.param_groups for g in with_gradients(group["params"])[1]]
+        grads = [grad for _, own in stepped_groups(self) for grad in own]
         if not any(grad.requires_grad for grad in grads):
             return None
         with torch.enable_grad():
@@ -211,13 +231,13 @@ class RuleOptimizer(Optimizer):
             groups = [self._loaded_group(*pair) for pair in zip(own_groups, saved_groups)]
             numbers = {number for group in groups for number in group["params"]}
             state.update({k: v for k, v in loaded["state"].items() if k not in numbers})
-            problems = []
+            problems, in_pieces = [], self._truestep.share is not None
             for own, group in zip(own_groups, groups):
                 self._check(group, reading=False)
                 params = dict(zip(group["params"], own["params"]))
                 name = partial(name_in, self)
                 fitted, found = loading.fitted_state(
-                    self._planner, group, params, loaded["state"], self.state, name
+                    self._planner, group, params, loaded["state"], self.state, name, in_pieces
                 )
                 state.update(fitted)
                 problems += found

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from truestep.engine import Job, Refused, forced_backend
+from truestep.engine import Job, Refused, Share, forced_backend
 from truestep.errors import TruestepWarning
 from truestep.optim.direct import as_real, checking_job, shaped_like
 from truestep.optim.limits import check_numbers
+from truestep.optim.pieces import is_elementwise
 from truestep.optim.precision import MASTER, STREAM, first_stream
 from truestep.optim.rule import Call, Rule, hyperparameters_of
 from truestep.optim.traced import FLOATS, Hyperparameters, TracedRule, slot_of
@@ -95,6 +96,11 @@ class Planner:
                 for key, v in self._begin(like, group).items()
             }
 
+    def _first_piece(self, param: torch.Tensor, group: Group, share: Share) -> Entries:
+        if is_elementwise(lambda probe: self._begin(probe, group)):
+            return self.first_state(share.piece(param), group)
+        return {key: share.own_part(param, t) for key, t in self.first_state(param, group).items()}
+
     def plan(
         self,
         work: Work,
@@ -110,6 +116,9 @@ class Planner:
         states = self._states(work, group, params, state, setting, context)
         backend, reason = _form(group)
         sparse = context.takes_sparse and any(map(attrgetter("is_sparse"), grads))
+        share = context.share
+        if sparse and share:
+            sparse, grads = False, [grad.to_dense() for grad in grads]
         for keys, columns in _by_keys(params, grads, states, setting.required, sparse):
             if lacking := [key for key in setting.required if key not in keys]:
                 if columns["param"][0].is_floating_point() or columns["param"][0].is_complex():
@@ -119,7 +128,7 @@ class Planner:
                     )
                 keys, backend = (), "loop"  # whose check names the dtype
             columns |= hyperparameters.tensors
-            why = reason if backend == "loop" else ""
+            why = context.direct or (reason if backend == "loop" and not share else "")
             if sparse and columns["grad"][0].is_sparse:
                 why = "its gradient is sparse"
             traced = None if why or lacking else self._traced(setting, hyperparameters, keys)
@@ -130,7 +139,8 @@ class Planner:
             for key in set(keys).difference(traced.used):
                 del columns[slot_of(key)]
             for key in traced.created:
-                made = [_empty_state(param, setting.call) for param in columns["param"]]
+                like = map(share.piece, columns["param"]) if share else columns["param"]
+                made = [_empty_state(param, setting.call) for param in like]
                 columns[slot_of(key)] = made
                 work.new_state += [(p, {key: t}) for p, t in zip(columns["param"], made)]
             work.jobs.append(Job(traced, columns, hyperparameters.numbers, backend, reason))
@@ -150,11 +160,18 @@ class Planner:
         extra = MASTER if call.master_weights else STREAM if call.stochastic_rounding else None
         if (all(states) or not setting.required) and not extra:
             return states
+        share = context.share
         for row, (param, entries) in enumerate(zip(params, states)):
-            new = {} if entries else self.first_state(param, group)
+            new = {}
+            if not entries:
+                new = (
+                    self._first_piece(param, group, share)
+                    if share
+                    else self.first_state(param, group)
+                )
             if extra and extra not in entries and param.dtype in NARROW:
                 if extra == MASTER:
-                    new[MASTER] = param.detach().float()
+                    new[MASTER] = (share.piece(param) if share else param).detach().float()
                 else:
                     stream = first_stream(group.get("rounding_seed", 0), context.position(param))
                     new[STREAM] = counter(stream, param, group, torch.int64)
@@ -184,6 +201,10 @@ class Context(NamedTuple):
     name: Callable[[torch.Tensor], str]
     position: Callable[[torch.Tensor], int]
     takes_sparse: bool
+    share: Share | None = (
+        None  # under which the state is pieces, and there are only jobs if possible
+    )
+    direct: str = ""  # why the rule must be called directly
 
 
 def counters_on_device(group: Group) -> bool:

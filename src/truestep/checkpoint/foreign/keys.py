@@ -23,7 +23,7 @@ def locate(plan: Plan, things: Mapping[str, Any], keys: Mapping[str, str]) -> di
     if unknown := [key for key in keys if key not in things]:
         raise ValueError(f"keys= maps {unknown}, but the objects to restore are {list(things)}")
     source = plan.source
-    found = {key: hit for key in things if (hit := find(source, keys.get(key, key)))}
+    found = {key: hit for key in things if (hit := find(source, keys.get(key, key), plan.rank))}
     for key, (_, entry) in list(found.items()):
         # Scripts keep a model's name or an optimizer's settings under such keys too.
         is_setting = entry.is_imported and not isinstance(entry.state, dict)
@@ -53,19 +53,23 @@ def locate(plan: Plan, things: Mapping[str, Any], keys: Mapping[str, str]) -> di
             )
             plan.differ(f"{keys.get(key, key)}: {line}", _KEYS)
     for key, (origin, _) in list(found.items()):
-        if (count := source.ranks(origin)) not in (None, 1):
-            plan.differ(f"{key}: each of {count} ranks saved its own, but this is one process")
+        if (count := source.ranks(origin)) not in (None, plan.ranks):
+            here = "this is one process" if plan.ranks == 1 else f"there are {plan.ranks} now"
+            plan.differ(f"{key}: each of {count} ranks saved its own, but {here}")
             del found[key]
     return found
 
 
-def find(source: Source, path: str) -> Found | None:
+def find(source: Source, path: str, rank: int = 0) -> Found | None:
     """The entry with this key, or the value at this path inside an entry of plain dicts."""
     kinds = source.kinds()
     if path in kinds:
-        return path, source.entry(path)
+        return path, source.entry(path, rank % (source.ranks(path) or 1))
     key, _, rest = path.partition("/")
-    if key not in kinds or not (entry := source.entry(key)).is_imported:
+    if (
+        key not in kinds
+        or not (entry := source.entry(key, rank % (source.ranks(key) or 1))).is_imported
+    ):
         return None
     value = entry.state
     for part in rest.split("/"):

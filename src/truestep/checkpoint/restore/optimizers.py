@@ -4,7 +4,9 @@ import copy
 import enum
 import math
 from collections import deque
+from collections.abc import Container, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,15 +14,19 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from truestep.checkpoint.capture import options_of
+from truestep.checkpoint.collective import share_of
 from truestep.checkpoint.foreign.optimizers import Order, as_optimizer
-from truestep.checkpoint.plan import Plan
+from truestep.checkpoint.plan import Plan, Step
 from truestep.checkpoint.restore.pairing import FORM, Pairing, group_holder, is_first_party, pair
 from truestep.checkpoint.run import type_name
 from truestep.checkpoint.storage.memory import DTYPES, memory_order, obstacle
-from truestep.checkpoint.storage.regions import Shape
+from truestep.checkpoint.storage.pieces import piece_of, region_of
+from truestep.checkpoint.storage.regions import Region, Shape
 from truestep.checkpoint.storage.source import Entry
 from truestep.checkpoint.storage.stored import Held, Stored
 from truestep.checkpoint.storage.values import children, map_tensors, materialize, tensors_in
+from truestep.ranks import Cut
+from truestep.torch_internals.distributed import is_dtensor, local_part
 from truestep.torch_internals.state_dicts import has_load_hooks
 
 # Options that a caller may hold as a tensor, and change in place from outside.
@@ -32,6 +38,7 @@ _ELEMENTWISE |= {"acc_delta", "exp_inf", "ax", "prev", "step_size", "grad_avg"}
 
 
 def restore_optimizer(plan: Plan, key: str, optimizer: Any, entry: Entry, order: Order) -> bool:
+    optimizer = share.optimizer if (share := share_of(optimizer)) else optimizer
     named = plan.naming.of(key, optimizer.param_groups)
     is_native = entry.kind == "optimizer"
     saved = entry.state if is_native else as_optimizer(plan, key, optimizer, named, entry, order)
@@ -57,17 +64,34 @@ def _check_shapes(
         for p, label in pairing.label_of.items()
         if isinstance(state := saved["state"].get(label), dict)
     }
+    stacked = {group_holder(group["parameters"], saved) for group in saved["groups"]}
+    suspects = {p for p in states if not is_native and pairing.label_of[p] not in stacked}
+    for p, wrong in misshapen(optimizer, states, suspects).items():
+        label = pairing.label_of.pop(p)
+        for name in wrong:
+            plan.differ(
+                f"{key}/{label}/{name}: shape {states[p][name].shape} in the checkpoint, "
+                f"but the parameter has {tuple(p.shape)}"
+            )
+
+
+def misshapen(
+    optimizer: Any, states: Mapping[Tensor, Mapping[str, Any]], suspects: Container[Tensor]
+) -> dict[Tensor, list[str]]:
+    """The entries that cannot be their parameter's. Only `suspects` are judged by likelihood."""
     votes: dict[str, int] = {}
     for p, state in states.items():
         for name, stored in state.items():
             votes[name] = votes.get(name, 0) + (1 if stored.shape == p.shape else -1)
     known = _ELEMENTWISE if is_first_party(type_name(optimizer)) else ()
-    stacked = {group_holder(group["parameters"], saved) for group in saved["groups"]}
+    is_built_in = hasattr(_loader(optimizer), "_takes_live_state")
+    found = {}
     for p, state in states.items():
-        label = pairing.label_of[p]
         odd = {name: s for name, s in state.items() if s.shape != p.shape}
-        wrong = [name for name in odd if name in known]
-        if not is_native and not known and label not in stacked:
+        wrong = [
+            name for name, s in odd.items() if name in known or (is_built_in and s.numel() > 1)
+        ]
+        if p in suspects and not known and not is_built_in:
             shape = tuple(p.shape)
             is_related = any(_derives(s.shape, shape) and s.numel() > 1 for s in state.values())
             wrong = [
@@ -76,13 +100,22 @@ def _check_shapes(
                 if not _derives(stored.shape, shape, elementwise=name in _ELEMENTWISE)
                 and (votes[name] > 0 or not (is_related or set(stored.shape) & set(shape)))
             ]
-        for name in wrong:
-            plan.differ(
-                f"{key}/{label}/{name}: shape {odd[name].shape} in the checkpoint, "
-                f"but the parameter has {tuple(p.shape)}"
-            )
         if wrong:
-            del pairing.label_of[p]
+            found[p] = wrong
+    return found
+
+
+def has_plain_loader(optimizer: Any) -> bool:
+    """Whether `load_state_dict` is torch's or a built-in optimizer's, which look at no values."""
+    loader = _loader(optimizer)
+    is_known = loader is Optimizer.load_state_dict or hasattr(loader, "_takes_live_state")
+    return is_known and not has_load_hooks(optimizer)
+
+
+def _loader(optimizer: Any) -> Any:
+    unsharded = getattr(optimizer, "_unsharded", None)
+    loader = (unsharded or optimizer).load_state_dict
+    return loader if unsharded else getattr(loader, "__func__", None)
 
 
 def _derives(shape: Shape, parameter: Shape, elementwise: bool = False) -> bool:
@@ -114,23 +147,55 @@ class _Restoration:
         self.tensors: dict[int, Tensor] = {}
         self.kept: list[dict[str, Any]] = []
         # torch's own loader looks at no values, so it can be given tensors that are filled later.
-        loader = getattr(optimizer.load_state_dict, "__func__", None)
         # A built-in optimizer's takes its own state so too, but adapts any other's to its kernels.
-        self.is_built_in = hasattr(loader, "_takes_live_state")
-        self.is_stock = (
-            "opaque" not in saved
-            and (loader is Optimizer.load_state_dict or (self.is_built_in and is_ours))
-            and not has_load_hooks(optimizer)
-        )
+        self.is_built_in = hasattr(_loader(optimizer), "_takes_live_state")
+        is_plain = "opaque" not in saved and has_plain_loader(optimizer)
+        self.states = {
+            p: saved["state"][label]
+            for p, label in pairing.label_of.items()
+            if label in saved.get("state", {})
+        }
+        self.share, self.arrival = share_of(optimizer), None
+        if self.share and is_plain and self.share.takes_pieces:
+            staying = [p for p in self.share.holdings.stateful() if p not in pairing.label_of]
+            self.arrival = self.share.arrival(self.states, staying)
+        is_plain &= self.share is None or self.arrival is not None
+        self.is_stock = is_plain and (is_ours or not self.is_built_in)
 
     def schedule(self) -> None:
         self.options = [self._options(number) for number in range(len(self.groups))]
         if self.is_stock:
             self._reuse_tensors()
-        state = [self.saved.get("state", {}).get(label) for label in self.pairing.label_of.values()]
+        for p, state in self.states.items():
+            for _, stored in tensors_in(state):
+                if isinstance(stored, Stored):
+                    stored.expect(self._region(stored, p))
         rest = [self.saved.get(part) for part in ("opaque", "shared", "extra")]
-        load = self._load_stock if self.is_stock else self._load_custom
-        self.plan.step(self.key, load, [state, rest, self.options])
+        load: Step = self._load_stock if self.is_stock else self._load_custom
+        if self.share:
+            division = self.arrival and self.arrival.division
+            load = partial(self.share.load, division=division, work=load)
+        self.plan.step(self.key, load, [rest, self.options])
+
+    def _cut(self, stored: Stored, p: Tensor) -> Cut | None:
+        return self.arrival and self.arrival.cuts.get((p, id(stored)))  # type: ignore[no-any-return]
+
+    def _region(self, stored: Stored, p: Tensor) -> Region | None:
+        """What this rank reads of a tensor, if not all."""
+        if cut := self._cut(stored, p):
+            return region_of(cut, self.share.team.rank)
+        piece = piece_of(p) if is_dtensor(p) and stored.shape == p.shape and p.ndim else None
+        return piece and piece.region  # type: ignore[return-value]
+
+    def _empty(self, stored: Stored, p: Tensor, dtype: torch.dtype, device: Any) -> Tensor:
+        if cut := self._cut(stored, p):
+            return cut.empty(cut.shape_on(self.share.team.rank), dtype, device)
+        if is_dtensor(p) and stored.shape == p.shape and torch.device(device) == p.device:
+            return torch.empty_like(p.detach(), dtype=dtype)
+        if is_dtensor(p) and stored.shape:  # torch replicates it, as it does Adafactor's factors.
+            return p.detach().new_empty(stored.shape, dtype=dtype)
+        order = self._order(stored, p) or tuple(range(len(stored.shape)))
+        return torch.empty_permuted(stored.shape, order, dtype=dtype, device=device)
 
     def _options(self, number: int) -> dict[str, Any]:
         live, origins = options_of(self.groups[number]), self.pairing.origins[number]
@@ -188,14 +253,20 @@ class _Restoration:
             if not (isinstance(saved, dict) and isinstance(live, dict)):
                 continue
             for name, stored in saved.items():
-                tensor = live.get(name)
+                entry = tensor = live.get(name)
+                if not isinstance(stored, Stored):
+                    continue
+                region = self._region(stored, p)
+                if is_dtensor(entry) and is_dtensor(p) and entry.placements == p.placements:
+                    tensor = local_part(entry)
                 if (
-                    isinstance(stored, Stored)
-                    and id(stored) not in self.tensors
+                    id(stored) not in self.tensors
                     and isinstance(tensor, Tensor)
+                    and is_dtensor(entry) == (is_dtensor(p) and bool(stored.shape))
                     and _is_plain_memory(tensor)
                     and not (tensor.requires_grad or tensor.is_inference())
-                    and (tensor.shape, tensor.dtype) == (stored.shape, self._dtype(stored, p))
+                    and tensor.shape == (region.sizes if region else stored.shape)
+                    and tensor.dtype == self._dtype(stored, p)
                     and (tensor.is_contiguous() or memory_order(tensor))
                     and memory_order(tensor) == self._order(stored, p)
                     and (tensor.device == p.device or tensor.ndim == 0)
@@ -203,8 +274,8 @@ class _Restoration:
                     and tensor.data_ptr() not in claimed
                 ):
                     claimed.add(tensor.data_ptr())
-                    self.tensors[id(stored)] = tensor
-                    self.plan.fill(f"{self.key}/{label}/{name}", tensor, stored)
+                    self.tensors[id(stored)] = entry
+                    self.plan.fill(f"{self.key}/{label}/{name}", tensor, stored, region)
 
     def _dtype(self, stored: Stored, p: Tensor) -> torch.dtype:
         """With `cast`, state that had its parameter's dtype has its parameter's dtype again."""
@@ -226,19 +297,16 @@ class _Restoration:
 
         def read(stored: Any) -> Tensor:
             if not isinstance(stored, Stored):
-                return stored.to(p.device, copy=True)  # type: ignore[no-any-return]
+                return stored.to(p.device, copy=True)
             if id(stored) not in self.tensors:
-                tensor = torch.empty_permuted(
-                    stored.shape,
-                    self._order(stored, p) or tuple(range(len(stored.shape))),
-                    dtype=stored.dtype if id(stored) in counters else self._dtype(stored, p),
-                    device="cpu" if id(stored) in on_host and not stored.shape else p.device,
-                )
-                self.tensors[id(stored)] = tensor
-                if self.is_stock:
-                    self.plan.fill_new(tensor, stored)
-                else:
-                    stored.read_into(tensor)
+                dtype = stored.dtype if id(stored) in counters else self._dtype(stored, p)
+                device = "cpu" if id(stored) in on_host and not stored.shape else p.device
+                tensor = self.tensors[id(stored)] = self._empty(stored, p, dtype, device)
+                out = local_part(tensor) if is_dtensor(tensor) else tensor
+                if out.numel() and self.is_stock:
+                    self.plan.fill_new(out, stored, self._region(stored, p))
+                elif out.numel():
+                    stored.read_into(out, self._region(stored, p))
             return self.tensors[id(stored)]
 
         return map_tensors(saved, read)

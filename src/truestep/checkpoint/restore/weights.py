@@ -14,9 +14,11 @@ from truestep.checkpoint.capture import live_state
 from truestep.checkpoint.foreign import weights as foreign
 from truestep.checkpoint.naming import unprefixed
 from truestep.checkpoint.plan import Plan
+from truestep.checkpoint.storage.pieces import is_spread
 from truestep.checkpoint.storage.source import ADAPTER, Entry
 from truestep.checkpoint.storage.stored import Stored
 from truestep.checkpoint.storage.values import materialize
+from truestep.ranks import Portion
 from truestep.torch_internals.state_dicts import (
     has_own_loader,
     module_load_hooks,
@@ -44,7 +46,8 @@ def restore_module(plan: Plan, key: str, module: nn.Module, entry: Entry) -> boo
     handed_over = {}
     for name, value in pairs.items():
         live = target[name]
-        if isinstance(value, Stored) and id(live) in registered and id(live) not in customised:
+        is_direct = id(live) in registered and (id(live) not in customised or is_spread(live))
+        if isinstance(value, Stored) and is_direct:
             plan.fill(f"{key}/{name}", live, value)
         else:
             handed_over[key_of[name]] = value
@@ -55,7 +58,7 @@ def restore_module(plan: Plan, key: str, module: nn.Module, entry: Entry) -> boo
     if not handed_over:
         return True
 
-    def through_the_module(values: Mapping[str, Any]) -> None:
+    def through_the_module(values: dict[str, Any]) -> None:
         whole = OrderedDict(current) | values
         set_module_versions(whole, module_versions(current))
         module.load_state_dict(whole)
@@ -131,7 +134,7 @@ def match(
 
     # One name of a tied tensor is enough, on either side: some tools save only the first.
     common = found.keys() & target.keys()
-    covered = {id(target[name]) for name in common if isinstance(target[name], Tensor)}
+    covered = {id(target[name]) for name in common if isinstance(target[name], Tensor | Portion)}
     used = {id(found[name]) for name in common if isinstance(found[name], Stored)}
     for name, value in found.items():
         if name not in target and id(value) not in used:
@@ -144,7 +147,7 @@ def match(
         for name, live in target.items()
         if name in found
         and (
-            not isinstance(live, Tensor)
+            not isinstance(live, Tensor | Portion)
             or name.endswith("_extra_state")
             or _compatible(plan, f"{key}/{name}", found[name], live, id(live) in resizable, widen)
         )
@@ -152,7 +155,7 @@ def match(
 
 
 def _compatible(
-    plan: Plan, label: str, value: Any, live: Tensor, resizable: bool, widen: bool
+    plan: Plan, label: str, value: Any, live: Any, resizable: bool, widen: bool
 ) -> bool:
     if not isinstance(value, Stored | Tensor):
         plan.differ(f"{label}: a {type(value).__name__} in the checkpoint, but a tensor here")
@@ -167,7 +170,7 @@ def _compatible(
 
 
 def _fill(plan: Plan, label: str, live: Any, value: Any) -> None:
-    if isinstance(value, Stored) and isinstance(live, Tensor):
+    if isinstance(value, Stored) and isinstance(live, Tensor | Portion):
         plan.fill(label, live, value)
     else:
         plan.refuse(f"{label}: only a dense tensor can be restored in place")
@@ -200,5 +203,7 @@ def _copy(value: Any) -> Any:
 
 
 def _shape(value: Any) -> str:
-    has_shape = isinstance(value, Stored | Tensor) and not nn.parameter.is_lazy(value)
+    has_shape = isinstance(value, Stored) or (
+        isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+    )
     return f", shape {tuple(value.shape)}" if has_shape else ""

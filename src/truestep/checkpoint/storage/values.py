@@ -16,8 +16,10 @@ import torch
 from torch import Tensor
 
 from truestep.checkpoint.storage.memory import DTYPE_NAMES, DTYPES, bytes_of, obstacle
-from truestep.checkpoint.storage.regions import Piece
+from truestep.checkpoint.storage.pieces import NO_BLOCK, is_replica, is_spread, piece_of
+from truestep.checkpoint.storage.regions import Piece, Span
 from truestep.checkpoint.storage.stored import Stored
+from truestep.ranks import Portion
 from truestep.torch_internals.state_dicts import module_versions, set_module_versions
 
 MAX_NESTING = 100
@@ -58,6 +60,7 @@ class Encoder:
         self.store = store
         self.refused: list[str] = []
         self._open: set[int] = set()
+        self._pieces: dict[int, tuple[Any, Piece | None]] = {}
 
     def encode(self, value: Any, path: str) -> Any:
         kind = type(value)
@@ -68,8 +71,8 @@ class Encoder:
             or (kind is float and math.isfinite(value))
         ):
             return value
-        if isinstance(value, Tensor | Piece | Stored):
-            return self._tensor(value, path)
+        if isinstance(value, Tensor | Piece | Stored | Portion):
+            return self._spread(value, path) if is_spread(value) else self._tensor(value, path)  # type: ignore[arg-type]
         if kind in _ATOM_WRITERS:
             tag, write = _ATOM_WRITERS[kind]
             return {tag: write(value)}
@@ -133,6 +136,18 @@ class Encoder:
         if len(content) <= _INLINE_BYTES:
             return base64.b64encode(content).decode()
         return self._tensor(torch.frombuffer(bytearray(content), dtype=torch.uint8), path)
+
+    def _spread(self, value: Any, path: str) -> Any:
+        if id(value) not in self._pieces:
+            piece = piece_of(value)
+            if piece and is_replica(value) and not _is_replicated(value):
+                piece = Piece(piece.data.new_empty(0), piece.shape, Span(0, 0))
+            self._pieces[id(value)] = value, piece
+        piece = self._pieces[id(value)][1]
+        if piece is None:
+            return self._refuse(path, NO_BLOCK)
+        is_everywhere = not isinstance(value, Portion) and _is_replicated(value)
+        return self._tensor(piece.data if is_everywhere else piece, path)
 
     def _tensor(self, value: Tensor | Piece | Stored, path: str) -> Any:
         data = value.data if isinstance(value, Piece) else value
@@ -276,6 +291,10 @@ def same(first: Any, second: Any) -> bool:
     if left or right:
         return left.keys() == right.keys() and all(same(v, right[k]) for k, v in left.items())
     return bool(first == second or (first != first and second != second))
+
+
+def _is_replicated(dtensor: Any) -> bool:
+    return all(placement.is_replicate() for placement in dtensor.placements)
 
 
 def _is_plain(dtype: np.dtype[Any]) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,7 @@ class Part:
         self._regions: dict[str, dict[str, Any]] = {}
         self._keys: dict[object, str] = {}
         self._alive: list[Piece] = []
+        self._own: set[str] = set()
         self._encoder = Encoder(self._store)
 
     def add(self, key: str, entry: Entry, per_rank: bool = False) -> None:
@@ -49,10 +50,20 @@ class Part:
         if per_rank:
             shared, self._keys = self._keys, {}  # Its tensors are no other rank's.
             record["ranks"] = [self._encoder.encode(entry.state, f"{key}@{self.rank}")]
+            self._own.update(self._keys.values())
             self._keys = shared
         else:
             record["state"] = self._encoder.encode(entry.state, key)
         self._entries[key] = record
+
+    def keep_own(self, per_rank: Collection[str]) -> None:
+        """Leave to rank 0 all that it has too: everything but pieces and `per_rank` entries."""
+        self._entries = {key: self._entries[key] for key in per_rank}
+        self._data = {
+            key: data
+            for key, data in self._data.items()
+            if key in self._own or (key in self._regions and data.numel())
+        }
 
     def check(self) -> None:
         """Raise if anything that was added cannot be stored."""

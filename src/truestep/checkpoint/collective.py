@@ -1,0 +1,180 @@
+"""Saves and loads that all ranks make together, because each holds a part of something."""
+
+import time
+import warnings
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from truestep import names
+from truestep.checkpoint.run import kind_of
+from truestep.checkpoint.storage.folder import own_files, transaction
+from truestep.checkpoint.storage.memory import obstacle, stream
+from truestep.checkpoint.storage.source import Entry
+from truestep.checkpoint.storage.values import children
+from truestep.checkpoint.storage.writer import Part, Receipt, commit
+from truestep.engine import stepper_of
+from truestep.errors import TruestepError, TruestepWarning
+from truestep.ranks import Meeting, Portion, digest
+from truestep.torch_internals.distributed import is_dtensor, is_flat_parameter
+from truestep.torch_internals.modules import is_fsdp1, reshard
+
+_LOOK_UP_EVERY = 0.5  # seconds of writing
+
+
+def share_of(optimizer: Any) -> Any:
+    """What `ts.shard` has given an optimizer, or the one that a framework's proxy stands for."""
+    groups = getattr(optimizer, "param_groups", None)
+    while groups is not None and getattr(optimizer, "param_groups", None) is groups:
+        if (stepper := stepper_of(optimizer)) is not None:
+            return stepper.share
+        optimizer = getattr(optimizer, "optimizer", None)
+    return None
+
+
+def meet(call: str, things: Mapping[str, Any], per_rank: Collection[str] = ()) -> Meeting | None:
+    """Wait for the other ranks, if any of the things needs them."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    groups = {key: found for key, thing in things.items() if (found := set(_groups(key, thing)))}
+    if not groups and not per_rank:
+        return None
+    distinct = set().union(*groups.values())
+    group = distinct.pop() if len(distinct) == 1 else dist.group.WORLD
+    why = f"{next(iter(groups))!r} is sharded" if groups else "per_rank= is given"
+    return Meeting(group, call, f"Each has a part of its own, because {why}.")
+
+
+def is_collective(things: Mapping[str, Any]) -> bool:
+    """Whether saving or loading these things takes all ranks."""
+    return any(list(_groups(key, thing)) for key, thing in things.items())
+
+
+def place(meeting: Meeting | None) -> tuple[int, int]:
+    """This rank and the number of ranks, as entries that differ by rank count them."""
+    if meeting is not None:
+        return meeting.rank, meeting.size
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
+
+
+def compare(meeting: Meeting, entries: Mapping[str, Entry], facts: Mapping[str, object]) -> None:
+    """Raise unless all ranks save the same names and shapes. Only rank 0's values are kept."""
+    shapes = {
+        path: f"{leaf.dtype} {tuple(leaf.shape)}"
+        for key, entry in entries.items()
+        if entry.kind != "object"
+        for path, leaf in _leaves(entry.state, key)
+        if isinstance(leaf, Tensor | Portion) and (entry.kind != "value" or is_dtensor(leaf))
+    }
+    for key, entry in entries.items():
+        for label, record in entry.state["parameters"].items() if entry.kind == "optimizer" else ():
+            shapes[f"{key}/{label}"] = f"{record['dtype']} {tuple(record['shape'])}"
+    meeting.require_same({**facts, **{key: entry.kind for key, entry in entries.items()}, **shapes})
+    marks = {
+        key: digest([(path, _mark(leaf)) for path, leaf in _leaves(entry.state, key)])
+        for key, entry in entries.items()
+        if entry.kind in ("object", "value")
+    }
+    unlike = meeting.exchange(marks, lambda all: [k for k in marks if len({m[k] for m in all}) > 1])
+    if unlike and meeting.rank == 0:
+        message = f"The ranks differ in {', '.join(map(repr, unlike))}, and only rank 0's is saved."
+        message += f" To save each rank's own, pass per_rank={unlike}."
+        warnings.warn(message, TruestepWarning, stacklevel=3)
+
+
+def write_together(meeting: Meeting, part: Part, folder: Path) -> None:
+    """Each rank writes its files, and rank 0 commits once it has heard from all."""
+    if meeting.rank == 0:
+        with transaction(folder) as current:
+            meeting.exchange(answer=lambda _: current.save_id)
+            receipt = _write(meeting, part, folder, current.save_id)
+            meeting.exchange(receipt, lambda receipts: commit(current, receipts))
+        return
+    save_id = meeting.exchange()
+    try:
+        receipt = _write(meeting, part, folder, save_id)
+    except BaseException as error:
+        with suppress(OSError):  # Without this rank's receipt, the save cannot be committed.
+            for name in own_files(folder):
+                if name.startswith(f"truestep-{save_id}-{meeting.rank:05}-"):
+                    (folder / name).unlink()
+        if isinstance(error, OSError):
+            raise TruestepError(
+                f"Could not save {folder}: {error.strerror or error}. All ranks must be able to "
+                "write to that one folder. If it held a checkpoint, it still holds a whole one."
+            ) from error
+        raise
+    meeting.exchange(receipt)
+
+
+def _write(meeting: Meeting, part: Part, folder: Path, save_id: str) -> Receipt:
+    last = time.monotonic()
+
+    def look_up(*_: int) -> None:
+        nonlocal last
+        if time.monotonic() - last > _LOOK_UP_EVERY:
+            meeting.raise_if_failed()
+            last = time.monotonic()
+
+    receipt = part.write(folder, save_id, look_up)
+    meeting.raise_if_failed()
+    return receipt
+
+
+def _groups(key: str, thing: Any) -> Iterator[Any]:
+    """The process groups over which a thing is spread."""
+    kind, tensors = kind_of(thing), []
+    if kind == "average":
+        if (team := thing._checkpoint_team()) is not None:
+            yield team.group
+        thing, kind = thing._checkpoint_model(), "module"
+    if kind == "module":
+        modules = [module for _, module in names.named_modules(thing)]
+        if any(map(is_fsdp1, modules)):
+            raise _flat(key)
+        reshard(modules)
+        tensors = list(names.named_tensors(thing).values())
+    elif kind == "optimizer":
+        if (share := share_of(thing)) is not None:
+            yield share.team.group
+        tensors = [p for group in thing.param_groups for p in group["params"]]
+        if any(map(is_flat_parameter, tensors)):
+            raise _flat(key)
+    elif kind == "value" and not isinstance(thing, Tensor):
+        with suppress(RecursionError):  # The save explains what is wrong with such a value.
+            tensors = [leaf for _, leaf in _leaves(thing, key)]
+    for tensor in filter(is_dtensor, [thing, *tensors]):
+        mesh = tensor.device_mesh
+        if not all(placement.is_replicate() for placement in tensor.placements):
+            is_part = mesh.ndim == 1 and mesh.size() < dist.get_world_size()
+            yield mesh.get_group() if is_part else dist.group.WORLD
+
+
+def _flat(key: str) -> TruestepError:
+    return TruestepError(
+        f"{key!r} is under FullyShardedDataParallel (FSDP1), which hides the parameters in flat "
+        "ones, so they cannot be saved or loaded by name. Use torch.distributed.fsdp.fully_shard."
+    )
+
+
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    items = list(children(value))
+    if not items:
+        yield path, value
+    for key, item in items:
+        yield from _leaves(item, f"{path}/{key}")
+
+
+def _mark(leaf: Any) -> object:
+    if isinstance(leaf, Tensor):
+        return None if obstacle(leaf) else [zlib.crc32(view) for view in stream(leaf)]
+    if isinstance(leaf, set | frozenset):
+        return sorted(map(repr, leaf))
+    return zlib.crc32(leaf.tobytes()) if hasattr(leaf, "tobytes") else leaf

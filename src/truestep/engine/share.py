@@ -1,0 +1,67 @@
+"""Where a step meets other ranks: the one seam for every kind of sharded optimizer."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from truestep.engine.job import Job
+from truestep.program import REDUCTIONS
+from truestep.ranks import Team
+
+
+class Share(Protocol):
+    """This rank's part of an optimizer. `Step` calls the first five, in this order."""
+
+    team: Team
+
+    def begin(self) -> None:
+        """The gradients exist. Afterwards `piece` holds for every parameter that has one."""
+
+    def skip(self) -> None:
+        """The step ends here."""
+
+    def cut(self, jobs: list[Job]) -> list[Job]:
+        """Jobs on whole parameters and gradients and on pieces of state, as jobs on pieces."""
+
+    def agree(self, written: Sequence[tuple[int, str]]) -> None:
+        """The last point at which a rank may fail. These slots of these jobs will be written."""
+
+    def exchange(self) -> None:
+        """The jobs have run: give every rank what the others have written."""
+
+    def piece(self, parameter: torch.Tensor) -> torch.Tensor:
+        """This rank's part of a parameter. Its state has that shape, in place of the whole one."""
+
+    def own_part(self, parameter: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+        """This rank's part of a new tensor for a parameter's state."""
+
+    def whole_like(self, parameter: torch.Tensor, entry: torch.Tensor) -> torch.Tensor | None:
+        """A tensor shaped as the whole, if this entry of a parameter's state is a piece."""
+
+    def use_pieces(self) -> bool:
+        """The step has jobs. True if the state had to move for that, so they must be made anew."""
+
+    def run_whole(self, step: Callable[[], Any], reason: str) -> Any:
+        """The step has no jobs. Call it, whatever torch code it is, as if all state were here."""
+
+    def outside(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        """A closure that `run_whole`'s step may call, to compute on this rank's own data."""
+
+    def replicated(self, tensors: Sequence[torch.Tensor]) -> list[bool]:
+        """Which of a model's tensors are the same on all ranks, and can be cut."""
+
+    def notes(self) -> list[str]:
+        """For `explain`."""
+
+
+@dataclass(frozen=True)
+class Combining:
+    """The `Combine` for tensors that are cut among each of these teams."""
+
+    teams: tuple[Team, ...]
+
+    def __call__(self, totals: torch.Tensor, reductions: Sequence[str]) -> None:
+        for team in self.teams:
+            team.combine(totals, [REDUCTIONS[name].fold for name in reductions])

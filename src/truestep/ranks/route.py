@@ -1,0 +1,149 @@
+"""Sending pieces from their owners to the other ranks: large ones in place, small ones packed."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from truestep.ranks.cuts import Portion
+from truestep.ranks.team import Team
+from truestep.torch_internals.foreach import copy_all
+
+LARGE = 1 << 18
+"""From this many bytes on, a piece travels by itself."""
+PACKED = 1 << 22
+"""The bytes of all ranks' packs in one round, but that each may hold `LARGE`."""
+IN_FLIGHT = 1 << 28
+"""The bytes of large pieces in one round. It bounds the copies of those that need one."""
+
+_ALIGNMENT = 16
+
+Segment = tuple[int, Tensor]
+"""An owner, and the tensor that it sends or that this rank receives into, with any strides."""
+
+
+class _Message(NamedTuple):
+    owner: int
+    tensors: list[Tensor]
+    wire: Tensor | None  # None for a large piece that needs a copy, which is not kept
+    slots: list[Tensor]  # where the tensors lie in a pack
+
+
+class Route:
+    """A fixed exchange, to be run any number of times. It holds its tensors.
+
+    All ranks list an owner's segments in the same order, with the same numbers of elements. With
+    `receivers`, only those ranks receive, and the others need to list only their own.
+    """
+
+    def __init__(
+        self, team: Team, segments: Iterable[Segment], receivers: Sequence[int] | None = None
+    ) -> None:
+        self._team = team
+        everyone = range(team.size) if receivers is None else receivers
+        self._peers = [rank for rank in everyone if rank != team.rank]
+        by_owner: dict[int, list[Tensor]] = {}
+        for owner, tensor in segments:
+            travels = bool(self._peers) if owner == team.rank else team.rank in everyone
+            if travels and tensor.numel():
+                by_owner.setdefault(owner, []).append(tensor.detach())
+        lanes = [list(self._lane(owner, by_owner[owner])) for owner in sorted(by_owner)]
+        self._rounds = [
+            [message for messages in batch for message in messages]
+            for batch in zip_longest(*lanes, fillvalue=())
+        ]
+        own = by_owner.get(team.rank, ())
+        self.bytes_sent = len(self._peers) * sum(tensor.nbytes for tensor in own)
+
+    def run(self) -> None:
+        rank = self._team.rank
+        with torch.no_grad():
+            for messages in self._rounds:
+                operations, arrivals = [], []
+                for owner, tensors, wire, slots in messages:
+                    if wire is None:
+                        slots = [self._staging(tensors[0])]
+                        wire = _bytes(slots[0])
+                    if owner == rank:
+                        copy_all(slots, tensors[: len(slots)])
+                        operations += [self._operation(dist.isend, wire, p) for p in self._peers]
+                    else:
+                        operations.append(self._operation(dist.irecv, wire, owner))
+                        arrivals.append((tensors[: len(slots)], slots))
+                for work in dist.batch_isend_irecv(operations):
+                    work.wait()
+                for targets, sources in arrivals:
+                    copy_all(targets, sources)
+
+    def _operation(self, call: object, wire: Tensor, peer: int) -> "dist.P2POp":
+        return dist.P2POp(call, wire, group=self._team.group, group_peer=peer)  # type: ignore[arg-type]
+
+    def _staging(self, like: Tensor) -> Tensor:
+        return torch.empty(like.shape, dtype=like.dtype, device=self._team.device)
+
+    def _lane(self, owner: int, tensors: list[Tensor]) -> Iterator[list[_Message]]:
+        """One owner's messages, round by round. Its packs take turns in one buffer."""
+        size, device = self._team.size, self._team.device
+        packs = _batches([t for t in tensors if t.nbytes < LARGE], max(PACKED // size, LARGE))
+        flights = _batches([t for t in tensors if t.nbytes >= LARGE], IN_FLIGHT // size)
+        room = max((sum(map(_padded, pack)) for pack in packs), default=0)
+        buffer = torch.zeros(room, dtype=torch.uint8, device=device)
+        for pack, flight in zip_longest(packs, flights, fillvalue=[]):
+            slots, end = [], 0
+            for tensor in pack:
+                slots.append(
+                    buffer[end : end + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+                )
+                end += _padded(tensor)
+            messages = [_Message(owner, pack, buffer[:end], slots)] if pack else []
+            for tensor in flight:
+                is_plain = not (tensor.is_conj() or tensor.is_neg())
+                in_place = tensor.device == device and tensor.is_contiguous() and is_plain
+                messages.append(_Message(owner, [tensor], _bytes(tensor) if in_place else None, []))
+            yield messages
+
+
+def assemble(
+    team: Team,
+    portions: Sequence[Portion],
+    receivers: Sequence[int] | None = None,
+    device: torch.device | None = None,
+) -> list[Tensor]:
+    """The whole tensors, on `device` or beside their pieces. Only receivers get any."""
+    receives = receivers is None or team.rank in receivers
+    wholes, segments = [], []
+    for portion in portions:
+        cut, data = portion.cut, portion.data.detach()
+        if not receives:
+            segments.append((team.rank, cut.in_order(data)))
+            continue
+        whole = cut.empty(cut.shape, data.dtype, device or data.device)
+        cut.piece(whole, team.rank).copy_(data)
+        segments += [(owner, cut.in_order(cut.piece(whole, owner))) for owner in cut.owners]
+        wholes.append(whole)
+    Route(team, segments, receivers).run()
+    return wholes
+
+
+def _batches(tensors: list[Tensor], limit: int) -> list[list[Tensor]]:
+    batches: list[list[Tensor]] = []
+    room = 0
+    for tensor in tensors:
+        if _padded(tensor) > room:
+            batches.append([])
+            room = limit
+        batches[-1].append(tensor)
+        room -= _padded(tensor)
+    return batches
+
+
+def _padded(tensor: Tensor) -> int:
+    return -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """Bytes travel on any back end, which not every dtype does."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

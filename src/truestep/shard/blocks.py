@@ -1,0 +1,116 @@
+"""Stretches of memory that are up to date on one rank only, while a step runs apart."""
+
+import weakref
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import count
+from operator import attrgetter
+
+import torch
+from torch import Tensor, UntypedStorage
+
+_end = attrgetter("end")
+
+
+@dataclass(eq=False)
+class Block:
+    """The bytes of a storage from `start` to `end`. All ranks give it the same `serial`."""
+
+    serial: int
+    reference: "weakref.ref[UntypedStorage]"
+    start: int
+    end: int
+    home: int | None  # the rank that computes with it
+    holder: int | None  # the only rank that has its values; None if all have
+    is_lent: bool  # whether others point at this memory, so that it must stay allocated
+
+    @property
+    def storage(self) -> UntypedStorage:
+        storage = self.reference()
+        assert storage is not None
+        return storage
+
+    def allocate(self) -> None:
+        if (storage := self.reference()) is not None and storage.nbytes() < self.end:
+            storage.resize_(self.end)
+
+    def release(self) -> None:
+        if not self.is_lent and self.storage.resizable():
+            self.storage.resize_(0)
+
+    def as_tensor(self) -> Tensor:
+        self.allocate()
+        view = torch.empty(0, dtype=torch.uint8, device=self.storage.device)
+        return view.set_(self.storage, self.start, (self.end - self.start,), (1,))
+
+
+class Blocks:
+    """The blocks of one step. They keep no storage alive."""
+
+    def __init__(self) -> None:
+        self._serials = count()
+        self._by_storage: dict[int, list[Block]] = {}
+
+    def of(self, tensor: Tensor) -> list[Block]:
+        """The blocks that a tensor's elements lie in."""
+        blocks = self.within(tensor.untyped_storage())
+        if not blocks or not tensor.numel():
+            return []
+        start, end = extent(tensor)
+        first = last = bisect_right(blocks, start, key=_end)
+        while last < len(blocks) and blocks[last].start < end:
+            last += 1
+        return blocks[first:last]
+
+    def tracks(self, tensor: Tensor) -> bool:
+        return bool(self.within(tensor.untyped_storage()))
+
+    def add(self, tensor: Tensor, home: int | None, holder: int | None, is_lent: bool) -> Block:
+        """One block for all of a tensor's storage."""
+        storage = tensor.untyped_storage()
+        size = max(storage.nbytes(), extent(tensor)[1])
+        block = Block(next(self._serials), weakref.ref(storage), 0, size, home, holder, is_lent)
+        self._by_storage[id(storage)] = [block]
+        return block
+
+    def lend(self, homes: Iterable[tuple[Tensor, int]]) -> None:
+        """Blocks for parameters and gradients, which may be views of one buffer."""
+        new: dict[int, list[Block]] = {}
+        for tensor, home in homes:
+            storage = tensor.untyped_storage()
+            if tensor.numel() and not self.within(storage):
+                reference = weakref.ref(storage)
+                block = Block(next(self._serials), reference, *extent(tensor), home, None, True)
+                new.setdefault(id(storage), []).append(block)
+        for key, blocks in new.items():
+            merged: list[Block] = []
+            for block in sorted(blocks, key=attrgetter("start")):
+                if merged and block.start < merged[-1].end:
+                    merged[-1].end = max(merged[-1].end, block.end)
+                else:
+                    merged.append(block)
+            self._by_storage[key] = merged
+
+    def forget(self, tensor: Tensor) -> None:
+        self._by_storage.pop(id(tensor.untyped_storage()), None)
+
+    def held(self) -> dict[int, tuple[Block, UntypedStorage]]:
+        """The living blocks that one rank holds, by serial. The result keeps them alive."""
+        return {
+            block.serial: (block, storage)
+            for blocks in self._by_storage.values()
+            for block in blocks
+            if block.holder is not None and (storage := block.reference()) is not None
+        }
+
+    def within(self, storage: UntypedStorage) -> list[Block]:
+        blocks = self._by_storage.get(id(storage), [])
+        return blocks if blocks and blocks[0].reference() is storage else []
+
+
+def extent(tensor: Tensor) -> tuple[int, int]:
+    """From a tensor's first byte in its storage to the end of its last."""
+    start = int(tensor.storage_offset())
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return start * tensor.itemsize, (start + (reach + 1) * bool(tensor.numel())) * tensor.itemsize

@@ -1,0 +1,159 @@
+"""A step's jobs on this rank's pieces, and the way back of what they write."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from truestep.engine import Job, Pieces, name_in
+from truestep.engine.layout import describe
+from truestep.engine.overlap import Footprints
+from truestep.engine.share import Combining
+from truestep.engine.survey import mark_written, survey
+from truestep.errors import TruestepError
+from truestep.ranks import Cut, Route, Team, digest
+from truestep.ranks.route import Segment
+
+_kind = attrgetter("dtype", "device")
+_ROWS_KEPT = 256
+
+
+class _Rows(NamedTuple):
+    """What follows from a job's parameters alone."""
+
+    mark: int
+    cuts: list[Cut | None]
+    parameters: list[Tensor]  # this rank's pieces
+    pieces: Pieces
+    whole: list[int]  # the rows that this rank has all of
+    parted: list[int]  # and those that it has a part of
+
+
+class _Empties(dict[tuple[torch.dtype, torch.device], Tensor]):
+    def __missing__(self, kind: tuple[torch.dtype, torch.device]) -> Tensor:
+        return self.setdefault(kind, torch.empty(0, dtype=kind[0], device=kind[1]))
+
+
+class Cutter:
+    """Holds for as long as the cuts and the optimizer's list of parameters do."""
+
+    def __init__(self, optimizer: Optimizer, team: Team, cuts: Mapping[Tensor, Cut]) -> None:
+        self._optimizer, self._team, self._cuts = optimizer, team, cuts
+        self._parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        self._places = {id(p): place for place, p in enumerate(self._parameters)}
+        self._addresses = b""
+        self._combine = Combining((team,))
+        self._empties = _Empties()
+        self._known: dict[tuple[int, ...], _Rows] = {}
+        self._route: tuple[list[int], Route] | None = None
+        self._step: list[tuple[Job, _Rows]] = []
+        self._copies: dict[int, Tensor] = {}  # of gradients whose strides allow no flat piece
+        self.bytes_sent = 0
+
+    def cut(self, jobs: list[Job]) -> list[Job]:
+        if jobs:
+            self._follow_parameters()
+        self._step, self._copies = [(job, self._rows(job.parameters)) for job in jobs], {}
+        return [self._cut(job, rows) for job, rows in self._step]
+
+    def mark(self, written: Sequence[tuple[int, str]]) -> int:
+        return digest([rows.mark for _, rows in self._step], sorted(written))
+
+    def exchange(self, written: Sequence[tuple[int, str]]) -> None:
+        stored = set(written)
+        steps = {
+            slot: [step for job, step in enumerate(self._step) if (job, slot) in stored]
+            for slot in ("param", "grad")
+        }
+        marks = [rows.mark for _, rows in steps["param"]]
+        if self._route is None or self._route[0] != marks:
+            self._route = None
+            self._route = marks, Route(self._team, self._segments(steps["param"], "param"))
+        routes = [self._route[1]]
+        if steps["grad"]:
+            routes.append(Route(self._team, self._segments(steps["grad"], "grad")))
+        for route in routes:
+            route.run()
+        for job, _ in steps["grad"] if self._copies else ():
+            for grad in job.columns["grad"]:
+                grad.detach().copy_(self._copies.get(id(grad), grad))
+        if columns := [job.columns[slot] for slot in steps for job, _ in steps[slot]]:
+            mark_written(columns)
+        self.bytes_sent = sum(route.bytes_sent for route in routes)
+
+    def forget_step(self) -> None:
+        self._step, self._copies = [], {}
+
+    def _follow_parameters(self) -> None:
+        """The views that are kept last only until someone gives a parameter other memory."""
+        found = survey([self._parameters])
+        addresses = found.pointers.tobytes() + found.numbers.tobytes()
+        if addresses == self._addresses:
+            return
+        self._known, self._route = {}, None
+        cut = [place for place, p in enumerate(self._parameters) if p in self._cuts]
+        layouts = [describe(self._parameters[place])[0] for place in cut]
+        footprints = Footprints(np.array(cut, dtype=np.int64), layouts, np.ones(len(cut), np.bool_))
+        # The engine would see this only where both pieces are one rank's.
+        if clash := footprints.clash(found.pointers):
+            first, second = (name_in(self._optimizer, self._parameters[at]) for at in clash)
+            raise TruestepError(
+                f"{first} and {second} share memory, which one step would update twice. Tie "
+                "weights by using one Parameter, listed once; otherwise clone() one of them."
+            )
+        self._addresses = addresses
+
+    def _rows(self, parameters: list[Tensor]) -> _Rows:
+        key = tuple(map(id, parameters))
+        if key not in self._known:
+            if len(self._known) >= _ROWS_KEPT + len(self._places):
+                self._known.clear()
+            self._known[key] = self._new_rows(parameters)
+        return self._known[key]
+
+    def _new_rows(self, parameters: list[Tensor]) -> _Rows:
+        rank, cuts = self._team.rank, list(map(self._cuts.get, parameters))
+        reals = [2 if p.is_complex() else 1 for p in parameters]
+        own = [cut.piece(p, rank) if cut else p for p, cut in zip(parameters, cuts)]
+        pieces = Pieces(
+            tuple(cut.elements(rank).start * n if cut else 0 for cut, n in zip(cuts, reals)),
+            tuple(p.numel() * n for p, n in zip(parameters, reals)),
+            self._combine if all(cuts) else tuple(cut and self._combine for cut in cuts),
+        )
+        return _Rows(
+            digest([self._places[id(p)] for p in parameters]),
+            cuts,
+            own,
+            pieces,
+            [row for row, p in enumerate(parameters) if own[row] is p],
+            [row for row, p in enumerate(parameters) if own[row] is not p and own[row].numel()],
+        )
+
+    def _cut(self, job: Job, rows: _Rows) -> Job:
+        columns = job.columns | {"param": rows.parameters}
+        if "grad" in columns:
+            grads = job.columns["grad"]
+            own = columns["grad"] = list(map(self._empties.__getitem__, map(_kind, grads)))
+            for row in rows.whole:
+                own[row] = grads[row]
+            for row in rows.parted:
+                cut: Cut = rows.cuts[row]  # type: ignore[assignment]
+                own[row] = cut.piece(self._viewable(grads[row], cut), self._team.rank)
+        return replace(job, columns=columns, pieces=rows.pieces, owners=job.parameters)
+
+    def _viewable(self, tensor: Tensor, cut: Cut) -> Tensor:
+        if cut.needs_copy(tensor) and id(tensor) not in self._copies:
+            self._copies[id(tensor)] = tensor.detach().contiguous()
+        return self._copies.get(id(tensor), tensor)
+
+    def _segments(self, steps: list[tuple[Job, _Rows]], slot: str) -> Iterable[Segment]:
+        for job, rows in steps:
+            for tensor, cut in zip(job.columns[slot], rows.cuts):
+                if cut is not None:
+                    whole = self._viewable(tensor, cut)
+                    yield from ((r, cut.in_order(cut.piece(whole, r))) for r in cut.owners)

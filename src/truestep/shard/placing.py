@@ -1,0 +1,281 @@
+"""Running each of a step's operations on the one rank that has its tensors.
+
+Every rank runs the optimizer's whole step, and so takes the same way through its Python. An
+operation on one rank's tensors is carried out there; the others get results of the right shape
+with no memory. Where an operation needs values that another rank has, or Python reads a value,
+they are sent first. Nothing is assumed about the step, so the result is always the plain one.
+"""
+
+import zlib
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from truestep.engine.layout import PLAIN_TYPES
+from truestep.errors import TruestepError
+from truestep.ranks import Route, Team
+from truestep.shard.blocks import Block, Blocks, extent
+from truestep.torch_internals.modes import unobserved
+from truestep.torch_internals.operators import (
+    TorchDispatchMode,
+    Traits,
+    mapped,
+    results_in_place,
+    tensors_among,
+    traits_of,
+    written_by,
+)
+
+_FORMS_KEPT = 1 << 14
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _Form(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device_type: str
+
+
+class Placing(TorchDispatchMode):
+    """One step. `vote` raises on all ranks unless they pass it the same number."""
+
+    def __init__(self, team: Team, vote: Callable[[int], None], known: dict[str, Any]) -> None:
+        super().__init__()
+        self.team, self._vote, self._known = team, vote, known
+        self.blocks = Blocks()
+        self.bytes_sent = 0
+        self.has_written = False
+        self.replicated_because = ""
+        self._trail = 0  # a checksum of all that has been placed
+
+    def __torch_dispatch__(
+        self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, traits = kwargs or {}, traits_of(func)
+        tensors = list(tensors_among((args, kwargs)))
+        if odd := [t for t in tensors if type(t) not in PLAIN_TYPES or t.layout != torch.strided]:
+            kind = "sparse tensor" if type(odd[0]) in PLAIN_TYPES else type(odd[0]).__name__
+            self.replicate(f"its step computes with a {kind}")
+        if self.replicated_because:
+            return func(*args, **kwargs)
+        if traits.is_composite:  # Seen only in inference mode.
+            with self:
+                return func.decompose(*args, **kwargs)
+        if traits.is_view or (traits.reshapes and not _moves_storage(traits)):
+            return self._view(func, args, kwargs)
+        if traits.is_over_lists and traits.is_predictable and _splits(args, kwargs):
+            return self._item_by_item(func, traits, args, kwargs)
+        return self._place(func, traits, (args, kwargs), self._runner(traits, args, kwargs))
+
+    def fetch(self, blocks: Iterable[Block]) -> None:
+        """Collective, if one rank alone holds any of these: give all ranks their values."""
+        held = {block.serial: block for block in blocks if block.holder is not None}
+        if not held:
+            return
+        with unobserved():
+            self.check_in([(serial, b.holder, b.end - b.start) for serial, b in held.items()])
+            route = Route(self.team, [(b.holder or 0, b.as_tensor()) for b in held.values()])
+            route.run()
+        self.bytes_sent += route.bytes_sent
+        for block in held.values():
+            block.holder = None
+
+    def fetch_tensors(self, tensors: Iterable[Tensor]) -> None:
+        if not self.replicated_because:
+            with unobserved():
+                self.fetch([b for t in tensors if _is_plain(t) for b in self.blocks.of(t)])
+
+    def fetch_all_but(self, spared: Iterable[int] = ()) -> set[int]:
+        """Collective. Returns the serials that all ranks have `spared`, and fetches the others."""
+        held = self.blocks.held()
+        self.check_in("all")
+        # Garbage in a cycle may be gone on one rank and not yet on another.
+        found = self.team.gather((list(held), list(spared)))
+        living, unused = (set.intersection(*map(set, sets)) for sets in zip(*found))
+        self.fetch(held[serial][0] for serial in sorted(living - unused))
+        return unused
+
+    def replicate(self, reason: str) -> None:
+        """Collective. From here on, every rank has everything and computes everything."""
+        if not self.replicated_because:
+            self.replicated_because = reason
+            with unobserved():
+                self.fetch_all_but()
+
+    def check_in(self, detail: object) -> None:
+        self._note(detail)
+        self._vote(self._trail)
+
+    def _note(self, detail: object) -> None:
+        self._trail = zlib.crc32(repr(detail).encode(), self._trail)
+
+    def _runner(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
+        """The home of what is written or else of the largest operand; None for every rank."""
+        if not traits.is_predictable or traits.reshapes:
+            return None
+        written = list(tensors_among(written_by(traits, args, kwargs)))
+        if not all(map(self._fits_a_block, written)):
+            return None
+        claims = [
+            (t.numel() > 1 and any(t is w for w in written), t.numel(), block.home)
+            for t in tensors_among((args, kwargs))
+            for block in self.blocks.of(t)
+            if block.home is not None and (t.numel() > 1 or block.holder is not None)
+        ]
+        return max(claims, key=lambda claim: claim[:2])[2] if claims else None
+
+    def _fits_a_block(self, tensor: Tensor) -> bool:
+        if not self.blocks.tracks(tensor):
+            return bool(tensor.numel())
+        start, end = extent(tensor)
+        return any(block.start <= start and end <= block.end for block in self.blocks.of(tensor))
+
+    def _place(self, func: Any, traits: Traits, call: Arguments, runner: int | None) -> Any:
+        args, kwargs = call
+        blocks = [block for t in tensors_among(call) for block in self.blocks.of(t)]
+        if runner is None:
+            self.fetch(blocks)
+            return self._everywhere(func, traits, call)
+        self.fetch(block for block in blocks if block.holder != runner)
+        self._note((traits.name, runner, [block.serial for block in blocks]))
+        self.has_written = True
+        is_here, written = runner == self.team.rank, written_by(traits, args, kwargs)
+        before = mapped(_form, written) if traits.has_out else None
+        results = func(*args, **kwargs) if is_here else None
+        if traits.has_out and mapped(_form, written) != before:
+            raise TruestepError(f"{traits.name} has resized its out=; give it the right shape.")
+        for tensor in tensors_among(written):
+            for block in self.blocks.of(tensor) or [self.blocks.add(tensor, None, None, True)]:
+                block.home = runner if block.home is None or tensor.numel() == 1 else block.home
+                block.holder = runner
+                if not is_here:
+                    block.release()
+        if traits.returns_written:
+            return results if is_here else results_in_place(func, written)
+        forms = self._forms(traits, call, runner, results)
+        real = tensors_among(results) if is_here else None
+        return mapped(partial(self._result, traits, call, runner, real), forms)
+
+    def _forms(self, traits: Traits, call: Arguments, runner: int, results: Any) -> Any:
+        """The runner tells the others what its results are like, once for each kind of call."""
+        key = repr((traits.name, mapped(_outline, call)))
+        if key not in self._known:
+            if len(self._known) >= _FORMS_KEPT:
+                self._known.clear()
+            with unobserved():
+                self.check_in(key)
+                self._known[key] = self.team.gather(mapped(_form, results))[runner]
+        return self._known[key]
+
+    def _everywhere(self, func: Any, traits: Traits, call: Arguments) -> Any:
+        results = func(*call[0], **call[1])
+        if traits.reshapes or traits.has_out:  # The storage may have another size now.
+            for tensor in tensors_among(call):
+                if not any(
+                    block.holder is not None
+                    for block in self.blocks.within(tensor.untyped_storage())
+                ):
+                    self.blocks.forget(tensor)
+        for tensor in tensors_among(results) if not traits.writes else ():
+            if _is_plain(tensor) and tensor.numel() > 1 and not self.blocks.tracks(tensor):
+                self.blocks.add(tensor, None, None, is_lent=False)
+        return results
+
+    def _result(self, traits: Traits, call: Arguments, runner: int, real: Any, form: Any) -> Any:
+        if form is None:
+            return None
+        tensor = None if real is None else next(real)
+        if tensor is not None and (tensor.shape, tensor.dtype) != (form.shape, form.dtype):
+            raise TruestepError(
+                f"{traits.name} gave {form.dtype} {form.shape} before, and now {tensor.dtype} "
+                f"{tuple(tensor.shape)} for like arguments; this optimizer cannot be sharded."
+            )
+        if tensor is None or not _has_form(tensor, form):
+            device = _device(call, form.device_type)
+            made = torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device=device)
+            tensor = made if tensor is None else made.copy_(tensor)
+        if tensor.numel():
+            block = self.blocks.add(tensor, runner, runner, is_lent=False)
+            if real is None:
+                block.release()
+        return tensor
+
+    def _view(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """torch makes no view of a storage that is too small, so it gets its size for a moment."""
+        blocks = (
+            self.blocks.within(args[0].untyped_storage()) if isinstance(args[0], Tensor) else []
+        )
+        hollow = [block for block in blocks if not block.storage.nbytes()]
+        for block in hollow:
+            block.allocate()
+        try:
+            return func(*args, **kwargs)
+        finally:
+            for block in hollow:
+                block.release()
+
+    def _item_by_item(
+        self, func: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        def of(rows: list[int]) -> Arguments:
+            def pick(value: Any) -> Any:
+                return [value[row] for row in rows] if _is_filled_list(value) else value
+
+            return tuple(map(pick, args)), {key: pick(value) for key, value in kwargs.items()}
+
+        rows_of: dict[int | None, list[int]] = {}
+        for row in range(len(args[0])):
+            rows_of.setdefault(self._runner(traits, *of([row])), []).append(row)
+        results: dict[int, Any] = {}
+        for runner, rows in rows_of.items():
+            results.update(zip(rows, self._place(func, traits, of(rows), runner) or ()))
+        return None if traits.returns_written else [results[row] for row in range(len(args[0]))]
+
+
+def _moves_storage(traits: Traits) -> bool:
+    return traits.name.startswith(("aten.set_", "aten.resize", "aten._resize"))
+
+
+def _is_filled_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) > 0
+
+
+def _splits(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether each list has one item for each row, and no tensor has."""
+    values = [*args, *kwargs.values()]
+    lengths = {len(value) for value in values if _is_filled_list(value)}
+    has_vector = any(isinstance(value, Tensor) and value.ndim for value in values)
+    return _is_filled_list(args[0]) and len(lengths) == 1 and not has_vector
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided
+
+
+def _has_form(tensor: Tensor, form: _Form) -> bool:
+    size = tensor.untyped_storage().nbytes()
+    return tensor.stride() == form.strides and extent(tensor) == (0, size) and not tensor.is_conj()
+
+
+def _device(call: Arguments, kind: str) -> torch.device:
+    """This rank's own device of the kind that the runner's result is on."""
+    devices = [call[1].get("device"), *(tensor.device for tensor in tensors_among(call))]
+    return next((d for d in devices if d is not None and d.type == kind), torch.device(kind))
+
+
+def _form(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return _Form(tuple(value.shape), value.stride(), value.dtype, value.device.type)
+
+
+def _outline(value: Any) -> Any:
+    """All that the forms of results can depend on. A float changes at every step."""
+    if isinstance(value, torch.device):
+        return value.type
+    return float if isinstance(value, float) else _form(value)

@@ -1,0 +1,78 @@
+"""What torch.distributed keeps out of sight: a group's store and time-out, a DTensor's place."""
+
+import inspect
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+Shape = tuple[int, ...]
+
+_PREPARING = "accelerate.optimizer", "__init__"
+
+
+def store_of(group: "dist.ProcessGroup") -> "dist.Store":
+    """The store in which this group's ranks found each other. Its keys are the group's own."""
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def timeout_of(group: "dist.ProcessGroup") -> float | None:
+    """The seconds that the group waits in a collective, if its back end tells."""
+    for device in group._device_types:
+        options = getattr(group._get_backend(device), "options", None)
+        if timeout := getattr(options, "_timeout", None):
+            return float(timeout.total_seconds())
+    return None
+
+
+def is_dtensor(value: object) -> bool:
+    # Importing the class takes long, and no DTensor exists before someone has.
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return kind is not None and isinstance(value, kind)
+
+
+def local_part(tensor: Any) -> torch.Tensor:
+    """A DTensor's own memory on this rank; always the same object, and outside of autograd."""
+    local: torch.Tensor = tensor._local_tensor
+    return local
+
+
+def spec_of(tensor: Any) -> Any:
+    """A hashable value that is equal for DTensors with equal meshes, placements and shapes."""
+    return tensor._spec
+
+
+def local_box(tensor: Any) -> tuple[Shape, Shape] | None:
+    """The offsets and sizes of a DTensor's local part, if that is one block of the whole."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    mesh, placements = tensor.device_mesh, tensor.placements
+    if any(placement.is_partial() for placement in placements):
+        return None
+    for index, placement in enumerate(placements):
+        # FSDP2 over tensor parallelism strides its shards so that each is one block in the end.
+        factor, later = getattr(placement, "split_factor", 1), 1
+        for dim in range(index + 1, len(placements)) if factor > 1 else ():
+            later *= mesh.size(dim) if getattr(placements[dim], "dim", None) == placement.dim else 1
+        if factor != later:
+            return None
+    sizes, offsets = compute_local_shape_and_global_offset(tensor.shape, mesh, placements)
+    if tuple(sizes) != tuple(local_part(tensor).shape) and local_part(tensor).numel():
+        return None
+    return tuple(offsets), tuple(local_part(tensor).shape)
+
+
+def is_flat_parameter(tensor: torch.Tensor) -> bool:
+    """Whether FSDP1 has made this parameter, or has made it a view of one of its own."""
+    return any(getattr(tensor, mark, False) for mark in ("_is_flat_param", "_fsdp_flattened"))
+
+
+def is_prepared_by_accelerate() -> bool:
+    """Whether accelerate is wrapping an optimizer, and so loads the state dict that it takes."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == _PREPARING:
+            return True
+        frame = frame.f_back
+    return False

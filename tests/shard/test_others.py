@@ -1,0 +1,281 @@
+"""Optimizers that are not ours: fused where they are programs, and in whole tensors otherwise."""
+
+import math
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import truestep as ts
+from tests.shard.pool import on_ranks
+from tests.shard.runs import (
+    Model,
+    assert_same,
+    assert_same_run,
+    compare,
+    everyones,
+    give_gradients,
+    state_bytes,
+    train,
+)
+
+
+def make(path, model, **options):
+    import pytorch_optimizer
+    import torch_optimizer
+
+    package, name = path.split(".")
+    kind = getattr(
+        {"torch": torch.optim, "to": torch_optimizer, "po": pytorch_optimizer}[package], name
+    )
+    if name == "Lookahead":
+        return kind(torch.optim.Adam(model.groups()), k=2)
+    needs_matrices = name in ("Muon", "Shampoo", "SOAP")
+    return kind(model.matrices() if needs_matrices else model.groups(), **options)
+
+
+@pytest.mark.parametrize(
+    ("path", "options", "exact"),
+    [
+        ("torch.AdamW", {}, True),
+        ("torch.NAdam", dict(foreach=True), True),
+        ("torch.SGD", dict(momentum=0.9, nesterov=True), True),
+        ("to.Lamb", {}, False),
+        ("to.Lookahead", {}, True),
+        ("po.AdaBelief", dict(weight_decay=0.1, weight_decouple=False), True),
+        ("po.LARS", dict(weight_decay=0.1), False),
+        ("to.AggMo", {}, True),
+    ],
+)
+@on_ranks(3)
+def test_programs_get_even_shares_on_the_kernels(group, path, options, exact):
+    optimizer, _ = compare(group, lambda model: make(path, model, **options), exact=exact)
+    report = ts.explain(optimizer)
+    assert report.fused_fraction == 1 and "even shares" in str(report), report
+
+
+@pytest.mark.parametrize(
+    ("path", "options"),
+    [
+        ("torch.Adafactor", {}),
+        ("torch.Adafactor", dict(foreach=True)),
+        ("torch.Muon", {}),
+        ("torch.AdamW", dict(fused=True)),
+        ("to.Shampoo", {}),
+        ("po.Prodigy", {}),
+        ("po.Lamb", dict(pre_norm=True)),
+        ("po.AdamS", {}),
+    ],
+)
+@on_ranks(3)
+def test_other_steps_keep_whole_tensors_and_their_exact_result(group, path, options):
+    optimizer, expected = compare(group, lambda model: make(path, model, **options))
+    assert "in whole tensors" in str(ts.explain(optimizer)), ts.explain(optimizer)
+    sizes = everyones(group, state_bytes(optimizer))
+    assert sum(sizes) == state_bytes(expected) and min(sizes) > 0, sizes
+
+
+@on_ranks(2)
+def test_whole_tensors_are_balanced_and_never_all_on_one_rank(group):
+    torch.manual_seed(0)
+    model = nn.ParameterList(torch.randn(64, width) for width in (500, 90, 300, 250, 200, 100, 60))
+    optimizer = ts.shard(torch.optim.AdamW(model.parameters(), fused=True), group)
+    give_gradients(model, 0)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        optimizer.step()
+    changes = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    held = torch.tensor([e.nbytes() for e in sorted(changes, key=lambda e: e.start_ns())]).cumsum(0)
+    whole = 8 * 64 * 1500
+    assert abs(state_bytes(optimizer) - whole / 2) < 0.01 * whole
+    assert held.max() < 0.85 * whole, held.max() / whole
+
+
+class Changing(torch.optim.Optimizer):
+    """Momentum, which in steps 2 and 3 is a matrix product, or else is read by numpy."""
+
+    def __init__(self, params, way):
+        super().__init__(params, dict(lr=0.1, way=way))
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            group["count"] = count = group.get("count", -1) + 1
+            for p in (p for p in group["params"] if p.grad is not None):
+                state = self.state[p]
+                if not state:
+                    state["velocity"] = torch.zeros_like(p)
+                update = state["velocity"].mul_(0.5).add_(p.grad)
+                if count in (2, 3) and group["way"] == "product":
+                    update = update @ (update.t() @ update) / p.numel()
+                if count in (2, 3) and group["way"] == "numpy":
+                    update.numpy()[0] = 0
+                if count in (2, 3) and group["way"] == "raise" and p.shape == (21, 13):
+                    raise ValueError("no such shape")
+                p.sub_(update, alpha=group["lr"])
+
+
+@on_ranks(3)
+def test_a_step_that_stops_being_fusable_regathers_its_state_and_goes_on(group):
+    for steps, choice in [(2, "even shares"), (4, "in whole tensors"), (8, "even shares")]:
+        optimizer, expected = compare(group, lambda m: Changing(m.matrices(), "product"), steps)
+        assert choice in str(ts.explain(optimizer))
+        assert sum(everyones(group, state_bytes(optimizer))) == state_bytes(expected)
+
+
+@on_ranks(2)
+def test_a_step_that_reaches_raw_memory_is_replicated_with_a_warning(group):
+    with pytest.warns(ts.TruestepWarning, match=r"cannot be sharded, for .* numpy\(\)"):
+        optimizer, expected = compare(group, lambda m: Changing(m.matrices(), "numpy"), 4)
+    assert state_bytes(optimizer) == state_bytes(expected)
+    assert "not at all" in str(ts.explain(optimizer))
+
+
+@on_ranks(2)
+def test_a_step_that_raises_halfway_asks_for_a_checkpoint(group):
+    model = Model()
+    optimizer = ts.shard(Changing(model.matrices(), "raise"), group)
+    train(model, optimizer, range(2))
+    optimizer.consolidate_state_dict(to=None)
+    saved = optimizer.state_dict()
+    with pytest.raises(ValueError, match="no such shape"):
+        train(model, optimizer, [2])
+    for call in (optimizer.step, optimizer.consolidate_state_dict):
+        with pytest.raises(ts.TruestepError, match="stopped halfway"):
+            call()
+    optimizer.load_state_dict(saved)
+    optimizer.param_groups[0]["way"] = "product"
+    train(model, optimizer, [2])
+
+
+class Tangled(torch.optim.Optimizer):
+    """All the ways we know for one parameter's update to depend on the others."""
+
+    def __init__(self, params):
+        super().__init__(params, {})
+        self.total = torch.zeros(5)
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        params = [p for p in self.param_groups[0]["params"] if p.grad is not None]
+        norms = torch.tensor([p.grad.norm() for p in params])
+        scale = math.sqrt(sum(p.grad.square().mean().item() for p in params)) / norms.max()
+        for position, (p, other) in enumerate(zip(params, params[1:] + params[:1])):
+            state = self.state[p]
+            if not state:
+                state["rows"] = [torch.zeros(p.shape[0]), torch.ones(p.shape)]
+                state["view"], state["last"] = state["rows"][1][0], p.grad
+            state["rows"][0] += (p.grad - state["last"]).sum(1) + other.flatten()[:3].sum()
+            state["rows"][1].lerp_(p.grad, 0.5)
+            state["last"] = p.grad.mul_(scale)
+            self.total += p[0, :5] * p.grad[p.grad > 0].mean()
+            noise = torch.randn_like(p) * max(p[0].tolist())
+            change = state["rows"][0][:, None] * state["view"] + self.total.std() + noise
+            p.data = p - 0.01 * change / (position + 1)
+
+
+@on_ranks(3)
+def test_nothing_is_assumed_about_a_step(group):
+    runs = []
+    for is_sharded in (True, False):
+        model = Model()
+        optimizer = Tangled(model.matrices())
+        optimizer = ts.shard(optimizer, group) if is_sharded else optimizer
+        torch.manual_seed(0)
+        train(model, optimizer, range(3))
+        with torch.inference_mode():
+            train(model, optimizer, [3])
+        runs.append((model, optimizer))
+    assert "in whole tensors" in str(ts.explain(runs[0][1]))
+    assert_same(runs[0][1].total, runs[1][1].total)
+    assert_same_run(*runs)
+
+
+@pytest.mark.parametrize("name", ["LBFGS", "Adafactor", "Adam"])
+@on_ranks(2)
+def test_closures_and_clipping_under_ddp(group, name):
+    runs = []
+    for is_sharded in (True, False):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(6, 7), nn.Tanh(), nn.Linear(7, 3))
+        wrapped = nn.parallel.DistributedDataParallel(
+            model, process_group=group, gradient_as_bucket_view=True
+        )
+        options = dict(max_iter=3, tolerance_change=0) if name == "LBFGS" else {}
+        optimizer = getattr(torch.optim, name)(model.parameters(), **options)
+        ts.fuse(optimizer, clip_grad_norm=0.1)
+        optimizer = ts.shard(optimizer, group) if is_sharded else optimizer
+        data = torch.randn(4, 6) + group.rank()
+
+        def closure(optimizer=optimizer, wrapped=wrapped, data=data):
+            optimizer.zero_grad()
+            loss = wrapped(data).square().mean()
+            loss.backward()
+            torch.distributed.all_reduce(loss.detach(), group=group)
+            return loss
+
+        runs.append((model, optimizer, [optimizer.step(closure).item() for _ in range(3)]))
+    assert runs[0][2] == runs[1][2]
+    assert_same_run(*runs)
+
+
+@on_ranks(2)
+def test_methods_of_its_own_see_the_whole_state(group):
+    runs = []
+    for is_sharded in (True, False):
+        model = Model()
+        optimizer = ts.fuse(make("po.ScheduleFreeAdamW", model))
+        optimizer = ts.shard(optimizer, group) if is_sharded else optimizer
+        optimizer.train()
+        train(model, optimizer, range(3))
+        if group.rank() == 0:
+            optimizer.train()  # It looks at no state, so it needs no other rank.
+        optimizer.eval()
+        evaluated = {name: value.clone() for name, value in model.state_dict().items()}
+        optimizer.train()
+        train(model, optimizer, [3])
+        runs.append((model, optimizer, evaluated))
+    assert_same(runs[0][2], runs[1][2])
+    assert_same_run(*runs)
+    assert state_bytes(runs[0][1]) < 0.51 * state_bytes(runs[1][1])
+
+
+@pytest.mark.slow
+@on_ranks(3)
+def test_every_packaged_optimizer(group):
+    import pytorch_optimizer
+    import torch_optimizer
+
+    kinds = {
+        f"{prefix}.{name}"
+        for prefix, package in [
+            ("torch", torch.optim),
+            ("to", torch_optimizer),
+            ("po", pytorch_optimizer),
+        ]
+        for name, kind in vars(package).items()
+        if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)
+    }
+    warnings.simplefilter("ignore")
+    compared, different = 0, []
+    for path in sorted(kinds):
+        try:
+            model = Model()
+            optimizer = ts.fuse(make(path, model))
+            getattr(optimizer, "train", bool)()
+            torch.manual_seed(0)
+            train(model, optimizer, range(5))
+        except Exception:
+            continue  # It needs a closure or other arguments.
+        sharded = Model()
+        try:
+            found = ts.shard(make(path, sharded), group)
+            getattr(found, "train", bool)()
+            torch.manual_seed(0)
+            train(sharded, found, range(5))
+            exact = ts.explain(optimizer).fused_fraction == 0
+            assert_same(sharded.state_dict(), model.state_dict(), exact)
+        except Exception as error:
+            different.append(f"{path}: {type(error).__name__}: {error}")
+        compared += 1
+    assert compared > 150 and not different, (compared, *different)
