@@ -11,6 +11,7 @@ from torch import nn
 
 from truestep.checkpoint.storage.source import Kind
 from truestep.checkpoint.storage.values import MAX_NESTING
+from truestep.engine.proxies import behind_proxies
 
 Accessors = tuple[Callable[[], Any], Callable[[Any], object]]
 
@@ -56,7 +57,7 @@ def flatten(run: Mapping[str, Any]) -> dict[str, Any]:
         elif key in flat:
             raise ValueError(f"two entries have the key {key!r}")
         else:
-            flat[key] = thing
+            flat[key] = behind_proxies(thing)
 
     for key, thing in run.items():
         if not isinstance(key, str):

@@ -10,10 +10,10 @@ import sys
 from collections.abc import Sequence
 
 import truestep
-from truestep.cli import checkpoints, display
+from truestep.cli import bench, checkpoints, display, verify
 from truestep.errors import TruestepError
 
-_COMMANDS = [checkpoints]
+_COMMANDS = [verify, bench, checkpoints]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

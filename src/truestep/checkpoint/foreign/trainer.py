@@ -6,8 +6,13 @@ from typing import Any
 from truestep.checkpoint.foreign import files
 from truestep.checkpoint.foreign.imported import Imported
 from truestep.checkpoint.storage import manifest
+from truestep.checkpoint.storage.folder import holds_checkpoint
 from truestep.checkpoint.storage.layouts import EXPORTED_FILES
-from truestep.checkpoint.storage.source import ADAPTER, TRAINER, Entry, Progress
+from truestep.checkpoint.storage.reader import Checkpoint
+from truestep.checkpoint.storage.source import ADAPTER, TRAINER, Entry, Kind, Progress, Source
+
+AVERAGE = "ema"
+"""The subfolder in which the EMA callback keeps its average, and the key of that entry."""
 
 _WEIGHTS = [
     "model.safetensors",
@@ -31,7 +36,7 @@ def is_folder(folder: Path) -> bool:
     return _first(folder, _WEIGHTS + _OTHERS["optimizer"]) is not None
 
 
-def open_folder(folder: Path) -> Imported:
+def open_folder(folder: Path) -> Source:
     content: dict[str, Any] = {}
     origins: dict[str, Entry] = {}
     read: list[Path] = []
@@ -63,7 +68,27 @@ def open_folder(folder: Path) -> Imported:
         for path in read:
             files.check_zip(path, progress)
 
-    return Imported(str(folder), "Trainer" if state else "transformers", content, origins, check)
+    own = Imported(str(folder), "Trainer" if state else "transformers", content, origins, check)
+    return _WithAverage(own, folder / AVERAGE) if holds_checkpoint(folder / AVERAGE) else own
+
+
+class _WithAverage(Source):
+    def __init__(self, own: Source, average: Path) -> None:
+        self.name, self.format = own.name, own.format
+        self._own, self._average = own, Checkpoint(average)
+
+    def kinds(self) -> dict[str, Kind]:
+        return self._own.kinds() | self._average.kinds()
+
+    def entry(self, key: str, rank: int = 0) -> Entry:
+        return (self._average if key in self._average.kinds() else self._own).entry(key, rank)
+
+    def verify(self, everything: bool = False, progress: Progress | None = None) -> None:
+        self._own.verify(everything, progress)
+        self._average.verify(everything, progress)
+
+    def close(self) -> None:
+        self._average.close()
 
 
 def _first(folder: Path, names: list[str]) -> Path | None:

@@ -136,13 +136,20 @@ def _model_of(source: Source, key: str, averages: dict[str, Any]) -> Entry | Non
     fitting = {
         name: entry
         for name, entry in _candidates(source, averaged=False).items()
-        if set(unprefixed(averages, live := _weights(name, entry, 0), str).values()) <= live.keys()
+        if _is_part(averages, _weights(name, entry, 0))
     }
     if len(fitting) < 2:
         return next(iter(fitting.values()), None)
     if all(len(entry.state) == len(averages) for entry in fitting.values()):
         return None  # The average is whole, so it does not matter whose it is.
     raise TruestepError(f"{key!r} is part of a model, which could be any of {', '.join(fitting)}.")
+
+
+def _is_part(averages: dict[str, Any], live: dict[str, Any]) -> bool:
+    """One name of a tied tensor is enough, for Trainer saves no other."""
+    name_of = unprefixed(averages, live, str)
+    known = {id(tensor) for name, tensor in averages.items() if name_of[name] in live}
+    return all(id(tensor) in known for tensor in averages.values())
 
 
 def _weights(key: str, entry: Entry, index: int) -> dict[str, Any]:

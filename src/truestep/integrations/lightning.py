@@ -1,0 +1,196 @@
+"""A callback for the EMA, and a plug-in for truestep's checkpoints, in Lightning."""
+
+import importlib
+import os
+import sys
+import warnings
+from collections import OrderedDict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from truestep.average import EMA
+from truestep.average.schedule import Decay
+from truestep.checkpoint import load
+from truestep.checkpoint.storage import folder as folders
+from truestep.checkpoint.storage.source import Entry
+from truestep.checkpoint.storage.writer import Part
+from truestep.errors import TruestepError, TruestepWarning
+from truestep.integrations import _requiring
+from truestep.integrations.options import EMAOptions
+from truestep.torch_internals.state_dicts import module_versions, set_module_versions
+
+
+def _package() -> str:
+    """Lightning comes under two names, and the Trainer of one refuses the classes of the other."""
+    both = ("lightning.pytorch", "pytorch_lightning")
+    imported = [name for name in both if sys.modules.get(name)]
+    installed = (name for name in both if find_spec(name.partition(".")[0]))
+    return imported[0] if imported else next(installed, both[0])
+
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+else:
+    with _requiring("lightning"):
+        pl = importlib.import_module(_package())
+
+__all__ = ["CheckpointIO", "EMACallback"]
+
+_AVERAGE = "ema"
+_PREFIX = "module."
+StrPath = str | os.PathLike[str]
+
+
+class EMACallback(pl.Callback):
+    """Keeps a `ts.EMA`, validates, tests and predicts with it, and saves and resumes it.
+
+    >>> trainer = L.Trainer(callbacks=[EMACallback(decay=0.999)])
+
+    Args:
+        decay, options: as for `ts.EMA`. With a peft adapter, `trainable_only` is on by default.
+        index: which of several decays to evaluate with.
+        optimizer: which of several optimizers makes a step of the average.
+
+    Attributes:
+        ema: the `ts.EMA`, once a fit has begun or a checkpoint is loaded. The model keeps its
+            live weights at the end; `ema.copy_to_model()` replaces them.
+    """
+
+    def __init__(
+        self,
+        decay: Decay | Sequence[Decay] = 0.999,
+        *,
+        index: int = 0,
+        optimizer: int = -1,
+        **options: Any,
+    ) -> None:
+        self._options = EMAOptions(decay, index, options)
+        self._optimizer = optimizer
+        self.ema: EMA | None = None
+        self._module: pl.LightningModule | None = None
+        self._restored: StrPath | None = None
+        self._applied = ExitStack()
+
+    def setup(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", stage: str) -> None:
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if sum(isinstance(each, EMACallback) for each in callbacks) > 1:
+            raise TruestepError("A Trainer takes one EMACallback; give it a list of decays.")
+        if "DeepSpeed" in type(trainer.strategy).__name__:
+            raise TruestepError("EMACallback cannot serve DeepSpeed, which takes the steps itself.")
+        if stage == "fit" and any(getattr(c, "save_weights_only", False) for c in callbacks):
+            _warn("With save_weights_only=True, Lightning leaves the average out of checkpoints.")
+        if self._module is not pl_module:
+            self.ema, self._module = None, pl_module
+        self._restored = None
+
+    def on_train_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
+        count = len(trainer.optimizers)
+        if not -count <= self._optimizer < count:
+            raise IndexError(f"There is no optimizer {self._optimizer}: the module has {count}.")
+        self._drop_if_stale(trainer)
+        if self.ema is None:
+            if trainer.ckpt_path:
+                _warn(f"{trainer.ckpt_path} has no average, so a new one starts here.")
+            self.ema = self._options.build(pl_module)
+        self.ema.detach()
+        self.ema.attach(trainer.optimizers[self._optimizer])
+
+    def on_train_end(self, *_: Any) -> None:
+        if self.ema is not None:
+            self.ema.detach()
+
+    def _apply(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
+        self._drop_if_stale(trainer)
+        if self.ema is not None:
+            self._applied.enter_context(self.ema.applied(self._options.index))
+        elif trainer.state.fn != "fit":
+            _warn("EMACallback has no average of this model, so the live weights are evaluated.")
+
+    def _withdraw(self, *_: Any) -> None:
+        self._applied.close()
+
+    # The averages go in after the module's `on_*_start`, and come out before its `on_*_end`,
+    # where it may switch a schedule-free optimizer. Checkpoint callbacks run last of all.
+    on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = _apply
+    on_validation_end = on_test_end = on_predict_end = on_exception = _withdraw  # type: ignore[assignment]
+
+    def on_save_checkpoint(
+        self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", checkpoint: dict[str, Any]
+    ) -> None:
+        if self.ema is None:
+            return
+        self.ema._refuse_if_applied("save a checkpoint")
+        averages = self.ema.state_dict()
+        # AveragedModel's layout is one that `ts.load` and `truestep export` read.
+        checkpoint[_AVERAGE] = {_PREFIX + name: tensor for name, tensor in averages.items()}
+        checkpoint[_AVERAGE]["n_averaged"] = torch.tensor(self.ema.updates)
+        checkpoint["callbacks"][self.state_key] = dict(module_versions(averages))
+
+    def on_load_checkpoint(
+        self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", checkpoint: dict[str, Any]
+    ) -> None:
+        if (rest := checkpoint["callbacks"].get(self.state_key)) is None:
+            return
+        averages = OrderedDict(
+            (name.removeprefix(_PREFIX), tensor)
+            for name, tensor in checkpoint[_AVERAGE].items()
+            if name.startswith(_PREFIX)
+        )
+        set_module_versions(averages, rest)
+        ema = self.ema or self._options.build(pl_module)
+        ema.load_state_dict(averages)
+        self.ema, self._restored = ema, trainer.ckpt_path
+
+    def _drop_if_stale(self, trainer: "pl.Trainer") -> None:
+        """Weights from a checkpoint without an average must not be covered by an older one."""
+        if trainer.ckpt_path and self._restored != trainer.ckpt_path:
+            if self.ema is not None:
+                self.ema.detach()
+            self.ema, self._restored = None, trainer.ckpt_path
+
+
+class CheckpointIO(pl.plugins.io.TorchCheckpointIO):
+    """Writes Lightning's checkpoints in truestep's format: atomic, checksummed, never pickled.
+
+    >>> trainer = L.Trainer(plugins=[CheckpointIO()])
+
+    Each `.ckpt` is then a folder. Files that Lightning wrote by itself still load.
+    """
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: StrPath, storage_options: Any = None
+    ) -> None:
+        if storage_options is not None:
+            raise TypeError("truestep's CheckpointIO takes no storage_options.")
+        if "://" in os.fspath(path):
+            raise TruestepError(f"truestep's CheckpointIO writes to folders, not to {path}.")
+        # All of it is plain values. `ts.save` would take a module among the hyperparameters for
+        # something to restore in place, and a load would come back without it.
+        part = Part()
+        for key, value in checkpoint.items():
+            part.add(key, Entry("value", value))
+        part.save(Path(path).absolute())
+
+    def load_checkpoint(self, path: StrPath, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Tensors come back on the CPU, as they do in Lightning by default."""
+        if os.path.isdir(path):
+            return dict(load(path))
+        return super().load_checkpoint(os.fspath(path), *args, **kwargs)
+
+    def remove_checkpoint(self, path: StrPath) -> None:
+        if os.path.islink(path):
+            os.unlink(path)
+        elif os.path.isdir(path):
+            if folders.holds_checkpoint(Path(path)):
+                folders.remove(Path(path))
+        else:
+            super().remove_checkpoint(os.fspath(path))
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, TruestepWarning, stacklevel=2)
