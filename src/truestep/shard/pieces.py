@@ -1,23 +1,22 @@
 """A step's jobs on this rank's pieces, and the way back of what they write."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from truestep.engine import Job, Pieces, name_in
-from truestep.engine.layout import describe
-from truestep.engine.overlap import Footprints
+from truestep.engine import Engine, Job, Pieces, name_in
 from truestep.engine.share import Combining
 from truestep.engine.survey import mark_written, survey
-from truestep.errors import TruestepError
+from truestep.program import Program
 from truestep.ranks import Cut, Route, Team, digest
 from truestep.ranks.route import Segment
+from truestep.trace import Graph
 
 _kind = attrgetter("dtype", "device")
 _ROWS_KEPT = 256
@@ -39,6 +38,15 @@ class _Empties(dict[tuple[torch.dtype, torch.device], Tensor]):
         return self.setdefault(kind, torch.empty(0, dtype=kind[0], device=kind[1]))
 
 
+@dataclass(frozen=True)
+class _Rewriting:
+    """A recipe that is prepared and never run."""
+
+    def specialise(self, dtypes: Mapping[str, torch.dtype]) -> Program:
+        graph = Graph()
+        return graph.finish({"param": (-graph.tensor("param", dtypes["param"])).node})
+
+
 class Cutter:
     """Holds for as long as the cuts and the optimizer's list of parameters do."""
 
@@ -47,6 +55,7 @@ class Cutter:
         self._parameters = [p for group in optimizer.param_groups for p in group["params"]]
         self._places = {id(p): place for place, p in enumerate(self._parameters)}
         self._addresses = b""
+        self._checker = Engine()
         self._combine = Combining((team,))
         self._empties = _Empties()
         self._known: dict[tuple[int, ...], _Rows] = {}
@@ -96,16 +105,10 @@ class Cutter:
         if addresses == self._addresses:
             return
         self._known, self._route = {}, None
-        cut = [place for place, p in enumerate(self._parameters) if p in self._cuts]
-        layouts = [describe(self._parameters[place])[0] for place in cut]
-        footprints = Footprints(np.array(cut, dtype=np.int64), layouts, np.ones(len(cut), np.bool_))
-        # The engine would see this only where both pieces are one rank's.
-        if clash := footprints.clash(found.pointers):
-            first, second = (name_in(self._optimizer, self._parameters[at]) for at in clash)
-            raise TruestepError(
-                f"{first} and {second} share memory, which one step would update twice. Tie "
-                "weights by using one Parameter, listed once; otherwise clone() one of them."
-            )
+        # The step itself would find parameters that share memory only if one rank had both.
+        if self._cuts:
+            job = Job(_Rewriting(), {"param": list(self._cuts)}, backend="loop")
+            self._checker.prepare([job], partial(name_in, self._optimizer))
         self._addresses = addresses
 
     def _rows(self, parameters: list[Tensor]) -> _Rows:

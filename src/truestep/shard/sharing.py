@@ -90,7 +90,9 @@ class Sharing:
             self._active = {p for p, is_active in zip(parameters, active) if is_active}
             self._unseen = [p for p in parameters if p in self._active and p not in self._compared]
             self._mark = digest(facts.of_parameters(self.optimizer), active)
-            self._rearrange(self.holdings.plan(self._active))
+            # Owners of whole tensors last, so they are chosen only once the ranks have agreed.
+            if not self.holdings.division.whole_because:
+                self._rearrange(self.holdings.plan(self._active))
             self._key = key
 
     def skip(self) -> None:
@@ -148,13 +150,11 @@ class Sharing:
         if not self._owes_vote:
             self.begin()
         self._course = f"has no kernel ({reason})"
-        if not self.holdings.division.whole_because:
-            self._rearrange(self.holdings.plan(self._active, reason))
         self.vote("whole")
+        self._rearrange(self.holdings.plan(self._active, reason))
         if self.holdings.division.replicated_because:
-            self._bytes_sent = 0
+            self._owes_vote, self._bytes_sent = False, 0
             return step()
-        self._owes_vote = True
         try:
             result = self._apart.run(step)
         except BaseException as error:
@@ -259,7 +259,7 @@ class Sharing:
         return Arrival(states, self.holdings.plan_arrival(states, staying))
 
     def load(self, undo: ExitStack, division: Division | None, work: Callable[..., Any]) -> None:
-        """Have `work(undo)` put in state that is divided so; or whole state, which is collective."""
+        """Have `work(undo)` put in state that is divided so. For whole state it is collective."""
         tables = entries.tables(self.optimizer)
         before = self.holdings.division, self._damage, list(map(dict, tables))
         inner = ExitStack()
