@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: stress census test lint demo bench xla endurance gpu kernels
+.PHONY: stress census test lint demo bench xla endurance gpu kernels frameworks install-test
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile
@@ -54,6 +54,14 @@ stress: $(READY)
 # Saves killed at random moments, and loads of damaged checkpoints, in full.
 endurance: $(READY)
 	$(BIN)/pytest -q -s -m slow tests/checkpoint/test_saving.py tests/checkpoint/test_damage.py
+
+# Every optimizer in every framework on two ranks, inductor, and a killed fine-tune of distilgpt2.
+frameworks: $(READY)
+	$(BIN)/pytest -q -m slow tests/integrations --ignore tests/integrations/test_install.py
+
+# A wheel of the working tree, and the last commit by its git URL, each into a clean environment.
+install-test: $(READY)
+	PYTHON="$(PYTHON)" TORCH="$(TORCH)" $(BIN)/pytest -q -s -m slow tests/integrations/test_install.py
 
 $(READY): pyproject.toml requirements-dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
