@@ -4,6 +4,8 @@ import ctypes
 import os
 import sys
 import threading
+import weakref
+from contextlib import ExitStack
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -19,14 +21,28 @@ if hasattr(os, "register_at_fork"):
 
 
 @cache
-def features() -> frozenset[str]:
-    """What this processor can do, by LLVM's names."""
+def _host() -> dict[str, bool]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     try:
-        return frozenset(name for name, has in llvm.get_host_cpu_features().items() if has)
+        return dict(llvm.get_host_cpu_features())
     except RuntimeError:
-        return frozenset()
+        return {}
+
+
+@cache
+def features() -> frozenset[str]:
+    """What this processor can do, by LLVM's names."""
+    return frozenset(name for name, has in _host().items() if has)
+
+
+def target_machine() -> llvm.TargetMachine:
+    """This processor. Its name implies features that a virtual machine may have turned off."""
+    flags = [f"+{name}" for name in sorted(features())]
+    flags += [f"-{name}" for name in sorted(_host().keys() - features())]
+    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        cpu=llvm.get_host_cpu_name(), features=",".join(flags), opt=2, jit=True
+    )
 
 
 def is_zen() -> bool:
@@ -64,17 +80,17 @@ class Module:
 
     def __init__(self, source: str) -> None:
         self.source = source
+        # The context must go last. Left to the cycle collector, it would go first, and crash.
+        parts = ExitStack()
+        weakref.finalize(self, parts.close).atexit = False
         with _lock:
-            flags = ",".join(f"+{name}" for name in sorted(features()))
-            triple = llvm.get_process_triple()
-            machine = llvm.Target.from_triple(triple).create_target_machine(
-                cpu=llvm.get_host_cpu_name(), features=flags, opt=2, jit=True
-            )
+            machine = target_machine()
             try:
-                module = llvm.parse_assembly(source, llvm.create_context())
-                module.triple = triple
+                context = parts.enter_context(llvm.create_context())
+                module = parts.enter_context(llvm.parse_assembly(source, context))
+                module.triple = llvm.get_process_triple()
                 module.verify()
-                self._engine = llvm.create_mcjit_compiler(module, machine)
+                self._engine = parts.enter_context(llvm.create_mcjit_compiler(module, machine))
                 self._engine.finalize_object()
             except RuntimeError as error:
                 raise Unavailable(f"LLVM cannot compile it: {error}") from error
