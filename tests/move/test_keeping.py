@@ -100,3 +100,23 @@ def test_a_scripted_module_keeps_its_ties():
     with ts.keep_ties(model):
         model.double()
     assert structure(ts.move(model, torch.float32)) == structure(Tied())
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_assigning_one_tied_name_assigns_them_all(device):
+    model = ts.move(transformer("bart"), device)
+    before, (group,) = structure(model), ts.ties(model)
+    values = {name: t + 1 for name, t in transformer("bart").state_dict().items()}
+    file = {name: t for name, t in values.items() if name not in group[:-1]}
+    with ts.keep_ties(model):
+        result = model.load_state_dict(file, assign=True, strict=False)
+    assert sorted(result.missing_keys) == sorted(group[:-1])
+    assert structure(model) == before and group[0] not in file
+    assert_same(model.state_dict(), values)
+
+
+def test_a_name_that_is_left_on_meta_takes_the_values_of_the_one_that_was_filled():
+    model = ts.move(transformer("gpt2"), "meta")
+    with ts.keep_ties(model):
+        weight = model.lm_head.weight = nn.Parameter(torch.randn(model.lm_head.weight.shape))
+    assert model.transformer.wte.weight is weight

@@ -233,3 +233,10 @@ def test_bad_arguments():
     ):
         ts.move(model, "cpu", torch.float64)
     assert model.scale.dtype == torch.float32
+
+
+def test_materialize_keeps_the_values_of_what_was_not_on_meta():
+    model = nn.Linear(2, 2, device="meta")
+    model.register_buffer("frequencies", torch.arange(50.0), persistent=False)
+    ts.materialize(model, "cpu")
+    assert model.weight.is_cpu and model.frequencies.tolist() == list(range(50))

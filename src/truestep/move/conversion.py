@@ -13,11 +13,11 @@ class Conversion:
     non_blocking: bool = False
     memory_format: torch.memory_format | None = None
     empty: bool = False
-    """Allocate on the device, and copy no values."""
+    """Allocate meta tensors on the device, instead of failing to copy their values."""
 
     def __call__(self, tensor: Tensor) -> Tensor:
         """The converted tensor, which is `tensor` itself if there is nothing to do."""
-        if self.empty:
+        if self.empty and tensor.is_meta:
             return torch.empty_like(tensor, device=self.device)
         dtype = self.dtype if tensor.is_floating_point() or tensor.is_complex() else None
         options = {"memory_format": self.memory_format} if self._formats(tensor) else {}

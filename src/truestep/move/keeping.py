@@ -13,7 +13,7 @@ from truestep import names
 from truestep.errors import TruestepError
 from truestep.move.views import Views, find_views
 from truestep.torch_internals.conversion import storage_id
-from truestep.torch_internals.modules import before_each_load
+from truestep.torch_internals.modules import before_each_load, is_assigning
 
 
 @contextmanager
@@ -64,7 +64,15 @@ class _BlankAlike(TorchFunctionMode):
         return result
 
 
-def _check_load(module: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
+def _check_load(
+    module: nn.Module,
+    state_dict: dict[str, Any],
+    prefix: str,
+    metadata: Mapping[str, Any],
+    _strict: bool,
+    missing_keys: list[str],
+    *_: Any,
+) -> None:
     """A load copies into a tied tensor once for each name, so afterwards no conflict is left."""
     keys = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
     named = names.named_tensors(module)
@@ -83,6 +91,13 @@ def _check_load(module: nn.Module, state_dict: Mapping[str, Any], prefix: str, *
             }
             conflicts += _lay_out(views, fitting)[1] if len(fitting) > 1 else []
     _refuse([(prefix + one, prefix + other) for one, other in conflicts], "The state dict holds")
+    # Files often have one tied name only. A copy into it reaches all, so an assignment does too.
+    for group in names.ties(module) if is_assigning(metadata) else ():
+        if 0 < len(given := [name for name in group if name in incoming]) < len(group):
+            name_of = names.state_dict_names(module).items()
+            absent = [prefix + key for key, name in name_of if name in group and name not in given]
+            state_dict.update(dict.fromkeys(absent, incoming[given[0]]))
+            missing_keys += absent
 
 
 def _tie_again(
@@ -93,12 +108,15 @@ def _tie_again(
 ) -> None:
     slots = {slot.name: slot for slot in names.slots(model)}
     named = {name: slot.tensor for name, slot in slots.items()}
-    conflicts = [pair for group in tied for pair in _conflicts(group, named)]
+    conflicts: list[tuple[str, str]] = []
     chosen: dict[str, Tensor] = {}
     for group, original in tied.items():
         if present := [name for name in group if name in named]:
+            # Loaders fill a meta model under the one name that their file has.
+            filled = [name for name in present if not named[name].is_meta] or present
+            conflicts += _conflicts(filled, named)
             # An optimizer may hold the original, so it is the one to keep if any name still has it.
-            candidates = [named[name] for name in present]
+            candidates = [named[name] for name in filled]
             tensor = next((t for t in candidates if id(t) == original), candidates[0])
             chosen |= dict.fromkeys(present, tensor)
     named |= chosen

@@ -52,7 +52,8 @@ def move(
 def materialize(model: Model, device: torch.device | str | int | None) -> Model:
     """`model.to_empty(device=device)`, but tied tensors stay tied and views stay views.
 
-    Every parameter and buffer is left uninitialised: load or initialise them all next.
+    What was on the meta device is left uninitialised: load or initialise it next. Any other
+    tensor keeps its values.
     """
     _convert(model, Conversion(None if device is None else torch.device(device), empty=True), [])
     return model

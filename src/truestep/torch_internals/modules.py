@@ -56,6 +56,11 @@ def before_each_load(module: nn.Module, hook: Callable[..., None]) -> RemovableH
     return nn.Module._register_load_state_dict_pre_hook(module, hook, with_module=True)
 
 
+def is_assigning(metadata: Any) -> bool:
+    """Whether the load whose hook was given this metadata has `assign=True`."""
+    return bool(metadata.get("assign_to_params_buffers"))
+
+
 def _class_paths(module: nn.Module) -> set[str]:
     return {f"{cls.__module__}.{cls.__name__}" for cls in type(module).__mro__}
 
