@@ -358,3 +358,30 @@ def test_bad_models():
         ts.EMA(Tied().requires_grad_(False), trainable_only=True)
     with pytest.raises(ts.TruestepError, match="no shape yet: weight, bias"):
         ts.EMA(nn.LazyLinear(2))
+
+
+def test_autocast_does_not_go_on_with_the_weights_that_it_has_cached():
+    model, inputs = nn.Linear(4, 3), torch.randn(2, 4)
+    ema = updated(ts.EMA(model, decay=0.9), model, 3)
+    averaged = copy.deepcopy(model)
+    averaged.load_state_dict(ema.state_dict())
+    with torch.autocast("cpu"):
+        live, expected = model(inputs), averaged(inputs)
+        with ema.applied():
+            assert torch.equal(model(inputs), expected)
+        assert torch.equal(model(inputs), live) and not torch.equal(live, expected)
+        ema.copy_to_model()
+        assert torch.equal(model(inputs), expected)
+
+
+def test_an_ema_is_seeded_from_the_state_dict_of_a_wrapped_and_partly_frozen_model():
+    model = nn.DataParallel(nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 2)))
+    ema = updated(ts.EMA(model, trainable_only=True), model, 2)
+    weights = copied(model.state_dict())
+    weights["module.1.weight"] += 5
+    ema.load_state_dict(weights)
+    assert torch.equal(ema["1.weight"], weights["module.1.weight"])
+    assert ema["module.1.weight"] is ema["1.weight"]
+    weights["module.0.bias"] += 1
+    with pytest.raises(ts.TruestepError, match=r"0\.bias: only in the dict"):
+        ema.load_state_dict(weights)

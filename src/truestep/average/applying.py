@@ -77,3 +77,4 @@ def _restore(model: nn.Module, slots: list[names.Slot], backups: Mapping[int, Te
         if id(tensor) not in restored:
             restored.add(id(tensor))
             names.write(tensor, backups[id(slot.tensor)])
+    torch.clear_autocast_cache()

@@ -197,7 +197,8 @@ class EMA:
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
         """Resume from `state_dict()`, or start every average from a plain dict of weights.
 
-        Of tied names, one is enough. If any name or shape does not fit, nothing changes.
+        Of tied names, one is enough. A tensor that is not averaged may be there too, with the
+        model's values. If any name or shape does not fit, nothing changes.
         """
         saved = (module_versions(state_dict) or {}).get(_METADATA_KEY)
         if saved is None:
@@ -293,9 +294,11 @@ class EMA:
                     self._store.team, self._store.entries, index
                 ):
                     names.write(entry.live, average)
+            torch.clear_autocast_cache()  # It keeps 16-bit copies of weights, whatever is written.
 
     def _by_entry(self, named: Mapping[str, Tensor]) -> list[Tensor]:
         """The value for each entry, once all are known to fit."""
+        named = self._under_own_names(named)
         self._require_tensors(named)
         completed = dict(named)
         for entry in self._store.entries:
@@ -310,6 +313,22 @@ class EMA:
                     )
         names.require_match(self._store.shapes, completed, ("the average", "the dict"))
         return [completed[entry.names[0]] for entry in self._store.entries]
+
+    def _under_own_names(self, named: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """A model's own state dict has its wrappers' prefixes, and tensors with no average."""
+        if named.keys() <= self._store.by_name.keys():
+            return named
+        live = names.named_tensors(self._store.model)
+        name_of = names.state_dict_names(self._store.model, named)
+        if not named.keys() <= live.keys() and len(set(name_of.values())) == len(named):
+            named = {name_of[key]: value for key, value in named.items()}
+        return {
+            name: value
+            for name, value in named.items()
+            if name in self._store.by_name
+            or not (name in live and isinstance(value, Tensor))
+            or not names.same_values(live[name], value)
+        }
 
     def _require_tensors(self, named: Mapping[str, object]) -> None:
         for name, value in named.items():
@@ -332,6 +351,8 @@ class EMA:
     def _parse(self, key: str | tuple[str, int]) -> tuple[str, int]:
         name, index = key if isinstance(key, tuple) else (key, 0)
         self._check_index(index)
+        if isinstance(name, str) and name not in self._store.by_name:
+            name = names.state_dict_names(self._store.model, [name])[name]
         if name not in self._store.by_name:
             raise KeyError(f"the EMA has no average under the name {name!r}")
         return name, index
