@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: stress census test lint demo bench xla endurance gpu kernels frameworks install-test
+.PHONY: stress census test lint demo bench xla endurance gpu kernels frameworks install-test ranks
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile
@@ -54,6 +54,10 @@ stress: $(READY)
 # Saves killed at random moments, and loads of damaged checkpoints, in full.
 endurance: $(READY)
 	$(BIN)/pytest -q -s -m slow tests/checkpoint/test_saving.py tests/checkpoint/test_damage.py
+
+# Saved on N ranks and resumed on M for all pairs, every installed optimizer sharded, and torchrun.
+ranks: $(READY)
+	$(BIN)/pytest -q -m slow --timeout 1800 tests/shard
 
 # Every optimizer in every framework on two ranks, inductor, and a killed fine-tune of distilgpt2.
 frameworks: $(READY)

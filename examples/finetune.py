@@ -126,6 +126,18 @@ def choose_model(text, want_small):
     return small(text)
 
 
+def prepare(want_small):
+    """A function that makes the model, rows to train on, held-out rows, and a learning rate."""
+    # Some topics repeat others, which would put held-out text into the training set.
+    paragraphs = dict.fromkeys("\n\n".join(topics.values()).split("\n\n"))
+    text = "\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)
+    make_model, tokens, lr = choose_model(text, want_small)
+    torch.manual_seed(0)
+    rows = tokens.unfold(0, LENGTH + 1, LENGTH + 1)
+    held_out, rows = rows[torch.randperm(len(rows))].split([16, len(rows) - 16])
+    return make_model, rows, held_out, lr
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=50, help="how many steps to train for")
@@ -136,14 +148,7 @@ def main(argv=None):
     steps, half = options.steps, options.steps // 2
     transformers.logging.disable_progress_bar()
 
-    # Some topics repeat others, which would put held-out text into the training set.
-    paragraphs = dict.fromkeys("\n\n".join(topics.values()).split("\n\n"))
-    text = "\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)
-    make_model, tokens, lr = choose_model(text, options.small)
-    torch.manual_seed(0)
-    rows = tokens.unfold(0, LENGTH + 1, LENGTH + 1)
-    held_out, rows = rows[torch.randperm(len(rows))].split([16, len(rows) - 16])
-
+    make_model, rows, held_out, lr = prepare(options.small)
     run = make_run(make_model(), lr, steps)
     model = run["model"]
     print(f"{model.num_parameters():,} parameters; tied: {ts.ties(model)}")

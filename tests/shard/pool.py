@@ -46,8 +46,10 @@ def _serve(rank, size, folder, pipe):
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*runs (unfused|as a plain loop)")
                 pipe.send((True, body(_groups[count], *args, **kwargs)))
-        except BaseException:
-            pipe.send((False, traceback.format_exc()))
+        except BaseException as error:
+            frames = traceback.extract_tb(error.__traceback__)[1:]
+            own = traceback.format_list([f for f in frames if "site-packages" not in f.filename])
+            pipe.send((False, "".join(["\n", *own, *traceback.format_exception_only(error)])))
         os.environ.clear()
         os.environ.update(environment)
 

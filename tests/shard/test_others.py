@@ -42,7 +42,7 @@ def make(path, model, **options):
         ("torch.NAdam", dict(foreach=True), True),
         ("torch.SGD", dict(momentum=0.9, nesterov=True), True),
         ("to.Lamb", {}, False),
-        ("to.Lookahead", {}, True),
+        ("po.Lookahead", {}, True),
         ("po.AdaBelief", dict(weight_decay=0.1, weight_decouple=False), True),
         ("po.LARS", dict(weight_decay=0.1), False),
         ("to.AggMo", {}, True),
@@ -73,20 +73,24 @@ def test_other_steps_keep_whole_tensors_and_their_exact_result(group, path, opti
     optimizer, expected = compare(group, lambda model: make(path, model, **options))
     assert "in whole tensors" in str(ts.explain(optimizer)), ts.explain(optimizer)
     sizes = everyones(group, state_bytes(optimizer))
-    assert sum(sizes) == state_bytes(expected) and min(sizes) > 0, sizes
+    assert min(sizes) > 0 and max(sizes) < 0.8 * state_bytes(expected), sizes
+    # Shampoo keeps a view of a temporary, and every rank must have what two tensors share.
+    assert sum(sizes) == state_bytes(expected) or path == "to.Shampoo"
 
 
 @on_ranks(2)
 def test_whole_tensors_are_balanced_and_never_all_on_one_rank(group):
     torch.manual_seed(0)
-    model = nn.ParameterList(torch.randn(64, width) for width in (500, 90, 300, 250, 200, 100, 60))
+    model = nn.ParameterList(
+        torch.randn(1200, width) for width in (500, 90, 300, 250, 200, 100, 60)
+    )
     optimizer = ts.shard(torch.optim.AdamW(model.parameters(), fused=True), group)
     give_gradients(model, 0)
     with torch.profiler.profile(profile_memory=True) as profile:
         optimizer.step()
     changes = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     held = torch.tensor([e.nbytes() for e in sorted(changes, key=lambda e: e.start_ns())]).cumsum(0)
-    whole = 8 * 64 * 1500
+    whole = 8 * 1200 * 1500
     assert abs(state_bytes(optimizer) - whole / 2) < 0.01 * whole
     assert held.max() < 0.85 * whole, held.max() / whole
 

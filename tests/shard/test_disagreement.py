@@ -1,0 +1,103 @@
+"""Ranks that differ get an error on every rank, and can go on afterwards."""
+
+import pytest
+import torch
+from torch import nn
+
+import truestep as ts
+from tests.shard.pool import group_of, on_ranks
+from tests.shard.runs import Model, assert_same_run, give_gradients, train
+
+KINDS = pytest.mark.parametrize(
+    "kind", [ts.optim.Lamb, torch.optim.Adam, torch.optim.Adafactor], ids=["ours", "fused", "whole"]
+)
+
+
+@on_ranks(2)
+def test_on_names_or_shapes(group):
+    rank = group.rank()
+    with pytest.raises(ts.TruestepError, match=r"bias: .*\(3,\).* on rank 0; .*\(4,\).* on rank 1"):
+        ts.shard(ts.optim.Adam(nn.Linear(2, 3 + rank).named_parameters()), group)
+    named = [(name, nn.Parameter(torch.ones(2))) for name in ("ab", "ba")[rank]]
+    with pytest.raises(ts.TruestepError, match=r"a: .* at 0 in group 0 on rank 0; .* at 1 in"):
+        ts.shard(ts.optim.Adam(named), group)
+    with pytest.raises(ts.TruestepError, match="the class: Adam on rank 0; Lion on rank 1"):
+        ts.shard((ts.optim.Adam, ts.optim.Lion)[rank](Model().parameters()), group)
+
+
+@KINDS
+@on_ranks(3)
+def test_in_a_step(group, kind):
+    model, plain, is_odd = Model(), Model(), group.rank() == 2
+    optimizer = ts.shard(kind(model.named_parameters()), group)
+    expected = ts.fuse(kind(plain.named_parameters()))
+    for step in range(3):
+        give_gradients(model, step)
+        model.a.grad = None if is_odd else model.a.grad
+        message = "the gradient of a: present on ranks 0, 1; None on rank 2"
+        with pytest.raises(ts.TruestepError, match=message):
+            optimizer.step()
+        train(model, optimizer, [step])
+    lr = optimizer.param_groups[0]["lr"]
+    optimizer.param_groups[0]["lr"] = 0.5 if is_odd else lr
+    with pytest.raises(ts.TruestepError, match=r"lr of group 0: .*; 0\.5 on rank 2"):
+        optimizer.step()
+    optimizer.param_groups[0]["lr"] = lr
+    train(plain, expected, range(3))
+    assert_same_run((model, optimizer), (plain, expected), exact=kind is not ts.optim.Lamb)
+    optimizer.add_param_group({"params": [("new", nn.Parameter(torch.ones(2 + is_odd)))]})
+    with pytest.raises(ts.TruestepError, match=r"new: .*\(3,\)"):
+        optimizer.step()
+
+
+@on_ranks(2)
+def test_on_the_weights(group):
+    model = Model(seed=group.rank())
+    optimizer = ts.shard(ts.optim.Adam(model.named_parameters()), group)
+    with pytest.raises(ts.TruestepError, match=r"the values of embedding \(is the model under DDP"):
+        train(model, optimizer, [0])
+
+
+@on_ranks(2)
+def test_on_skipping(group):
+    model = Model()
+    optimizer = ts.shard(ts.optim.Adam(model.parameters(), skip_nonfinite=True), group)
+    give_gradients(model, 0)
+    model.a.grad[0, 0] = torch.inf if group.rank() else 0
+    with pytest.raises(ts.TruestepError, match="is taken on rank 0; is skipped on rank 1"):
+        optimizer.step()
+    model.a.grad[0, 0] = torch.inf
+    with pytest.warns(ts.TruestepWarning, match="skipped"):
+        optimizer.step()
+    assert optimizer.skipped and not optimizer.state
+
+
+@on_ranks(2)
+def test_a_rank_that_fails_tells_the_others(group):
+    model = Model()
+    optimizer = ts.shard(ts.optim.Adam(model.named_parameters()), group)
+    train(model, optimizer, [0])
+    if group.rank() == 1:
+        optimizer.state[model.embedding]["exp_avg"] = torch.ones(3)
+    weights = model.embedding.clone()
+    with pytest.raises(ts.TruestepError, match="embedding has shape") as caught:
+        train(model, optimizer, [0])
+    assert ("failed on rank 1" in str(caught.value)) == (group.rank() == 0)
+    assert torch.equal(model.embedding, weights)
+
+
+@on_ranks(2)
+def test_what_cannot_be_sharded(group):
+    with pytest.raises(ts.TruestepError, match="differentiable"):
+        ts.shard(ts.optim.Adam(Model().parameters(), differentiable=True), group)
+    first = nn.Parameter(torch.ones(8))
+    twins = nn.ParameterList([first, nn.Parameter(first.data)])
+    optimizer = ts.shard(ts.optim.Adam(twins.named_parameters()), group)
+    with pytest.raises(ts.TruestepError, match="data of 0 and the data of 1 share memory"):
+        train(twins, optimizer, [0])
+    assert ts.shard(optimizer, group) is optimizer
+    with pytest.raises(ts.TruestepError, match="another process group"):
+        ts.shard(optimizer, group_of(3))
+    if group.rank() == 1:
+        with pytest.raises(ValueError, match="not a member"):
+            ts.shard(optimizer, group_of(1))

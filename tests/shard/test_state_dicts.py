@@ -1,0 +1,107 @@
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+
+import truestep as ts
+from tests.shard.pool import on_ranks
+from tests.shard.runs import (
+    Model,
+    assert_same,
+    assert_same_run,
+    compare,
+    state_bytes,
+    train,
+    whole_state,
+)
+
+KINDS = pytest.mark.parametrize(
+    "kind",
+    [ts.optim.AdamW, torch.optim.AdamW, torch.optim.Adafactor],
+    ids=["ours", "fused", "whole"],
+)
+
+
+@KINDS
+@on_ranks(3)
+def test_a_consolidated_dict_is_the_plain_one_and_never_stale(group, kind):
+    model, plain = Model(), Model()
+    optimizer, expected = ts.shard(kind(model.groups()), group), ts.fuse(kind(plain.groups()))
+    assert_same(optimizer.state_dict(), expected.state_dict())
+    optimizer.consolidate_state_dict()
+    assert not optimizer.state  # Reading has changed nothing.
+    for pair in [(model, optimizer), (plain, expected)]:
+        train(*pair, [0])
+    before = copy.deepcopy(expected.state_dict())
+    optimizer.consolidate_state_dict(to=1)
+    if group.rank() == 1:
+        found = optimizer.state_dict()
+        assert list(found["state"]) == list(before["state"])
+        torch.save(found, file := io.BytesIO())
+        assert_same(torch.load(io.BytesIO(file.getvalue()), weights_only=True), before)
+    else:
+        with pytest.raises(ts.TruestepError, match="holds only its share"):
+            optimizer.state_dict()
+    train(model, optimizer, [1, 2])
+    with pytest.raises(ts.TruestepError, match="consolidate_state_dict"):
+        optimizer.state_dict()
+    if group.rank() == 1:
+        assert_same(found, before)
+
+
+@KINDS
+@on_ranks(3)
+def test_a_plain_dict_in_any_order_loads_and_stays_untouched(group, kind):
+    plain = Model()
+    expected = ts.fuse(kind(plain.groups(), lr=0.05))
+    train(plain, expected, range(2))
+    given = copy.deepcopy(expected.state_dict())
+    given["state"] = dict(reversed(given["state"].items()))
+    before = copy.deepcopy(given)
+    model = copy.deepcopy(plain)
+    optimizer = ts.shard(kind(model.groups()), group)
+    optimizer.load_state_dict(given)
+    assert state_bytes(optimizer) < 0.6 * state_bytes(expected)
+    for pair in [(model, optimizer), (plain, expected)]:
+        train(*pair, range(2, 4))
+    assert_same_run((model, optimizer), (plain, expected))
+    assert_same(given, before)
+
+
+@pytest.mark.parametrize("kind", [ts.optim.Adan, torch.optim.AdamW], ids=["ours", "fused"])
+@on_ranks(2)
+def test_state_of_the_wrong_shape_is_refused_by_name(group, kind):
+    optimizer, expected = compare(group, lambda model: kind(model.named_parameters()), 2)
+    given = copy.deepcopy(expected.state_dict())
+    given["state"][2]["exp_avg"] = given["state"][2]["exp_avg"].t()
+    with pytest.raises(ts.TruestepError, match=r"a: 'exp_avg' has shape \(9, 7\)"):
+        optimizer.load_state_dict(given)
+    given["param_groups"][0]["params"].pop()
+    with pytest.raises(ValueError, match="doesn't match the size"):
+        optimizer.load_state_dict(given)
+    assert_same(whole_state(optimizer), expected.state_dict())
+
+
+@KINDS
+@on_ranks(2)
+def test_hooks_fire_once_and_see_whole_tensors(group, kind):
+    optimizer, expected = compare(group, lambda model: kind(model.groups()), 1)
+    seen = []
+    optimizer.register_state_dict_post_hook(lambda _, given: seen.append(copy.deepcopy(given)))
+    optimizer.register_load_state_dict_pre_hook(lambda _, given: seen.append(copy.deepcopy(given)))
+    share = state_bytes(optimizer)
+    optimizer.load_state_dict(whole_state(optimizer))
+    assert_same(seen, [expected.state_dict()] * 2)
+    assert state_bytes(optimizer) == share
+
+
+@on_ranks(2)
+def test_a_share_is_not_pickled_as_if_it_were_all(group):
+    optimizer, _ = compare(group, lambda model: ts.optim.Adam(model.groups()), 1)
+    for call in (pickle.dumps, copy.deepcopy):
+        with pytest.raises(ts.TruestepError, match="cannot be copied or pickled"):
+            call(optimizer)
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        optimizer.consolidate_state_dict(to=2)
