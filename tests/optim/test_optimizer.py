@@ -2,7 +2,9 @@
 
 import copy
 import pickle
+from collections import UserList
 
+import numpy as np
 import pytest
 import torch
 
@@ -190,3 +192,93 @@ def test_a_bad_hyperparameter_is_refused_wherever_it_comes_in(bad):
     with pytest.raises(ValueError):
         train(optimizer, 1)
     assert_identical(contents(optimizer), before)
+
+
+@pytest.mark.parametrize("form", ["fused", "loop"])
+@pytest.mark.parametrize(
+    ("name", "given", "meant"),
+    [
+        ("Adam", {"betas": np.array([0.5, 0.75])}, {"betas": (0.5, 0.75)}),
+        ("NAdam", {"betas": UserList([0.5, 0.75])}, {"betas": (0.5, 0.75)}),
+        ("RAdam", {"eps": np.array(0.25), "lr": np.float32(0.5)}, {"eps": 0.25, "lr": 0.5}),
+        ("RMSprop", {"centered": np.True_}, {"centered": True}),
+        ("ASGD", {"lr": torch.tensor([0.5])}, {"lr": 0.5}),
+        ("Rprop", {"lr": torch.tensor([[0.5]], dtype=torch.float64)}, {"lr": 0.5}),
+    ],
+)
+def test_hyperparameters_in_other_containers(name, given, meant, form):
+    found, expected = (
+        contents(train(getattr(ts.optim, name)(parameters(), **options, **FORMS[form]), 3))
+        for options in (given, meant)
+    )
+    assert_identical(found, expected)
+
+
+def test_a_group_may_turn_nesterovs_momentum_off():
+    def run(cls):
+        params = parameters(torch.float64)
+        groups = [{"params": params[:3]}, {"params": params[3:], "momentum": 0}]
+        return contents(train(cls(groups, momentum=0.9, nesterov=True), 3))
+
+    assert_same(run(ts.optim.SGD), run(torch.optim.SGD))
+
+
+@pytest.mark.parametrize("form", ["fused", "foreach", "loop"])
+@pytest.mark.parametrize(("name", "options"), [("SGD", {"momentum": 0.9}), ("Adam", {})])
+def test_a_users_own_entries_in_the_state_are_left_alone_and_load(name, options, form):
+    def make(module, **more):
+        params = parameters(torch.float64, [(5, 7), (4,)])
+        return train(getattr(module, name)(params, **options, **more), 1, idle=False)
+
+    optimizer = make(ts.optim, **FORMS[form])
+    for param, entries in optimizer.state.items():
+        entries.update(mask=param > 0, history=torch.ones(3), count=torch.tensor(1), who="me")
+    notes = {k: v for k, v in contents(optimizer).items() if k[1] in ("mask", "history", "count")}
+    train(optimizer, 1, first=1)
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    found = contents(train(optimizer, 1, first=2))
+    expected = contents(train(make(torch.optim), 2, first=1))
+    assert_same({key: found[key] for key in expected}, expected)
+    assert_identical({key: found[key] for key in notes}, notes)
+
+
+def test_a_momentum_buffer_of_the_wrong_shape_is_not_taken_for_a_note():
+    saved = train(torch.optim.SGD(parameters(shapes=[(2,)]), momentum=0.9), 2).state_dict()
+    with pytest.raises(ts.TruestepError, match="'momentum_buffer' has shape"):
+        ts.optim.SGD(parameters(shapes=[(3,)])).load_state_dict(saved)
+
+
+@pytest.mark.parametrize(("how", "first"), [("dict", 0.5), ("dict", 1), ("checkpoint", 1)])
+def test_a_tensor_lr_that_is_shared_or_whole_loads_each_groups_rate(how, first, tmp_path):
+    model = torch.nn.Linear(2, 2)
+    groups = [{"params": [model.weight], "lr": 0.25}, {"params": [model.bias], "lr": 0.125}]
+    source = ts.optim.SGD(groups)
+    lr = torch.tensor(first)
+    target = ts.optim.SGD([{"params": [model.weight]}, {"params": [model.bias]}], lr=lr)
+    if how == "dict":
+        target.load_state_dict(source.state_dict())
+    else:
+        ts.save(tmp_path, {"model": model, "optimizer": source})
+        ts.load(tmp_path, {"model": model, "optimizer": target})
+    assert [float(group["lr"]) for group in target.param_groups] == [0.25, 0.125]
+    assert (target.param_groups[0]["lr"] is lr) == lr.is_floating_point()
+
+
+@pytest.mark.parametrize("option", [{"clip_grad_norm": 1.0}, {"skip_nonfinite": True}])
+def test_a_group_cannot_clip_by_itself(option):
+    with pytest.raises(ValueError, match="give it to the optimizer"):
+        ts.optim.AdamW([{"params": parameters(), **option}])
+
+
+def test_lars_refuses_a_trust_of_zero_which_would_read_as_a_zero_weight():
+    with pytest.raises(ValueError, match="trust_coefficient"):
+        ts.optim.Lars(parameters(), trust_coefficient=0.0)
+
+
+def test_a_sparse_gradient_from_before_a_resize_is_refused():
+    table = torch.nn.Parameter(torch.zeros(3, 2))
+    table.grad = torch.ones(3, 2).to_sparse()
+    table.data = torch.zeros(5, 2)
+    with pytest.raises(ts.TruestepError, match=r"gradient of table has shape \(3, 2\)"):
+        ts.optim.SGD([("table", table)]).step()
+    assert not table.any()

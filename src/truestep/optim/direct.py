@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from truestep.engine import Job
-from truestep.optim.rule import Call
+from truestep.optim.rule import Call, hyperparameters_of, plain
 from truestep.optim.traced import check_dtypes, slot_of
 from truestep.program import Builder, Kind, Program
 from truestep.program.evaluate import move, scalar_device
@@ -20,7 +20,7 @@ def step_directly(
     param: torch.Tensor,
     grad: torch.Tensor,
     state: dict[str, Any],
-    hyperparameters: Mapping[str, Any],
+    group: Mapping[str, Any],
     scale: torch.Tensor | None,
     rows_only: bool,
 ) -> None:
@@ -43,12 +43,12 @@ def step_directly(
         for key, value in state.items()
         if isinstance(value, torch.Tensor) and (key in call.counters or value.shape == param.shape)
     }
-    weights, grad = read(param), as_real(grad)
+    # `grad += ...` in a rule must not reach the caller's gradient.
+    weights, grad = read(param), as_real(grad).clone()
     with _LikeKernels(param.device):
         if scale is not None:
             grad = grad.to(torch.promote_types(grad.dtype, torch.float32)) * scale
-        arguments = {name: _widen(value) for name, value in hyperparameters.items()}
-        new, changed = call(weights, grad, stored, arguments)
+        new, changed = call(weights, grad, stored, arguments_of(call.rule, group))
 
     inputs = [weights, grad, *stored.values()]
     dtype = call.state_dtype(weights.dtype)
@@ -64,6 +64,11 @@ def step_directly(
             state[key] = value.clone()
         else:
             _write(state[key], value, None if key in call.counters else index)
+
+
+def arguments_of(function: Callable[..., Any], group: Mapping[str, Any]) -> dict[str, Any]:
+    """The hyperparameters that a function asks for, as a rule sees them."""
+    return {name: _widen(plain(group[name])) for name in hyperparameters_of(function)}
 
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
@@ -94,7 +99,7 @@ def _scalar(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _widen(value: Any) -> Any:
-    if isinstance(value, (tuple, list)):
+    if isinstance(value, tuple):
         return tuple(map(_widen, value))
     return _scalar(value).double() if isinstance(value, torch.Tensor) else value
 
@@ -122,11 +127,12 @@ class _LikeKernels(TorchFunctionMode):
         if self._device.type != "cpu" and any(a.device == self._device for a in operands):
             args = tuple(map(self._bring, args))
             kwargs = {key: self._bring(value) for key, value in kwargs.items()}
-        if name == "sqrt" and args[0].requires_grad:
-            zero = args[0] == 0
-            return torch.where(zero, 0.0, torch.where(zero, 1.0, args[0]).sqrt())
+        if name == "sqrt" and operands and operands[0].requires_grad:
+            zero = operands[0] == 0
+            return torch.where(zero, 0.0, torch.where(zero, 1.0, operands[0]).sqrt())
         if name == "norm" and scalar_device(self._device) == self._device:
-            return func(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
+            dtype = kwargs.pop("dtype", None) or args[0].dtype
+            return func(args[0].double(), *args[1:], **kwargs).to(dtype)
         return func(*args, **kwargs)
 
     def _bring(self, value: Any) -> Any:

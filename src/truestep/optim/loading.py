@@ -1,6 +1,7 @@
 """Fitting a state dict to an optimizer, before any of it is taken."""
 
 from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import Any
 
 import torch
@@ -20,16 +21,24 @@ def merged_group(own: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, 
     return kept | taken
 
 
-def keep_tensors(own: Any, loaded: Any, device: torch.device | None) -> Any:
-    """A hyperparameter that was a tensor stays that tensor, for a captured graph reads it."""
+def keep_tensors(
+    own: Any, loaded: Any, device: torch.device | None, filled: dict[int, float]
+) -> Any:
+    """A hyperparameter that was a tensor stays that tensor, for a captured graph reads it.
+
+    Groups share a default's tensor, so `filled` has the number that each was given, by `id`.
+    """
     if isinstance(own, tuple) and isinstance(loaded, (tuple, list)) and len(own) == len(loaded):
-        return tuple(keep_tensors(a, b, device) for a, b in zip(own, loaded))
-    is_scalar = isinstance(loaded, (int, float)) or (
-        torch.is_tensor(loaded) and loaded.numel() == 1
-    )
-    if torch.is_tensor(own) and own.numel() == 1 and is_scalar and not own.requires_grad:
-        return own.fill_(loaded.reshape(()).to(own.device) if torch.is_tensor(loaded) else loaded)
-    if torch.is_tensor(loaded) and is_scalar:
+        return tuple(keep_tensors(a, b, device, filled) for a, b in zip(own, loaded))
+    is_tensor = torch.is_tensor(loaded)
+    is_scalar = isinstance(loaded, Real) or (is_tensor and loaded.numel() == 1)
+    fillable = torch.is_tensor(own) and own.is_floating_point() and not own.requires_grad
+    if fillable and own.numel() == 1 and is_scalar:
+        if is_tensor and loaded.is_meta:
+            return own
+        number = float(loaded)
+        return (own if filled.setdefault(id(own), number) == number else own.clone()).fill_(number)
+    if is_tensor and is_scalar:
         return loaded.to(device or "cpu")
     return loaded
 
@@ -54,9 +63,12 @@ def fitted_state(
         entries = {key: value for key, value in saved.get(number, {}).items() if value is not None}
         if entries and (lacking := [key for key in required if key not in entries]):
             problems.append(f"{name(param)}: the state lacks {lacking}")
+        notes = planner.notes(group, tuple(entries))
         for key, value in entries.items():
             is_tensor = isinstance(value, torch.Tensor)
-            if key in call.counters and (not is_tensor or value.numel() == 1):
+            if key in notes and is_tensor and not _like_weights(value, param, in_pieces):
+                entries[key] = value.detach().to(param.device if value.ndim else None, copy=True)
+            elif key in call.counters and (not is_tensor or value.numel() == 1):
                 exact = is_tensor and value.dtype in (torch.float32, torch.float64)
                 dtype = torch.int64 if key == STREAM else value.dtype if exact else None
                 entries[key] = counter(value, param, group, dtype)
@@ -74,6 +86,10 @@ def fitted_state(
 
 def _fits(value: torch.Tensor, param: torch.Tensor, in_pieces: bool) -> bool:
     return value.shape == param.shape or (in_pieces and value.numel() != 1)
+
+
+def _like_weights(value: torch.Tensor, param: torch.Tensor, in_pieces: bool) -> bool:
+    return _fits(value, param, in_pieces) and (value.is_floating_point() or value.is_complex())
 
 
 def _own(value: torch.Tensor, live: Any, param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

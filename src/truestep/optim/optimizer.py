@@ -110,6 +110,8 @@ class RuleOptimizer(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
+            for key in param_group.keys() & {"clip_grad_norm", "skip_nonfinite"}:
+                raise ValueError(f"{key} works on all groups together; give it to the optimizer.")
             self._check(self.defaults | param_group, reading=True)
         super().add_param_group(param_group)
         group = self.param_groups[-1]
@@ -197,16 +199,19 @@ class RuleOptimizer(Optimizer):
         return on_device and not work.new_state and not work.rows
 
     def _run_on_host(self, work: Work, step: Step) -> None:
+        # New state waits until the rule has run, for a user's rule may raise.
+        new: dict[torch.Tensor, Entries] = {}
         for param, entries in work.new_state:
-            self.state[param].update(entries)
+            new.setdefault(param, {}).update(entries)
         for call, group, param, grad, _ in work.rows:
-            state = self.state.get(param, {})
-            arguments = {name: group[name] for name in hyperparameters_of(call.rule)}
+            state = self.state.get(param, {}) | new.pop(param, {})
             with torch.set_grad_enabled(bool(group.get("differentiable"))):
                 rows_only = self._sparse(group) == "rows"
-                step_directly(call, param, grad, state, arguments, step.coefficient(), rows_only)
+                step_directly(call, param, grad, state, group, step.coefficient(), rows_only)
             if state:
-                self.state[param] = state
+                self.state[param].update(state)
+        for param, entries in new.items():
+            self.state[param].update(entries)
 
     def _differentiable_norm(self) -> torch.Tensor | None:
         grads = [grad for _, own in stepped_groups(self) for grad in own]
@@ -247,9 +252,11 @@ class RuleOptimizer(Optimizer):
 
         def put(_: Optimizer) -> None:
             self.state.update(state)
+            filled: dict[int, float] = {}
             for own, group in zip(own_groups, self.param_groups):
-                for key in own.keys() & group.keys() - {"params"}:
-                    group[key] = loading.keep_tensors(own[key], group[key], _capture_device(own))
+                device = _capture_device(own)
+                for key in [key for key in own if key in group and key != "params"]:
+                    group[key] = loading.keep_tensors(own[key], group[key], device, filled)
 
         # As the last hook before the load and the first after it, these work with users' hooks.
         with (

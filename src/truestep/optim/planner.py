@@ -11,7 +11,7 @@ import torch
 
 from truestep.engine import Job, Refused, Share, forced_backend
 from truestep.errors import TruestepWarning
-from truestep.optim.direct import as_real, checking_job, shaped_like
+from truestep.optim.direct import arguments_of, as_real, checking_job, shaped_like
 from truestep.optim.limits import check_numbers
 from truestep.optim.pieces import is_elementwise
 from truestep.optim.precision import MASTER, STREAM, first_stream
@@ -65,6 +65,7 @@ class Planner:
             dict.fromkeys(hyperparameters_of(rule) + hyperparameters_of(initial_state))
         )
         self._settings: dict[object, Setting] = {}
+        self._told: set[str] = set()
 
     def setting(self, group: Group, hyperparameters: Hyperparameters | None = None) -> Setting:
         hyperparameters = hyperparameters or Hyperparameters(group, self._names)
@@ -80,8 +81,7 @@ class Planner:
         return self._settings[key]
 
     def _begin(self, like: torch.Tensor, group: Group) -> Entries:
-        asked = hyperparameters_of(self._initial_state)
-        return self._initial_state(like, **{name: group[name] for name in asked})
+        return self._initial_state(like, **arguments_of(self._initial_state, group))
 
     def first_state(self, param: torch.Tensor, group: Group) -> Entries:
         like = as_real(param.detach())
@@ -131,9 +131,12 @@ class Planner:
             why = context.direct or (reason if backend == "loop" and not share else "")
             if sparse and columns["grad"][0].is_sparse:
                 why = "its gradient is sparse"
+                _check_sparse(columns["param"], columns["grad"], context.name)
             traced = None if why or lacking else self._traced(setting, hyperparameters, keys)
             if traced is None or traced.obstacle:
-                why = why or f"the rule cannot be traced: {traced and traced.obstacle}"
+                why = why or self._without_program(traced.obstacle if traced else "")
+                for key in self.notes(group, keys):
+                    del columns[slot_of(key)]
                 _plan_rows(work, setting, group, keys, columns, why)
                 continue
             for key in set(keys).difference(traced.used):
@@ -189,10 +192,25 @@ class Planner:
                 return traced
         traced = TracedRule(setting.call, hyperparameters, hyperparameters_of(self._rule), keys)
         known.append(traced)
-        if traced.obstacle:
-            message = f"{self._rule.__qualname__} runs as a plain loop, for {traced.obstacle}."
-            warnings.warn(message, TruestepWarning, stacklevel=2)
         return traced
+
+    def _without_program(self, obstacle: str) -> str:
+        """The reason to give for a rule that cannot be traced. It warns the first time."""
+        if obstacle and obstacle not in self._told:
+            self._told.add(obstacle)
+            message = f"{self._rule.__qualname__} runs as a plain loop, for {obstacle}."
+            warnings.warn(message, TruestepWarning, stacklevel=2)
+        return f"the rule cannot be traced: {obstacle}"
+
+    def notes(self, group: Group, keys: tuple[str, ...]) -> set[str]:
+        """Those state keys that the rule is known not to touch: users keep their own there."""
+        hyperparameters = Hyperparameters(group, self._names)
+        setting = self.setting(group, hyperparameters)
+        others = set(keys).difference(setting.required, (MASTER, STREAM))
+        if not others or not set(keys).issuperset(setting.required):
+            return set()
+        traced = self._traced(setting, hyperparameters, keys)
+        return set() if traced.obstacle else others.difference(traced.used)
 
 
 class Context(NamedTuple):
@@ -281,6 +299,18 @@ def _by_keys(
         yield keys, own | columns(keys, [states[row] for row in rows])
 
 
+def _check_sparse(
+    params: list[torch.Tensor], grads: list[torch.Tensor], name: Callable[[torch.Tensor], str]
+) -> None:
+    """The engine, which checks all else, takes no sparse tensor."""
+    for param, grad in zip(params, grads):
+        if (grad.shape, grad.device) != (param.shape, param.device):
+            raise Refused(
+                f"The gradient of {name(param)} has shape {tuple(grad.shape)} on {grad.device}, "
+                f"but the parameter has {tuple(param.shape)} on {param.device}; compute it again."
+            )
+
+
 def _plan_rows(
     work: Work,
     setting: Setting,
@@ -291,9 +321,8 @@ def _plan_rows(
 ) -> None:
     call = setting.call
     work.rows += [Row(call, group, p, g, reason) for p, g in zip(columns["param"], columns["grad"])]
-    for key in keys:
-        # Users keep notes of their own beside the rule's state.
-        if not isinstance(columns[slot_of(key)][0], torch.Tensor) and key not in setting.required:
+    for key in set(keys).difference(setting.required):
+        if slot_of(key) in columns and not isinstance(columns[slot_of(key)][0], torch.Tensor):
             del columns[slot_of(key)]
     if reason == "its gradient is sparse":
         del columns["grad"]

@@ -1,10 +1,11 @@
 """What a rule sees, and the one place where it is called: on tensors, or on traced values."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from truestep.optim.precision import MASTER, STREAM, round_stochastically
@@ -21,6 +22,16 @@ def is_set(hyperparameter: Scalar) -> bool:
     if isinstance(hyperparameter, Value) and hyperparameter.rank is not Rank.NUMBER:
         return True
     return isinstance(hyperparameter, torch.Tensor) or bool(hyperparameter)
+
+
+def plain(hyperparameter: Any) -> Any:
+    """NumPy's values as Python's, and any sequence, such as a configuration's list, as a tuple."""
+    if isinstance(hyperparameter, (np.ndarray, np.generic)):
+        hyperparameter = hyperparameter.tolist()
+    is_text = isinstance(hyperparameter, (str, bytes))
+    if isinstance(hyperparameter, Sequence) and not is_text:
+        return tuple(map(plain, hyperparameter))
+    return hyperparameter
 
 
 @cache
@@ -40,15 +51,16 @@ class State:
         self._stored = stored
         self._counters = counters
         self.changed: dict[str, Any] = {}
+        self.read: dict[str, Any] = {}
 
     def __contains__(self, key: str) -> bool:
         return key in self.changed or key in self._stored
 
     def __getitem__(self, key: str) -> torch.Tensor:
-        value = self.changed[key] if key in self.changed else self._stored[key]
-        wide: torch.Tensor = value.to(
-            torch.float64 if key in self._counters else held_as(value.dtype)
-        )
+        known = self.changed if key in self.changed else self.read
+        value = known[key] if key in known else self._stored[key]
+        known[key] = value.to(torch.float64 if key in self._counters else held_as(value.dtype))
+        wide: torch.Tensor = known[key]
         return wide
 
     def __setitem__(self, key: str, value: torch.Tensor) -> None:
@@ -96,4 +108,5 @@ class Call(NamedTuple):
             for offset, key in enumerate(tensors, 1):
                 state[key] = round_stochastically(state[key].to(wide), param, stream + offset)
             state[STREAM] = stream + (len(tensors) + 1)
-        return new, state.changed
+        # Real entries may have been read as wider copies, and those changed in place.
+        return new, state.read | state.changed if isinstance(param, torch.Tensor) else state.changed

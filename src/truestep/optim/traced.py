@@ -1,20 +1,25 @@
 """A rule as a program: traced once for each outcome of its Python branches."""
 
+import enum
 import numbers
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
 
 from truestep.engine import Misfit
-from truestep.optim.rule import Call
+from truestep.optim.rule import Call, plain
 from truestep.program import Kind, Program, held_as
 from truestep.trace import Graph, Untraceable, Value
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 _COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
+
+# Hyperparameters that can be part of a program's form, for they have no inside that may change.
+_CONSTANTS = (str, bytes, enum.Enum, torch.dtype, FunctionType, BuiltinFunctionType)
 
 # An operation, and two operands that are each an argument's name or a number.
 Guard = tuple[str, str | float, str | float]
@@ -41,7 +46,9 @@ class Hyperparameters:
         if isinstance(value, torch.Tensor):
             self.tensors[name] = [value]
             return torch.Tensor
-        return value
+        if isinstance(value, _CONSTANTS):
+            return value
+        return object if (same := plain(value)) is value else self._take(name, same)
 
 
 def slot_of(key: str) -> str:
@@ -67,13 +74,19 @@ class TracedRule:
         self.used: list[str] = []  # the state keys that it reads or changes
         self.obstacle = ""  # why there is no program
         try:
-            # A 16-bit parameter brings in all state that any parameter has.
-            program, changed = self._trace({"param": torch.bfloat16, "grad": torch.bfloat16})
+            # A rule sees two dtypes, and a 16-bit parameter brings in the state of the options.
+            narrow, wide = (
+                self._trace({"param": dtype, "grad": dtype})
+                for dtype in (torch.bfloat16, torch.float64)
+            )
         except Untraceable as error:
             self.obstacle = str(error)
             return
-        self.used = [key for key in self._keys if slot_of(key) in program.slot_index]
-        self.created = [key for key in changed if key not in self._keys]
+        slots = narrow[0].slot_index.keys() | wide[0].slot_index.keys()
+        self.used = [key for key in self._keys if slot_of(key) in slots]
+        self.created = [key for key in narrow[1] if key not in self._keys]
+        if set(self.created) != set(wide[1]).difference(self._keys):
+            self.obstacle = "the state that it creates depends on the dtype"
 
     def holds(self, numbers: Mapping[str, float]) -> bool:
         return all(_outcome(guard, numbers) == was for guard, was in self._guards.items())
@@ -101,14 +114,19 @@ class TracedRule:
                 return tuple(symbol(f"{name}[{i}]", item) for i, item in enumerate(form))
             if form is torch.Tensor:
                 return graph.tensor(name, dtypes.get(name, torch.float32), Kind.SHARED).double()
+            if form is object:
+                raise Untraceable(f"its {name} is not a number, a flag, a string or a tensor")
             return graph.number(name) if form is float else form
 
-        new, changed = self._call(
-            graph.tensor("param", dtypes["param"]),
-            graph.tensor("grad", dtypes["grad"]),
-            {key: entry(key) for key in self._keys},
-            {name: symbol(name, form) for name, form in self._form.items()},
-        )
+        try:
+            new, changed = self._call(
+                graph.tensor("param", dtypes["param"]),
+                graph.tensor("grad", dtypes["grad"]),
+                {key: entry(key) for key in self._keys},
+                {name: symbol(name, form) for name, form in self._form.items()},
+            )
+        except TypeError as error:  # Python's answer to `a @ b`, `a[0]` or `range(a)`
+            raise Untraceable(f"it does what a program cannot represent ({error})") from error
         stores = {"param": graph.lift(new).node}
         for key, value in changed.items():
             if key not in self._keys:

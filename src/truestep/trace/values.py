@@ -91,8 +91,10 @@ class Value:
         kwargs: dict[str, Any] | None = None,
     ) -> "Value":
         kwargs = kwargs or {}
-        graph = next(a.graph for a in (*args, *kwargs.values()) if isinstance(a, Value))
-        return lower(function.__name__, graph, *args, **kwargs)
+        for argument in (*args, *kwargs.values()):
+            if isinstance(argument, Value):
+                return lower(function.__name__, argument.graph, *args, **kwargs)
+        raise Untraceable(f"it calls {function.__name__} on a list of tensors")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

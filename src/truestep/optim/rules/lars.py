@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from truestep.optim.limits import COMMON, non_negative
+from truestep.optim.limits import COMMON, Limit
 from truestep.optim.optimizer import RuleOptimizer
 from truestep.optim.rule import Scalar, State
 from truestep.optim.rules.parts import add_scaled, decayed, trust_ratio, zeros
@@ -34,7 +34,9 @@ class Lars(RuleOptimizer):
     """
 
     rule = staticmethod(lars)
-    _limits = COMMON | {"trust_coefficient": non_negative("trust_coefficient value")}
+    _limits = COMMON | {
+        "trust_coefficient": Limit(lambda x: x > 0, "Invalid trust_coefficient value: {}".format)
+    }
 
     @staticmethod
     def initial_state(param: Tensor) -> dict[str, Any]:

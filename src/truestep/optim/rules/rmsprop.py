@@ -36,7 +36,7 @@ class RMSprop(RuleOptimizer):
 
     @staticmethod
     def initial_state(param: Tensor, *, momentum: Scalar, centered: bool) -> dict[str, Any]:
-        optional = ["momentum_buffer"] * is_set(momentum) + ["grad_avg"] * centered
+        optional = ["momentum_buffer"] * is_set(momentum) + ["grad_avg"] * bool(centered)
         return {"step": 0} | zeros(param, "square_avg", *optional)
 
     def __init__(

@@ -56,7 +56,9 @@ class SGD(RuleOptimizer):
 
     def _check(self, group: Mapping[str, Any], reading: bool) -> None:
         super()._check(group, reading)
-        if reading and group["nesterov"] and (group["momentum"] <= 0 or group["dampening"] != 0):
+        # Only the defaults: a group may turn its momentum off, as in torch.
+        nesterov = "params" not in group and group["nesterov"]
+        if nesterov and (group["momentum"] <= 0 or group["dampening"] != 0):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening")
 
     def _sparse(self, group: Mapping[str, Any]) -> Literal["rows", "dense"] | None:
