@@ -55,11 +55,11 @@ def factory(kind: type, **options):
     parameters = inspect.signature(kind).parameters
     first = next(iter(parameters))
     required = {name for name, p in parameters.items() if p.default is inspect.Parameter.empty}
-    options = {name: _REQUIRED[name] for name in required & _REQUIRED.keys()} | options
+    options = {name: _REQUIRED[name] for name in required & _REQUIRED.keys() - {first}} | options
     wants_flags = "use_muon" in inspect.getsource(kind.__init__)
 
     def make(params):
-        if first == "optimizer":
+        if first in ("optimizer", "base_optimizer"):
             return kind(torch.optim.Adam(params), **options)
         if first == "model":
             return kind(torch.nn.ParameterList(params), **options)

@@ -175,7 +175,8 @@ class _Trial(NamedTuple):
                 missing = {"idle_weight": step % 5 == 0, "late_bias": step < 3}.get(name)
                 tensor.grad = None if missing and self.drops_gradients else gradient
             with _plain_form(not fused and stepper_of(optimizer) is not None):
-                optimizer.step(*[_closure(list(tensors.values()))] * self.closure)
+                closures: list[Any] = [_closure(list(tensors.values()))] if self.closure else []
+                optimizer.step(*closures)
             run.snapshots.append(_snapshot(optimizer, tensors))
             if fused:
                 run.reports.append(explain(optimizer))

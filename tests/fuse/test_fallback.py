@@ -1,8 +1,10 @@
 """What cannot be fused runs the original step, once, and the recording leaves no trace."""
 
+import gc
 import itertools
 import math
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,10 +15,12 @@ import truestep as ts
 from tests.fuse.twins import (
     assert_alike,
     assert_falls_back,
+    assert_fuses,
     everything,
     our_warnings,
     params_of,
     per_parameter,
+    take_steps,
     twins,
     weights,
 )
@@ -63,11 +67,6 @@ def raises_on_a_branch(self, p, state):
     if not torch.isfinite(p.grad).all():
         raise FloatingPointError
     p.sub_(p.grad)
-
-
-def writes_through_reshape(self, p, state):
-    p.grad = p.grad.transpose(0, -1).contiguous().transpose(0, -1)
-    p.reshape(-1).sub_(1)
 
 
 def sets_an_attribute(self, p, state):
@@ -291,13 +290,10 @@ def test_a_differentiable_step_keeps_its_graph():
 
 
 def test_attempts_become_rare_and_fusing_resumes():
-    calls = []
-
     def update(self, p, state):
-        calls.append(p is params[0])
         p.sub_(p.grad.flip(0) if self.awkward else p.grad)
 
-    optimizer = ts.fuse(per_parameter(lambda *args: update(*args))(params := weights()))
+    optimizer = ts.fuse(per_parameter(update)(params := weights()))
     set_gradients(params, 0)
     backends = []
     with our_warnings():
@@ -306,3 +302,53 @@ def test_attempts_become_rare_and_fusing_resumes():
             optimizer.step()
             backends.append(ts.explain(optimizer).backend)
     assert backends == ["original"] * 63 + ["cpu"] * 7
+
+
+def test_a_counter_inside_a_function_that_the_optimizer_holds():
+    kind = per_parameter(lambda self, p, state: p.sub_(self.schedule()))
+
+    def factory(params):
+        count = 0
+
+        def schedule():
+            nonlocal count
+            count += 1
+            return count
+
+        optimizer = kind(params)
+        optimizer.schedule = schedule
+        return optimizer
+
+    assert_fuses(factory)
+
+
+def test_state_out_of_reach_is_reported_and_recorded_no_more(tmp_path):
+    def update(self, p, state):
+        with open(self.path, "a") as file:
+            p.sub_(file.write(".") + file.tell())
+
+    optimizer = ts.fuse(per_parameter(update)(params := weights()))
+    optimizer.path = str(log := tmp_path / "log")
+    set_gradients(params, 0)
+    with pytest.warns(ts.TruestepWarning, match="may now be a few steps ahead"):
+        optimizer.step()
+    before = log.stat().st_size
+    for _ in range(4):
+        optimizer.step()
+    assert log.stat().st_size == before + 4 * len(params)
+
+
+def test_two_optimizers_on_two_threads():
+    with ThreadPoolExecutor(2) as pool:
+        for done in [
+            pool.submit(take_steps, twins(torch.optim.Adam, strict=True), 8) for _ in "ab"
+        ]:
+            done.result(timeout=60)
+    assert gc.isenabled()
+    assert torch.compile(lambda x: x + 1, backend="eager")(torch.ones(())) == 2
+
+
+def test_a_step_in_inference_mode():
+    pair = twins(torch.optim.Adam, strict=True)
+    with torch.inference_mode():
+        take_steps(pair, 3)

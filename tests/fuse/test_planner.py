@@ -168,3 +168,14 @@ def test_the_quick_recording_does_not_grow_with_the_parameters(monkeypatch):
     )
     optimizer.step()
     assert list(map(len, casts)) == [2]
+
+
+def test_a_late_count_of_parameters_in_shared_state():
+    def counting(self, place, p):
+        if self.param_groups[0]["step"] == 4:
+            self.param_groups[0]["resets"] = self.param_groups[0].get("resets", 0) + 1
+        return 1
+
+    pair = twins(scaled_by(counting), strict=True)
+    with pytest.warns(ts.TruestepWarning, match="steps 2 to 3"):
+        take_steps(pair, 5)

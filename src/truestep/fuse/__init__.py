@@ -3,7 +3,7 @@
 Each step, the optimizer's own `step` runs on stand-ins that hold no data:
 
     cohorts       sorts the parameters into classes of alike ones, by their `forms`
-    stage         runs the step on a cast of them, and undoes what it did to its `surroundings`
+    stage         runs the step on a cast of them, and undoes its `changes` to its `surroundings`
     recorder      turns the step's torch `calls` into nodes; `symbols` and `numbers` carry them
     endings       reads what a run has made of each parameter
     exploration   repeats that for each branch on the data
@@ -11,10 +11,8 @@ Each step, the optimizer's own `step` runs on stand-ins that hold no data:
     planner       checks, on the real parameters, that the stand-ins told the truth
     tasks         binds a program to real tensors, and writes the state afterwards
     stepping      runs all this, or the original step; `invocation` minds the closure
-    examination   says what a step depends on, for those who would split it
 """
 
-from truestep.fuse.examination import Finding, Reach, examine
 from truestep.fuse.fusing import fuse
 
-__all__ = ["Finding", "Reach", "examine", "fuse"]
+__all__ = ["fuse"]

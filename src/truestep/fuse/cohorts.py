@@ -94,10 +94,8 @@ class Sorter:
         self,
         groups: Sequence[list[torch.Tensor]],
         states: Sequence[State],
-        gradients: Sequence[list[Any]] | None = None,
         share: Share | None = None,
     ) -> list[Cohort]:
-        """`gradients` has a list for each group, to take the place of each `.grad`."""
         cohorts: list[Cohort] = []
         self._share = share
         # A tensor's hash is a Python function.
@@ -109,7 +107,7 @@ class Sorter:
             table: Table = {
                 PLACE: list(range(len(parameters))),
                 PARAM: list(parameters),
-                GRAD: list(map(_grad, parameters)) if gradients is None else gradients[group],
+                GRAD: list(map(_grad, parameters)),
             }
             for which, state in enumerate(by_id):
                 table[which,] = list(map(state.get, map(id, parameters)))
@@ -214,7 +212,7 @@ class Sorter:
     def _sort_anew(
         self, paths: list[Path], columns: list[list[Any]], numbers: np.ndarray
     ) -> list[_Sorting]:
-        alike: dict[Hashable, list[int]] = {}
+        alike: dict[tuple[Any, Any], list[int]] = {}
         for rows in _groups(map(tuple, numbers.T.tolist())):
             layouts = [self._whole(column[rows[0]], columns[0][rows[0]]) for column in columns]
             builds = tuple(_build(path, found, layouts[0]) for path, found in zip(paths, layouts))
@@ -223,7 +221,7 @@ class Sorter:
             alike.setdefault((builds, seen), []).extend(rows)
         return [
             _Sorting(list(builds), sorted(rows) if len(alike) > 1 else None)
-            for (builds, _), rows in alike.items()  # type: ignore[misc]
+            for (builds, _), rows in alike.items()
         ]
 
     def _whole(self, tensor: torch.Tensor, parameter: torch.Tensor) -> Layout:
@@ -254,7 +252,7 @@ def _tensor_marks(path: Path, column: list[torch.Tensor]) -> Iterable[Hashable] 
     return None if flags.count(flags[0]) == len(flags) else flags
 
 
-def _attributes(attributes: dict[str, Any]) -> Hashable:
+def _attributes(attributes: dict[str, Any]) -> Any:
     return tuple([(k, type(v), v if type(v) in PLAIN else id(v)) for k, v in attributes.items()])
 
 
@@ -274,7 +272,7 @@ def _build(path: Path, layout: Layout, param: Layout) -> tuple[Build, Kind | Non
 
 
 def _title(path: Path) -> str:
-    return {PARAM: "a parameter", GRAD: "a gradient"}.get(path) or title(path)  # type: ignore[call-overload]
+    return {PARAM: "a parameter", GRAD: "a gradient"}.get(path) or title(path)
 
 
 def _groups(marks: Iterable[Hashable]) -> list[list[int]]:

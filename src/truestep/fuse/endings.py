@@ -66,14 +66,12 @@ class Reader:
         self._form = form
         self._given = given
         self._tracked_grad = given[1] if row.grad_was_tracked else None
-        self._any_shape = False
         self._news: dict[Box, tuple[int, Build]] = {}
         self._numbers: list[tuple[int, type]] = []
         self._values: list[Any] = []
         self._taken: list[Box] = []  # by the parameter or its gradient, as their new memory
 
-    def read(self, states: list[Any], any_shape: bool = False) -> Ending:
-        self._any_shape = any_shape
+    def read(self, states: list[Any]) -> Ending:
         row, recorder = self._row, self._recorder
         loads = row.ledger.loads
         finals = [None if box.node == load else box.node for box, load in zip(row.boxes, loads)]
@@ -171,7 +169,7 @@ class Reader:
             return Leaf("alias", box.entry)
         node = recorder.readable(symbol)
         own = symbol.shape == row.shape and symbol.device == self._form.entries[0].build.device
-        if not own and symbol.spread and not self._any_shape:
+        if not own and symbol.spread:
             recorder.stop("it keeps a tensor of another shape than the parameter's in its state")
         node = node if own else row.ledger.settled(node)
         contiguous = box.contiguous or symbol.rank != DIMENSIONED

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from truestep.fuse.changes import Changes
 from truestep.fuse.endings import Ending
 from truestep.fuse.stage import Actor, Script, Stage
 from truestep.fuse.stops import BETWEEN_PARAMETERS, Unfusable
-from truestep.fuse.surroundings import Changes
 
 MOST_PATHS = 32
 

@@ -40,7 +40,7 @@ class Entry(NamedTuple):
 
 
 class Leaf(NamedTuple):
-    """`tag` says what `index` counts.
+    """`tag` says what `place` counts.
 
     "entry"   the form's entries           "value"   the plain values that go with the form
     "alias"   the same, but detached       "new"     the tensors that the step made
@@ -79,7 +79,7 @@ def keys_of(container: Any) -> tuple[Any, ...]:
 
 
 def children_of(container: Any) -> Iterable[Any]:
-    return container.values() if type(container) is dict else container  # type: ignore[no-any-return]
+    return container.values() if type(container) is dict else container
 
 
 def leaves(tree: Tree | None, path: Path) -> Iterator[tuple[Path, Leaf]]:

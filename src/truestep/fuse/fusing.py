@@ -1,5 +1,6 @@
 """`ts.fuse`: giving an optimizer a subclass of its own class, whose step is ours."""
 
+import copyreg
 import functools
 import inspect
 import weakref
@@ -70,7 +71,8 @@ def fuse(
 
 
 def _install(optimizer: Optimizer) -> FusedStepper:
-    unfused, stepper = type(optimizer), FusedStepper()
+    unfused: Any = type(optimizer)
+    stepper = FusedStepper()
     if not hasattr(unfused, "_unfused"):
         optimizer.__class__ = _fused_class(unfused)
     _equip(optimizer, stepper)
@@ -94,7 +96,7 @@ def _equip(optimizer: Optimizer, stepper: FusedStepper) -> None:
 
 
 @functools.cache
-def _fused_class(unfused: type[Optimizer]) -> Any:
+def _fused_class(unfused: Any) -> Any:
     takes_norm = "grad_norm" in inspect.signature(unfused.step).parameters
 
     def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -111,7 +113,11 @@ def _fused_class(unfused: type[Optimizer]) -> Any:
             return stepper.step(self, call, norm)
 
     def __reduce_ex__(self: Optimizer, protocol: SupportsIndex) -> Any:
-        _, _, *state = object.__reduce_ex__(self, 2)
+        make, arguments, *state = unfused.__reduce_ex__(self, 2)
+        if make is not copyreg.__newobj__:  # type: ignore[attr-defined]
+            # The class rebuilds itself in a way of its own, and so unfused.
+            make, *given = (unfused if x is type(self) else x for x in (make, *arguments))
+            return make, tuple(given), *state
         stepper = stepper_of(self) or FusedStepper()
         return _revive, (unfused, *stepper.__reduce__()[1]), *state
 
@@ -132,7 +138,7 @@ def _fused_class(unfused: type[Optimizer]) -> Any:
         "__slots__": (),
     }
     members |= {name: getattr(unfused, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return type(unfused)(unfused.__name__, (unfused,), members)  # type: ignore[misc]
+    return type(unfused)(unfused.__name__, (unfused,), members)
 
 
 def _uncompiled(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -145,7 +151,7 @@ def _unbound(patch: Callable[..., Any]) -> Callable[..., Any]:
     return lambda _, *args, **kwargs: patch(*args, **kwargs)
 
 
-def _revive(unfused: type[Optimizer], *options: Any) -> Optimizer:
+def _revive(unfused: Any, *options: Any) -> Optimizer:
     """Pickles name this function."""
     fused = _fused_class(unfused)
     optimizer: Optimizer = fused.__new__(fused)

@@ -59,7 +59,7 @@ class Number:
         self.kind = kind
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         """So that `isinstance(number, float)` answers as it would for the real one."""
         return self.kind
 
@@ -168,7 +168,7 @@ class Replacements:
         for name in frame.f_code.co_names:
             value = namespace.get(name, builtins)
             if value is builtins:
-                replacement = {"float": _Float, "int": _Int}.get(name)
+                replacement: Any = {"float": _Float, "int": _Int}.get(name)
             else:
                 replacement = _BY_ID.get(id(value))
             if replacement is not None:

@@ -1,6 +1,7 @@
 """From an optimizer's next step to tasks: the quick recording, and the guards around it."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,17 +9,15 @@ import torch
 from torch.optim import Optimizer
 
 from truestep.errors import TruestepError, TruestepWarning
+from truestep.fuse.changes import Changes
 from truestep.fuse.cohorts import Cohort
 from truestep.fuse.exploration import Paths, Recording, agree, confirm, explore
 from truestep.fuse.stage import Actor, Knowledge, Paused, Stage, identical
-from truestep.fuse.stops import BETWEEN_PARAMETERS, Again, Unfusable, Unlike
-from truestep.fuse.surroundings import Changes
+from truestep.fuse.stops import BETWEEN_PARAMETERS, Again, Unfusable, Unlike, Unrepeatable
 from truestep.fuse.tasks import Task
 
 CHECK_INTERVAL = 256  # steps
 CHECK_BUDGET = 4096  # parameters times paths; above it, a check follows only some of the paths
-
-Gradients = Sequence[list[torch.Tensor | None]] | None
 
 
 class Plan(NamedTuple):
@@ -42,16 +41,17 @@ class Planner:
         self._turn = 0
         self._parameters: list[list[torch.Tensor]] = []
         self._fingerprint: int | None = None
-        self._verified: dict[Any, set[int]] = {}  # the ids of parameters that a program is good for
+        # What checks have seen: each update, on the parameters with these ids; and shared changes.
+        self._verified: defaultdict[Any, set[int]] = defaultdict(set)
+        self._effects: set[Any] = set()
 
-    def plan(
-        self, optimizer: Optimizer, step: Callable[[], Any], gradients: Gradients = None
-    ) -> Plan:
-        """Raises `Unfusable`. `gradients` may take the place of each `.grad`; they are not read."""
+    def plan(self, optimizer: Optimizer, step: Callable[[], Any]) -> Plan:
+        """Raises `Unfusable`."""
         if self._knowledge.is_overgrown():
-            self._knowledge, self._verified = Knowledge(), {}
+            self._knowledge = Knowledge()
+            self._verified.clear()
         stage = Stage(optimizer, self._knowledge, step)
-        plan: Plan = settled(stage, gradients, self._plan)
+        plan: Plan = _settled(stage, self._plan)
         self._knowledge.sorter.detail = stage.detail
         for task in plan.tasks:
             self._knowledge.sorter.floats |= task.update.floats
@@ -64,7 +64,7 @@ class Planner:
             stage.run([Actor(cohort, 0) for cohort in cohorts], [()] * len(cohorts), real=False)
 
         try:
-            settled(Stage(optimizer, self._knowledge, step), None, attempt)
+            _settled(Stage(optimizer, self._knowledge, step), attempt)
         except Paused as pause:
             return pause.untouched
         return None
@@ -81,7 +81,7 @@ class Planner:
             for task, table in zip(plan.tasks, results)
             for path in task.taken(table)
         ]
-        actors = everyone([task.cohort for task in plan.tasks])
+        actors = _everyone([task.cohort for task in plan.tasks])
         try:
             return confirm(plan.stage, actors, Recording(taken, plan.changes), range(1))
         except (Unfusable, Again, Paused):
@@ -103,32 +103,41 @@ class Planner:
     def _plan(self, stage: Stage, cohorts: list[Cohort]) -> Plan:
         disturbed = self._is_disturbed(stage)
         try:
-            # Stand-ins go first even so, at the start: native code cannot write to them.
-            quick = None if self.in_full and self._steps else record_stand_ins(stage, cohorts)
+            # Until a step has been fused, stand-ins go first: native code cannot write to them.
+            trusted = self.in_full and self._fingerprint is not None
+            quick = None if trusted else _record_stand_ins(stage, cohorts)
         except Unlike:
             quick = None
         if quick is None or self.in_full:
+            if not self.in_full:
+                _require_repeatable(stage, cohorts)
             plan = self._plan_in_full(stage, cohorts)
             self.in_full = self.in_full or "it tells parameters apart"
             return plan
         ledger = self._knowledge.ledger
         tasks = [Task(cohort, paths, ledger(cohort)) for cohort, paths in zip(cohorts, quick.paths)]
-        is_new = not all(map(self._is_verified, tasks))
+        effects = quick.changes.places()
+        is_new = not (effects <= self._effects and all(map(self._is_verified, tasks)))
         if not (is_new or disturbed or self._unchecked + 1 >= CHECK_INTERVAL):
             return Plan(tasks, quick.changes, stage, checked=False)
 
-        actors = everyone(cohorts)
+        actors = _everyone(cohorts)
         paths = [task.paths for task in tasks for _ in task.cohort.places]
         try:
             confirmed = confirm(stage, actors, Recording(paths, quick.changes), self._turns(paths))
         except Unlike:
             confirmed = False
         if confirmed:
-            self._note_verified(tasks)
+            self._effects |= effects
+            for task in tasks:
+                self._verified[_signature(task)].update(map(id, task.cohort.parameters))
             return Plan(tasks, quick.changes, stage, checked=True)
+        _require_repeatable(stage, cohorts)
         self.in_full = "it tells parameters apart"
         if self._unchecked and not disturbed:
             self._report_doubt(certain=not is_new)
+        elif self._unchecked:
+            self.in_full += f", as was seen when it was changed before step {self._steps + 1}"
         return self._plan_in_full(stage, cohorts)
 
     def _is_disturbed(self, stage: Stage) -> bool:
@@ -139,11 +148,12 @@ class Planner:
         if len({id(p) for parameters in new for p in parameters}) < sum(map(len, new)):
             raise Unfusable("a parameter is listed twice")
         self._parameters = [list(parameters) for parameters in new]
-        self._verified, self._fingerprint = {}, None
+        self._verified.clear()
+        self._effects, self._fingerprint = set(), None
         return True
 
     def _plan_in_full(self, stage: Stage, cohorts: list[Cohort]) -> Plan:
-        actors = everyone(cohorts)
+        actors = _everyone(cohorts)
         recording = explore(stage, actors, real=True)
         alike: dict[Any, tuple[Cohort, Paths, list[int]]] = {}
         for (cohort, member), paths in zip(actors, recording.paths):
@@ -167,15 +177,7 @@ class Planner:
     def _is_verified(self, task: Task) -> bool:
         if task.update.is_idle and not task.cohort.form.has_grad:
             return True
-        return self._verified.get(_signature(task), set()).issuperset(
-            map(id, task.cohort.parameters)
-        )
-
-    def _note_verified(self, tasks: list[Task]) -> None:
-        for task in tasks:
-            self._verified.setdefault(_signature(task), set()).update(
-                map(id, task.cohort.parameters)
-            )
+        return self._verified[_signature(task)].issuperset(map(id, task.cohort.parameters))
 
     def _report_doubt(self, certain: bool) -> None:
         first, last = self._steps - self._unchecked + 1, self._steps
@@ -191,24 +193,32 @@ class Planner:
         warnings.warn(message, TruestepWarning, stacklevel=2)
 
 
-def settled(stage: Stage, gradients: Gradients, attempt: Callable[..., Any]) -> Any:
+def _settled(stage: Stage, attempt: Callable[..., Any]) -> Any:
     """The result of recordings that had nothing left to learn, and drew no random number."""
-    cohorts = stage.sort(gradients)
-    random_states = stage.surroundings.random_states()
+    surroundings, cohorts = stage.surroundings, stage.sort()
+    first = surroundings.random_states()
     try:
-        while True:
-            try:
-                return attempt(stage, cohorts)
-            except Again:
-                cohorts = stage.sort(gradients)
-    finally:
-        if stage.surroundings.rewind(random_states):
-            raise Unfusable("it draws random numbers")
+        for is_repeat in (False, True):
+            before = surroundings.random_states() if is_repeat else first
+            while True:
+                try:
+                    result = attempt(stage, cohorts)
+                    break
+                except Again:
+                    cohorts = stage.sort()
+            # If numbers were drawn only once, it was by another thread.
+            if not surroundings.has_drawn_since(before):
+                return result
+    except (Unfusable, Paused):
+        if not surroundings.has_drawn_since(first):
+            raise
+    surroundings.rewind(first)
+    raise Unfusable("it draws random numbers")
 
 
-def record_stand_ins(stage: Stage, cohorts: list[Cohort], twins: bool = True) -> Recording | None:
+def _record_stand_ins(stage: Stage, cohorts: list[Cohort]) -> Recording | None:
     """The paths of each cohort, unless its first and its last member disagree."""
-    ends = [sorted({0, twins * (len(cohort.places) - 1)}) for cohort in cohorts]
+    ends = [sorted({0, len(cohort.places) - 1}) for cohort in cohorts]
     actors = [Actor(cohort, member) for cohort, pair in zip(cohorts, ends) for member in pair]
     recording = explore(stage, actors, real=False)
     found = iter(recording.paths)
@@ -218,10 +228,32 @@ def record_stand_ins(stage: Stage, cohorts: list[Cohort], twins: bool = True) ->
     return Recording([pair[0] for pair in paths], recording.changes)
 
 
+def _require_repeatable(stage: Stage, cohorts: list[Cohort]) -> None:
+    """Recordings disagree. Make sure that it is the parameters that they disagree about."""
+    actors = [Actor(cohort, 0) for cohort in cohorts]
+    states = stage.surroundings.random_states()
+    try:
+        first, second = (stage.run(actors, [()] * len(actors), real=False) for _ in range(2))
+    except Unlike:
+        return
+    if stage.surroundings.has_drawn_since(states):
+        raise Unfusable("it draws random numbers")
+    if not (agree(first.endings, second.endings) and first.changes.equals(second.changes)):
+        raise Unrepeatable(
+            "it does something else each time that it runs, so it depends on state that a "
+            "recording cannot undo; that state may now be a few steps ahead"
+        )
+
+
 def _signature(task: Task) -> Any:
-    """A scalar of 0, as at the start of a warm-up, can hide a factor that differs by parameter."""
-    return task.update.identity, tuple(map(bool, task.arguments.values()))
+    """A check holds only while this is the same.
+
+    A scalar of 0, as at the start of a warm-up, can hide a factor that differs by parameter; and
+    stand-ins that are as many as the parameters hide a step that counts them.
+    """
+    zeros = tuple(map(bool, task.arguments.values()))
+    return task.update.identity, zeros, len(task.cohort.places) > 2
 
 
-def everyone(cohorts: list[Cohort]) -> list[Actor]:
+def _everyone(cohorts: list[Cohort]) -> list[Actor]:
     return [Actor(cohort, member) for cohort in cohorts for member in range(len(cohort.places))]

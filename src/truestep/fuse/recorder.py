@@ -63,7 +63,6 @@ class Recorder(TorchFunctionMode):
         self.detail = Detail.NONE
         self.speculates = False  # whether the step has been given anything but what is real
         self.hooks_exist = False
-        self.on_meta = False  # whether a call is being tried on meta tensors, to learn its shape
         self.failure: tuple[type[Exception], tuple[str, ...]] | None = None
 
     def __torch_function__(
@@ -220,7 +219,9 @@ class Recorder(TorchFunctionMode):
             elif type(operand) is Number:
                 self.symbol(operand)
             elif isinstance(operand, numbers.Real):
-                admitted.append((int if isinstance(operand, numbers.Integral) else float)(operand))
+                admitted.append(
+                    int(operand) if isinstance(operand, numbers.Integral) else float(operand)
+                )
             else:
                 self.stop(f"it passes a {type(operand).__name__} to a torch function")
         return tuple(admitted[: len(args)]), dict(zip(kwargs, admitted[len(args) :]))

@@ -1,6 +1,7 @@
 """Running a step once, on a chosen cast of parameters, and undoing all that it did."""
 
 import gc
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import is_
@@ -10,18 +11,23 @@ import torch
 from torch.optim import Optimizer
 
 from truestep.engine import stepper_of
-from truestep.fuse.calls import dispatch, follow
+from truestep.fuse.calls import dispatch
+from truestep.fuse.changes import Changes
 from truestep.fuse.cohorts import Cohort, Detail, Sorter
 from truestep.fuse.endings import Ending, Reader
 from truestep.fuse.forms import Entry, Leaf, Tree
 from truestep.fuse.numbers import Number, Replacements
 from truestep.fuse.recorder import Recorder
 from truestep.fuse.stops import Again, Raised, Stop, Unfusable, Unlike, line_of_error
-from truestep.fuse.surroundings import Changes, Surroundings
+from truestep.fuse.surroundings import Surroundings
 from truestep.fuse.symbols import DIMENSIONED, ZERO_DIM, Box, Ledger, Row, Symbol
+from truestep.program.ir import NARROW
 from truestep.torch_internals.recording import Backstop, has_step_hooks, hollow
 
 MOST_NODES = 200_000
+
+# A run changes and restores settings of the whole process.
+_ONE_AT_A_TIME = threading.RLock()
 
 Script = Sequence[bool]
 
@@ -53,13 +59,13 @@ class Knowledge:
     def __init__(self) -> None:
         self.sorter = Sorter()
         self.replacements = Replacements()
-        self._ledgers: dict[tuple[Entry, ...], Ledger] = {}
+        self._ledgers: dict[tuple[tuple[Entry, ...], torch.dtype], Ledger] = {}
 
     def ledger(self, cohort: Cohort) -> Ledger:
-        entries = cohort.form.entries
-        ledger = self._ledgers.get(entries)
+        key = (cohort.form.entries, torch.get_default_dtype())
+        ledger = self._ledgers.get(key)
         if ledger is None:
-            ledger = self._ledgers[entries] = Ledger(cohort.form)
+            ledger = self._ledgers[key] = Ledger(cohort.form)
         return ledger
 
     def is_overgrown(self) -> bool:
@@ -69,19 +75,11 @@ class Knowledge:
 class Stage:
     """The optimizer as it is before one step."""
 
-    def __init__(
-        self,
-        optimizer: Optimizer,
-        knowledge: Knowledge,
-        step: Callable[[], Any],
-        follows_all: bool = False,
-    ) -> None:
-        """With `follows_all`, runs go on through calls that no program can represent."""
+    def __init__(self, optimizer: Optimizer, knowledge: Knowledge, step: Callable[[], Any]) -> None:
         if getattr(optimizer, "defaults", {}).get("differentiable"):
             raise Unfusable("it is differentiable, and autograd cannot follow a kernel")
         self.step = step
         self._share = getattr(stepper_of(optimizer), "share", None)
-        self._follows_all = follows_all
         self.knowledge = knowledge
         self.surroundings = Surroundings(optimizer)
         self.fingerprint = self.surroundings.fingerprint()
@@ -108,8 +106,10 @@ class Stage:
                     found[id(parameters)] = twins[0]
                     yield parameters, twins[0]
 
-    def sort(self, gradients: Sequence[list[Any]] | None = None) -> list[Cohort]:
-        cohorts = self.knowledge.sorter.sort(self.groups, self.states, gradients, self._share)
+    def sort(self) -> list[Cohort]:
+        cohorts = self.knowledge.sorter.sort(self.groups, self.states, self._share)
+        if any(map(_is_autocast, cohorts)):
+            raise Unfusable("it runs under autocast, which changes what is done to 16-bit tensors")
         if not self.extras:
             for which, state in enumerate(self.states):
                 count = sum(len(c.places) for c in cohorts if c.form.states[which] is not None)
@@ -126,16 +126,17 @@ class Stage:
     def run(self, actors: Sequence[Actor], scripts: Sequence[Script], real: bool) -> Run:
         """With `real`, the actors are the parameters themselves; otherwise they get stand-ins."""
         # What a run makes stays alive until its end, so collecting garbage would only cost time.
-        collects = gc.isenabled()
-        gc.disable()
-        try:
-            return self._run(actors, scripts, real)
-        finally:
-            if collects:
-                gc.enable()
+        with _ONE_AT_A_TIME:
+            collects = gc.isenabled()
+            gc.disable()
+            try:
+                return self._run(actors, scripts, real)
+            finally:
+                if collects:
+                    gc.enable()
 
     def _run(self, actors: Sequence[Actor], scripts: Sequence[Script], real: bool) -> Run:
-        recorder = Recorder(follow if self._follows_all else dispatch, self.knowledge.replacements)
+        recorder = Recorder(dispatch, self.knowledge.replacements)
         recorder.hooks_exist = any(map(has_step_hooks, self.surroundings.optimizers))
         parts = [self._cast(recorder, *each, real) for each in zip(actors, scripts)]
         tensors = holders = None
@@ -236,11 +237,8 @@ class Stage:
                     vars(part.given[0]).update(part.attributes)
 
     def _perform(self, recorder: Recorder) -> Any:
-        def stop(operator: str, is_random: bool) -> None:
-            if is_random:
-                recorder.stop(f"it draws random numbers, with {operator}")
-            if not recorder.on_meta:
-                recorder.stop(f"native or compiled code calls {operator}")
+        def stop(operator: str) -> None:
+            recorder.stop(f"native or compiled code calls {operator}")
 
         grad_enabled = torch.is_grad_enabled()
         try:
@@ -267,7 +265,7 @@ class Stage:
             recorder.stop("it sets an attribute of a parameter")
         states = [state.pop(parameter, None) for state in self.states]
         reader = Reader(recorder, self.surroundings, part.row, part.actor.cohort.form, part.given)
-        return reader.read(states, any_shape=self._follows_all)
+        return reader.read(states)
 
     def fingerprint_now(self) -> int | None:
         try:
@@ -296,6 +294,12 @@ class _Part(NamedTuple):
 
 def identical(left: Sequence[Any], right: Sequence[Any]) -> bool:
     return len(left) == len(right) and all(map(is_, left, right))
+
+
+def _is_autocast(cohort: Cohort) -> bool:
+    dtype, device, _, _ = cohort.form.entries[0].build
+    known = dtype in NARROW and torch.amp.is_autocast_available(device.type)
+    return known and torch.is_autocast_enabled(device.type)
 
 
 def _grow(tree: Tree, entries: list[Any], values: list[Any]) -> Any:

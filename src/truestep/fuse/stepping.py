@@ -1,5 +1,6 @@
 """A fused optimizer's step: on the engine where it can be recorded, and otherwise the original."""
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -12,12 +13,12 @@ from torch.optim import Optimizer
 from truestep.engine import Job, Outcome, Ready, Refused, Step, Stepper, forced_backend, name_in
 from truestep.engine.capture import refuse_capture
 from truestep.errors import TruestepError, TruestepWarning
+from truestep.fuse.changes import Private
 from truestep.fuse.forms import Build
 from truestep.fuse.invocation import FirstCall, Invocation, pause, replaying
 from truestep.fuse.planner import Plan, Planner
 from truestep.fuse.stage import Paused
-from truestep.fuse.stops import Obstacle, Raised, Unfusable, line_of_function
-from truestep.fuse.surroundings import Private
+from truestep.fuse.stops import Obstacle, Raised, Unfusable, Unrepeatable, line_of_function
 from truestep.fuse.tasks import Scratch, allocate, settle
 from truestep.torch_internals.modes import tracing
 from truestep.torch_internals.profiler import named_range
@@ -188,6 +189,8 @@ class FusedStepper(Stepper, Private):
         reason, line = unfusable.obstacle
         self._obstacle = Obstacle(reason, line or line_of_function(call.original))
         self._rest = min(2**self._failures, LONGEST_REST) - 1
+        if isinstance(unfusable, Unrepeatable):
+            self._rest = sys.maxsize
         self._failures = min(self._failures + 1, LONGEST_REST.bit_length())
         if self.strict:
             if isinstance(unfusable, Raised) and unfusable.__cause__ is not None:

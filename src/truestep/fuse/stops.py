@@ -52,6 +52,10 @@ class Raised(Unlike):
     """The step raised `__cause__`, and nothing speculative had been recorded by then."""
 
 
+class Unrepeatable(Unfusable):
+    """Each further recording would disturb the step further."""
+
+
 class Again(Exception):
     """The recording has learnt something about the step, and must start over."""
 

@@ -49,12 +49,9 @@ def is_hollow(tensor: torch.Tensor) -> bool:
 
 
 class Backstop(TorchDispatchMode):
-    """Sees the operations of native code, which a function mode misses, before they run.
+    """Calls `stop` before an operation of native code, which a function mode misses."""
 
-    `stop` gets each one's name, and whether it draws random numbers.
-    """
-
-    def __init__(self, stop: Callable[[str, bool], object]) -> None:
+    def __init__(self, stop: Callable[[str], object]) -> None:
         super().__init__()
         self._stop = stop
 
@@ -62,7 +59,7 @@ class Backstop(TorchDispatchMode):
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func.namespace != "profiler" and func is not torch.ops.aten.lift_fresh.default:
-            self._stop(str(func), torch.Tag.nondeterministic_seeded in func.tags)
+            self._stop(str(func))
         return func(*args, **kwargs or {})
 
 
@@ -80,6 +77,12 @@ def with_hook_calls(step: Callable[..., Any]) -> Callable[..., Any]:
 def has_step_hooks(optimizer: Optimizer) -> bool:
     own = any(getattr(optimizer, name, None) for name in _HOOKS)
     return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+def hook_tables(optimizer: Optimizer) -> list[Any]:
+    """Those of all six kinds of hooks."""
+    named = vars(optimizer).items()
+    return [table for name, table in named if name.startswith("_optimizer_") and "hooks" in name]
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """What each torch call does while a step is recorded."""
 
 from truestep.fuse.calls import arithmetic, copies, questions, views  # noqa: F401  The handlers.
-from truestep.fuse.calls.opaque import follow
 from truestep.fuse.calls.routing import dispatch
 
-__all__ = ["dispatch", "follow"]
+__all__ = ["dispatch"]

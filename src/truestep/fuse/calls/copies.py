@@ -47,7 +47,7 @@ def resolved(device: Any) -> torch.device:
     if device.index is None and device.type not in ("cpu", "meta"):
         with past_backstop():
             return torch.empty(0, device=device).device
-    return torch.device("cpu") if device.type == "cpu" else device  # type: ignore[no-any-return]
+    return torch.device("cpu") if device.type == "cpu" else device
 
 
 _CASTS = {"float": torch.float32, "double": torch.float64, "half": torch.float16}
@@ -145,7 +145,7 @@ def size_and_value(name: str, args: Arguments, kwargs: Keywords) -> tuple[Shape,
     if name == "full":
         named = dict(zip(("size", "fill_value"), args)) | kwargs
         return tuple(named["size"]), named["fill_value"]
-    size = kwargs.get("size", args[0] if args and not isinstance(args[0], int) else args)
+    size: Any = kwargs.get("size", args[0] if args and not isinstance(args[0], int) else args)
     return tuple(size), _FILLS[name]
 
 

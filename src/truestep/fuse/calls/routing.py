@@ -18,8 +18,8 @@ from truestep.torch_internals.recording import past_backstop
 _FACTORIES = ("zeros", "ones", "empty", "full")
 _FROM_DATA = ("tensor", "as_tensor", "scalar_tensor")
 _INITIALISERS = {"constant_": None, "zeros_": 0, "ones_": 1}  # of torch.nn.init
-_HARMLESS = ("_set_grad_enabled", "_record_function_exit", "promote_types", "can_cast")
-_HARMLESS += ("__repr__", "__format__")  # type: ignore[assignment]
+_HARMLESS = {"_set_grad_enabled", "_record_function_exit", "promote_types", "can_cast"}
+_HARMLESS |= {"__repr__", "__format__", "device"}
 _REASONS = {
     "it draws random numbers": "rand normal_ uniform bernoulli multinomial dropout exponential",
     "it multiplies or factorises matrices": "mm bmm matmul __matmul__ __rmatmul__ addmm baddbmm mv "
@@ -33,7 +33,7 @@ _routes: dict[Any, tuple[str, Handler | None]] = {}
 
 
 def dispatch(recorder: Recorder, func: Any, args: Arguments, kwargs: Keywords) -> Any:
-    name, handler = _routes.get(func) or route(func)
+    name, handler = _routes.get(func) or _route(func)
     if handler is not None and args and id(args[0]) in recorder.known and not recorder.stacks:
         return handler(recorder, name, args, kwargs)
     if name.startswith("_foreach_"):
@@ -46,7 +46,7 @@ def dispatch(recorder: Recorder, func: Any, args: Arguments, kwargs: Keywords) -
         tensor, value = (*args, *kwargs.values(), _INITIALISERS[name])[:2]
         with torch.no_grad():
             return dispatch(recorder, torch.Tensor.fill_, (tensor, value), {})
-    operands = list(flat((*args, *kwargs.values())))
+    operands = list(_flat((*args, *kwargs.values())))
     if any(id(x) in recorder.stacks for x in operands):
         return call_on_stacks(recorder, func, name, handler, args, kwargs)
     if not any(id(x) in recorder.known for x in operands):
@@ -56,7 +56,7 @@ def dispatch(recorder: Recorder, func: Any, args: Arguments, kwargs: Keywords) -
     return handler(recorder, name, args, kwargs)
 
 
-def route(func: Any) -> tuple[str, Handler | None]:
+def _route(func: Any) -> tuple[str, Handler | None]:
     name = getattr(func, "__name__", None) or str(func)
     if name in ("__get__", "__set__"):
         descriptor = getattr(func.__self__, "fget", func.__self__)
@@ -70,17 +70,17 @@ def route(func: Any) -> tuple[str, Handler | None]:
     return _routes[func]
 
 
-def is_mutation(name: str) -> bool:
+def _is_mutation(name: str) -> bool:
     """Whether a function writes to its first argument."""
     if name.startswith("__i"):
         return name not in ("__int__", "__index__", "__invert__", "__iter__")
     return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
 
 
-def flat(operands: Any) -> Iterator[Any]:
+def _flat(operands: Any) -> Iterator[Any]:
     for operand in operands:
         if type(operand) in (list, tuple):
-            yield from flat(operand)
+            yield from _flat(operand)
         else:
             yield operand
 
@@ -117,7 +117,7 @@ def _for_each(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) 
     columns = [column if type(column) in (list, tuple) else [column] * count for column in columns]
     results = tuple(
         [
-            recorder.dispatch(recorder, func, row[:split], dict(zip(options, row[split:])))
+            dispatch(recorder, func, row[:split], dict(zip(options, row[split:])))
             for row in zip(*columns)
         ]
     )
@@ -126,6 +126,7 @@ def _for_each(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) 
 
 def _make(recorder: Recorder, func: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
     """A large tensor goes to the parameter that was looked at last; a single number is real."""
+    value: Any
     if name in _FACTORIES:
         shape, value = size_and_value(name, args, kwargs)
     else:
@@ -135,7 +136,7 @@ def _make(recorder: Recorder, func: Any, name: str, args: Arguments, kwargs: Key
         if type(value) in (list, tuple):
             stack = None if shape else from_numbers(recorder, value, kwargs)
             if stack is None:
-                _refuse(recorder, f"{name} of a list", list(flat(value)))
+                _refuse(recorder, f"{name} of a list", list(_flat(value)))
             return stack
     source = recorder.known.get(id(value))
     if source is None and math.prod(shape) == 1:
@@ -182,7 +183,7 @@ def _for_real(
         tensors = [x for x in operands if isinstance(x, torch.Tensor)]
         for tensor in tensors:
             recorder.require_scalar(tensor)
-        target = args[0] if is_mutation(name) else kwargs.get("out")
+        target = args[0] if _is_mutation(name) else kwargs.get("out")
         if target is not None and id(target) not in recorder.made:
             if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
                 recorder.stop(WITH_AUTOGRAD, Unlike)

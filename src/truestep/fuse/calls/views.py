@@ -66,7 +66,7 @@ def _viewed_shape(recorder: Recorder, name: str, args: Arguments, kwargs: Keywor
         result = getattr(blanks[0], name)(*blanks[1:], **kwargs)
     if any(isinstance(x, torch.dtype) for x in (*args, *kwargs.values())):
         recorder.stop("it looks at the bits of a tensor")
-    return result.shape  # type: ignore[no-any-return]
+    return result.shape
 
 
 def _is_everything(symbol: Symbol, index: Any) -> bool:

@@ -1,0 +1,35 @@
+"""A part of the census: a class for each thing that steps are known to do."""
+
+import pytest
+
+import truestep as ts
+from benchmarks import census
+
+FUSED = {
+    "pytorch_optimizer.AdaBelief": "counts in its group, and works on lists",
+    "pytorch_optimizer.AdaNorm": "joins a number from each parameter",
+    "pytorch_optimizer.Amos": "lets the shape decide",
+    "pytorch_optimizer.Lamb": "stacks its norms",
+    "pytorch_optimizer.MADGRAD": "keeps state outside of state[p]",
+    "pytorch_optimizer.PNM": "swaps the roles of two buffers",
+    "pytorch_optimizer.ScheduleFreeAdamW": "writes the gradient, and has train()",
+    "torch_optimizer.A2GradUni": "keeps a float from the data, and takes its root",
+    "torch_optimizer.AggMo": "keeps tensors in a container",
+    "torch_optimizer.DiffGrad": "rebinds a tensor of its state",
+    "torch_optimizer.Lookahead": "wraps an optimizer",
+    "torch_optimizer.RAdam": "keeps a cache in its group",
+}
+UNFUSED = ["pytorch_optimizer.Prodigy", "pytorch_optimizer.SAM", "torch_optimizer.SWATS"]
+
+
+@pytest.mark.parametrize("name", [*FUSED, *UNFUSED])
+def test_it_is_the_same_as_unfused(name):
+    report = ts.verify(census.factory(census.classes()[name]), steps=6)
+    assert report.ok, report
+    assert report.fused_steps == (6 if name in FUSED else 0), report
+
+
+def test_the_command_prints_a_table(capsys, monkeypatch):
+    monkeypatch.setattr(census.torch, "set_num_threads", lambda count: None)
+    assert census.main(["torch.optim.SGD", "--steps", "3"]) == 0
+    assert "| `torch.optim.SGD` | fused | fused | fused | elementwise |" in capsys.readouterr().out
