@@ -8,7 +8,9 @@ the averaged adapter, loads that into a fresh base model, and compares the two.
 """
 
 import argparse
+import json
 import math
+from contextlib import suppress
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -35,14 +37,12 @@ def python_manual(tokenizer) -> list[dict[str, torch.Tensor]]:
 
 
 def last_checkpoint(folder: Path) -> str | None:
-    """Trainer writes its state last, so a folder without it was cut short."""
-    states = [path for path in folder.glob("checkpoint-*/trainer_state.json") if is_whole(path)]
-    last = max(states, key=lambda path: int(path.parent.name.split("-")[1]), default=None)
-    return last and str(last.parent)
-
-
-def is_whole(state: Path) -> bool:
-    return state.read_text().endswith("\n}\n")
+    """Trainer writes its state last, so a folder without all of it was cut short."""
+    whole = {}
+    for state in folder.glob("checkpoint-*/trainer_state.json"):
+        with suppress(json.JSONDecodeError):
+            whole[json.loads(state.read_text())["global_step"]] = str(state.parent)
+    return whole[max(whole)] if whole else None
 
 
 def main() -> None:

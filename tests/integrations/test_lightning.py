@@ -1,9 +1,10 @@
 import copy
+import pickle
 
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
 from safetensors.torch import load_file
 
@@ -196,6 +197,18 @@ def test_checkpoints_rotate_and_damage_is_found(tmp_path, save_last):
     data.write_bytes(data.read_bytes()[:-1] + b"?")
     with pytest.raises(DamagedCheckpointError, match=data.name):
         fit(new_trainer(4), Task(BUILT_IN), "last")
+
+
+def test_the_learning_rate_finder_leaves_no_trace_in_the_average(tmp_path):
+    finder = LearningRateFinder(num_training_steps=4, update_attr=False)
+    averages = []
+    for finders in ([], [finder]):
+        callback = pickle.loads(pickle.dumps(EMACallback(DECAY)))  # as "ddp_spawn" does
+        trainer = make_trainer(tmp_path, *finders, callback, plugins=[CheckpointIO()])
+        fit(trainer, Task(BUILT_IN).double())
+        averages.append((callback.ema.state_dict(), callback.ema.updates))
+    assert finder.optimal_lr.results["loss"]
+    assert_identical(*averages)
 
 
 def test_what_cannot_work_is_said(tmp_path):

@@ -73,7 +73,7 @@ class EMACallback(pl.Callback):
         self._optimizer = optimizer
         self.ema: EMA | None = None
         self._module: pl.LightningModule | None = None
-        self._restored: StrPath | None = None
+        self._fits_weights = False  # Whether the average is known to be of the loaded weights.
         self._applied = ExitStack()
 
     def setup(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", stage: str) -> None:
@@ -86,7 +86,7 @@ class EMACallback(pl.Callback):
             _warn("With save_weights_only=True, Lightning leaves the average out of checkpoints.")
         if self._module is not pl_module:
             self.ema, self._module = None, pl_module
-        self._restored = None
+        self._fits_weights = False
 
     def on_train_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
         count = len(trainer.optimizers)
@@ -94,7 +94,7 @@ class EMACallback(pl.Callback):
             raise IndexError(f"There is no optimizer {self._optimizer}: the module has {count}.")
         self._drop_if_stale(trainer)
         if self.ema is None:
-            if trainer.ckpt_path:
+            if trainer.ckpt_path and trainer.global_step:
                 _warn(f"{trainer.ckpt_path} has no average, so a new one starts here.")
             self.ema = self._options.build(pl_module)
         self.ema.detach()
@@ -114,10 +114,14 @@ class EMACallback(pl.Callback):
     def _withdraw(self, *_: Any) -> None:
         self._applied.close()
 
+    def on_exception(self, *_: Any, **__: Any) -> None:
+        self._withdraw()
+        self.on_train_end()
+
     # The averages go in after the module's `on_*_start`, and come out before its `on_*_end`,
     # where it may switch a schedule-free optimizer. Checkpoint callbacks run last of all.
     on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = _apply
-    on_validation_end = on_test_end = on_predict_end = on_exception = _withdraw  # type: ignore[assignment]
+    on_validation_end = on_test_end = on_predict_end = _withdraw  # type: ignore[assignment]
 
     def on_save_checkpoint(
         self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", checkpoint: dict[str, Any]
@@ -144,14 +148,13 @@ class EMACallback(pl.Callback):
         set_module_versions(averages, rest)
         ema = self.ema or self._options.build(pl_module)
         ema.load_state_dict(averages)
-        self.ema, self._restored = ema, trainer.ckpt_path
+        self.ema, self._fits_weights = ema, True
 
     def _drop_if_stale(self, trainer: "pl.Trainer") -> None:
         """Weights from a checkpoint without an average must not be covered by an older one."""
-        if trainer.ckpt_path and self._restored != trainer.ckpt_path:
-            if self.ema is not None:
-                self.ema.detach()
-            self.ema, self._restored = None, trainer.ckpt_path
+        if trainer.ckpt_path and not self._fits_weights:
+            self.ema = None
+        self._fits_weights = True
 
 
 class CheckpointIO(pl.plugins.io.TorchCheckpointIO):

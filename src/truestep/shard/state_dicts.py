@@ -9,13 +9,17 @@ import torch
 from torch import Tensor
 
 from truestep.checkpoint.capture import has_standard_layout
-from truestep.checkpoint.restore.optimizers import has_plain_loader, misshapen
+from truestep.checkpoint.restore.loaders import has_plain_loader
+from truestep.checkpoint.restore.shapes import misshapen
 from truestep.engine import name_in
 from truestep.errors import TruestepError
 from truestep.ranks import Meeting
 from truestep.shard import entries, facts
 from truestep.shard.sharing import Arrival, Sharing
-from truestep.torch_internals.distributed import is_prepared_by_accelerate
+from truestep.torch_internals.distributed import (
+    is_prepared_by_accelerate,
+    is_read_by_distributed_checkpoint,
+)
 
 
 def consolidate(sharing: Sharing, to: int | None) -> None:
@@ -39,6 +43,8 @@ def consolidate(sharing: Sharing, to: int | None) -> None:
 
 def consolidated(sharing: Sharing) -> dict[str, Any]:
     state_dict: Callable[[], dict[str, Any]] = _unsharded(sharing, "state_dict")
+    if not sharing.is_raw and is_read_by_distributed_checkpoint():
+        consolidate(sharing, to=None)
     holdings, known = sharing.holdings, sharing.consolidated
     if sharing.is_raw or not holdings.has_pieces():
         return state_dict()
@@ -48,7 +54,8 @@ def consolidated(sharing: Sharing) -> dict[str, Any]:
         raise TruestepError(
             f"Rank {sharing.team.rank} holds only its share of this optimizer's state. After the "
             "last step, call consolidate_state_dict(to=rank) on all ranks, and then state_dict() "
-            "on that rank; or use ts.save, which gathers nothing."
+            "on that rank (on any, for to=None); or use ts.save, which gathers nothing. Under "
+            "transformers' Trainer, add truestep.integrations.transformers.ShardCallback."
         )
     with sharing.raw(), holdings.showing(lambda tensor, _: known[id(tensor)][1]):
         return state_dict()

@@ -1,15 +1,14 @@
 """What torch.distributed keeps out of sight: a group's store and time-out, a DTensor's place."""
 
-import inspect
 import sys
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-Shape = tuple[int, ...]
+from truestep.torch_internals.callers import is_called_from
 
-_PREPARING = "accelerate.optimizer", "__init__"
+Shape = tuple[int, ...]
 
 
 def store_of(group: "dist.ProcessGroup") -> "dist.Store":
@@ -70,9 +69,9 @@ def is_flat_parameter(tensor: torch.Tensor) -> bool:
 
 def is_prepared_by_accelerate() -> bool:
     """Whether accelerate is wrapping an optimizer, and so loads the state dict that it takes."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == _PREPARING:
-            return True
-        frame = frame.f_back
-    return False
+    return is_called_from("accelerate.optimizer", "__init__")
+
+
+def is_read_by_distributed_checkpoint() -> bool:
+    """Whether `get_optimizer_state_dict` asks for a state dict, as it does on all ranks at once."""
+    return is_called_from("torch.distributed.checkpoint.state_dict", "_get_optim_state_dict")

@@ -4,8 +4,9 @@ import inspect
 
 from torch.optim import Optimizer
 
+from truestep.torch_internals.callers import is_called_from
+
 _HOOK_RUNNER = Optimizer.profile_hook_step(lambda: None).__code__
-_PRIMING = "torch.distributed.checkpoint.state_dict", "_init_optim_state"
 
 
 def runs_hooks(optimizer: Optimizer) -> bool:
@@ -24,9 +25,4 @@ def is_nested_step(optimizer: Optimizer) -> bool:
 
 def is_priming_step() -> bool:
     """Whether this is the step at lr 0 by which torch.distributed.checkpoint creates state."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == _PRIMING[1] and frame.f_globals["__name__"] == _PRIMING[0]:
-            return True
-        frame = frame.f_back
-    return False
+    return is_called_from("torch.distributed.checkpoint.state_dict", "_init_optim_state")
