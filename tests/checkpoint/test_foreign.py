@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import datetime
 import os
 import pickle
 import random
@@ -243,3 +244,59 @@ def test_a_damaged_torch_file_is_refused_although_torch_loads_it(tmp_path):
         path.write_bytes(other)
         with pytest.raises(ts.TruestepError, match=cause):
             ts.load(path)
+
+
+def test_a_file_without_names_needs_none_from_the_caller(tmp_path):
+    saved, fresh = make_run(0, 2), make_run(1)
+    torch.save(saved["optimizer"].state_dict(), tmp_path / "optimizer.pt")
+    ts.load(tmp_path / "optimizer.pt", {"optimizer": fresh["optimizer"]})
+    assert_identical(state_by_name(fresh), state_by_name(saved))
+    with pytest.raises(ts.TruestepError, match=r"group 0, position \d+/exp_avg: shape"):
+        ts.load(tmp_path / "optimizer.pt", {"optimizer": backwards(Net())})
+
+
+def test_state_under_an_id_that_no_group_lists_is_not_passed_over():
+    saved = make_run(0, 2)
+    source = snapshot(saved)
+    state = source["optimizer"]["state"] = {
+        str(at): value for at, value in source["optimizer"]["state"].items()
+    }
+    assert_restored(source, saved)
+    state[99] = state.pop("1")
+    with pytest.raises(ts.TruestepError, match="state under the id 99"):
+        ts.load(source, make_run(1))
+
+
+@pytest.mark.parametrize("save", [torch.save, lambda content, path: ts.save(path, content)])
+def test_the_state_dict_of_an_ema_brings_its_counts_and_every_decay(tmp_path, save):
+    def build(seed):
+        run = make_run(seed)
+        return run | {"ema": ts.EMA(run["model"], [0.5, 0.9], every=2).attach(run["optimizer"])}
+
+    saved, fresh = build(0), build(1)
+    train(saved["model"], saved["optimizer"], range(4))
+    save({key: thing.state_dict() for key, thing in saved.items()}, tmp_path / "run")
+    ts.load(tmp_path / "run", fresh)
+    for run in (saved, fresh):
+        train(run["model"], run["optimizer"], range(4, 7))
+    for index in (0, 1):
+        assert_identical(fresh["ema"].state_dict(index), saved["ema"].state_dict(index))
+
+
+def test_the_buffers_that_diffusers_does_not_save_are_those_of_the_loaded_model():
+    saved, model = make_run(0, 2)["model"], Net(1)
+    shadows = {"shadow_params": [p.detach() / 2 for p in saved.parameters()]}
+    ema = ts.EMA(model)
+    ts.load({"model": saved.state_dict(), "ema": shadows}, {"model": model, "ema": ema})
+    assert torch.equal(ema["a.weight"], saved.a.weight / 2)
+    assert torch.equal(ema["norm.running_mean"], saved.norm.running_mean)
+
+
+def test_versions_and_times_open_and_an_unreadable_pickle_is_not_called_damage(tmp_path):
+    values = {"torch": torch.__version__, "at": datetime.datetime(2020, 1, 2), "note": b""}
+    torch.save(values, tmp_path / "file.pt")
+    assert_identical(dict(ts.load(tmp_path / "file.pt")), values)
+    torch.save(values, tmp_path / "file.pt", pickle_protocol=4)
+    with pytest.raises(ts.TruestepError, match="weights_only=False") as caught:
+        ts.load(tmp_path / "file.pt")
+    assert not isinstance(caught.value, DamagedCheckpointError)

@@ -297,3 +297,75 @@ def test_bad_arguments(tmp_path):
         ts.load(tmp_path)
     with pytest.raises(ValueError, match="keys= maps"):
         ts.load(tmp_path / "run-1", {}, keys={"model": "net"})
+
+
+class Masters:
+    """Rebuilds float32 copies from the model when it is loaded, as mixed-precision wrappers do."""
+
+    def __init__(self, model):
+        self.model, self.limit = model, 10
+        self.load_state_dict({"count": 0})
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        if state["count"] > self.limit:
+            raise ValueError("too many")
+        self.count, self.copy = state["count"], self.model.a.weight.detach().clone()
+
+
+def test_an_own_loader_sees_the_loaded_weights_as_in_a_plain_script(tmp_path):
+    saved, model = Net(0), Net(1)
+    masters = Masters(saved)
+    masters.count = 5
+    ts.save(tmp_path, {"model": saved, "masters": masters})
+    run = {"masters": Masters(model), "model": model}
+    run["masters"].limit = 4
+    assert "too many" in refusal(tmp_path, run)
+    assert torch.equal(run["masters"].copy, Net(1).a.weight)
+    run["masters"].limit = 5
+    ts.load(tmp_path, run)
+    assert torch.equal(run["masters"].copy, saved.a.weight)
+
+
+def test_an_optimizers_own_loader_sees_the_loaded_weights_too(tmp_path):
+    class Anchored(torch.optim.AdamW):
+        def load_state_dict(self, state_dict):
+            super().load_state_dict(state_dict)
+            self.anchor = self.param_groups[0]["params"][0].detach().clone()
+
+    saved, fresh = (make_run(seed, 1, lambda m: Anchored(m.parameters())) for seed in (0, 1))
+    ts.save(tmp_path, saved)
+    ts.load(tmp_path, fresh)
+    assert torch.equal(fresh["optimizer"].anchor, saved["model"].idle)
+
+
+def test_a_dict_of_the_live_tensors_is_read_before_any_is_written():
+    run, before = make_run(0, 2), make_run(0, 2)
+    source = {key: thing.state_dict() for key, thing in run.items()}
+    order = [name for name, _ in run["model"].named_parameters()]
+    ts.load(source, run, rename={"a": "b", "b": "a"}, order=order)
+    for new, old in ("ab", "ba"):
+        assert torch.equal(getattr(run["model"], new).weight, getattr(before["model"], old).weight)
+        assert_identical(
+            state_by_name(run)[f"{new}.weight"], state_by_name(before)[f"{old}.weight"]
+        )
+
+
+def test_averages_that_a_partial_load_leaves_start_from_the_loaded_model(tmp_path):
+    saved, model = Net(0), Net(1)
+    saved.a.requires_grad_(False)
+    ema = ts.EMA(saved, trainable_only=True)
+    ema.update()
+    ts.save(tmp_path, {"model": saved, "ema": ema})
+    ema = ts.EMA(model)
+    ts.load(tmp_path, {"model": model, "ema": ema}, partial=True)
+    assert ema.updates == 1 and torch.equal(ema["a.weight"], saved.a.weight)
+
+
+def test_a_load_that_the_end_of_applied_would_undo_is_refused(tmp_path):
+    ts.save(tmp_path, {"model": Net(0)})
+    model = Net(1)
+    with ts.EMA(model).applied():
+        assert "inside ema.applied()" in refusal(tmp_path, {"model": model})

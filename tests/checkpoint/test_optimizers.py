@@ -306,3 +306,33 @@ def test_a_scheduler_alone_notices_that_the_groups_moved(tmp_path):
     ts.save(tmp_path, build(1))
     with pytest.raises(ts.TruestepError, match="another order; load it with its optimizer"):
         ts.load(tmp_path, build(-1))
+
+
+def test_state_follows_its_model_to_another_key(tmp_path):
+    def twins(seed):
+        models = Net(seed), Net(seed + 1)
+        return *models, torch.optim.AdamW([p for model in models for p in model.parameters()])
+
+    left, right, optimizer = twins(0)
+    train(left, optimizer, range(1))
+    train(right, optimizer, range(2))
+    ts.save(tmp_path, {"left": left, "right": right, "optimizer": optimizer})
+    for one, other in (("left", "right"), ("x", "y")):
+        first, second, fresh = twins(5)
+        run = {one: first, other: second, "optimizer": fresh}
+        ts.load(tmp_path, run, keys={one: "right", other: "left"})
+        for model, saved in ((first, right), (second, left)):
+            assert torch.equal(model.a.weight, saved.a.weight)
+            assert_identical(fresh.state[model.a.weight], optimizer.state[saved.a.weight])
+
+
+def test_the_optimizers_of_twin_models_cannot_change_places(tmp_path):
+    one, two = make_run(0, 1), make_run(1, 2)
+    models = {"first": one["model"], "second": two["model"]}
+    ts.save(tmp_path, models | {"optimizers": [one["optimizer"], two["optimizer"]]})
+    swapped = models | {"optimizers": [two["optimizer"], one["optimizer"]]}
+    with pytest.raises(ts.TruestepError, match=r"optimizers/0: .* 'first', but steps 'second'"):
+        ts.load(tmp_path, swapped)
+    expected = snapshot(one)
+    ts.load(tmp_path, swapped, keys={"first": "second", "second": "first"})
+    assert_identical(snapshot(two), expected)

@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections import OrderedDict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from truestep import names
 from truestep.average import spreading
 from truestep.average.applying import refuse_if_applied, restoring
 from truestep.average.attaching import Attachment
+from truestep.average.packing import pack, unpack
 from truestep.average.schedule import Clock, Decay, Schedule, whole
 from truestep.average.sharing import Adoption
 from truestep.average.store import Store, is_sharded, lasting
@@ -22,9 +23,7 @@ from truestep.average.updating import Updater
 from truestep.errors import TruestepError, TruestepWarning
 from truestep.ranks import Team
 from truestep.torch_internals.dynamo import not_compiled
-from truestep.torch_internals.state_dicts import module_versions, set_module_versions
 
-_METADATA_KEY = "truestep.EMA"
 _NO_COUNT = (
     "The averages come without their update count, and this EMA's schedule depends on it. "
     "Set ema.updates before loading them."
@@ -187,12 +186,8 @@ class EMA:
         self._check_index(index)
         self._catch_up()
         self._meet("ema.state_dict()")
-        index %= self._store.count
-        state = OrderedDict(self._store.named(index))
-        others = {i: self._store.named(i) for i in range(self._store.count) if i != index}
-        saved = {"version": 1, "index": index, "others": others, **self._counts()}
-        set_module_versions(state, {_METADATA_KEY: saved})
-        return state
+        averages = [self._store.named(number) for number in range(self._store.count)]
+        return pack(averages, index % self._store.count, self._counts())
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
         """Resume from `state_dict()`, or start every average from a plain dict of weights.
@@ -200,13 +195,7 @@ class EMA:
         Of tied names, one is enough. A tensor that is not averaged may be there too, with the
         model's values. If any name or shape does not fit, nothing changes.
         """
-        saved = (module_versions(state_dict) or {}).get(_METADATA_KEY)
-        if saved is None:
-            counts, averages = {}, [state_dict] * self._store.count
-        else:
-            counts = {key: saved[key] for key in ("steps", "updates")}
-            found = {saved["index"]: state_dict, **saved["others"]}
-            averages = [found[index] for index in range(len(found))]
+        averages, counts = unpack(state_dict) or ([state_dict] * self._store.count, {})
         problems = self._checkpoint_check(counts)
         if len(averages) != self._store.count:
             problems.append(f"The dict has {len(averages)} decays, the EMA {self._store.count}.")
@@ -260,7 +249,9 @@ class EMA:
             if key in values and not (isinstance(values[key], int) and values[key] >= 0)
         ]
 
-    def _checkpoint_commit(self, values: Mapping[str, Any]) -> None:
+    def _checkpoint_commit(self, values: Mapping[str, Any], restart: Iterable[str] = ()) -> None:
+        for name in restart:
+            self._store.restart(name)
         steps, updates = self._clock.read()
         if "updates" in values:
             updates = values["updates"]

@@ -20,6 +20,8 @@ from truestep.checkpoint.storage.source import Entry, Source
 from truestep.checkpoint.storage.values import materialize
 from truestep.torch_internals.profiler import named_range
 
+_TURNS = {"module": 0, "object": 2}
+
 
 class Loaded(dict[str, Any]):
     """The plain values of a checkpoint, with a `report` of what the load did."""
@@ -68,11 +70,17 @@ def load(
         plan = Plan(opened, Naming(things, names), renamer(rename), partial, cast)
         plan.rank, plan.ranks = collective.place(meeting)
         found = locate(plan, things, keys or {})
-        # A scheduler needs to know how its optimizer's groups were paired.
-        for key in sorted(found, key=lambda key: kind_of(things[key]) == "object"):
+        models = [key for key in found if kind_of(things[key]) == "module"]
+        plan.models = {found[key][0]: key for key in models}
+        plan.models |= {key: key for key in models if found[key][0] == key}
+        # Models come first, as in a plain script, and a scheduler needs to know how its
+        # optimizer's groups were paired.
+        for key in sorted(found, key=lambda key: _TURNS.get(kind_of(things[key]), 1)):
             own_order = order.get(key) if isinstance(order, Mapping) else order
             if _restore(plan, key, things[key], found[key][1], own_order):
                 plan.report.restored.append(key)
+            if kind_of(things[key]) == "module":
+                plan.mark_weights()
 
         used = {origin for origin, _ in found.values()}
         kinds = opened.kinds()

@@ -36,8 +36,13 @@ class Naming:
                     f"but got {name!r}: {type(value).__name__}"
                 )
 
-    def of(self, key: str, groups: list[dict[str, Any]]) -> dict[Tensor, Named]:
-        """The names of every parameter in an optimizer's groups, in their order."""
+    def of(
+        self, key: str, groups: list[dict[str, Any]], required: bool = True
+    ) -> dict[Tensor, Named]:
+        """The names of every parameter in an optimizer's groups, in their order.
+
+        Unless names are `required`, a parameter that has none is called after its place.
+        """
         parameters = {id(p): p for group in groups for p in group["params"]}
         found: dict[int, Named] = {}
         for owners in self._tiers:
@@ -56,14 +61,19 @@ class Naming:
                 if id(p) not in found and index < len(listed):
                     found[id(p)] = Named("", (without_wrappers(listed[index]),))
                 elif id(p) not in found:
-                    unnamed.append(f"\n  group {number}, position {index}, shape {tuple(p.shape)}")
-        if unnamed:
+                    found[id(p)] = Named("", (f"group {number}, position {index}",))
+                    unnamed.append(f"\n  {found[id(p)].names[0]}, shape {tuple(p.shape)}")
+        if unnamed and required:
             raise TruestepError(
                 f"State follows names, and these parameters of {key!r} have none:{''.join(unnamed)}"
                 "\nPass their model in the same call, or name them with names=model or "
                 'names={"name": tensor}.'
             )
         return {p: found[mark] for mark, p in parameters.items()}
+
+    def holds_any(self, key: str, parameters: Iterable[Tensor]) -> bool:
+        """Whether the run's module under `key` has any of these."""
+        return not self._tiers[1][key].keys().isdisjoint(map(id, parameters))
 
     @property
     def modules(self) -> list[nn.Module]:

@@ -15,11 +15,12 @@ from truestep.checkpoint.storage.memory import DTYPE_NAMES, identity, obstacle
 from truestep.checkpoint.storage.pieces import NO_BLOCK, is_spread, piece_of
 from truestep.checkpoint.storage.regions import Region
 from truestep.checkpoint.storage.source import Source
-from truestep.checkpoint.storage.stored import Stored
+from truestep.checkpoint.storage.stored import Held, Stored
 from truestep.checkpoint.storage.threads import run_all
 from truestep.checkpoint.storage.values import same, tensors_in
 from truestep.errors import TruestepError
 from truestep.names import same_values
+from truestep.torch_internals.conversion import storage_id
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -59,7 +60,10 @@ class Fill(NamedTuple):
 
 
 class Plan:
-    """Collects differences and pending changes. Steps that may fail run before any fill."""
+    """Collects differences and pending changes.
+
+    Steps may fail, so they run before the fills, which cannot be undone without a copy.
+    """
 
     def __init__(
         self,
@@ -75,6 +79,11 @@ class Plan:
         self.report = Report(source.name, source.format)
         self.regrouped: dict[int, tuple[int, list[list[int]]]] = {}
         """By the id of a `param_groups` list: the saved group count, and each one's origins."""
+        self.models: dict[str, str] = {}
+        """From the key of each saved module to the key of the module that it is loaded into."""
+        self.needs_weights = False
+        """Whether a step may read the models' weights, which must then be in place before it."""
+        self._weights = 0
         self.afterwards: list[Callable[[], object]] = []
         """Work that cannot fail, for when the tensors are in place."""
         self._steps: list[tuple[str, Step]] = []
@@ -138,6 +147,10 @@ class Plan:
             if self.claim(label, out, stored):
                 self._fills.append(Fill(label, out, stored, region))
 
+    def mark_weights(self) -> None:
+        """All fills so far are of models' tensors."""
+        self._weights = len(self._fills)
+
     def fill_new(self, out: Tensor, stored: Stored, region: Region | None = None) -> None:
         """Schedule, from within a step, an expected read into a tensor that it has just made."""
         self._fills.append(Fill("", out, stored, region))
@@ -165,7 +178,13 @@ class Plan:
     def carry_out(self, in_step: Callable[[], object] | None = None) -> None:
         """`in_step` waits for the other ranks, and raises if one of them has failed."""
         in_step = in_step or (lambda: None)
-        with ExitStack() as undo:
+        early = self._fills[: self._weights] if self.needs_weights else []
+        # The weights go back first, for undoing a step may read them too.
+        with ExitStack() as undo, ExitStack() as undo_weights:
+            for fill in early:
+                before = Held(fill.out.detach().to("cpu", copy=True))
+                undo_weights.callback(before.read_into, fill.out)
+            _read(early)
             for key, work in self._steps:
                 try:
                     work(undo)
@@ -176,18 +195,8 @@ class Plan:
                     ) from error
                 in_step()
             undo.pop_all()
-
-        def read(fill: Fill) -> None:
-            fill.stored.read_into(fill.out, fill.region)
-
-        large = []
-        for fill in self._fills:
-            # Copies to a device stay on this thread, and so on the caller's stream.
-            if fill.out.is_cpu and fill.out.nbytes >= BLOCK and not fill.out.is_inference():
-                large.append(fill)
-            else:
-                read(fill)
-        run_all(read, large)
+            undo_weights.pop_all()
+        _read(self._fills[len(early) :])
         for work_after in self.afterwards:
             work_after()
 
@@ -210,6 +219,26 @@ class Plan:
         for fill, view in zip(fills, views):
             if not same_values(view, fill.stored.read(region=fill.region).to(view.dtype)):
                 self._conflict(fill.label, ", ".join(f.label for f in fills if f is not fill))
+
+
+def _read(fills: list[Fill]) -> None:
+    def read(fill: Fill) -> None:
+        fill.stored.read_into(fill.out, fill.region)
+
+    # The caller's dict may hold the very tensors that are about to be written.
+    if held := [(fill.stored, fill.out) for fill in fills if isinstance(fill.stored, Held)]:
+        written = {storage_id(fill.out) for fill in fills} - {None}
+        for stored, out in held:
+            if storage_id(stored.tensor) in written and identity(stored.tensor) != identity(out):
+                stored.tensor = stored.tensor.clone()
+    large = []
+    for fill in fills:
+        # Copies to a device stay on this thread, and so on the caller's stream.
+        if fill.out.is_cpu and fill.out.nbytes >= BLOCK and not fill.out.is_inference():
+            large.append(fill)
+        else:
+            read(fill)
+    run_all(read, large)
 
 
 def _overlapping(fills: list[Fill]) -> Iterator[list[Fill]]:

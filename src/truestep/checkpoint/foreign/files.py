@@ -1,6 +1,7 @@
 """Single files of other tools: torch's, read with `weights_only=True`, safetensors, and JSON."""
 
 import argparse
+import datetime
 import json
 import pathlib
 import pickle
@@ -56,14 +57,21 @@ def read_torch(file: Path | IO[bytes], path: Path, mmap: bool = False) -> Any:
     except MemoryError:
         raise
     except Exception as error:
-        refused = re.search(r"GLOBAL (\S+)", str(error))
-        if isinstance(error, pickle.UnpicklingError) and refused:
-            raise TruestepError(
-                f"{path} holds a pickled {refused[1]}, and opening that could run code. If you "
-                "trust the file, pass ts.load the dict from torch.load(path, weights_only=False)."
-            ) from None
         detail = str(error).partition("WeightsUnpickler error:")[2] or str(error)
         reason = detail.strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
+        refused = re.search(r"GLOBAL (\S+)", str(error))
+        if isinstance(error, pickle.UnpicklingError) and (refused or mmap):
+            if not refused:  # Only its checksums tell a damaged zip file from an unusual pickle.
+                check_zip(path)
+            cause = (
+                f"holds a pickled {refused[1]}, and opening that could run code"
+                if refused
+                else f"is pickled in a way that weights_only=True cannot read ({reason})"
+            )
+            raise TruestepError(
+                f"{path} {cause}. If you trust the file, pass ts.load the dict from "
+                "torch.load(path, weights_only=False)."
+            ) from None
         raise manifest.damaged(path, f"torch cannot read it ({reason})") from error
 
 
@@ -122,6 +130,13 @@ def _harmless() -> list[Any]:
         int,
         float,
         range,
+        bytes,
+        frozenset,
+        datetime.date,
+        datetime.datetime,
+        datetime.timedelta,
+        datetime.timezone,
+        type(torch.__version__),
         type(pathlib.Path()),
         np.ndarray,
         np.dtype,

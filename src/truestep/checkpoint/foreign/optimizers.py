@@ -23,6 +23,14 @@ _ASK = (
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
 
 
+def is_positional(entry: Entry, order: Order) -> bool:
+    """Whether nothing but the order of the live optimizer could place this state."""
+    if entry.kind == "optimizer" or entry.type == TRAINER or order is not None:
+        return False
+    groups = entry.state["param_groups"] if has_groups(entry.state) else []
+    return not any("param_names" in g or str in map(type, g["params"]) for g in groups)
+
+
 def as_optimizer(
     plan: Plan, key: str, optimizer: Any, named: dict[Tensor, Named], entry: Entry, order: Order
 ) -> dict[str, Any] | None:
@@ -69,7 +77,16 @@ def as_optimizer(
     if len(result["parameters"]) != len(label_at):
         plan.refuse(f"{key}: two of its parameters have the same name or the same id")
         return None
-    return result | split_state(raw, label_at)
+    state = {}
+    for at, value in raw.get("state", {}).items():
+        if at not in label_at and isinstance(at, str) and at.isdecimal():
+            at = int(at)  # JSON and flat stores turn the ids into text.
+        if at in label_at or isinstance(at, str):
+            state[at] = value
+        else:
+            where = "a tensor" if isinstance(at, Tensor) else f"the id {at}"
+            plan.differ(f"{key}: it has state under {where}, which none of its groups lists")
+    return result | split_state(raw | {"state": state}, label_at)
 
 
 def _entry(

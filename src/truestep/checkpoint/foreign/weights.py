@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from truestep import names
+from truestep.average.packing import unpack
 from truestep.checkpoint.foreign.imported import is_weights
 from truestep.checkpoint.plan import Plan
 from truestep.checkpoint.storage.source import Entry
-from truestep.checkpoint.storage.stored import Stored
-from truestep.checkpoint.storage.values import materialize
+from truestep.checkpoint.storage.stored import Held, Stored
+from truestep.checkpoint.storage.values import map_tensors, materialize
 
 
 def as_weights(plan: Plan, key: str, entry: Entry) -> dict[str, Any] | None:
@@ -30,8 +31,18 @@ def as_average(plan: Plan, key: str, entry: Entry, live: dict[str, Any]) -> dict
     if (weights := as_weights(plan, key, entry)) is None:
         return None
     count = weights.get("n_averaged")
+    tensors = {name: value for name, value in weights.items() if name != "n_averaged"}
+    try:
+        packed = unpack(weights)
+    except (AttributeError, KeyError, TypeError):
+        plan.refuse(f"{key}: the metadata of its state dict is not as ts.EMA writes it")
+        return None
+    if packed:
+        averages = [
+            tensors if named is weights else map_tensors(named, _stored) for named in packed[0]
+        ]
+        return {"averages": averages, "values": packed[1]}
     if isinstance(count, Stored) and count.numel() == 1:
-        tensors = {name: value for name, value in weights.items() if name != "n_averaged"}
         return {"averages": [tensors], "values": {"updates": int(count.read())}}
     plan.report.notes.append(f"{key}: the checkpoint does not say how many updates it has had")
     return {"averages": [weights], "values": {}}
@@ -57,6 +68,10 @@ def describe(entry: Entry) -> str:
     if entry.is_imported:
         return "named tensors" if is_weights(entry.state) else f"a {type(entry.state).__name__}"
     return f"the state of a {entry.type.rpartition('.')[2]}"
+
+
+def _stored(tensor: Any) -> Stored:
+    return tensor if isinstance(tensor, Stored) else Held(tensor)
 
 
 def _from_diffusers(

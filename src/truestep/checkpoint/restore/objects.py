@@ -2,16 +2,17 @@
 
 import copy
 from contextlib import ExitStack, suppress
+from itertools import islice
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from truestep.checkpoint.plain import state_dict_of
 from truestep.checkpoint.plan import Plan
 from truestep.checkpoint.run import accessors, type_name
 from truestep.checkpoint.storage.source import Entry
 from truestep.checkpoint.storage.stored import Stored
-from truestep.checkpoint.storage.values import map_tensors, materialize, same, tensors_in
+from truestep.checkpoint.storage.values import children, map_tensors, materialize, same, tensors_in
 
 _PER_GROUP = {"base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs"}
 _PER_GROUP |= {"base_momentums", "max_momentums"}
@@ -43,8 +44,18 @@ def restore_object(plan: Plan, key: str, thing: Any, entry: Entry) -> bool:
             undo.callback(set_state, copy.deepcopy(current))
         set_state(_on_devices(saved, current))
 
+    plan.needs_weights |= _holds_weights(thing)
     plan.step(key, load, saved)
     return True
+
+
+def _holds_weights(thing: Any) -> bool:
+    """Whether a module or a parameter is one of its attributes, or in a container that is."""
+    return any(
+        isinstance(item, nn.Module | nn.Parameter)
+        for value in getattr(thing, "__dict__", {}).values()
+        for item in (value, *(child for _, child in islice(children(value), 100)))
+    )
 
 
 def _fits(

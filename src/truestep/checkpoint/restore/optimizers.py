@@ -1,45 +1,38 @@
 """Restoring an optimizer exactly: no casts, the target's own form, and in place where it can be."""
 
-import copy
 import enum
-import math
-from collections import deque
-from collections.abc import Container, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from truestep.checkpoint.capture import options_of
 from truestep.checkpoint.collective import share_of
-from truestep.checkpoint.foreign.optimizers import Order, as_optimizer
+from truestep.checkpoint.foreign.optimizers import Order, as_optimizer, is_positional
 from truestep.checkpoint.plan import Plan, Step
-from truestep.checkpoint.restore.pairing import FORM, Pairing, group_holder, is_first_party, pair
-from truestep.checkpoint.run import type_name
+from truestep.checkpoint.restore.loaders import has_built_in_loader, has_plain_loader, uncast
+from truestep.checkpoint.restore.pairing import FORM, Pairing, pair
+from truestep.checkpoint.restore.shapes import check_shapes
 from truestep.checkpoint.storage.memory import DTYPES, memory_order, obstacle
 from truestep.checkpoint.storage.pieces import piece_of, region_of
-from truestep.checkpoint.storage.regions import Region, Shape
+from truestep.checkpoint.storage.regions import Region
 from truestep.checkpoint.storage.source import Entry
 from truestep.checkpoint.storage.stored import Held, Stored
 from truestep.checkpoint.storage.values import children, map_tensors, materialize, tensors_in
 from truestep.ranks import Cut
 from truestep.torch_internals.distributed import is_dtensor, local_part
-from truestep.torch_internals.state_dicts import has_load_hooks
 
 # Options that a caller may hold as a tensor, and change in place from outside.
 _TENSOR_OPTIONS = ("lr", "betas", "weight_decay", "eps", "momentum")
 _SCHEDULER_OPTIONS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
 _HOST_COUNTERS = ("step", "mu_product")
-_ELEMENTWISE = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum", "square_avg"}
-_ELEMENTWISE |= {"acc_delta", "exp_inf", "ax", "prev", "step_size", "grad_avg"}
 
 
 def restore_optimizer(plan: Plan, key: str, optimizer: Any, entry: Entry, order: Order) -> bool:
     optimizer = share.optimizer if (share := share_of(optimizer)) else optimizer
-    named = plan.naming.of(key, optimizer.param_groups)
+    named = plan.naming.of(key, optimizer.param_groups, required=not is_positional(entry, order))
     is_native = entry.kind == "optimizer"
     saved = entry.state if is_native else as_optimizer(plan, key, optimizer, named, entry, order)
     if saved is None:
@@ -49,82 +42,11 @@ def restore_optimizer(plan: Plan, key: str, optimizer: Any, entry: Entry, order:
         return False
     plan.regrouped[id(optimizer.param_groups)] = len(saved["groups"]), pairing.origins
     if "opaque" not in saved:
-        _check_shapes(plan, key, optimizer, saved, pairing, is_native)
+        check_shapes(plan, key, optimizer, saved, pairing, is_native)
+    plan.needs_weights |= not has_plain_loader(optimizer)
     is_ours = is_native and entry.type.startswith("truestep.") and not plan.cast
     _Restoration(plan, key, optimizer, saved, pairing, is_ours).schedule()
     return True
-
-
-def _check_shapes(
-    plan: Plan, key: str, optimizer: Any, saved: dict[str, Any], pairing: Pairing, is_native: bool
-) -> None:
-    """Drop parameters whose state cannot be theirs. Factored state has other shapes."""
-    states = {
-        p: {name: v for name, v in state.items() if isinstance(v, Stored)}
-        for p, label in pairing.label_of.items()
-        if isinstance(state := saved["state"].get(label), dict)
-    }
-    stacked = {group_holder(group["parameters"], saved) for group in saved["groups"]}
-    suspects = {p for p in states if not is_native and pairing.label_of[p] not in stacked}
-    for p, wrong in misshapen(optimizer, states, suspects).items():
-        label = pairing.label_of.pop(p)
-        for name in wrong:
-            plan.differ(
-                f"{key}/{label}/{name}: shape {states[p][name].shape} in the checkpoint, "
-                f"but the parameter has {tuple(p.shape)}"
-            )
-
-
-def misshapen(
-    optimizer: Any, states: Mapping[Tensor, Mapping[str, Any]], suspects: Container[Tensor]
-) -> dict[Tensor, list[str]]:
-    """The entries that cannot be their parameter's. Only `suspects` are judged by likelihood."""
-    votes: dict[str, int] = {}
-    for p, state in states.items():
-        for name, stored in state.items():
-            votes[name] = votes.get(name, 0) + (1 if stored.shape == p.shape else -1)
-    known = _ELEMENTWISE if is_first_party(type_name(optimizer)) else ()
-    is_built_in = hasattr(_loader(optimizer), "_takes_live_state")
-    found = {}
-    for p, state in states.items():
-        odd = {name: s for name, s in state.items() if s.shape != p.shape}
-        wrong = [
-            name for name, s in odd.items() if name in known or (is_built_in and s.numel() > 1)
-        ]
-        if p in suspects and not known and not is_built_in:
-            shape = tuple(p.shape)
-            is_related = any(_derives(s.shape, shape) and s.numel() > 1 for s in state.values())
-            wrong = [
-                name
-                for name, stored in odd.items()
-                if not _derives(stored.shape, shape, elementwise=name in _ELEMENTWISE)
-                and (votes[name] > 0 or not (is_related or set(stored.shape) & set(shape)))
-            ]
-        if wrong:
-            found[p] = wrong
-    return found
-
-
-def has_plain_loader(optimizer: Any) -> bool:
-    """Whether `load_state_dict` is torch's or a built-in optimizer's, which look at no values."""
-    loader = _loader(optimizer)
-    is_known = loader is Optimizer.load_state_dict or hasattr(loader, "_takes_live_state")
-    return is_known and not has_load_hooks(optimizer)
-
-
-def _loader(optimizer: Any) -> Any:
-    unsharded = getattr(optimizer, "_unsharded", None)
-    loader = (unsharded or optimizer).load_state_dict
-    return loader if unsharded else getattr(loader, "__func__", None)
-
-
-def _derives(shape: Shape, parameter: Shape, elementwise: bool = False) -> bool:
-    """Whether a shape is the parameter's own, or a flattened, reduced or factored form of it."""
-    if math.prod(shape) == 1 or shape in (parameter, (math.prod(parameter),)):
-        return True
-    if elementwise and len(shape) == len(parameter):
-        return all(size in (1, whole) for size, whole in zip(shape, parameter))
-    return set(shape) <= {1, *parameter} and shape != parameter[::-1]
 
 
 class _Restoration:
@@ -148,7 +70,7 @@ class _Restoration:
         self.kept: list[dict[str, Any]] = []
         # torch's own loader looks at no values, so it can be given tensors that are filled later.
         # A built-in optimizer's takes its own state so too, but adapts any other's to its kernels.
-        self.is_built_in = hasattr(_loader(optimizer), "_takes_live_state")
+        self.is_built_in = has_built_in_loader(optimizer)
         is_plain = "opaque" not in saved and has_plain_loader(optimizer)
         self.states = {
             p: saved["state"][label]
@@ -230,7 +152,7 @@ class _Restoration:
         """The saved option in the form of the live one, whose tensors keep their identity."""
         if isinstance(live, tuple | list) and isinstance(saved, tuple | list):
             return type(live)(self._into(label, *pair) for pair in zip(live, saved))
-        if not isinstance(live, Tensor):
+        if not (isinstance(live, Tensor) and live.is_floating_point()):
             return map_tensors(saved, _as_number)
         value = materialize(saved)
         if isinstance(value, int | float | Tensor):
@@ -370,7 +292,7 @@ class _Restoration:
     def _load_exactly(self, state_dict: Any) -> None:
         self.optimizer.load_state_dict(map_tensors(state_dict, lambda tensor: tensor))
         if not self.is_built_in:
-            _uncast(state_dict, self.optimizer.state_dict())
+            uncast(state_dict, self.optimizer.state_dict())
 
     def _keep_options(self, options: list[dict[str, Any]] | None = None) -> None:
         for group, kept in zip(self.optimizer.param_groups, options or self.kept):
@@ -382,35 +304,6 @@ class _Positions(list[int]):
 
     def __contains__(self, position: object) -> bool:
         return type(position) is int and bool(self) and self[0] <= position <= self[-1]
-
-
-def _uncast(given: Any, live: Any) -> Any:
-    """Put back what torch's loader has changed: dtypes, strings, and the kinds of containers.
-
-    A state dict holds the live tensors and the live dict of each parameter, however deep the
-    optimizer that owns them is wrapped, so both are mended in place.
-    """
-    if isinstance(given, Tensor) and isinstance(live, Tensor):
-        if live.shape == given.shape and live.dtype != given.dtype:
-            live.data = given.detach().to(live.device)
-    elif isinstance(given, str) and isinstance(live, str) and live.startswith("<generator"):
-        return given
-    elif isinstance(given, dict) and isinstance(live, dict):
-        for name in (given.keys() & live.keys()) - {"param_groups"}:
-            live[name] = _uncast(given[name], live[name])
-        if type(live) is dict and type(given) is not dict:
-            rebuilt = copy.copy(given)
-            rebuilt.update(live)
-            return rebuilt
-    elif (
-        type(given) is type(live) and type(live) in (list, tuple, deque) and len(given) == len(live)
-    ):
-        items = [_uncast(*pair) for pair in zip(given, live)]
-        if type(given) is deque and given.maxlen != live.maxlen:
-            return deque(items, given.maxlen)
-        if any(item is not old for item, old in zip(items, live)):
-            return deque(items, given.maxlen) if type(given) is deque else type(given)(items)
-    return live
 
 
 def _as_number(stored: Any) -> Any:

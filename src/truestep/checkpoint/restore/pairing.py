@@ -37,6 +37,9 @@ def pair(
     kind: str,
 ) -> Pairing | None:
     """Report every difference, and return what matches. None if nothing can be loaded."""
+    if reason := _other_model(plan, named, saved["parameters"]):
+        plan.differ(f"{key}: {reason}")
+        return None
     label_of = _pair_parameters(plan, key, named, saved["parameters"])
     if reason := _other_algorithm(optimizer, saved, kind):
         plan.differ(f"{key}: {reason}")
@@ -83,9 +86,10 @@ def _pair_parameters(
     plan: Plan, key: str, named: dict[Tensor, Named], records: dict[str, Any]
 ) -> dict[Tensor, str]:
     theirs = {
-        label: Named(record["module"], tuple(map(plan.rename, record["names"])))
-        if "renamed" not in record
-        else Named(record["module"], tuple(record["names"]))
+        label: Named(
+            plan.models.get(record["module"], record["module"]),
+            tuple(record["names"] if "renamed" in record else map(plan.rename, record["names"])),
+        )
         for label, record in records.items()
     }
     qualified = spans_modules(named) or spans_modules(theirs)
@@ -119,6 +123,18 @@ def _pair_parameters(
             shape_text = f", shape {tuple(record['shape'])}" if "shape" in record else ""
             plan.differ(f"{key}/{label}: only in the checkpoint{shape_text}", RENAME)
     return label_of
+
+
+def _other_model(plan: Plan, named: dict[Tensor, Named], records: dict[str, Any]) -> str | None:
+    """Twin models (two critics, a teacher and its student) have the same names inside."""
+    theirs = {record["module"] for record in records.values()}
+    ours = {item.module for item in named.values()}
+    if len(theirs) != 1 or len(ours) != 1 or "" in ours:
+        return None
+    (saved,), (live,) = theirs, ours
+    if saved not in plan.models or plan.naming.holds_any(plan.models[saved], named):
+        return None
+    return f"saved for the model that goes to {plan.models[saved]!r}, but steps {live!r} here"
 
 
 def _other_algorithm(optimizer: Any, saved: dict[str, Any], kind: str) -> str | None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from truestep import names
+from truestep.average.applying import refuse_if_applied
 from truestep.checkpoint.capture import live_state
 from truestep.checkpoint.foreign import weights as foreign
 from truestep.checkpoint.naming import unprefixed
@@ -34,6 +35,7 @@ def restore_module(plan: Plan, key: str, module: nn.Module, entry: Entry) -> boo
     if saved is None:
         return False
     current = live_state(module)
+    refuse_if_applied(current.values(), "load the model")
     key_of = {name: own for own, name in names.state_dict_names(module, current).items()}
     target = {name: current[own] for name, own in key_of.items()}
     optional: Collection[str] = ()
@@ -86,14 +88,23 @@ def restore_average(plan: Plan, key: str, average: Any, entry: Entry) -> bool:
         plan.differ(f"{key}: {reason}")
     if reasons:
         return False
+    optional = saved.get("optional", ())
+    filled: set[int] = set()
     for number, (stored, target) in enumerate(zip(saved["averages"], live["averages"])):
         label = f"{key}/{number}" if number else key
-        optional = saved.get("optional", ())
         imported = entry.kind != "average"
         pairs = match(plan, label, stored, target, imported, optional=optional, widen=True)
         for name, value in pairs.items():
             _fill(plan, f"{label}/{name}", target[name], value)
-    plan.afterwards.append(lambda: average._checkpoint_commit(values))
+            filled.add(id(target[name]))
+    # An average that has not started, or that the format has no room for, is the model's tensor:
+    # as it is after this load, not before.
+    restart = [
+        name
+        for name, held in live["averages"][0].items()
+        if id(held) not in filled and (name in optional or not live["values"]["updates"])
+    ]
+    plan.afterwards.append(lambda: average._checkpoint_commit(values, restart))
     return True
 
 

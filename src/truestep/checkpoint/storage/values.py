@@ -41,7 +41,12 @@ _ATOMS: list[tuple[str, tuple[type, ...], Callable[[Any], Any], Callable[[Any], 
     ("torch_version", (type(torch.__version__),), str, type(torch.__version__)),
     ("path", (pathlib.PosixPath, pathlib.WindowsPath), pathlib.PurePath.as_posix, pathlib.Path),
     ("date", (datetime.date,), datetime.date.isoformat, datetime.date.fromisoformat),
-    ("datetime", (datetime.datetime,), str, datetime.datetime.fromisoformat),
+    (
+        "datetime",
+        (datetime.datetime,),
+        datetime.datetime.isoformat,
+        datetime.datetime.fromisoformat,
+    ),
     (
         "timedelta",
         (datetime.timedelta,),

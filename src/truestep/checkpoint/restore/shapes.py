@@ -1,0 +1,76 @@
+"""Whether saved state can belong to a parameter, to judge by its shape."""
+
+import math
+from collections.abc import Container, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from truestep.checkpoint.plan import Plan
+from truestep.checkpoint.restore.loaders import has_built_in_loader
+from truestep.checkpoint.restore.pairing import Pairing, group_holder, is_first_party
+from truestep.checkpoint.run import type_name
+from truestep.checkpoint.storage.regions import Shape
+from truestep.checkpoint.storage.stored import Stored
+
+_ELEMENTWISE = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum", "square_avg"}
+_ELEMENTWISE |= {"acc_delta", "exp_inf", "ax", "prev", "step_size", "grad_avg"}
+
+
+def check_shapes(
+    plan: Plan, key: str, optimizer: Any, saved: dict[str, Any], pairing: Pairing, is_native: bool
+) -> None:
+    """Drop parameters whose state cannot be theirs. Factored state has other shapes."""
+    states = {
+        p: {name: v for name, v in state.items() if isinstance(v, Stored)}
+        for p, label in pairing.label_of.items()
+        if isinstance(state := saved["state"].get(label), dict)
+    }
+    stacked = {group_holder(group["parameters"], saved) for group in saved["groups"]}
+    suspects = {p for p in states if not is_native and pairing.label_of[p] not in stacked}
+    for p, wrong in misshapen(optimizer, states, suspects).items():
+        label = pairing.label_of.pop(p)
+        for name in wrong:
+            plan.differ(
+                f"{key}/{label}/{name}: shape {states[p][name].shape} in the checkpoint, "
+                f"but the parameter has {tuple(p.shape)}"
+            )
+
+
+def misshapen(
+    optimizer: Any, states: Mapping[Tensor, Mapping[str, Any]], suspects: Container[Tensor]
+) -> dict[Tensor, list[str]]:
+    """The entries that cannot be their parameter's. Only `suspects` are judged by likelihood."""
+    votes: dict[str, int] = {}
+    for p, state in states.items():
+        for name, stored in state.items():
+            votes[name] = votes.get(name, 0) + (1 if stored.shape == p.shape else -1)
+    known = _ELEMENTWISE if is_first_party(type_name(optimizer)) else ()
+    is_built_in = has_built_in_loader(optimizer)
+    found = {}
+    for p, state in states.items():
+        odd = {name: s for name, s in state.items() if s.shape != p.shape}
+        wrong = [
+            name for name, s in odd.items() if name in known or (is_built_in and s.numel() > 1)
+        ]
+        if p in suspects and not known and not is_built_in:
+            shape = tuple(p.shape)
+            is_related = any(_derives(s.shape, shape) and s.numel() > 1 for s in state.values())
+            wrong = [
+                name
+                for name, stored in odd.items()
+                if not _derives(stored.shape, shape, elementwise=name in _ELEMENTWISE)
+                and (votes[name] > 0 or not (is_related or set(stored.shape) & set(shape)))
+            ]
+        if wrong:
+            found[p] = wrong
+    return found
+
+
+def _derives(shape: Shape, parameter: Shape, elementwise: bool = False) -> bool:
+    """Whether a shape is the parameter's own, or a flattened, reduced or factored form of it."""
+    if math.prod(shape) == 1 or shape in (parameter, (math.prod(parameter),)):
+        return True
+    if elementwise and len(shape) == len(parameter):
+        return all(size in (1, whole) for size, whole in zip(shape, parameter))
+    return set(shape) <= {1, *parameter} and shape != parameter[::-1]
