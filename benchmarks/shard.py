@@ -13,7 +13,11 @@ import truestep as ts
 from truestep.measure import interleave, workload
 
 RANKS = 2
-ROUNDS = {"large": 7, "many": 21}
+ROUNDS = {"large": 11, "many": 21}
+SPEED = [f"AdamW step on {RANKS} ranks", "`ts.shard`, ms", "ZeroRedundancyOptimizer, ms"]
+SPEED += ["With `parameters_as_bucket_view`, ms", "Ratio", "Ratio to the bucket form"]
+SIZE = ["Bytes of the busiest rank", "Held, formula", "Held, measured"]
+SIZE += ["ZeroRedundancyOptimizer holds", "Sent a step, formula", "Sent, measured"]
 
 
 def state_bytes(optimizer: torch.optim.Optimizer) -> int:
@@ -68,12 +72,8 @@ def on_each_rank(rank: int, folder: str) -> None:
     speeds, sizes = zip(*map(measure, ROUNDS))
     dist.destroy_process_group()
     if rank == 0:
-        print(f"| AdamW step on {RANKS} ranks | `ts.shard`, ms | ZeroRedundancyOptimizer, ms "
-              "| With `parameters_as_bucket_view`, ms | Ratio | Ratio to the bucket form |")  # fmt: skip
-        print("|---|---|---|---|---|---|", *speeds, sep="\n")
-        print("\n| Bytes of the busiest rank | Held, formula | Held, measured "
-              "| ZeroRedundancyOptimizer holds | Sent a step, formula | Sent, measured |")  # fmt: skip
-        print("|---|---|---|---|---|---|", *sizes, sep="\n")
+        for header, rows in [(SPEED, speeds), (SIZE, sizes)]:
+            print(f"| {' | '.join(header)} |", "|---" * len(header) + "|", *rows, "", sep="\n")
 
 
 def main() -> None:

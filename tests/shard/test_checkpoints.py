@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import signal
-import time
 from unittest import mock
 
 import pytest
@@ -324,11 +323,12 @@ def killed_in_a_save(group, victim, path):
         write(*args)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    started = time.monotonic()
-    with mock.patch.object(datafile, "write", write_and_die if group.rank() == victim else write):
-        with pytest.raises(ts.TruestepError, match=f"Rank {victim} has given no sign of life"):
-            ts.save(path / ("old", "new")[victim], things | {"step": 2})
-    return time.monotonic() - started
+    with (
+        mock.patch.object(datafile, "write", write_and_die if group.rank() == victim else write),
+        pytest.raises(ts.TruestepError, match=f"Rank {victim} has given no sign of life"),
+    ):
+        ts.save(path / ("old", "new")[victim], things | {"step": 2})
+    return "raised"
 
 
 @pytest.mark.parametrize("victim", [0, 1])
@@ -338,7 +338,7 @@ def test_a_killed_rank_leaves_nothing_that_looks_complete(victim, tmp_path):
         waited = pool.run(killed_in_a_save, 2, victim, tmp_path)
     finally:
         pool.close()
-    assert waited[victim] is None and waited[1 - victim] is not None
+    assert waited[victim] is None and waited[1 - victim] == "raised"
     assert ts.latest(tmp_path) == tmp_path / "old"
     assert ts.load(tmp_path / "old", build("AdamW"))["step"] == 1
 

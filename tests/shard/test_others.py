@@ -1,14 +1,17 @@
 """Optimizers that are not ours: fused where they are programs, and in whole tensors otherwise."""
 
 import math
+import random
+import re
 import warnings
+from collections import Counter
 
 import pytest
 import torch
 from torch import nn
 
 import truestep as ts
-from tests.shard.pool import on_ranks
+from tests.shard.pool import on_ranks, run
 from tests.shard.runs import (
     Model,
     assert_same,
@@ -244,42 +247,45 @@ def test_methods_of_its_own_see_the_whole_state(group):
     assert state_bytes(runs[0][1]) < 0.51 * state_bytes(runs[1][1])
 
 
+def same_when_sharded(group, path):
+    """How it was sharded; None if it needs a closure or other arguments."""
+    warnings.simplefilter("ignore")
+    runs = []
+    for is_sharded in (False, True):
+        model = Model()
+        try:
+            optimizer = ts.fuse(make(path, model))
+            optimizer = ts.shard(optimizer, group) if is_sharded else optimizer
+            getattr(optimizer, "train", bool)()
+            torch.manual_seed(0)
+            random.seed(0)
+            train(model, optimizer, range(5))
+        except Exception:
+            if is_sharded:
+                raise
+            return None
+        runs.append((model.state_dict(), ts.explain(optimizer)))
+    (expected, unsharded), (found, report) = runs
+    assert_same(found, expected, exact=unsharded.fused_fraction == 0)
+    assert report.fused_fraction == unsharded.fused_fraction
+    return re.search(r"ranks (in even|in whole|not)", str(report))[1]
+
+
 @pytest.mark.slow
-@on_ranks(3)
-def test_every_packaged_optimizer(group):
+def test_every_packaged_optimizer():
     import pytorch_optimizer
     import torch_optimizer
 
-    kinds = {
-        f"{prefix}.{name}"
-        for prefix, package in [
-            ("torch", torch.optim),
-            ("to", torch_optimizer),
-            ("po", pytorch_optimizer),
-        ]
-        for name, kind in vars(package).items()
-        if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)
-    }
-    warnings.simplefilter("ignore")
-    compared, different = 0, []
-    for path in sorted(kinds):
-        try:
-            model = Model()
-            optimizer = ts.fuse(make(path, model))
-            getattr(optimizer, "train", bool)()
-            torch.manual_seed(0)
-            train(model, optimizer, range(5))
-        except Exception:
-            continue  # It needs a closure or other arguments.
-        sharded = Model()
-        try:
-            found = ts.shard(make(path, sharded), group)
-            getattr(found, "train", bool)()
-            torch.manual_seed(0)
-            train(sharded, found, range(5))
-            exact = ts.explain(optimizer).fused_fraction == 0
-            assert_same(sharded.state_dict(), model.state_dict(), exact)
-        except Exception as error:
-            different.append(f"{path}: {type(error).__name__}: {error}")
-        compared += 1
-    assert compared > 150 and not different, (compared, *different)
+    packages = {"torch": torch.optim, "to": torch_optimizer, "po": pytorch_optimizer}
+    choices, different = Counter(), []
+    for prefix, package in packages.items():
+        for name, kind in vars(package).items():
+            if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer):
+                try:
+                    choice = run(same_when_sharded, 2, f"{prefix}.{name}")[0]
+                except (AssertionError, pytest.fail.Exception) as error:
+                    choice = str(error)
+                    different.append(f"{prefix}.{name}")
+                choices[choice] += 1
+                print(f"{prefix}.{name}: {choice}", flush=True)
+    assert not different and choices["in even"] > 100 and choices["in whole"] > 50, choices

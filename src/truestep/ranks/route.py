@@ -19,6 +19,7 @@ PACKED = 1 << 22
 IN_FLIGHT = 1 << 28
 """The bytes of large pieces in one round. It bounds the copies of those that need one."""
 
+_SLAB = 1 << 24
 _ALIGNMENT = 16
 
 Segment = tuple[int, Tensor]
@@ -35,13 +36,18 @@ class _Message(NamedTuple):
 class Route:
     """A fixed exchange, to be run any number of times. It holds its tensors.
 
-    All ranks list an owner's segments in the same order, with the same numbers of elements. With
+    All ranks list an owner's segments in the same order, with the same shapes. With
     `receivers`, only those ranks receive, and the others need to list only their own.
     """
 
     def __init__(
-        self, team: Team, segments: Iterable[Segment], receivers: Sequence[int] | None = None
+        self,
+        team: Team,
+        segments: Iterable[Segment],
+        receivers: Sequence[int] | None = None,
+        in_flight: int = IN_FLIGHT,
     ) -> None:
+        self._in_flight = in_flight
         self._team = team
         everyone = range(team.size) if receivers is None else receivers
         self._peers = [rank for rank in everyone if rank != team.rank]
@@ -62,18 +68,19 @@ class Route:
         rank = self._team.rank
         with torch.no_grad():
             for messages in self._rounds:
-                operations, arrivals = [], []
+                sends, receipts, arrivals = [], [], []
                 for owner, tensors, wire, slots in messages:
                     if wire is None:
                         slots = [self._staging(tensors[0])]
                         wire = _bytes(slots[0])
                     if owner == rank:
                         copy_all(slots, tensors[: len(slots)])
-                        operations += [self._operation(dist.isend, wire, p) for p in self._peers]
+                        sends += [self._operation(dist.isend, wire, p) for p in self._peers]
                     else:
-                        operations.append(self._operation(dist.irecv, wire, owner))
+                        receipts.append(self._operation(dist.irecv, wire, owner))
                         arrivals.append((tensors[: len(slots)], slots))
-                for work in dist.batch_isend_irecv(operations):
+                # gloo starts a send only once it has heard that the other side is ready.
+                for work in dist.batch_isend_irecv(receipts + sends):
                     work.wait()
                 for targets, sources in arrivals:
                     copy_all(targets, sources)
@@ -88,7 +95,7 @@ class Route:
         """One owner's messages, round by round. Its packs take turns in one buffer."""
         size, device = self._team.size, self._team.device
         packs = _batches([t for t in tensors if t.nbytes < LARGE], max(PACKED // size, LARGE))
-        flights = _batches([t for t in tensors if t.nbytes >= LARGE], IN_FLIGHT // size)
+        flights = _batches([s for t in tensors if t.nbytes >= LARGE for s in _slabs(t)], self._in_flight // size)
         room = max((sum(map(_padded, pack)) for pack in packs), default=0)
         buffer = torch.zeros(room, dtype=torch.uint8, device=device)
         for pack, flight in zip_longest(packs, flights, fillvalue=[]):
@@ -138,6 +145,11 @@ def _batches(tensors: list[Tensor], limit: int) -> list[list[Tensor]]:
         batches[-1].append(tensor)
         room -= _padded(tensor)
     return batches
+
+
+def _slabs(tensor: Tensor) -> Sequence[Tensor]:
+    """Parts that fill the rounds evenly, so that no rank waits for another's one huge tensor."""
+    return tensor.split(max(1, _SLAB * len(tensor) // tensor.nbytes))
 
 
 def _padded(tensor: Tensor) -> int:

@@ -60,19 +60,24 @@ class Team:
 
     def combine(self, totals: torch.Tensor, folds: Sequence[str]) -> None:
         """Replace each column of float64 totals by its "add", "maximum" or "minimum" over ranks."""
-        sums = [k for k, fold in enumerate(folds) if fold == "add"]
-        if sums:
-            part = totals[:, sums].to(self.device).contiguous()
-            dist.all_reduce(part, dist.ReduceOp.SUM, self.group)
-            totals[:, sums] = part.to(totals.device)
-        if extremes := [k for k, fold in enumerate(folds) if fold != "add"]:
-            signs = totals.new_tensor([-1 if folds[k] == "minimum" else 1 for k in extremes])
-            values = totals[:, extremes] * signs
+        # Columns are taken one by one: an index list would go to a GPU in a copy that waits.
+        columns = totals.unbind(1)
+        if sums := [column for column, fold in zip(columns, folds) if fold == "add"]:
+            for column, total in zip(sums, self._reduced(sums, dist.ReduceOp.SUM)):
+                column.copy_(total)
+        signs = {"maximum": 1, "minimum": -1}
+        if extremes := [(c, signs[fold]) for c, fold in zip(columns, folds) if fold != "add"]:
             # A back end's maximum may drop a NaN, and torch's does not.
-            part = torch.stack([values, values.isnan().to(values.dtype)]).to(self.device)
-            dist.all_reduce(part, dist.ReduceOp.MAX, self.group)
-            values, is_nan = part.to(totals.device)
-            totals[:, extremes] = (values * signs).masked_fill(is_nan > 0, math.nan)
+            parts = [column * sign for column, sign in extremes]
+            parts += [part.isnan().to(part.dtype) for part in parts]
+            values, nans = self._reduced(parts, dist.ReduceOp.MAX).chunk(2)
+            for (column, sign), value, is_nan in zip(extremes, values, nans):
+                column.copy_((value * sign).masked_fill(is_nan > 0, math.nan))
+
+    def _reduced(self, vectors: list[torch.Tensor], op: Any) -> torch.Tensor:
+        stacked = torch.stack(vectors).to(self.device)
+        dist.all_reduce(stacked, op, self.group)
+        return stacked.to(vectors[0].device)
 
 
 def digest(*parts: object) -> int:

@@ -42,7 +42,7 @@ def of_parameters(optimizer: Optimizer) -> dict[str, object]:
             order = Cut.whole(p, 0).order if can_cut(p) else None
             layout = f" laid out as {order}" if order else ""
             where = f" at {place} in group {number}" if "param_names" in group else ""
-            facts[names[id(p)]] = f"{p.dtype} {tuple(p.shape)}{layout}{where}"
+            facts[names[id(p)]] = f"{p.dtype} {tuple(p.shape)} on {p.device.type}{layout}{where}"
     return dict(facts)
 
 

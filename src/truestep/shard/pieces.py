@@ -1,5 +1,6 @@
 """A step's jobs on this rank's pieces, and the way back of what they write."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +16,7 @@ from truestep.engine.share import Combining
 from truestep.engine.survey import mark_written, survey
 from truestep.program import Program
 from truestep.ranks import Cut, Route, Team, digest
-from truestep.ranks.route import Segment
+from truestep.ranks.route import IN_FLIGHT, Segment
 from truestep.trace import Graph
 
 _kind = attrgetter("dtype", "device")
@@ -82,7 +83,11 @@ class Cutter:
         marks = [rows.mark for _, rows in steps["param"]]
         if self._route is None or self._route[0] != marks:
             self._route = None
-            self._route = marks, Route(self._team, self._segments(steps["param"], "param"))
+            segments = list(self._segments(steps["param"], "param"))
+            # Each round ends in a pause, and only pieces that need a copy are worth one.
+            is_near = all(piece.device.type == self._team.device.type for _, piece in segments)
+            in_flight = sys.maxsize if is_near else IN_FLIGHT
+            self._route = marks, Route(self._team, segments, in_flight=in_flight)
         routes = [self._route[1]]
         if steps["grad"]:
             routes.append(Route(self._team, self._segments(steps["grad"], "grad")))
