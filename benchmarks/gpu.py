@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 import truestep as ts
+from truestep.engine.survey import native_checks
 from truestep.measure import interleave, workload
 
 # Steps between two waits for the device: in training too, the host prepares one while another runs.
@@ -104,6 +105,8 @@ def main() -> None:
         print("There is no GPU here, so nothing was measured.")
         return
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
+    if native_checks() is None:
+        print("The checks of each step run in Python here; with llvmlite they take far less.\n")
     print("| Workload | Ours | ms | Peer | ms | Times as fast | Target |")
     print("|---|---|---|---|---|---|---|")
     for name in ("large", "many"):

@@ -8,7 +8,7 @@ otherwise, or for a step with any tensor out of the ordinary.
 import os
 from collections.abc import Iterable
 from functools import cache
-from itertools import chain
+from itertools import chain, repeat
 from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 Columns = list[list[torch.Tensor]]
 
+_MANY = 32
+
 
 class Survey(NamedTuple):
     """An entry for each tensor of each column. Equal numbers mean equal layouts, at any step."""
@@ -36,6 +38,8 @@ class Survey(NamedTuple):
 
 # The Python checks count downwards, and the native ones upwards.
 _numbers: dict[Layout, int] = {}
+# For each kind of ordinary tensor: its number, its extent and its item size, as three int64.
+_facts: dict[object, bytes] = {}
 _basics = attrgetter("dtype", "device", "shape", "layout")
 
 
@@ -69,25 +73,34 @@ def _in_bulk(column: list[torch.Tensor]) -> tuple[list[int], list[int]] | None:
     try:
         methods = (_basics, tensor.stride, tensor.is_neg, tensor.is_conj)
         keys = list(zip(*(map(method, column) for method in methods)))
-        layouts = {key: describe(sample)[0] for key, sample in dict(zip(keys, column)).items()}
-        if not all(layout.addressable for layout in layouts.values()):
-            return None
+        facts = list(map(_facts.get, keys, repeat(b"")))
+        if not all(facts):
+            for key, sample in dict(zip(keys, column)).items():
+                if not (layout := describe(sample)[0]).addressable:
+                    return None
+                _facts[key] = _integers((_number(layout), layout.extent, sample.itemsize)).tobytes()
+            facts = list(map(_facts.__getitem__, keys))
         pointers = list(map(tensor.data_ptr, column))
         room = _integers(map(torch.UntypedStorage.nbytes, map(tensor.untyped_storage, column)))
     except RuntimeError:
         return None
-    facts = {key: (_number(x), x.extent, x.dtype.itemsize) for key, x in layouts.items()}
-    rows = _integers(chain.from_iterable(map(facts.__getitem__, keys)))
-    numbers, extents, item_sizes = rows.reshape(-1, 3).T
+    numbers, extents, item_sizes = np.frombuffer(b"".join(facts), np.int64).reshape(-1, 3).T
     ends = _integers(map(tensor.storage_offset, column)) * item_sizes + extents
     if ((extents > 0) & ((ends > room) | (_integers(pointers) == 0))).any():
         return None
     return numbers.tolist(), pointers
 
 
+def native_layouts(tensors: list[torch.Tensor]) -> bytes | None:
+    """The layout numbers of many tensors, where those come quicker than a look from Python."""
+    native = native_checks() if len(tensors) > _MANY else None
+    found = native.survey([tensors]) if native else None
+    return None if found is None else found[0].tobytes()
+
+
 def expect_gradients(parameters: list[torch.Tensor]) -> None:
     """Bring what `.grad` reads into the cache, many at a time. It changes nothing."""
-    if len(parameters) > 32 and (native := native_checks()):
+    if len(parameters) > _MANY and (native := native_checks()):
         native.warm([parameters])
 
 
