@@ -1,9 +1,13 @@
 """These tests run on a GPU where there is one. Elsewhere, all that can run do so in imitation."""
 
+import gc
+
 import pytest
 import torch
 
 from tests.backends.targets import TRITON
+from truestep.engine import rows
+from truestep.program import Kind
 
 
 class Gpu:
@@ -18,6 +22,7 @@ class Gpu:
         torch.cuda.current_stream().wait_stream(stream)
 
     def capture(self, step):
+        gc.collect()  # An earlier test's graph must not be destroyed during this capture.
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             step()
@@ -48,6 +53,20 @@ def gpu(monkeypatch):
     monkeypatch.setenv("TRUESTEP_BACKEND", "triton")
     monkeypatch.setattr("truestep.backends.triton.uploads.driver", Capturing)
     return Imitation()
+
+
+@pytest.fixture
+def host_counters(gpu, monkeypatch):
+    """Beside a GPU's tensors, counters are on another device unless the step is capturable."""
+    bind = rows.bind
+
+    def apart(recipe, found):
+        binding = bind(recipe, found)
+        cells = (slot.name for slot in binding.program.slots if slot.kind is Kind.CELL)
+        return binding._replace(host_slots=frozenset(cells))
+
+    if gpu.device != "cuda":
+        monkeypatch.setattr(rows, "bind", apart)
 
 
 @pytest.fixture

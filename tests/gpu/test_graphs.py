@@ -1,6 +1,7 @@
 """A captured step, replayed, is the step; and one that would not be is refused."""
 
 import gc
+import math
 
 import pytest
 import torch
@@ -30,12 +31,12 @@ def fill_gradients(model, seed):
 
 
 class Run:
-    def __init__(self, device, kind=ts.optim.NAdam, averaged=True, **options):
+    def __init__(self, device, kind=ts.optim.NAdam, averaged=True, decay=0.75, **options):
         self.model = network(device)
         self.lr = torch.tensor(FIRST_RATE, device=device)
         options = {"capturable": True, "clip_grad_norm": 1.0} | options
         self.optimizer = kind(self.model.named_parameters(), lr=self.lr, **options)
-        self.ema = ts.EMA(self.model, decay=0.75)
+        self.ema = ts.EMA(self.model, decay=decay)
         if averaged:
             self.ema.attach(self.optimizer)
         fill_gradients(self.model, seed=0)
@@ -180,6 +181,23 @@ def test_an_ema_must_count_on_the_device(gpu):
     run = Run(gpu.device, averaged=False)
     gpu.warm_up(run.ema.update)
     refused(gpu, run.optimizer, "counts on the host.*capturable=True", run.ema.update)
+
+
+@pytest.mark.parametrize("decay", [lambda n: min(0.9, n / 8), lambda n: 1 - math.exp(-n)])
+def test_a_decay_function_cannot_read_the_count(gpu, decay):
+    run = Run(gpu.device, decay=decay)
+    gpu.warm_up(run.optimizer.step)
+    refused(gpu, run.optimizer, r"cannot be captured.*decay function.*torch\.where")
+    assert run.ema.updates == 2
+
+
+def test_a_decay_function_follows_the_count_in_replays(gpu):
+    captured, eager = warm_pair(gpu, decay=lambda n: n / 8)
+    graph = gpu.capture(captured.optimizer.step)
+    for seed in (1, 2):
+        captured.advance(graph.replay, seed)
+        eager.advance(eager.optimizer.step, seed)
+    assert_identical(captured.contents(), eager.contents())
 
 
 def test_fused_python_cannot_be_replayed(gpu):

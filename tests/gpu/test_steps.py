@@ -1,5 +1,6 @@
 """Whole steps on Triton kernels, beside plain torch on the CPU."""
 
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 import truestep as ts
 from benchmarks.gpu import PlainLamb
+from tests.backends.targets import TRITON
 from tests.sameness import (
     BUILT_INS,
     FORMS,
@@ -19,8 +21,11 @@ from tests.sameness import (
     set_gradients,
     ulps_apart,
 )
+from truestep.engine import Job, stepper_of
+from truestep.trace import Graph
 
 SHAPES = [(37, 29), (15,), (0, 3)]
+WIDE = (torch.float32, torch.float64)
 OPTIONS = {"SGD": {"momentum": 0.9}, "Rprop": {}}
 
 
@@ -58,7 +63,7 @@ def assert_as_plain(found, name, **options):
 
 
 @pytest.mark.parametrize("name", BUILT_INS)
-def test_every_built_in(gpu, name):
+def test_every_built_in(gpu, host_counters, name):
     options = OPTIONS.get(name, {"weight_decay": 0.1})
     optimizer = getattr(ts.optim, name)(placed(gpu.device), **options)
     found = train(optimizer)
@@ -89,7 +94,7 @@ def test_a_narrow_step_is_the_float32_step_rounded_once(gpu, dtype):
             assert ulps_apart(found[key], value.to(dtype)) <= 1, key
 
 
-def test_stochastic_rounding_draws_the_same_bits_as_plain_torch(gpu, monkeypatch):
+def test_stochastic_rounding_draws_the_same_bits_as_plain_torch(gpu, host_counters, monkeypatch):
     def run(device):
         params = placed(device, torch.bfloat16)
         optimizer = ts.optim.SGD(params, lr=2.0**-9, stochastic_rounding=True, rounding_seed=5)
@@ -105,26 +110,84 @@ def test_a_fused_python_lamb(gpu):
     optimizer = ts.fuse(PlainLamb(placed(gpu.device)), strict=True)
     found = train(optimizer)
     assert_ran_on(optimizer, "triton")
-    plain_runs = [
-        train(PlainLamb(placed("cpu", dtype))) for dtype in (torch.float32, torch.float64)
-    ]
+    plain_runs = [train(PlainLamb(placed("cpu", dtype))) for dtype in WIDE]
     assert_same(found, *plain_runs)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "NAdam", "RAdam"])
+def test_a_fused_torch_optimizer(gpu, host_counters, name):
+    """In the foreach form, which torch chooses by itself only on a GPU."""
+    kind = getattr(torch.optim, name)
+    optimizer = ts.fuse(kind(placed(gpu.device), foreach=True), strict=True)
+    found = train(optimizer)
+    assert_ran_on(optimizer, "triton")
+    assert not any(outcome.program.results for outcome in stepper_of(optimizer).outcomes())
+    plain_runs = [train(kind(placed("cpu", dtype), foreach=True)) for dtype in WIDE]
+    assert_same(found, *plain_runs)
+
+
+def test_a_threshold_is_rounded_to_16_bits_as_in_torch(gpu):
+    threshold = torch.tensor(0.1, dtype=torch.bfloat16, device=gpu.device)
+    graph = Graph("cuda")
+    above = graph.tensor("param", torch.bfloat16) > graph.number("threshold")
+    graph.declare("above", torch.bool)
+    param = threshold * torch.tensor([0.5, 1, 2], dtype=torch.bfloat16, device=gpu.device)
+    columns = {"param": [param], "above": [torch.zeros_like(param, dtype=torch.bool)]}
+    TRITON.run(Job(graph.finish({"above": above.node}), columns, {"threshold": 0.1}))
+    assert columns["above"][0].tolist() == (param > 0.1).tolist() == [False, False, True]
 
 
 def test_parameters_on_the_cpu_and_on_every_gpu(gpu, hardware):
     last = f"cuda:{torch.cuda.device_count() - 1}"
-    optimizer = ts.optim.NAdam(placed([last, "cpu", "cuda:0"]), clip_grad_norm=1.0)
-    found = train(optimizer)
     on_cpu = "cpu" if find_spec("llvmlite") else "foreach"
-    assert [t.backend for t in ts.explain(optimizer).tensors] == ["triton", on_cpu, "triton"]
-    assert_as_plain(found, "NAdam", before=lambda ps: torch.nn.utils.clip_grad_norm_(ps, 1.0))
+    for devices in ([last, "cpu", "cuda:0"], ["cuda:0", last, "cpu"]):  # The third is empty.
+        optimizer = ts.optim.NAdam(placed(devices), clip_grad_norm=1.0)
+        found = train(optimizer)
+        backends = [on_cpu if device == "cpu" else "triton" for device in devices]
+        assert [t.backend for t in ts.explain(optimizer).tensors] == backends
+        assert_as_plain(found, "NAdam", before=lambda ps: torch.nn.utils.clip_grad_norm_(ps, 1.0))
 
 
-@pytest.mark.parametrize("capturable", [False, True])
-@pytest.mark.parametrize("name", ["NAdam", "Lamb"])
-def test_a_step_never_waits_for_the_device(gpu, hardware, name, capturable):
+def test_the_loop_clips_a_cpu_parameter_by_a_norm_on_another_device(gpu):
+    """As for a sparse embedding that stays on the CPU beside a model on the GPU."""
+    table = torch.zeros(3, 2)
+    table.grad = torch.tensor([[0, 0], [3.0, 4.0], [0, 0]]).to_sparse(1)
+    elsewhere = "cuda"
+    if gpu.device != "cuda":  # That module needs transformers, which `make gpu` does not.
+        elsewhere = pytest.importorskip("tests.move.models").ready("lazy")
+    optimizer = ts.optim.SGD([table], lr=1.0, clip_grad_norm=1.0)
+    optimizer.step(grad_norm=torch.tensor(10.0).to(elsewhere))
+    assert_ran_on(optimizer, "loop")
+    torch.testing.assert_close(table, torch.tensor([[0, 0], [-0.3, -0.4], [0, 0]]))
+
+
+def test_a_pinned_lr_may_change_before_the_device_gets_there(gpu, hardware):
+    param, lr = torch.zeros(5, device="cuda"), torch.tensor(0.0).pin_memory()
+    param.grad = torch.ones_like(param)
+    optimizer = ts.optim.SGD([param], lr=lr, foreach=True)
+    optimizer.step()
+    torch.cuda._sleep(200_000_000)
+    for rate in (0.5, 0.25):
+        lr.fill_(rate)
+        optimizer.step()
+    assert param.tolist() == [-0.75] * 5
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        ts.optim.NAdam,
+        ts.optim.Lamb,
+        partial(ts.optim.NAdam, capturable=True, skip_nonfinite=True),
+        partial(ts.optim.Lamb, capturable=True),
+        partial(ts.optim.Lamb, foreach=True),
+        lambda params, **options: ts.fuse(PlainLamb(params), strict=True, **options),
+        lambda params, **options: ts.fuse(torch.optim.AdamW(params), strict=True, **options),
+    ],
+)
+def test_a_step_never_waits_for_the_device(gpu, hardware, make):
     model = torch.nn.ParameterList(placed("cuda"))
-    optimizer = getattr(ts.optim, name)(model, clip_grad_norm=1.0, capturable=capturable)
+    optimizer = make(model.parameters(), clip_grad_norm=1.0)
     ts.EMA(model).attach(optimizer)
     train(optimizer)
     torch.cuda.set_sync_debug_mode("error")

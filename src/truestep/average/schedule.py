@@ -8,9 +8,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from truestep.engine import is_capturing
+from truestep.engine.capture import NoReading, is_capturing
 
 Decay = float | Callable[[Any], Any] | Literal["equal"]
+
+_READS_THE_COUNT = (
+    "the EMA's decay function needs the update count as a Python number, and here it is a tensor. "
+    "Use torch.where, torch.clamp and the like in place of if, min and math; or pass warmup=."
+)
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,10 @@ class Schedule:
         """`weights` for a float64 count, without reading it."""
         weights = []
         for decay in self.decays:
-            value = decay(updates) if callable(decay) else decay
+            value: Any = decay
+            if callable(decay):
+                with NoReading(_READS_THE_COUNT):
+                    value = decay(updates)
             if isinstance(value, numbers.Real):
                 value = torch.full_like(updates, float(value))
             weights.append(self._weight(value, updates, torch.maximum))

@@ -5,13 +5,16 @@ would be captured without complaint and replayed wrongly; here it is refused ins
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from truestep.backends.batch import WARM_UP, Launch, Uncapturable
 from truestep.engine.binding import slot_title
 from truestep.engine.job import Job, Namer
-from truestep.engine.plan import GENERATED, Plan
+from truestep.engine.plan import Plan
+from truestep.engine.unit import GENERATED
 
 # Their small tensors are read by captured graphs, and nothing says when a graph dies.
 _kept: set[Launch] = set()
@@ -35,17 +38,31 @@ def refuse_capture(reason: str) -> None:
         raise Uncapturable(reason)
 
 
+class NoReading(TorchFunctionMode):
+    """Refuses to read a tensor in a capture, which CUDA would answer with an obscure error."""
+
+    _READS = ("__bool__", "__float__", "__int__", "__index__", "item", "tolist", "numpy", "cpu")
+
+    def __init__(self, reason: str) -> None:
+        super().__init__()
+        self._reason = reason
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in self._READS:
+            refuse_capture(self._reason)
+        return func(*args, **kwargs or {})
+
+
 def admit(plan: Plan, is_new: bool, jobs: Sequence[Job], name: Namer) -> None:
     """During a capture: refuse a plan that a replay would not repeat in full."""
     for unit in plan.units:
-        row, device = unit.rows[0], unit.batch.device
-        owner = name(jobs[row.job].parameters[row.number])
+        device, owner = unit.batch.device, name(next(unit.parameters(jobs)))
         if not is_captured(device):
             raise Uncapturable(
                 f"{owner} is on {device}, where no graph is being captured, so replays would not "
                 "update it. Give it an optimizer of its own, and step that outside the graph."
             )
-        for slot in sorted(row.binding.host_slots | row.binding.remote_slots):
+        for slot in sorted(unit.binding.host_slots | unit.binding.remote_slots):
             raise Uncapturable(
                 f"{slot_title(slot)} of {owner} is not on {device}, so replays would use today's "
                 "value for ever. Create the optimizer with capturable=True, and keep tensor "

@@ -107,7 +107,7 @@ def _widen(value: Any) -> Any:
 class _LikeKernels(TorchFunctionMode):
     """Makes torch treat a rule's text as the kernels do.
 
-    Scalars on the host meet tensors on any device. Norms are summed in float64. And the square
+    Scalars from any device meet the tensors. Norms are summed in float64. And the square
     root has the derivative 0 at 0, where a moment that is exactly 0 would otherwise give NaN.
     """
 
@@ -124,7 +124,8 @@ class _LikeKernels(TorchFunctionMode):
     ) -> Any:
         name, kwargs = func.__name__, dict(kwargs or {})
         operands = [a for a in (*args, *kwargs.values()) if isinstance(a, torch.Tensor)]
-        if self._device.type != "cpu" and any(a.device == self._device for a in operands):
+        devices = {a.device for a in operands}
+        if len(devices) > 1 and self._device in devices:
             args = tuple(map(self._bring, args))
             kwargs = {key: self._bring(value) for key, value in kwargs.items()}
         if name == "sqrt" and operands and operands[0].requires_grad:

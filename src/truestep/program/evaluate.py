@@ -61,4 +61,8 @@ class Scalars:
 
 def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """`tensor` on `device`, without waiting for a CUDA device that it goes to."""
-    return tensor.to(device, non_blocking=device.type == "cuda")
+    if device.type != "cuda":
+        return tensor.to(device)
+    # Pinned memory would be read only when the device gets there, and may have changed by then.
+    source = tensor.clone() if tensor.is_cpu and tensor.is_pinned() else tensor
+    return source.to(device, non_blocking=True)

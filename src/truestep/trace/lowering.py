@@ -48,7 +48,9 @@ def _binary(op: str, floating: bool, graph: Graph, input: Operand, other: Operan
 def _compare(op: str, swap: bool, graph: Graph, input: Operand, other: Operand) -> Value:
     values = [graph.lift(input), graph.lift(other)]
     dtype, rank = result_type(*values)
-    nodes = [graph.convert(operand(x, dtype), arithmetic_type(dtype)) for x in values]
+    # Here a GPU too rounds a number to 16 bits, which in arithmetic it does not.
+    nodes = [x.node if x.dtype == dtype else graph.convert(x.node, dtype) for x in values]
+    nodes = [graph.convert(node, arithmetic_type(dtype)) for node in nodes]
     return Value(graph, graph.apply(op, *(nodes[::-1] if swap else nodes)), torch.bool, rank)
 
 

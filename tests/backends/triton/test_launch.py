@@ -1,8 +1,10 @@
 """The self-test, the ways out to foreach, 64-bit offsets, and cells on the host."""
 
+import gc
 import os
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,7 +22,7 @@ from tests.backends.triton.test_compilation import program_of
 from truestep import backends
 from truestep.backends import Batch, Operands, Unavailable
 from truestep.backends.triton import codegen, host, kernels, launch, tables
-from truestep.engine import Job, plan
+from truestep.engine import Job, unit
 from truestep.program import OPERATIONS, Builder, Kind
 
 
@@ -28,7 +30,7 @@ from truestep.program import OPERATIONS, Builder, Kind
 def first_use(monkeypatch):
     monkeypatch.setattr(launch, "_known", {})
     monkeypatch.setenv("TRUESTEP_BACKEND", "triton")
-    plan._warn_once.cache_clear()
+    unit._warn_once.cache_clear()
 
 
 def assert_falls_back(reason):
@@ -48,6 +50,12 @@ def assert_falls_back(reason):
 def test_a_kernel_that_computes_wrongly_is_never_used(first_use, monkeypatch):
     monkeypatch.setitem(OPERATIONS, "sqrt", OPERATIONS["sqrt"]._replace(triton="{0}"))
     assert_falls_back("failed its self-test.*'param' differs")
+
+
+def test_kernels_are_never_unloaded():
+    made = weakref.ref(kernels.Kernels(codegen.Source(momentum(torch.float32))))
+    gc.collect()
+    assert made() is not None
 
 
 def test_a_kernel_that_does_not_compile_is_not_used(first_use, monkeypatch):

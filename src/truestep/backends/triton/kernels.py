@@ -16,6 +16,10 @@ from truestep.backends.triton import device, uploads
 from truestep.backends.triton.codegen import Role, Source, Stage
 from truestep.backends.triton.tables import ROWS, WARPS, Table
 
+# Triton unloads a kernel that Python collects, which it may do at any time. A graph may still run
+# that kernel, and a capture does not survive an unloading, not even that of a rejected kernel.
+_kept: list["Kernels"] = []
+
 
 def options(stage: Stage) -> dict[str, Any]:
     """Round every operation as it is written, keep denormals, and let integers wrap."""
@@ -39,6 +43,7 @@ class Kernels:
         linecache.cache[name] = (len(source.text), None, source.text.splitlines(True), name)
         exec(compile(source.text, name, "exec"), scope)
         self.functions: dict[Stage, Any] = {stage: scope[stage.name] for stage in source.stages}
+        _kept.append(self)
 
     def launch(self, stage: Stage, blocks: int, parameters: tuple[object, ...]) -> None:
         # The interpreter computes in numpy, which would warn of every overflow and NaN.

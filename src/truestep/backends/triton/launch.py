@@ -14,7 +14,6 @@ from truestep.backends.triton.tables import strided_slots
 from truestep.program import Program
 from truestep.torch_internals.modes import unobserved
 
-# Never evicted: Triton unloads a kernel that it collects, and a captured graph may still run it.
 _known: dict[tuple[Program, tuple[str, ...], torch.device], Kernels | str] = {}
 
 

@@ -1,0 +1,132 @@
+"""The rows that share a launch: choosing their back end, and making their tables."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+
+import numpy as np
+import torch
+
+from truestep import backends
+from truestep.backends import Batch, Launch, Operands, Unavailable
+from truestep.backends.batch import Integers
+from truestep.backends.foreach import Sliced
+from truestep.engine.binding import Binding
+from truestep.engine.job import Job
+from truestep.engine.rows import Alike
+from truestep.errors import TruestepWarning
+
+GENERATED = ("cpu", "triton")
+
+
+class Unit:
+    """Its rows are in the order of the jobs, and of the rows within each."""
+
+    def __init__(self, jobs: Sequence[Job], sets: list[Alike], backend: str, reason: str) -> None:
+        self.backend, self.reason = backend, reason
+        self.binding = binding = sets[0].binding
+        counts = [len(alike.rows) for alike in sets]
+        owners = np.repeat([alike.job for alike in sets], counts)
+        rows = np.concatenate([alike.rows for alike in sets])
+        order = np.lexsort((rows, owners))
+        members, firsts, argument_rows = np.unique(
+            owners[order], return_index=True, return_inverse=True
+        )
+        # For each of its jobs: where that job's rows lie here, and which of its rows they are.
+        self.spans = dict(zip(members.tolist(), map(slice, firsts, [*firsts[1:], None])))
+        self.rows: dict[int, list[int]] = {
+            j: rows[order[s]].tolist() for j, s in self.spans.items()
+        }
+        self._places = np.concatenate([alike.places for alike in sets])[order]
+
+        sizes = np.repeat([alike.binding.size for alike in sets], counts).astype(np.int64)[order]
+        starts, whole_sizes = np.zeros_like(sizes), sizes.copy()
+        for job, span in self.spans.items():
+            if pieces := jobs[job].pieces:
+                starts[span] = np.take(pieces.starts, self.rows[job])
+                whole_sizes[span] = np.take(pieces.whole_sizes, self.rows[job])
+        set_of_row = np.repeat(range(len(sets)), counts)[order]
+        walks = {
+            (row, slot): walk
+            for index, alike in enumerate(sets)
+            for slot, walk in alike.binding.walks.items()
+            for row in np.flatnonzero(set_of_row == index).tolist()
+        }
+        self.batch = Batch(
+            binding.program, binding.device, sizes, starts, whole_sizes,
+            argument_rows.astype(np.int64), walks, binding.host_slots,
+        )  # fmt: skip
+        self._pointers: Integers | None = None
+        self._mirrors: dict[str, torch.Tensor] = {}
+        if backend not in GENERATED:
+            self.launch: Launch = Sliced(self.batch, whole=backend == "loop")
+            return
+        self.launch = backends.prepare(backend, self.batch)
+        for slot in binding.remote_slots:
+            dtype = binding.program.slot(slot).dtype
+            self._mirrors[slot] = torch.empty((), dtype=dtype, device=binding.device)
+
+    def parameters(self, jobs: Sequence[Job]) -> Iterator[torch.Tensor]:
+        return (jobs[job].parameters[row] for job, rows in self.rows.items() for row in rows)
+
+    def point_at(self, pointers: Integers) -> None:
+        table = np.ascontiguousarray(pointers[self._places])
+        for name, mirror in self._mirrors.items():
+            table[:, self.batch.program.slot_index[name]] = mirror.data_ptr()
+        if self._pointers is None or not np.array_equal(table, self._pointers):
+            self._pointers = table
+
+    def run(self, jobs: Sequence[Job]) -> torch.Tensor | None:
+        assert self._pointers is not None
+        job, rows = next(iter(self.rows.items()))
+        for name, mirror in self._mirrors.items():
+            mirror.copy_(jobs[job].columns[name][0].detach().reshape(()))
+        combine = pieces.combine_of(rows[0]) if (pieces := jobs[job].pieces) else None
+        names = self.batch.program.arguments
+        arguments = [[jobs[job].arguments[name] for name in names] for job in self.rows]
+        operands = Operands(self._pointers, arguments, partial(self._column, jobs), combine)
+        return self.launch.run(operands)
+
+    def _column(self, jobs: Sequence[Job], name: str) -> list[torch.Tensor]:
+        found: list[torch.Tensor] = []
+        for job, rows in self.rows.items():
+            column = jobs[job].columns[name]
+            found += column * len(rows) if len(column) == 1 else map(column.__getitem__, rows)
+        return found
+
+
+def make_units(jobs: Sequence[Job], sets: list[Alike], forced: str | None) -> Iterator[Unit]:
+    """Kernels serve rows of several jobs at once, unless those need something of their own."""
+    parts: dict[tuple[str, str, object], list[Alike]] = {}
+    for alike in sets:
+        binding = alike.binding
+        backend, reason = _choose(jobs[alike.job], binding, forced)
+        alone = backend not in GENERATED or alike.combine is not None or binding.remote_slots
+        job = alike.job if alone else None
+        shared = binding.program, binding.device, binding.host_slots, job, id(alike.combine)
+        parts.setdefault((backend, reason, shared), []).append(alike)
+    for (backend, reason, _), part in parts.items():
+        try:
+            yield Unit(jobs, part, backend, reason)
+        except Unavailable as error:
+            _warn_once(str(error))
+            for job in dict.fromkeys(alike.job for alike in part):
+                yield Unit(jobs, [each for each in part if each.job == job], "foreach", str(error))
+
+
+def _choose(job: Job, binding: Binding, forced: str | None) -> tuple[str, str]:
+    if binding.oddity:
+        return "loop", binding.oddity
+    if forced in ("foreach", "loop"):
+        return forced, f"TRUESTEP_BACKEND is {forced}"
+    if job.backend:
+        return job.backend, job.reason
+    if binding.device.type not in backends.KERNELS:
+        return "foreach", f"there are no kernels for {binding.device.type} devices"
+    return forced or backends.KERNELS[binding.device.type], ""
+
+
+@cache
+def _warn_once(reason: str) -> None:
+    message = f"truestep runs an update in plain torch, which is slower: {reason}"
+    warnings.warn(message, TruestepWarning, stacklevel=2)
