@@ -85,7 +85,7 @@ def _in_bulk(column: list[torch.Tensor]) -> tuple[list[int], list[int]] | None:
     except RuntimeError:
         return None
     numbers, extents, item_sizes = np.frombuffer(b"".join(facts), np.int64).reshape(-1, 3).T
-    ends = _integers(map(tensor.storage_offset, column)) * item_sizes + extents
+    ends = _integers(map(tensor.storage_offset, column)) * item_sizes + extents  # type: ignore[arg-type]
     if ((extents > 0) & ((ends > room) | (_integers(pointers) == 0))).any():
         return None
     return numbers.tolist(), pointers
