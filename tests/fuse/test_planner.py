@@ -46,6 +46,9 @@ WAYS = {
     "identity": lambda self, place, p: 1 + (id(p) in self.ids),
     "is": lambda self, place, p: 1 + (p is self.own[SPECIAL]),
     "name": lambda self, place, p: 1 + (self.names[p] == "layer2"),
+    "a table by id": lambda self, place, p: (
+        vars(self).setdefault("by_id", {}).setdefault(id(p), 1 + place)
+    ),
     "count": lambda self, place, p: len(params_of(self)),
     "sizes": lambda self, place, p: 100 / sum(each.numel() for each in params_of(self)),
     "on one branch": lambda self, place, p: 2 if p.norm() > 0 and id(p) in self.ids else 1,

@@ -112,6 +112,18 @@ def _fused_class(unfused: Any) -> Any:
         with recording.step_hooks_hidden(self):
             return stepper.step(self, call, norm)
 
+    # Within `torch.compile`, the step breaks the graph and runs as it does outside.
+    uncompiled = torch.compiler.disable(step)
+
+    @functools.wraps(unfused.step, updated=())
+    def entry(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        # The way of a fallback is kept short, for the step of a small model is.
+        if not (torch.compiler.is_compiling() or kwargs or recording.has_step_hooks(self)):
+            stepper = stepper_of(self)
+            if isinstance(stepper, FusedStepper) and stepper.sits_out():
+                return (recording.without_hook_calls(unfused.step) or unfused.step)(self, *args)
+        return uncompiled(self, *args, **kwargs)
+
     def __reduce_ex__(self: Optimizer, protocol: SupportsIndex) -> Any:
         make, arguments, *state = unfused.__reduce_ex__(self, 2)
         if make is not copyreg.__newobj__:  # type: ignore[attr-defined]
@@ -129,9 +141,8 @@ def _fused_class(unfused: Any) -> Any:
         unfused.__setstate__(self, state)
 
     calls_hooks = recording.without_hook_calls(unfused.step) is not None
-    ours = functools.wraps(unfused.step, updated=())(_uncompiled(step))
     members = {
-        "step": recording.with_hook_calls(ours) if calls_hooks else ours,
+        "step": recording.with_hook_calls(entry) if calls_hooks else entry,
         "__reduce_ex__": __reduce_ex__,
         "__setstate__": __setstate__,
         "_unfused": unfused,
@@ -139,12 +150,6 @@ def _fused_class(unfused: Any) -> Any:
     }
     members |= {name: getattr(unfused, name) for name in ("__module__", "__qualname__", "__doc__")}
     return type(unfused)(unfused.__name__, (unfused,), members)
-
-
-def _uncompiled(step: Callable[..., Any]) -> Callable[..., Any]:
-    """Within `torch.compile`, the step breaks the graph and runs as it does outside."""
-    disabled = torch.compiler.disable(step)
-    return lambda *args, **kwargs: disabled(*args, **kwargs)
 
 
 def _unbound(patch: Callable[..., Any]) -> Callable[..., Any]:

@@ -233,7 +233,7 @@ def _require_repeatable(stage: Stage, cohorts: list[Cohort]) -> None:
     actors = [Actor(cohort, 0) for cohort in cohorts]
     states = stage.surroundings.random_states()
     try:
-        first, second = (stage.run(actors, [()] * len(actors), real=False) for _ in range(2))
+        first, second = (stage.run(actors, [()] * len(actors), real=True) for _ in range(2))
     except Unlike:
         return
     if stage.surroundings.has_drawn_since(states):

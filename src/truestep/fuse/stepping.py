@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from truestep.engine import Job, Outcome, Ready, Refused, Step, Stepper, forced_backend, name_in
+from truestep.engine.aliasing import refuse_aliases
 from truestep.engine.capture import refuse_capture
 from truestep.errors import TruestepError, TruestepWarning
 from truestep.fuse.changes import Private
@@ -20,6 +22,7 @@ from truestep.fuse.planner import Plan, Planner
 from truestep.fuse.stage import Paused
 from truestep.fuse.stops import Obstacle, Raised, Unfusable, Unrepeatable, line_of_function
 from truestep.fuse.tasks import Scratch, allocate, settle
+from truestep.torch_internals.conversion import storage_id
 from truestep.torch_internals.modes import tracing
 from truestep.torch_internals.profiler import named_range
 
@@ -63,6 +66,16 @@ class FusedStepper(Stepper, Private):
         options = (self.clip_grad_norm, self.skip_nonfinite, self.strict, self.record_in_full)
         return FusedStepper, options
 
+    def sits_out(self) -> bool:
+        """Count a step that is the original and nothing else, if this is one."""
+        if not self._rest or not self._warned or self.strict:
+            return False
+        if self.riders or self.needs_norm or self.share or self.instance_step:
+            return False
+        self._rest -= 1
+        self.planner.count_original_step()
+        return True
+
     def step(self, optimizer: Optimizer, call: Invocation, norm: Norm) -> Any:
         if norm is not None and not self.needs_norm:
             raise ValueError("step(grad_norm=) needs clip_grad_norm= or skip_nonfinite=True.")
@@ -78,7 +91,7 @@ class FusedStepper(Stepper, Private):
             return self._unrecorded(optimizer, call, norm, Obstacle("GradScaler skips this step"))
         if self._rest and not self.strict:
             self._rest -= 1
-            return self._unrecorded(optimizer, call, norm, self._obstacle)
+            return self._unrecorded(optimizer, call, norm, self._obstacle, warn=True)
         closure, loss = call.closure, None
         recorded: Callable[[], Any] = call
         original: Callable[[], Any] = call
@@ -186,6 +199,7 @@ class FusedStepper(Stepper, Private):
         return errors
 
     def _fail(self, unfusable: Unfusable, call: Invocation) -> None:
+        _refuse_aliases(call.args[0])
         reason, line = unfusable.obstacle
         self._obstacle = Obstacle(reason, line or line_of_function(call.original))
         self._rest = min(2**self._failures, LONGEST_REST) - 1
@@ -271,8 +285,7 @@ class FusedStepper(Stepper, Private):
         if (self.riders or self.needs_norm) and not overflowed:
             step.prepare([])
             step.run()
-        groups = [group["params"] for group in optimizer.param_groups]
-        self.outcomes = partial(_original_outcomes, groups, obstacle)
+        self.outcomes = partial(_original_outcomes, optimizer.param_groups, obstacle)
         # Only now, for a step that raises by itself deserves no warning.
         if warn and not self._warned:
             self._warned = True
@@ -289,6 +302,14 @@ def _excuse() -> str:
     return ""
 
 
+def _refuse_aliases(optimizer: Optimizer) -> None:
+    """The original step would update their memory twice. One listed twice is torch's to judge."""
+    groups = optimizer.param_groups
+    trained = {p: None for group in groups for p in group["params"] if p.requires_grad}
+    with suppress(Refused):
+        refuse_aliases(optimizer, [p for p in trained if storage_id(p) is not None])
+
+
 def _clip(optimizer: Optimizer, step: Step) -> None:
     factor = step.coefficient()
     if factor is not None:
@@ -303,8 +324,8 @@ def _scale_gradients(optimizer: Optimizer, factor: torch.Tensor) -> None:
                 gradient.mul_(factor.to(gradient.device))
 
 
-def _original_outcomes(groups: list[list[torch.Tensor]], obstacle: Obstacle) -> Iterator[Outcome]:
-    for parameters in groups:
-        for p in parameters:
+def _original_outcomes(groups: list[dict[str, Any]], obstacle: Obstacle) -> Iterator[Outcome]:
+    for group in groups:
+        for p in group["params"]:
             if p.requires_grad or p.grad is not None:
                 yield Outcome(p, p.numel(), "original", str(obstacle))

@@ -75,7 +75,7 @@ def with_hook_calls(step: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
-    own = any(getattr(optimizer, name, None) for name in _HOOKS)
+    own = any(map(vars(optimizer).get, _HOOKS))
     return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
 

@@ -21,7 +21,7 @@ _INITIALISERS = {"constant_": None, "zeros_": 0, "ones_": 1}  # of torch.nn.init
 _HARMLESS = {"_set_grad_enabled", "_record_function_exit", "promote_types", "can_cast"}
 _HARMLESS |= {"__repr__", "__format__", "device"}
 _REASONS = {
-    "it draws random numbers": "rand normal_ uniform bernoulli multinomial dropout exponential",
+    "it draws random numbers": "rand normal uniform bernoulli multinomial dropout exponential",
     "it multiplies or factorises matrices": "mm bmm matmul __matmul__ __rmatmul__ addmm baddbmm mv "
     "outer einsum tensordot linalg_ svd",
     "it calls a collective": "all_ broadcast reduce_scatter gather scatter send recv isend irecv",
@@ -90,7 +90,7 @@ def _refuse(recorder: Recorder, name: str, operands: list[Any]) -> NoReturn:
     if len(rows) > 1 and not name.startswith("_fused_"):
         recorder.stop(BETWEEN_PARAMETERS)
     for reason, beginnings in _REASONS.items():
-        if name.startswith(tuple(beginnings.split())):
+        if name.startswith(tuple(beginnings.split())) and name != "normalize":
             recorder.stop(f"{reason}, with {name}")
     recorder.stop(f"it uses {name.rstrip('=')}, which a kernel cannot do")
 
