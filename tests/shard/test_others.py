@@ -7,6 +7,7 @@ import warnings
 from collections import Counter
 
 import pytest
+import safetensors
 import torch
 from torch import nn
 
@@ -153,6 +154,55 @@ def test_a_step_that_raises_halfway_asks_for_a_checkpoint(group):
     optimizer.load_state_dict(saved)
     optimizer.param_groups[0]["way"] = "product"
     train(model, optimizer, [2])
+
+
+@torch.compile(backend="eager", fullgraph=True)
+def whitened(matrix):
+    return matrix @ (matrix.t() @ matrix) / matrix.numel()
+
+
+class Helped(torch.optim.Optimizer):
+    def __init__(self, params, way):
+        super().__init__(params, dict(way=way))
+        self.inner = ts.optim.Lamb(self.param_groups[0]["params"]) if way == "wrapped" else None
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        (group,) = self.param_groups
+        for p in (p for p in group["params"] if p.grad is not None):
+            total = self.state[p].setdefault("total", torch.zeros_like(p)).add_(p.grad)
+            p.sub_(whitened(total) if group["way"] == "compiled" else total, alpha=0.01)
+        if group["way"] == "native":
+            safetensors.serialize({})
+        if self.inner:
+            self.inner.step()
+
+
+@on_ranks(2)
+def test_helpers_that_are_compiled_native_or_ours(group):
+    optimizer, expected = compare(group, lambda m: Helped(m.matrices(), "compiled"), 2)
+    assert sum(everyones(group, state_bytes(optimizer))) == state_bytes(expected)
+    for way, reason in [("native", "calls native code, safetensors"), ("wrapped", "it wraps")]:
+        with pytest.warns(ts.TruestepWarning, match=f"cannot be sharded, for .*{reason}"):
+            compare(group, lambda m, way=way: Helped(m.matrices(), way), 2)
+
+
+@pytest.mark.parametrize("kind", [ts.optim.Adam, torch.optim.Adam, torch.optim.Muon])
+@on_ranks(2)
+def test_state_that_the_user_resets(group, kind):
+    runs = []
+    for is_sharded in (True, False):
+        model = Model()
+        optimizer = ts.fuse(kind(model.matrices()))
+        optimizer = ts.shard(optimizer, group) if is_sharded else optimizer
+        train(model, optimizer, range(3))
+        for p, state in optimizer.state.items():
+            state["momentum_buffer" if kind is torch.optim.Muon else "exp_avg"] = p.detach() * 0.1
+        train(model, optimizer, [3])
+        del optimizer.state[model.embedding]
+        train(model, optimizer, [4])
+        runs.append((model, optimizer))
+    assert_same_run(*runs)
 
 
 class Tangled(torch.optim.Optimizer):

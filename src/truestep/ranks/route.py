@@ -95,7 +95,9 @@ class Route:
         """One owner's messages, round by round. Its packs take turns in one buffer."""
         size, device = self._team.size, self._team.device
         packs = _batches([t for t in tensors if t.nbytes < LARGE], max(PACKED // size, LARGE))
-        flights = _batches([s for t in tensors if t.nbytes >= LARGE for s in _slabs(t)], self._in_flight // size)
+        flights = _batches(
+            [s for t in tensors if t.nbytes >= LARGE for s in _slabs(t)], self._in_flight // size
+        )
         room = max((sum(map(_padded, pack)) for pack in packs), default=0)
         buffer = torch.zeros(room, dtype=torch.uint8, device=device)
         for pack, flight in zip_longest(packs, flights, fillvalue=[]):
@@ -108,7 +110,7 @@ class Route:
             messages = [_Message(owner, pack, buffer[:end], slots)] if pack else []
             for tensor in flight:
                 is_plain = not (tensor.is_conj() or tensor.is_neg())
-                in_place = tensor.device == device and tensor.is_contiguous() and is_plain
+                in_place = _is_on(tensor, device) and tensor.is_contiguous() and is_plain
                 messages.append(_Message(owner, [tensor], _bytes(tensor) if in_place else None, []))
             yield messages
 
@@ -145,6 +147,10 @@ def _batches(tensors: list[Tensor], limit: int) -> list[list[Tensor]]:
         batches[-1].append(tensor)
         room -= _padded(tensor)
     return batches
+
+
+def _is_on(tensor: Tensor, device: torch.device) -> bool:
+    return tensor.device.type == device.type and device.index in (None, tensor.device.index)
 
 
 def _slabs(tensor: Tensor) -> Sequence[Tensor]:

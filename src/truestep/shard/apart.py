@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from truestep.engine import stepper_of
 from truestep.ranks import Cut
 from truestep.shard import entries
 from truestep.shard.blocks import extent
@@ -49,6 +50,8 @@ class Apart:
         self.is_outside = False
         absent = self._bring_out(placing)
         try:
+            if any(map(stepper_of, entries.wrapped(self._holdings.optimizer)[1:])):
+                placing.replicate("it wraps an optimizer whose kernels take whole tensors")
             with self._watchers:
                 self._resume(placing)
                 result = step()
@@ -97,7 +100,7 @@ class Apart:
 
         # An extension reads memory unseen. Looking out for one is slow, so only a first step does.
         watches_calls = self._is_first and sys.getprofile() is None
-        with _Escapes(placing), placing:
+        with torch.compiler.set_stance("force_eager"), _Escapes(placing), placing:
             if watches_calls:
                 sys.setprofile(watch_calls)
             try:
@@ -128,7 +131,7 @@ class Apart:
             if not is_here:
                 tensor.data = cut.empty(cut.shape, tensor.dtype, tensor.device)
                 absent.append(tensor)
-            elif not _fills_its_storage(tensor):
+            elif not _is_laid_out(tensor, cut):
                 tensor.data = cut.copy_of_piece(tensor, cut.first)
             block = placing.blocks.add(tensor, cut.first, cut.first, is_lent=False)
             if not is_here:
@@ -187,6 +190,7 @@ def _is_dense(tensor: Tensor, size: int) -> bool:
     return extent(tensor) == (0, size) and tensor.nbytes == size and not tensor.requires_grad
 
 
-def _fills_its_storage(tensor: Tensor) -> bool:
-    storage: torch.UntypedStorage = tensor.untyped_storage()
-    return _is_dense(tensor, storage.nbytes())
+def _is_laid_out(tensor: Tensor, cut: Cut) -> bool:
+    """Whether it is exactly as the other ranks will make its stand-in."""
+    strides = cut.empty(cut.shape, tensor.dtype, "meta").stride()
+    return tensor.stride() == strides and _is_dense(tensor, tensor.untyped_storage().nbytes())

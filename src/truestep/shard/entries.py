@@ -3,6 +3,7 @@
 import copy
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -27,6 +28,13 @@ def wrapped(optimizer: Optimizer) -> list[Optimizer]:
 def tables(optimizer: Optimizer) -> list[Table]:
     states = (getattr(each, "state", None) for each in wrapped(optimizer))
     return list({id(state): state for state in states if isinstance(state, dict)}.values())
+
+
+def count_elements(states: Iterable[Table]) -> int:
+    """Of the tensors that are not nested. It is quick enough for every step."""
+    dicts = [each for state in states for each in state.values() if type(each) is dict]
+    values = chain.from_iterable(map(dict.values, dicts))
+    return sum([value.numel() for value in values if type(value) is Tensor])
 
 
 def leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from truestep.engine import Refused, name_in
+from truestep.engine import Refused, name_in, parameter_names
 from truestep.optim import RuleOptimizer
 from truestep.ranks import Cut, Portion, Team, assemble
 from truestep.shard import entries
@@ -144,6 +144,21 @@ class Holdings:
                     fault = "is not shaped like it" if is_odd else "is another tensor as well"
                     return f"{path[-1]!r} in the state of {name_in(self.optimizer, p)} {fault}"
         return ""
+
+    def describe_pieces(self) -> dict[str, object]:
+        """What all ranks must see alike before any piece travels."""
+        names = parameter_names(self.optimizer)
+        return {
+            f"{path[1:]} in the state of {names[id(p)]}": f"{tensor.dtype} {cut}"
+            for p, path, tensor, cut in self.walk()
+            if cut
+        }
+
+    def cut_strays(self) -> None:
+        """Keep only this rank's part of whole tensors that the user has put into the state."""
+        division = self.division
+        if any(not cut and target(division, p, path, t.shape) for p, path, t, cut in self.walk()):
+            self._rewrite(partial(self._moved, division))
 
     def must_move(self, division: Division) -> bool:
         """Whether `rearrange` will be collective."""

@@ -2,8 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -11,13 +10,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from truestep.engine import Engine, Job, Pieces, name_in
+from truestep.engine import Job, Pieces
+from truestep.engine.aliasing import refuse_aliases
 from truestep.engine.share import Combining
 from truestep.engine.survey import mark_written, survey
-from truestep.program import Program
 from truestep.ranks import Cut, Route, Team, digest
 from truestep.ranks.route import IN_FLIGHT, Segment
-from truestep.trace import Graph
 
 _kind = attrgetter("dtype", "device")
 _ROWS_KEPT = 256
@@ -39,15 +37,6 @@ class _Empties(dict[tuple[torch.dtype, torch.device], Tensor]):
         return self.setdefault(kind, torch.empty(0, dtype=kind[0], device=kind[1]))
 
 
-@dataclass(frozen=True)
-class _Rewriting:
-    """A recipe that is prepared and never run."""
-
-    def specialise(self, dtypes: Mapping[str, torch.dtype]) -> Program:
-        graph = Graph()
-        return graph.finish({"param": (-graph.tensor("param", dtypes["param"])).node})
-
-
 class Cutter:
     """Holds for as long as the cuts and the optimizer's list of parameters do."""
 
@@ -56,7 +45,6 @@ class Cutter:
         self._parameters = [p for group in optimizer.param_groups for p in group["params"]]
         self._places = {id(p): place for place, p in enumerate(self._parameters)}
         self._addresses = b""
-        self._checker = Engine()
         self._combine = Combining((team,))
         self._empties = _Empties()
         self._known: dict[tuple[int, ...], _Rows] = {}
@@ -111,9 +99,7 @@ class Cutter:
             return
         self._known, self._route = {}, None
         # The step itself would find parameters that share memory only if one rank had both.
-        if self._cuts:
-            job = Job(_Rewriting(), {"param": list(self._cuts)}, backend="loop")
-            self._checker.prepare([job], partial(name_in, self._optimizer))
+        refuse_aliases(self._optimizer, list(self._cuts))
         self._addresses = addresses
 
     def _rows(self, parameters: list[Tensor]) -> _Rows:

@@ -45,7 +45,7 @@ class Sharing:
         self._owes_vote = False
         self._key: object = None
         self._active: set[Tensor] = set()
-        self._mark = 0
+        self._mark = self._size = 0
         self._gradients = b""
         self._compared: set[Tensor] = set()
         self._unseen: list[Tensor] = []
@@ -77,11 +77,15 @@ class Sharing:
         refuse_capture("a sharded step compares the ranks on the host. Step outside the graph.")
         self._owes_vote, self.consolidated, self._course = True, None, "is taken"
         self.require_intact()
+        tables = entries.tables(self.optimizer)
+        if entries.count_elements(tables) != self._size:
+            self.holdings.cut_strays()
+            self._size = entries.count_elements(tables)
         groups = self.optimizer.param_groups
         parameters = [p for group in groups for p in group["params"]]
         active = self._gradients = bytes(map(is_not, map(_grad, parameters), repeat(None)))
         if 0 in active:
-            for table in entries.tables(self.optimizer):
+            for table in tables:
                 active = bytes(map(or_, active, map(bool, map(table.get, parameters))))
         layouts = survey([parameters]).numbers.tobytes()
         key = list(map(id, parameters)), [len(group["params"]) for group in groups], active, layouts
@@ -193,7 +197,7 @@ class Sharing:
 
     def _rearrange(self, division: Division) -> None:
         if self.holdings.must_move(division):
-            self.vote("move")
+            self.vote("move", digest(self.holdings.describe_pieces()))
         self.holdings.rearrange(division)
         self._owes_vote = True
         self._cutter = Cutter(self.optimizer, self.team, division.cuts)
@@ -246,6 +250,7 @@ class Sharing:
     def state_dict_in_portions(self) -> Any:
         """For `ts.save`: the plain optimizer's dict, with a `Portion` for each piece."""
         self.require_intact()
+        self.holdings.cut_strays()
         rank = self.team.rank
         with self.raw(), self.holdings.showing(lambda t, cut: Portion(t, cut, rank) if cut else t):
             return self.optimizer.state_dict()

@@ -28,11 +28,8 @@ def consolidate(sharing: Sharing, to: int | None) -> None:
         if to is not None and not (isinstance(to, int) and 0 <= to < team.size):
             raise ValueError(f"to must be None or a rank from 0 to {team.size - 1}, but is {to!r}.")
         sharing.require_intact()
-        pieces = {
-            f"{path[1:]} in the state of {name_in(sharing.optimizer, p)}": (t.dtype, cut)
-            for p, path, t, cut in holdings.walk()
-            if cut
-        }
+        holdings.cut_strays()
+        pieces = holdings.describe_pieces()
         meeting.require_same({"to": to} | facts.of_parameters(sharing.optimizer) | pieces)
     sharing.consolidated = None
     gathered = holdings.gathered(to)
