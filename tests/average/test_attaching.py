@@ -258,8 +258,12 @@ def test_an_attached_ema_follows_a_move_at_once():
 
 @pytest.mark.parametrize(
     "make",
-    [OPTIMIZERS["ours"], lambda params: ts.fuse(torch.optim.AdamW(params))],
-    ids=["ours", "fuse"],
+    [
+        OPTIMIZERS["ours"],
+        lambda params: ts.fuse(torch.optim.AdamW(params)),
+        lambda params: ts.fuse(torch.optim.Adafactor(params)),
+    ],
+    ids=["ours", "fuse", "unfusable"],
 )
 def test_two_parameters_over_one_memory_are_not_stepped_twice(make):
     model = Tied()
