@@ -300,3 +300,12 @@ def test_versions_and_times_open_and_an_unreadable_pickle_is_not_called_damage(t
     with pytest.raises(ts.TruestepError, match="weights_only=False") as caught:
         ts.load(tmp_path / "file.pt")
     assert not isinstance(caught.value, DamagedCheckpointError)
+
+
+@pytest.mark.parametrize(
+    ("model", "optimizer"),
+    [("model_dict", "optim_dict"), ("model_sd", "opt_sd"), ("model_weights", "optimizer_state")],
+)
+def test_spellings_with_a_suffix(model, optimizer):
+    saved = make_run(0, 1)
+    assert_restored(dict(zip((model, optimizer), snapshot(saved).values())), saved)

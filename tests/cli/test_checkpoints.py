@@ -11,6 +11,7 @@ from torch.optim import swa_utils
 
 import truestep as ts
 from tests.checkpoint.runs import Net, assert_identical, make_run, snapshot, state_by_name, train
+from tests.move.models import transformer
 from truestep.cli import display, main
 
 
@@ -156,3 +157,28 @@ def test_the_package_runs_as_a_module(monkeypatch, capsys):
     with pytest.raises(SystemExit, match="2"):
         runpy.run_module("truestep", run_name="__main__")
     assert "no such path" in capsys.readouterr().err
+
+
+def test_an_ema_comes_back_from_a_torch_file_with_its_counts_and_decays(tmp_path):
+    saved, fresh = make_run(0), make_run(1)
+    for run in (saved, fresh):
+        run["ema"] = ts.EMA(run["model"], [0.5, 0.9], every=2).attach(run["optimizer"])
+    train(saved["model"], saved["optimizer"], range(4))
+    ts.save(tmp_path / "run", saved)
+    assert main(["convert", str(tmp_path / "run"), str(tmp_path / "run.pt")]) == 0
+    ts.load(tmp_path / "run.pt", fresh)
+    for run in (saved, fresh):
+        train(run["model"], run["optimizer"], range(4, 7))
+    for index in (0, 1):
+        assert_identical(fresh["ema"].state_dict(index), saved["ema"].state_dict(index))
+
+
+def test_from_pretrained_does_not_round_the_exported_average_of_a_16_bit_model(tmp_path):
+    model = transformer("bart").bfloat16()
+    model.config.dtype = torch.bfloat16
+    ema = ts.EMA(model)
+    ema["model.shared.weight"] = ema["model.shared.weight"] + 1e-4
+    ts.save(tmp_path / "run", {"model": model, "ema": ema})
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out"), "--averaged"]) == 0
+    loaded = type(model).from_pretrained(tmp_path / "out")
+    assert_identical(loaded.lm_head.weight.data, ema["model.shared.weight"])

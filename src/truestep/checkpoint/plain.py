@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from truestep.average.packing import pack
 from truestep.checkpoint.storage.source import Entry
 from truestep.checkpoint.storage.stored import Held
 
@@ -19,7 +18,7 @@ def state_dict_of(entry: Entry) -> Any:
         result = {f"module.{name}": tensor for name, tensor in state["averages"][0].items()}
         if "updates" in state["values"]:
             result["n_averaged"] = Held(torch.tensor(state["values"]["updates"]))
-        return pack([result], 0, state["values"])
+        return result
     if entry.kind != "optimizer":
         return state
     if "opaque" in state:

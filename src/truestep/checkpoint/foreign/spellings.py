@@ -3,7 +3,7 @@
 import re
 
 _STEMS = {
-    "model": ["model", "net", "network", "module", "weights", "params", ""],
+    "model": ["model", "net", "network", "module", "weights", "params", "raw_model", ""],
     "optimizer": ["optimizer", "optimiser", "optim", "opt", "last_optimizer"],
     "scheduler": ["scheduler", "lr_scheduler", "sched", "lr_sched"],
     "scaler": ["scaler", "grad_scaler", "amp_scaler", "loss_scaler", "MixedPrecision"],
@@ -26,5 +26,5 @@ def role_of_key(key: str) -> str | None:
     head, slash, index = key.partition("/")
     if not head or (slash and not index.isdigit()):
         return None
-    stem = re.sub(r"state_?dicts?|states?|[_ -]", "", head.lower())
+    stem = re.sub(r"states?|dicts?|_sd$|(?<=model)_(weights|params)$|[_ -]", "", head.lower())
     return _ROLES.get(stem) or (_ROLES.get(stem.removesuffix("s")) if len(stem) > 1 else None)

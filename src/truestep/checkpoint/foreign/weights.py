@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
 from truestep import names
 from truestep.average.packing import unpack
 from truestep.checkpoint.foreign.imported import is_weights
 from truestep.checkpoint.plan import Plan
 from truestep.checkpoint.storage.source import Entry
 from truestep.checkpoint.storage.stored import Held, Stored
-from truestep.checkpoint.storage.values import map_tensors, materialize
+from truestep.checkpoint.storage.values import materialize
 
 
 def as_weights(plan: Plan, key: str, entry: Entry) -> dict[str, Any] | None:
@@ -30,20 +32,15 @@ def as_average(plan: Plan, key: str, entry: Entry, live: dict[str, Any]) -> dict
         return _from_diffusers(plan, key, entry.state, live)
     if (weights := as_weights(plan, key, entry)) is None:
         return None
-    count = weights.get("n_averaged")
-    tensors = {name: value for name, value in weights.items() if name != "n_averaged"}
     try:
-        packed = unpack(weights)
+        if packed := unpack(weights):
+            return {"averages": list(map(_tensors, packed[0])), "values": packed[1]}
     except (AttributeError, KeyError, TypeError):
         plan.refuse(f"{key}: the metadata of its state dict is not as ts.EMA writes it")
         return None
-    if packed:
-        averages = [
-            tensors if named is weights else map_tensors(named, _stored) for named in packed[0]
-        ]
-        return {"averages": averages, "values": packed[1]}
+    count = weights.get("n_averaged")
     if isinstance(count, Stored) and count.numel() == 1:
-        return {"averages": [tensors], "values": {"updates": int(count.read())}}
+        return {"averages": [_tensors(weights)], "values": {"updates": int(count.read())}}
     plan.report.notes.append(f"{key}: the checkpoint does not say how many updates it has had")
     return {"averages": [weights], "values": {}}
 
@@ -70,8 +67,13 @@ def describe(entry: Entry) -> str:
     return f"the state of a {entry.type.rpartition('.')[2]}"
 
 
-def _stored(tensor: Any) -> Stored:
-    return tensor if isinstance(tensor, Stored) else Held(tensor)
+def _tensors(average: Mapping[str, Any]) -> dict[str, Any]:
+    """Those in a state dict's metadata are still torch's."""
+    return {
+        name: Held(value) if isinstance(value, Tensor) else value
+        for name, value in average.items()
+        if name != "n_averaged"
+    }
 
 
 def _from_diffusers(

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from truestep.average.packing import pack
 from truestep.checkpoint.foreign.imported import is_weights
 from truestep.checkpoint.foreign.keys import find
 from truestep.checkpoint.foreign.spellings import role_of_key
@@ -40,13 +42,19 @@ def to_truestep(source: Source, path: Path, progress: Progress | None = None) ->
 def to_torch(source: Source, path: Path, progress: Progress | None = None) -> None:
     source.verify(everything=True, progress=progress)
     content = {}
-    for key, entry in every_entry(source):
+    entries = dict(every_entry(source))
+    for key, entry in entries.items():
         content[key] = state_dict_of(entry)
         for index in range(1, len(entry.state["averages"]) if entry.kind == "average" else 0):
             other = entry.state | {"averages": entry.state["averages"][index:]}
             content[f"{key}/{index}"] = state_dict_of(Entry("average", other))
+    content = materialize(content)
+    for key, entry in entries.items():
+        if entry.kind == "average":  # So that a ts.EMA finds all of its decays again.
+            others = [content[f"{key}/{n}"] for n in range(1, len(entry.state["averages"]))]
+            content[key] = pack([content[key], *others], 0, entry.state["values"])
     with _replacing(path) as draft, open(draft, "xb") as file:
-        torch.save(materialize(content), file)
+        torch.save(content, file)
         file.flush()
         os.fsync(file.fileno())
 
@@ -88,9 +96,14 @@ def export(
         weights = {
             n: _Cast(t, dtype) if t.dtype.is_floating_point else t for n, t in weights.items()
         }
-        if "config.json" in files:
-            config = json.loads(files["config.json"]) | {"dtype": DTYPE_NAMES[dtype]}
-            files = files | {"config.json": json.dumps(config, indent=2)}
+    # `from_pretrained` casts to the configuration's dtype, or else to that of some first tensor.
+    if "config.json" in files and (usual := _usual_dtype(weights)):
+        try:
+            config = json.loads(files["config.json"]) | {"dtype": usual}
+        except (ValueError, TypeError, RecursionError):
+            raise TruestepError(f"The config.json of {source.name} is not a JSON object.") from None
+        config |= {"torch_dtype": usual} if "torch_dtype" in config else {}
+        files = files | {"config.json": json.dumps(config, indent=2)}
 
     source.verify()
     with _replacing(path / name) as draft:
@@ -99,6 +112,15 @@ def export(
         with _replacing(path / text_name) as draft:
             draft.write_text(text, encoding="utf-8")
     return [name, *files]
+
+
+def _usual_dtype(weights: dict[str, Any]) -> str | None:
+    """The name of the dtype, of those that a model can be built in, that most elements have."""
+    sizes: Counter[str] = Counter()
+    for tensor in weights.values():
+        if tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1:
+            sizes[DTYPE_NAMES[tensor.dtype]] += tensor.numel()
+    return max(sizes, key=sizes.__getitem__, default=None)
 
 
 def _is_average(key: str, entry: Entry) -> bool:
