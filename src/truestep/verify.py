@@ -33,6 +33,7 @@ _TENSORS = {
     "kernel": ((4, 3, 3, 2), 0.2),
     "gain": ((5,), 1.0),
 }
+_FLOAT32_EPS = torch.finfo(torch.float32).eps
 FLOAT64_ERROR = 1e-12
 # In units of eps, for an optimizer that has no float64 run to be judged by.
 UNAIDED_ERROR = 64
@@ -102,14 +103,15 @@ def verify(
         raise ValueError(f"Invalid steps: {steps}. There must be at least one.")
     with _isolated():
         trial, plain, notes = _feasible_trial(reference or factory, steps, torch.device(device))
-        try:
-            exact = trial.run(reference or factory, torch.float64).snapshots
-        except Exception as error:
-            exact = None
-            notes.append(
-                f"It does not run in float64 ({error}), so the two were compared directly."
-            )
         fused = trial.run(factory, torch.float32, fused=True)
+        # An original step that ran as such, to the same bits, needs no judge.
+        needs_judge = any(report.backend != "original" for report in fused.reports)
+        exact = None
+        if needs_judge or not all(map(_is_identical, plain, fused.snapshots)):
+            try:
+                exact = trial.run(reference or factory, torch.float64).snapshots
+            except Exception as error:
+                notes.append(f"It does not run in float64 ({error}), so it was judged without.")
         found, errors = _compare(plain, fused.snapshots, exact)
         if exact is not None and not any(map(_holds_narrow_tensors, exact)):
             wide = trial.run(factory, torch.float64, fused=True).snapshots
@@ -275,7 +277,9 @@ def _snapshot(optimizer: Optimizer, tensors: dict[str, torch.nn.Parameter]) -> S
 def _note(snapshot: Snapshot, name: str, key: str, value: Any) -> None:
     if isinstance(value, torch.Tensor):
         eps = torch.finfo(value.dtype).eps if value.dtype.is_floating_point else 0.0
-        numbers = value.detach().to_dense().to("cpu", torch.float64, copy=True).numpy().ravel()
+        dense = value.to_dense() if value.is_sparse else value
+        dense = dense.float() if dense.dtype == torch.bfloat16 else dense
+        numbers = dense.numpy(force=True).astype(np.float64).ravel()
         snapshot[name, key] = _Values(f"{value.dtype} {tuple(value.shape)}", eps, numbers)
     elif type(value) is float:
         snapshot[name, key] = _Values("float", 0.0, np.array([value]))
@@ -292,11 +296,21 @@ def _holds_narrow_tensors(snapshot: Snapshot) -> bool:
     return any(isinstance(v, _Values) and v.eps > FLOAT64_ERROR for v in snapshot.values())
 
 
+def _is_identical(left: Snapshot, right: Snapshot) -> bool:
+    def bits(value: Any) -> Any:
+        return value.numbers.tobytes() if isinstance(value, _Values) else value
+
+    return left.keys() == right.keys() and all(bits(left[k]) == bits(right[k]) for k in left)
+
+
 def _distance(left: np.ndarray, right: np.ndarray) -> float:
     """The largest difference. NaN is as far as can be from anything but NaN."""
-    with np.errstate(invalid="ignore"):
+    if left is right or left.tobytes() == right.tobytes():
+        return 0.0
+    largest = float(abs(left - right).max())
+    if math.isnan(largest):
         equal = (left == right) | (np.isnan(left) & np.isnan(right))
-        largest = float(np.where(equal, 0.0, np.abs(left - right)).max(initial=0.0))
+        largest = float(np.where(equal, 0.0, abs(left - right)).max())
     return math.inf if math.isnan(largest) else largest
 
 
@@ -347,10 +361,12 @@ def _compare(
 
 
 def _measure(step: int, want: _Values, got: _Values, truth: Any, wide: bool) -> _Measure:
-    eps = max(want.eps, torch.finfo(torch.float32).eps)
+    eps = max(want.eps, _FLOAT32_EPS)
     aided = isinstance(truth, _Values) and truth.numbers.shape == want.numbers.shape
     numbers = truth.numbers if aided else want.numbers
-    scale = float(np.abs(numbers[np.isfinite(numbers)]).max(initial=0.0))
+    scale = float(abs(numbers).max(initial=0.0))
+    if not math.isfinite(scale):
+        scale = float(abs(numbers[np.isfinite(numbers)]).max(initial=0.0))
     slack = FLOAT64_ERROR if wide else eps if aided else UNAIDED_ERROR * eps
     errors = _distance(want.numbers, numbers), _distance(got.numbers, numbers)
     return _Measure(step, scale, *errors, slack)
