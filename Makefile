@@ -65,7 +65,7 @@ frameworks: $(READY)
 
 # A wheel of the working tree, and the last commit by its git URL, each into a clean environment.
 install-test: $(READY)
-	PYTHON="$(PYTHON)" TORCH="$(TORCH)" $(BIN)/pytest -q -s -m slow tests/integrations/test_install.py
+	PYTHON="$(PYTHON)" TORCH="$(TORCH)" $(BIN)/pytest -q -s --tb=short -m slow tests/integrations/test_install.py
 
 $(READY): pyproject.toml requirements-dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

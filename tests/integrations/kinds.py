@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import pytest
 import torch
 import torch_optimizer
 
@@ -40,6 +41,12 @@ KINDS = {
     "fused-torch": Kind(torch.optim.AdamW),
     "fused-third-party": Kind(torch_optimizer.Lamb),
 }
+
+
+def kinds(*quick):
+    """All kinds, of which `make test` runs a telling few."""
+    cases = [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in KINDS]
+    return pytest.mark.parametrize("name", cases)
 
 
 def parameters_of(optimizer):

@@ -4,13 +4,13 @@ import torch
 import truestep as ts
 from tests.integrations.accelerate_runs import Run, train_stop_and_resume
 from tests.integrations.contracts import loss_of
-from tests.integrations.kinds import KINDS
+from tests.integrations.kinds import KINDS, kinds
 
 
-@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+@kinds("built-in", "fused-third-party")
 @pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
-def test_train_stop_and_resume(tmp_path, kind, precision):
-    train_stop_and_resume(tmp_path, kind, precision)
+def test_train_stop_and_resume(tmp_path, name, precision):
+    train_stop_and_resume(tmp_path, KINDS[name], precision)
 
 
 def test_a_prepared_optimizer_is_measured_but_not_fused():

@@ -1,9 +1,8 @@
 import importlib
+import subprocess
 import sys
 
 import pytest
-
-from tests.shard import pool
 
 
 @pytest.mark.parametrize(
@@ -25,47 +24,38 @@ def test_a_missing_framework_says_what_to_install(monkeypatch, extra, missing):
         importlib.import_module(module)
 
 
-def _imports(_):
-    importlib.import_module("truestep.cli")
-    importlib.import_module("truestep.integrations")
-    return {"transformers", "accelerate", "peft", "lightning", "pytorch_lightning"} & set(
-        sys.modules
-    )
+def run(script, folder):
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=folder, timeout=240)
 
 
-def _fit_under_the_other_name(_, folder):
-    import pytorch_lightning as pl
-    import torch
-
-    from truestep.integrations.lightning import CheckpointIO, EMACallback
-
-    class Task(pl.LightningModule):
-        def training_step(self, batch, _):
-            return self.layer(batch).sum()
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters())
-
-    task, callback = Task(), EMACallback()
-    task.layer = torch.nn.Linear(3, 2)
-    options = {"accelerator": "cpu", "logger": False, "default_root_dir": folder, "max_epochs": 1}
-    trainer = pl.Trainer(callbacks=[callback], plugins=[CheckpointIO()], **options)
-    trainer.fit(task, torch.utils.data.DataLoader(torch.randn(2, 3)))
-    return callback.ema.updates
-
-
-@pytest.fixture
-def new_process():
-    ranks = pool.Pool(1)
-    yield lambda *arguments: ranks.run(arguments[0], 1, *arguments[1:])[0]
-    ranks.close()
-
-
-def test_truestep_imports_no_framework(new_process):
-    assert new_process(_imports) == set()
+def test_truestep_imports_no_framework(tmp_path):
+    script = """
+import sys, truestep, truestep.cli, truestep.integrations
+found = {"transformers", "accelerate", "peft", "lightning", "pytorch_lightning"} & set(sys.modules)
+assert not found, found
+"""
+    run(script, tmp_path)
 
 
 @pytest.mark.slow
-def test_lightning_under_its_other_name(new_process, tmp_path):
-    assert new_process(_fit_under_the_other_name, tmp_path) == 2
+def test_lightning_under_its_other_name(tmp_path):
+    script = """
+import pytorch_lightning as pl, torch
+from truestep.integrations.lightning import CheckpointIO, EMACallback
+
+class Task(pl.LightningModule):
+    def training_step(self, batch, _):
+        return self.layer(batch).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+task, callback = Task(), EMACallback()
+task.layer = torch.nn.Linear(3, 2)
+options = {"accelerator": "cpu", "logger": False, "max_epochs": 1}
+trainer = pl.Trainer(callbacks=[callback], plugins=[CheckpointIO()], **options)
+trainer.fit(task, torch.utils.data.DataLoader(torch.randn(2, 3)))
+assert callback.ema.updates == 2
+"""
+    run(script, tmp_path)
     assert next(tmp_path.glob("checkpoints/*.ckpt")).is_dir()

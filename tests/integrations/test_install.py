@@ -17,19 +17,27 @@ import shutil, sys, torch, truestep as ts
 
 assert ts.__file__.startswith(sys.prefix), ts.__file__
 assert not any(map(shutil.which, ["cc", "gcc", "g++", "clang", "as", "ld"]))
-inputs = torch.randn(64, 9)
-for make in (ts.optim.AdamW, lambda params, lr: ts.fuse(torch.optim.NAdam(params, lr), True)):
-    model = torch.nn.Linear(9, 1)
-    optimizer = make(model.parameters(), lr=0.1)
+
+
+def train(make):
+    torch.manual_seed(0)
+    model, inputs = torch.nn.Linear(9, 1).double(), torch.randn(64, 9).double()
+    optimizer = make(model.parameters(), lr=0.02)
     ema = ts.EMA(model, 0.5).attach(optimizer)
-    for _ in range(150):
+    for _ in range(20):
         optimizer.zero_grad()
-        (loss := (model(inputs) - inputs[:, :1]).square().mean()).backward()
+        (model(inputs) - inputs[:, :1]).square().mean().backward()
         optimizer.step()
+    return model, optimizer, ema
+
+
+for make in (ts.optim.NAdam, lambda params, lr: ts.fuse(torch.optim.NAdam(params, lr))):
+    model, optimizer, ema = train(make)
+    torch.testing.assert_close(model.weight, train(torch.optim.NAdam)[0].weight)
     report = ts.explain(optimizer)
-    assert loss < 1e-3 and (report.backend, report.fused_fraction) == ("cpu", 1), (loss, report)
+    assert (report.backend, report.fused_fraction) == ("cpu", 1), report
 ts.save("run", {"model": model, "optimizer": optimizer, "ema": ema})
-ts.load("run", {"model": (fresh := torch.nn.Linear(9, 1))})
+ts.load("run", {"model": (fresh := torch.nn.Linear(9, 1).double())})
 assert torch.equal(fresh.weight, model.weight)
 try:
     import truestep.integrations.lightning

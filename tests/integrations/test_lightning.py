@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import truestep as ts
 from tests.checkpoint.runs import Net, assert_identical
 from tests.integrations.contracts import loss_of
-from tests.integrations.kinds import KINDS, Shadow, assert_close, assert_kernels_ran
+from tests.integrations.kinds import KINDS, Shadow, assert_close, assert_kernels_ran, kinds
 from tests.integrations.lightning_runs import (
     DECAY,
     Task,
@@ -34,15 +34,17 @@ BUILT_IN = KINDS["built-in"]
 every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 
 
-@every_kind
+@kinds("built-in", "fused-third-party")
 @pytest.mark.parametrize("our_format", [False, True])
-def test_train_stop_and_resume(tmp_path, kind, our_format):
-    train_stop_and_resume(tmp_path, kind, our_format)
+def test_train_stop_and_resume(tmp_path, name, our_format):
+    train_stop_and_resume(tmp_path, KINDS[name], our_format)
 
 
-@every_kind
+@kinds("fused-torch")
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
-def test_mixed_precision(tmp_path, kind, precision):
+def test_mixed_precision(tmp_path, name, precision):
+    kind = KINDS[name]
+
     class Overflowing(Task):
         def training_step(self, batch, index):
             overflows = precision == "16-mixed" and (self.current_epoch, index) == (1, 0)

@@ -11,16 +11,10 @@ import truestep as ts
 from tests.checkpoint.runs import Net
 from tests.integrations import contracts
 from tests.integrations.conftest import reset_accelerate
-from tests.integrations.kinds import KINDS, Shadow, assert_kernels_ran
+from tests.integrations.kinds import KINDS, Shadow, assert_kernels_ran, kinds
 from tests.shard import pool
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-
-
-def kinds(*quick):
-    """All kinds, of which `make test` runs a telling few."""
-    cases = [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in KINDS]
-    return pytest.mark.parametrize("name", cases)
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +53,7 @@ def _contract(_, name, check):
     contracts.CHECKS[check](KINDS[name].sharded())
 
 
-@kinds("built-in", "fused-third-party")
+@kinds("built-in")
 @pytest.mark.parametrize("check", contracts.CHECKS)
 def test_contract(on_both, name, check):
     on_both(_contract, name, check)
@@ -85,7 +79,7 @@ def _bucket_views(group, name):
     return [p.tolist() for p in net.parameters()]
 
 
-@kinds(*KINDS)
+@kinds("built-in", "fused-third-party")
 def test_ddp_with_bucket_views(on_both, name):
     first, second = on_both(_bucket_views, name)
     assert first == second
@@ -141,6 +135,7 @@ def _trainer_saving_the_best(group, folder):
         trainer.optimizer.state_dict()
 
 
+@pytest.mark.slow
 def test_trainer_in_mixed_precision_saving_the_best(on_both, tmp_path):
     on_both(_trainer_saving_the_best, tmp_path)
 

@@ -17,6 +17,16 @@ def test_contract(check, kind):
     contracts.CHECKS[check](kind)
 
 
+@every_kind
+def test_a_full_graph_refuses_the_step(kind):
+    torch.compiler.reset()
+    model, optimizer = contracts.start(kind)
+    contracts.loss_of(model, 0).backward()
+    with pytest.raises(RuntimeError, match=r"(?i)graph break|disable"):
+        torch.compile(lambda: optimizer.step(), fullgraph=True, backend="eager")()
+    assert not optimizer.state
+
+
 @pytest.mark.slow
 @every_kind
 def test_with_inductor(kind):

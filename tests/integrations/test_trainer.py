@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, Trainin
 import truestep as ts
 from tests.checkpoint.runs import assert_identical
 from tests.checkpoint.test_frameworks import gpt2
-from tests.integrations.kinds import KINDS, Shadow, assert_close, assert_kernels_ran
+from tests.integrations.kinds import KINDS, Shadow, assert_close, assert_kernels_ran, kinds
 from tests.integrations.trainer_runs import (
     DATA,
     DECAY,
@@ -26,16 +26,19 @@ from truestep.integrations.transformers import EMACallback, ShardCallback
 BUILT_IN = KINDS["built-in"]
 
 
-@pytest.mark.parametrize(
-    ("kind", "lora"), [*((name, False) for name in KINDS), ("fused-third-party", True)]
-)
-def test_train_stop_and_resume(tmp_path, kind, lora):
-    train_stop_and_resume(tmp_path, KINDS[kind], lora)
+@kinds("built-in")
+def test_train_stop_and_resume(tmp_path, name):
+    train_stop_and_resume(tmp_path, KINDS[name], lora=False)
 
 
-@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
-def test_mixed_precision(tmp_path, kind):
-    runs = []
+@kinds("fused-third-party")
+def test_train_stop_and_resume_with_lora(tmp_path, name):
+    train_stop_and_resume(tmp_path, KINDS[name], lora=True)
+
+
+@kinds("fused-torch")
+def test_mixed_precision(tmp_path, name):
+    kind, runs = KINDS[name], []
     for resume in (None, str(tmp_path / "checkpoint-2")):
         trainer = make_trainer(tmp_path, kind, gpt2(len(runs), lora=True), bf16=True)
         shadow, callback = Shadow(kind, trainer.optimizer, DECAY), with_ema(trainer)
