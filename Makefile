@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: stress census test lint demo bench xla endurance gpu kernels frameworks install-test ranks
+.PHONY: random-steps stress census test lint demo bench xla endurance gpu kernels frameworks install-test ranks
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile
@@ -25,6 +25,10 @@ bench: $(READY)
 # Every installed optimizer class against its unfused self; ONLY="Lamb torch.optim" picks some.
 census: $(READY)
 	$(BIN)/python -m benchmarks.census $(ONLY)
+
+# A thousand random step functions, fused against plain.
+random-steps: $(READY)
+	$(BIN)/pytest -q -m slow tests/fuse/test_random_steps.py
 
 # More random programs on every back end, and every built-in compiled for GPUs in every dtype.
 kernels: $(READY)

@@ -4,6 +4,7 @@ import copy
 import math
 import pickle
 import warnings
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -302,11 +303,14 @@ def test_the_loop_back_end_runs_the_original(monkeypatch):
     assert ts.explain(pair[1]).reasons == ("TRUESTEP_BACKEND is loop",)
 
 
-def test_the_foreach_back_end_runs_the_program(monkeypatch):
-    monkeypatch.setenv("TRUESTEP_BACKEND", "foreach")
-    pair = twins(Lamb, strict=True)
-    take_steps(pair, 3)
-    assert ts.explain(pair[1]).backend == "foreach"
+@pytest.mark.parametrize("backend", ["foreach", "triton"])
+def test_other_back_ends_run_the_program(backend, monkeypatch):
+    if backend == "triton" and (torch.cuda.is_available() or not find_spec("triton")):
+        pytest.skip("needs Triton's interpreter")
+    monkeypatch.setenv("TRUESTEP_BACKEND", backend)
+    pair = twins(Lamb, lambda: weights(shapes=[(5, 7), (9,), (9,)]), strict=True)
+    take_steps(pair, 2)
+    assert ts.explain(pair[1]).backend == backend
 
 
 def test_a_step_inside_a_compiled_function():
