@@ -304,16 +304,17 @@ def the_distributed_checkpoint_helpers_resume_a_run(kind):
     runs = []
     for make in (kind, kind.twin):
         model, optimizer = start(make)
+        model.idle.requires_grad_(False)  # They expect state for whatever is trainable.
         train(model, optimizer, range(2))
         saved = copy.deepcopy(helpers.get_optimizer_state_dict(model, optimizer))
         assert saved["state"]["a.weight"]["exp_avg"].shape == (5, 5)
 
         fresh, optimizer = start(make, seed=1)
+        fresh.idle.requires_grad_(False)
         fresh.load_state_dict(model.state_dict())
         ema = ts.EMA(fresh).attach(optimizer)
         # On empty state they take a step at lr 0, which must move nothing.
-        options = helpers.StateDictOptions(strict=False)
-        helpers.set_optimizer_state_dict(fresh, optimizer, saved, options=options)
+        helpers.set_optimizer_state_dict(fresh, optimizer, saved)
         assert ema.updates == 0
         assert_identical(fresh.state_dict(), model.state_dict())
         train(fresh, optimizer, [2, 3])

@@ -35,9 +35,11 @@ def _package() -> str:
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
+    from lightning.pytorch.plugins import TorchCheckpointIO
 else:
     with _requiring("lightning"):
         pl = importlib.import_module(_package())
+    TorchCheckpointIO = importlib.import_module(f"{pl.__name__}.plugins").TorchCheckpointIO
 
 __all__ = ["CheckpointIO", "EMACallback"]
 
@@ -157,7 +159,7 @@ class EMACallback(pl.Callback):
         self._fits_weights = True
 
 
-class CheckpointIO(pl.plugins.io.TorchCheckpointIO):
+class CheckpointIO(TorchCheckpointIO):
     """Writes Lightning's checkpoints in truestep's format: atomic, checksummed, never pickled.
 
     >>> trainer = L.Trainer(plugins=[CheckpointIO()])

@@ -19,4 +19,5 @@ class EMAOptions:
     def build(self, model: nn.Module) -> EMA:
         """An adapter is averaged without its base model, which would double the memory."""
         has_adapter = any("peft_config" in vars(module) for module in model.modules())
-        return EMA(model, self._decay, **({"trainable_only": has_adapter} | self._options))
+        options: dict[str, Any] = {"trainable_only": has_adapter} | self._options
+        return EMA(model, self._decay, **options)
