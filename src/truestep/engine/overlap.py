@@ -9,17 +9,24 @@ from numpy.typing import NDArray
 
 from truestep.backends.batch import Integers
 from truestep.engine.layout import Layout
+from truestep.engine.rows import Alike
 
 
 class Footprints:
     """The tensors of a step that have addresses, by their place in the survey."""
 
-    def __init__(self, places: Integers, layouts: Sequence[Layout], written: NDArray[np.bool_]):
-        extents = {layout: layout.extent for layout in set(layouts)}
-        self._places = places
-        self._layouts = layouts
-        self._extents = np.array([extents[layout] for layout in layouts], dtype=np.int64)
-        self._written = written
+    def __init__(self, sets: Sequence[Alike], count: int) -> None:
+        self._layouts: list[Layout] = []
+        kinds, extents = np.zeros((2, count), dtype=np.int64)
+        written = np.zeros(count, dtype=np.bool_)
+        for alike in sets:
+            program = alike.binding.program
+            kinds[alike.places] = np.arange(len(alike.layouts)) + len(self._layouts)
+            extents[alike.places] = [x.extent if x.addressable else 0 for x in alike.layouts]
+            written[alike.places] = [slot.name in program.written for slot in program.slots]
+            self._layouts += alike.layouts
+        self._places = places = np.flatnonzero(extents)
+        self._kinds, self._extents, self._written = kinds[places], extents[places], written[places]
 
     def clash(self, pointers: Integers) -> tuple[int, int] | None:
         starts = pointers[self._places]
@@ -43,7 +50,7 @@ class Footprints:
 
     def _outline(self, index: int, address: int) -> NDArray[Any]:
         """An array with a tensor's addresses, for numpy's exact test. It is never read."""
-        layout = self._layouts[index]
+        layout = self._layouts[self._kinds[index]]
         size = layout.dtype.itemsize
         interface = {
             "version": 3,
