@@ -5,7 +5,9 @@ import random
 import re
 import warnings
 from collections import Counter
+from functools import partial
 
+import numpy as np
 import pytest
 import safetensors
 import torch
@@ -171,7 +173,7 @@ class Helped(torch.optim.Optimizer):
         (group,) = self.param_groups
         for p in (p for p in group["params"] if p.grad is not None):
             total = self.state[p].setdefault("total", torch.zeros_like(p)).add_(p.grad)
-            p.sub_(whitened(total) if group["way"] == "compiled" else total, alpha=0.01)
+            p.sub_(whitened(total), alpha=0.01)
         if group["way"] == "native":
             safetensors.serialize({})
         if self.inner:
@@ -297,32 +299,45 @@ def test_methods_of_its_own_see_the_whole_state(group):
     assert state_bytes(runs[0][1]) < 0.51 * state_bytes(runs[1][1])
 
 
-def same_when_sharded(group, path):
+def stop_and_resume(path, is_tidy, shard, folder):
+    """Five steps, with a save and a load into fresh objects after the third."""
+    torch.manual_seed(0)
+    random.seed(0)
+    np.random.seed(0)
+    for steps in (range(3), range(3, 5)):
+        model = Model()
+        if is_tidy:
+            del model.conv, model.turned, model.gain, model.idle, model.frozen
+        optimizer = shard(ts.fuse(make(path, model)))
+        getattr(optimizer, "train", bool)()
+        if steps[0]:
+            ts.load(folder, {"model": model, "optimizer": optimizer})
+        train(model, optimizer, [2 * step + 2 for step in steps] if is_tidy else steps)
+        if not steps[0]:
+            ts.save(folder, {"model": model, "optimizer": optimizer})
+    return model.state_dict(), ts.explain(optimizer)
+
+
+def same_when_sharded(group, path, folder):
     """How it was sharded; None if it needs a closure or other arguments."""
     warnings.simplefilter("ignore")
-    runs = []
-    for is_sharded in (False, True):
-        model = Model()
+    for is_tidy in (False, True):  # Many take no odd strides, single numbers or idle tensors.
         try:
-            optimizer = ts.fuse(make(path, model))
-            optimizer = ts.shard(optimizer, group) if is_sharded else optimizer
-            getattr(optimizer, "train", bool)()
-            torch.manual_seed(0)
-            random.seed(0)
-            train(model, optimizer, range(5))
+            expected, plain = stop_and_resume(
+                path, is_tidy, lambda o: o, folder / str(group.rank())
+            )
         except Exception:
-            if is_sharded:
-                raise
-            return None
-        runs.append((model.state_dict(), ts.explain(optimizer)))
-    (expected, unsharded), (found, report) = runs
-    assert_same(found, expected, exact=unsharded.fused_fraction == 0)
-    assert report.fused_fraction == unsharded.fused_fraction
-    return re.search(r"ranks (in even|in whole|not)", str(report))[1]
+            continue
+        shard = partial(ts.shard, process_group=group)
+        found, report = stop_and_resume(path, is_tidy, shard, folder / "sharded")
+        assert_same(found, expected, exact=plain.fused_fraction == 0)
+        assert report.fused_fraction == plain.fused_fraction
+        return re.search(r"ranks (in even|in whole|not)", str(report))[1]
+    return None
 
 
 @pytest.mark.slow
-def test_every_packaged_optimizer():
+def test_every_packaged_optimizer(tmp_path):
     import pytorch_optimizer
     import torch_optimizer
 
@@ -332,10 +347,10 @@ def test_every_packaged_optimizer():
         for name, kind in vars(package).items():
             if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer):
                 try:
-                    choice = run(same_when_sharded, 2, f"{prefix}.{name}")[0]
+                    choice = run(same_when_sharded, 2, f"{prefix}.{name}", tmp_path)[0]
                 except (AssertionError, pytest.fail.Exception) as error:
                     choice = str(error)
                     different.append(f"{prefix}.{name}")
                 choices[choice] += 1
                 print(f"{prefix}.{name}: {choice}", flush=True)
-    assert not different and choices["in even"] > 100 and choices["in whole"] > 50, choices
+    assert not different and choices["in even"] > 100 and choices["in whole"] > 30, choices

@@ -100,7 +100,8 @@ class Route:
         )
         room = max((sum(map(_padded, pack)) for pack in packs), default=0)
         buffer = torch.zeros(room, dtype=torch.uint8, device=device)
-        for pack, flight in zip_longest(packs, flights, fillvalue=[]):
+        nothing: list[Tensor] = []
+        for pack, flight in zip_longest(packs, flights, fillvalue=nothing):
             slots, end = [], 0
             for tensor in pack:
                 slots.append(

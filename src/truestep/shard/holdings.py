@@ -1,6 +1,6 @@
 """Which of an optimizer's state is a piece of something larger, and moving it between ranks."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,6 +16,9 @@ from truestep.ranks import Cut, Portion, Team, assemble
 from truestep.shard import entries
 from truestep.shard.entries import Path
 from truestep.shard.partition import can_cut, even_shares, whole_shares
+
+Order = Callable[[Any, Tensor], Sequence[int] | None]
+"""How to lay out a stored tensor of a parameter's state. Products round by their layouts."""
 
 
 @dataclass
@@ -100,10 +103,12 @@ class Holdings:
             raise Refused("A tensor of its state is another tensor as well, so it cannot be cut.")
         return Division(cuts=even_shares(self.optimizer.param_groups, active, self.team.size))
 
-    def plan_arrival(self, states: Mapping[Tensor, Any], staying: Collection[Tensor]) -> Division:
+    def plan_arrival(
+        self, states: Mapping[Tensor, Any], staying: Collection[Tensor], order: Order | None
+    ) -> Division:
         """The division once these whole states, real or stored, have replaced all but `staying`."""
         whole = {p: dict(entries.leaves(state, (0,))) for p, state in states.items() if state}
-        division = self._plan({*whole, *staying}, whole, "")
+        division = self._plan({*whole, *staying}, whole, "", order)
         for p in staying:
             for name in ("cuts", "owners", "kept"):
                 new, old = getattr(division, name), getattr(self.division, name)
@@ -112,7 +117,11 @@ class Holdings:
         return division
 
     def _plan(
-        self, active: Collection[Tensor], whole: Mapping[Tensor, dict[Path, Any]], reason: str
+        self,
+        active: Collection[Tensor],
+        whole: Mapping[Tensor, dict[Path, Any]],
+        reason: str,
+        order: Order | None = None,
     ) -> Division:
         now, groups, ranks = self.division, self.optimizer.param_groups, self.team.size
         if now.replicated_because:
@@ -126,7 +135,7 @@ class Holdings:
         owners = whole_shares(groups, active, ranks, now.owners)
         kept = {
             p: {
-                path: _whole_cut(leaf, p, owners[p])
+                path: _whole_cut(leaf, p, owners[p], order)
                 for path, leaf in found.items()
                 if leaf.numel() > 1 and id(leaf) not in shared and _is_dense(leaf)
             }
@@ -224,13 +233,11 @@ def target(division: Division, parameter: Tensor, path: Path, shape: Any) -> Cut
     return cut if cut and cut.shape == tuple(shape) else None
 
 
-def _whole_cut(leaf: Any, parameter: Tensor, owner: int) -> Cut:
-    if isinstance(leaf, Tensor):
-        return Cut.whole(leaf, owner)
-    if leaf.shape == parameter.shape:
-        return Cut.whole(parameter, owner)
-    order = leaf.order or tuple(range(len(leaf.shape)))
-    return Cut.whole(torch.empty_permuted(leaf.shape, order, device="meta"), owner)
+def _whole_cut(leaf: Any, parameter: Tensor, owner: int, order: Order | None) -> Cut:
+    if not isinstance(leaf, Tensor):
+        dimensions = (order and order(leaf, parameter)) or range(len(leaf.shape))
+        leaf = torch.empty_permuted(leaf.shape, tuple(dimensions), device="meta")
+    return Cut.whole(leaf, owner)
 
 
 def _is_dense(leaf: Any) -> bool:

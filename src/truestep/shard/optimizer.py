@@ -58,7 +58,8 @@ def shard(
     sharing = Sharing(optimizer, Team.of(group, devices[0] if devices else torch.device("cpu")))
     sharing.trim()
     optimizer._truestep.share = sharing  # type: ignore[attr-defined]
-    optimizer.__class__ = _sharded_class(type(optimizer))
+    base: Any = type(optimizer)
+    optimizer.__class__ = _sharded_class(base)
     if patched := vars(optimizer).get("step"):  # A scheduler's patch calls the old class's step.
         step = _guarded(lambda _, *args, **kwargs: patched(*args, **kwargs))
         optimizer.step = MethodType(functools.wraps(patched)(step), optimizer)  # type: ignore[method-assign]
@@ -97,7 +98,7 @@ class _Methods:
 
 
 @functools.cache
-def _sharded_class(base: type[Any]) -> type[Any]:
+def _sharded_class(base: Any) -> Any:
     """It has its base's name, for checkpoints and profiles go by that."""
     members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     members["step"] = functools.wraps(base.step)(_guarded(base.step))

@@ -19,7 +19,7 @@ from truestep.errors import TruestepError, TruestepWarning
 from truestep.ranks import Cut, Portion, Team, digest
 from truestep.shard import entries, facts
 from truestep.shard.apart import Apart
-from truestep.shard.holdings import Division, Holdings, target
+from truestep.shard.holdings import Division, Holdings, Order, target
 from truestep.shard.partition import can_cut
 from truestep.shard.pieces import Cutter
 
@@ -260,8 +260,10 @@ class Sharing:
         """Whether all the state is the optimizer's own, so that a load can read just a share."""
         return len(entries.tables(self.optimizer)) == 1
 
-    def arrival(self, states: Mapping[Tensor, Any], staying: Collection[Tensor]) -> "Arrival":
-        return Arrival(states, self.holdings.plan_arrival(states, staying))
+    def arrival(
+        self, states: Mapping[Tensor, Any], staying: Collection[Tensor], order: Order | None = None
+    ) -> "Arrival":
+        return Arrival(states, self.holdings.plan_arrival(states, staying, order))
 
     def load(self, undo: ExitStack, division: Division | None, work: Callable[..., Any]) -> None:
         """Have `work(undo)` put in state that is divided so. For whole state it is collective."""

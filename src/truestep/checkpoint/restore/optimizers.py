@@ -80,7 +80,7 @@ class _Restoration:
         self.share, self.arrival = share_of(optimizer), None
         if self.share and is_plain and self.share.takes_pieces:
             staying = [p for p in self.share.holdings.stateful() if p not in pairing.label_of]
-            self.arrival = self.share.arrival(self.states, staying)
+            self.arrival = self.share.arrival(self.states, staying, self._order)
         is_plain &= self.share is None or self.arrival is not None
         self.is_stock = is_plain and (is_ours or not self.is_built_in)
 

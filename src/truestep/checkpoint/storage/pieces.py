@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from truestep.checkpoint.storage.memory import memory_order
 from truestep.checkpoint.storage.regions import Box, Piece, Region, Span
 from truestep.ranks import Cut, Portion
 from truestep.torch_internals.distributed import is_dtensor, local_box, local_part
@@ -16,7 +17,9 @@ def is_spread(value: Any) -> bool:
 def piece_of(value: Any) -> Piece | None:
     """This rank's part of a `Portion` or a DTensor. None if no region describes it."""
     if isinstance(value, Portion):
-        return Piece(value.data, value.cut.shape, region_of(value.cut, value.rank))
+        cut = value.cut
+        order = memory_order(cut.empty(cut.shape, value.dtype, "meta")) if cut.order else None
+        return Piece(value.data, cut.shape, region_of(cut, value.rank), order)
     if (box := local_box(value)) is None:
         return None
     local = local_part(value)

@@ -49,6 +49,7 @@ class Piece:
     data: Tensor
     shape: Shape
     region: Region
+    order: Shape | None = None  # of the whole tensor's dimensions in memory
 
 
 def encode_region(region: Region) -> dict[str, Any]:

@@ -125,7 +125,7 @@ class Part:
                 raise ValueError(f"{path}: {value.data.numel()} elements for {value.region}")
             self._alive.append(value)
             self._regions[key] = encode_region(value.region)
-            data, order = value.data, None
+            data, order = value.data, value.order
         else:
             data = value  # type: ignore[assignment]
             order = memory_order(value) if isinstance(value, Tensor) else value.order
