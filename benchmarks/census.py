@@ -56,7 +56,11 @@ def factory(kind: type, **options):
     first = next(iter(parameters))
     required = {name for name, p in parameters.items() if p.default is inspect.Parameter.empty}
     options = {name: _REQUIRED[name] for name in required & _REQUIRED.keys() - {first}} | options
-    wants_flags = "use_muon" in inspect.getsource(kind.__init__)
+    wants_flags = any(
+        "use_muon" in inspect.getsource(base.__init__)
+        for base in kind.__mro__[:-1]
+        if inspect.isfunction(base.__init__)
+    )
 
     def make(params):
         if first in ("optimizer", "base_optimizer"):

@@ -84,6 +84,12 @@ def test_a_fallback_is_the_same_and_says_why():
     assert "Not fused" in str(report)
 
 
+def test_a_float64_run_that_computes_in_float32_is_no_judge():
+    report = ts.verify(lambda params: torch_optimizer.RAdam(params, weight_decay=0.02), steps=8)
+    assert report.ok
+    assert "no more precise" in str(report)
+
+
 def test_a_built_in_is_compared_with_its_loop():
     report = ts.verify(ts.optim.NAdam, steps=4)
     assert (report.ok, report.fused_fraction) == (True, 1)

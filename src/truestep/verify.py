@@ -112,6 +112,9 @@ def verify(
                 exact = trial.run(reference or factory, torch.float64).snapshots
             except Exception as error:
                 notes.append(f"It does not run in float64 ({error}), so it was judged without.")
+        if exact is not None and _is_identical(_weights(plain[-1]), _weights(exact[-1])):
+            exact = None
+            notes.append("Its float64 run is no more precise, so it was judged without.")
         found, errors = _compare(plain, fused.snapshots, exact)
         if exact is not None and not any(map(_holds_narrow_tensors, exact)):
             wide = trial.run(factory, torch.float64, fused=True).snapshots
@@ -294,6 +297,10 @@ def _note(snapshot: Snapshot, name: str, key: str, value: Any) -> None:
 
 def _holds_narrow_tensors(snapshot: Snapshot) -> bool:
     return any(isinstance(v, _Values) and v.eps > FLOAT64_ERROR for v in snapshot.values())
+
+
+def _weights(snapshot: Snapshot) -> Snapshot:
+    return {place: value for place, value in snapshot.items() if place[1] == "data"}
 
 
 def _is_identical(left: Snapshot, right: Snapshot) -> bool:
