@@ -133,3 +133,15 @@ def test_a_step_that_the_scaler_skips_leaves_no_trace():
         return contents(optimizer)
 
     assert_identical(run(ts.optim.SGD), run(torch.optim.SGD))
+
+
+def test_a_sparse_gradient_counts_in_the_norm_with_its_repeats_summed():
+    table, bias = torch.zeros(5, 2), torch.zeros(1)
+    table.grad = torch.sparse_coo_tensor(
+        [[1, 1]], [[1.0, 0], [2, 0]], (5, 2), check_invariants=True
+    )
+    bias.grad = torch.tensor([4.0])
+    optimizer = ts.optim.SGD([table, bias], lr=1.0, clip_grad_norm=2.5)
+    optimizer.step()
+    assert optimizer.grad_norm == 5
+    assert [table[1, 0], bias[0]] == pytest.approx([-1.5, -2], rel=1e-6)

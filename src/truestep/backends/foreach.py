@@ -163,6 +163,8 @@ class _Slice:
         self.shaped = run.launch.whole or self.parts[0].row in run.walked
         self.scalars = scalars
         self.values: dict[int, torch.Tensor] = {}
+        self.views: dict[str, list[torch.Tensor]] = {}
+        self.part_of_element: torch.Tensor | None = None
 
     def run(self, sweep: Pass, partials: dict[int, list[list[torch.Tensor]]]) -> None:
         nodes = self.program.nodes
@@ -200,15 +202,18 @@ class _Slice:
         first = self.parts[0].row
         if scalar.ndim == 0 or len(self.parts) == 1:
             return scalar[first] if scalar.ndim else scalar
-        counts = self.owner.launch.counts(self.index)
-        mine = scalar[first : first + len(self.parts)]
-        return mine.repeat_interleave(counts, output_size=sum(self.sizes))
+        if self.part_of_element is None:
+            counts = self.owner.launch.counts(self.index)
+            self.part_of_element = torch.repeat_interleave(counts, output_size=sum(self.sizes))
+        return scalar[first:].index_select(0, self.part_of_element)
 
     def _views(self, name: str) -> list[torch.Tensor]:
         column = self.owner.column(name)
         if self.shaped:
             return [_real(column[self.parts[0].row])]
-        return [_flat(column[row], start, stop) for row, start, stop in self.parts]
+        if name not in self.views:
+            self.views[name] = [_flat(column[row], start, stop) for row, start, stop in self.parts]
+        return self.views[name]
 
     def _read(self, name: str) -> torch.Tensor:
         views = self._views(name)

@@ -4,12 +4,13 @@ import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache
-from operator import attrgetter
+from functools import cache, reduce
+from operator import add
 from typing import Any
 
 import torch
 
+from truestep.engine.binding import Refused
 from truestep.engine.engine import Engine
 from truestep.engine.job import Chain, Job, Namer
 from truestep.program import Kind, Program, held_as
@@ -38,20 +39,26 @@ def coefficient(norm: Any, threshold: Any) -> Any:
 
 def norm_job(parameters: list[torch.Tensor], gradients: list[torch.Tensor]) -> Job:
     """The job whose one result is each gradient's sum of squares."""
-    if any(map(attrgetter("is_sparse"), gradients)):
-        gradients = [g.coalesce().values() if g.is_sparse else g for g in gradients]
     return Job(_Squares(), {"param": gradients}, owners=parameters)
+
+
+def _without_sparse(job: Job) -> Job:
+    values = [g.coalesce().values() if g.is_sparse else g for g in job.columns["param"]]
+    return replace(job, columns={"param": values})
 
 
 def measure(engine: Engine, jobs: list[Job], name: Namer) -> torch.Tensor:
     """The norm over all rows of `norm_job`s, summed in float64: float32 unless they are wider."""
-    ready = engine.prepare(jobs, name)
+    try:
+        ready = engine.prepare(jobs, name)
+    except Refused:  # cheaper than asking every gradient at every step
+        ready = engine.prepare(list(map(_without_sparse, jobs)), name)
     ready.run()
     sums = [table.sum() for table in ready.tables if table is not None]
     if not sums:
         return torch.zeros((), dtype=torch.float32, device="cpu")
     device = next((s.device for s in sums if s.device.type != "cpu"), sums[0].device)
-    total = sum((move(s, device) for s in sums[1:]), move(sums[0], device))
+    total = reduce(add, [s if s.device == device else move(s, device) for s in sums])
     wide = any(program.slots[0].dtype == torch.float64 for program in ready.programs)
     return total.sqrt().to(torch.float64 if wide else torch.float32)
 
