@@ -1,3 +1,4 @@
+import os
 import random
 
 import pytest
@@ -63,6 +64,14 @@ def test_options_on_bfloat16(group, options):
 def test_momentum_that_starts_in_the_step_and_complex_weights(group):
     compare(group, lambda m: ts.optim.SGD(m.groups(), lr=0.1, momentum=0.9))
     compare(group, lambda m: ts.optim.Adam(m.groups()), model=lambda: Model(torch.complex64))
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_on_the_triton_kernels(group):
+    os.environ["TRUESTEP_BACKEND"] = "triton"
+    optimizer, _ = compare(group, lambda m: ts.optim.Lamb(m.groups()), 2, exact=False)
+    assert ts.explain(optimizer).backend == "triton"
 
 
 @on_ranks(4)

@@ -130,6 +130,17 @@ def test_checkpoints_go_between_kinds_of_sharding(name, first, second, tmp_path)
 
 
 @on_ranks(2)
+def test_state_of_another_shape_comes_back_replicated(group, tmp_path):
+    model = fully_shard(nn.Linear(6, 8), mesh=DeviceMesh.from_group(group, "cpu"))
+    saved, loaded = (torch.optim.SGD(model.parameters()) for _ in range(2))
+    saved.state[model.weight]["columns"] = model.weight.new_ones(6) * 3
+    ts.save(tmp_path, {"optimizer": saved}, names=model)
+    ts.load(tmp_path, {"optimizer": loaded}, names=model)
+    columns = loaded.state[model.weight]["columns"]
+    assert columns.placements == (Replicate(),) and columns.to_local().tolist() == [3] * 6
+
+
+@on_ranks(2)
 def test_columns_replicas_and_partial_gradients(group, tmp_path):
     mesh = DeviceMesh.from_group(group, "cpu")
     torch.manual_seed(0)

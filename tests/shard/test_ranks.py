@@ -1,5 +1,6 @@
 """The exchanges between ranks by themselves, and what they need of torch."""
 
+import itertools
 import math
 from unittest import mock
 
@@ -12,7 +13,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import truestep as ts
 from tests.shard.pool import TIMEOUT, on_ranks
-from truestep.ranks import Meeting, Route, Team, meeting, route
+from truestep.ranks import Cut, Meeting, Portion, Route, Team, cut_evenly, meeting, recut, route
 from truestep.torch_internals.distributed import local_box, local_part, timeout_of
 
 CPU = torch.device("cpu")
@@ -42,6 +43,18 @@ def test_any_dtype_and_strides_travel_packed_or_in_place_over_many_rounds(group)
     assert batches.call_count > 3 and max(wire.nbytes for wire in wires) <= 500
     assert {wire.data_ptr() for wire in wires} & {base.data_ptr() for base in bases}
     assert way.bytes_sent == 2 * sum(values.nbytes for values in expected[team.rank :: 3])
+
+
+@on_ranks(4)
+def test_pieces_go_from_any_cut_to_any_other_with_no_whole_tensor_between(group):
+    team, whole = Team.of(group, CPU), torch.arange(23.0 * 7).view(23, 7)
+    for tensor in (whole, whole.t()):
+        cuts = [cut_evenly([torch.empty(before), tensor], 4)[1] for before in (2, 50, 600)]
+        cuts.append(Cut.whole(tensor, 1))
+        for old, new in itertools.permutations(cuts, 2):
+            portion = Portion(old.copy_of_piece(tensor, team.rank), old, team.rank)
+            with mock.patch.object(route, "assemble", None):
+                assert torch.equal(recut(team, portion, new), new.piece(tensor, team.rank))
 
 
 @on_ranks(3)

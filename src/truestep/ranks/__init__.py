@@ -2,7 +2,7 @@
 
 from truestep.ranks.cuts import Cut, Portion, cut_evenly, deal_whole
 from truestep.ranks.meeting import Meeting
-from truestep.ranks.route import Route, assemble
+from truestep.ranks.route import Route, assemble, recut
 from truestep.ranks.team import Team, differences, digest
 
 __all__ = [
@@ -16,4 +16,5 @@ __all__ = [
     "deal_whole",
     "differences",
     "digest",
+    "recut",
 ]

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from truestep.ranks.cuts import Portion
+from truestep.ranks.cuts import Cut, Portion
 from truestep.ranks.team import Team
 from truestep.torch_internals.foreach import copy_all
 
@@ -136,6 +136,33 @@ def assemble(
         wholes.append(whole)
     Route(team, segments, receivers).run()
     return wholes
+
+
+def recut(team: Team, portion: Portion, new: Cut) -> Tensor:
+    """Collective. This rank's piece of the same tensor under another cut."""
+    old, data, rank = portion.cut, portion.data.detach(), team.rank
+    if old.order != new.order:
+        found = assemble(team, [portion], new.owners)
+        return new.copy_of_piece(found[0] if found else data, rank)
+
+    def stretch(cut: Cut, piece: Tensor, start: int, stop: int) -> Tensor:
+        line = cut.in_order(piece) if cut.order else piece.reshape(-1)
+        return line[start - cut.span(rank)[0] : stop - cut.span(rank)[0]]
+
+    own = new.empty(new.shape_on(rank), data.dtype, data.device)
+    for receiver in new.owners:
+        segments = []
+        for owner in old.owners if receiver == rank else [rank]:
+            starts, stops = zip(old.span(owner), new.span(receiver))
+            if (span := (max(starts), min(stops)))[0] >= span[1]:
+                continue
+            if owner == receiver:
+                stretch(new, own, *span).copy_(stretch(old, data, *span))
+            else:
+                here = stretch(old, data, *span) if owner == rank else stretch(new, own, *span)
+                segments.append((owner, here))
+        Route(team, segments, [receiver]).run()
+    return own
 
 
 def _batches(tensors: list[Tensor], limit: int) -> list[list[Tensor]]:

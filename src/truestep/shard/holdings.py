@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from truestep.engine import Refused, name_in, parameter_names
 from truestep.optim import RuleOptimizer
-from truestep.ranks import Cut, Portion, Team, assemble
+from truestep.ranks import Cut, Portion, Team, assemble, recut
 from truestep.shard import entries
 from truestep.shard.entries import Path
 from truestep.shard.partition import can_cut, even_shares, whole_shares
@@ -188,12 +188,11 @@ class Holdings:
         new = target(division, parameter, path, old.shape if old else tuple(tensor.shape))
         if old == new:
             return tensor
-        if old is not None:
-            found = assemble(self.team, [Portion(tensor, old, rank)], new and new.owners)
-            tensor = found[0] if found else tensor.new_empty(0)
-        if new is None or tensor.shape == new.shape_on(rank):
-            return tensor
-        return new.copy_of_piece(tensor, rank)
+        if old is None:
+            assert new is not None
+            return tensor if tensor.shape == new.shape_on(rank) else new.copy_of_piece(tensor, rank)
+        portion = Portion(tensor, old, rank)
+        return recut(self.team, portion, new) if new else assemble(self.team, [portion])[0]
 
     def gathered(self, receiver: int | None) -> dict[int, Tensor]:
         """Collective. On receivers, a copy in host memory of each entry's whole, by its `id`."""
