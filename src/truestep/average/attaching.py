@@ -40,7 +40,7 @@ class Attachment:
                 self._after()
                 return loss
 
-            self._optimizer.step = MethodType(step_and_average, self._optimizer)  # type: ignore[method-assign]
+            self._optimizer.step = MethodType(step_and_average, self._optimizer)
 
     def is_to(self, optimizer: Optimizer) -> bool:
         return behind_proxies(optimizer) is self._optimizer

@@ -70,6 +70,7 @@ class Store:
         self.by_name: dict[str, Entry] = {}
         self.shapes: dict[str, torch.Size] = {}
         self.share: Share | None = None
+        self._snapshot: names.Snapshot | None = None
         self._complete = False
         self.adopt()
 
@@ -203,7 +204,7 @@ class Store:
         by_name = {name: entry for entry in entries for name in entry.names}
         self.entries, self.by_name = entries, {name: by_name[name] for name in live}
         self.shapes = {name: tensor.shape for name, tensor in live.items()}
-        self._snapshot: names.Snapshot | None = snapshot
+        self._snapshot = snapshot
         self._lives = [entry.live for entry in entries]
         self._forms = _forms(self._lives)
         self._frozen = [s.tensor for s in snapshot.slots if s.is_parameter and s.name not in live]

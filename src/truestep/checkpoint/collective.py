@@ -45,7 +45,7 @@ def meet(call: str, things: Mapping[str, Any], per_rank: Collection[str] = ()) -
     if not groups and not per_rank:
         return None
     distinct = set().union(*groups.values())
-    group = distinct.pop() if len(distinct) == 1 else dist.group.WORLD
+    group: Any = distinct.pop() if len(distinct) == 1 else dist.group.WORLD
     why = f"{next(iter(groups))!r} is sharded" if groups else "per_rank= is given"
     return Meeting(group, call, f"Each has a part of its own, because {why}.")
 
@@ -130,7 +130,8 @@ def _write(meeting: Meeting, part: Part, folder: Path, save_id: str) -> Receipt:
 
 def _groups(key: str, thing: Any) -> Iterator[Any]:
     """The process groups over which a thing is spread."""
-    kind, tensors = kind_of(thing), []
+    kind = kind_of(thing)
+    tensors: list[Any] = []
     if kind == "average":
         if (team := thing._checkpoint_team()) is not None:
             yield team.group

@@ -22,7 +22,7 @@ from truestep.checkpoint.storage.source import Entry
 from truestep.checkpoint.storage.stored import Held, Stored
 from truestep.checkpoint.storage.values import children, map_tensors, materialize, tensors_in
 from truestep.ranks import Cut
-from truestep.torch_internals.distributed import is_dtensor, local_part
+from truestep.torch_internals.distributed import is_dtensor, local_part, spec_of
 
 # Options that a caller may hold as a tensor, and change in place from outside.
 _TENSOR_OPTIONS = ("lr", "betas", "weight_decay", "eps", "momentum")
@@ -100,7 +100,7 @@ class _Restoration:
         self.plan.step(self.key, load, [rest, self.options])
 
     def _cut(self, stored: Stored, p: Tensor) -> Cut | None:
-        return self.arrival and self.arrival.cuts.get((p, id(stored)))  # type: ignore[no-any-return]
+        return self.arrival and self.arrival.cuts.get((p, id(stored)))
 
     def _region(self, stored: Stored, p: Tensor) -> Region | None:
         """What this rank reads of a tensor, if not all."""
@@ -175,11 +175,16 @@ class _Restoration:
             if not (isinstance(saved, dict) and isinstance(live, dict)):
                 continue
             for name, stored in saved.items():
-                entry = tensor = live.get(name)
+                entry: Any = live.get(name)
+                tensor = entry
                 if not isinstance(stored, Stored):
                     continue
                 region = self._region(stored, p)
-                if is_dtensor(entry) and is_dtensor(p) and entry.placements == p.placements:
+                if (
+                    is_dtensor(entry)
+                    and is_dtensor(p)
+                    and spec_of(entry).placements == spec_of(p).placements
+                ):
                     tensor = local_part(entry)
                 if (
                     id(stored) not in self.tensors
