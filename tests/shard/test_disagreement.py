@@ -1,5 +1,7 @@
 """Ranks that differ get an error on every rank, and can go on afterwards."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -101,3 +103,43 @@ def test_what_cannot_be_sharded(group):
     if group.rank() == 1:
         with pytest.raises(ValueError, match="not a member"):
             ts.shard(optimizer, group_of(1))
+
+
+@on_ranks(2)
+def test_on_a_tensor_hyperparameter_clipping_or_an_ema(group):
+    rank, model = group.rank(), Model()
+    for options, message in [
+        ({"lr": torch.tensor(0.5 + rank)}, r"lr of group 0: 0\.5 on rank 0; 1\.5 on rank 1"),
+        ({"clip_grad_norm": 1.0 + rank}, r"clip_grad_norm: 1\.0 on rank 0; 2\.0 on rank 1"),
+    ]:
+        with pytest.raises(ts.TruestepError, match=message):
+            train(model, ts.shard(ts.optim.SGD(model.parameters(), **options), group), [0])
+    optimizer = ts.shard(ts.optim.SGD(model.parameters()), group)
+    ema = ts.EMA(model).attach(optimizer) if rank == 0 else None
+    with pytest.raises(ts.TruestepError, match="attached EMAs: 1 on rank 0; 0 on rank 1"):
+        train(model, optimizer, [0])
+    assert ema is None or ema.updates == 0
+    assert torch.equal(model.a, Model().a)
+
+
+@KINDS
+@on_ranks(2)
+def test_on_what_was_loaded(group, kind):
+    model, plain = Model(), Model()
+    expected, saved = ts.fuse(kind(plain.parameters())), []
+    for step in (2, 3):
+        train(plain, expected, [step])
+        saved.append(copy.deepcopy(expected.state_dict()))
+    model.load_state_dict(plain.state_dict())
+    optimizer = ts.shard(kind(model.parameters()), group)
+    for other in ("absent", "at step 1"):
+        if group.rank() == 0 or other != "absent":
+            optimizer.load_state_dict(saved[1 - group.rank()])
+        message = f"the load since the last step: at step 2 on rank 0; {other} on rank 1"
+        for call in (optimizer.consolidate_state_dict, lambda: train(model, optimizer, [4])):
+            with pytest.raises(ts.TruestepError, match=message):
+                call()
+    optimizer.load_state_dict(saved[1])
+    for pair in [(model, optimizer), (plain, expected)]:
+        train(*pair, [4])
+    assert_same_run((model, optimizer), (plain, expected), exact=kind is not ts.optim.Lamb)

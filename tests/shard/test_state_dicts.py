@@ -105,3 +105,28 @@ def test_a_share_is_not_pickled_as_if_it_were_all(group):
             call(optimizer)
     with pytest.raises(ValueError, match="from 0 to 1"):
         optimizer.consolidate_state_dict(to=2)
+
+
+@on_ranks(2)
+def test_an_edit_of_the_state_ends_a_consolidation(group):
+    optimizer, _ = compare(group, lambda model: ts.optim.Adam(model.groups()), 1)
+    optimizer.consolidate_state_dict(to=None)
+    for state in optimizer.state.values():
+        state["exp_avg"].zero_()
+    with pytest.raises(ts.TruestepError, match="consolidate_state_dict"):
+        optimizer.state_dict()
+    assert not any(state["exp_avg"].any() for state in whole_state(optimizer)["state"].values())
+
+
+@KINDS
+@on_ranks(3)
+def test_a_parameter_that_leaves_the_groups_comes_back_with_its_state(group, kind):
+    model, plain = Model(), Model()
+    runs = (model, ts.shard(kind(model.groups()), group)), (plain, ts.fuse(kind(plain.groups())))
+    for each, optimizer in runs:
+        train(each, optimizer, [2])
+        embedding = optimizer.param_groups[0]["params"].pop(0)
+        train(each, optimizer, [3])
+        optimizer.add_param_group({"params": [embedding]})
+        train(each, optimizer, [4])
+    assert_same_run(*runs)

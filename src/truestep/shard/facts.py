@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.optim import Optimizer
 
-from truestep.engine import parameter_names
+from truestep.engine import parameter_names, stepper_of
 from truestep.errors import TruestepError
 from truestep.ranks import Cut
 from truestep.shard.partition import can_cut
 from truestep.torch_internals.distributed import is_dtensor, is_flat_parameter
 
 _SAMPLES = 16
+_Number = int | float | Tensor
 
 
 def require_shardable(optimizer: Optimizer) -> None:
@@ -58,11 +59,28 @@ def of_gradients(optimizer: Optimizer) -> dict[str, object]:
 def of_groups(optimizer: Optimizer) -> dict[str, object]:
     """Each piece is updated with its owner's learning rate, so they had better be the same."""
     return {
-        f"{key} of group {number}": value
+        f"{key} of group {number}": _plain(value)
         for number, group in enumerate(optimizer.param_groups)
         for key, value in group.items()
         if key in optimizer.defaults and _is_numeric(value)
     }
+
+
+def of_options(optimizer: Optimizer) -> dict[str, object]:
+    """An EMA on some ranks only would hold their shares, and the rest would never be averaged."""
+    stepper = stepper_of(optimizer)
+    assert stepper is not None
+    return {
+        "clip_grad_norm": stepper.clip_grad_norm,
+        "the number of attached EMAs": len(stepper.riders),
+    }
+
+
+def of_counters(optimizer: Optimizer) -> str:
+    """Enough to tell the checkpoints of one run apart."""
+    steps = (state.get("step") for state in optimizer.state.values() if isinstance(state, dict))
+    latest = max((float(s) for s in steps if isinstance(s, _Number) and _is_numeric(s)), default=0)
+    return f"at step {latest:.0f}" if latest else "with no step count"
 
 
 def of_weights(optimizer: Optimizer, parameters: Sequence[Tensor]) -> dict[str, object]:
@@ -79,4 +97,11 @@ def of_weights(optimizer: Optimizer, parameters: Sequence[Tensor]) -> dict[str, 
 def _is_numeric(value: object) -> bool:
     if isinstance(value, tuple | list):
         return all(map(_is_numeric, value))
-    return isinstance(value, int | float)
+    return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float)
+
+
+def _plain(value: object) -> object:
+    """A tensor prints rounded, and with its rank's own device."""
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    return value.item() if isinstance(value, Tensor) else value

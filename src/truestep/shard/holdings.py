@@ -50,6 +50,15 @@ class Holdings:
         groups = self.optimizer.param_groups
         return list(dict.fromkeys(p for group in groups for p in group["params"]))
 
+    def _holders(self) -> list[Tensor]:
+        """The parameters, and those that have left the groups while their state was divided.
+
+        No new division mentions those, so their state becomes whole, and they can come back.
+        """
+        cuts, kept = self.division.cuts, self.division.kept
+        divided = (p for t in entries.tables(self.optimizer) for p in t if p in cuts or p in kept)
+        return list(dict.fromkeys([*self.parameters, *divided]))
+
     def stateful(self) -> list[Tensor]:
         tables = entries.tables(self.optimizer)
         return [p for p in self.parameters if any(table.get(p) for table in tables)]
@@ -61,7 +70,7 @@ class Holdings:
 
     def walk(self) -> Iterator[tuple[Tensor, Path, Tensor, Cut | None]]:
         tables = entries.tables(self.optimizer)
-        for p in self.parameters:
+        for p in self._holders():
             for path, tensor in entries.entries_of(tables, p):
                 yield p, path, tensor, self.cut_of(p, path, tensor)
 
@@ -96,7 +105,7 @@ class Holdings:
 
     def plan_pieces(self, active: Collection[Tensor]) -> Division:
         """Back from whole tensors to even shares."""
-        whole = {p: [] for p in self.parameters}  # type: ignore[var-annotated]
+        whole = {p: [] for p in self._holders()}  # type: ignore[var-annotated]
         for p, _, tensor, cut in self.walk():
             whole[p] += [] if cut else [tensor]
         if entries.aliased(whole, entries.beside_state(self.optimizer)):
@@ -157,6 +166,8 @@ class Holdings:
     def describe_pieces(self) -> dict[str, object]:
         """What all ranks must see alike before any piece travels."""
         names = parameter_names(self.optimizer)
+        for place, p in enumerate(self._holders()):
+            names.setdefault(id(p), f"former parameter {place}")
         return {
             f"{path[1:]} in the state of {names[id(p)]}": f"{tensor.dtype} {cut}"
             for p, path, tensor, cut in self.walk()
@@ -219,7 +230,7 @@ class Holdings:
                 table.update(old)
 
     def _rewrite(self, change: Callable[[Tensor, Path, Tensor], Any]) -> None:
-        parameters = self.parameters
+        parameters = self._holders()
         with torch.inference_mode(False), torch.no_grad():
             for which, table in enumerate(entries.tables(self.optimizer)):
                 for p in filter(table.__contains__, parameters):

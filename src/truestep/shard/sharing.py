@@ -39,8 +39,9 @@ class Sharing:
     def __init__(self, optimizer: Optimizer, team: Team) -> None:
         self.optimizer, self.team = optimizer, team
         self.holdings = Holdings(optimizer, team)
-        self.consolidated: dict[int, tuple[Tensor, Tensor]] | None = None
+        self.consolidated: dict[int, tuple[Tensor, int, Tensor]] | None = None
         self.is_raw = False  # Whether the optimizer's own methods may see the state as it is.
+        self.last_load: dict[str, object] = {}  # until the ranks have compared it
         self._damage = ""
         self._owes_vote = False
         self._key: object = None
@@ -178,7 +179,8 @@ class Sharing:
         """Collective. Raises on all ranks unless they are at this stage of the same step."""
         self._owes_vote = False
         weights = facts.of_weights(self.optimizer, self._unseen) if failure is None else {}
-        options = facts.of_groups(self.optimizer)
+        options = facts.of_groups(self.optimizer) | facts.of_options(self.optimizer)
+        options |= self.last_load
         mark = digest(stage, detail, self._mark, self._gradients, options, weights)
 
         def describe() -> dict[str, object]:
@@ -188,7 +190,7 @@ class Sharing:
 
         self.team.agree(mark, describe, _STEP, failure)
         self._compared.update(self._unseen)
-        self._unseen = []
+        self._unseen, self.last_load = [], {}
 
     def _vote_within(self, detail: int) -> None:
         self._owes_vote = False
@@ -268,13 +270,13 @@ class Sharing:
     def load(self, undo: ExitStack, division: Division | None, work: Callable[..., Any]) -> None:
         """Have `work(undo)` put in state that is divided so. For whole state it is collective."""
         tables = entries.tables(self.optimizer)
-        before = self.holdings.division, self._damage, list(map(dict, tables))
+        before = self.holdings.division, self._damage, self.last_load, list(map(dict, tables))
         inner = ExitStack()
 
         def put_back() -> None:
             with self.raw():
                 inner.close()
-            self.holdings.division, self._damage, contents = before
+            self.holdings.division, self._damage, self.last_load, contents = before
             self._key = None
             for table, content in zip(entries.tables(self.optimizer), contents):
                 table.clear()
@@ -289,6 +291,8 @@ class Sharing:
             work(inner)
         if division is None:
             self.trim()
+        if any(before[-1]) or any(entries.tables(self.optimizer)):
+            self.last_load = {"the load since the last step": facts.of_counters(self.optimizer)}
 
 
 class Arrival:

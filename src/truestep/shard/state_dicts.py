@@ -20,6 +20,7 @@ from truestep.torch_internals.distributed import (
     is_prepared_by_accelerate,
     is_read_by_distributed_checkpoint,
 )
+from truestep.torch_internals.memory_layout import version_of
 
 
 def consolidate(sharing: Sharing, to: int | None) -> None:
@@ -29,13 +30,15 @@ def consolidate(sharing: Sharing, to: int | None) -> None:
             raise ValueError(f"to must be None or a rank from 0 to {team.size - 1}, but is {to!r}.")
         sharing.require_intact()
         holdings.cut_strays()
-        pieces = holdings.describe_pieces()
+        pieces = sharing.last_load | holdings.describe_pieces()
         meeting.require_same({"to": to} | facts.of_parameters(sharing.optimizer) | pieces)
     sharing.consolidated = None
     gathered = holdings.gathered(to)
     if to in (None, team.rank):
         # The entries are kept too, so that their ids stay theirs.
-        sharing.consolidated = {id(t): (t, gathered[id(t)]) for _, _, t, _ in holdings.walk()}
+        sharing.consolidated = {
+            id(t): (t, _edition(t), gathered[id(t)]) for _, _, t, _ in holdings.walk()
+        }
 
 
 def consolidated(sharing: Sharing) -> dict[str, Any]:
@@ -47,15 +50,21 @@ def consolidated(sharing: Sharing) -> dict[str, Any]:
         return state_dict()
     if is_prepared_by_accelerate():
         return _Share(state_dict())
-    if known is None or any(id(t) not in known for _, _, t, _ in holdings.walk()):
+    tensors = (t for _, _, t, _ in holdings.walk())
+    if known is None or any(id(t) not in known or known[id(t)][1] != _edition(t) for t in tensors):
         raise TruestepError(
             f"Rank {sharing.team.rank} holds only its share of this optimizer's state. After the "
             "last step, call consolidate_state_dict(to=rank) on all ranks, and then state_dict() "
             "on that rank (on any, for to=None); or use ts.save, which gathers nothing. Under "
             "transformers' Trainer, add truestep.integrations.transformers.ShardCallback."
         )
-    with sharing.raw(), holdings.showing(lambda tensor, _: known[id(tensor)][1]):
+    with sharing.raw(), holdings.showing(lambda tensor, _: known[id(tensor)][2]):
         return state_dict()
+
+
+def _edition(tensor: Tensor) -> int:
+    """It changes when the tensor is written in place."""
+    return 0 if tensor.is_inference() else version_of(tensor)
 
 
 class _Share(dict[str, Any]):
