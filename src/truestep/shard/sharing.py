@@ -41,7 +41,7 @@ class Sharing:
         self.holdings = Holdings(optimizer, team)
         self.consolidated: dict[int, tuple[Tensor, int, Tensor]] | None = None
         self.is_raw = False  # Whether the optimizer's own methods may see the state as it is.
-        self.last_load: dict[str, object] = {}  # until the ranks have compared it
+        self._is_loaded = False  # until the ranks have compared what they loaded
         self._damage = ""
         self._owes_vote = False
         self._key: object = None
@@ -190,7 +190,7 @@ class Sharing:
 
         self.team.agree(mark, describe, _STEP, failure)
         self._compared.update(self._unseen)
-        self._unseen, self.last_load = [], {}
+        self._unseen, self._is_loaded = [], False
 
     def _vote_within(self, detail: int) -> None:
         self._owes_vote = False
@@ -270,13 +270,13 @@ class Sharing:
     def load(self, undo: ExitStack, division: Division | None, work: Callable[..., Any]) -> None:
         """Have `work(undo)` put in state that is divided so. For whole state it is collective."""
         tables = entries.tables(self.optimizer)
-        before = self.holdings.division, self._damage, self.last_load, list(map(dict, tables))
+        before = self.holdings.division, self._damage, self._is_loaded, list(map(dict, tables))
         inner = ExitStack()
 
         def put_back() -> None:
             with self.raw():
                 inner.close()
-            self.holdings.division, self._damage, self.last_load, contents = before
+            self.holdings.division, self._damage, self._is_loaded, contents = before
             self._key = None
             for table, content in zip(entries.tables(self.optimizer), contents):
                 table.clear()
@@ -291,8 +291,14 @@ class Sharing:
             work(inner)
         if division is None:
             self.trim()
-        if any(before[-1]) or any(entries.tables(self.optimizer)):
-            self.last_load = {"the load since the last step": facts.of_counters(self.optimizer)}
+        self._is_loaded |= any(before[-1]) or any(entries.tables(self.optimizer))
+
+    @property
+    def last_load(self) -> dict[str, object]:
+        """It is read late, for `ts.load` fills the tensors after it has put them in."""
+        if not self._is_loaded:
+            return {}
+        return {"the load since the last step": facts.of_counters(self.optimizer)}
 
 
 class Arrival:
