@@ -18,6 +18,7 @@ from truestep.engine.layout import PLAIN_TYPES, Layout, describe
 from truestep.engine.survey import expect_gradients, survey
 from truestep.fuse.forms import (
     CONTAINERS,
+    FLOATS,
     PLAIN,
     Branch,
     Build,
@@ -144,7 +145,7 @@ class Sorter:
             return kinds
         if issubclass(kind, torch.Tensor):
             return _tensor_marks(path, column)
-        if kind is float and path in self.floats:
+        if kind in FLOATS and path in self.floats:
             return None
         if kind is dict:
             alike = list(chain.from_iterable(column)) == list(column[0]) * len(column)
@@ -165,7 +166,7 @@ class Sorter:
         ]
         if not all(tree is None or getattr(tree, "kind", None) is dict for tree in trees):
             raise Unfusable("a parameter's state is not a dict")
-        tensors = [path for path in paths if type(table[path][0]) is not float]
+        tensors = [path for path in paths if type(table[path][0]) not in FLOATS]
         for builds, rows in self._sort_layouts(tensors, [table[path] for path in tensors]):
             found = dict(zip(tensors, builds))
             entries = tuple(
@@ -194,7 +195,7 @@ class Sorter:
             keys = keys_of(item)
             children = tuple([self._tree(table, (*path, key), paths, values) for key in keys])
             return Branch(kind, keys, children, getattr(item, "maxlen", None))
-        if kind in PLAIN and not (kind is float and path in self.floats):
+        if kind in PLAIN and not (kind in FLOATS and path in self.floats):
             values.append(item)
             return Leaf("value", len(values) - 1)
         paths.append(path)

@@ -12,6 +12,7 @@ from truestep.program import Kind
 Shape = tuple[int, ...]
 Path = tuple[Any, ...]  # which optimizer's state, and then keys and indices
 
+FLOATS = (float, np.float64)
 CONTAINERS = (dict, list, tuple, deque)
 PLAIN = frozenset(
     {type(None), bool, int, float, complex, str, bytes}

@@ -149,7 +149,21 @@ def _fused_class(unfused: Any) -> Any:
         "__slots__": (),
     }
     members |= {name: getattr(unfused, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return type(unfused)(unfused.__name__, (unfused,), members)
+    return _forwarding(type(unfused))(unfused.__name__, (unfused,), members)
+
+
+@functools.cache
+def _forwarding(metaclass: Any) -> Any:
+    """So that `type(self).count += 1` reaches the optimizer's own class, as it did."""
+
+    def __setattr__(cls: Any, name: str, value: Any) -> None:
+        ours = cls.__mro__[: cls.__mro__.index(cls._unfused)]
+        if name.startswith(("__", "_abc_")) or any(name in vars(each) for each in ours):
+            metaclass.__setattr__(cls, name, value)
+        else:
+            setattr(cls._unfused, name, value)
+
+    return type(metaclass.__name__, (metaclass,), {"__setattr__": __setattr__})
 
 
 def _unbound(patch: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,16 +1,21 @@
 """Python numbers that come from a tensor's data, as `.item()` gives them, and so are not known.
 
-`math.sqrt` and `float` insist on a real number. Where a step passes them one of these, the names
-in its module are replaced, while it is recorded, by versions that take both.
+`math.sqrt`, `float` and `type` insist on a real number. Where a step passes them one of these, the
+names in its module are replaced, while it is recorded, by versions that take both.
 """
 
 import builtins
+import dis
+import inspect
 import math
+import numbers
 import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 if TYPE_CHECKING:
@@ -19,6 +24,7 @@ if TYPE_CHECKING:
 Namespace = dict[str, Any]
 
 _DIVISION = ("eq", ZeroDivisionError, "float division by zero")
+_NEGATIVE_POWER = ("eq", ZeroDivisionError, "0.0 cannot be raised to a negative power")
 _DOMAINS = {
     name: (test, ValueError, "math domain error")
     for name, test in {"sqrt": "lt", "log": "le", "log2": "le", "log10": "le"}.items()
@@ -27,13 +33,45 @@ _DOMAINS = {
 
 def _operator(op: str, reflected: bool = False, decides: bool = False) -> Callable[..., Any]:
     def method(self: "Number", other: Any) -> Any:
-        if not isinstance(other, (int, float)):
+        if not isinstance(other, (int, float, numbers.Number, np.generic, np.ndarray)):
             return NotImplemented
         left, right = (other, self) if reflected else (self, other)
+        if self.kind is np.float64 or other.__class__ not in (float, int, bool):
+            return _in_numpy(self, op, left, right)
         if op in ("div", "remainder", "floor_divide"):
             self.recorder.trap(right, *_DIVISION)
+        elif op == "pow" and (type(right) is not Number or _are_ints(left, right)) and right < 0:
+            self.recorder.trap(left, *_NEGATIVE_POWER)
+            left = _Float(left)
         result = self.recorder.calculate(op, left, right)
         return bool(result) if decides else result
+
+    return method
+
+
+def _are_ints(*operands: Any) -> bool:
+    return all(isinstance(operand, int) for operand in operands)
+
+
+def _in_numpy(number: "Number", op: str, *operands: Any) -> Any:
+    """numpy's arithmetic, which never raises, as far as it is done in float64."""
+    plain = [x[()] if type(x) is np.ndarray and not x.ndim else x for x in operands]
+    if not all(x.__class__ in (float, int, bool, np.float64, np.int64) for x in plain):
+        return _unknown(number)
+    result = number.recorder.calculate(op, *plain)
+    if number.recorder.symbol(result).dtype == torch.bool:
+        return np.bool_(bool(result))
+    if result.kind is int:
+        return _unknown(number)
+    result.kind = np.float64
+    return result
+
+
+def _signed(op: str) -> Callable[..., Any]:
+    def method(self: "Number") -> "Number":
+        result = self.recorder.calculate(op, self)
+        result.kind = self.kind
+        return result
 
     return method
 
@@ -71,11 +109,22 @@ class Number:
     def __bool__(self) -> bool:
         return self.recorder.decide(self)
 
-    def __neg__(self) -> Any:
-        return self.recorder.calculate("neg", self)
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        if method != "__call__" or options or ufunc.__name__ not in _UFUNCS:
+            return _unknown(self)
+        return _in_numpy(self, _UFUNCS[ufunc.__name__], *operands)
 
-    def __abs__(self) -> Any:
-        return self.recorder.calculate("abs", self)
+    def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        if function is not np.clip or len(args) != 3 or kwargs:
+            return _unknown(self)
+        value, low, high = args
+        value = value if low is None else np.maximum(value, low)
+        return value if high is None else np.minimum(value, high)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self.kind, name):
+            raise AttributeError(f"{self.kind.__name__!r} object has no attribute {name!r}")
+        return partial(_Float, self) if name == "item" else _unknown(self)
 
     def __pos__(self) -> "Number":
         return self
@@ -84,7 +133,7 @@ class Number:
         return self
 
     __copy__ = __deepcopy__
-    __array_ufunc__ = None
+    __neg__, __abs__ = _signed("neg"), _signed("abs")
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
     __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
@@ -149,11 +198,51 @@ _DTYPES: dict[type, torch.dtype] = {float: torch.float64, int: torch.int64}
 _Float = _Conversion("float", (float,), {})
 _Int = _Conversion("int", (int,), {})
 
+
+class _Typing(_Conversion):
+    """Of the class that stands for `type`, and answers with those two in place of their bases."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        kind = type(*args, **kwargs)
+        kind = args[0].kind if kind is Number else kind
+        return _Float if kind is float else _Int if kind is int else kind
+
+
+# Replaced all together, so that `type(x) is float` holds.
+_BUILTINS = {"float": _Float, "int": _Int, "type": _Typing("type", (type,), {})}
+
 _NAMES = "sqrt exp expm1 log log1p log2 log10 sin cos tanh atan atan2 erf pow copysign fmod hypot"
 _OPS = {name: name for name in (*_NAMES.split(), "isnan", "isinf", "isfinite")} | {"fabs": "abs"}
+_UFUNCS = _OPS | {name: name for name in ("add", "maximum", "minimum", "fmax", "fmin", "square")}
+_UFUNCS |= {name: name for name in ("remainder", "floor_divide", "floor", "ceil", "arctan")}
+_UFUNCS |= {name: name for name in ("absolute", "negative", "not_equal", "greater_equal")}
+_UFUNCS |= {name: name for name in ("less", "less_equal", "greater")}
+_UFUNCS |= {"subtract": "sub", "multiply": "mul", "divide": "div", "power": "pow", "equal": "eq"}
 _FUNCTIONS = {name: _math_function(name, op) for name, op in _OPS.items()}
 _MATH = types.SimpleNamespace(**vars(math) | _FUNCTIONS)
 _BY_ID = {id(getattr(math, name)): f for name, f in _FUNCTIONS.items()} | {id(math): _MATH}
+
+
+def _calls_type(namespace: Namespace) -> bool:
+    own = [x for x in list(namespace.values()) if type(x) is types.FunctionType]
+    for kind in list(namespace.values()):
+        if issubclass(type(kind), type) and kind.__module__ == namespace.get("__name__"):
+            own += [getattr(member, "__func__", member) for member in vars(kind).values()]
+    functions = (inspect.unwrap(x) for x in own if type(x) is types.FunctionType)
+    return any(
+        _names_type(function.__code__)
+        for function in functions
+        if getattr(function, "__globals__", None) is namespace
+    )
+
+
+@lru_cache(maxsize=1024)
+def _names_type(code: types.CodeType) -> bool:
+    if "type" in code.co_names:
+        for instruction in dis.get_instructions(code):
+            if (instruction.opname, instruction.argval) == ("LOAD_GLOBAL", "type"):
+                return True
+    return any(_names_type(each) for each in code.co_consts if isinstance(each, types.CodeType))
 
 
 class Replacements:
@@ -162,18 +251,25 @@ class Replacements:
     def __init__(self) -> None:
         self._names: dict[tuple[int, str], tuple[Namespace, Any, Any]] = {}
 
-    def learn(self, frame: types.FrameType) -> bool:
+    def learn(self, frame: types.FrameType, *more: str) -> bool:
         """Add those that a frame's code uses; whether any is new."""
         namespace, before = frame.f_globals, len(self._names)
-        for name in frame.f_code.co_names:
+        names = (*frame.f_code.co_names, *more)
+        for name in names if _BUILTINS.keys().isdisjoint(names) else (*names, *_BUILTINS):
             value = namespace.get(name, builtins)
             if value is builtins:
-                replacement: Any = {"float": _Float, "int": _Int}.get(name)
+                replacement: Any = _BUILTINS.get(name)
             else:
                 replacement = _BY_ID.get(id(value))
             if replacement is not None:
                 self._names[id(namespace), name] = (namespace, value, replacement)
         return len(self._names) > before
+
+    def learn_typing(self, frame: types.FrameType | None) -> bool:
+        """The same for a frame whose module calls `type` anywhere."""
+        if frame is None or not (_names_type(frame.f_code) or _calls_type(frame.f_globals)):
+            return False
+        return self.learn(frame, *_BUILTINS)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

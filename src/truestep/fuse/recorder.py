@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -28,6 +28,7 @@ from truestep.fuse.symbols import (
     ZERO_DIM,
     Box,
     Fixed,
+    Ledger,
     Row,
     Symbol,
     fixed,
@@ -47,6 +48,15 @@ _NO_KEYWORDS: Keywords = {}
 _DOUBT = "it writes through a reshaped tensor, which may or may not be a copy"
 
 
+class Probe(NamedTuple):
+    error: Exception
+    ledger: Ledger
+    trap: tuple[int, str]
+
+    def hear(self, escaped: Exception) -> None:
+        self.ledger.caught[self.trap] = escaped is not self.error
+
+
 class Recorder(TorchFunctionMode):
     """Serves one run of a step. Stand-ins and real tensors alike are known by their `id`."""
 
@@ -63,6 +73,7 @@ class Recorder(TorchFunctionMode):
         self.detail = Detail.NONE
         self.speculates = False  # whether the step has been given anything but what is real
         self.hooks_exist = False
+        self.probe: Probe | None = None  # raised into the step, to see whether it catches it
         self.failure: tuple[type[Exception], tuple[str, ...]] | None = None
 
     def __torch_function__(
@@ -73,7 +84,7 @@ class Recorder(TorchFunctionMode):
     def close(self) -> None:
         for table in (self.known, self.stacks, self.changed, self.alive):
             table.clear()
-        self.row = None
+        self.row = self.probe = None
 
     def stop(self, reason: str, kind: type[Exception] = Unfusable) -> NoReturn:
         if self.failure is None:
@@ -308,8 +319,16 @@ class Recorder(TorchFunctionMode):
             return self.decide(tensor)
         ledger = symbol.row.ledger
         node = ledger.convert(ledger.settled(self.readable(symbol)), torch.float64)
+        if node not in ledger.items:
+            ledger.items.add(node)
+            self._learn_typing()
         dtype = torch.float64 if symbol.dtype.is_floating_point else torch.int64
         return self.number(symbol.row, node, dtype)
+
+    def _learn_typing(self) -> None:
+        """`type(number)` cannot be intercepted, so it is replaced wherever it may be called."""
+        if self.replacements.learn_typing(callers_frame()):
+            self.stop("it asks for the type of a number from the data", Again)
 
     def calculate(self, op: str, *operands: Any) -> Number:
         """Python's arithmetic, where an operand is a `Number`."""
@@ -322,15 +341,28 @@ class Recorder(TorchFunctionMode):
         return self.number(result.row, result.box.node, result.dtype)
 
     def trap(self, operand: Any, test: str, error: type[Exception], message: str) -> None:
-        """Note that Python raises `error` where `test(operand, 0)` holds."""
+        """Note that Python raises `error` where `test(operand, 0)` holds.
+
+        If the step catches that error, it is a branch like any other.
+        """
         if type(operand) is not Number:
             if operand == 0 and test == "eq":
                 raise error(message)
             return
         symbol = self.symbol(operand)
-        if symbol.row.ledger.is_measured(symbol.box.node):
-            failed = self.apply(test, (operand, fixed(0)))
-            symbol.row.traps.append((failed.box.node, error, message))
+        row, ledger = symbol.row, symbol.row.ledger
+        if not ledger.is_measured(symbol.box.node):
+            return
+        failed = self.apply(test, (operand, fixed(0)))
+        trap = (failed.box.node, row.mark)
+        if trap not in ledger.caught and self.probe is None:
+            ledger.caught[trap] = True  # unless it comes out of the step
+            self.probe = Probe(error(message), ledger, trap)
+            raise self.probe.error
+        if not ledger.caught.get(trap):
+            row.traps.append((failed.box.node, error, message))
+        elif self.decide(self.tensor(failed)):
+            raise error(message)
 
 
 def _category(dtype: torch.dtype) -> int:

@@ -180,6 +180,7 @@ class Stage:
             row.boxes.append(box)
             if entry.is_float:
                 given.append(recorder.number(row, box.node, dtype, index))
+                given[-1].kind = type(cohort.columns[index][member])
                 continue
             spread = numel != 1 if own_shape is None else entry.kind is None
             own_shape = shape if own_shape is None else own_shape
@@ -250,10 +251,18 @@ class Stage:
             ):
                 result = self.step()
         except Exception as error:
-            if recorder.failure is None:
+            if recorder.probe is not None:
+                recorder.probe.hear(error)
+            elif recorder.failure is None:
                 raise _explained(error, recorder.speculates) from error
+        except (Stop, Pause):
+            if recorder.probe is None:
+                raise
         finally:
             torch.set_grad_enabled(grad_enabled)
+        if recorder.probe is not None:
+            recorder.probe.error.__traceback__ = None
+            raise Again
         if recorder.failure is not None:
             raise Stop
         return result

@@ -34,6 +34,9 @@ class Ledger(Graph):
         super().__init__(form.entries[0].build.device.type)
         self.calls: dict[tuple[Any, ...], tuple[int, torch.dtype]] = {}
         self.updates: dict[Any, Any] = {}
+        self.items: set[int] = set()  # the nodes that have been read as Python numbers
+        # Whether the step catches the error for which a node tests, on the path with some mark.
+        self.caught: dict[tuple[int, str], bool] = {}
         self.loads: list[int | str] = [
             self.load(entry.name, entry.build.dtype, entry.kind)
             if entry.kind

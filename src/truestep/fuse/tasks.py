@@ -13,7 +13,7 @@ import torch
 from truestep.engine import Job
 from truestep.fuse.cohorts import Cohort, State
 from truestep.fuse.exploration import Paths
-from truestep.fuse.forms import Branch, Build, Leaf, Tree, same
+from truestep.fuse.forms import FLOATS, Branch, Build, Leaf, Tree, same
 from truestep.fuse.stage import Stage
 from truestep.fuse.symbols import Ledger
 from truestep.fuse.updates import Route, Update, update_for
@@ -84,7 +84,7 @@ class Task:
         for index, name in enumerate(update.names):
             if name in used:
                 column = self.columns[index]
-                columns[name] = scratch.cells(column) if type(column[0]) is float else column
+                columns[name] = scratch.cells(column) if type(column[0]) in FLOATS else column
         return Job(update.program, columns, self.arguments)
 
     def _unshare(self, index: int) -> None:

@@ -120,7 +120,9 @@ def mul(graph: Graph, input: Operand, other: Operand) -> Value:
 
 
 @lowers("div", "divide", "true_divide")
-def div(graph: Graph, input: Operand, other: Operand) -> Value:
+def div(graph: Graph, input: Operand, other: Operand, *, rounding_mode: None = None) -> Value:
+    if rounding_mode is not None:
+        raise Untraceable("it rounds a quotient with rounding_mode=")
     a, b = graph.lift(input), graph.lift(other)
     if a.rank is Rank.NUMBER and b.rank is not Rank.NUMBER:
         return mul(graph, reciprocal(graph, b), a)  # as `Tensor.__rtruediv__` does

@@ -1,6 +1,6 @@
 """What each torch call does while a step is recorded."""
 
-from truestep.fuse.calls import arithmetic, copies, questions, views  # noqa: F401  The handlers.
+from truestep.fuse.calls import arithmetic, compounds, copies, questions, views  # noqa: F401
 from truestep.fuse.calls.routing import dispatch
 
 __all__ = ["dispatch"]

@@ -20,7 +20,8 @@ def _usual_order(op: str, args: Arguments, kwargs: Keywords) -> tuple[Arguments,
     if op in ("addcmul", "addcdiv") and len(args) == 4:
         return (args[0], *args[2:]), kwargs | {"value": args[1]}
     if op == "pow":
-        return with_fixed_exponent((*args, *kwargs.values())), {}
+        keys = sorted(kwargs, key="exponent".__eq__)
+        return with_fixed_exponent((*args, *map(kwargs.get, keys))), {}
     return args, kwargs
 
 

@@ -66,7 +66,7 @@ def convert(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) ->
             dtype = target
         elif isinstance(target, (torch.device, str)) and name == "to":
             device = target
-        elif target is not None:
+        elif target is not None and (type(target) is not bool or name != "to"):
             recorder.stop(f"it calls {name} with a {type(target).__name__}")
     if id(args[0]) not in recorder.known:
         return recorder.dispatch(
@@ -76,7 +76,8 @@ def convert(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) ->
     if name == "type" and dtype is None:
         recorder.stop("it asks for a tensor's type as a string")
     stays = dtype in (None, symbol.dtype) and (device is None or resolved(device) == symbol.device)
-    if stays and not kwargs.get("copy"):
+    flags = [x for x in args if type(x) is bool]  # non_blocking, and then copy
+    if stays and not kwargs.get("copy") and flags[1:] != [True]:
         if memory_format in (None, torch.preserve_format):
             return args[0]
         recorder.stop(f"it asks for {memory_format}")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
 from truestep.fuse.calls.copies import fill, resolved, size_and_value
@@ -18,11 +19,12 @@ from truestep.torch_internals.recording import past_backstop
 _FACTORIES = ("zeros", "ones", "empty", "full")
 _FROM_DATA = ("tensor", "as_tensor", "scalar_tensor")
 _INITIALISERS = {"constant_": None, "zeros_": 0, "ones_": 1}  # of torch.nn.init
+_FIRST_KEYWORDS = {"self": 0, "tensor1": 1, "tensors1": 1, "tensor2": 2}  # of a foreach call
 _HARMLESS = {"_set_grad_enabled", "_record_function_exit", "promote_types", "can_cast"}
 _HARMLESS |= {"__repr__", "__format__", "device"}
 _REASONS = {
     "it draws random numbers": "rand normal uniform bernoulli multinomial dropout exponential",
-    "it multiplies or factorises matrices": "mm bmm matmul __matmul__ __rmatmul__ addmm baddbmm mv "
+    "it multiplies or factorises matrices": "mm bmm __rmatmul__ addmm baddbmm mv "
     "outer einsum tensordot linalg_ svd",
     "it calls a collective": "all_ broadcast reduce_scatter gather scatter send recv isend irecv",
     "it takes a tensor's memory": "data_ptr numpy __array__ untyped_storage storage __dlpack__",
@@ -38,6 +40,9 @@ def dispatch(recorder: Recorder, func: Any, args: Arguments, kwargs: Keywords) -
         return handler(recorder, name, args, kwargs)
     if name.startswith("_foreach_"):
         return _for_each(recorder, name.removeprefix("_foreach_"), args, kwargs)
+    if "input" in kwargs and not args:
+        options = dict(kwargs)
+        return dispatch(recorder, func, (options.pop("input"),), options)
     if name in (*_FACTORIES, *_FROM_DATA):
         return _make(recorder, func, name, args, kwargs)
     if name in ("stack", "cat") and (stack := join(recorder, name, args, kwargs)) is not None:
@@ -90,7 +95,7 @@ def _refuse(recorder: Recorder, name: str, operands: list[Any]) -> NoReturn:
     if len(rows) > 1 and not name.startswith("_fused_"):
         recorder.stop(BETWEEN_PARAMETERS)
     for reason, beginnings in _REASONS.items():
-        if name.startswith(tuple(beginnings.split())) and name != "normalize":
+        if name.startswith(tuple(beginnings.split())):
             recorder.stop(f"{reason}, with {name}")
     recorder.stop(f"it uses {name.rstrip('=')}, which a kernel cannot do")
 
@@ -99,7 +104,9 @@ def _for_each(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) 
     """`torch._foreach_add(a, b)` is `a[i].add(b[i])` for each `i`."""
     op, suffix = name.rstrip("_"), "_" * name.endswith("_")
     options = {k: v for k, v in kwargs.items() if k in ("alpha", "value", "dtype")}
-    operands = [*args, *(v for k, v in kwargs.items() if k not in options and k != "non_blocking")]
+    keys = [key for key in kwargs if key not in options and key != "non_blocking"]
+    keys.sort(key=lambda key: _FIRST_KEYWORDS.get(key, len(_FIRST_KEYWORDS)))
+    operands = [*args, *map(kwargs.get, keys)]
     if op in ("addcmul", "addcdiv") and len(operands) == 4:
         scalars = operands.pop()
         if isinstance(scalars, torch.Tensor):
@@ -152,6 +159,8 @@ def _make(recorder: Recorder, func: Any, name: str, args: Arguments, kwargs: Key
     dtype = torch.get_default_dtype()
     if name not in ("zeros", "ones", "empty", "scalar_tensor") and isinstance(value, int):
         dtype = torch.bool if isinstance(value, bool) else torch.int64
+    elif name in ("tensor", "as_tensor") and isinstance(value, np.float64):
+        dtype = torch.float64
     device = resolved(kwargs.get("device") or torch.get_default_device())
     like = Symbol(row, Box(0, True), dtype, device, (), ZERO_DIM, False)
     return recorder.tensor(fill(recorder, like, value, shape, dtype, kwargs))
@@ -174,6 +183,11 @@ def _for_real(
             return func(*args, **kwargs)
         if name in QUESTIONS or name in _HARMLESS:
             return func(*args, **kwargs)
+        if name == "torch.ops.aten.lift_fresh.default":  # as in `torch.Tensor([1.0])`
+            recorder.require_scalar(args[0])
+            recorder.made.add(id(args[0]))
+            recorder.alive.append(args[0])
+            return args[0]
         if name in ("grad", "grad=", "data="):
             recorder.stop("it uses a parameter that it did not take from param_groups", Unlike)
         if not allowed and name not in HANDLERS and name not in ("unbind", "split"):
