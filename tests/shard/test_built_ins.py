@@ -253,3 +253,35 @@ def test_without_a_process_group_it_is_the_optimizer_itself():
     assert ts.shard(optimizer) is optimizer and type(optimizer) is torch.optim.SGD
     with pytest.raises(TypeError, match="Optimizer"):
         ts.shard(Model())
+
+
+class Damped(ts.optim.AdamW):
+    """From `start` on, it reads its state beside the built-in step."""
+
+    start, steps = 0, 0
+
+    @torch.no_grad()
+    def step(self):
+        self.damp()
+        super().step()
+        self.damp()
+        self.steps += 1
+
+    def damp(self):
+        for p, state in self.state.items() if self.steps >= self.start else ():
+            p.mul_(1 - 0.01 * state["exp_avg"].max())
+
+
+@on_ranks(3)
+def test_a_subclass_that_reads_the_state_gets_all_of_it(group):
+    def make(model, start):
+        optimizer = Damped(model.groups())
+        optimizer.start = start
+        return optimizer
+
+    optimizer, expected = compare(group, lambda model: make(model, 9))
+    assert state_bytes(optimizer) < 0.4 * state_bytes(expected)
+    for start in (0, 2):
+        with pytest.warns(ts.TruestepWarning, match="reads the state outside of super") as caught:
+            optimizer, _ = compare(group, lambda model, start=start: make(model, start))
+        assert len(caught) == 1 and "not at all" in str(ts.explain(optimizer))

@@ -130,3 +130,13 @@ def test_a_parameter_that_leaves_the_groups_comes_back_with_its_state(group, kin
         optimizer.add_param_group({"params": [embedding]})
         train(each, optimizer, [4])
     assert_same_run(*runs)
+
+
+@on_ranks(2)
+def test_a_hook_that_needs_whole_tensors_is_refused_in_a_save(group, tmp_path):
+    optimizer, expected = compare(group, lambda m: ts.optim.Adam(m.named_parameters()), 1)
+    for each in (optimizer, expected):
+        each.register_state_dict_post_hook(lambda _, d: {"x": d["state"][0]["exp_avg"].half()})
+    with pytest.raises(ts.TruestepError, match="a hook of it, computes with the state's tensors"):
+        ts.save(tmp_path / "run", {"optimizer": optimizer})
+    assert_same(whole_state(optimizer), expected.state_dict())

@@ -1,6 +1,7 @@
 """Where a step meets other ranks: the one seam for every kind of sharded optimizer."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -30,6 +31,9 @@ class Share(Protocol):
 
     def exchange(self) -> None:
         """The jobs have run: give every rank what the others have written."""
+
+    def inside(self) -> AbstractContextManager[object]:
+        """Around a built-in step, which knows pieces, as a subclass's code beside it does not."""
 
     def piece(self, parameter: torch.Tensor) -> torch.Tensor:
         """This rank's part of a parameter. Its state has that shape, in place of the whole one."""

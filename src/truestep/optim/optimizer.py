@@ -1,6 +1,7 @@
 """The optimizer that gives a rule all of its forms."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, ClassVar, Literal, TypedDict
 
@@ -136,10 +137,11 @@ class RuleOptimizer(Optimizer):
         differentiable = any(group.get("differentiable") for group in self.param_groups)
         if differentiable and grad_norm is None and self._truestep.needs_norm:
             grad_norm = self._differentiable_norm()
-        with torch.no_grad():
+        share = self._truestep.share
+        with torch.no_grad(), nullcontext() if share is None else share.inside():
             step = Step(self, self._truestep, grad_norm)
             work = self._plan(step.groups)
-            if (share := self._truestep.share) is not None:
+            if share is not None:
                 if work.rows:
                     self._step_whole(step, share, work.rows[0].reason)
                     return loss

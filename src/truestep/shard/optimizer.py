@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager, nullcontext
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from torch.optim import Optimizer
 from truestep.engine import stepper_of
 from truestep.errors import TruestepError
 from truestep.fuse import fuse
+from truestep.optim import RuleOptimizer
 from truestep.ranks import Meeting, Team
 from truestep.shard import facts, state_dicts
 from truestep.shard.sharing import Sharing
@@ -115,10 +117,35 @@ def _sharded_class(base: Any) -> Any:
 def _guarded(step: Callable[..., Any]) -> Callable[..., Any]:
     @not_compiled
     def guarded_step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with _sharing(self).stepping():
+        sharing = _sharing(self)
+        is_watched = _extends_a_built_in_step(type(sharing.optimizer))  # type: ignore[arg-type]
+        with sharing.stepping(), _watching_state(sharing) if is_watched else nullcontext():
             return step(self, *args, **kwargs)
 
     return guarded_step
+
+
+@functools.cache
+def _extends_a_built_in_step(sharded: Any) -> bool:
+    own = inspect.unwrap(RuleOptimizer.step)
+    return issubclass(sharded, RuleOptimizer) and inspect.unwrap(sharded.step) is not own
+
+
+@contextmanager
+def _watching_state(sharing: Sharing) -> Iterator[None]:
+    """Code around `super().step()` is not recorded, and would take pieces for whole tensors."""
+    optimizer = sharing.optimizer
+    if sharing.holdings.division.replicated_because or isinstance(optimizer.state, _GatheredOnUse):
+        yield
+        return
+    lazy = _GatheredOnUse(sharing, optimizer.state, f"{type(optimizer).__name__}.step()")
+    lazy.stays_because = "its step reads the state outside of super().step()"
+    vars(optimizer)["state"], sharing.around_built_in = lazy, lazy.aside
+    try:
+        yield
+    finally:
+        lazy.withdraw()
+        sharing.around_built_in = nullcontext
 
 
 def _on_whole_state(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -153,6 +180,16 @@ class _GatheredOnUse(MutableMapping[Any, Any]):
     def __init__(self, sharing: Sharing, state: Any, call: str) -> None:
         self._sharing, self._state, self._call = sharing, state, call
         self.is_gathered = False
+        self.stays_because = ""  # why the state, once gathered, is not cut again
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        self.withdraw()
+        try:
+            yield
+        finally:
+            if not self.is_gathered:
+                vars(self._sharing.optimizer)["state"] = self
 
     def withdraw(self) -> None:
         if vars(self._sharing.optimizer).get("state") is self:
@@ -169,6 +206,8 @@ class _GatheredOnUse(MutableMapping[Any, Any]):
         if not self.is_gathered:
             self.is_gathered = True
             self._sharing.gather()
+            if self.stays_because:
+                self._sharing.stay_whole(self.stays_because)
         return self._state
 
     def __getitem__(self, key: Any) -> Any:

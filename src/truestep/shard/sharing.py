@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import repeat
 from operator import attrgetter, is_not, or_
@@ -41,6 +41,7 @@ class Sharing:
         self.holdings = Holdings(optimizer, team)
         self.consolidated: dict[int, tuple[Tensor, int, Tensor]] | None = None
         self.is_raw = False  # Whether the optimizer's own methods may see the state as it is.
+        self.around_built_in: Callable[[], AbstractContextManager[object]] = nullcontext
         self._is_loaded = False  # until the ranks have compared what they loaded
         self._damage = ""
         self._owes_vote = False
@@ -118,6 +119,9 @@ class Sharing:
             self._cutter.exchange(self._written)
             self._bytes_sent = self._cutter.bytes_sent
 
+    def inside(self) -> AbstractContextManager[object]:
+        return self.around_built_in()
+
     def piece(self, parameter: Tensor) -> Tensor:
         cut = self.holdings.division.cuts.get(parameter)
         return parameter if cut is None else cut.piece(parameter, self.team.rank)
@@ -170,10 +174,18 @@ class Sharing:
             raise
         self._owes_vote, self._bytes_sent = False, self._apart.bytes_sent
         if reason := self.holdings.division.replicated_because:
-            message = f"{type(self.optimizer).__name__} cannot be sharded, for {reason}."
-            message += " Every rank holds all of its state, and takes the whole step."
-            warnings.warn(message, TruestepWarning, stacklevel=2)
+            self._warn_of_replication(reason)
         return result
+
+    def stay_whole(self, reason: str) -> None:
+        """After `gather`: never cut the state again."""
+        self.holdings.division, self._key = Division(replicated_because=reason), None
+        self._warn_of_replication(reason)
+
+    def _warn_of_replication(self, reason: str) -> None:
+        message = f"{type(self.optimizer).__name__} cannot be sharded, for {reason}."
+        message += " Every rank holds all of its state, and takes the whole step."
+        warnings.warn(message, TruestepWarning, stacklevel=3)
 
     def vote(self, stage: str, detail: int = 0, failure: BaseException | None = None) -> None:
         """Collective. Raises on all ranks unless they are at this stage of the same step."""
@@ -181,6 +193,7 @@ class Sharing:
         weights = facts.of_weights(self.optimizer, self._unseen) if failure is None else {}
         options = facts.of_groups(self.optimizer) | facts.of_options(self.optimizer)
         options |= self.last_load
+        options["whether the state is replicated"] = bool(self.holdings.division.replicated_because)
         mark = digest(stage, detail, self._mark, self._gradients, options, weights)
 
         def describe() -> dict[str, object]:
@@ -255,7 +268,16 @@ class Sharing:
         self.holdings.cut_strays()
         rank = self.team.rank
         with self.raw(), self.holdings.showing(lambda t, cut: Portion(t, cut, rank) if cut else t):
-            return self.optimizer.state_dict()
+            try:
+                return self.optimizer.state_dict()
+            except (AttributeError, TypeError) as error:
+                if Portion.__name__ not in str(error):
+                    raise
+                raise TruestepError(
+                    f"{type(self.optimizer).__name__}.state_dict(), or a hook of it, computes with "
+                    "the state's tensors, of which a rank has only pieces. Call "
+                    "consolidate_state_dict() on all ranks, and save state_dict() on one."
+                ) from error
 
     @property
     def takes_pieces(self) -> bool:
