@@ -47,6 +47,7 @@ def scaled_by(expression):
         "torch.tensor(np.sqrt(u))",
         "k**-1 + 2**-k + k**2",
         "2**-k",
+        "math.floor(g.norm()) + int(g.norm() > 1) + float((g > 0).any())",
         "torch.Tensor([1.0]) if w == 0 else p.norm()",
         "torch.pow(exponent=3, input=g.mean()) + torch.sum(input=g)",
         "torch._foreach_addcdiv([g], tensor2=[g * g + 1], tensor1=[p])[0].mean()",
@@ -65,7 +66,8 @@ def test_it_fuses_with_the_same_values_and_types(expression):
 
 
 @pytest.mark.parametrize(
-    "expression", ["1.0 if w == np.float32(0) else 0.5", "1.0 if hasattr(u, 'real') else 0.5"]
+    "expression",
+    ["1.0 if w == np.float32(0) else 0.5", "1.0 if hasattr(u, 'real') else 0.5", "len(repr(u))"],
 )
 def test_what_needs_the_real_number_is_left_to_python(expression):
     assert_falls_back(scaled_by(expression), "in plain Python", steps=2)

@@ -90,7 +90,7 @@ def _unknown(self: "Number", *_: Any) -> Any:
 
 
 class Number:
-    __slots__ = ("kind", "recorder")
+    __slots__ = ("__weakref__", "kind", "recorder")
 
     def __init__(self, recorder: "Recorder", kind: type) -> None:
         self.recorder = recorder
@@ -126,6 +126,11 @@ class Number:
             raise AttributeError(f"{self.kind.__name__!r} object has no attribute {name!r}")
         return partial(_Float, self) if name == "item" else _unknown(self)
 
+    def __repr__(self) -> str:
+        if id(self) in self.recorder.known:
+            _unknown(self)
+        return "<a number that stood for data while ts.fuse recorded a step>"
+
     def __pos__(self) -> "Number":
         return self
 
@@ -153,6 +158,10 @@ def _item(value: Any) -> Any:
     return value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
 
 
+def _of_item(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: function(_item(value))
+
+
 def _math_function(name: str, op: str) -> Callable[..., Any]:
     real = getattr(math, name)
 
@@ -177,9 +186,11 @@ class _Conversion(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         real = cls.__base__
         assert real is not None
-        if len(args) == 1 and not kwargs and type(value := _item(args[0])) is Number:
+        if len(args) != 1 or kwargs:
+            return real(*args, **kwargs)
+        if type(value := _item(args[0])) is Number:
             return value.recorder.calculate("to", value, _DTYPES[real])
-        return real(*args, **kwargs)
+        return real(value)
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, cls.__mro__[1])
@@ -219,6 +230,7 @@ _UFUNCS |= {name: name for name in ("absolute", "negative", "not_equal", "greate
 _UFUNCS |= {name: name for name in ("less", "less_equal", "greater")}
 _UFUNCS |= {"subtract": "sub", "multiply": "mul", "divide": "div", "power": "pow", "equal": "eq"}
 _FUNCTIONS = {name: _math_function(name, op) for name, op in _OPS.items()}
+_FUNCTIONS |= {name: _of_item(getattr(math, name)) for name in ("floor", "ceil", "trunc")}
 _MATH = types.SimpleNamespace(**vars(math) | _FUNCTIONS)
 _BY_ID = {id(getattr(math, name)): f for name, f in _FUNCTIONS.items()} | {id(math): _MATH}
 

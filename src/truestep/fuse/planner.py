@@ -109,6 +109,7 @@ class Planner:
         except Unlike:
             quick = None
         if quick is None or self.in_full:
+            stage.refuse_strays()
             if not self.in_full:
                 _require_repeatable(stage, cohorts)
             plan = self._plan_in_full(stage, cohorts)
@@ -121,6 +122,7 @@ class Planner:
         if not (is_new or disturbed or self._unchecked + 1 >= CHECK_INTERVAL):
             return Plan(tasks, quick.changes, stage, checked=False)
 
+        stage.refuse_strays()
         actors = _everyone(cohorts)
         paths = [task.paths for task in tasks for _ in task.cohort.places]
         try:

@@ -72,6 +72,7 @@ class Recorder(TorchFunctionMode):
         self.row: Row | None = None  # the last that was looked at
         self.detail = Detail.NONE
         self.speculates = False  # whether the step has been given anything but what is real
+        self.has_branched = False
         self.hooks_exist = False
         self.probe: Probe | None = None  # raised into the step, to see whether it catches it
         self.failure: tuple[type[Exception], tuple[str, ...]] | None = None
@@ -90,6 +91,10 @@ class Recorder(TorchFunctionMode):
         if self.failure is None:
             self.failure = (kind, (reason, current_line()))
         raise Stop
+
+    def hear(self, verb: str) -> None:
+        if self.has_branched or self.probe is not None:
+            self.stop(f"it {verb} after a branch on the data")
 
     def need_value(self, number: object) -> NoReturn:
         self.symbol(number)
@@ -308,7 +313,7 @@ class Recorder(TorchFunctionMode):
                 self.stop("it loops or branches on the data too often")
             row.forks[node] = choice = depth < len(row.script) and row.script[depth]
             row.mark += "y" if choice else "n"
-            self.speculates = True
+            self.speculates = self.has_branched = True
         return row.forks[node]
 
     def item(self, tensor: torch.Tensor) -> Any:

@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import is_
@@ -18,11 +19,12 @@ from truestep.fuse.endings import Ending, Reader
 from truestep.fuse.forms import Entry, Leaf, Tree
 from truestep.fuse.numbers import Number, Replacements
 from truestep.fuse.recorder import Recorder
-from truestep.fuse.stops import Again, Raised, Stop, Unfusable, Unlike, line_of_error
+from truestep.fuse.speech import overheard
+from truestep.fuse.stops import Again, Raised, Stop, Unfusable, Unlike, Unrepeatable, line_of_error
 from truestep.fuse.surroundings import Surroundings
 from truestep.fuse.symbols import DIMENSIONED, ZERO_DIM, Box, Ledger, Row, Symbol
 from truestep.program.ir import NARROW
-from truestep.torch_internals.recording import Backstop, has_step_hooks, hollow
+from truestep.torch_internals.recording import Backstop, has_step_hooks, hollow, is_hollow
 
 MOST_NODES = 200_000
 
@@ -86,6 +88,7 @@ class Stage:
         self.states = self.surroundings.states
         self.groups: list[list[torch.Tensor]] = [g["params"] for g in optimizer.param_groups]
         self.detail = Detail.NONE  # the most that a run on stand-ins has looked at
+        self._spent: list[tuple[list[Any], list[int]]] = []  # stand-ins; the ids of the parameters'
         self._lists = list(self._parameter_lists())
         self.extras: list[
             dict[Any, Any]
@@ -150,6 +153,8 @@ class Stage:
                 holders = self.surroundings.undo()
             changes = Changes(holders, tensors, result)
             _refuse_leaks(recorder, changes, parts, real)
+            if not real:
+                self._spent.append((recorder.alive[:], [part.row.identity for part in parts]))
             return Run(endings, changes)
         except Pause:
             raise Paused(recorder.row is None and not holders and not tensors) from None
@@ -193,7 +198,9 @@ class Stage:
                 symbol.tracked = row.grad_was_tracked = cohort.grad_requires_grad
             if not real or id(tensor) in recorder.known or (index == 1 and form.has_grad):
                 kind = torch.Tensor if index else type(parameter)
-                tensor = hollow(dtype, device, bool(own_shape), kind)
+                own, tensor = tensor, hollow(dtype, device, bool(own_shape), kind)
+                if real and vars(own):
+                    vars(tensor).update(vars(own))
             given.append(recorder.bind(tensor, symbol))
         attributes = dict(vars(parameter))
         vars(given[0]).update(attributes)
@@ -246,6 +253,7 @@ class Stage:
             with (
                 torch.compiler.set_stance("fail_on_recompile"),
                 self.knowledge.replacements.applied(),
+                overheard(recorder.hear),
                 Backstop(stop),
                 recorder,
             ):
@@ -275,6 +283,27 @@ class Stage:
         states = [state.pop(parameter, None) for state in self.states]
         reader = Reader(recorder, self.surroundings, part.row, part.actor.cohort.form, part.given)
         return reader.read(states)
+
+    def refuse_strays(self) -> None:
+        """Look at what became of the stand-ins of the runs so far, where no undoing reaches."""
+        things = [
+            thing
+            for alive, parameters in self._spent
+            for thing in alive
+            if id(thing) not in parameters and (type(thing) is Number or is_hollow(thing))
+        ]
+        self._spent.clear()
+        if any(vars(thing) for thing in things if type(thing) is not Number):
+            raise Unfusable("it sets an attribute of a tensor")
+        strays = list(map(weakref.ref, things))
+        del things
+        if any(stray() is not None for stray in strays):
+            gc.collect()
+            if any(stray() is not None for stray in strays):
+                raise Unrepeatable(
+                    "it hands a parameter's data to something that a recording cannot undo, which "
+                    "now holds a few stand-ins without data"
+                )
 
     def fingerprint_now(self) -> int | None:
         try:

@@ -1,7 +1,8 @@
 """All that a step can change beside the parameters' own state, so that a recording can be undone.
 
 That is whatever is reached from the optimizer's attributes, its class's, and the global and
-enclosing variables that its methods name. Of a `torch.nn.Module` only its own attributes count.
+enclosing variables that its methods name, themselves or through helpers in their module. Of a
+`torch.nn.Module` only its own attributes count, and the contents of its public containers.
 """
 
 import inspect
@@ -29,6 +30,7 @@ DEEPEST = 2  # objects within objects; containers and optimizers do not count
 MOST_OBJECTS = 100_000
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_HOLDERS = (dict, list, set, deque)
 _INERT = PLAIN | {torch.Tensor, torch.nn.Parameter}
 _SCHEDULED = (int, float, torch.Tensor, np.float64, np.float32)
 
@@ -44,7 +46,7 @@ class Surroundings:
         self._seen: set[int] = set()
         self._alive: list[Any] = []  # so that no id in it is used again
         self._settings: set[int] = set()  # holders whose numbers a schedule may change
-        self._unmarked: set[int] = set()  # holders that change all the time, as in `train()`
+        self._unmarked: set[int] = set()  # places of holders that change all the time
         self._pending: deque[tuple[Any, int]] = deque()
         self._enter(optimizer)
         self.watch(())
@@ -80,7 +82,7 @@ class Surroundings:
             self._alive.append(thing)
             if len(seen) > MOST_OBJECTS:
                 raise Unfusable("it holds too many Python objects to undo a recording")
-            if isinstance(thing, (dict, list, set, deque, Variables)):
+            if isinstance(thing, (*_HOLDERS, Variables)):
                 contents = contents_of(thing)
                 self.holders.append((thing, contents))
             elif isinstance(thing, tuple):
@@ -93,8 +95,10 @@ class Surroundings:
 
     def _visit(self, thing: Any, depth: int) -> None:
         if isinstance(thing, torch.nn.Module):
-            self._unmarked.add(id(vars(thing)))
-            self.holders.append((vars(thing), contents_of(vars(thing))))
+            public = (item for name, item in vars(thing).items() if not name.startswith("_"))
+            for holder in (vars(thing), *(x for x in public if isinstance(x, _HOLDERS))):
+                self._unmarked.add(len(self.holders))
+                self.holders.append((holder, contents_of(holder)))
         elif isinstance(thing, (types.FunctionType, types.MethodType, partial)):
             if depth < DEEPEST:
                 self._pending.append((_enclosed(thing), depth + 1))
@@ -153,10 +157,10 @@ class Surroundings:
     def fingerprint(self) -> int:
         """Changes with the surroundings, but not with the numbers that a schedule sets."""
         marks = []
-        for holder, contents in self.holders:
+        for place, (holder, contents) in enumerate(self.holders):
             if id(holder) in self._settings or type(holder) is Variables:
                 marks.append(hash(tuple(map(_setting_mark, contents))))
-            elif contents and id(holder) not in self._unmarked and type(holder) is not np.ndarray:
+            elif contents and place not in self._unmarked and type(holder) is not np.ndarray:
                 marks.append(hash(tuple(map(id, contents))))
         return hash(tuple(marks))
 
@@ -187,6 +191,7 @@ def _same_random_state(old: Any, new: Any) -> bool:
 @lru_cache(maxsize=256)
 def _variables(kind: type) -> Variables:
     places: dict[tuple[int, str], tuple[Any, str]] = {}
+    followed: set[int] = set()
     for base in kind.__mro__:
         if base.__module__.split(".")[0] in ("torch", "builtins", "abc") or "_unfused" in vars(
             base
@@ -195,7 +200,7 @@ def _variables(kind: type) -> Variables:
         for name, member in vars(base).items():
             member = getattr(member, "__func__", member)
             if isinstance(member, types.FunctionType) and name != "__init__":
-                found = _named_by(inspect.unwrap(member))
+                found = _named_by(inspect.unwrap(member), followed)
             else:
                 found = [] if name.startswith(("__", "_abc_")) else [(base, name)]
             for owner, key in found:
@@ -219,11 +224,19 @@ def _is_machinery(value: Any) -> bool:
     return isinstance(value, types.ModuleType) or hasattr(type(value), "__get__")
 
 
-def _named_by(function: Any) -> list[tuple[Any, str]]:
-    if not isinstance(function, types.FunctionType):
+def _named_by(function: Any, followed: set[int]) -> list[tuple[Any, str]]:
+    if not isinstance(function, types.FunctionType) or id(function) in followed:
         return []
+    followed.add(id(function))
+    names = tuple(_names(function.__code__))
     cells = [(cell, "cell_contents") for cell in function.__closure__ or () if _is_filled(cell)]
-    return cells + [(function.__globals__, name) for name in _names(function.__code__)]
+    places: list[tuple[Any, str]] = [*cells, *((function.__globals__, name) for name in names)]
+    for value in Variables(tuple(places)).read():
+        if isinstance(value, types.FunctionType) and value.__module__ == function.__module__:
+            places += _named_by(inspect.unwrap(value), followed)
+        elif isinstance(value, type) and value.__module__ == function.__module__:
+            places += [(value, name) for name in names if name in vars(value)]
+    return places
 
 
 def _is_filled(cell: types.CellType) -> bool:
