@@ -140,3 +140,15 @@ def test_a_hook_that_needs_whole_tensors_is_refused_in_a_save(group, tmp_path):
     with pytest.raises(ts.TruestepError, match="a hook of it, computes with the state's tensors"):
         ts.save(tmp_path / "run", {"optimizer": optimizer})
     assert_same(whole_state(optimizer), expected.state_dict())
+
+
+@on_ranks(2)
+def test_a_wrapper_is_not_saved_as_if_it_were_the_sharded_optimizer_inside(group, tmp_path):
+    from pytorch_optimizer import Lookahead
+
+    inner = ts.shard(ts.optim.Adam(Model().named_parameters()), group)
+    ts.save(tmp_path, {"optimizer": inner})
+    run = {"optimizer": Lookahead(inner)}
+    for call in (ts.save, ts.load, lambda _, run: ts.shard(run["optimizer"], group)):
+        with pytest.raises(ts.TruestepError, match="Lookahead wraps a sharded Adam"):
+            call(tmp_path, run)

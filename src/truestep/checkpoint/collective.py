@@ -19,6 +19,7 @@ from truestep.checkpoint.storage.source import Entry
 from truestep.checkpoint.storage.values import children
 from truestep.checkpoint.storage.writer import Part, Receipt, commit
 from truestep.engine import stepper_of
+from truestep.engine.proxies import behind_proxies
 from truestep.errors import TruestepError, TruestepWarning
 from truestep.ranks import Meeting, Portion, digest
 from truestep.torch_internals.distributed import is_dtensor, is_flat_parameter
@@ -29,12 +30,24 @@ _LOOK_UP_EVERY = 0.5  # seconds of writing
 
 def share_of(optimizer: Any) -> Any:
     """What `ts.shard` has given an optimizer, or the one that a framework's proxy stands for."""
-    groups = getattr(optimizer, "param_groups", None)
-    while groups is not None and getattr(optimizer, "param_groups", None) is groups:
-        if (stepper := stepper_of(optimizer)) is not None:
-            return stepper.share
-        optimizer = getattr(optimizer, "optimizer", None)
-    return None
+    stepper = stepper_of(behind_proxies(optimizer))
+    return None if stepper is None else stepper.share
+
+
+def refuse_wrapped_share(optimizer: Any) -> None:
+    """A wrapper such as Lookahead has state of its own, and takes the inner one's to be whole."""
+    outer = behind_proxies(optimizer)
+    found = [outer]
+    for each in found:
+        inner = (v for v in getattr(each, "__dict__", {}).values() if kind_of(v) == "optimizer")
+        found += [value for value in inner if not any(value is known for known in found)]
+    for share in filter(None, map(share_of, found)):
+        if share.optimizer is not outer:
+            raise TruestepError(
+                f"{type(outer).__name__} wraps a sharded {type(share.optimizer).__name__}. Call "
+                "ts.shard on the outermost optimizer only; or, if the wrapper has no state, pass "
+                "the inner one."
+            )
 
 
 def meet(call: str, things: Mapping[str, Any], per_rank: Collection[str] = ()) -> Meeting | None:
@@ -143,6 +156,7 @@ def _groups(key: str, thing: Any) -> Iterator[Any]:
         reshard(modules)
         tensors = list(names.named_tensors(thing).values())
     elif kind == "optimizer":
+        refuse_wrapped_share(thing)
         if (share := share_of(thing)) is not None:
             yield share.team.group
         tensors = [p for group in thing.param_groups for p in group["params"]]

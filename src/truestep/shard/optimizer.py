@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
+from truestep.checkpoint.collective import refuse_wrapped_share
 from truestep.engine import stepper_of
 from truestep.errors import TruestepError
 from truestep.fuse import fuse
@@ -50,6 +51,7 @@ def shard(
         return optimizer
     with Meeting(group, "ts.shard") as meeting:
         _refuse_wrappers(optimizer)
+        refuse_wrapped_share(optimizer)
         facts.require_shardable(optimizer)
         meeting.require_same(
             {"the class": type(optimizer).__name__} | facts.of_parameters(optimizer)
