@@ -149,7 +149,8 @@ def _fused_class(unfused: Any) -> Any:
         "__slots__": (),
     }
     members |= {name: getattr(unfused, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return _forwarding(type(unfused))(unfused.__name__, (unfused,), members)
+    metaclass: Any = type(unfused)
+    return _forwarding(metaclass)(unfused.__name__, (unfused,), members)
 
 
 @functools.cache

@@ -35,7 +35,8 @@ def _operator(op: str, reflected: bool = False, decides: bool = False) -> Callab
     def method(self: "Number", other: Any) -> Any:
         if not isinstance(other, (int, float, numbers.Number, np.generic, np.ndarray)):
             return NotImplemented
-        left, right = (other, self) if reflected else (self, other)
+        operands: tuple[Any, Any] = (other, self) if reflected else (self, other)
+        left, right = operands
         if self.kind is np.float64 or other.__class__ not in (float, int, bool):
             return _in_numpy(self, op, left, right)
         if op in ("div", "remainder", "floor_divide"):

@@ -34,7 +34,7 @@ def isclose(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) ->
     call = partial(_call, recorder)
     options = named(args, kwargs, "other", "rtol", "atol", "equal_nan")
     a, b = args[0], options["other"]
-    dtypes = {recorder.known.get(id(each), each).dtype for each in (a, b)}
+    dtypes = {(recorder.known.get(id(each)) or each).dtype for each in (a, b)}
     if len(dtypes) > 1 or not dtypes.pop().is_floating_point or options.get("equal_nan"):
         recorder.stop(f"it calls {name} with arguments that a program cannot take")
     allowed = call(torch.abs, call(torch.mul, b, options.get("rtol", 1e-5)))
@@ -49,7 +49,7 @@ def isclose(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) ->
 def equal(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> bool:
     a, b = args[0], named(args, kwargs, "other")["other"]
     recorder.look_at(subject(recorder, args), Detail.SHAPE)
-    if subject(recorder, args).shape != recorder.known.get(id(b), b).shape:
+    if subject(recorder, args).shape != (recorder.known.get(id(b)) or b).shape:
         return False
     return recorder.decide(_call(recorder, torch.all, _call(recorder, torch.eq, a, b)))
 

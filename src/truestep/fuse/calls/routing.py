@@ -106,7 +106,7 @@ def _for_each(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) 
     options = {k: v for k, v in kwargs.items() if k in ("alpha", "value", "dtype")}
     keys = [key for key in kwargs if key not in options and key != "non_blocking"]
     keys.sort(key=lambda key: _FIRST_KEYWORDS.get(key, len(_FIRST_KEYWORDS)))
-    operands = [*args, *map(kwargs.get, keys)]
+    operands = [*args, *(kwargs[key] for key in keys)]
     if op in ("addcmul", "addcdiv") and len(operands) == 4:
         scalars = operands.pop()
         if isinstance(scalars, torch.Tensor):
