@@ -184,3 +184,12 @@ def test_what_is_refused_by_name(group, tmp_path):
         ts.optim.SGD(model.parameters(), lr=1.0).step()
         for p, old in zip(model.parameters(), before):
             assert p.grad is None or torch.equal(p, old - p.grad)
+
+
+@on_ranks(2)
+def test_whole_state_for_a_dtensor_is_refused_by_name(group):
+    optimizer = build("AdamW", DeviceMesh.from_group(group, "cpu"))["optimizer"]
+    whole = go(build("AdamW"), [0])["optimizer"].state_dict()
+    with pytest.raises(ts.TruestepError, match=r"\[0\]: 'exp_avg' is whole, but .* a DTensor"):
+        optimizer.load_state_dict(whole)
+    assert not optimizer.state

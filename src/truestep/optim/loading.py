@@ -9,6 +9,7 @@ import torch
 from truestep.errors import TruestepError
 from truestep.optim.planner import Entries, Planner, counter
 from truestep.optim.precision import STREAM
+from truestep.torch_internals.distributed import is_dtensor
 
 # How a step is run is the target's choice; what it computes comes from the state dict.
 FORMS = ("foreach", "fused", "capturable", "differentiable")
@@ -72,6 +73,8 @@ def fitted_state(
                 exact = is_tensor and value.dtype in (torch.float32, torch.float64)
                 dtype = torch.int64 if key == STREAM else value.dtype if exact else None
                 entries[key] = counter(value, param, group, dtype)
+            elif is_tensor and value.ndim and is_dtensor(param) and not is_dtensor(value):
+                problems.append(f"{name(param)}: {key!r} is whole, but the parameter is a DTensor")
             elif is_tensor and key not in call.counters and _fits(value, param, in_pieces):
                 dtype = param.dtype if param.is_complex() else call.state_dtype(param.dtype)
                 entries[key] = _own(value, live.get(param, {}).get(key), param, dtype)
