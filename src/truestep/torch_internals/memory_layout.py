@@ -57,11 +57,13 @@ def _find() -> MemoryLayout:
     probe = torch.zeros(1009, dtype=torch.float32).as_strided((3, 5, 7), (101, 17, 2), 13)
     storage = probe.untyped_storage()
     impl = words(id(probe), 4).index(probe._cdata)
-    fields = words(probe._cdata, 22)
+    fields = words(probe._cdata, 14)
     in_storage = words(storage._cdata, 9)
-    dimensions = next((i for i in range(8) if fields[i : i + 4] == [3, 3, 5, 7]), -1)
+    dimensions = next((i for i in range(11) if fields[i : i + 4] == [3, 3, 5, 7]), -1)
     offset = dimensions + 1 + 2 * INLINE_DIMENSIONS
     kind, keys = offset + 2, offset + 3
+    _expect(dimensions > 0)
+    fields = words(probe._cdata, keys + 1)
     _expect(fields[offset - INLINE_DIMENSIONS : offset - 2] == [101, 17, 2])
     _expect(fields[offset : offset + 2] == [13, 105])
     _expect(fields[keys] == torch._C._dispatch_keys(probe).raw_repr())
@@ -83,7 +85,7 @@ def _find() -> MemoryLayout:
     grad = words(record, 12).index(first._cdata)
 
     samples = [torch.empty(1, dtype=dtype) for dtype in _DTYPES]
-    item_sizes = {words(t._cdata, 22)[kind] & 0xFFFF: t.element_size() for t in samples}
+    item_sizes = {words(t._cdata, keys)[kind] & 0xFFFF: t.element_size() for t in samples}
     _expect(len(item_sizes) == len(_DTYPES) and max(item_sizes) < 256)
     return MemoryLayout(
         *(impl, place, version, dimensions, offset, offset + 1, kind, keys),

@@ -23,13 +23,16 @@ _HOOKED = Optimizer.profile_hook_step(lambda: None).__code__
 _templates: set[int] = set()
 
 
+_storage_address = torch._C._storage_address  # type: ignore[attr-defined]
+
+
 @cache
 def _template(dtype: torch.dtype, device: torch.device, dimensioned: bool) -> torch.Tensor:
     with unobserved(), torch.inference_mode(False):
         fill = math.nan if dtype.is_floating_point else 0
         template = torch.full((2,) if dimensioned else (), fill, dtype=dtype, device=device)
         torch._C._set_throw_on_mutable_data_ptr(template)
-        _templates.add(torch._C._storage_address(template))
+        _templates.add(_storage_address(template))
     return template
 
 
@@ -45,7 +48,7 @@ def hollow(
 
 
 def is_hollow(tensor: torch.Tensor) -> bool:
-    return torch._C._has_storage(tensor) and torch._C._storage_address(tensor) in _templates
+    return torch._C._has_storage(tensor) and _storage_address(tensor) in _templates
 
 
 class Backstop(TorchDispatchMode):
