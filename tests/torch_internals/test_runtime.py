@@ -28,7 +28,11 @@ def test_the_self_test_catches_a_wrong_layout():
     from truestep.backends.cpu.checks import NativeChecks
 
     layout = memory_layout.find()
-    for wrong in {"offset": layout.numel}, {"keys": layout.numel}, {"capacity": layout.capacity - 1}:
+    for wrong in (
+        {"offset": layout.numel},
+        {"keys": layout.numel},
+        {"capacity": layout.capacity - 1},
+    ):
         assert not survey._agrees_with_python(NativeChecks(layout._replace(**wrong)))
 
 
