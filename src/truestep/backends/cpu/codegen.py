@@ -2,6 +2,8 @@
 
 Each is `void f(int64 *context, int64 *chunk, void **slots, int64 chunk_index)`. It computes the
 tensor's scalars, then runs over the chunk in whole vectors, then over the rest under a mask.
+
+`together` calls them all on a tensor of one chunk, whose partial results are its totals.
 """
 
 import torch
@@ -25,6 +27,12 @@ def generate(program: Program, streaming: bool) -> Assembly:
     for index, sweep in enumerate(plan.passes):
         _Function(out, program, sweep, f"pass{index}").sweep(streaming)
     _Function(out, program, plan.finish, "finish").finish()
+    out.line("define void @together(ptr %context, ptr %chunk, ptr %slots, i64 %index) nounwind {")
+    out.line(read("row", "%chunk", Chunk.ROW))
+    for name in [*(f"pass{index}" for index in range(len(plan.passes))), "finish"]:
+        out.line(f"call void @{name}(ptr %context, ptr %chunk, ptr %slots, i64 %row)")
+    out.line("ret void")
+    out.line("}")
     return out
 
 
@@ -41,7 +49,6 @@ class _Function:
         )
         out.line("entry:")
         out.line(read("row", "%chunk", Chunk.ROW))
-        out.line(read("output", "%context", Context.OUTPUT, "ptr"))
         for number in work.scalars:
             self.scalars[number] = self._scalar(number)
         skip = "false" if program.skip is None else self.scalars[program.skip]
@@ -98,7 +105,8 @@ class _Function:
             value = out.narrow(self.scalars[number], dtype)
             out.line(f"store {MEMORY[dtype]} {value}, ptr {self._pointer(name)}, align 1")
         for column, number in enumerate(results):
-            at = self._entry("%output", "%row", len(results), column)
+            table = self._field("%context", Context.RESULTS, "ptr")
+            at = self._entry(table, "%row", len(results), column)
             out.line(f"store double {self.scalars[number]}, ptr {at}")
         self._end()
 
@@ -133,8 +141,10 @@ class _Function:
             out.emit(f"phi {_TOTALS} [%total{k}, %rest], [%total{k}.tail, %tail]")
             for k in range(len(reductions))
         ]
-        for k, reduction in enumerate(reductions):
-            at = self._entry("%output", "%index", len(reductions), k)
+        made = schedule(self.program).reductions
+        for k, (number, reduction) in enumerate(zip(work.reductions, reductions)):
+            table = self._field("%context", Context.PARTIALS, "ptr")
+            at = self._entry(table, "%index", len(made), made.index(number))
             out.line(f"store double {self._fold(reduction.fold, lanes[k])}, ptr {at}")
         self._end()
 

@@ -17,11 +17,12 @@ class Context(enum.IntEnum):
     SLOT_COUNT = 5
     ARGUMENTS = 6
     TOTALS = 7  # rows x the program's reductions
-    OUTPUT = 8  # chunks x the pass's reductions; for the finish, rows x results
+    PARTIALS = 8  # chunks x the program's reductions
     WALKS = 9
     STORED = 10  # for each slot, whether this pass writes it
     SCRATCH = 11
     SCRATCH_BYTES = 12  # for each thread
+    RESULTS = 13  # rows x results
     NEXT_TASK = 24  # the two counters, on a cache line of their own
     NEXT_THREAD = 25
     SIZE = 40
