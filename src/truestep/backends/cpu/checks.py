@@ -2,7 +2,7 @@
 
 `survey` gives each tensor its address and a number that stands for its whole description: type,
 dtype, device, dispatch keys, sizes and strides. It takes only ordinary tensors that lie inside
-their storage, and gives up on anything else, which the Python checks then judge. Both functions
+their storage, and gives up on anything else, which the Python checks then judge. The functions
 hold the GIL, so no tensor changes under them.
 """
 
