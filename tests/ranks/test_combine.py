@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from truestep.ranks import Team
+from truestep.ranks import Communicator
 
 FOLDS = ["add", "minimum", "add", "maximum"]
 
@@ -13,15 +13,15 @@ FOLDS = ["add", "minimum", "add", "maximum"]
 def test_each_column_is_folded_with_the_other_ranks(monkeypatch):
     own = torch.tensor([[1, 2, 3, 4], [5, 6, 7, math.nan]], dtype=torch.float64)
     other = torch.tensor([[10, -2, 30, 9], [50, 8, 70, 0]], dtype=torch.float64)
-    team, sent = Team(None, 0, 2, torch.device("cpu")), []
+    comm, sent = Communicator(None, 0, 2, torch.device("cpu")), []
     monkeypatch.setattr(dist, "all_reduce", lambda part, *_: sent.append(part.clone()))
-    team.combine(other, FOLDS)
+    comm.combine(other, FOLDS)
 
     def all_reduce(part, op, group):
         part.copy_((torch.add if op == dist.ReduceOp.SUM else torch.fmax)(part, sent.pop(0)))
 
     monkeypatch.setattr(dist, "all_reduce", all_reduce)
-    team.combine(own, FOLDS)
+    comm.combine(own, FOLDS)
     expected = own.new_tensor([[11, -2, 33, 9], [55, 6, 77, math.nan]])
     torch.testing.assert_close(own, expected, rtol=0, atol=0, equal_nan=True)
 
@@ -38,5 +38,5 @@ def test_combining_on_a_device_takes_no_tensor_from_the_host(monkeypatch):
     monkeypatch.setattr(dist, "all_reduce", lambda part, op, group: calls.append(op))
     totals = torch.empty(3, 4, dtype=torch.float64, device="meta")
     with OnlyMeta():
-        Team(None, 0, 2, totals.device).combine(totals, FOLDS)
+        Communicator(None, 0, 2, totals.device).combine(totals, FOLDS)
     assert calls == [dist.ReduceOp.SUM, dist.ReduceOp.MAX]

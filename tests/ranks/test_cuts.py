@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from truestep.measure import WORKLOADS
-from truestep.ranks import cut_evenly, deal_whole
+from truestep.ranks import assign_owners, cut_evenly
 
 
 def random_tensor(draw):
@@ -43,5 +43,5 @@ def test_gpt2_is_cut_evenly_to_a_vector(ranks):
 
 
 def test_whole_tensors_go_to_the_rank_that_has_least():
-    assert deal_whole([1, 9, 4, 4], [0, 0]) == [1, 0, 1, 1]
-    assert deal_whole([3, 2], [10, 0, 1]) == [1, 2]
+    assert assign_owners([1, 9, 4, 4], [0, 0]) == [1, 0, 1, 1]
+    assert assign_owners([3, 2], [10, 0, 1]) == [1, 2]

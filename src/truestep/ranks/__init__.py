@@ -1,20 +1,29 @@
-"""What processes do together: cutting tensors among them, moving the pieces, and agreeing."""
+"""What processes do together, whatever the tensors are for. Read in this order:
 
-from truestep.ranks.cuts import Cut, Portion, cut_evenly, deal_whole
-from truestep.ranks.meeting import Meeting
-from truestep.ranks.route import Route, assemble, recut
-from truestep.ranks.team import Team, differences, digest
+- `cuts`: which rank holds which piece of a tensor. Nothing is communicated.
+- `communicator`: a process group, and the small collectives of a step.
+- `transfer`: sending pieces from their owners to other ranks.
+- `rendezvous`: calls that users may forget on some ranks, such as a save, which must not hang.
+- `disagreement`: the wording of errors about ranks that differ.
+"""
+
+from truestep.ranks.communicator import Communicator
+from truestep.ranks.cuts import Cut, CutTensor, assign_owners, cut_evenly
+from truestep.ranks.disagreement import digest
+from truestep.ranks.rendezvous import Rendezvous
+from truestep.ranks.transfer import Transfer, assemble, recut
+
+Team, Meeting, Portion = Communicator, Rendezvous, CutTensor
 
 __all__ = [
+    "Communicator",
     "Cut",
-    "Meeting",
-    "Portion",
-    "Route",
-    "Team",
+    "CutTensor",
+    "Rendezvous",
+    "Transfer",
     "assemble",
+    "assign_owners",
     "cut_evenly",
-    "deal_whole",
-    "differences",
     "digest",
     "recut",
 ]

@@ -99,7 +99,7 @@ class Cut(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Portion:
+class CutTensor:
     """Stands for a whole tensor, of which this rank holds only `data`."""
 
     data: Tensor
@@ -139,7 +139,7 @@ def cut_evenly(tensors: Sequence[Tensor], ranks: int) -> list[Cut]:
     return cuts
 
 
-def deal_whole(sizes: Sequence[int], loads: Sequence[int]) -> list[int]:
+def assign_owners(sizes: Sequence[int], loads: Sequence[int]) -> list[int]:
     """An owner for each size: the largest first, to the rank that has the least so far."""
     heap = sorted((load, rank) for rank, load in enumerate(loads))
     owners = [0] * len(sizes)

@@ -46,7 +46,7 @@ class Apart:
         return self._placing is not None
 
     def run(self, step: Callable[[], Any]) -> Any:
-        placing = self._placing = Placing(self._holdings.team, self._vote, self._forms)
+        placing = self._placing = Placing(self._holdings.comm, self._vote, self._forms)
         self.is_outside = False
         absent = self._bring_out(placing)
         try:
@@ -113,7 +113,7 @@ class Apart:
         holdings, division = self._holdings, self._holdings.division
         groups = holdings.optimizer.param_groups
         active = {p for p in holdings.parameters if p.grad is not None or p in division.owners}
-        division.owners = whole_shares(groups, active, holdings.team.size, division.owners)
+        division.owners = whole_shares(groups, active, holdings.comm.size, division.owners)
         placing.blocks.lend(
             (tensor, owner)
             for p, owner in division.owners.items()
@@ -127,7 +127,7 @@ class Apart:
         for _, _, tensor, cut in list(self._holdings.walk()):
             if cut is None:
                 continue
-            is_here = cut.first == placing.team.rank
+            is_here = cut.first == placing.comm.rank
             if not is_here:
                 tensor.data = cut.empty(cut.shape, tensor.dtype, tensor.device)
                 absent.append(tensor)
@@ -160,7 +160,7 @@ class Apart:
             p, path, tensor, block = candidates[serial]
             holder = holdings.division.owners[p] if block.holder is None else block.holder
             holdings.division.kept[p][path] = Cut.whole(tensor, holder)
-            if holder != placing.team.rank:
+            if holder != placing.comm.rank:
                 tensor.data = tensor.new_empty(0)
 
 

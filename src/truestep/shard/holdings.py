@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from truestep.engine import Refused, name_in, parameter_names
 from truestep.optim import RuleOptimizer
-from truestep.ranks import Cut, Portion, Team, assemble, recut
+from truestep.ranks import Communicator, Cut, CutTensor, assemble, recut
 from truestep.shard import entries
 from truestep.shard.entries import Path
 from truestep.shard.partition import can_cut, even_shares, whole_shares
@@ -41,8 +41,8 @@ class Division:
 
 
 class Holdings:
-    def __init__(self, optimizer: Optimizer, team: Team) -> None:
-        self.optimizer, self.team = optimizer, team
+    def __init__(self, optimizer: Optimizer, comm: Communicator) -> None:
+        self.optimizer, self.comm = optimizer, comm
         self.division = Division()
 
     @property
@@ -66,7 +66,7 @@ class Holdings:
     def cut_of(self, parameter: Tensor, path: Path, tensor: Tensor) -> Cut | None:
         """How the whole is cut, if this entry is a piece."""
         cut = self.division.cuts.get(parameter) or self.division.kept.get(parameter, {}).get(path)
-        return cut if cut and tensor.shape == cut.shape_on(self.team.rank) else None
+        return cut if cut and tensor.shape == cut.shape_on(self.comm.rank) else None
 
     def walk(self) -> Iterator[tuple[Tensor, Path, Tensor, Cut | None]]:
         tables = entries.tables(self.optimizer)
@@ -78,7 +78,7 @@ class Holdings:
         return any(cut for *_, cut in self.walk())
 
     def bytes_by_rank(self) -> list[int]:
-        sizes, everywhere = [0] * self.team.size, 0
+        sizes, everywhere = [0] * self.comm.size, 0
         for _, _, tensor, cut in self.walk():
             everywhere += 0 if cut else tensor.numel() * tensor.itemsize
             for rank in cut.owners if cut else ():
@@ -110,7 +110,7 @@ class Holdings:
             whole[p] += [] if cut else [tensor]
         if entries.aliased(whole, entries.beside_state(self.optimizer)):
             raise Refused("A tensor of its state is another tensor as well, so it cannot be cut.")
-        return Division(cuts=even_shares(self.optimizer.param_groups, active, self.team.size))
+        return Division(cuts=even_shares(self.optimizer.param_groups, active, self.comm.size))
 
     def plan_arrival(
         self, states: Mapping[Tensor, Any], staying: Collection[Tensor], order: Order | None
@@ -132,7 +132,7 @@ class Holdings:
         reason: str,
         order: Order | None = None,
     ) -> Division:
-        now, groups, ranks = self.division, self.optimizer.param_groups, self.team.size
+        now, groups, ranks = self.division, self.optimizer.param_groups, self.comm.size
         if now.replicated_because:
             return now.without_state()
         states = {p: list(found.values()) for p, found in whole.items()}
@@ -195,26 +195,26 @@ class Holdings:
         self.division = division
 
     def _moved(self, division: Division, parameter: Tensor, path: Path, tensor: Tensor) -> Tensor:
-        rank, old = self.team.rank, self.cut_of(parameter, path, tensor)
+        rank, old = self.comm.rank, self.cut_of(parameter, path, tensor)
         new = target(division, parameter, path, old.shape if old else tuple(tensor.shape))
         if old == new:
             return tensor
         if old is None:
             assert new is not None
             return tensor if tensor.shape == new.shape_on(rank) else new.copy_of_piece(tensor, rank)
-        portion = Portion(tensor, old, rank)
-        return recut(self.team, portion, new) if new else assemble(self.team, [portion])[0]
+        part = CutTensor(tensor, old, rank)
+        return recut(self.comm, part, new) if new else assemble(self.comm, [part])[0]
 
     def gathered(self, receiver: int | None) -> dict[int, Tensor]:
         """Collective. On receivers, a copy in host memory of each entry's whole, by its `id`."""
-        rank, found = self.team.rank, list(self.walk())
-        portions = {id(t): Portion(t, cut, rank) for _, _, t, cut in found if cut}
+        rank, found = self.comm.rank, list(self.walk())
+        parts = {id(t): CutTensor(t, cut, rank) for _, _, t, cut in found if cut}
         receivers = None if receiver is None else [receiver]
-        wholes = assemble(self.team, list(portions.values()), receivers, torch.device("cpu"))
+        wholes = assemble(self.comm, list(parts.values()), receivers, torch.device("cpu"))
         if receiver not in (None, rank):
             return {}
         return {id(t): t.detach().clone() for *_, t, cut in found if not cut} | dict(
-            zip(portions, wholes)
+            zip(parts, wholes)
         )
 
     @contextmanager

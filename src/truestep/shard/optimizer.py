@@ -16,7 +16,7 @@ from truestep.engine import stepper_of
 from truestep.errors import TruestepError
 from truestep.fuse import fuse
 from truestep.optim import RuleOptimizer
-from truestep.ranks import Meeting, Team
+from truestep.ranks import Communicator, Rendezvous
 from truestep.shard import facts, state_dicts
 from truestep.shard.sharing import Sharing
 from truestep.torch_internals.dynamo import not_compiled
@@ -46,20 +46,22 @@ def shard(
     if dist.get_rank(group) < 0:
         raise ValueError("This process is not a member of process_group.")
     if hasattr(type(optimizer), "_unsharded"):
-        if _sharing(optimizer).team.group is not group:
+        if _sharing(optimizer).comm.group is not group:
             raise TruestepError("This optimizer is sharded over another process group already.")
         return optimizer
-    with Meeting(group, "ts.shard") as meeting:
+    with Rendezvous(group, "ts.shard") as rendezvous:
         _refuse_wrappers(optimizer)
         refuse_wrapped_share(optimizer)
         facts.require_shardable(optimizer)
-        meeting.require_same(
+        rendezvous.require_same(
             {"the class": type(optimizer).__name__} | facts.of_parameters(optimizer)
         )
         if stepper_of(optimizer) is None:
             fuse(optimizer)
     devices = [p.device for each in optimizer.param_groups for p in each["params"]]
-    sharing = Sharing(optimizer, Team.of(group, devices[0] if devices else torch.device("cpu")))
+    sharing = Sharing(
+        optimizer, Communicator.of(group, devices[0] if devices else torch.device("cpu"))
+    )
     sharing.trim()
     optimizer._truestep.share = sharing  # type: ignore[attr-defined]
     base: Any = type(optimizer)
@@ -201,10 +203,10 @@ class _GatheredOnUse(MutableMapping[Any, Any]):
         self.withdraw()
         if not self.is_gathered and self._sharing.holdings.has_pieces():
             self._sharing.require_intact()
-            with Meeting(
-                self._sharing.team.group, self._call, "It reads sharded state."
-            ) as meeting:
-                meeting.require_same({})
+            with Rendezvous(
+                self._sharing.comm.group, self._call, "It reads sharded state."
+            ) as rendezvous:
+                rendezvous.require_same({})
         if not self.is_gathered:
             self.is_gathered = True
             self._sharing.gather()

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from truestep.engine.layout import PLAIN_TYPES
-from truestep.ranks import Cut, cut_evenly, deal_whole
+from truestep.ranks import Cut, assign_owners, cut_evenly
 
 Groups = Sequence[Mapping[str, Any]]
 
@@ -52,4 +52,6 @@ def whole_shares(
     for p, owner in owners.items():
         loads[owner] += p.numel() * p.element_size()
     new = [p for p in members if p not in known and can_cut(p)]
-    return owners | dict(zip(new, deal_whole([p.numel() * p.element_size() for p in new], loads)))
+    return owners | dict(
+        zip(new, assign_owners([p.numel() * p.element_size() for p in new], loads))
+    )

@@ -14,8 +14,8 @@ from truestep.engine import Job, Pieces
 from truestep.engine.aliasing import refuse_aliases
 from truestep.engine.share import Combining
 from truestep.engine.survey import mark_written, survey
-from truestep.ranks import Cut, Route, Team, digest
-from truestep.ranks.route import IN_FLIGHT, Segment
+from truestep.ranks import Communicator, Cut, Transfer, digest
+from truestep.ranks.transfer import IN_FLIGHT, Segment
 
 _kind = attrgetter("dtype", "device")
 _ROWS_KEPT = 256
@@ -40,15 +40,17 @@ class _Empties(dict[tuple[torch.dtype, torch.device], Tensor]):
 class Cutter:
     """Holds for as long as the cuts and the optimizer's list of parameters do."""
 
-    def __init__(self, optimizer: Optimizer, team: Team, cuts: Mapping[Tensor, Cut]) -> None:
-        self._optimizer, self._team, self._cuts = optimizer, team, cuts
+    def __init__(
+        self, optimizer: Optimizer, comm: Communicator, cuts: Mapping[Tensor, Cut]
+    ) -> None:
+        self._optimizer, self._comm, self._cuts = optimizer, comm, cuts
         self._parameters = [p for group in optimizer.param_groups for p in group["params"]]
         self._places = {id(p): place for place, p in enumerate(self._parameters)}
         self._addresses = b""
-        self._combine = Combining((team,))
+        self._combine = Combining((comm,))
         self._empties = _Empties()
         self._known: dict[tuple[int, ...], _Rows] = {}
-        self._route: tuple[list[int], Route] | None = None
+        self._transfer: tuple[list[int], Transfer] | None = None
         self._step: list[tuple[Job, _Rows]] = []
         self._copies: dict[int, Tensor] = {}  # of gradients whose strides allow no flat piece
         self.bytes_sent = 0
@@ -69,24 +71,24 @@ class Cutter:
             for slot in ("param", "grad")
         }
         marks = [rows.mark for _, rows in steps["param"]]
-        if self._route is None or self._route[0] != marks:
-            self._route = None
+        if self._transfer is None or self._transfer[0] != marks:
+            self._transfer = None
             segments = list(self._segments(steps["param"], "param"))
             # Each round ends in a pause, and only pieces that need a copy are worth one.
-            is_near = all(piece.device.type == self._team.device.type for _, piece in segments)
+            is_near = all(piece.device.type == self._comm.device.type for _, piece in segments)
             in_flight = sys.maxsize if is_near else IN_FLIGHT
-            self._route = marks, Route(self._team, segments, in_flight=in_flight)
-        routes = [self._route[1]]
+            self._transfer = marks, Transfer(self._comm, segments, in_flight=in_flight)
+        transfers = [self._transfer[1]]
         if steps["grad"]:
-            routes.append(Route(self._team, self._segments(steps["grad"], "grad")))
-        for route in routes:
-            route.run()
+            transfers.append(Transfer(self._comm, self._segments(steps["grad"], "grad")))
+        for transfer in transfers:
+            transfer.run()
         for job, _ in steps["grad"] if self._copies else ():
             for grad in job.columns["grad"]:
                 grad.detach().copy_(self._copies.get(id(grad), grad))
         if columns := [job.columns[slot] for slot in steps for job, _ in steps[slot]]:
             mark_written(columns)
-        self.bytes_sent = sum(route.bytes_sent for route in routes)
+        self.bytes_sent = sum(transfer.bytes_sent for transfer in transfers)
 
     def forget_step(self) -> None:
         self._step, self._copies = [], {}
@@ -97,7 +99,7 @@ class Cutter:
         addresses = found.pointers.tobytes() + found.numbers.tobytes()
         if addresses == self._addresses:
             return
-        self._known, self._route = {}, None
+        self._known, self._transfer = {}, None
         # The step itself would find parameters that share memory only if one rank had both.
         refuse_aliases(self._optimizer, list(self._cuts))
         self._addresses = addresses
@@ -111,7 +113,7 @@ class Cutter:
         return self._known[key]
 
     def _new_rows(self, parameters: list[Tensor]) -> _Rows:
-        rank, cuts = self._team.rank, list(map(self._cuts.get, parameters))
+        rank, cuts = self._comm.rank, list(map(self._cuts.get, parameters))
         reals = [2 if p.is_complex() else 1 for p in parameters]
         own = [cut.piece(p, rank) if cut else p for p, cut in zip(parameters, cuts)]
         pieces = Pieces(
@@ -137,7 +139,7 @@ class Cutter:
                 own[row] = grads[row]
             for row in rows.parted:
                 cut: Cut = rows.cuts[row]  # type: ignore[assignment]
-                own[row] = cut.piece(self._viewable(grads[row], cut), self._team.rank)
+                own[row] = cut.piece(self._viewable(grads[row], cut), self._comm.rank)
         return replace(job, columns=columns, pieces=rows.pieces, owners=job.parameters)
 
     def _viewable(self, tensor: Tensor, cut: Cut) -> Tensor:

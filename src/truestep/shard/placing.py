@@ -16,7 +16,7 @@ from torch import Tensor
 
 from truestep.engine.layout import PLAIN_TYPES
 from truestep.errors import TruestepError
-from truestep.ranks import Route, Team
+from truestep.ranks import Communicator, Transfer
 from truestep.shard.blocks import Block, Blocks, extent
 from truestep.torch_internals.modes import unobserved
 from truestep.torch_internals.operators import (
@@ -44,9 +44,11 @@ class _Form(NamedTuple):
 class Placing(TorchDispatchMode):
     """One step. `vote` raises on all ranks unless they pass it the same number."""
 
-    def __init__(self, team: Team, vote: Callable[[int], None], known: dict[str, Any]) -> None:
+    def __init__(
+        self, comm: Communicator, vote: Callable[[int], None], known: dict[str, Any]
+    ) -> None:
         super().__init__()
-        self.team, self._vote, self._known = team, vote, known
+        self.comm, self._vote, self._known = comm, vote, known
         self.blocks = Blocks()
         self.bytes_sent = 0
         self.has_written = False
@@ -79,9 +81,9 @@ class Placing(TorchDispatchMode):
             return
         with unobserved():
             self.check_in([(serial, b.holder, b.end - b.start) for serial, b in held.items()])
-            route = Route(self.team, [(b.holder or 0, b.as_tensor()) for b in held.values()])
-            route.run()
-        self.bytes_sent += route.bytes_sent
+            transfer = Transfer(self.comm, [(b.holder or 0, b.as_tensor()) for b in held.values()])
+            transfer.run()
+        self.bytes_sent += transfer.bytes_sent
         for block in held.values():
             block.holder = None
 
@@ -95,7 +97,7 @@ class Placing(TorchDispatchMode):
         held = self.blocks.held()
         self.check_in("all")
         # Garbage in a cycle may be gone on one rank and not yet on another.
-        found = self.team.gather((list(held), list(spared)))
+        found = self.comm.gather((list(held), list(spared)))
         living, unused = (set.intersection(*map(set, sets)) for sets in zip(*found))
         self.fetch(held[serial][0] for serial in sorted(living - unused))
         return unused
@@ -144,7 +146,7 @@ class Placing(TorchDispatchMode):
         self.fetch(block for block in blocks if block.holder != runner)
         self._note((traits.name, runner, [block.serial for block in blocks]))
         self.has_written = True
-        is_here, written = runner == self.team.rank, written_by(traits, args, kwargs)
+        is_here, written = runner == self.comm.rank, written_by(traits, args, kwargs)
         before = mapped(_form, written) if traits.has_out else None
         results = func(*args, **kwargs) if is_here else None
         if traits.has_out and mapped(_form, written) != before:
@@ -169,7 +171,7 @@ class Placing(TorchDispatchMode):
                 self._known.clear()
             with unobserved():
                 self.check_in(key)
-                self._known[key] = self.team.gather(mapped(_form, results))[runner]
+                self._known[key] = self.comm.gather(mapped(_form, results))[runner]
         return self._known[key]
 
     def _everywhere(self, func: Any, traits: Traits, call: Arguments) -> Any:

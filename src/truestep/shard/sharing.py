@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from truestep.engine import Job, refuse_capture
 from truestep.engine.survey import survey
 from truestep.errors import TruestepError, TruestepWarning
-from truestep.ranks import Cut, Portion, Team, digest
+from truestep.ranks import Communicator, Cut, CutTensor, digest
 from truestep.shard import entries, facts
 from truestep.shard.apart import Apart
 from truestep.shard.holdings import Division, Holdings, Order, target
@@ -36,9 +36,10 @@ class Sharing:
     follow. A rank that fails says so in the next such vote, so nobody waits for it.
     """
 
-    def __init__(self, optimizer: Optimizer, team: Team) -> None:
-        self.optimizer, self.team = optimizer, team
-        self.holdings = Holdings(optimizer, team)
+    def __init__(self, optimizer: Optimizer, comm: Communicator) -> None:
+        self.optimizer, self.comm = optimizer, comm
+        self.team = comm
+        self.holdings = Holdings(optimizer, comm)
         self.consolidated: dict[int, tuple[Tensor, int, Tensor]] | None = None
         self.is_raw = False  # Whether the optimizer's own methods may see the state as it is.
         self.around_built_in: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -52,7 +53,7 @@ class Sharing:
         self._compared: set[Tensor] = set()
         self._unseen: list[Tensor] = []
         self._written: Sequence[tuple[int, str]] = ()
-        self._cutter = Cutter(optimizer, team, {})
+        self._cutter = Cutter(optimizer, comm, {})
         self._apart = Apart(self.holdings, self._vote_within)
         self._course = ""
         self._bytes_sent: int | None = None
@@ -124,13 +125,13 @@ class Sharing:
 
     def piece(self, parameter: Tensor) -> Tensor:
         cut = self.holdings.division.cuts.get(parameter)
-        return parameter if cut is None else cut.piece(parameter, self.team.rank)
+        return parameter if cut is None else cut.piece(parameter, self.comm.rank)
 
     def own_part(self, parameter: Tensor, whole: Tensor) -> Tensor:
         cut = self.holdings.division.cuts.get(parameter)
         if cut is None or whole.shape != cut.shape:
             return whole
-        return cut.copy_of_piece(whole, self.team.rank)
+        return cut.copy_of_piece(whole, self.comm.rank)
 
     def whole_like(self, parameter: Tensor, entry: Tensor) -> Tensor | None:
         for path, tensor in entries.entries_of(entries.tables(self.optimizer), parameter):
@@ -139,7 +140,7 @@ class Sharing:
         return None
 
     def replicated(self, tensors: Sequence[Tensor]) -> list[bool]:
-        peers = [each for each in _all if each.team.group is self.team.group]
+        peers = [each for each in _all if each.comm.group is self.comm.group]
         stepped = {id(p) for each in peers for p in each.holdings.parameters}
         return [
             can_cut(t) and (id(t) in stepped or (isinstance(t, Parameter) and not t.requires_grad))
@@ -201,13 +202,13 @@ class Sharing:
             found |= {"the step": self._course}
             return found | options | weights
 
-        self.team.agree(mark, describe, _STEP, failure)
+        self.comm.agree(mark, describe, _STEP, failure)
         self._compared.update(self._unseen)
         self._unseen, self._is_loaded = [], False
 
     def _vote_within(self, detail: int) -> None:
         self._owes_vote = False
-        self.team.agree(detail, dict, _STEP)
+        self.comm.agree(detail, dict, _STEP)
         self._owes_vote = True
 
     def _rearrange(self, division: Division) -> None:
@@ -215,7 +216,7 @@ class Sharing:
             self.vote("move", digest(self.holdings.describe_pieces()))
         self.holdings.rearrange(division)
         self._owes_vote = True
-        self._cutter = Cutter(self.optimizer, self.team, division.cuts)
+        self._cutter = Cutter(self.optimizer, self.comm, division.cuts)
 
     def notes(self) -> list[str]:
         division = self.holdings.division
@@ -231,9 +232,9 @@ class Sharing:
         held = ", ".join(f"{size:,}" for size in sizes)
         if len(sizes) > 16:
             held = f"from {min(sizes):,} to {max(sizes):,}"
-        lines = [f"Sharded over {self.team.size} ranks {choice}.", f"State bytes by rank: {held}."]
+        lines = [f"Sharded over {self.comm.size} ranks {choice}.", f"State bytes by rank: {held}."]
         if self._bytes_sent is not None:
-            lines.append(f"Rank {self.team.rank} sent {self._bytes_sent:,} bytes in the last step.")
+            lines.append(f"Rank {self.comm.rank} sent {self._bytes_sent:,} bytes in the last step.")
         return lines
 
     # Between steps.
@@ -263,15 +264,18 @@ class Sharing:
             self.is_raw = was_raw
 
     def state_dict_in_portions(self) -> Any:
-        """For `ts.save`: the plain optimizer's dict, with a `Portion` for each piece."""
+        """For `ts.save`: the plain optimizer's dict, with a `CutTensor` for each piece."""
         self.require_intact()
         self.holdings.cut_strays()
-        rank = self.team.rank
-        with self.raw(), self.holdings.showing(lambda t, cut: Portion(t, cut, rank) if cut else t):
+        rank = self.comm.rank
+        with (
+            self.raw(),
+            self.holdings.showing(lambda t, cut: CutTensor(t, cut, rank) if cut else t),
+        ):
             try:
                 return self.optimizer.state_dict()
             except (AttributeError, TypeError) as error:
-                if Portion.__name__ not in str(error):
+                if CutTensor.__name__ not in str(error):
                     raise
                 raise TruestepError(
                     f"{type(self.optimizer).__name__}.state_dict(), or a hook of it, computes with "

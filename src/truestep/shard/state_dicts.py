@@ -13,7 +13,7 @@ from truestep.checkpoint.restore.loaders import has_plain_loader
 from truestep.checkpoint.restore.shapes import misshapen
 from truestep.engine import name_in
 from truestep.errors import TruestepError
-from truestep.ranks import Meeting
+from truestep.ranks import Rendezvous
 from truestep.shard import entries, facts
 from truestep.shard.sharing import Arrival, Sharing
 from truestep.torch_internals.distributed import (
@@ -24,17 +24,17 @@ from truestep.torch_internals.memory_layout import version_of
 
 
 def consolidate(sharing: Sharing, to: int | None) -> None:
-    team, holdings = sharing.team, sharing.holdings
-    with Meeting(team.group, "consolidate_state_dict()") as meeting:
-        if to is not None and not (isinstance(to, int) and 0 <= to < team.size):
-            raise ValueError(f"to must be None or a rank from 0 to {team.size - 1}, but is {to!r}.")
+    comm, holdings = sharing.comm, sharing.holdings
+    with Rendezvous(comm.group, "consolidate_state_dict()") as rendezvous:
+        if to is not None and not (isinstance(to, int) and 0 <= to < comm.size):
+            raise ValueError(f"to must be None or a rank from 0 to {comm.size - 1}, but is {to!r}.")
         sharing.require_intact()
         holdings.cut_strays()
         pieces = sharing.last_load | holdings.describe_pieces()
-        meeting.require_same({"to": to} | facts.of_parameters(sharing.optimizer) | pieces)
+        rendezvous.require_same({"to": to} | facts.of_parameters(sharing.optimizer) | pieces)
     sharing.consolidated = None
     gathered = holdings.gathered(to)
-    if to in (None, team.rank):
+    if to in (None, comm.rank):
         # The entries are kept too, so that their ids stay theirs.
         sharing.consolidated = {
             id(t): (t, _edition(t), gathered[id(t)]) for _, _, t, _ in holdings.walk()
@@ -53,7 +53,7 @@ def consolidated(sharing: Sharing) -> dict[str, Any]:
     tensors = (t for _, _, t, _ in holdings.walk())
     if known is None or any(id(t) not in known or known[id(t)][1] != _edition(t) for t in tensors):
         raise TruestepError(
-            f"Rank {sharing.team.rank} holds only its share of this optimizer's state. After the "
+            f"Rank {sharing.comm.rank} holds only its share of this optimizer's state. After the "
             "last step, call consolidate_state_dict(to=rank) on all ranks, and then state_dict() "
             "on that rank (on any, for to=None); or use ts.save, which gathers nothing. Under "
             "transformers' Trainer, add truestep.integrations.transformers.ShardCallback."
@@ -114,7 +114,7 @@ def _own(sharing: Sharing, arrival: Arrival, p: Tensor, _: object, tensor: Tenso
     """A copy: torch keeps the tensors that it is given, and the caller's must stay as they are."""
     cut = arrival.cuts.get((p, id(tensor)))
     with torch.inference_mode(False), torch.no_grad():
-        return cut.copy_of_piece(tensor, sharing.team.rank) if cut else tensor.clone()
+        return cut.copy_of_piece(tensor, sharing.comm.rank) if cut else tensor.clone()
 
 
 def _check_shapes(sharing: Sharing, states: dict[Tensor, Any]) -> None:

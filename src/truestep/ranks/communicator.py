@@ -1,6 +1,5 @@
-"""The ranks of a process group, and the small exchanges by which they stay of one mind."""
+"""A process group with its device, and the small collectives of a step: checks and reductions."""
 
-import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,19 +9,18 @@ import torch
 import torch.distributed as dist
 
 from truestep.errors import TruestepError
-
-_LINES_SHOWN = 20
+from truestep.ranks.disagreement import differences, failed_elsewhere
 
 
 @dataclass(frozen=True)
-class Team:
+class Communicator:
     group: "dist.ProcessGroup"
     rank: int
     size: int
     device: torch.device  # where a tensor has to be for the group to send it
 
     @classmethod
-    def of(cls, group: "dist.ProcessGroup", near: torch.device) -> "Team":
+    def of(cls, group: "dist.ProcessGroup", near: torch.device) -> "Communicator":
         """`near` is the device of the tensors that will travel."""
         backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
         # gloo takes CUDA tensors in collectives, but not in sends.
@@ -78,33 +76,3 @@ class Team:
         stacked = torch.stack(vectors).to(self.device)
         dist.all_reduce(stacked, op, self.group)
         return stacked.to(vectors[0].device)
-
-
-def digest(*parts: object) -> int:
-    """A number that is equal on all ranks for values that print alike."""
-    text = repr(parts).encode()
-    return int.from_bytes(hashlib.blake2b(text, digest_size=7).digest(), "little")
-
-
-def differences(facts: Sequence[Mapping[str, str]]) -> list[str]:
-    """A line for each fact that is not the same on all ranks."""
-    lines = []
-    for key in dict.fromkeys(key for own in facts for key in own):
-        ranks: dict[str, list[int]] = {}
-        for rank, own in enumerate(facts):
-            ranks.setdefault(own.get(key, "absent"), []).append(rank)
-        if len(ranks) > 1:
-            sides = (f"{value} on {name_ranks(where)}" for value, where in ranks.items())
-            lines.append(f"{key}: {'; '.join(sides)}")
-    more = len(lines) - _LINES_SHOWN
-    return lines[:_LINES_SHOWN] + [f"and {more} more"] * (more > 0)
-
-
-def name_ranks(ranks: Sequence[int]) -> str:
-    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"
-
-
-def failed_elsewhere(subject: str, failures: Mapping[int, str | None]) -> str:
-    ranks = [rank for rank, failure in failures.items() if failure]
-    return f"{subject[0].upper()}{subject[1:]} failed on {name_ranks(ranks)}. {failures[ranks[0]]}"

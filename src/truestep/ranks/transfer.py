@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from truestep.ranks.cuts import Cut, Portion
-from truestep.ranks.team import Team
+from truestep.ranks.communicator import Communicator
+from truestep.ranks.cuts import Cut, CutTensor
 from truestep.torch_internals.foreach import copy_all
 
 LARGE = 1 << 18
@@ -33,7 +33,7 @@ class _Message(NamedTuple):
     slots: list[Tensor]  # where the tensors lie in a pack
 
 
-class Route:
+class Transfer:
     """A fixed exchange, to be run any number of times. It holds its tensors.
 
     All ranks list an owner's segments in the same order, with the same shapes. With
@@ -42,18 +42,18 @@ class Route:
 
     def __init__(
         self,
-        team: Team,
+        comm: Communicator,
         segments: Iterable[Segment],
         receivers: Sequence[int] | None = None,
         in_flight: int = IN_FLIGHT,
     ) -> None:
         self._in_flight = in_flight
-        self._team = team
-        everyone = range(team.size) if receivers is None else receivers
-        self._peers = [rank for rank in everyone if rank != team.rank]
+        self._comm = comm
+        everyone = range(comm.size) if receivers is None else receivers
+        self._peers = [rank for rank in everyone if rank != comm.rank]
         by_owner: dict[int, list[Tensor]] = {}
         for owner, tensor in segments:
-            travels = bool(self._peers) if owner == team.rank else team.rank in everyone
+            travels = bool(self._peers) if owner == comm.rank else comm.rank in everyone
             if travels and tensor.numel():
                 by_owner.setdefault(owner, []).append(tensor.detach())
         lanes = [list(self._lane(owner, by_owner[owner])) for owner in sorted(by_owner)]
@@ -61,11 +61,11 @@ class Route:
             [message for messages in batch for message in messages]
             for batch in zip_longest(*lanes, fillvalue=())
         ]
-        own = by_owner.get(team.rank, ())
+        own = by_owner.get(comm.rank, ())
         self.bytes_sent = len(self._peers) * sum(tensor.nbytes for tensor in own)
 
     def run(self) -> None:
-        rank = self._team.rank
+        rank = self._comm.rank
         with torch.no_grad():
             for messages in self._rounds:
                 sends, receipts, arrivals = [], [], []
@@ -86,14 +86,14 @@ class Route:
                     copy_all(targets, sources)
 
     def _operation(self, call: object, wire: Tensor, peer: int) -> "dist.P2POp":
-        return dist.P2POp(call, wire, group=self._team.group, group_peer=peer)  # type: ignore[arg-type]
+        return dist.P2POp(call, wire, group=self._comm.group, group_peer=peer)  # type: ignore[arg-type]
 
     def _staging(self, like: Tensor) -> Tensor:
-        return torch.empty(like.shape, dtype=like.dtype, device=self._team.device)
+        return torch.empty(like.shape, dtype=like.dtype, device=self._comm.device)
 
     def _lane(self, owner: int, tensors: list[Tensor]) -> Iterator[list[_Message]]:
         """One owner's messages, round by round. Its packs take turns in one buffer."""
-        size, device = self._team.size, self._team.device
+        size, device = self._comm.size, self._comm.device
         packs = _batches([t for t in tensors if t.nbytes < LARGE], max(PACKED // size, LARGE))
         flights = _batches(
             [s for t in tensors if t.nbytes >= LARGE for s in _slabs(t)], self._in_flight // size
@@ -117,32 +117,32 @@ class Route:
 
 
 def assemble(
-    team: Team,
-    portions: Sequence[Portion],
+    comm: Communicator,
+    parts: Sequence[CutTensor],
     receivers: Sequence[int] | None = None,
     device: torch.device | None = None,
 ) -> list[Tensor]:
     """The whole tensors, on `device` or beside their pieces. Only receivers get any."""
-    receives = receivers is None or team.rank in receivers
+    receives = receivers is None or comm.rank in receivers
     wholes, segments = [], []
-    for portion in portions:
-        cut, data = portion.cut, portion.data.detach()
+    for part in parts:
+        cut, data = part.cut, part.data.detach()
         if not receives:
-            segments.append((team.rank, cut.in_order(data)))
+            segments.append((comm.rank, cut.in_order(data)))
             continue
         whole = cut.empty(cut.shape, data.dtype, device or data.device)
-        cut.piece(whole, team.rank).copy_(data)
+        cut.piece(whole, comm.rank).copy_(data)
         segments += [(owner, cut.in_order(cut.piece(whole, owner))) for owner in cut.owners]
         wholes.append(whole)
-    Route(team, segments, receivers).run()
+    Transfer(comm, segments, receivers).run()
     return wholes
 
 
-def recut(team: Team, portion: Portion, new: Cut) -> Tensor:
+def recut(comm: Communicator, part: CutTensor, new: Cut) -> Tensor:
     """Collective. This rank's piece of the same tensor under another cut."""
-    old, data, rank = portion.cut, portion.data.detach(), team.rank
+    old, data, rank = part.cut, part.data.detach(), comm.rank
     if old.order != new.order:
-        found = assemble(team, [portion], new.owners)
+        found = assemble(comm, [part], new.owners)
         return new.copy_of_piece(found[0] if found else data, rank)
 
     def stretch(cut: Cut, piece: Tensor, start: int, stop: int) -> Tensor:
@@ -161,7 +161,7 @@ def recut(team: Team, portion: Portion, new: Cut) -> Tensor:
             else:
                 here = stretch(old, data, *span) if owner == rank else stretch(new, own, *span)
                 segments.append((owner, here))
-        Route(team, segments, [receiver]).run()
+        Transfer(comm, segments, [receiver]).run()
     return own
 
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch.distributed as dist
 
 from truestep.errors import DamagedCheckpointError, NoCheckpointError, TruestepError
-from truestep.ranks.team import differences, digest, failed_elsewhere, name_ranks
+from truestep.ranks.disagreement import differences, digest, failed_elsewhere, name_ranks
 from truestep.torch_internals.distributed import store_of, timeout_of
 
 PATIENCE = 300.0
@@ -33,7 +33,7 @@ _KINDS = {kind.__name__: kind for kind in (DamagedCheckpointError, NoCheckpointE
 _next_number: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
 
 
-class Meeting:
+class Rendezvous:
     """One collective call. Making it waits for all ranks; rank 0 then collects and answers.
 
     Use it as a context. If a rank leaves it by an exception, the others raise at their next
@@ -52,7 +52,7 @@ class Meeting:
         self._heart = threading.Thread(target=self._beat, name="truestep-heartbeat", daemon=True)
         self._heart.start()
 
-    def __enter__(self) -> "Meeting":
+    def __enter__(self) -> "Rendezvous":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -68,13 +68,15 @@ class Meeting:
             self._heart.join()
 
     @contextmanager
-    def prelude(self) -> Iterator["Meeting"]:
-        """A part of the call that ends the meeting only if it fails."""
+    def reporting_errors(self) -> Iterator["Rendezvous"]:
+        """A part of the call that ends the rendezvous only if it fails."""
         try:
             yield self
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
+
+    prelude = reporting_errors
 
     def exchange(self, value: Any = None, answer: Callable[[list[Any]], Any] | None = None) -> Any:
         """Hand in a JSON value, and get what rank 0's `answer` makes of the values of all ranks."""
