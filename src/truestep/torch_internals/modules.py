@@ -32,6 +32,8 @@ _FSDP2 = (
 )
 
 WRAPPED_CHILD_NAMES = frozenset(_WRAPPERS)
+# In a name whose model is not at hand, these can only be a wrapper's; "module" may be the user's.
+PRIVATE_CHILD_NAMES = WRAPPED_CHILD_NAMES - {"module"}
 
 
 def wrapped_child(module: nn.Module) -> str | None:

@@ -12,6 +12,7 @@ __all__ = [
     "TorchDispatchMode",
     "Traits",
     "has_one_user",
+    "is_operator",
     "mapped",
     "results_in_place",
     "tensors_among",
@@ -54,6 +55,11 @@ def traits_of(operator: Any) -> Traits:
         any(argument.kwarg_only for _, argument in writes),
         tuple((index, argument.name) for index, argument in writes),
     )
+
+
+def is_operator(function: object) -> bool:
+    """Whether it comes from `torch.ops`, as one overload or as all of them."""
+    return hasattr(function, "_schema") or hasattr(function, "_qualified_op_name")
 
 
 def written_by(traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
