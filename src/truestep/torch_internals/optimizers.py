@@ -9,6 +9,9 @@ FORM_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
 # State that stays on the CPU unless `counters_on_device`, so that reading it waits for no device.
 HOST_COUNTERS = ("step", "mu_product")
 
+# State of one number with a dtype of its own. Beside a 0-d parameter, only the key tells it.
+COUNTERS = (*HOST_COUNTERS, "eta", "mu")
+
 # Keys of a scheduler's state dict: its last learning rates, the states of the schedulers inside
 # it, the lists with one item for each parameter group, and the lists that count something else.
 SCHEDULER_LAST_LR = "_last_lr"
