@@ -15,7 +15,7 @@ from truestep.checkpoint.storage.folder import transaction
 from truestep.checkpoint.storage.reader import Checkpoint
 from truestep.checkpoint.storage.regions import Box, Piece, Span
 from truestep.checkpoint.storage.source import Entry
-from truestep.checkpoint.storage.writer import Part, commit
+from truestep.checkpoint.storage.writer import Writer, commit
 from truestep.errors import DamagedCheckpointError
 
 
@@ -23,7 +23,7 @@ def save_from_ranks(folder, values, per_rank=False):
     with transaction(folder) as current:
         receipts = []
         for rank, value in enumerate(values):
-            part = Part(rank)
+            part = Writer(rank)
             part.add("v", Entry("value", value), per_rank)
             receipts.append(json.loads(json.dumps(part.write(folder, current.save_id))))
         commit(current, receipts)
@@ -53,7 +53,7 @@ def split(draw, shape, kind):
 @pytest.mark.parametrize("written", [Span, Box])
 @pytest.mark.parametrize("shape", [(), (0, 3), (13,), (5, 7), (4, 3, 5), (2, 1, 3, 4)])
 def test_any_region_is_read_from_any_pieces(tmp_path, monkeypatch, shape, written):
-    monkeypatch.setattr(reader, "SLAB", 48)
+    monkeypatch.setattr(reader, "CHUNK", 48)
     draw = random.Random(str(shape))
     tensor = torch.arange(math.prod(shape), dtype=torch.float32).view(shape) + 1
     for _ in range(3):

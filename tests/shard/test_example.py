@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from truestep.checkpoint.opening import open_source
-from truestep.checkpoint.storage.values import materialize
+from truestep.checkpoint.storage.nested import materialize
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "sharded.py"
 

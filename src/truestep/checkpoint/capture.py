@@ -19,27 +19,27 @@ from truestep.errors import TruestepError
 BOOKKEEPING = ("params", "param_names")
 
 
-def capture(key: str, thing: Any, naming: Naming) -> Entry:
-    kind = kind_of(thing)
+def capture(key: str, obj: Any, naming: Naming) -> Entry:
+    kind = kind_of(obj)
     if kind == "value":
-        return Entry(kind, thing)
+        return Entry(kind, obj)
     if kind == "module":
-        state = live_state(thing)
-        name_of = names.state_dict_names(thing, state)
-        inner = names.unwrap(thing)
+        state = live_state(obj)
+        name_of = names.state_dict_names(obj, state)
+        inner = names.unwrap(obj)
         named = {name_of[name]: value for name, value in state.items()}
         return Entry(kind, named, type_name(inner), _configuration(inner))
     if kind == "average":
-        state = thing._checkpoint_state()
+        state = obj._checkpoint_state()
         averages = [dict(average) for average in state["averages"]]
         content = {"averages": averages, "values": dict(state["values"])}
-        return Entry(kind, content, type_name(thing), _configuration(names.unwrap(state["model"])))
-    if kind == "optimizer" and (share := share_of(thing)):
+        return Entry(kind, content, type_name(obj), _configuration(names.unwrap(state["model"])))
+    if kind == "optimizer" and (share := share_of(obj)):
         state = by_name(key, share.optimizer, share.state_dict_in_portions(), naming)
         return Entry(kind, state, type_name(share.optimizer))
     if kind == "optimizer":
-        return Entry(kind, by_name(key, thing, thing.state_dict(), naming), type_name(thing))
-    return Entry(kind, accessors(thing)[0](), type_name(thing))
+        return Entry(kind, by_name(key, obj, obj.state_dict(), naming), type_name(obj))
+    return Entry(kind, accessors(obj)[0](), type_name(obj))
 
 
 def live_state(module: nn.Module) -> dict[str, Any]:

@@ -14,14 +14,14 @@ from torch import Tensor
 from truestep import names
 from truestep.checkpoint.run import kind_of
 from truestep.checkpoint.storage.folder import own_files, transaction
-from truestep.checkpoint.storage.memory import obstacle, stream
+from truestep.checkpoint.storage.memory import stream, why_unsupported
+from truestep.checkpoint.storage.nested import children
 from truestep.checkpoint.storage.source import Entry
-from truestep.checkpoint.storage.values import children
-from truestep.checkpoint.storage.writer import Part, Receipt, commit
+from truestep.checkpoint.storage.writer import Receipt, Writer, commit
 from truestep.engine import stepper_of
 from truestep.engine.proxies import behind_proxies
 from truestep.errors import TruestepError, TruestepWarning
-from truestep.ranks import Meeting, Portion, digest
+from truestep.ranks import CutTensor, Rendezvous, digest
 from truestep.torch_internals.distributed import is_dtensor, is_flat_parameter
 from truestep.torch_internals.modules import is_fsdp1, reshard
 
@@ -50,73 +50,81 @@ def refuse_wrapped_share(optimizer: Any) -> None:
             )
 
 
-def meet(call: str, things: Mapping[str, Any], per_rank: Collection[str] = ()) -> Meeting | None:
-    """Wait for the other ranks, if any of the things needs them."""
+def meet(
+    call: str, objects: Mapping[str, Any], per_rank: Collection[str] = ()
+) -> Rendezvous | None:
+    """Wait for the other ranks, if any of the objects needs them."""
     if not (dist.is_available() and dist.is_initialized()):
         return None
-    groups = {key: found for key, thing in things.items() if (found := set(_groups(key, thing)))}
+    groups = {key: found for key, obj in objects.items() if (found := set(_groups(key, obj)))}
     if not groups and not per_rank:
         return None
     distinct = set().union(*groups.values())
     group: Any = distinct.pop() if len(distinct) == 1 else dist.group.WORLD
     why = f"{next(iter(groups))!r} is sharded" if groups else "per_rank= is given"
-    return Meeting(group, call, f"Each has a part of its own, because {why}.")
+    return Rendezvous(group, call, f"Each has a part of its own, because {why}.")
 
 
-def is_collective(things: Mapping[str, Any]) -> bool:
-    """Whether saving or loading these things takes all ranks."""
-    return any(list(_groups(key, thing)) for key, thing in things.items())
+def is_collective(objects: Mapping[str, Any]) -> bool:
+    """Whether saving or loading these objects takes all ranks."""
+    return any(list(_groups(key, obj)) for key, obj in objects.items())
 
 
-def place(meeting: Meeting | None) -> tuple[int, int]:
+def place(rendezvous: Rendezvous | None) -> tuple[int, int]:
     """This rank and the number of ranks, as entries that differ by rank count them."""
-    if meeting is not None:
-        return meeting.rank, meeting.size
+    if rendezvous is not None:
+        return rendezvous.rank, rendezvous.size
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return 0, 1
 
 
-def compare(meeting: Meeting, entries: Mapping[str, Entry], facts: Mapping[str, object]) -> None:
+def compare(
+    rendezvous: Rendezvous, entries: Mapping[str, Entry], facts: Mapping[str, object]
+) -> None:
     """Raise unless all ranks save the same names and shapes. Only rank 0's values are kept."""
     shapes = {
         path: f"{leaf.dtype} {tuple(leaf.shape)}"
         for key, entry in entries.items()
         if entry.kind != "object"
         for path, leaf in _leaves(entry.state, key)
-        if isinstance(leaf, Tensor | Portion) and (entry.kind != "value" or is_dtensor(leaf))
+        if isinstance(leaf, Tensor | CutTensor) and (entry.kind != "value" or is_dtensor(leaf))
     }
     for key, entry in entries.items():
         for label, record in entry.state["parameters"].items() if entry.kind == "optimizer" else ():
             shapes[f"{key}/{label}"] = f"{record['dtype']} {tuple(record['shape'])}"
-    meeting.require_same({**facts, **{key: entry.kind for key, entry in entries.items()}, **shapes})
+    rendezvous.require_same(
+        {**facts, **{key: entry.kind for key, entry in entries.items()}, **shapes}
+    )
     marks = {
         key: digest([(path, _mark(leaf)) for path, leaf in _leaves(entry.state, key)])
         for key, entry in entries.items()
         if entry.kind in ("object", "value")
     }
-    unlike = meeting.exchange(marks, lambda all: [k for k in marks if len({m[k] for m in all}) > 1])
-    if unlike and meeting.rank == 0:
+    unlike = rendezvous.exchange(
+        marks, lambda all: [k for k in marks if len({m[k] for m in all}) > 1]
+    )
+    if unlike and rendezvous.rank == 0:
         message = f"The ranks differ in {', '.join(map(repr, unlike))}, and only rank 0's is saved."
         message += f" To save each rank's own, pass per_rank={unlike}."
         warnings.warn(message, TruestepWarning, stacklevel=3)
 
 
-def write_together(meeting: Meeting, part: Part, folder: Path) -> None:
+def write_together(rendezvous: Rendezvous, part: Writer, folder: Path) -> None:
     """Each rank writes its files, and rank 0 commits once it has heard from all."""
-    if meeting.rank == 0:
+    if rendezvous.rank == 0:
         with transaction(folder) as current:
-            meeting.exchange(answer=lambda _: current.save_id)
-            receipt = _write(meeting, part, folder, current.save_id)
-            meeting.exchange(receipt, lambda receipts: commit(current, receipts))
+            rendezvous.exchange(answer=lambda _: current.save_id)
+            receipt = _write(rendezvous, part, folder, current.save_id)
+            rendezvous.exchange(receipt, lambda receipts: commit(current, receipts))
         return
-    save_id = meeting.exchange()
+    save_id = rendezvous.exchange()
     try:
-        receipt = _write(meeting, part, folder, save_id)
+        receipt = _write(rendezvous, part, folder, save_id)
     except BaseException as error:
         with suppress(OSError):  # Without this rank's receipt, the save cannot be committed.
             for name in own_files(folder):
-                if name.startswith(f"truestep-{save_id}-{meeting.rank:05}-"):
+                if name.startswith(f"truestep-{save_id}-{rendezvous.rank:05}-"):
                     (folder / name).unlink()
         if isinstance(error, OSError):
             raise TruestepError(
@@ -124,48 +132,48 @@ def write_together(meeting: Meeting, part: Part, folder: Path) -> None:
                 "write to that one folder. If it held a checkpoint, it still holds a whole one."
             ) from error
         raise
-    meeting.exchange(receipt)
+    rendezvous.exchange(receipt)
 
 
-def _write(meeting: Meeting, part: Part, folder: Path, save_id: str) -> Receipt:
+def _write(rendezvous: Rendezvous, part: Writer, folder: Path, save_id: str) -> Receipt:
     last = time.monotonic()
 
     def look_up(*_: int) -> None:
         nonlocal last
         if time.monotonic() - last > _LOOK_UP_EVERY:
-            meeting.raise_if_failed()
+            rendezvous.raise_if_failed()
             last = time.monotonic()
 
     receipt = part.write(folder, save_id, look_up)
-    meeting.raise_if_failed()
+    rendezvous.raise_if_failed()
     return receipt
 
 
-def _groups(key: str, thing: Any) -> Iterator[Any]:
-    """The process groups over which a thing is spread."""
-    kind = kind_of(thing)
+def _groups(key: str, obj: Any) -> Iterator[Any]:
+    """The process groups over which a obj is spread."""
+    kind = kind_of(obj)
     tensors: list[Any] = []
     if kind == "average":
-        if (team := thing._checkpoint_team()) is not None:
-            yield team.group
-        thing, kind = thing._checkpoint_model(), "module"
+        if (comm := obj._checkpoint_team()) is not None:
+            yield comm.group
+        obj, kind = obj._checkpoint_model(), "module"
     if kind == "module":
-        modules = [module for _, module in names.named_modules(thing)]
+        modules = [module for _, module in names.named_modules(obj)]
         if any(map(is_fsdp1, modules)):
             raise _flat(key)
         reshard(modules)
-        tensors = list(names.named_tensors(thing).values())
+        tensors = list(names.named_tensors(obj).values())
     elif kind == "optimizer":
-        refuse_wrapped_share(thing)
-        if (share := share_of(thing)) is not None:
+        refuse_wrapped_share(obj)
+        if (share := share_of(obj)) is not None:
             yield share.team.group
-        tensors = [p for group in thing.param_groups for p in group["params"]]
+        tensors = [p for group in obj.param_groups for p in group["params"]]
         if any(map(is_flat_parameter, tensors)):
             raise _flat(key)
-    elif kind == "value" and not isinstance(thing, Tensor):
+    elif kind == "value" and not isinstance(obj, Tensor):
         with suppress(RecursionError):  # The save explains what is wrong with such a value.
-            tensors = [leaf for _, leaf in _leaves(thing, key)]
-    for tensor in filter(is_dtensor, [thing, *tensors]):
+            tensors = [leaf for _, leaf in _leaves(obj, key)]
+    for tensor in filter(is_dtensor, [obj, *tensors]):
         mesh = tensor.device_mesh
         if not all(placement.is_replicate() for placement in tensor.placements):
             is_part = mesh.ndim == 1 and mesh.size() < dist.get_world_size()
@@ -189,7 +197,7 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 def _mark(leaf: Any) -> object:
     if isinstance(leaf, Tensor):
-        return None if obstacle(leaf) else [zlib.crc32(view) for view in stream(leaf)]
+        return None if why_unsupported(leaf) else [zlib.crc32(view) for view in stream(leaf)]
     if isinstance(leaf, set | frozenset):
         return sorted(map(repr, leaf))
     return zlib.crc32(leaf.tobytes()) if hasattr(leaf, "tobytes") else leaf

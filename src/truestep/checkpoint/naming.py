@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from truestep import names
 from truestep.checkpoint.run import kind_of
 from truestep.errors import TruestepError
+from truestep.torch_internals.modules import PRIVATE_CHILD_NAMES
 
 Names = nn.Module | Mapping[str, Tensor | nn.Module] | Iterable[tuple[str, Tensor]]
 Rename = Mapping[str, str] | Callable[[str], str]
-
-_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
 
 class Named(NamedTuple):
@@ -77,17 +76,17 @@ class Naming:
 
     @property
     def modules(self) -> list[nn.Module]:
-        things = [*self._given.values(), *self._run.values()]
-        return [thing for thing in things if isinstance(thing, nn.Module)]
+        objects = [*self._given.values(), *self._run.values()]
+        return [obj for obj in objects if isinstance(obj, nn.Module)]
 
     @cached_property
     def _tiers(self) -> list[dict[str, dict[int, tuple[str, ...]]]]:
         averaged = {
-            key: thing._checkpoint_state()["model"]
-            for key, thing in self._run.items()
-            if kind_of(thing) == "average"
+            key: obj._checkpoint_state()["model"]
+            for key, obj in self._run.items()
+            if kind_of(obj) == "average"
         }
-        return [_owners(things) for things in (self._given, self._run, averaged)]
+        return [_owners(objects) for objects in (self._given, self._run, averaged)]
 
 
 def labels(named: Mapping[Any, Named], qualified: bool) -> dict[Any, tuple[str, ...]]:
@@ -123,7 +122,7 @@ def renamer(rename: Rename | None) -> Callable[[str], str]:
 
 
 def without_wrappers(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    return ".".join(part for part in name.split(".") if part not in PRIVATE_CHILD_NAMES)
 
 
 def unprefixed(
@@ -150,11 +149,11 @@ def _without_module(reading: dict[str, str]) -> dict[str, str] | None:
     return None
 
 
-def _owners(things: Mapping[str, Any]) -> dict[str, dict[int, tuple[str, ...]]]:
-    tables = {"": {key: thing for key, thing in things.items() if isinstance(thing, Tensor)}}
-    for key, thing in things.items():
-        if isinstance(thing, nn.Module):
-            tables[key] = tables.get(key, {}) | names.named_tensors(thing)
+def _owners(objects: Mapping[str, Any]) -> dict[str, dict[int, tuple[str, ...]]]:
+    tables = {"": {key: obj for key, obj in objects.items() if isinstance(obj, Tensor)}}
+    for key, obj in objects.items():
+        if isinstance(obj, nn.Module):
+            tables[key] = tables.get(key, {}) | names.named_tensors(obj)
     return {
         owner: {id(tensor): group for group, tensor in names.distinct(table)}
         for owner, table in tables.items()

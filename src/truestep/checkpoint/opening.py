@@ -9,6 +9,7 @@ from truestep.checkpoint.foreign import distributed, files, trainer
 from truestep.checkpoint.foreign.imported import Imported
 from truestep.checkpoint.storage import folder as folders
 from truestep.checkpoint.storage import manifest
+from truestep.checkpoint.storage.disk import damaged
 from truestep.checkpoint.storage.reader import Checkpoint
 from truestep.checkpoint.storage.source import Source
 from truestep.errors import NoCheckpointError
@@ -36,7 +37,7 @@ def open_source(source: str | os.PathLike[str] | Mapping[str, Any]) -> Source:
     if trainer.is_folder(path):
         return trainer.open_folder(path)
     if (path / manifest.NAME).exists():  # A checkpoint without tensors has no other file.
-        raise manifest.damaged(path / manifest.NAME, "it has been edited, or is not truestep's")
+        raise damaged(path / manifest.NAME, "it has been edited, or is not truestep's")
     if folders.own_files(path):
         raise NoCheckpointError(
             f"There is no checkpoint at {path}: {manifest.NAME} is missing, so the save never "

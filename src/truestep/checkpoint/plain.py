@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from truestep.checkpoint.storage.source import Entry
-from truestep.checkpoint.storage.stored import Held
+from truestep.checkpoint.storage.stored import InMemory
 
 
 def state_dict_of(entry: Entry) -> Any:
@@ -17,7 +17,7 @@ def state_dict_of(entry: Entry) -> Any:
     if entry.kind == "average":
         result = {f"module.{name}": tensor for name, tensor in state["averages"][0].items()}
         if "updates" in state["values"]:
-            result["n_averaged"] = Held(torch.tensor(state["values"]["updates"]))
+            result["n_averaged"] = InMemory(torch.tensor(state["values"]["updates"]))
         return result
     if entry.kind != "optimizer":
         return state

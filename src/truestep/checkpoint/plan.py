@@ -11,25 +11,25 @@ from torch import Tensor
 
 from truestep.checkpoint.naming import Naming
 from truestep.checkpoint.storage.datafile import BLOCK
-from truestep.checkpoint.storage.memory import DTYPE_NAMES, identity, obstacle
-from truestep.checkpoint.storage.pieces import NO_BLOCK, is_spread, piece_of
+from truestep.checkpoint.storage.memory import DTYPE_NAMES, identity, why_unsupported
+from truestep.checkpoint.storage.nested import identical, tensors_in
+from truestep.checkpoint.storage.pieces import NO_BLOCK, is_sharded, local_piece
 from truestep.checkpoint.storage.regions import Region
 from truestep.checkpoint.storage.source import Source
-from truestep.checkpoint.storage.stored import Held, Stored
+from truestep.checkpoint.storage.stored import InMemory, StoredTensor
 from truestep.checkpoint.storage.threads import run_all
-from truestep.checkpoint.storage.values import same, tensors_in
 from truestep.errors import TruestepError
 from truestep.names import same_values
 from truestep.torch_internals.conversion import storage_id
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
-Step = Callable[[ExitStack], object]
+Action = Callable[[ExitStack], object]
 """Work that may fail. It first puts on the stack what would undo it."""
 
 
 @dataclass
-class Report:
+class LoadReport:
     """What a load did."""
 
     source: str
@@ -55,11 +55,11 @@ class Report:
 class Fill(NamedTuple):
     label: str
     out: Tensor
-    stored: Stored
+    stored: StoredTensor
     region: Region | None = None
 
 
-class Plan:
+class LoadPlan:
     """Collects differences and pending changes.
 
     Steps may fail, so they run before the fills, which cannot be undone without a copy.
@@ -76,7 +76,7 @@ class Plan:
         self.source, self.naming, self.rename = source, naming, rename
         self.partial, self.cast = partial, cast
         self.rank, self.ranks = 0, 1
-        self.report = Report(source.name, source.format)
+        self.report = LoadReport(source.name, source.format)
         self.regrouped: dict[int, tuple[int, list[list[int]]]] = {}
         """By the id of a `param_groups` list: the saved group count, and each one's origins."""
         self.models: dict[str, str] = {}
@@ -86,9 +86,9 @@ class Plan:
         self._weights = 0
         self.afterwards: list[Callable[[], object]] = []
         """Work that cannot fail, for when the tensors are in place."""
-        self._steps: list[tuple[str, Step]] = []
+        self._steps: list[tuple[str, Action]] = []
         self._fills: list[Fill] = []
-        self._claims: dict[object, tuple[str, Stored]] = {}
+        self._claims: dict[object, tuple[str, StoredTensor]] = {}
         self._problems: list[str] = []
         self._advice: dict[str, None] = {}
 
@@ -97,7 +97,7 @@ class Plan:
         self._problems.append(line)
         self._advice[advice] = None
 
-    def differ(self, line: str, advice: str = "") -> None:
+    def mismatch(self, line: str, advice: str = "") -> None:
         """Record something that a partial load leaves out, and any other load refuses."""
         if self.partial:
             self.report.left.append(line)
@@ -105,7 +105,7 @@ class Plan:
             self.refuse(line, advice)
             self._advice["To load what matches and leave the rest, pass partial=True."] = None
 
-    def step(self, key: str, work: Step, reads: Any) -> None:
+    def step(self, key: str, work: Action, reads: Any) -> None:
         """Schedule work that reads the stored tensors in `reads`."""
         self.expect(reads)
         self._steps.append((key, work))
@@ -116,7 +116,7 @@ class Plan:
 
     def expect(self, value: Any) -> None:
         for _, stored in tensors_in(value):
-            if isinstance(stored, Stored):
+            if isinstance(stored, StoredTensor):
                 stored.expect()
 
     def accepts_dtype(self, label: str, found: torch.dtype, wanted: torch.dtype) -> bool:
@@ -126,19 +126,21 @@ class Plan:
                 self.report.notes.append(f"{label}: cast from {found_name} to {wanted_name}")
                 return True
             line = f"{label}: {found_name} in the checkpoint, but {wanted_name} here"
-            self.differ(line, "To convert between dtypes, pass cast=True.")
+            self.mismatch(line, "To convert between dtypes, pass cast=True.")
         return found == wanted
 
-    def fill(self, label: str, out: Any, stored: Stored, region: Region | None = None) -> None:
+    def fill(
+        self, label: str, out: Any, stored: StoredTensor, region: Region | None = None
+    ) -> None:
         """Schedule a read straight into a live tensor, or into this rank's part of one."""
-        if is_spread(out):
-            if (piece := piece_of(out)) is None:
+        if is_sharded(out):
+            if (piece := local_piece(out)) is None:
                 self.refuse(f"{label}: cannot be loaded into {NO_BLOCK}")
             elif piece.data.numel():
                 self.fill(label, piece.data, stored, piece.region)
                 if isinstance(out, Tensor):
                     self.afterwards.append(lambda: torch.autograd.graph.increment_version(out))
-        elif reason := obstacle(out):
+        elif reason := why_unsupported(out):
             self.refuse(f"{label}: cannot be loaded into {reason}")
         elif 0 in out.stride() and any(n > 1 and not s for n, s in zip(out.shape, out.stride())):
             self.refuse(f"{label}: cannot be loaded into an expanded tensor; clone it first")
@@ -151,17 +153,17 @@ class Plan:
         """All fills so far are of models' tensors."""
         self._weights = len(self._fills)
 
-    def fill_new(self, out: Tensor, stored: Stored, region: Region | None = None) -> None:
+    def fill_new(self, out: Tensor, stored: StoredTensor, region: Region | None = None) -> None:
         """Schedule, from within a step, an expected read into a tensor that it has just made."""
         self._fills.append(Fill("", out, stored, region))
 
-    def claim(self, label: str, out: Tensor, stored: Stored) -> bool:
+    def claim(self, label: str, out: Tensor, stored: StoredTensor) -> bool:
         """Whether this is the first value for a tensor. Any later one must be the same."""
         mark = id(out) if type(out) not in _PLAIN or out.is_sparse else identity(out)
         if mark not in self._claims:
             self._claims[mark] = label, stored
             return True
-        if not same(self._claims[mark][1], stored):
+        if not identical(self._claims[mark][1], stored):
             self._conflict(self._claims[mark][0], label)
         return False
 
@@ -175,14 +177,14 @@ class Plan:
             raise TruestepError("\n".join([headline, *lines, *filter(None, self._advice)]))
         self.source.verify()
 
-    def carry_out(self, in_step: Callable[[], object] | None = None) -> None:
+    def execute(self, in_step: Callable[[], object] | None = None) -> None:
         """`in_step` waits for the other ranks, and raises if one of them has failed."""
         in_step = in_step or (lambda: None)
         early = self._fills[: self._weights] if self.needs_weights else []
         # The weights go back first, for undoing a step may read them too.
         with ExitStack() as undo, ExitStack() as undo_weights:
             for fill in early:
-                before = Held(fill.out.detach().to("cpu", copy=True))
+                before = InMemory(fill.out.detach().to("cpu", copy=True))
                 undo_weights.callback(before.read_into, fill.out)
             _read(early)
             for key, work in self._steps:
@@ -226,7 +228,7 @@ def _read(fills: list[Fill]) -> None:
         fill.stored.read_into(fill.out, fill.region)
 
     # The caller's dict may hold the very tensors that are about to be written.
-    if held := [(fill.stored, fill.out) for fill in fills if isinstance(fill.stored, Held)]:
+    if held := [(fill.stored, fill.out) for fill in fills if isinstance(fill.stored, InMemory)]:
         written = {storage_id(fill.out) for fill in fills} - {None}
         for stored, out in held:
             if storage_id(stored.tensor) in written and identity(stored.tensor) != identity(out):

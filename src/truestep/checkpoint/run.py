@@ -1,4 +1,4 @@
-"""The things that a caller passes to `save` and `load`, and what kind of entry each one is."""
+"""The objects that a caller passes to `save` and `load`, and what kind of entry each one is."""
 
 import random
 from collections.abc import Callable, Mapping
@@ -9,60 +9,61 @@ import numpy as np
 import torch
 from torch import nn
 
-from truestep.checkpoint.storage.source import Kind
+from truestep.average import EMA
+from truestep.checkpoint.storage.source import EntryKind
 from truestep.checkpoint.storage.values import MAX_NESTING
 from truestep.engine.proxies import behind_proxies
 
 Accessors = tuple[Callable[[], Any], Callable[[Any], object]]
 
 
-def kind_of(thing: Any) -> Kind:
-    if isinstance(thing, type):
+def kind_of(obj: Any) -> EntryKind:
+    if isinstance(obj, type):
         return "value"
-    if hasattr(type(thing), "_checkpoint_state"):
+    if isinstance(obj, EMA):
         return "average"
-    if isinstance(thing, nn.Module):
+    if isinstance(obj, nn.Module):
         return "module"
-    if _generator_accessors(thing):
+    if _generator_accessors(obj):
         return "object"
-    if callable(getattr(type(thing), "state_dict", None) or _instance_state_dict(thing)):
-        return "optimizer" if isinstance(getattr(thing, "param_groups", None), list) else "object"
+    if callable(getattr(type(obj), "state_dict", None) or _instance_state_dict(obj)):
+        return "optimizer" if isinstance(getattr(obj, "param_groups", None), list) else "object"
     return "value"
 
 
-def accessors(thing: Any) -> Accessors:
-    """The functions that get and set the state of a thing of the kind "object"."""
-    return _generator_accessors(thing) or (
-        thing.state_dict,
-        getattr(thing, "load_state_dict", None),
+def accessors(obj: Any) -> Accessors:
+    """The functions that get and set the state of a obj of the kind "object"."""
+    return _generator_accessors(obj) or (
+        obj.state_dict,
+        getattr(obj, "load_state_dict", None),
     )  # type: ignore[return-value]
 
 
-def type_name(thing: Any) -> str:
-    if isinstance(thing, ModuleType):
-        return str(thing.__name__)
-    return f"{type(thing).__module__}.{type(thing).__qualname__}"
+def type_name(obj: Any) -> str:
+    if isinstance(obj, ModuleType):
+        return str(obj.__name__)
+    return f"{type(obj).__module__}.{type(obj).__qualname__}"
 
 
 def flatten(run: Mapping[str, Any]) -> dict[str, Any]:
-    """One thing a key. Containers of models and the like are opened: "optimizers/0"."""
+    """One obj a key. Containers of models and the like are opened: "optimizers/0"."""
     if not isinstance(run, Mapping):
         raise TypeError(f'expected a dict such as {{"model": model}}, but got {type(run).__name__}')
     flat: dict[str, Any] = {}
 
-    def add(key: str, thing: Any) -> None:
-        if kind_of(thing) == "value" and _holds_state(thing):
-            for name, item in thing.items() if isinstance(thing, dict) else enumerate(thing):
+    def add(key: str, obj: Any) -> None:
+        if kind_of(obj) == "value" and _holds_state(obj):
+            for name, item in obj.items() if isinstance(obj, dict) else enumerate(obj):
                 add(f"{key}/{name}", item)
         elif key in flat:
             raise ValueError(f"two entries have the key {key!r}")
         else:
-            flat[key] = behind_proxies(thing)
+            flat[key] = behind_proxies(obj)
 
-    for key, thing in run.items():
+    for key, obj in run.items():
         if not isinstance(key, str):
             raise TypeError(f"the keys of a checkpoint are strings, but got {key!r}")
-        add(str.__str__(key), thing)
+        add(str.__str__(key), obj)
     return flat
 
 
@@ -71,7 +72,7 @@ class _Cycle(Exception):
 
 
 def _holds_state(value: Any) -> bool:
-    """Whether a container has a stateful thing in it. One that cannot be stored is left whole."""
+    """Whether a container has a stateful obj in it. One that cannot be stored is left whole."""
     around: set[int] = set()
 
     def search(value: Any) -> bool:
@@ -92,19 +93,19 @@ def _holds_state(value: Any) -> bool:
         return False
 
 
-def _instance_state_dict(thing: Any) -> Any:
+def _instance_state_dict(obj: Any) -> Any:
     """`state_dict` by delegation. Dicts and namespaces can have that name as mere data."""
-    return None if isinstance(thing, Mapping) else getattr(thing, "state_dict", None)
+    return None if isinstance(obj, Mapping) else getattr(obj, "state_dict", None)
 
 
-def _generator_accessors(thing: Any) -> Accessors | None:
-    if thing is torch.random:
-        thing = torch.default_generator
-    if isinstance(thing, torch.Generator | np.random.RandomState) or thing is np.random:
-        return thing.get_state, thing.set_state
-    if isinstance(thing, random.Random) or thing is random:
-        return thing.getstate, thing.setstate
-    if isinstance(thing, np.random.Generator):
-        bits = thing.bit_generator
+def _generator_accessors(obj: Any) -> Accessors | None:
+    if obj is torch.random:
+        obj = torch.default_generator
+    if isinstance(obj, torch.Generator | np.random.RandomState) or obj is np.random:
+        return obj.get_state, obj.set_state
+    if isinstance(obj, random.Random) or obj is random:
+        return obj.getstate, obj.setstate
+    if isinstance(obj, np.random.Generator):
+        bits = obj.bit_generator
         return lambda: bits.state, lambda state: setattr(bits, "state", state)
     return None

@@ -14,7 +14,7 @@ from truestep.checkpoint.history import check_series, prune
 from truestep.checkpoint.naming import Names, Naming
 from truestep.checkpoint.run import flatten
 from truestep.checkpoint.storage.folder import check_destination
-from truestep.checkpoint.storage.writer import Part
+from truestep.checkpoint.storage.writer import Writer
 from truestep.torch_internals.profiler import named_range
 
 StrPath = str | os.PathLike[str]
@@ -69,32 +69,32 @@ def save(
         With `background`, a handle with `wait()` and `done()`. Otherwise None.
     """
     folder = Path(path).absolute()
-    things = flatten(run)
-    own = _per_rank_keys(things, per_rank)
-    meeting = collective.meet("ts.save", things, own)
-    part = Part(meeting.rank if meeting else 0)
-    with meeting.prelude() if meeting else nullcontext():
+    objects = flatten(run)
+    own = _per_rank_keys(objects, per_rank)
+    rendezvous = collective.meet("ts.save", objects, own)
+    part = Writer(rendezvous.rank if rendezvous else 0)
+    with rendezvous.reporting_errors() if rendezvous else nullcontext():
         check_series(folder, keep)
         backgrounds.finish()
         check_destination(folder)
-        naming = Naming(things, names)
-        entries = {key: capture(key, thing, naming) for key, thing in things.items()}
+        naming = Naming(objects, names)
+        entries = {key: capture(key, obj, naming) for key, obj in objects.items()}
         for key, entry in entries.items():
             part.add(key, entry, per_rank=key in own)
         part.check()
-        if meeting:
+        if rendezvous:
             common = {key: entry for key, entry in entries.items() if key not in own}
             facts = {"the folder": folder.name, "per_rank": own, "background": background}
-            collective.compare(meeting, common, facts)
+            collective.compare(rendezvous, common, facts)
         if part.rank:
             part.keep_own(own)
         if background:
             part.detach()
 
     def write() -> None:
-        with named_range("truestep::save"), meeting or nullcontext():
-            if meeting:
-                collective.write_together(meeting, part, folder)
+        with named_range("truestep::save"), rendezvous or nullcontext():
+            if rendezvous:
+                collective.write_together(rendezvous, part, folder)
             else:
                 part.save(folder)
             if keep is not None and not part.rank:
@@ -106,11 +106,11 @@ def save(
     return backgrounds.start(folder, write)
 
 
-def _per_rank_keys(things: Mapping[str, Any], per_rank: Collection[str]) -> list[str]:
+def _per_rank_keys(objects: Mapping[str, Any], per_rank: Collection[str]) -> list[str]:
     """The key of a container stands for all that `flatten` has found in it."""
     if isinstance(per_rank, str):
         raise TypeError(f"per_rank takes a list of keys, such as [{per_rank!r}]")
-    within = {key: [k for k in things if f"{k}/".startswith(f"{key}/")] for key in per_rank}
+    within = {key: [k for k in objects if f"{k}/".startswith(f"{key}/")] for key in per_rank}
     if unknown := [key for key, found in within.items() if not found]:
-        raise ValueError(f"per_rank names {unknown}, but the entries to save are {list(things)}")
+        raise ValueError(f"per_rank names {unknown}, but the entries to save are {list(objects)}")
     return sorted({key for found in within.values() for key in found})

@@ -15,10 +15,7 @@ import torch
 
 from truestep.average import EMA
 from truestep.average.schedule import Decay
-from truestep.checkpoint import load
-from truestep.checkpoint.storage import folder as folders
-from truestep.checkpoint.storage.source import Entry
-from truestep.checkpoint.storage.writer import Part
+from truestep.checkpoint import load, remove, save_values
 from truestep.errors import TruestepError, TruestepWarning
 from truestep.integrations import _requiring
 from truestep.integrations.options import EMAOptions
@@ -176,10 +173,7 @@ class CheckpointIO(TorchCheckpointIO):
             raise TruestepError(f"truestep's CheckpointIO writes to folders, not to {path}.")
         # All of it is plain values. `ts.save` would take a module among the hyperparameters for
         # something to restore in place, and a load would come back without it.
-        part = Part()
-        for key, value in checkpoint.items():
-            part.add(key, Entry("value", value))
-        part.save(Path(path).absolute())
+        save_values(Path(path), checkpoint)
 
     def load_checkpoint(self, path: StrPath, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Tensors come back on the CPU, as they do in Lightning by default."""
@@ -191,8 +185,7 @@ class CheckpointIO(TorchCheckpointIO):
         if os.path.islink(path):
             os.unlink(path)
         elif os.path.isdir(path):
-            if folders.holds_checkpoint(Path(path)):
-                folders.remove(Path(path))
+            remove(Path(path))
         else:
             super().remove_checkpoint(os.fspath(path))
 

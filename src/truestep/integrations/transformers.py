@@ -14,9 +14,7 @@ from torch import nn
 
 from truestep.average import EMA
 from truestep.average.schedule import Decay
-from truestep.checkpoint import load, save
-from truestep.checkpoint.collective import is_collective
-from truestep.checkpoint.foreign.trainer import AVERAGE
+from truestep.checkpoint import TRAINER_EMA, is_collective, load, save
 from truestep.engine.proxies import behind_proxies
 from truestep.errors import TruestepError, TruestepWarning
 from truestep.integrations import _requiring
@@ -129,15 +127,15 @@ class EMACallback(_Callback):
         return resume(checkpoint)
 
     def _restore(self, folder: str | None) -> bool:
-        if folder is None or not Path(folder, AVERAGE).exists():
+        if folder is None or not Path(folder, TRAINER_EMA).exists():
             return False
-        load(Path(folder, AVERAGE), {AVERAGE: self.ema})
+        load(Path(folder, TRAINER_EMA), {TRAINER_EMA: self.ema})
         return True
 
     def _on_checkpoint(self, folder: Path) -> None:
-        run = {AVERAGE: self.ema}
+        run = {TRAINER_EMA: self.ema}
         if self.ema is not None and (self._trainer.args.should_save or is_collective(run)):
-            save(folder / AVERAGE, run)
+            save(folder / TRAINER_EMA, run)
 
     def _evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.ema is None or self._model is not self._trainer.model:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from truestep.checkpoint.storage.stored import Stored
+from truestep.checkpoint import StoredTensor
 
 Path = tuple[Any, ...]
 """Which of the `tables`, and then keys and indices."""
@@ -39,7 +39,7 @@ def count_elements(states: Iterable[Table]) -> int:
 
 def leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     """Every tensor in a value, real or stored."""
-    if isinstance(value, Tensor | Stored):
+    if isinstance(value, Tensor | StoredTensor):
         yield path, value
     elif isinstance(value, dict) or type(value) in (list, tuple, deque):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -48,7 +48,7 @@ def leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
 
 def replaced(value: Any, path: Path, change: Callable[[Path, Any], Any]) -> Any:
     """The value in new containers, since a state dict that someone holds shares the old ones."""
-    if isinstance(value, Tensor | Stored):
+    if isinstance(value, Tensor | StoredTensor):
         return change(path, value)
     if isinstance(value, dict):
         result = copy.copy(value)

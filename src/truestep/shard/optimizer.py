@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from truestep.checkpoint.collective import refuse_wrapped_share
+from truestep.checkpoint import refuse_wrapped_share
 from truestep.engine import stepper_of
 from truestep.errors import TruestepError
 from truestep.fuse import fuse

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.checkpoint.capture import has_standard_layout
-from truestep.checkpoint.restore.loaders import has_plain_loader
-from truestep.checkpoint.restore.shapes import misshapen
+from truestep.checkpoint import has_plain_loader, has_standard_layout, wrong_shapes
 from truestep.engine import name_in
 from truestep.errors import TruestepError
 from truestep.ranks import Rendezvous
@@ -129,7 +127,7 @@ def _check_shapes(sharing: Sharing, states: dict[Tensor, Any]) -> None:
     problems = [
         f"{name_in(optimizer, p)}: {key!r} has shape {tuple(tensors[p][key].shape)}, "
         f"but the parameter has {tuple(p.shape)}"
-        for p, keys in misshapen(optimizer, tensors, suspects=tensors.keys() - stacked).items()
+        for p, keys in wrong_shapes(optimizer, tensors, suspects=tensors.keys() - stacked).items()
         for key in keys
     ]
     if problems:

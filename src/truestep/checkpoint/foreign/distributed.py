@@ -10,9 +10,9 @@ from torch import Tensor
 
 from truestep.checkpoint.foreign import files
 from truestep.checkpoint.foreign.imported import Imported
-from truestep.checkpoint.storage import manifest
+from truestep.checkpoint.storage.disk import damaged, open_regular
 from truestep.checkpoint.storage.memory import DTYPES
-from truestep.checkpoint.storage.regions import Box, tile
+from truestep.checkpoint.storage.regions import Box, cover_exactly
 from truestep.errors import TruestepError
 
 METADATA = ".metadata"
@@ -49,7 +49,7 @@ class _Record:
 
 class _Unpickler(pickle.Unpickler):
     def __init__(self, path: Path) -> None:
-        with manifest.open_file(path) as file:
+        with open_regular(path) as file:
             super().__init__(io.BytesIO(file.read()))
         self.path = path
 
@@ -71,7 +71,7 @@ def open_folder(folder: Path) -> Imported:
         raise
     except Exception as error:
         cause = f"it does not follow the format ({type(error).__name__}: {error})"
-        raise manifest.damaged(folder / METADATA, cause) from error
+        raise damaged(folder / METADATA, cause) from error
     return Imported(str(folder), "torch.distributed.checkpoint", content)
 
 
@@ -85,7 +85,7 @@ def _read(folder: Path, metadata: Any) -> dict[Any, Any]:
     for name, item in metadata.state_dict_metadata.items():
         if hasattr(item, "chunks"):
             chunks = [Box(chunk.offsets, chunk.sizes) for chunk in item.chunks]
-            if not tile(chunks, item.size):
+            if not cover_exactly(chunks, item.size):
                 raise ValueError(f"the chunks of {name} do not make up its shape")
             parts = [(box, _item(folder, places[name, box.offsets])) for box in chunks]
             value = _assemble(parts, item.size)
@@ -105,9 +105,9 @@ def _item(folder: Path, place: Any) -> Any:
     path = folder / place.relative_path
     if getattr(place, "transform_descriptors", None):
         raise TruestepError(f"{path} is compressed or encrypted. Save it again without extensions.")
-    with manifest.open_file(path) as file:
+    with open_regular(path) as file:
         if place.offset + place.length > path.stat().st_size:
-            raise manifest.damaged(path, "it is shorter than its metadata says")
+            raise damaged(path, "it is shorter than its metadata says")
         file.seek(place.offset)
         content = io.BytesIO(io.BufferedReader(file).read(place.length))  # type: ignore[type-var]
     files.check_records(content, path)

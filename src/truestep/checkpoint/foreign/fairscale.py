@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from truestep.checkpoint.capture import has_groups
-from truestep.checkpoint.storage.stored import Stored
+from truestep.checkpoint.storage.stored import StoredTensor
 
 Shares = list[list[list[str]]]
 """For each rank and each group, the names of the parameters that the rank holds."""
@@ -110,5 +110,5 @@ def _shapes_fit(state: dict[str, Any], by_name: dict[str, Tensor]) -> bool:
         by_name[name].requires_grad and (not value.shape or value.shape == by_name[name].shape)
         for name, values in state.items()
         for value in values.values()
-        if isinstance(value, Stored)
+        if isinstance(value, StoredTensor)
     )

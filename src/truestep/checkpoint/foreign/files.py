@@ -17,8 +17,8 @@ import numpy as np
 import torch
 
 from truestep.checkpoint.foreign.imported import Imported
-from truestep.checkpoint.storage import manifest
-from truestep.checkpoint.storage.memory import SLAB
+from truestep.checkpoint.storage.disk import damaged, open_regular
+from truestep.checkpoint.storage.memory import CHUNK
 from truestep.checkpoint.storage.source import Progress
 from truestep.errors import NoCheckpointError, TruestepError
 
@@ -34,7 +34,7 @@ def open_file(path: Path) -> Imported:
 
 def read(path: Path) -> tuple[str, Any]:
     """The name of a file's format, told by its first bytes, and what it holds."""
-    with manifest.open_file(path) as file:
+    with open_regular(path) as file:
         start = file.read(64)
     if start[8:9] == b"{" and int.from_bytes(start[:8], "little") < 1 << 32:
         return "safetensors", _read_safetensors(path)
@@ -72,12 +72,12 @@ def read_torch(file: Path | IO[bytes], path: Path, mmap: bool = False) -> Any:
                 f"{path} {cause}. If you trust the file, pass ts.load the dict from "
                 "torch.load(path, weights_only=False)."
             ) from None
-        raise manifest.damaged(path, f"torch cannot read it ({reason})") from error
+        raise damaged(path, f"torch cannot read it ({reason})") from error
 
 
 def check_zip(path: Path, progress: Progress | None = None) -> None:
     """A torch file has a checksum for every record, which torch.load does not look at."""
-    with manifest.open_file(path) as file:
+    with open_regular(path) as file:
         if file.read(len(_ZIP)) == _ZIP:
             check_records(file, path, progress)
 
@@ -89,21 +89,21 @@ def check_records(file: IO[bytes], path: Path, progress: Progress | None = None)
             done, total = 0, sum(record.file_size for record in records)
             for record in records:
                 with archive.open(record) as stream:
-                    while count := len(stream.read(SLAB)):
+                    while count := len(stream.read(CHUNK)):
                         done += count
                         if progress:
                             progress(done, total)
     except Exception as error:
-        raise manifest.damaged(path, str(error) or type(error).__name__) from error
+        raise damaged(path, str(error) or type(error).__name__) from error
 
 
 def read_json(path: Path) -> Any:
-    with manifest.open_file(path) as file:
+    with open_regular(path) as file:
         content = file.read()
     try:
         return json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise manifest.damaged(path, f"it is not JSON in UTF-8 ({error})") from None
+        raise damaged(path, f"it is not JSON in UTF-8 ({error})") from None
 
 
 def _read_safetensors(path: Path) -> dict[str, Any]:
@@ -112,7 +112,7 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
     try:
         return load_file(path)
     except Exception as error:
-        raise manifest.damaged(path, f"safetensors cannot read it ({error})") from error
+        raise damaged(path, f"safetensors cannot read it ({error})") from error
 
 
 def _harmless() -> list[Any]:

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from truestep.checkpoint.capture import has_groups
 from truestep.checkpoint.foreign.spellings import role_of_key
-from truestep.checkpoint.storage.memory import identity, obstacle
-from truestep.checkpoint.storage.source import Entry, Kind, Progress, Source
-from truestep.checkpoint.storage.stored import Held, Stored
-from truestep.checkpoint.storage.values import map_tensors
+from truestep.checkpoint.storage.memory import identity, why_unsupported
+from truestep.checkpoint.storage.nested import map_tensors
+from truestep.checkpoint.storage.source import Entry, EntryKind, Progress, Source
+from truestep.checkpoint.storage.stored import InMemory, StoredTensor
 from truestep.errors import TruestepError
 
 
@@ -37,7 +37,7 @@ class Imported(Source):
         self._content = {self.bare_key: self.whole} if self.bare_key else _unpack(self.whole)
         self._kinds = {key: _kind(key, value) for key, value in self._content.items()}
 
-    def kinds(self) -> dict[str, Kind]:
+    def kinds(self) -> dict[str, EntryKind]:
         return self._kinds
 
     def entry(self, key: str, rank: int = 0) -> Entry:
@@ -50,14 +50,14 @@ class Imported(Source):
             self._check = None
 
     def _hold(self, content: dict[Any, Any]) -> dict[Any, Any]:
-        held: dict[object, Stored] = {}
+        held: dict[object, StoredTensor] = {}
 
         def hold(tensor: Any) -> Any:
             if not isinstance(tensor, Tensor) or tensor.is_sparse:
                 return tensor
-            if reason := obstacle(tensor):
+            if reason := why_unsupported(tensor):
                 raise TruestepError(f"{self.name} holds {reason}.")
-            return held.setdefault(identity(tensor), Held(tensor))
+            return held.setdefault(identity(tensor), InMemory(tensor))
 
         return map_tensors(content, hold)
 
@@ -67,7 +67,8 @@ def is_weights(value: Any) -> bool:
         isinstance(value, dict)
         and bool(value)
         and all(
-            type(name) is str and (isinstance(item, Stored | Tensor) or "_extra_state" in name)
+            type(name) is str
+            and (isinstance(item, StoredTensor | Tensor) or "_extra_state" in name)
             for name, item in value.items()
         )
     )
@@ -96,7 +97,7 @@ def _unpack(content: dict[Any, Any]) -> dict[str, Any]:
     return entries
 
 
-def _kind(key: str, value: Any) -> Kind:
+def _kind(key: str, value: Any) -> EntryKind:
     role = role_of_key(key)
     if is_weights(value) and (role in ("model", "ema") or any("." in name for name in value)):
         return "module"

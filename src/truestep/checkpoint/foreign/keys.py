@@ -7,10 +7,10 @@ import torch
 
 from truestep.checkpoint.foreign.imported import Imported, is_weights
 from truestep.checkpoint.foreign.spellings import role_of_key
-from truestep.checkpoint.plan import Plan
+from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.run import kind_of
+from truestep.checkpoint.storage.nested import children
 from truestep.checkpoint.storage.source import Entry, Source
-from truestep.checkpoint.storage.values import children
 
 Found = tuple[str, Entry]
 """The key of a saved entry, and that entry or the part of it that was asked for."""
@@ -18,20 +18,20 @@ Found = tuple[str, Entry]
 _KEYS = 'To say which saved entry is meant, pass keys={"your key": "saved key"}.'
 
 
-def locate(plan: Plan, things: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Found]:
+def locate(plan: LoadPlan, objects: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Found]:
     """A key is looked up as it is. Only another tool's entries are also found by their spelling."""
-    if unknown := [key for key in keys if key not in things]:
-        raise ValueError(f"keys= maps {unknown}, but the objects to restore are {list(things)}")
+    if unknown := [key for key in keys if key not in objects]:
+        raise ValueError(f"keys= maps {unknown}, but the objects to restore are {list(objects)}")
     source = plan.source
-    found = {key: hit for key in things if (hit := find(source, keys.get(key, key), plan.rank))}
+    found = {key: hit for key in objects if (hit := find(source, keys.get(key, key), plan.rank))}
     for key, (_, entry) in list(found.items()):
         # Scripts keep a model's name or an optimizer's settings under such keys too.
         is_setting = entry.is_imported and not isinstance(entry.state, dict)
-        if is_setting and key not in keys and kind_of(things[key]) in ("module", "optimizer"):
+        if is_setting and key not in keys and kind_of(objects[key]) in ("module", "optimizer"):
             del found[key]
     taken = {keys.get(key, key) for key in found}
-    lost = [key for key in things if key not in found]
-    roles = {key: _role(key, things[key]) for key in lost if key not in keys}
+    lost = [key for key in objects if key not in found]
+    roles = {key: _role(key, objects[key]) for key in lost if key not in keys}
     for key in lost:
         role = roles.get(key)
         options = [path for path in _spelled(source, role) if path not in taken]
@@ -44,18 +44,18 @@ def locate(plan: Plan, things: Mapping[str, Any], keys: Mapping[str, str]) -> di
         if len(options) == 1 and len(rivals) == 1 and (hit := find(source, options[0])):
             plan.report.notes.append(f"{key}: taken from {options[0]!r}")
             found[key] = hit
-        elif isinstance(source, Imported) and _is_bare_for(source, things, keys, role):
+        elif isinstance(source, Imported) and _is_bare_for(source, objects, keys, role):
             found[key] = source.bare_key or "", Entry("value", source.whole)
         else:
             held = ", ".join(options or source.kinds()) or "nothing"
             line = (
                 f"could be any of {held}" if options else f"not in the checkpoint, which has {held}"
             )
-            plan.differ(f"{keys.get(key, key)}: {line}", _KEYS)
+            plan.mismatch(f"{keys.get(key, key)}: {line}", _KEYS)
     for key, (origin, _) in list(found.items()):
         if (count := source.ranks(origin)) not in (None, plan.ranks):
             here = "this is one process" if plan.ranks == 1 else f"there are {plan.ranks} now"
-            plan.differ(f"{key}: each of {count} ranks saved its own, but {here}")
+            plan.mismatch(f"{key}: each of {count} ranks saved its own, but {here}")
             del found[key]
     return found
 
@@ -80,15 +80,15 @@ def find(source: Source, path: str, rank: int = 0) -> Found | None:
     return key, Entry("value", value)
 
 
-def _role(key: str, thing: Any) -> str | None:
-    kind = kind_of(thing)
+def _role(key: str, obj: Any) -> str | None:
+    kind = kind_of(obj)
     if kind == "module":
-        is_average = role_of_key(key) == "ema" or hasattr(thing, "n_averaged")
+        is_average = role_of_key(key) == "ema" or hasattr(obj, "n_averaged")
         return "ema" if is_average else "model"
     if kind == "object":
-        if isinstance(thing, torch.optim.lr_scheduler.LRScheduler):
+        if isinstance(obj, torch.optim.lr_scheduler.LRScheduler):
             return "scheduler"
-        return "scaler" if isinstance(thing, torch.amp.GradScaler) else role_of_key(key)
+        return "scaler" if isinstance(obj, torch.amp.GradScaler) else role_of_key(key)
     return {"optimizer": "optimizer", "average": "ema"}.get(kind)
 
 
@@ -104,10 +104,10 @@ def _spelled(source: Source, role: str | None) -> list[str]:
 
 
 def _is_bare_for(
-    source: Imported, things: Mapping[str, Any], keys: Mapping[str, str], role: str | None
+    source: Imported, objects: Mapping[str, Any], keys: Mapping[str, str], role: str | None
 ) -> bool:
     """Whether the whole file is the state of the one object that was passed."""
-    if len(things) != 1 or keys or kind_of(*things.values()) == "value":
+    if len(objects) != 1 or keys or kind_of(*objects.values()) == "value":
         return False
     if source.bare_key:
         return source.bare_key in ("model", "ema") and role in ("model", "ema")

@@ -12,7 +12,7 @@ from truestep.checkpoint.capture import has_groups, has_standard_layout, options
 from truestep.checkpoint.foreign import fairscale
 from truestep.checkpoint.foreign.weights import describe
 from truestep.checkpoint.naming import Named, labels, spans_modules, unprefixed
-from truestep.checkpoint.plan import Plan
+from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.storage.source import TRAINER, Entry
 
 Order = Sequence[str] | None
@@ -32,12 +32,12 @@ def is_positional(entry: Entry, order: Order) -> bool:
 
 
 def as_optimizer(
-    plan: Plan, key: str, optimizer: Any, named: dict[Tensor, Named], entry: Entry, order: Order
+    plan: LoadPlan, key: str, optimizer: Any, named: dict[Tensor, Named], entry: Entry, order: Order
 ) -> dict[str, Any] | None:
     """A plain state dict in the layout of an optimizer entry. None after reporting why not."""
     raw = entry.state
     if not entry.is_imported or not isinstance(raw, dict) or entry.kind == "module":
-        plan.differ(f"{key}: the checkpoint has {describe(entry)} here, not an optimizer's state")
+        plan.mismatch(f"{key}: the checkpoint has {describe(entry)} here, not an optimizer's state")
         return None
     qualified = spans_modules(named)
     names_of = labels(named, qualified)
@@ -85,7 +85,7 @@ def as_optimizer(
             state[at] = value
         else:
             where = "a tensor" if isinstance(at, Tensor) else f"the id {at}"
-            plan.differ(f"{key}: it has state under {where}, which none of its groups lists")
+            plan.mismatch(f"{key}: it has state under {where}, which none of its groups lists")
     return result | split_state(raw | {"state": state}, label_at)
 
 
@@ -111,7 +111,7 @@ def _checked(order: Sequence[str]) -> Sequence[str]:
 
 
 def _own_names(
-    plan: Plan, raw: dict[str, Any], by_name: dict[str, Tensor]
+    plan: LoadPlan, raw: dict[str, Any], by_name: dict[str, Tensor]
 ) -> list[list[str]] | None:
     groups = [group.get("param_names", group["params"]) for group in raw["param_groups"]]
     for members, group in zip(groups, raw["param_groups"]):
@@ -124,7 +124,7 @@ def _own_names(
 
 
 def _in_order(
-    plan: Plan, key: str, sizes: list[int], live: list[list[str]], given: list[str] | None
+    plan: LoadPlan, key: str, sizes: list[int], live: list[list[str]], given: list[str] | None
 ) -> list[list[str]] | None:
     if given is not None:
         if len(given) == sum(sizes):
@@ -135,7 +135,7 @@ def _in_order(
         plan.report.notes.append(f"{key}: it has no names, so it follows this optimizer's order")
         return live
     else:
-        plan.differ(
+        plan.mismatch(
             f"{key}: it has no names, and its groups hold {sizes} parameters where this "
             f"optimizer's hold {[len(members) for members in live]}, so its order cannot be known",
             _ASK,
@@ -144,7 +144,7 @@ def _in_order(
 
 
 def _trainer_order(
-    plan: Plan, names_of: dict[Tensor, tuple[str, ...]], sizes: list[int]
+    plan: LoadPlan, names_of: dict[Tensor, tuple[str, ...]], sizes: list[int]
 ) -> list[list[str]] | None:
     """The groups that Trainer builds by default: with weight decay, then without."""
     for model in plan.naming.modules:
@@ -162,7 +162,7 @@ def _trainer_order(
 
 
 def _opaque(
-    plan: Plan,
+    plan: LoadPlan,
     key: str,
     optimizer: Any,
     raw: dict[str, Any],
@@ -172,7 +172,7 @@ def _opaque(
     """A wrapper's own layout can only be handed to the same wrapper."""
     expected = optimizer.state_dict()
     if has_standard_layout(expected) or not raw.keys() & expected.keys():
-        plan.differ(f"{key}: the checkpoint has {list(raw)} here, but expected {list(expected)}")
+        plan.mismatch(f"{key}: the checkpoint has {list(raw)} here, but expected {list(expected)}")
         return None
     plan.report.notes.append(f"{key}: it has no names, so it follows this optimizer's order")
     inner = next((value for value in [raw, *raw.values()] if has_groups(value)), None)

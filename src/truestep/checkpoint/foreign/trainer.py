@@ -5,13 +5,13 @@ from typing import Any
 
 from truestep.checkpoint.foreign import files
 from truestep.checkpoint.foreign.imported import Imported
-from truestep.checkpoint.storage import manifest
+from truestep.checkpoint.storage.disk import damaged
 from truestep.checkpoint.storage.folder import holds_checkpoint
 from truestep.checkpoint.storage.layouts import EXPORTED_FILES
 from truestep.checkpoint.storage.reader import Checkpoint
-from truestep.checkpoint.storage.source import ADAPTER, TRAINER, Entry, Kind, Progress, Source
+from truestep.checkpoint.storage.source import ADAPTER, TRAINER, Entry, EntryKind, Progress, Source
 
-AVERAGE = "ema"
+TRAINER_EMA = "ema"
 """The subfolder in which the EMA callback keeps its average, and the key of that entry."""
 
 _WEIGHTS = [
@@ -45,7 +45,7 @@ def open_folder(folder: Path) -> Source:
         for shard in _shards(weights):
             tensors = files.read(shard)[1]
             if not isinstance(tensors, dict):
-                raise manifest.damaged(shard, "it does not hold named tensors")
+                raise damaged(shard, "it does not hold named tensors")
             content["model"] |= tensors
             read.append(shard)
         texts = {
@@ -69,7 +69,9 @@ def open_folder(folder: Path) -> Source:
             files.check_zip(path, progress)
 
     own = Imported(str(folder), "Trainer" if state else "transformers", content, origins, check)
-    return _WithAverage(own, folder / AVERAGE) if holds_checkpoint(folder / AVERAGE) else own
+    return (
+        _WithAverage(own, folder / TRAINER_EMA) if holds_checkpoint(folder / TRAINER_EMA) else own
+    )
 
 
 class _WithAverage(Source):
@@ -77,7 +79,7 @@ class _WithAverage(Source):
         self.name, self.format = own.name, own.format
         self._own, self._average = own, Checkpoint(average)
 
-    def kinds(self) -> dict[str, Kind]:
+    def kinds(self) -> dict[str, EntryKind]:
         return self._own.kinds() | self._average.kinds()
 
     def entry(self, key: str, rank: int = 0) -> Entry:
@@ -103,5 +105,5 @@ def _shards(weights: Path) -> list[Path]:
     if not isinstance(names, dict) or not all(
         type(name) is str and Path(name).name == name for name in names.values()
     ):
-        raise manifest.damaged(weights, "its weight_map does not name files in this folder")
+        raise damaged(weights, "its weight_map does not name files in this folder")
     return [weights.parent / name for name in sorted(set(names.values()))]

@@ -6,15 +6,15 @@ from typing import Any
 from torch import Tensor
 
 from truestep import names
-from truestep.average.packing import unpack
+from truestep.average import unpack
 from truestep.checkpoint.foreign.imported import is_weights
-from truestep.checkpoint.plan import Plan
+from truestep.checkpoint.plan import LoadPlan
+from truestep.checkpoint.storage.nested import materialize
 from truestep.checkpoint.storage.source import Entry
-from truestep.checkpoint.storage.stored import Held, Stored
-from truestep.checkpoint.storage.values import materialize
+from truestep.checkpoint.storage.stored import InMemory, StoredTensor
 
 
-def as_weights(plan: Plan, key: str, entry: Entry) -> dict[str, Any] | None:
+def as_weights(plan: LoadPlan, key: str, entry: Entry) -> dict[str, Any] | None:
     """The named tensors in an entry of any kind that has some."""
     state = entry.state
     if entry.kind == "average":
@@ -22,11 +22,13 @@ def as_weights(plan: Plan, key: str, entry: Entry) -> dict[str, Any] | None:
     is_named = isinstance(state, dict) and all(type(name) is str for name in state)
     if entry.kind == "module" or (entry.is_imported and is_named):
         return state
-    plan.differ(f"{key}: the checkpoint has {describe(entry)} here, not the weights of a model")
+    plan.mismatch(f"{key}: the checkpoint has {describe(entry)} here, not the weights of a model")
     return None
 
 
-def as_average(plan: Plan, key: str, entry: Entry, live: dict[str, Any]) -> dict[str, Any] | None:
+def as_average(
+    plan: LoadPlan, key: str, entry: Entry, live: dict[str, Any]
+) -> dict[str, Any] | None:
     """One average and its count of updates, from an entry that no truestep average has written."""
     if isinstance(entry.state, dict) and "shadow_params" in entry.state:
         return _from_diffusers(plan, key, entry.state, live)
@@ -39,14 +41,14 @@ def as_average(plan: Plan, key: str, entry: Entry, live: dict[str, Any]) -> dict
         plan.refuse(f"{key}: the metadata of its state dict is not as ts.EMA writes it")
         return None
     count = weights.get("n_averaged")
-    if isinstance(count, Stored) and count.numel() == 1:
+    if isinstance(count, StoredTensor) and count.numel() == 1:
         return {"averages": [_tensors(weights)], "values": {"updates": int(count.read())}}
     plan.report.notes.append(f"{key}: the checkpoint does not say how many updates it has had")
     return {"averages": [weights], "values": {}}
 
 
 def place_adapter(
-    plan: Plan, key: str, saved: dict[str, Any], target: Mapping[str, Any]
+    plan: LoadPlan, key: str, saved: dict[str, Any], target: Mapping[str, Any]
 ) -> tuple[dict[str, Any], set[str]]:
     """peft saves only the adapter, and drops its name. Returns it, and the names it may lack."""
     name_of = {short: name for name in target if (short := adapter_name(name))}
@@ -70,14 +72,14 @@ def describe(entry: Entry) -> str:
 def _tensors(average: Mapping[str, Any]) -> dict[str, Any]:
     """Those in a state dict's metadata are still torch's."""
     return {
-        name: Held(value) if isinstance(value, Tensor) else value
+        name: InMemory(value) if isinstance(value, Tensor) else value
         for name, value in average.items()
         if name != "n_averaged"
     }
 
 
 def _from_diffusers(
-    plan: Plan, key: str, state: dict[str, Any], live: dict[str, Any]
+    plan: LoadPlan, key: str, state: dict[str, Any], live: dict[str, Any]
 ) -> dict[str, Any] | None:
     """EMAModel keeps a bare list, in the order of `model.parameters()` or of the trainable ones."""
     shadows = state["shadow_params"]
@@ -85,7 +87,7 @@ def _from_diffusers(
     trainable = [(group, p) for group, p in every if p.requires_grad]
     count = len(shadows) if isinstance(shadows, list) else 0
     if count not in (len(every), len(trainable)):
-        plan.differ(
+        plan.mismatch(
             f"{key}: the checkpoint has {count} tensors without names, but the model has "
             f"{len(every)} parameters, {len(trainable)} of them trainable, so the order is unknown"
         )

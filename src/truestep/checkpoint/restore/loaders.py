@@ -7,11 +7,12 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from truestep.optim import RuleOptimizer
 from truestep.torch_internals.state_dicts import has_load_hooks
 
 
 def has_built_in_loader(optimizer: Any) -> bool:
-    return hasattr(_loader(optimizer), "_takes_live_state")
+    return _loader(optimizer) is RuleOptimizer.load_state_dict
 
 
 def has_plain_loader(optimizer: Any) -> bool:
@@ -26,7 +27,7 @@ def _loader(optimizer: Any) -> Any:
     return loader if unsharded else getattr(loader, "__func__", None)
 
 
-def uncast(given: Any, live: Any) -> Any:
+def undo_casts(given: Any, live: Any) -> Any:
     """Put back what torch's loader has changed: dtypes, strings, and the kinds of containers.
 
     A state dict holds the live tensors and the live dict of each parameter, however deep the
@@ -39,7 +40,7 @@ def uncast(given: Any, live: Any) -> Any:
         return given
     elif isinstance(given, dict) and isinstance(live, dict):
         for name in (given.keys() & live.keys()) - {"param_groups"}:
-            live[name] = uncast(given[name], live[name])
+            live[name] = undo_casts(given[name], live[name])
         if type(live) is dict and type(given) is not dict:
             rebuilt = copy.copy(given)
             rebuilt.update(live)
@@ -47,7 +48,7 @@ def uncast(given: Any, live: Any) -> Any:
     elif (
         type(given) is type(live) and type(live) in (list, tuple, deque) and len(given) == len(live)
     ):
-        items = [uncast(*pair) for pair in zip(given, live)]
+        items = [undo_casts(*pair) for pair in zip(given, live)]
         if type(given) is deque and given.maxlen != live.maxlen:
             return deque(items, given.maxlen)
         if any(item is not old for item, old in zip(items, live)):

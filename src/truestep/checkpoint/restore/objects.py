@@ -8,35 +8,41 @@ from typing import Any
 from torch import Tensor, nn
 
 from truestep.checkpoint.plain import state_dict_of
-from truestep.checkpoint.plan import Plan
+from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.run import accessors, type_name
+from truestep.checkpoint.storage.nested import (
+    children,
+    identical,
+    map_tensors,
+    materialize,
+    tensors_in,
+)
 from truestep.checkpoint.storage.source import Entry
-from truestep.checkpoint.storage.stored import Stored
-from truestep.checkpoint.storage.values import children, map_tensors, materialize, same, tensors_in
+from truestep.checkpoint.storage.stored import StoredTensor
+from truestep.torch_internals.optimizers import (
+    SCHEDULER_CHILDREN,
+    SCHEDULER_GROUP_LISTS,
+    SCHEDULER_LAST_LR,
+    SCHEDULER_OTHER_LISTS,
+)
 
-_PER_GROUP = {"base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs"}
-_PER_GROUP |= {"base_momentums", "max_momentums"}
-_NOT_PER_GROUP = {"_milestones", "_schedule_phases"}
 
-
-def restore_object(plan: Plan, key: str, thing: Any, entry: Entry) -> bool:
-    get_state, set_state = accessors(thing)
+def restore_object(plan: LoadPlan, key: str, obj: Any, entry: Entry) -> bool:
+    get_state, set_state = accessors(obj)
     if not callable(set_state):
-        plan.refuse(f"{key}: a {type(thing).__name__} has no load_state_dict method")
+        plan.refuse(f"{key}: a {type(obj).__name__} has no load_state_dict method")
         return False
     saved = state_dict_of(entry)
     current = get_state()
-    groups = getattr(getattr(thing, "optimizer", None), "param_groups", None)
+    groups = getattr(getattr(obj, "optimizer", None), "param_groups", None)
     is_scheduler = isinstance(groups, list)
-    if isinstance(current, dict) and not _fits(
-        plan, key, thing, entry, saved, current, is_scheduler
-    ):
+    if isinstance(current, dict) and not _fits(plan, key, obj, entry, saved, current, is_scheduler):
         return False
     if isinstance(groups, list) and isinstance(saved, dict):
         try:
             saved = _for_groups(plan, saved, groups)
         except _Regrouping as reason:
-            plan.differ(f"{key}: {reason}")
+            plan.mismatch(f"{key}: {reason}")
             return False
 
     def load(undo: ExitStack) -> None:
@@ -44,37 +50,37 @@ def restore_object(plan: Plan, key: str, thing: Any, entry: Entry) -> bool:
             undo.callback(set_state, copy.deepcopy(current))
         set_state(_on_devices(saved, current))
 
-    plan.needs_weights |= _holds_weights(thing)
+    plan.needs_weights |= _holds_weights(obj)
     plan.step(key, load, saved)
     return True
 
 
-def _holds_weights(thing: Any) -> bool:
+def _holds_weights(obj: Any) -> bool:
     """Whether a module or a parameter is one of its attributes, or in a container that is."""
     return any(
         isinstance(item, nn.Module | nn.Parameter)
-        for value in getattr(thing, "__dict__", {}).values()
+        for value in getattr(obj, "__dict__", {}).values()
         for item in (value, *(child for _, child in islice(children(value), 100)))
     )
 
 
 def _fits(
-    plan: Plan, key: str, thing: Any, entry: Entry, saved: Any, current: Any, is_scheduler: bool
+    plan: LoadPlan, key: str, obj: Any, entry: Entry, saved: Any, current: Any, is_scheduler: bool
 ) -> bool:
     """Many loaders take any dict at all, so state that is plainly another class's is refused."""
     if not isinstance(saved, dict):
-        plan.differ(f"{key}: a {type(saved).__name__} in the checkpoint, but its state is a dict")
+        plan.mismatch(f"{key}: a {type(saved).__name__} in the checkpoint, but its state is a dict")
         return False
     missing = [str(name) for name in current if name not in saved and str(name)[:1] != "_"]
     if entry.is_imported:
         is_other = is_scheduler and any(type(current[name]) is not bool for name in missing)
     else:
-        is_other = bool(missing) and _short(entry.type) != _short(type_name(thing))
+        is_other = bool(missing) and _short(entry.type) != _short(type_name(obj))
     if is_other:
         owner = f"a {_short(entry.type)}" if entry.type else "something else"
-        plan.differ(
+        plan.mismatch(
             f"{key}: saved from {owner}, without the {', '.join(missing)} "
-            f"that this {type(thing).__name__} needs"
+            f"that this {type(obj).__name__} needs"
         )
     return not is_other
 
@@ -83,13 +89,15 @@ class _Regrouping(Exception):
     """A scheduler's lists, one item a group, cannot be laid over the optimizer's groups."""
 
 
-def _for_groups(plan: Plan, saved: dict[str, Any], groups: list[dict[str, Any]]) -> dict[str, Any]:
+def _for_groups(
+    plan: LoadPlan, saved: dict[str, Any], groups: list[dict[str, Any]]
+) -> dict[str, Any]:
     if id(groups) in plan.regrouped:
         count, origins = plan.regrouped[id(groups)]
         if count == len(groups) and origins == [[number] for number in range(count)]:
             return saved
         return _regroup(saved, count, origins)
-    rates = saved.get("base_lrs", saved.get("_last_lr"))
+    rates = saved.get("base_lrs", saved.get(SCHEDULER_LAST_LR))
     if isinstance(rates, list):
         if len(rates) != len(groups):
             raise _Regrouping(f"saved for {len(rates)} groups, but there are {len(groups)} here")
@@ -104,13 +112,13 @@ def _for_groups(plan: Plan, saved: dict[str, Any], groups: list[dict[str, Any]])
 def _regroup(saved: dict[str, Any], count: int, origins: list[list[int]]) -> dict[str, Any]:
     result = dict(saved)
     for name, items in saved.items():
-        if name == "_schedulers":
+        if name == SCHEDULER_CHILDREN:
             result[name] = [_regroup(inner, count, origins) for inner in items]
-        elif type(items) is list and len(items) == count and name not in _NOT_PER_GROUP:
-            if name not in _PER_GROUP:
+        elif type(items) is list and len(items) == count and name not in SCHEDULER_OTHER_LISTS:
+            if name not in SCHEDULER_GROUP_LISTS:
                 raise _Regrouping(f"the groups have changed, and {name} may have one item for each")
             for number, sources in enumerate(origins):
-                if not sources or not all(same(items[sources[0]], items[s]) for s in sources):
+                if not sources or not all(identical(items[sources[0]], items[s]) for s in sources):
                     raise _Regrouping(f"it has no single {name} for what is now group {number}")
             result[name] = [items[sources[0]] for sources in origins]
     return result
@@ -121,7 +129,7 @@ def _on_devices(saved: Any, current: Any) -> Any:
     devices = {path: tensor.device for path, tensor in tensors_in(current)}
     made: dict[int, Tensor] = {}
     for path, stored in tensors_in(saved):
-        if isinstance(stored, Stored) and id(stored) not in made:
+        if isinstance(stored, StoredTensor) and id(stored) not in made:
             made[id(stored)] = stored.read(devices.get(path, "cpu"))
     return map_tensors(saved, lambda tensor: made.get(id(tensor), tensor))
 

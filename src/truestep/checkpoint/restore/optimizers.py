@@ -11,26 +11,32 @@ from torch import Tensor
 from truestep.checkpoint.capture import options_of
 from truestep.checkpoint.collective import share_of
 from truestep.checkpoint.foreign.optimizers import Order, as_optimizer, is_positional
-from truestep.checkpoint.plan import Plan, Step
-from truestep.checkpoint.restore.loaders import has_built_in_loader, has_plain_loader, uncast
-from truestep.checkpoint.restore.pairing import FORM, Pairing, pair
+from truestep.checkpoint.plan import Action, LoadPlan
+from truestep.checkpoint.restore.loaders import has_built_in_loader, has_plain_loader, undo_casts
+from truestep.checkpoint.restore.pairing import Pairing, pair
 from truestep.checkpoint.restore.shapes import check_shapes
-from truestep.checkpoint.storage.memory import DTYPES, memory_order, obstacle
-from truestep.checkpoint.storage.pieces import piece_of, region_of
+from truestep.checkpoint.storage.memory import DTYPES, memory_order, why_unsupported
+from truestep.checkpoint.storage.nested import (
+    children,
+    copy_containers,
+    map_tensors,
+    materialize,
+    tensors_in,
+)
+from truestep.checkpoint.storage.pieces import local_piece, region_of
 from truestep.checkpoint.storage.regions import Region
 from truestep.checkpoint.storage.source import Entry
-from truestep.checkpoint.storage.stored import Held, Stored
-from truestep.checkpoint.storage.values import children, map_tensors, materialize, tensors_in
+from truestep.checkpoint.storage.stored import InMemory, StoredTensor
 from truestep.ranks import Cut
 from truestep.torch_internals.distributed import is_dtensor, local_part, spec_of
+from truestep.torch_internals.optimizers import FORM_OPTIONS, HOST_COUNTERS, counters_on_device
 
 # Options that a caller may hold as a tensor, and change in place from outside.
 _TENSOR_OPTIONS = ("lr", "betas", "weight_decay", "eps", "momentum")
 _SCHEDULER_OPTIONS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
-_HOST_COUNTERS = ("step", "mu_product")
 
 
-def restore_optimizer(plan: Plan, key: str, optimizer: Any, entry: Entry, order: Order) -> bool:
+def restore_optimizer(plan: LoadPlan, key: str, optimizer: Any, entry: Entry, order: Order) -> bool:
     optimizer = share.optimizer if (share := share_of(optimizer)) else optimizer
     named = plan.naming.of(key, optimizer.param_groups, required=not is_positional(entry, order))
     is_native = entry.kind == "optimizer"
@@ -54,7 +60,7 @@ class _Restoration:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: LoadPlan,
         key: str,
         optimizer: Any,
         saved: dict[str, Any],
@@ -90,26 +96,26 @@ class _Restoration:
             self._reuse_tensors()
         for p, state in self.states.items():
             for _, stored in tensors_in(state):
-                if isinstance(stored, Stored):
+                if isinstance(stored, StoredTensor):
                     stored.expect(self._region(stored, p))
         rest = [self.saved.get(part) for part in ("opaque", "shared", "extra")]
-        load: Step = self._load_stock if self.is_stock else self._load_custom
+        load: Action = self._load_stock if self.is_stock else self._load_custom
         if self.share:
             division = self.arrival and self.arrival.division
             load = partial(self.share.load, division=division, work=load)
         self.plan.step(self.key, load, [rest, self.options])
 
-    def _cut(self, stored: Stored, p: Tensor) -> Cut | None:
+    def _cut(self, stored: StoredTensor, p: Tensor) -> Cut | None:
         return self.arrival and self.arrival.cuts.get((p, id(stored)))
 
-    def _region(self, stored: Stored, p: Tensor) -> Region | None:
+    def _region(self, stored: StoredTensor, p: Tensor) -> Region | None:
         """What this rank reads of a tensor, if not all."""
         if cut := self._cut(stored, p):
             return region_of(cut, self.share.team.rank)
-        piece = piece_of(p) if is_dtensor(p) and stored.shape == p.shape and p.ndim else None
+        piece = local_piece(p) if is_dtensor(p) and stored.shape == p.shape and p.ndim else None
         return piece and piece.region  # type: ignore[return-value]
 
-    def _empty(self, stored: Stored, p: Tensor, dtype: torch.dtype, device: Any) -> Tensor:
+    def _empty(self, stored: StoredTensor, p: Tensor, dtype: torch.dtype, device: Any) -> Tensor:
         if cut := self._cut(stored, p):
             return cut.empty(cut.shape_on(self.share.team.rank), dtype, device)
         if is_dtensor(p) and stored.shape == p.shape and torch.device(device) == p.device:
@@ -121,13 +127,15 @@ class _Restoration:
 
     def _options(self, number: int) -> dict[str, Any]:
         live, origins = options_of(self.groups[number]), self.pairing.origins[number]
-        kept = {name: live[name] for name in FORM if name in live}
+        kept = {name: live[name] for name in FORM_OPTIONS if name in live}
         self.kept.append(kept)
         if not origins:
             kept.update(live)
             return {}
         saved = {
-            n: v for n, v in self.saved["groups"][origins[0]]["options"].items() if n not in FORM
+            n: v
+            for n, v in self.saved["groups"][origins[0]]["options"].items()
+            if n not in FORM_OPTIONS
         }
         for name in saved.keys() & live.keys():
             if isinstance(live[name], enum.Enum):
@@ -158,7 +166,7 @@ class _Restoration:
         if isinstance(value, int | float | Tensor):
             value = torch.as_tensor(value, dtype=live.dtype, device="cpu")
             if value.numel() == live.numel():
-                self.plan.fill(label, live, Held(value.reshape(live.shape)))
+                self.plan.fill(label, live, InMemory(value.reshape(live.shape)))
                 return live
         self.plan.refuse(
             f"{label}: {saved} in the checkpoint, but a tensor {tuple(live.shape)} here"
@@ -177,7 +185,7 @@ class _Restoration:
             for name, stored in saved.items():
                 entry: Any = live.get(name)
                 tensor = entry
-                if not isinstance(stored, Stored):
+                if not isinstance(stored, StoredTensor):
                     continue
                 region = self._region(stored, p)
                 if (
@@ -204,14 +212,14 @@ class _Restoration:
                     self.tensors[id(stored)] = entry
                     self.plan.fill(f"{self.key}/{label}/{name}", tensor, stored, region)
 
-    def _dtype(self, stored: Stored, p: Tensor) -> torch.dtype:
+    def _dtype(self, stored: StoredTensor, p: Tensor) -> torch.dtype:
         """With `cast`, state that had its parameter's dtype has its parameter's dtype again."""
         if not self.plan.cast or stored.shape != p.shape or not stored.dtype.is_floating_point:
             return stored.dtype
         name = self.saved["parameters"][self.pairing.label_of[p]].get("dtype")
         return p.dtype if name is None or DTYPES[name] == stored.dtype else stored.dtype
 
-    def _order(self, stored: Stored, p: Tensor) -> tuple[int, ...] | None:
+    def _order(self, stored: StoredTensor, p: Tensor) -> tuple[int, ...] | None:
         """State that was laid out as its parameter is so again; fused kernels rely on that."""
         record = self.saved["parameters"][self.pairing.label_of[p]]
         follows = "dtype" not in record or tuple(record.get("order", ())) == (stored.order or ())
@@ -219,11 +227,11 @@ class _Restoration:
 
     def _state(self, p: Tensor, group: dict[str, Any]) -> Any:
         saved = self.saved["state"][self.pairing.label_of[p]]
-        counters = {id(value) for name, value in children(saved) if name in _HOST_COUNTERS}
-        on_host = () if group.get("capturable") or group.get("fused") else counters
+        counters = {id(value) for name, value in children(saved) if name in HOST_COUNTERS}
+        on_host = () if counters_on_device(group) else counters
 
         def read(stored: Any) -> Tensor:
-            if not isinstance(stored, Stored):
+            if not isinstance(stored, StoredTensor):
                 return stored.to(p.device, copy=True)
             if id(stored) not in self.tensors:
                 dtype = stored.dtype if id(stored) in counters else self._dtype(stored, p)
@@ -280,11 +288,11 @@ class _Restoration:
         before = self.optimizer.state_dict()
         live = [options_of(group) for group in self.groups]
         undo.callback(self._keep_options, live)
-        undo.callback(self._load_exactly, map_tensors(before, lambda tensor: tensor))
+        undo.callback(self._load_exactly, copy_containers(before))
         if "opaque" in self.saved:
             state_dict = materialize(self.saved["opaque"], self.device)
             for path, tensor in tensors_in(state_dict):
-                if path.endswith("/step") and not tensor.is_cpu:
+                if path[-1] == "step" and not tensor.is_cpu:
                     tensor.data = tensor.cpu()
         else:
             positions: dict[Tensor, int] = {}
@@ -295,9 +303,9 @@ class _Restoration:
         self._keep_options()
 
     def _load_exactly(self, state_dict: Any) -> None:
-        self.optimizer.load_state_dict(map_tensors(state_dict, lambda tensor: tensor))
+        self.optimizer.load_state_dict(copy_containers(state_dict))
         if not self.is_built_in:
-            uncast(state_dict, self.optimizer.state_dict())
+            undo_casts(state_dict, self.optimizer.state_dict())
 
     def _keep_options(self, options: list[dict[str, Any]] | None = None) -> None:
         for group, kept in zip(self.optimizer.param_groups, options or self.kept):
@@ -316,4 +324,4 @@ def _as_number(stored: Any) -> Any:
 
 
 def _is_plain_memory(tensor: Tensor) -> bool:
-    return tensor.device.type in ("cpu", "cuda") and obstacle(tensor) is None
+    return tensor.device.type in ("cpu", "cuda") and why_unsupported(tensor) is None

@@ -8,14 +8,12 @@ from torch import Tensor
 
 from truestep.checkpoint.capture import hyperparameters
 from truestep.checkpoint.naming import Named, labels, spans_modules
-from truestep.checkpoint.plan import Plan
+from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.restore.weights import RENAME
 from truestep.checkpoint.run import type_name
 from truestep.checkpoint.storage.memory import DTYPES
-from truestep.checkpoint.storage.values import children, same, tensors_in
-
-FORM = ("fused", "foreach", "capturable", "differentiable")
-"""Options that choose how a step is computed, not what it computes. The target keeps its own."""
+from truestep.checkpoint.storage.nested import children, identical, tensors_in
+from truestep.torch_internals.optimizers import FORM_OPTIONS
 
 _FIRST_PARTY = ("torch.optim.", "truestep.optim.")
 
@@ -29,7 +27,7 @@ class Pairing:
 
 
 def pair(
-    plan: Plan,
+    plan: LoadPlan,
     key: str,
     optimizer: Any,
     named: dict[Tensor, Named],
@@ -38,18 +36,18 @@ def pair(
 ) -> Pairing | None:
     """Report every difference, and return what matches. None if nothing can be loaded."""
     if reason := _other_model(plan, named, saved["parameters"]):
-        plan.differ(f"{key}: {reason}")
+        plan.mismatch(f"{key}: {reason}")
         return None
     label_of = _pair_parameters(plan, key, named, saved["parameters"])
     if reason := _other_algorithm(optimizer, saved, kind):
-        plan.differ(f"{key}: {reason}")
+        plan.mismatch(f"{key}: {reason}")
         return None
     live = [[label_of.get(p) for p in group["params"]] for group in optimizer.param_groups]
     if live == [group["parameters"] for group in saved["groups"]]:
         return Pairing(label_of, [[number] for number in range(len(live))])
     if reason := _depends_on_order(optimizer, saved):
         order = " | ".join(", ".join(group["parameters"]) for group in saved["groups"])
-        plan.differ(
+        plan.mismatch(
             f"{key}: {reason}, so it loads only into the same groups in the saved order: {order}"
         )
         return None
@@ -67,7 +65,9 @@ def pair(
             first = origins[-1][0]
             one, two = saved["groups"][first]["options"], saved["groups"][other]["options"]
             if unlike := [
-                n for n in one | two if n not in FORM and not same(one.get(n), two.get(n))
+                n
+                for n in one | two
+                if n not in FORM_OPTIONS and not identical(one.get(n), two.get(n))
             ]:
                 plan.refuse(
                     f"{key}: {examples[first]} and {examples[other]} share group {number} here, "
@@ -83,7 +83,7 @@ def is_first_party(name: str) -> bool:
 
 
 def _pair_parameters(
-    plan: Plan, key: str, named: dict[Tensor, Named], records: dict[str, Any]
+    plan: LoadPlan, key: str, named: dict[Tensor, Named], records: dict[str, Any]
 ) -> dict[Tensor, str]:
     theirs = {
         label: Named(
@@ -104,15 +104,15 @@ def _pair_parameters(
         where, shape = f"{key}/{group[0]}", tuple(p.shape)
         found = list(dict.fromkeys(label for name in group for label in saved_as.get(name, ())))
         if not found:
-            plan.differ(f"{where}: not in the checkpoint, shape {shape}", RENAME)
+            plan.mismatch(f"{where}: not in the checkpoint, shape {shape}", RENAME)
             continue
         record = records[found[0]]
         if len(found) > 1:
-            plan.differ(f"{where}: one parameter here, but saved apart as {' and '.join(found)}")
+            plan.mismatch(f"{where}: one parameter here, but saved apart as {' and '.join(found)}")
         elif found[0] in taken:
-            plan.differ(f"{where}: saved as one parameter with {taken[found[0]]}, but apart here")
+            plan.mismatch(f"{where}: saved as one parameter with {taken[found[0]]}, but apart here")
         elif tuple(record.get("shape", shape)) != shape:
-            plan.differ(
+            plan.mismatch(
                 f"{where}: shape {tuple(record['shape'])} in the checkpoint, but {shape} here"
             )
         elif "dtype" not in record or plan.accepts_dtype(where, DTYPES[record["dtype"]], p.dtype):
@@ -121,11 +121,11 @@ def _pair_parameters(
     for label, record in records.items():
         if label not in taken:
             shape_text = f", shape {tuple(record['shape'])}" if "shape" in record else ""
-            plan.differ(f"{key}/{label}: only in the checkpoint{shape_text}", RENAME)
+            plan.mismatch(f"{key}/{label}: only in the checkpoint{shape_text}", RENAME)
     return label_of
 
 
-def _other_model(plan: Plan, named: dict[Tensor, Named], records: dict[str, Any]) -> str | None:
+def _other_model(plan: LoadPlan, named: dict[Tensor, Named], records: dict[str, Any]) -> str | None:
     """Twin models (two critics, a teacher and its student) have the same names inside."""
     theirs = {record["module"] for record in records.values()}
     ours = {item.module for item in named.values()}

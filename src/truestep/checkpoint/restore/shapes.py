@@ -6,38 +6,43 @@ from typing import Any
 
 from torch import Tensor
 
-from truestep.checkpoint.plan import Plan
+from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.restore.loaders import has_built_in_loader
 from truestep.checkpoint.restore.pairing import Pairing, group_holder, is_first_party
 from truestep.checkpoint.run import type_name
 from truestep.checkpoint.storage.regions import Shape
-from truestep.checkpoint.storage.stored import Stored
+from truestep.checkpoint.storage.stored import StoredTensor
 
 _ELEMENTWISE = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum", "square_avg"}
 _ELEMENTWISE |= {"acc_delta", "exp_inf", "ax", "prev", "step_size", "grad_avg"}
 
 
 def check_shapes(
-    plan: Plan, key: str, optimizer: Any, saved: dict[str, Any], pairing: Pairing, is_native: bool
+    plan: LoadPlan,
+    key: str,
+    optimizer: Any,
+    saved: dict[str, Any],
+    pairing: Pairing,
+    is_native: bool,
 ) -> None:
     """Drop parameters whose state cannot be theirs. Factored state has other shapes."""
     states = {
-        p: {name: v for name, v in state.items() if isinstance(v, Stored)}
+        p: {name: v for name, v in state.items() if isinstance(v, StoredTensor)}
         for p, label in pairing.label_of.items()
         if isinstance(state := saved["state"].get(label), dict)
     }
     stacked = {group_holder(group["parameters"], saved) for group in saved["groups"]}
     suspects = {p for p in states if not is_native and pairing.label_of[p] not in stacked}
-    for p, wrong in misshapen(optimizer, states, suspects).items():
+    for p, wrong in wrong_shapes(optimizer, states, suspects).items():
         label = pairing.label_of.pop(p)
         for name in wrong:
-            plan.differ(
+            plan.mismatch(
                 f"{key}/{label}/{name}: shape {states[p][name].shape} in the checkpoint, "
                 f"but the parameter has {tuple(p.shape)}"
             )
 
 
-def misshapen(
+def wrong_shapes(
     optimizer: Any, states: Mapping[Tensor, Mapping[str, Any]], suspects: Container[Tensor]
 ) -> dict[Tensor, list[str]]:
     """The entries that cannot be their parameter's. Only `suspects` are judged by likelihood."""

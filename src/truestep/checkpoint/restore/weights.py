@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from truestep import names
-from truestep.average.applying import refuse_if_applied
+from truestep.average import refuse_if_applied
 from truestep.checkpoint.capture import live_state
 from truestep.checkpoint.foreign import weights as foreign
 from truestep.checkpoint.naming import unprefixed
-from truestep.checkpoint.plan import Plan
-from truestep.checkpoint.storage.pieces import is_spread
+from truestep.checkpoint.plan import LoadPlan
+from truestep.checkpoint.storage.nested import materialize
+from truestep.checkpoint.storage.pieces import is_sharded
 from truestep.checkpoint.storage.source import ADAPTER, Entry
-from truestep.checkpoint.storage.stored import Stored
-from truestep.checkpoint.storage.values import materialize
-from truestep.ranks import Portion
+from truestep.checkpoint.storage.stored import StoredTensor
+from truestep.ranks import CutTensor
 from truestep.torch_internals.state_dicts import (
     has_own_loader,
     module_load_hooks,
@@ -30,7 +30,7 @@ from truestep.torch_internals.state_dicts import (
 RENAME = 'If parameters were renamed, pass rename={"saved.name": "new.name"}.'
 
 
-def restore_module(plan: Plan, key: str, module: nn.Module, entry: Entry) -> bool:
+def restore_module(plan: LoadPlan, key: str, module: nn.Module, entry: Entry) -> bool:
     saved = foreign.as_weights(plan, key, entry)
     if saved is None:
         return False
@@ -48,14 +48,14 @@ def restore_module(plan: Plan, key: str, module: nn.Module, entry: Entry) -> boo
     handed_over = {}
     for name, value in pairs.items():
         live = target[name]
-        is_direct = id(live) in registered and (id(live) not in customised or is_spread(live))
-        if isinstance(value, Stored) and is_direct:
+        is_direct = id(live) in registered and (id(live) not in customised or is_sharded(live))
+        if isinstance(value, StoredTensor) and is_direct:
             plan.fill(f"{key}/{name}", live, value)
         else:
             handed_over[key_of[name]] = value
             if isinstance(live, Tensor) and live.is_meta:
                 plan.refuse(f"{key}/{name}: is on the meta device; see ts.materialize")
-            elif isinstance(value, Stored) and id(live) in registered:
+            elif isinstance(value, StoredTensor) and id(live) in registered:
                 plan.claim(f"{key}/{name}", live, value)
     if not handed_over:
         return True
@@ -74,7 +74,7 @@ def restore_module(plan: Plan, key: str, module: nn.Module, entry: Entry) -> boo
     return True
 
 
-def restore_average(plan: Plan, key: str, average: Any, entry: Entry) -> bool:
+def restore_average(plan: LoadPlan, key: str, average: Any, entry: Entry) -> bool:
     live = average._checkpoint_state()
     saved = entry.state if entry.kind == "average" else foreign.as_average(plan, key, entry, live)
     if saved is None:
@@ -85,7 +85,7 @@ def restore_average(plan: Plan, key: str, average: Any, entry: Entry) -> bool:
         counts = len(saved["averages"]), len(live["averages"])
         reasons.append("the checkpoint has {} averages, but there are {} here".format(*counts))
     for reason in reasons:
-        plan.differ(f"{key}: {reason}")
+        plan.mismatch(f"{key}: {reason}")
     if reasons:
         return False
     optional = saved.get("optional", ())
@@ -109,7 +109,7 @@ def restore_average(plan: Plan, key: str, average: Any, entry: Entry) -> bool:
 
 
 def restore_tensors(
-    plan: Plan, key: str, target: Tensor | Mapping[str, Tensor], entry: Entry
+    plan: LoadPlan, key: str, target: Tensor | Mapping[str, Tensor], entry: Entry
 ) -> bool:
     """A tensor or a dict of tensors is restored in place, as a module's are."""
     if isinstance(target, Tensor):
@@ -124,7 +124,7 @@ def restore_tensors(
 
 
 def match(
-    plan: Plan,
+    plan: LoadPlan,
     key: str,
     saved: Mapping[str, Any],
     target: Mapping[str, Any],
@@ -145,20 +145,20 @@ def match(
 
     # One name of a tied tensor is enough, on either side: some tools save only the first.
     common = found.keys() & target.keys()
-    covered = {id(target[name]) for name in common if isinstance(target[name], Tensor | Portion)}
-    used = {id(found[name]) for name in common if isinstance(found[name], Stored)}
+    covered = {id(target[name]) for name in common if isinstance(target[name], Tensor | CutTensor)}
+    used = {id(found[name]) for name in common if isinstance(found[name], StoredTensor)}
     for name, value in found.items():
         if name not in target and id(value) not in used:
-            plan.differ(f"{key}/{name}: only in the checkpoint{_shape(value)}", RENAME)
+            plan.mismatch(f"{key}/{name}: only in the checkpoint{_shape(value)}", RENAME)
     for name, value in target.items():
         if name not in found and id(value) not in covered and name not in optional:
-            plan.differ(f"{key}/{name}: not in the checkpoint{_shape(value)}", RENAME)
+            plan.mismatch(f"{key}/{name}: not in the checkpoint{_shape(value)}", RENAME)
     return {
         name: found[name]
         for name, live in target.items()
         if name in found
         and (
-            not isinstance(live, Tensor | Portion)
+            not isinstance(live, Tensor | CutTensor)
             or name.endswith("_extra_state")
             or _compatible(plan, f"{key}/{name}", found[name], live, id(live) in resizable, widen)
         )
@@ -166,22 +166,22 @@ def match(
 
 
 def _compatible(
-    plan: Plan, label: str, value: Any, live: Any, resizable: bool, widen: bool
+    plan: LoadPlan, label: str, value: Any, live: Any, resizable: bool, widen: bool
 ) -> bool:
-    if not isinstance(value, Stored | Tensor):
-        plan.differ(f"{label}: a {type(value).__name__} in the checkpoint, but a tensor here")
+    if not isinstance(value, StoredTensor | Tensor):
+        plan.mismatch(f"{label}: a {type(value).__name__} in the checkpoint, but a tensor here")
         return False
     if not (resizable or nn.parameter.is_lazy(live)) and tuple(value.shape) != live.shape:
         shapes = tuple(value.shape), tuple(live.shape)
-        plan.differ("{}: shape {} in the checkpoint, but {} here".format(label, *shapes))
+        plan.mismatch("{}: shape {} in the checkpoint, but {} here".format(label, *shapes))
         return False
     if widen and value.dtype in (torch.bfloat16, torch.float16) and live.dtype == torch.float32:
         return True
     return plan.accepts_dtype(label, value.dtype, live.dtype)
 
 
-def _fill(plan: Plan, label: str, live: Any, value: Any) -> None:
-    if isinstance(value, Stored) and isinstance(live, Tensor | Portion):
+def _fill(plan: LoadPlan, label: str, live: Any, value: Any) -> None:
+    if isinstance(value, StoredTensor) and isinstance(live, Tensor | CutTensor):
         plan.fill(label, live, value)
     else:
         plan.refuse(f"{label}: only a dense tensor can be restored in place")
@@ -214,7 +214,7 @@ def _copy(value: Any) -> Any:
 
 
 def _shape(value: Any) -> str:
-    has_shape = isinstance(value, Stored) or (
+    has_shape = isinstance(value, StoredTensor) or (
         isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
     )
     return f", shape {tuple(value.shape)}" if has_shape else ""

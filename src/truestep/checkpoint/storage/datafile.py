@@ -15,10 +15,10 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from truestep.checkpoint.storage.manifest import damaged, open_file
-from truestep.checkpoint.storage.memory import SLAB, stream
+from truestep.checkpoint.storage.disk import damaged, open_regular
+from truestep.checkpoint.storage.memory import CHUNK, stream
 from truestep.checkpoint.storage.source import Progress
-from truestep.checkpoint.storage.stored import Stored
+from truestep.checkpoint.storage.stored import StoredTensor
 
 BLOCK = 1 << 20
 _WRITE_BEHIND = 16 << 20
@@ -43,7 +43,7 @@ _CODES = {
 
 
 def write(
-    path: Path, tensors: Mapping[str, Tensor | Stored], progress: Progress | None = None
+    path: Path, tensors: Mapping[str, Tensor | StoredTensor], progress: Progress | None = None
 ) -> tuple[dict[str, Any], dict[str, int]]:
     """Write a new file durably. Returns its record for the manifest, and each tensor's offset."""
     # The format allows no gaps, so the widest elements go first and all stay aligned.
@@ -60,7 +60,7 @@ def write(
     prefix = len(text).to_bytes(8, "little") + text
 
     values = (tensors[key] for key in keys)
-    views = (stream(t.read() if isinstance(t, Stored) else t) for t in values)
+    views = (stream(t.read() if isinstance(t, StoredTensor) else t) for t in values)
     written = 0
     with open(path, "xb") as file, _Checksums(len(prefix) + end) as checksums:
         for view in _joined(chain([memoryview(prefix)], chain.from_iterable(views))):
@@ -92,7 +92,7 @@ def has_code(dtype: torch.dtype) -> bool:
     return dtype in _CODES
 
 
-def _describe(tensor: Tensor | Stored) -> tuple[str, tuple[int, ...]]:
+def _describe(tensor: Tensor | StoredTensor) -> tuple[str, tuple[int, ...]]:
     dtype, shape = tensor.dtype, tuple(tensor.shape)
     if dtype in _CODES:
         return _CODES[dtype], shape
@@ -121,7 +121,7 @@ class _Checksums:
 
     def __init__(self, size: int) -> None:
         # A background save leaves the other cores to training, and may outlive the thread pools.
-        beside = size > SLAB and threading.current_thread() is threading.main_thread()
+        beside = size > CHUNK and threading.current_thread() is threading.main_thread()
         self._pool = ThreadPoolExecutor(1) if beside else None
         self._pending: deque[Future[None]] = deque()
         self._sums: list[int] = []
@@ -178,7 +178,7 @@ class DataFile:
     def open(self) -> BinaryIO:
         with self._lock:
             if self._file is None:
-                self._file = open_file(self.path)
+                self._file = open_regular(self.path)
                 if (size := os.fstat(self._file.fileno()).st_size) != self.size:
                     raise damaged(self.path, f"it has {size:,} bytes instead of {self.size:,}")
             return self._file

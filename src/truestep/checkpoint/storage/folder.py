@@ -1,23 +1,18 @@
 """A checkpoint's folder: which files are ours, and how a new save replaces an old one at once."""
 
-import errno
 import os
 import re
 import secrets
-import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from truestep.checkpoint.storage import manifest
+from truestep.checkpoint.storage.disk import locked, sync
 from truestep.errors import TruestepError
-
-if sys.platform != "win32":
-    import fcntl
 
 DATA_FILE = re.compile(r"truestep-([0-9a-f]{16})-[0-9]{5,9}-[0-9]{3,9}\.safetensors")
 _DRAFT = re.compile(r"truestep-([0-9a-f]{16})\.draft")
-_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF)
 
 
 def data_file_name(save_id: str, rank: int, number: int) -> str:
@@ -98,7 +93,7 @@ def transaction(folder: Path) -> Iterator[Transaction]:
         folder.mkdir(parents=True, exist_ok=True)
         for path in created:
             sync(path.parent)
-        with _locked(folder):
+        with locked(folder):
             _sweep(folder)
             current = Transaction(folder)
             try:
@@ -119,22 +114,13 @@ def transaction(folder: Path) -> Iterator[Transaction]:
 
 def remove(folder: Path) -> None:
     """Delete a checkpoint's own files, the manifest first, and the folder if that empties it."""
-    with suppress(FileNotFoundError), _locked(folder):
+    if not holds_checkpoint(folder):
+        return
+    with suppress(FileNotFoundError), locked(folder):
         (folder / manifest.NAME).unlink(missing_ok=True)
         _unlink(folder, own_files(folder))
     with suppress(OSError):
         folder.rmdir()
-
-
-def sync(folder: Path) -> None:
-    """Make the folder's list of names durable, where the system has a way to."""
-    with _descriptor(folder) as descriptor:
-        if descriptor is not None:
-            try:
-                os.fsync(descriptor)
-            except OSError as error:
-                if error.errno not in _UNSUPPORTED:
-                    raise
 
 
 def _sweep(folder: Path) -> None:
@@ -152,32 +138,3 @@ def _unlink(folder: Path, names: Collection[str]) -> None:
     for name in names:
         with suppress(OSError):  # What cannot be removed now is removed by the next save.
             (folder / name).unlink()
-
-
-@contextmanager
-def _descriptor(folder: Path) -> Iterator[int | None]:
-    try:
-        descriptor = os.open(folder, os.O_RDONLY)
-    except PermissionError:  # Always so on Windows.
-        descriptor = None
-    try:
-        yield descriptor
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Make saves to one folder take turns, or each would clear away the other's files."""
-    with _descriptor(folder) as descriptor:
-        if descriptor is None:
-            yield
-            return
-        with suppress(OSError):  # Some network file systems have no locks.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:  # Closing is not enough: a forked data loader holds the descriptor too.
-            with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_UN)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from truestep.checkpoint.storage.memory import DTYPES
-from truestep.checkpoint.storage.regions import naturals
+from truestep.checkpoint.storage.regions import checked_sizes
 from truestep.checkpoint.storage.source import Entry
 
 EXPORTED_FILES = ("config.json", "adapter_config.json")
@@ -32,7 +32,7 @@ def _check_optimizer(state: Any) -> None:
         _require(type(record["names"]) is list and bool(record["names"]))
         _require(all(type(name) is str for name in [*record["names"], record["module"]]))
         _require(record["dtype"] in DTYPES and type(record["shape"]) is list)
-        naturals([*record["shape"], *record.get("order", ())])
+        checked_sizes([*record["shape"], *record.get("order", ())])
     members = [label for group in state["groups"] for label in group["parameters"]]
     _require(set(members) == parameters.keys())
     _require(all(isinstance(group["options"], dict) for group in state["groups"]))

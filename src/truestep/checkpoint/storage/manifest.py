@@ -4,11 +4,11 @@ import hashlib
 import json
 import os
 import re
-import stat
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from truestep.errors import DamagedCheckpointError, TruestepError
+from truestep.checkpoint.storage.disk import damaged, open_regular
+from truestep.errors import TruestepError
 
 NAME = "manifest.json"
 VERSION = 1
@@ -20,28 +20,6 @@ _HEAD = re.compile(
     _MAGIC.pattern + rb'"sha256":"([0-9a-f]{64})",("created":(\d{1,20}),"count":(\d{1,20}),)'
 )
 _HEAD_BYTES = 256
-
-
-def open_file(path: Path) -> BinaryIO:
-    """Open a file of a checkpoint, and never wait on a pipe or a device that stands in for it."""
-    try:
-        descriptor = os.open(
-            path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
-        )
-    except FileNotFoundError:
-        raise damaged(path, "it is missing") from None
-    except OSError as error:
-        raise TruestepError(f"Cannot read {path}: {error.strerror}.") from error
-    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-        os.close(descriptor)
-        raise damaged(path, "it is not a regular file")
-    return open(descriptor, "rb", buffering=0)
-
-
-def damaged(path: Path, cause: str) -> DamagedCheckpointError:
-    return DamagedCheckpointError(
-        f"{path} is damaged: {cause}. Restore it from a copy, or use an earlier checkpoint."
-    )
 
 
 def check_count(count: int, subject: object) -> None:
@@ -72,7 +50,7 @@ def created(path: Path) -> int | None:
 
 def read(path: Path) -> dict[str, Any]:
     """The manifest's fields, once its version, its limits and its checksum have been checked."""
-    with open_file(path) as file:
+    with open_regular(path) as file:
         start = file.read(_HEAD_BYTES)
         if (magic := _MAGIC.match(start)) and int(magic[1]) > VERSION:
             raise TruestepError(
@@ -99,7 +77,7 @@ def read(path: Path) -> dict[str, Any]:
 
 def _head(path: Path) -> bytes:
     try:
-        with open_file(path) as file:
+        with open_regular(path) as file:
             return file.read(_HEAD_BYTES)
     except (TruestepError, OSError):
         return b""

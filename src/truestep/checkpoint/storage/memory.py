@@ -8,7 +8,7 @@ from torch import Tensor
 
 from truestep.checkpoint.storage.regions import Shape
 
-SLAB = 1 << 22
+CHUNK = 1 << 22
 """The most bytes that are copied at a time, where a tensor cannot be read or written in place."""
 
 DTYPES = {str(v).removeprefix("torch."): v for v in vars(torch).values() if type(v) is torch.dtype}
@@ -25,7 +25,7 @@ def is_flat(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
-def obstacle(tensor: Tensor) -> str | None:
+def why_unsupported(tensor: Tensor) -> str | None:
     """Why the tensor's values cannot be read or written as plain memory, if they cannot."""
     if torch.nn.parameter.is_lazy(tensor):
         return "an uninitialized tensor of a lazy module; run the module once first"
@@ -68,13 +68,13 @@ def bytes_of(tensor: Tensor) -> memoryview:
     return memoryview(array).cast("B")
 
 
-def slabs(tensor: Tensor) -> Iterator[Tensor]:
-    """Views of at most `SLAB` bytes that run through the tensor in row-major order."""
-    if tensor.numel() * tensor.itemsize <= SLAB:
+def chunks(tensor: Tensor) -> Iterator[Tensor]:
+    """Views of at most `CHUNK` bytes that run through the tensor in row-major order."""
+    if tensor.numel() * tensor.itemsize <= CHUNK:
         yield tensor
         return
-    for rows in tensor.split(max(1, SLAB // (tensor[0].numel() * tensor.itemsize))):
-        yield from slabs(rows[0] if len(rows) == 1 else rows)
+    for rows in tensor.split(max(1, CHUNK // (tensor[0].numel() * tensor.itemsize))):
+        yield from chunks(rows[0] if len(rows) == 1 else rows)
 
 
 def flat_copy(tensor: Tensor) -> Tensor:
@@ -88,6 +88,6 @@ def stream(tensor: Tensor) -> Iterator[memoryview]:
         tensor = tensor.detach().cpu()
     if is_flat(tensor):
         view = bytes_of(tensor)
-        yield from (view[start : start + SLAB] for start in range(0, len(view), SLAB))
+        yield from (view[start : start + CHUNK] for start in range(0, len(view), CHUNK))
     else:
-        yield from (bytes_of(flat_copy(slab)) for slab in slabs(tensor.detach()))
+        yield from (bytes_of(flat_copy(chunk)) for chunk in chunks(tensor.detach()))

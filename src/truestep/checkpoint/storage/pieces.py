@@ -4,19 +4,19 @@ from typing import Any
 
 from truestep.checkpoint.storage.memory import memory_order
 from truestep.checkpoint.storage.regions import Box, Piece, Region, Span
-from truestep.ranks import Cut, Portion
+from truestep.ranks import Cut, CutTensor
 from truestep.torch_internals.distributed import is_dtensor, local_box, local_part
 
 NO_BLOCK = "a DTensor whose part on a rank is not one block of it; redistribute it first"
 
 
-def is_spread(value: Any) -> bool:
-    return isinstance(value, Portion) or is_dtensor(value)
+def is_sharded(value: Any) -> bool:
+    return isinstance(value, CutTensor) or is_dtensor(value)
 
 
-def piece_of(value: Any) -> Piece | None:
-    """This rank's part of a `Portion` or a DTensor. None if no region describes it."""
-    if isinstance(value, Portion):
+def local_piece(value: Any) -> Piece | None:
+    """This rank's part of a `CutTensor` or a DTensor. None if no region describes it."""
+    if isinstance(value, CutTensor):
         cut = value.cut
         order = memory_order(cut.empty(cut.shape, value.dtype, "meta")) if cut.order else None
         return Piece(value.data, cut.shape, region_of(cut, value.rank), order)

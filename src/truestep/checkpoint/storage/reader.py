@@ -11,22 +11,23 @@ from torch import Tensor
 
 from truestep.checkpoint.storage import manifest
 from truestep.checkpoint.storage.datafile import BLOCK, DataFile
+from truestep.checkpoint.storage.disk import damaged
 from truestep.checkpoint.storage.folder import DATA_FILE
 from truestep.checkpoint.storage.layouts import check_layout
-from truestep.checkpoint.storage.memory import DTYPES, SLAB, bytes_of, is_addressable, is_flat
+from truestep.checkpoint.storage.memory import CHUNK, DTYPES, bytes_of, is_addressable, is_flat
 from truestep.checkpoint.storage.regions import (
     Box,
     Region,
     Shape,
     Span,
     boxes,
+    checked_sizes,
+    cover_exactly,
     decode_region,
     fits,
-    naturals,
-    tile,
 )
-from truestep.checkpoint.storage.source import KINDS, Entry, Kind, Progress, Source
-from truestep.checkpoint.storage.stored import Stored
+from truestep.checkpoint.storage.source import KINDS, Entry, EntryKind, Progress, Source
+from truestep.checkpoint.storage.stored import StoredTensor
 from truestep.checkpoint.storage.threads import run_all
 from truestep.checkpoint.storage.values import decode
 from truestep.errors import DamagedCheckpointError, TruestepError
@@ -83,7 +84,7 @@ class Checkpoint(Source):
             if len(self.files) > _FILES_HELD_OPEN:
                 file.close()
 
-    def kinds(self) -> dict[str, Kind]:
+    def kinds(self) -> dict[str, EntryKind]:
         return self._kinds
 
     def ranks(self, key: str) -> int | None:
@@ -143,17 +144,17 @@ class Checkpoint(Source):
             raise
         except Exception as error:
             cause = f"it does not follow the format ({type(error).__name__}: {error})"
-            raise manifest.damaged(self._manifest, cause) from error
+            raise damaged(self._manifest, cause) from error
 
 
-class OnDisk(Stored):
+class OnDisk(StoredTensor):
     """A tensor whose pieces lie in data files."""
 
     __slots__ = ("pieces",)
 
     def __init__(self, key: str, record: dict[str, Any], files: list[DataFile]) -> None:
-        shape, dtype = naturals(record["shape"]), DTYPES[record["dtype"]]
-        order = naturals(record["order"]) if "order" in record else None
+        shape, dtype = checked_sizes(record["shape"]), DTYPES[record["dtype"]]
+        order = checked_sizes(record["order"]) if "order" in record else None
         if len(shape) > _MAX_DIMENSIONS or math.prod(n or 1 for n in shape) >= 1 << 60:
             raise ValueError(f"{key} has an impossible shape")
         if order is not None and sorted(order) != list(range(len(shape))):
@@ -163,7 +164,7 @@ class OnDisk(Stored):
         super().__init__(shape, dtype, order)
         self.pieces: list[tuple[DataFile, int, Region | None]] = []
         for piece in record["pieces"]:
-            index, offset = naturals((piece["file"], piece["offset"]))
+            index, offset = checked_sizes((piece["file"], piece["offset"]))
             region = decode_region(piece)
             size = math.prod(shape if region is None else region.sizes) * dtype.itemsize
             if offset + size > files[index].size:
@@ -171,7 +172,7 @@ class OnDisk(Stored):
             self.pieces.append((files[index], offset, region))
         if not self._is_whole():
             regions = [region or Span(0, self.numel()) for _, _, region in self.pieces]
-            if not tile(regions, shape):
+            if not cover_exactly(regions, shape):
                 raise ValueError(f"the pieces of {key} do not make up its shape")
 
     def expect(self, region: Region | None = None) -> None:
@@ -232,11 +233,11 @@ class OnDisk(Stored):
         offset += index[0].start * row
         if out.shape[1:] == sizes[1:] and out.dtype == self.dtype and is_flat(out):
             file.read_into(bytes_of(out), offset)
-        elif len(sizes) > 1 and (row > SLAB or len(out) == 1):
+        elif len(sizes) > 1 and (row > CHUNK or len(out) == 1):
             for number, part in enumerate(out):
                 self._copy(part, file, offset + number * row, sizes[1:], index[1:])
         else:
-            for part in out.split(SLAB // row):
+            for part in out.split(CHUNK // row):
                 rows = torch.empty((len(part), *sizes[1:]), dtype=self.dtype, device="cpu")
                 file.read_into(bytes_of(rows), offset)
                 part.copy_(rows[(slice(None), *index[1:])])

@@ -61,11 +61,11 @@ def encode_region(region: Region) -> dict[str, Any]:
 def decode_region(piece: dict[str, Any]) -> Region | None:
     """The region in a piece's record, or None if the piece is the whole tensor."""
     if "span" in piece:
-        return Span(*naturals(piece["span"]))
-    return Box(*map(naturals, piece["box"])) if "box" in piece else None
+        return Span(*checked_sizes(piece["span"]))
+    return Box(*map(checked_sizes, piece["box"])) if "box" in piece else None
 
 
-def naturals(numbers: Any) -> Shape:
+def checked_sizes(numbers: Any) -> Shape:
     for number in numbers:
         if type(number) is not int or not 0 <= number < 1 << 63:
             raise ValueError(f"{number!r} is not a size or an offset")
@@ -80,7 +80,7 @@ def fits(region: Region, shape: Shape) -> bool:
     )
 
 
-def tile(regions: Sequence[Region], shape: Shape) -> bool:
+def cover_exactly(regions: Sequence[Region], shape: Shape) -> bool:
     """Whether the regions hold every element of the shape exactly once."""
     if not all(fits(region, shape) for region in regions):
         return False

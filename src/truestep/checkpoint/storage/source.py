@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-Kind = Literal["value", "module", "optimizer", "average", "object"]
-KINDS = get_args(Kind)
+EntryKind = Literal["value", "module", "optimizer", "average", "object"]
+KINDS = get_args(EntryKind)
 
 ADAPTER = "peft adapter"
 TRAINER = "Trainer optimizer"
@@ -20,7 +20,7 @@ Progress = Callable[[int, int], None]
 class Entry:
     """One named thing in a checkpoint. docs/format.md gives the `state` of each kind."""
 
-    kind: Kind
+    kind: EntryKind
     state: Any
     type: str = ""
     """The saved object's class, for people and for error messages. It is never imported."""
@@ -34,13 +34,13 @@ class Entry:
 
 
 class Source(ABC):
-    """An open checkpoint. Its entries hold a `Stored` in the place of each tensor."""
+    """An open checkpoint. Its entries hold a `StoredTensor` in the place of each tensor."""
 
     name: str
     format: str
 
     @abstractmethod
-    def kinds(self) -> dict[str, Kind]:
+    def kinds(self) -> dict[str, EntryKind]:
         """The key and the kind of every entry."""
 
     @abstractmethod

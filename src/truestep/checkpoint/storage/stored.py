@@ -10,7 +10,7 @@ from truestep.checkpoint.storage.memory import memory_order
 from truestep.checkpoint.storage.regions import Region, Shape, Span
 
 
-class Stored(ABC):
+class StoredTensor(ABC):
     """A tensor in a checkpoint. Tied names share one of these."""
 
     __slots__ = ("dtype", "order", "shape")
@@ -46,7 +46,7 @@ class Stored(ABC):
         return f"<{str(self.dtype).removeprefix('torch.')} tensor of shape {self.shape}>"
 
 
-class Held(Stored):
+class InMemory(StoredTensor):
     """A tensor of an imported checkpoint, which is in memory or mapped to it."""
 
     __slots__ = ("tensor",)

@@ -2,24 +2,24 @@
 
 import argparse
 import base64
-import copy
 import datetime
 import math
 import pathlib
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.checkpoint.storage.memory import DTYPE_NAMES, DTYPES, bytes_of, obstacle
-from truestep.checkpoint.storage.pieces import NO_BLOCK, is_replica, is_spread, piece_of
+from truestep.checkpoint.storage.memory import DTYPE_NAMES, DTYPES, bytes_of, why_unsupported
+from truestep.checkpoint.storage.nested import tensors_in
+from truestep.checkpoint.storage.pieces import NO_BLOCK, is_replica, is_sharded, local_piece
 from truestep.checkpoint.storage.regions import Piece, Span
-from truestep.checkpoint.storage.stored import Stored
-from truestep.ranks import Portion
+from truestep.checkpoint.storage.stored import StoredTensor
+from truestep.ranks import CutTensor
 from truestep.torch_internals.state_dicts import module_versions, set_module_versions
 
 MAX_NESTING = 100
@@ -61,7 +61,7 @@ _ATOM_READERS = {tag: read for tag, _, _, read in _ATOMS}
 class Encoder:
     """Turns values into JSON. Tensors go to `store`, and what cannot be stored to `refused`."""
 
-    def __init__(self, store: Callable[[Tensor | Piece | Stored, str], str]) -> None:
+    def __init__(self, store: Callable[[Tensor | Piece | StoredTensor, str], str]) -> None:
         self.store = store
         self.refused: list[str] = []
         self._open: set[int] = set()
@@ -76,8 +76,8 @@ class Encoder:
             or (kind is float and math.isfinite(value))
         ):
             return value
-        if isinstance(value, Tensor | Piece | Stored | Portion):
-            return self._spread(value, path) if is_spread(value) else self._tensor(value, path)  # type: ignore[arg-type]
+        if isinstance(value, Tensor | Piece | StoredTensor | CutTensor):
+            return self._spread(value, path) if is_sharded(value) else self._tensor(value, path)  # type: ignore[arg-type]
         if kind in _ATOM_WRITERS:
             tag, write = _ATOM_WRITERS[kind]
             return {tag: write(value)}
@@ -144,19 +144,19 @@ class Encoder:
 
     def _spread(self, value: Any, path: str) -> Any:
         if id(value) not in self._pieces:
-            piece = piece_of(value)
+            piece = local_piece(value)
             if piece and is_replica(value) and not _is_replicated(value):
                 piece = Piece(piece.data.new_empty(0), piece.shape, Span(0, 0))
             self._pieces[id(value)] = value, piece
         piece = self._pieces[id(value)][1]
         if piece is None:
             return self._refuse(path, NO_BLOCK)
-        is_everywhere = not isinstance(value, Portion) and _is_replicated(value)
+        is_everywhere = not isinstance(value, CutTensor) and _is_replicated(value)
         return self._tensor(piece.data if is_everywhere else piece, path)
 
-    def _tensor(self, value: Tensor | Piece | Stored, path: str) -> Any:
+    def _tensor(self, value: Tensor | Piece | StoredTensor, path: str) -> Any:
         data = value.data if isinstance(value, Piece) else value
-        if isinstance(data, Tensor) and (reason := obstacle(data)):
+        if isinstance(data, Tensor) and (reason := why_unsupported(data)):
             if data is not value or data.layout != torch.sparse_coo or data.is_meta:
                 return self._refuse(path, reason)
             data = data.detach().coalesce()
@@ -167,8 +167,8 @@ class Encoder:
         self.refused.append(f"{path}: {reason}")
 
 
-def decode(node: Any, find: Callable[[str], Stored], depth: int = 0) -> Any:
-    """The value that `node` encodes, with a `Stored` in the place of each tensor."""
+def decode(node: Any, find: Callable[[str], StoredTensor], depth: int = 0) -> Any:
+    """The value that `node` encodes, with a `StoredTensor` in the place of each tensor."""
     kind = type(node)
     if kind is not dict and kind is not list:
         return node
@@ -222,80 +222,6 @@ def decode(node: Any, find: Callable[[str], Stored], depth: int = 0) -> Any:
             parts = indices.read(), values.read(), shape
             return torch.sparse_coo_tensor(*parts, check_invariants=True).coalesce()
     raise ValueError(f"{tag!r} is not a kind of value")
-
-
-def children(value: Any) -> Iterator[tuple[Any, Any]]:
-    """The keys or indices of a container, each with its item; nothing for any other value."""
-    if isinstance(value, dict):
-        return iter(value.items())
-    if isinstance(value, list | tuple | deque):
-        return enumerate(value)
-    return iter(vars(value).items() if type(value) in _NAMESPACES.values() else ())
-
-
-def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Every tensor in a value, real or stored, with its path."""
-    if isinstance(value, Stored | Tensor):
-        yield path, value
-    else:
-        for key, item in children(value):
-            if type(item) not in (str, int, float, bool):
-                yield from tensors_in(item, f"{path}/{key}" if path else str(key))
-
-
-def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of a value's containers, with `change(tensor)` for each tensor, real or stored."""
-    if isinstance(value, Stored | Tensor):
-        return change(value)
-    if isinstance(value, dict):
-        result = copy.copy(value)
-        for key, item in value.items():
-            result[key] = map_tensors(item, change)
-        return result
-    kind = type(value)
-    if kind in (list, tuple):
-        return kind([map_tensors(item, change) for item in value])
-    if kind is deque:
-        return deque([map_tensors(item, change) for item in value], value.maxlen)
-    if kind in _NAMESPACES.values():
-        return kind(**map_tensors(vars(value), change))
-    return copy.copy(value) if kind in (set, bytearray, np.ndarray) else value
-
-
-def materialize(value: Any, device: torch.device | str = "cpu") -> Any:
-    """A copy of a decoded value with real tensors. Those that were one tensor are one again."""
-    made: dict[int, Tensor] = {}
-
-    def read(stored: Stored | Tensor) -> Tensor:
-        if id(stored) not in made:
-            is_real = isinstance(stored, Tensor)
-            made[id(stored)] = stored.to(device, copy=True) if is_real else stored.read(device)  # type: ignore[union-attr]
-        return made[id(stored)]
-
-    return map_tensors(value, read)
-
-
-def same(first: Any, second: Any) -> bool:
-    """Whether two decoded values have the same types and bits. NaN equals NaN."""
-    if first is second:
-        return True
-    if isinstance(first, Stored) and isinstance(second, Stored):
-        if (first.shape, first.dtype) != (second.shape, second.dtype):
-            return False
-        one, other = (s.read().contiguous().view(-1).view(torch.uint8) for s in (first, second))
-        return torch.equal(one, other)
-    if type(first) is not type(second):
-        return False
-    if isinstance(first, Tensor):
-        return first.dtype == second.dtype and torch.equal(first.to_dense(), second.to_dense())
-    if isinstance(first, np.ndarray | np.generic):
-        return all(getattr(first, a) == getattr(second, a) for a in ("shape", "dtype")) and (
-            first.tobytes() == second.tobytes()
-        )
-    left, right = dict(children(first)), dict(children(second))
-    if left or right:
-        return left.keys() == right.keys() and all(same(v, right[k]) for k, v in left.items())
-    return bool(first == second or (first != first and second != second))
 
 
 def _is_replicated(dtensor: Any) -> bool:

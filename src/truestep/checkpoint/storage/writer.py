@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,15 @@ from torch import Tensor
 from truestep.checkpoint.storage import datafile, manifest
 from truestep.checkpoint.storage.folder import Transaction, data_file_name, transaction
 from truestep.checkpoint.storage.memory import DTYPE_NAMES, flat_copy, identity, memory_order
-from truestep.checkpoint.storage.regions import Piece, Region, decode_region, encode_region, tile
+from truestep.checkpoint.storage.regions import (
+    Piece,
+    Region,
+    cover_exactly,
+    decode_region,
+    encode_region,
+)
 from truestep.checkpoint.storage.source import Entry, Progress
-from truestep.checkpoint.storage.stored import Stored
+from truestep.checkpoint.storage.stored import StoredTensor
 from truestep.checkpoint.storage.values import Encoder
 from truestep.errors import TruestepError
 
@@ -24,7 +30,7 @@ Receipt = dict[str, Any]
 """What one rank has written, as JSON: its entries, its files, and where its tensors are."""
 
 
-class Part:
+class Writer:
     """One rank's share of a save. Values are encoded at once, and tensors are only referred to.
 
     A tensor's key is the first path at which it is met. Ranks that add the same entries in the
@@ -34,7 +40,7 @@ class Part:
     def __init__(self, rank: int = 0) -> None:
         self.rank = rank
         self._entries: dict[str, dict[str, Any]] = {}
-        self._data: dict[str, Tensor | Stored] = {}
+        self._data: dict[str, Tensor | StoredTensor] = {}
         self._records: dict[str, dict[str, Any]] = {}
         self._regions: dict[str, dict[str, Any]] = {}
         self._keys: dict[object, str] = {}
@@ -112,7 +118,7 @@ class Part:
         if batch:
             yield batch
 
-    def _store(self, value: Tensor | Piece | Stored, path: str) -> str:
+    def _store(self, value: Tensor | Piece | StoredTensor, path: str) -> str:
         mark = identity(value) if isinstance(value, Tensor) else id(value)
         if mark in self._keys:
             return self._keys[mark]
@@ -155,7 +161,9 @@ def commit(current: Transaction, receipts: Sequence[Receipt]) -> None:
         for piece in record["pieces"]:
             pieces.setdefault(decode_region(piece), piece)
         record["pieces"] = list(pieces.values())
-        if None not in pieces and not tile(list(filter(None, pieces)), tuple(record["shape"])):
+        if None not in pieces and not cover_exactly(
+            list(filter(None, pieces)), tuple(record["shape"])
+        ):
             problems.append(f"{key}: its pieces do not make up the shape {record['shape']}")
     if problems:
         raise TruestepError("\n  ".join(["Nothing was saved:", *problems]))
@@ -205,3 +213,11 @@ def _items(node: Any) -> dict[str, Any] | None:
     """The items of an encoded dict, if its keys are strings."""
     items = node.get("dict") if type(node) is dict else None
     return items if type(items) is dict else None
+
+
+def save_values(folder: Path, values: Mapping[str, Any]) -> None:
+    """Save plain values from this process alone. A module or the like among them is refused."""
+    writer = Writer()
+    for key, value in values.items():
+        writer.add(key, Entry("value", value))
+    writer.save(folder.absolute())

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from truestep.checkpoint.plain import state_dict_of
-from truestep.checkpoint.storage.memory import slabs
+from truestep.checkpoint.storage.memory import chunks
+from truestep.checkpoint.storage.nested import children, identical
 from truestep.checkpoint.storage.source import Entry, Progress, Source
-from truestep.checkpoint.storage.stored import Stored
-from truestep.checkpoint.storage.values import children, same
+from truestep.checkpoint.storage.stored import StoredTensor
 from truestep.checkpoint.tools.summary import brief, every_entry
 
 _ABSENT: Any = object()
@@ -37,13 +37,13 @@ def differences(
             pairs += _leaves(key, *_comparable(one[key], other[key]))
         else:
             pairs.append((key, _alone(one.get(key)), _alone(other.get(key))))
-    done, total = 0, sum(left.nbytes for _, left, _ in pairs if isinstance(left, Stored))
+    done, total = 0, sum(left.nbytes for _, left, _ in pairs if isinstance(left, StoredTensor))
     found = []
     for name, left, right in pairs:
-        if not same(left, right):
+        if not identical(left, right):
             was, now = (None if side is _ABSENT else brief(side) for side in (left, right))
             found.append(Difference(name, was, now, _distance(left, right)))
-        if progress and isinstance(left, Stored):
+        if progress and isinstance(left, StoredTensor):
             done += left.nbytes
             progress(done, total)
     return found
@@ -94,16 +94,16 @@ def _leaves(name: str, left: Any, right: Any) -> Iterator[tuple[str, Any, Any]]:
 
 
 def _distance(left: Any, right: Any) -> str:
-    are_tensors = isinstance(left, Stored) and isinstance(right, Stored)
+    are_tensors = isinstance(left, StoredTensor) and isinstance(right, StoredTensor)
     if not are_tensors or left.shape != right.shape or not left.shape or not left.numel():
         return ""
     wide = torch.complex128 if left.dtype.is_complex or right.dtype.is_complex else torch.float64
     count, largest = 0, torch.zeros((), dtype=torch.float64)
     one, other = left.read().flatten(), right.read().flatten()
     start = 0
-    for slab in slabs(one):
-        a, b = slab.to(wide), other[start : start + len(slab)].to(wide)
-        start += len(slab)
+    for chunk in chunks(one):
+        a, b = chunk.to(wide), other[start : start + len(chunk)].to(wide)
+        start += len(chunk)
         unlike = (a != b) & ~(a.isnan() & b.isnan())
         count += int(unlike.sum())
         largest = largest.maximum((a - b).abs().where(unlike, 0).max())

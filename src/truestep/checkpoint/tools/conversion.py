@@ -12,20 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.average.packing import pack
+from truestep.average import pack
 from truestep.checkpoint.foreign.imported import is_weights
 from truestep.checkpoint.foreign.keys import find
 from truestep.checkpoint.foreign.spellings import role_of_key
 from truestep.checkpoint.foreign.weights import adapter_name
 from truestep.checkpoint.naming import unprefixed, without_wrappers
 from truestep.checkpoint.plain import state_dict_of
-from truestep.checkpoint.storage import datafile, folder
+from truestep.checkpoint.storage import datafile
+from truestep.checkpoint.storage.disk import sync
 from truestep.checkpoint.storage.memory import DTYPE_NAMES
+from truestep.checkpoint.storage.nested import materialize
 from truestep.checkpoint.storage.regions import Region
 from truestep.checkpoint.storage.source import ADAPTER, Entry, Progress, Source
-from truestep.checkpoint.storage.stored import Stored
-from truestep.checkpoint.storage.values import materialize
-from truestep.checkpoint.storage.writer import Part
+from truestep.checkpoint.storage.stored import StoredTensor
+from truestep.checkpoint.storage.writer import Writer
 from truestep.checkpoint.tools.summary import every_entry
 from truestep.errors import TruestepError
 
@@ -33,7 +34,7 @@ from truestep.errors import TruestepError
 def to_truestep(source: Source, path: Path, progress: Progress | None = None) -> None:
     """Another tool's state is kept as it is, and gets its names when it is loaded."""
     source.verify(everything=True, progress=progress)
-    part = Part()
+    part = Writer()
     for key, entry in every_entry(source):
         part.add(key, entry)
     part.save(path.absolute(), progress)
@@ -89,7 +90,9 @@ def export(
         if entry.type != ADAPTER:
             weights = {short: t for full, t in weights.items() if (short := adapter_name(full))}
     if odd := [
-        n for n, t in weights.items() if not isinstance(t, Stored) or not datafile.has_code(t.dtype)
+        n
+        for n, t in weights.items()
+        if not isinstance(t, StoredTensor) or not datafile.has_code(t.dtype)
     ]:
         raise TruestepError(f"A file of weights cannot hold {', '.join(odd)}. Use convert instead.")
     if dtype is not None:
@@ -194,8 +197,8 @@ def _weights(key: str, entry: Entry, index: int) -> dict[str, Any]:
     return weights
 
 
-class _Cast(Stored):
-    def __init__(self, stored: Stored, dtype: torch.dtype) -> None:
+class _Cast(StoredTensor):
+    def __init__(self, stored: StoredTensor, dtype: torch.dtype) -> None:
         super().__init__(stored.shape, dtype)
         self._stored = stored
 
@@ -214,6 +217,6 @@ def _replacing(path: Path) -> Iterator[Path]:
             os.replace(draft, path)
         finally:
             draft.unlink(missing_ok=True)
-        folder.sync(path.parent)
+        sync(path.parent)
     except OSError as error:
         raise TruestepError(f"Could not write {path}: {error.strerror or error}.") from error

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from truestep.checkpoint.storage.memory import DTYPE_NAMES
+from truestep.checkpoint.storage.nested import materialize, path_text, tensors_in
 from truestep.checkpoint.storage.source import Entry, Progress, Source
-from truestep.checkpoint.storage.values import materialize, tensors_in
 
 
 @dataclass
@@ -44,7 +44,8 @@ def summarize(source: Source) -> list[EntrySummary]:
     summaries = []
     for key, entry in every_entry(source):
         tensors = []
-        for name, tensor in tensors_in(entry.state, key):
+        for path, tensor in tensors_in(entry.state, (key,)):
+            name = path_text(path)
             first, _ = first_names.setdefault(id(tensor), (name, tensor))
             size = tensor.numel() * tensor.dtype.itemsize
             shape, same_as = tuple(tensor.shape), None if first is name else first
