@@ -1,20 +1,11 @@
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 from truestep.torch_internals import modules
-
-
-@pytest.fixture
-def one_rank(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
 
 
 def test_registries():
@@ -34,6 +25,7 @@ def test_wrappers(wrap, one_rank):
     inner = nn.Linear(2, 2)
     outer = wrap(inner)
     assert modules.children_of(outer)[modules.wrapped_child(outer)] is inner
+    assert modules.wrapped_child(outer) in {"module", *modules.PRIVATE_CHILD_NAMES}
     assert modules.wrapped_child(nn.ModuleDict({"module": inner})) is None
     assert not modules.is_fsdp1(outer)
 
@@ -54,3 +46,20 @@ def test_before_each_load_works_on_a_scripted_module():
         module.load_state_dict(module.state_dict())
     module.load_state_dict(module.state_dict())
     assert seen == [(module, ["weight", "bias"])]
+
+
+def test_a_load_hook_can_tell_an_assigning_load():
+    module, seen = nn.Linear(2, 2), []
+    with modules.before_each_load(module, lambda *args: seen.append(modules.is_assigning(args[3]))):
+        for assign in (False, True):
+            module.load_state_dict(module.state_dict(), assign=assign)
+    assert seen == [False, True]
+
+
+def test_reshard_registers_the_shards_again_after_a_forward(one_rank):
+    module = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (1,)))
+    shard = module.weight
+    module(torch.ones(1, 2))
+    assert module.weight is not shard
+    modules.reshard([nn.ReLU(), module])
+    assert module.weight is shard

@@ -2,6 +2,7 @@ import torch
 
 from truestep.torch_internals.operators import (
     has_one_user,
+    is_operator,
     results_in_place,
     traits_of,
     written_by,
@@ -14,6 +15,9 @@ def test_what_a_schema_tells():
     assert traits_of(aten.t.default).is_view and traits_of(aten._unsafe_view.default).is_view
     assert traits_of(aten.reshape.default).is_composite
     assert traits_of(aten.resize_.default).reshapes and traits_of(aten.t_.default).reshapes
+    assert traits_of(aten.resize_.default).changes_storage
+    assert traits_of(aten.set_.source_Tensor).changes_storage
+    assert not traits_of(aten.t_.default).changes_storage
     assert traits_of(aten.add.out).has_out and not traits_of(aten.add_.Tensor).has_out
     for operator in (aten.mm.default, aten.add_.Tensor, aten._foreach_norm.Scalar):
         assert traits_of(operator).is_predictable
@@ -38,3 +42,8 @@ def test_a_view_is_a_second_user():
     assert has_one_user(tensor)
     view = tensor.detach()[1:]
     assert not has_one_user(tensor) and not has_one_user(view)
+
+
+def test_operators_are_told_from_functions():
+    assert is_operator(aten.add) and is_operator(aten.add.Tensor)
+    assert not is_operator(torch.add) and not is_operator(torch.Tensor.add)

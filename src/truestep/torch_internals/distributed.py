@@ -1,5 +1,6 @@
-"""What torch.distributed keeps out of sight: a group's store and time-out, a DTensor's place."""
+"""A process group's store and time-out, a DTensor's local part, and who asks for a state dict."""
 
+import math
 import sys
 from typing import Any
 
@@ -50,12 +51,13 @@ def local_box(tensor: Any) -> tuple[Shape, Shape] | None:
     if any(placement.is_partial() for placement in placements):
         return None
     for index, placement in enumerate(placements):
-        # FSDP2 over tensor parallelism strides its shards so that each is one block in the end.
-        factor, later = getattr(placement, "split_factor", 1), 1
-        for dim in range(index + 1, len(placements)) if factor > 1 else ():
-            later *= mesh.size(dim) if getattr(placements[dim], "dim", None) == placement.dim else 1
-        if factor != later:
-            return None
+        # A strided shard, as FSDP2 makes over tensor parallelism, is one block only if the later
+        # dimensions of the mesh split it by just its factor.
+        if (factor := getattr(placement, "split_factor", 1)) > 1:
+            later = range(index + 1, len(placements))
+            same_dim = [d for d in later if getattr(placements[d], "dim", None) == placement.dim]
+            if factor != math.prod(map(mesh.size, same_dim)):
+                return None
     sizes, offsets = compute_local_shape_and_global_offset(tensor.shape, mesh, placements)
     if tuple(sizes) != tuple(local_part(tensor).shape) and local_part(tensor).numel():
         return None

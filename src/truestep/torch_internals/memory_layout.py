@@ -36,10 +36,6 @@ class MemoryLayout(NamedTuple):
     item_sizes: dict[int, int]  # by dtype code
 
 
-def words(address: int, count: int) -> list[int]:
-    return list((ctypes.c_uint64 * count).from_address(address))
-
-
 def find() -> MemoryLayout | None:
     """This torch's layout, or None if it is not of the expected form."""
     if sys.implementation.name != "cpython" or sys.byteorder != "little" or sys.maxsize < 2**32:
@@ -56,36 +52,36 @@ def find() -> MemoryLayout | None:
 def _find() -> MemoryLayout:
     probe = torch.zeros(1009, dtype=torch.float32).as_strided((3, 5, 7), (101, 17, 2), 13)
     storage = probe.untyped_storage()
-    impl = words(id(probe), 4).index(probe._cdata)
-    fields = words(probe._cdata, 14)
-    in_storage = words(storage._cdata, 9)
+    impl = _words(id(probe), 4).index(probe._cdata)
+    fields = _words(probe._cdata, 14)
+    in_storage = _words(storage._cdata, 9)
     dimensions = next((i for i in range(11) if fields[i : i + 4] == [3, 3, 5, 7]), -1)
     offset = dimensions + 1 + 2 * INLINE_DIMENSIONS
     kind, keys = offset + 2, offset + 3
     _expect(dimensions > 0)
-    fields = words(probe._cdata, keys + 1)
+    fields = _words(probe._cdata, keys + 1)
     _expect(fields[offset - INLINE_DIMENSIONS : offset - 2] == [101, 17, 2])
     _expect(fields[offset : offset + 2] == [13, 105])
     _expect(fields[keys] == torch._C._dispatch_keys(probe).raw_repr())
 
-    # A view shares its base's version counter, and nothing else that the two do not share with
-    # a stranger, save the storage.
+    # Only the storage and the version counter are equal in a view and its base, and differ in an
+    # unrelated tensor.
     first = torch.zeros(1)
-    second, stranger = first.detach(), torch.zeros(1)
-    a, b, c = (words(tensor._cdata, dimensions) for tensor in (first, second, stranger))
+    second, unrelated = first.detach(), torch.zeros(1)
+    a, b, c = (_words(tensor._cdata, dimensions) for tensor in (first, second, unrelated))
     place = fields.index(storage._cdata)
     (version,) = (i for i in range(2, dimensions) if a[i] == b[i] != c[i] and i != place)
     for _ in range(7):
         torch.autograd.graph.increment_version(first)
-    counter = [word & 0xFFFFFFFF for word in words(a[version], 3)].index(first._version)
+    counter = [word & 0xFFFFFFFF for word in _words(a[version], 3)].index(first._version)
 
-    stranger.grad = first
-    record = words(stranger._cdata, place + 2)[place + 1]
+    unrelated.grad = first
+    record = _words(unrelated._cdata, place + 2)[place + 1]
     _expect(c[place + 1] == 0 and record != 0)
-    grad = words(record, 12).index(first._cdata)
+    grad = _words(record, 12).index(first._cdata)
 
     samples = [torch.empty(1, dtype=dtype) for dtype in _DTYPES]
-    item_sizes = {words(t._cdata, keys)[kind] & 0xFFFF: t.element_size() for t in samples}
+    item_sizes = {_words(t._cdata, keys)[kind] & 0xFFFF: t.element_size() for t in samples}
     _expect(len(item_sizes) == len(_DTYPES) and max(item_sizes) < 256)
     return MemoryLayout(
         *(impl, place, version, dimensions, offset, offset + 1, kind, keys),
@@ -98,12 +94,17 @@ def _find() -> MemoryLayout:
 
 
 def version_of(tensor: torch.Tensor) -> int:
+    """Autograd's count of the writes to a tensor and its views."""
     return tensor._version
 
 
 def special_tensors() -> list[torch.Tensor]:
     """Tensors whose memory may not be used as it stands: negated lazily, and copy-on-write."""
     return [torch._neg_view(torch.ones(4)), torch._lazy_clone(torch.ones(4))]
+
+
+def _words(address: int, count: int) -> list[int]:
+    return list((ctypes.c_uint64 * count).from_address(address))
 
 
 def _expect(condition: bool) -> None:

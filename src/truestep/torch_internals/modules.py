@@ -63,12 +63,12 @@ def is_assigning(metadata: Any) -> bool:
     return bool(metadata.get("assign_to_params_buffers"))
 
 
-def _class_paths(module: nn.Module) -> set[str]:
-    return {f"{cls.__module__}.{cls.__name__}" for cls in type(module).__mro__}
-
-
 def reshard(modules: Iterable[nn.Module]) -> None:
     """Have FSDP2 register its shards again: a forward without a backward leaves gathered copies."""
     for module in modules:
         if hasattr(type(module), "reshard") and is_fsdp2(module):
             module.reshard()  # type: ignore[operator]
+
+
+def _class_paths(module: nn.Module) -> set[str]:
+    return {f"{cls.__module__}.{cls.__name__}" for cls in type(module).__mro__}

@@ -1,4 +1,4 @@
-"""What torch keeps out of sight around `state_dict()` and `load_state_dict()`."""
+"""A state dict's metadata, and the loaders and hooks that `load_state_dict()` will run."""
 
 from typing import Any
 
