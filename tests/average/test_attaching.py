@@ -40,7 +40,7 @@ OPTIMIZERS = {
 }
 
 
-def rode_on(optimizer):
+def averaged_in_step(optimizer):
     """The parameters whose kernel wrote an average too."""
     return [
         outcome.parameter
@@ -77,7 +77,36 @@ def test_attached_gives_the_bits_of_update_after_each_step(kind, dtype):
             for index in (0, -1):
                 assert_same(one.state_dict(index), other.state_dict(index))
     if kind.startswith("ours") and kind not in ("ours, loop", "ours, subclassed"):
-        assert len(rode_on(optimizer)) == 6
+        assert len(averaged_in_step(optimizer)) == 6
+
+
+@pytest.mark.parametrize("kind", ["ours", "torch"])
+def test_the_update_takes_its_turn_among_the_post_hooks(kind):
+    model, seen = Tied(), []
+    optimizer = OPTIMIZERS[kind](model.parameters())
+    optimizer.register_step_post_hook(lambda *_: model.first.weight.detach().clamp_(-0.1, 0.1))
+    attached, manual = ts.EMA(model, 0.5).attach(optimizer), ts.EMA(model, 0.5)
+    optimizer.register_step_post_hook(lambda *_: seen.append(attached.updates))
+    for step in range(3):
+        train(model, optimizer, [step])
+        manual.update()
+        assert_same(attached.state_dict(), manual.state_dict())
+    assert seen == [1, 2, 3]
+
+
+def test_the_description_for_other_ranks_tells_emas_apart():
+    def described(steps=2, **options):
+        model = nn.Linear(2, 2)
+        optimizer = ts.optim.SGD(model.parameters())
+        ts.EMA(model, **options).attach(optimizer)
+        for _ in range(steps):
+            optimizer.step()
+        return stepper_of(optimizer).riders[0].describe()
+
+    options = [{}, {"decay": 0.9}, {"warmup": 10}, {"start": 1}, {"every": 2}, {"steps": 3}]
+    options += [{"decay": lambda n: 0.5}, {"decay": lambda n: 0.25}]
+    assert len({described(**each) for each in options}) == len(options)
+    assert described(decay=lambda n: 0.5) == described(decay=lambda n: n / 2)
 
 
 def test_an_optimizer_fused_after_attach_updates_once_in_its_own_pass():
@@ -89,7 +118,7 @@ def test_an_optimizer_fused_after_attach_updates_once_in_its_own_pass():
             ts.fuse(optimizer)
         train(model, optimizer, [step])
         manual.update()
-    assert attached.updates == 5 and rode_on(optimizer)
+    assert attached.updates == 5 and averaged_in_step(optimizer)
     assert_same(attached.state_dict(), manual.state_dict())
 
 
@@ -253,7 +282,7 @@ def test_an_attached_ema_follows_a_move_at_once():
     before = ema["head.weight"].clone()
     train(model, optimizer, [2])
     assert torch.equal(ema["head.weight"], before.lerp(model.head.weight, 0.5))
-    assert len(rode_on(optimizer)) == 7
+    assert len(averaged_in_step(optimizer)) == 7
 
 
 @pytest.mark.parametrize(

@@ -182,6 +182,21 @@ def test_applied_restores_exactly_also_after_an_exception(mode, dtype):
     assert torch.equal(model.head.weight, averages["head.weight"].to(dtype))
 
 
+def test_a_buffer_over_a_parameters_memory_is_averaged_and_one_beside_it_is_copied():
+    flat = torch.zeros(8)
+    model = holding(transposed=flat[:6].view(2, 3).t(), beside=flat[6:])
+    model.weight = nn.Parameter(flat[:6].view(2, 3))
+    ema = ts.EMA(model, 0.75)
+    ema.update()
+    flat += 4
+    ema.update()
+    with ema.applied():
+        assert flat.tolist() == [1] * 6 + [4] * 2
+    assert flat.tolist() == [4] * 8
+    model.load_state_dict(ema.state_dict())
+    assert flat.tolist() == [1] * 6 + [4] * 2
+
+
 def test_a_cast_inside_applied_loses_nothing():
     model = Tied()
     ema = updated(ts.EMA(model), model, 2)

@@ -1,4 +1,4 @@
-"""Lending averaged values to a model, and getting the live ones back exactly."""
+"""What `ema.applied()` needs: restoring the live values exactly, and refusing steps till then."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,33 +20,33 @@ _open: list[dict[int, str]] = []
 def refuse_if_applied(tensors: Iterable[Tensor], action: str) -> None:
     if not _open:
         return
-    lent = {key: name for block in _open for key, name in block.items()}
+    applied = {key: name for block in _open for key, name in block.items()}
     for tensor in tensors:
-        if id(tensor) in lent:
+        if id(tensor) in applied:
             raise TruestepError(
-                f"Cannot {action} inside ema.applied(): {lent[id(tensor)]} holds its average "
+                f"Cannot {action} inside ema.applied(): {applied[id(tensor)]} holds its average "
                 "there, and gets its live values back on exit. Do this after the block."
             )
 
 
 @contextmanager
 def restoring(
-    model: nn.Module, lent: Collection[str], device: torch.device | None
+    model: nn.Module, averaged: Collection[str], device: torch.device | None
 ) -> Iterator[None]:
-    """Restore the tensors named in `lent`, and all saved buffers, on exit; refuse steps till then.
+    """On exit, restore the `averaged` tensors and all saved buffers. Refuse steps till then.
 
     The live values wait on `device`, or else beside the model's.
     """
     slots = [
         slot
         for slot in names.slots(model)
-        if slot.name in lent or (slot.persistent and not slot.is_parameter)
+        if slot.name in averaged or (slot.persistent and not slot.is_parameter)
     ]
     backups = {
         id(tensor): tensor.detach().to(device, copy=True)
         for _, tensor in names.distinct({slot.name: slot.tensor for slot in slots})
     }
-    block = {id(slot.tensor): slot.name for slot in reversed(slots) if slot.name in lent}
+    block = {id(slot.tensor): slot.name for slot in reversed(slots) if slot.name in averaged}
     hook = register_optimizer_step_pre_hook(_refuse_step)
     _open.append(block)
     try:

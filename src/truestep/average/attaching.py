@@ -1,4 +1,8 @@
-"""Making an optimizer's step update an EMA: as a rider on ours, and through hooks on any other."""
+"""Making an optimizer's step update an EMA.
+
+On any optimizer, a step pre-hook does all that can refuse and a post-hook updates. An optimizer
+of ours also calls `join` and `finish` from inside its step, and the hooks then have nothing to do.
+"""
 
 import functools
 from types import MethodType
@@ -6,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from truestep.average.updating import Updater
 from truestep.engine import Job, stepper_of
@@ -20,30 +25,29 @@ class Attachment:
             raise TypeError(f"expected a torch.optim.Optimizer, but got {type(optimizer).__name__}")
         self._updater, self._optimizer = updater, behind_proxies(optimizer)
         self._active = True
-        self._hooked = runs_hooks(self._optimizer)
-        self._handles = []
-        self._priming = False
-        self._rode = False  # Whether the last step had jobs to join.
-        self._riding = False
-        self._pending: list[Tensor | None] = []  # The skip flag of a step that ran without us.
-        if self._hooked:
+        self._handles: list[RemovableHandle] = []
+        self._in_step = False  # Whether the last `join` began the update, for `finish` to end.
+        self._had_jobs = False  # Whether it also had jobs.
+        self._deferred: list[Tensor | None] = []  # If not, `finish` leaves its argument here.
+        if runs_hooks(self._optimizer):
             self._handles.append(self._optimizer.register_step_pre_hook(self._before))
             self._handles.append(self._optimizer.register_step_post_hook(self._after))
-            self.board()
+            self.connect()
         else:
-            step = self._optimizer.step
-
-            @functools.wraps(step)
-            def step_and_average(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
-                self._before()
-                loss = step(*args, **kwargs)
-                self._after()
-                return loss
-
-            self._optimizer.step = MethodType(step_and_average, self._optimizer)
+            self._wrap_step()
 
     def is_to(self, optimizer: Optimizer) -> bool:
         return behind_proxies(optimizer) is self._optimizer
+
+    def connect(self) -> bool:
+        """Whether the step will call `join`. `ts.fuse` and `ts.shard` can come at any time."""
+        if (stepper := stepper_of(self._optimizer)) is None:
+            return False
+        if self._handles and self not in stepper.riders:
+            stepper.riders.append(self)
+        if stepper.share is not None:
+            self._updater.store.shard(stepper.share)
+        return bool(self._handles)
 
     def remove(self) -> None:
         self._active = False
@@ -52,11 +56,12 @@ class Attachment:
         if (stepper := stepper_of(self._optimizer)) and self in stepper.riders:
             stepper.riders.remove(self)
 
+    # What a step of ours calls.
+
     def join(self, jobs: list[Job]) -> tuple[list[Job], list[Job]]:
-        # A subclass may go on to change the weights after `super().step()`.
-        self._riding = not (self._priming or is_nested_step(self._optimizer))
-        self._rode = self._riding and bool(jobs)
-        if not self._riding:
+        self._in_step = not (self._weights_may_change_later() or is_priming_step())
+        self._had_jobs = self._in_step and bool(jobs)
+        if not self._in_step:
             return jobs, []
         found_inf = self._found_inf()
         self._updater.begin(self._is_capturable() or not (found_inf is None or found_inf.is_cpu))
@@ -68,35 +73,61 @@ class Attachment:
     def finish(self, skipped: Tensor | None) -> None:
         if (found_inf := self._found_inf()) is not None:
             skipped = found_inf if skipped is None else skipped.logical_or(found_inf)
-        if self._riding:
+        if self._in_step:
             self._updater.finish(skipped)
         else:
-            self._pending = [skipped]
+            self._deferred = [skipped]
 
-    def board(self) -> bool:
-        """Whether the optimizer is one of ours; `ts.fuse` and `ts.shard` can come at any time."""
-        stepper = stepper_of(self._optimizer)
-        if self._hooked and stepper is not None and self not in stepper.riders:
-            stepper.riders.append(self)
-        if stepper is not None and stepper.share is not None:
-            self._updater.store.spread(stepper.share)
-        return self._hooked and stepper is not None
+    def describe(self) -> str:
+        """Equal on ranks whose EMAs would update alike. A function shows in the decays it gave."""
+        clock, weights = self._updater.clock, self._updater.weights
+        steps, updates = clock.read()
+        text = f"{clock.schedule}, after {steps} steps and {updates} updates"
+        if weights and any(map(callable, clock.schedule.decays)):
+            text += f", now at {', '.join(repr(1 - float(weight)) for weight in weights)}"
+        return text
+
+    # The hooks.
 
     @not_compiled
     def _before(self, *_: Any) -> None:
-        if not self._active or is_nested_step(self._optimizer):
+        # A step with jobs calls `join` before it changes anything, so one check is enough.
+        if not self._active or (self.connect() and self._had_jobs):
             return
-        self._priming, self._pending = is_priming_step(), []
-        # A step with jobs asks its riders before it changes anything, so it needs no second look.
-        if not (self.board() and self._rode):
+        if not is_nested_step(self._optimizer):
+            self._deferred = []
             self._updater.begin(self._is_capturable())
 
     @not_compiled
     def _after(self, *_: Any) -> None:
-        if not self._active or self._priming or is_nested_step(self._optimizer):
+        if not self._active:
             return
-        for skipped in self._pending if self.board() else [self._found_inf()]:
-            self._updater.update(skipped, self._is_capturable())
+        steps = self._deferred if self.connect() else [self._found_inf()]
+        if steps and not (is_nested_step(self._optimizer) or is_priming_step()):
+            self._deferred = []
+            self._updater.update(steps[0], self._is_capturable())
+
+    def _wrap_step(self) -> None:
+        step = self._optimizer.step
+
+        @functools.wraps(step)
+        def step_and_average(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            self._before()
+            loss = step(*args, **kwargs)
+            self._after()
+            return loss
+
+        self._optimizer.step = MethodType(step_and_average, self._optimizer)
+
+    def _weights_may_change_later(self) -> bool:
+        """By a subclass after `super().step()`, or by a post-hook whose turn is before ours."""
+        own = self._handles[-1]
+        for key, hook in (own.hooks_dict_ref() or {}).items():
+            if key == own.id:
+                break
+            if not isinstance(getattr(hook, "__self__", None), Attachment):
+                return True
+        return is_nested_step(self._optimizer)
 
     def _found_inf(self) -> Tensor | None:
         """GradScaler calls a fused optimizer even on a step to skip, and tells it by this."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel, get_swa_multi_avg_fn
 
 from truestep import names
-from truestep.average.sharing import Adoption, heirs
+from truestep.average.adoption import Adoption, can_average, predecessors
 from truestep.errors import TruestepError, TruestepWarning
 from truestep.torch_internals.conversion import has_foreach_kernels, storage_id
 from truestep.torch_internals.modules import is_fsdp1, is_fsdp2
@@ -45,7 +45,7 @@ class NameMatchedAveragedModel(AveragedModel):
         super().__init__(nn.Module(), device, avg_fn, multi_avg_fn, use_buffers)
         self._keeps_own_device = device is not None
         self._warned = False
-        self._take(_copy(model, device), names.named_tensors(model))
+        self._set_module(_copy(model, device), names.named_tensors(model))
         self.register_load_state_dict_pre_hook(_untie_what_differs)
 
     @torch.no_grad()
@@ -58,8 +58,8 @@ class NameMatchedAveragedModel(AveragedModel):
             _signature(held[name]) == _signature(tensor) for name, tensor in live.items()
         )
         if not alike:
-            _check(held, live)
-        held = self._follow_sharing(held, live)
+            _require_fit(held, live)
+        held = self._follow_ties(held, live)
 
         sources = {id(held[name]): (held[name], tensor) for name, tensor in live.items()}
         if not alike:
@@ -73,10 +73,10 @@ class NameMatchedAveragedModel(AveragedModel):
         for slot in slots if count else ():
             if slot.is_parameter or self.use_buffers:
                 average = held[slot.name]
-                if id(average) in sources and _is_continuous(average):
+                if id(average) in sources and can_average(average):
                     averaged.append(sources.pop(id(average)))
 
-        samples = [] if self._warned else _sample_coarse(averaged, count)
+        samples = [] if self._warned else _sample_16_bit(averaged, count)
         self._average(averaged)
         for average, tensor in sources.values():
             average.copy_(tensor)
@@ -96,17 +96,17 @@ class NameMatchedAveragedModel(AveragedModel):
         module = _copy(model, self.n_averaged.device if self._keeps_own_device else None)
         if module.training != self.module.training:
             module.train(self.module.training)
-        self._take(module, live)
+        self._set_module(module, live)
         fresh = names.named_tensors(module)
-        for group, _, heir in heirs(live, last_seen):
-            if heir is not None:
-                tensor, average = fresh[group[0]], held[heir]
-                if _is_continuous(tensor) and _is_continuous(average):  # It may have been widened.
+        for group, _, previous in predecessors(live, last_seen):
+            if previous is not None:
+                tensor, average = fresh[group[0]], held[previous]
+                if can_average(tensor) and can_average(average):  # It may have been widened.
                     tensor.data = tensor.data.to(torch.promote_types(tensor.dtype, average.dtype))
                 tensor.copy_(average)
         return adoption
 
-    def _take(self, module: nn.Module, live: dict[str, Tensor]) -> None:
+    def _set_module(self, module: nn.Module, live: dict[str, Tensor]) -> None:
         self.module = module
         self._last_seen: dict[str, int] = {}
         held = names.named_tensors(module)
@@ -118,18 +118,18 @@ class NameMatchedAveragedModel(AveragedModel):
                     tensor.data = tensor.detach().clone()
                 storages.add(storage_id(tensor))
         if held.keys() == live.keys():
-            self._follow_sharing(held, live)
+            self._follow_ties(held, live)
 
-    def _follow_sharing(
-        self, held: dict[str, Tensor], live: dict[str, Tensor]
-    ) -> dict[str, Tensor]:
+    def _follow_ties(self, held: dict[str, Tensor], live: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Tie and untie the copy's tensors as the model's are. Returns them by name."""
         seen = dict(zip(live, map(id, live.values())))
         ours = [id(held[name]) for name in live]
-        if not len(set(zip(ours, seen.values()))) == len(set(ours)) == len(set(seen.values())):
+        one_to_one = len(set(zip(ours, seen.values()))) == len(set(ours)) == len(set(seen.values()))
+        if not one_to_one:
             slots = {slot.name: slot for slot in names.slots(self.module)}
             taken: set[int] = set()
-            for group, _, heir in heirs(live, dict.fromkeys(live, 0) | self._last_seen):
-                tensor = held[heir or group[0]]
+            for group, _, previous in predecessors(live, dict.fromkeys(live, 0) | self._last_seen):
+                tensor = held[previous or group[0]]
                 if id(tensor) in taken:
                     tensor = tensor.detach().clone()
                 taken.add(id(tensor))
@@ -165,7 +165,7 @@ class NameMatchedAveragedModel(AveragedModel):
         for average, before, target in samples:
             precision = torch.finfo(average.dtype)
             far = (target - before).abs() > 16 * precision.eps * (before.abs() + precision.tiny)
-            if (far & (_head(average) == before)).any():
+            if (far & (_sample(average) == before)).any():
                 self._warned = True
                 name = next(name for name, tensor in held.items() if tensor is average)
                 warnings.warn(
@@ -191,7 +191,7 @@ def _copy(model: nn.Module, device: int | torch.device | None) -> nn.Module:
     return copy if device is None else copy.to(device)
 
 
-def _check(held: Mapping[str, Tensor], live: Mapping[str, Tensor]) -> None:
+def _require_fit(held: Mapping[str, Tensor], live: Mapping[str, Tensor]) -> None:
     advice = "If the change is deliberate, call adopt(model) first."
     names.require_match(held, live, ("the average", "the model"), advice)
     unfit = [
@@ -202,15 +202,14 @@ def _check(held: Mapping[str, Tensor], live: Mapping[str, Tensor]) -> None:
         or type(tensor).__torch_dispatch__ is not type(held[name]).__torch_dispatch__
     ]
     if unfit:
-        raise TruestepError(f"The average cannot hold these tensors:{''.join(unfit)}")
+        raise TruestepError(
+            f"The average cannot hold these tensors:{''.join(unfit)}\n"
+            "Convert the averaged model as the model was converted, or call adopt(model)."
+        )
 
 
 def _describe(tensor: Tensor) -> str:
     return f"a {tensor.dtype} {type(tensor).__name__} on {tensor.device}"
-
-
-def _is_continuous(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _as_registered(tensor: Tensor, slot: names.Slot) -> Tensor:
@@ -219,7 +218,7 @@ def _as_registered(tensor: Tensor, slot: names.Slot) -> Tensor:
     return tensor
 
 
-def _sample_coarse(pairs: Pairs, count: int) -> list[tuple[Tensor, Tensor, Tensor]]:
+def _sample_16_bit(pairs: Pairs, count: int) -> list[tuple[Tensor, Tensor, Tensor]]:
     """A few 16-bit averages, others at each update, with their first elements and the model's.
 
     The averaging function is opaque and may have state, so its effect is watched, not probed.
@@ -227,31 +226,23 @@ def _sample_coarse(pairs: Pairs, count: int) -> list[tuple[Tensor, Tensor, Tenso
     coarse = [pair for pair in pairs if pair[0].dtype in (torch.bfloat16, torch.float16)]
     stride = max(1, len(coarse) // 4)
     return [
-        (average, _head(average), _head(tensor))
+        (average, _sample(average), _sample(tensor))
         for average, tensor in coarse[count % stride :: stride]
         if storage_id(average) is not None and not average.is_meta
     ]
 
 
-def _head(tensor: Tensor) -> Tensor:
+def _sample(tensor: Tensor) -> Tensor:
     while tensor.dim() > 1:
         tensor = tensor[-1]
     return tensor.reshape(-1)[:1024].float()
 
 
 def _untie_what_differs(
-    self: NameMatchedAveragedModel, state_dict: Mapping[str, Any], prefix: str, *_: Any
+    self: NameMatchedAveragedModel, state_dict: Mapping[str, Any], prefix: str, *rest: Any
 ) -> None:
     """The saved average may have followed an untying that this copy has not seen."""
-    prefix += "module."
-    keys = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
-    incoming = {
-        name: state_dict[prefix + key]
-        for key, name in names.state_dict_names(self.module, keys).items()
-    }
+    incoming = names.incoming_tensors(self.module, state_dict, prefix + "module.")
     slots = {slot.name: slot for slot in names.slots(self.module)}
-    for group in names.ties(self.module):
-        present = [name for name in group if isinstance(incoming.get(name), Tensor)]
-        for name in present[1:]:
-            if not names.same_values(incoming[present[0]], incoming[name]):
-                slots[name].put(_as_registered(slots[name].tensor.detach().clone(), slots[name]))
+    for _, name in names.conflicts(names.ties(self.module), incoming):
+        slots[name].put(_as_registered(slots[name].tensor.detach().clone(), slots[name]))

@@ -12,16 +12,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from truestep import names
-from truestep.average import spreading
+from truestep.average.adoption import Adoption
 from truestep.average.applying import refuse_if_applied, restoring
 from truestep.average.attaching import Attachment
-from truestep.average.packing import pack, unpack
-from truestep.average.schedule import Clock, Decay, Schedule, whole
-from truestep.average.sharing import Adoption
-from truestep.average.store import Store, is_sharded, lasting
+from truestep.average.packing import pack, require_fit, unpack, values_by_entry
+from truestep.average.schedule import Clock, Decay, Schedule, checked_count
+from truestep.average.store import Store, outside_inference_mode
 from truestep.average.updating import Updater
 from truestep.errors import TruestepError, TruestepWarning
-from truestep.ranks import Team
+from truestep.ranks import Communicator
 from truestep.torch_internals.dynamo import not_compiled
 
 _NO_COUNT = (
@@ -89,8 +88,8 @@ class EMA:
 
     @updates.setter
     def updates(self, count: int) -> None:
-        count = whole("updates", count, 0)
-        self._catch_up()
+        count = checked_count("updates", count, 0)
+        self._refresh()
         self._clock.set(self._clock.schedule.steps_for(count), count)
 
     @not_compiled
@@ -130,7 +129,7 @@ class EMA:
         self._check_index(index)
         self._follow()
         if self.updates:
-            self._meet("ema.applied()")
+            self._wait_for_ranks("ema.applied()")
         with restoring(self._store.model, self._store.by_name, self._store.device):
             self._write_to_model(index)
             yield
@@ -141,7 +140,7 @@ class EMA:
         self._follow()
         self._refuse_if_applied("copy the averages into the model")
         if self.updates:
-            self._meet("ema.copy_to_model()")
+            self._wait_for_ranks("ema.copy_to_model()")
         self._write_to_model(index)
 
     def adopt(self) -> Adoption:
@@ -161,21 +160,21 @@ class EMA:
     def __getitem__(self, key: str | tuple[str, int]) -> Tensor:
         """The average under a name: `ema["weight"]`, or `ema["weight", 1]` for the second decay."""
         name, index = self._parse(key)
-        self._catch_up(name)
+        self._refresh(name)
         entries = [self._store.by_name[name]]
-        spreading.meet(self._store.team, entries, "ema[name]")
-        return next(spreading.gathered(self._store.team, entries, index))[1]
+        self._store.wait_for_ranks(entries, "ema[name]")
+        return next(self._store.gather(entries, index))[1]
 
     def __setitem__(self, key: str | tuple[str, int], value: Tensor) -> None:
         """Overwrite an average. Before the first update, this counts as the first."""
         name, index = self._parse(key)
-        self._require_tensors({name: value})
+        require_fit(self._store, {name: value})
         shape = self._store.shapes[name]
         names.require_match({name: shape}, {name: value}, ("the average", "the value"))
-        self._catch_up()
-        with lasting():
+        self._refresh()
+        with outside_inference_mode():
             entry = self._store.by_name[name]
-            entry.average(index).copy_(entry.own(value))
+            entry.average(index).copy_(entry.shard_of(value))
         self._checkpoint_commit({})
 
     def state_dict(self, index: int = 0) -> "OrderedDict[str, Tensor]":
@@ -184,8 +183,8 @@ class EMA:
         The counts and the other decays travel in the dict's metadata, which `torch.save` keeps.
         """
         self._check_index(index)
-        self._catch_up()
-        self._meet("ema.state_dict()")
+        self._refresh()
+        self._wait_for_ranks("ema.state_dict()")
         averages = [self._store.named(number) for number in range(self._store.count)]
         return pack(averages, index % self._store.count, self._counts())
 
@@ -198,11 +197,14 @@ class EMA:
         averages, counts = unpack(state_dict) or ([state_dict] * self._store.count, {})
         problems = self._checkpoint_check(counts)
         if len(averages) != self._store.count:
-            problems.append(f"The dict has {len(averages)} decays, the EMA {self._store.count}.")
+            problems.append(
+                f"The dict has {len(averages)} decays, the EMA {self._store.count}. Create the EMA "
+                "with as many, or pass dict(state_dict) to start all from the one that it shows."
+            )
         if problems:
             raise TruestepError(" ".join(problems))
         self._follow()
-        values = [self._by_entry(named) for named in averages]
+        values = [values_by_entry(self._store, named) for named in averages]
         if not counts and not self.updates:
             warnings.warn(
                 "The averages come without their update count, so it starts again at 1. With a "
@@ -211,10 +213,11 @@ class EMA:
                 stacklevel=2,
             )
         self._store.allocate()
-        with lasting():
+        with outside_inference_mode():
+            # Backwards, so that a copy, which serves every decay, ends with the first's values.
             for index, incoming in reversed(list(enumerate(values))):
                 for entry, value in zip(self._store.entries, incoming):
-                    entry.average(index).copy_(entry.own(value))
+                    entry.average(index).copy_(entry.shard_of(value))
         self._checkpoint_commit(counts)
 
     def __repr__(self) -> str:
@@ -229,16 +232,18 @@ class EMA:
 
     def _checkpoint_state(self) -> dict[str, Any]:
         self._refuse_if_applied("save or load the EMA")
-        self._catch_up()
-        averages = [self._store.in_portions(index) for index in range(self._store.count)]
+        self._refresh()
+        averages = [self._store.named_shards(index) for index in range(self._store.count)]
         return {"model": self._store.model, "averages": averages, "values": self._counts()}
 
     def _checkpoint_model(self) -> nn.Module:
         return self._store.model
 
-    def _checkpoint_team(self) -> Team | None:
+    def _checkpoint_comm(self) -> Communicator | None:
         self._follow()
-        return self._store.team
+        return self._store.comm
+
+    _checkpoint_team = _checkpoint_comm
 
     def _checkpoint_check(self, values: Mapping[str, Any]) -> list[str]:
         if "updates" not in values:
@@ -264,80 +269,27 @@ class EMA:
 
     def _follow(self) -> None:
         if self._attachment is not None:
-            self._attachment.board()
+            self._attachment.connect()
         self._store.follow()
 
-    def _meet(self, call: str) -> None:
-        spreading.meet(self._store.team, self._store.entries, call)
-
-    def _catch_up(self, name: str | None = None) -> None:
+    def _refresh(self, name: str | None = None) -> None:
+        """Make the averages fit to be read. Until the first update they are the live values."""
         self._follow()
         if self.updates:
             self._store.allocate()
         else:
             self._store.restart(name)
 
+    def _wait_for_ranks(self, call: str) -> None:
+        self._store.wait_for_ranks(self._store.entries, call)
+
+    @torch.no_grad()
     def _write_to_model(self, index: int) -> None:
         if self.updates:
             self._store.allocate()
-            with torch.no_grad():
-                for entry, average in spreading.gathered(
-                    self._store.team, self._store.entries, index
-                ):
-                    names.write(entry.live, average)
+            for entry, average in self._store.gather(self._store.entries, index):
+                names.write(entry.live, average)
             torch.clear_autocast_cache()  # It keeps 16-bit copies of weights, whatever is written.
-
-    def _by_entry(self, named: Mapping[str, Tensor]) -> list[Tensor]:
-        """The value for each entry, once all are known to fit."""
-        named = self._under_own_names(named)
-        self._require_tensors(named)
-        completed = dict(named)
-        for entry in self._store.entries:
-            present = [name for name in entry.names if name in named]
-            for name in entry.names if present else ():
-                if not names.same_values(
-                    completed.setdefault(name, named[present[0]]), named[present[0]]
-                ):
-                    raise TruestepError(
-                        f"The dict holds different values under {present[0]} and {name}, "
-                        "which are tied in the model."
-                    )
-        names.require_match(self._store.shapes, completed, ("the average", "the dict"))
-        return [completed[entry.names[0]] for entry in self._store.entries]
-
-    def _under_own_names(self, named: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """A model's own state dict has its wrappers' prefixes, and tensors with no average."""
-        if named.keys() <= self._store.by_name.keys():
-            return named
-        live = names.named_tensors(self._store.model)
-        name_of = names.state_dict_names(self._store.model, named)
-        if not named.keys() <= live.keys() and len(set(name_of.values())) == len(named):
-            named = {name_of[key]: value for key, value in named.items()}
-        return {
-            name: value
-            for name, value in named.items()
-            if name in self._store.by_name
-            or not (name in live and isinstance(value, Tensor))
-            or not names.same_values(live[name], value)
-        }
-
-    def _require_tensors(self, named: Mapping[str, object]) -> None:
-        for name, value in named.items():
-            if not isinstance(value, Tensor):
-                raise TypeError(f"{name} should be a tensor, but is a {type(value).__name__}")
-            if name not in self._store.by_name:
-                continue
-            live = self._store.by_name[name].live
-            sharded = is_sharded(value), is_sharded(live)
-            if (
-                value.is_meta
-                or sharded[0] != sharded[1]
-                or not torch.can_cast(value.dtype, live.dtype)
-            ):
-                raise TruestepError(
-                    f"{name} is a {live.dtype} {type(live).__name__} in the model, whose average "
-                    f"cannot take a {value.dtype} {type(value).__name__} on {value.device}."
-                )
 
     def _parse(self, key: str | tuple[str, int]) -> tuple[str, int]:
         name, index = key if isinstance(key, tuple) else (key, 0)

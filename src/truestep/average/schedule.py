@@ -43,7 +43,13 @@ class Schedule:
             raise ValueError(
                 f"Invalid warmup: {warmup!r}. Pass 0 for none, or a number such as 10."
             )
-        return cls(decays, warmup, whole("start", start, 0), whole("every", every, 1))
+        return cls(
+            decays, warmup, checked_count("start", start, 0), checked_count("every", every, 1)
+        )
+
+    def __str__(self) -> str:
+        decays = ", ".join("a function" if callable(d) else str(d) for d in self.decays)
+        return f"decay {decays}, warmup {self.warmup:g}, start {self.start}, every {self.every}"
 
     @property
     def needs_count(self) -> bool:
@@ -68,7 +74,10 @@ class Schedule:
             if callable(decay):
                 decay = float(decay(updates))
                 if not 0 <= decay <= 1:
-                    raise ValueError(f"Invalid decay: {decay} after {updates} updates")
+                    raise ValueError(
+                        f"Invalid decay: {decay} after {updates} updates. The decay function must "
+                        "return a number from 0 to 1."
+                    )
             weights.append(float(self._weight(decay, updates, max)))
         return weights
 
@@ -156,7 +165,7 @@ class Clock:
         return due
 
 
-def whole(name: str, value: object, least: int) -> int:
+def checked_count(name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"Invalid {name}: {value!r}. Pass a whole number, {least} or more.")
     return int(value)

@@ -1,6 +1,10 @@
-"""The averaged tensors, kept in step with the names, ties, devices and dtypes of a model."""
+"""The averaged tensors, kept in step with the names, ties, devices and dtypes of a model.
 
-from collections.abc import Iterator, Mapping
+Under `ts.shard` a rank holds only its shard of each average. Under FSDP2 the averages are DTensors
+like the weights, and need nothing special.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import attrgetter
@@ -9,21 +13,22 @@ import torch
 from torch import Tensor, nn
 
 from truestep import names
-from truestep.average import spreading
-from truestep.average.sharing import Adoption, heirs
+from truestep.average.adoption import Adoption, can_average, predecessors
 from truestep.engine import Share
 from truestep.engine.survey import native_layouts
 from truestep.errors import TruestepError
-from truestep.ranks import Cut, Portion, Team
+from truestep.ranks import Communicator, Cut, CutTensor, Rendezvous, assemble, cut_evenly
+from truestep.torch_internals.distributed import is_dtensor
 from truestep.torch_internals.modules import is_fsdp1, reshard
 
-_form = attrgetter("shape", "dtype", "device")
+_GATHERED_ELEMENTS = 2**24
 _requires_grad = attrgetter("requires_grad")
+_shape_dtype_device = attrgetter("shape", "dtype", "device")
 
 
 @dataclass(eq=False)
 class Entry:
-    """One tensor of the model, under all of its names."""
+    """One tensor of the model under all of its names, with its averages."""
 
     names: tuple[str, ...]
     live: Tensor
@@ -32,29 +37,24 @@ class Entry:
     held: list[Tensor]
     """A tensor for each decay, or the one copy. Empty until it is first needed."""
     cut: Cut | None = None
-    """With one, `held` has only the pieces of this `rank`."""
+    """With one, `held` has only the shards of this `rank`."""
     rank: int = 0
-
-    def own(self, whole: Tensor) -> Tensor:
-        """The part of a whole tensor that this rank averages."""
-        return whole if self.cut is None else self.cut.piece(whole, self.rank)
-
-    def portion(self, index: int) -> Portion:
-        assert self.cut is not None
-        return Portion(self.average(index), self.cut, self.rank)
 
     def average(self, index: int) -> Tensor:
         return self.held[index if self.averaged else 0]
 
+    def shard_of(self, full: Tensor) -> Tensor:
+        """The part of a full tensor that this rank averages."""
+        return full if self.cut is None else self.cut.piece(full, self.rank)
 
-@contextmanager
-def lasting() -> Iterator[None]:
-    """Tensors made in here can be updated later, even if the caller is in inference mode."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
+    def cut_average(self, index: int) -> CutTensor:
+        assert self.cut is not None
+        return CutTensor(self.average(index), self.cut, self.rank)
 
 
 class Store:
+    """An entry for each tracked tensor of `model`, with room for `count` decays."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -71,88 +71,41 @@ class Store:
         self.shapes: dict[str, torch.Size] = {}
         self.share: Share | None = None
         self._snapshot: names.Snapshot | None = None
-        self._complete = False
         self.adopt()
 
-    def spread(self, share: Share) -> None:
-        """From now on, hold only this rank's share of the averages. Nothing travels."""
-        if self.share is None:
-            self.share, self._snapshot = share, None
-            self.follow()
+    def __getstate__(self) -> dict[str, object]:
+        if self.comm is not None:
+            raise TruestepError(
+                "A sharded EMA holds one rank's shards, so it cannot be copied or pickled. Use "
+                "ts.save, or call state_dict() on all ranks."
+            )
+        return vars(self) | {"_snapshot": None, "share": None}
+
+    # Following the model.
 
     def follow(self) -> None:
         """Catch up with the model. Raises, and changes nothing, if names or shapes differ."""
         if (
             self._snapshot is not None
             and self._snapshot.is_current()
-            and _forms(self._lives) == self._forms
+            and _fingerprint(self._lives) == self._fingerprint
             and not any(map(_requires_grad, self._frozen))
         ):
             return
-        snapshot = self._look()
-        tracked = self._tracked(snapshot, self.shapes)
+        snapshot = self._take_snapshot()
+        live = self._tracked(snapshot, self.shapes)
         advice = "If the change is deliberate, call ema.adopt() first."
-        live = {slot.name: slot.tensor for slot in tracked}
         names.require_match(self.shapes, live, ("the average", "the model"), advice)
-        self._rebuild(snapshot, tracked, self.by_name)
+        self._rebuild(snapshot, live, self.by_name)
 
     def adopt(self) -> Adoption:
-        snapshot = self._look()
-        tracked = self._tracked(snapshot, {})
-        adoption = Adoption.between(self.shapes, {slot.name: slot.tensor for slot in tracked})
-        self._rebuild(snapshot, tracked, {name: self.by_name[name] for name in adoption.kept})
+        snapshot = self._take_snapshot()
+        live = self._tracked(snapshot, {})
+        adoption = Adoption.between(self.shapes, live)
+        self._rebuild(snapshot, live, {name: self.by_name[name] for name in adoption.kept})
         return adoption
 
-    def allocate(self) -> None:
-        """Give each entry that has no tensors yet the model's present values."""
-        if self._complete:
-            return
-        self.require_values()
-        with lasting():
-            for entry in self.entries:
-                entry.held = entry.held or self._hold(entry, [entry.live])
-        self.entries, self._complete = list(self.entries), True
-
-    def restart(self, name: str | None = None) -> None:
-        """Set every average, or the one under `name`, to the model's present values."""
-        entries = self.entries if name is None else [self.by_name[name]]
-        held = [entry for entry in entries if entry.held]
-        self.require_values()
-        self.allocate()
-        with lasting():
-            for entry in held:
-                for tensor in entry.held:
-                    tensor.copy_(entry.own(entry.live))
-
-    def require_values(self) -> None:
-        if self._hollow:
-            raise TruestepError(
-                f"These tensors are on the meta device, so they have no values to average: "
-                f"{', '.join(self._hollow)}. Materialize and load the model first."
-            )
-
-    @property
-    def team(self) -> Team | None:
-        return self.share.team if self.share and any(e.cut for e in self.entries) else None
-
-    def named(self, index: int) -> dict[str, Tensor]:
-        """Collective, if the averages are spread."""
-        wholes = dict(spreading.gathered(self.team, self.entries, index))
-        return {name: wholes[entry] for name, entry in self.by_name.items()}
-
-    def in_portions(self, index: int) -> dict[str, Tensor | Portion]:
-        own = {e: e.portion(index) if e.cut else e.average(index) for e in self.entries}
-        return {name: own[entry] for name, entry in self.by_name.items()}
-
-    def __getstate__(self) -> dict[str, object]:
-        if self.team is not None:
-            raise TruestepError(
-                "A sharded EMA holds one rank's share, so it cannot be copied or pickled. Use "
-                "ts.save, or call state_dict() on all ranks."
-            )
-        return vars(self) | {"_snapshot": None, "share": None}
-
-    def _look(self) -> names.Snapshot:
+    def _take_snapshot(self) -> names.Snapshot:
         modules = [module for _, module in names.named_modules(self.model)]
         if any(map(is_fsdp1, modules)):
             raise TruestepError(
@@ -162,7 +115,7 @@ class Store:
         reshard(modules)
         return names.Snapshot(self.model)
 
-    def _tracked(self, snapshot: names.Snapshot, known: Mapping[str, object]) -> list[names.Slot]:
+    def _tracked(self, snapshot: names.Snapshot, known: Mapping[str, object]) -> dict[str, Tensor]:
         def is_tracked(slot: names.Slot) -> bool:
             if not slot.is_parameter:
                 return slot.persistent and (self.average_buffers or not self.trainable_only)
@@ -170,88 +123,178 @@ class Store:
             return not self.trainable_only or slot.tensor.requires_grad or slot.name in known
 
         tracked = list(filter(is_tracked, snapshot.slots))
-        if unborn := [slot.name for slot in tracked if nn.parameter.is_lazy(slot.tensor)]:
+        if lazy := [slot.name for slot in tracked if nn.parameter.is_lazy(slot.tensor)]:
             raise TruestepError(
-                f"These tensors have no shape yet: {', '.join(unborn)}. Run one forward pass first."
+                f"These tensors have no shape yet: {', '.join(lazy)}. Run one forward pass first."
             )
         if sparse := [s.name for s in tracked if s.is_parameter and not _is_dense(s.tensor)]:
-            raise TruestepError(f"Sparse parameters cannot be averaged: {', '.join(sparse)}.")
-        return tracked
+            raise TruestepError(
+                f"Sparse parameters cannot be averaged: {', '.join(sparse)}. Make them dense, or "
+                "register them as buffers, which are copied."
+            )
+        return {slot.name: slot.tensor for slot in tracked}
 
     def _rebuild(
-        self, snapshot: names.Snapshot, tracked: list[names.Slot], old: Mapping[str, Entry]
+        self, snapshot: names.Snapshot, live: dict[str, Tensor], old: Mapping[str, Entry]
     ) -> None:
-        live = {slot.name: slot.tensor for slot in tracked}
-        averaged = {s.name for s in tracked if s.is_parameter or self.average_buffers}
-        last_seen = {name: id(entry.live) for name, entry in old.items()}
+        """Make new entries for `live`, which go on from the averages of the `old` ones."""
+        parameters = {slot.name: slot.tensor for slot in snapshot.slots if slot.is_parameter}
+        # A copy of a buffer that is a view of a parameter would overwrite the parameter's average.
+        averaged = live.keys() if self.average_buffers else names.overlapping(live, parameters)
         entries: list[Entry] = []
         sources: dict[Entry, Entry] = {}
+        for tied, tensor, previous in predecessors(live, {n: id(e.live) for n, e in old.items()}):
+            is_averaged = tied[0] in averaged and _is_dense(tensor) and can_average(tensor)
+            entries.append(entry := Entry(tied, tensor, is_averaged, []))
+            if previous is not None and old[previous].held:
+                source = sources[entry] = old[previous]
+                entry.cut, entry.rank = source.cut, source.rank
+        if self.share is not None:
+            _cut_new(entries, self.share)
         taken: set[Entry] = set()
-        with lasting():
-            for group, tensor, heir in heirs(live, last_seen):
-                continuous = _is_dense(tensor) and (
-                    tensor.is_floating_point() or tensor.is_complex()
-                )
-                entry = Entry(group, tensor, continuous and not averaged.isdisjoint(group), [])
-                if heir is not None and old[heir].held:
-                    entry.cut, entry.rank, sources[entry] = old[heir].cut, old[heir].rank, old[heir]
-                entries.append(entry)
-            if self.share is not None:
-                spreading.cut_new(entries, self.share)
-            for entry, source in sources.items():
-                entry.held = self._hold(entry, source.held, copy=source in taken)
-                taken.add(source)
+        for entry, source in sources.items():
+            entry.held = self._converted(entry, source.held, copy=source in taken)
+            taken.add(source)
+
         by_name = {name: entry for entry in entries for name in entry.names}
         self.entries, self.by_name = entries, {name: by_name[name] for name in live}
         self.shapes = {name: tensor.shape for name, tensor in live.items()}
         self._snapshot = snapshot
         self._lives = [entry.live for entry in entries]
-        self._forms = _forms(self._lives)
-        self._frozen = [s.tensor for s in snapshot.slots if s.is_parameter and s.name not in live]
-        self._hollow = [name for name, tensor in live.items() if tensor.is_meta]
-        self._complete = all(entry.held for entry in entries)
+        self._fingerprint = _fingerprint(self._lives)
+        self._frozen = [tensor for name, tensor in parameters.items() if name not in live]
+        self._on_meta = [name for name, tensor in live.items() if tensor.is_meta]
+        self._is_allocated = all(entry.held for entry in entries)
 
-    def _hold(self, entry: Entry, sources: list[Tensor], copy: bool = True) -> list[Tensor]:
+    def _converted(self, entry: Entry, sources: list[Tensor], copy: bool = True) -> list[Tensor]:
         """`sources` as the entry should hold them. The first stands in for any that is missing."""
-        if entry.cut is not None and sources[0].shape != entry.cut.shape_on(entry.rank):
-            sources, copy = list(map(entry.own, sources)), True
-        live, first = entry.live, sources[0]
-        if _layout(first) != _layout(live):
+        live, name = entry.live, entry.names[0]
+        if getattr(sources[0], "placements", None) != getattr(live, "placements", None):
             raise TruestepError(
-                f"{entry.names[0]} was sharded or converted after its average had started. "
+                f"{name} was sharded or converted after its average had started. "
                 "Create the EMA afterwards, and carry it over with ts.save and ts.load."
             )
-        if self.device is not None and is_sharded(live):
-            raise TruestepError(f"{entry.names[0]} is sharded, so its average cannot take device=.")
+        if self.device is not None and is_dtensor(live):
+            raise TruestepError(
+                f"{name} is a DTensor, whose average stays on its mesh. Leave out device=."
+            )
         # A model that is parked on the meta device must not take the averages' values with it.
-        device = self.device or (first.device if live.is_meta else live.device)
-        dtype = _wide(live.dtype) if entry.averaged else live.dtype
-        return [
-            sources[index].detach().to(device, dtype, copy=copy)
-            if index < len(sources)
-            else first.detach().to(device, dtype, copy=True)
-            for index in range(self.count if entry.averaged else 1)
-        ]
+        device = self.device or (sources[0].device if live.is_meta else live.device)
+        dtype = _at_least_float32(live.dtype) if entry.averaged else live.dtype
+        with outside_inference_mode():
+            if entry.cut is not None and sources[0].shape != entry.cut.shape_on(entry.rank):
+                sources, copy = list(map(entry.shard_of, sources)), True
+            return [
+                sources[index].detach().to(device, dtype, copy=copy)
+                if index < len(sources)
+                else sources[0].detach().to(device, dtype, copy=True)
+                for index in range(self.count if entry.averaged else 1)
+            ]
+
+    # Values.
+
+    def require_values(self) -> None:
+        if self._on_meta:
+            raise TruestepError(
+                f"These tensors are on the meta device, so they have no values to average: "
+                f"{', '.join(self._on_meta)}. Materialize and load the model first."
+            )
+
+    def allocate(self) -> None:
+        """Give each entry that has no tensors yet the model's present values."""
+        if self._is_allocated:
+            return
+        self.require_values()
+        for entry in self.entries:
+            entry.held = entry.held or self._converted(entry, [entry.live])
+        self.entries, self._is_allocated = list(self.entries), True
+
+    def restart(self, name: str | None = None) -> None:
+        """Set every average, or the one under `name`, to the model's present values."""
+        entries = self.entries if name is None else [self.by_name[name]]
+        started = [entry for entry in entries if entry.held]
+        self.require_values()
+        self.allocate()
+        with outside_inference_mode():
+            for entry in started:
+                for tensor in entry.held:
+                    tensor.copy_(entry.shard_of(entry.live))
+
+    def named(self, index: int) -> dict[str, Tensor]:
+        """The full averages of one decay by name; see `gather`."""
+        full = dict(self.gather(self.entries, index))
+        return {name: full[entry] for name, entry in self.by_name.items()}
+
+    def named_shards(self, index: int) -> dict[str, Tensor | CutTensor]:
+        """What this rank holds of them."""
+        own = {e: e.cut_average(index) if e.cut else e.average(index) for e in self.entries}
+        return {name: own[entry] for name, entry in self.by_name.items()}
+
+    # Under `ts.shard`.
+
+    def shard(self, share: Share) -> None:
+        """From now on, hold only this rank's shards of the averages. Nothing is communicated."""
+        if self.share is None:
+            self.share, self._snapshot = share, None
+            self.follow()
+
+    @property
+    def comm(self) -> Communicator | None:
+        """The ranks that the averages are divided among, if they are."""
+        return self.share.comm if self.share and any(e.cut for e in self.entries) else None
+
+    def wait_for_ranks(self, entries: Iterable[Entry], call: str) -> None:
+        """Before `gather`: raise, and do not hang, if a rank that it needs stays away."""
+        cuts = {entry.names[0]: entry.cut for entry in entries if entry.cut}
+        if cuts and (comm := self.comm):
+            advice = "This EMA is sharded, as its optimizer is."
+            with Rendezvous(comm.group, call, advice) as rendezvous:
+                rendezvous.require_same(cuts)
+
+    def gather(self, entries: Sequence[Entry], index: int) -> Iterator[tuple[Entry, Tensor]]:
+        """Each entry with its full average. Collective if any is cut; those come last."""
+        yield from ((entry, entry.average(index)) for entry in entries if not entry.cut)
+        if comm := self.comm:
+            for batch in batches([entry for entry in entries if entry.cut], _GATHERED_ELEMENTS):
+                yield from zip(batch, assemble(comm, [each.cut_average(index) for each in batch]))
+
+
+@contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """Tensors made in here can be updated later, even if the caller is in inference mode."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def batches(entries: Sequence[Entry], elements: int) -> Iterator[list[Entry]]:
+    """Consecutive entries of about so many elements, to bound the temporaries made for them."""
+    batch: list[Entry] = []
+    total = 0
+    for entry in entries:
+        batch.append(entry)
+        total += entry.live.numel()
+        if total >= elements or entry is entries[-1]:
+            yield batch
+            batch, total = [], 0
+
+
+def _cut_new(entries: Sequence[Entry], share: Share) -> None:
+    """Buffers are not cut, for each rank has values of its own in them."""
+    replicated = share.replicated([entry.live for entry in entries])
+    new = [e for e, is_alike in zip(entries, replicated) if is_alike and e.averaged and not e.cut]
+    for entry, cut in zip(new, cut_evenly([entry.live for entry in new], share.comm.size)):
+        entry.cut, entry.rank = cut, share.comm.rank
 
 
 def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
+def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
     narrowest = torch.complex64 if dtype.is_complex else torch.float32
     return narrowest if dtype.itemsize < narrowest.itemsize else dtype
 
 
-def _layout(tensor: Tensor) -> object:
-    """How a DTensor is spread over ranks; None for other tensors."""
-    return getattr(tensor, "placements", None)
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    return _layout(tensor) is not None
-
-
-def _forms(tensors: list[Tensor]) -> object:
+def _fingerprint(tensors: list[Tensor]) -> object:
     """Equal at two times only if no shape, dtype or device has changed in between."""
-    return native_layouts(tensors) or list(map(_form, tensors))
+    return native_layouts(tensors) or list(map(_shape_dtype_device, tensors))

@@ -1,6 +1,6 @@
 """`keep_ties`: tie again what other people's code has split."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import combinations
 from typing import Any
@@ -11,7 +11,6 @@ from torch.overrides import TorchFunctionMode
 
 from truestep import names
 from truestep.errors import TruestepError
-from truestep.move.views import Views, find_views
 from truestep.torch_internals.conversion import storage_id
 from truestep.torch_internals.modules import before_each_load, is_assigning
 
@@ -28,7 +27,7 @@ def keep_ties(model: nn.Module) -> Iterator[None]:
     """
     named = names.named_tensors(model)
     tied = {group: id(tensor) for group, tensor in names.distinct(named) if len(group) > 1}
-    views = find_views(named)
+    views = names.find_views(named)
     shared = [list(group) for group in tied] + [list(each.placements) for each in views]
     shapes = {named[name].shape for group in shared for name in group if storage_id(named[name])}
     attributes = {name: dict(vars(t)) for name, t in named.items() if _is_plain(t) and vars(t)}
@@ -74,15 +73,9 @@ def _check_load(
     *_: Any,
 ) -> None:
     """A load copies into a tied tensor once for each name, so afterwards no conflict is left."""
-    keys = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
-    named = names.named_tensors(module)
-    incoming = {
-        name: value
-        for key, name in names.state_dict_names(module, keys).items()
-        if isinstance(value := state_dict[prefix + key], Tensor)
-    }
-    conflicts = [pair for group in names.ties(module) for pair in _conflicts(group, incoming)]
-    for views in find_views(named):
+    incoming = names.incoming_tensors(module, state_dict, prefix)
+    conflicts = names.conflicts(names.ties(module), incoming)
+    for views in names.find_views(names.named_tensors(module)):
         if not views.obstacle:
             fitting = {
                 name: incoming[name]
@@ -103,7 +96,7 @@ def _check_load(
 def _tie_again(
     model: nn.Module,
     tied: dict[tuple[str, ...], int],
-    views: list[Views],
+    views: list[names.Views],
     attributes: dict[str, dict[str, Any]],
 ) -> None:
     slots = {slot.name: slot for slot in names.slots(model)}
@@ -114,7 +107,7 @@ def _tie_again(
         if present := [name for name in group if name in named]:
             # Loaders fill a meta model under the one name that their file has.
             filled = [name for name in present if not named[name].is_meta] or present
-            conflicts += _conflicts(filled, named)
+            conflicts += names.conflicts([filled], named)
             # An optimizer may hold the original, so it is the one to keep if any name still has it.
             candidates = [named[name] for name in filled]
             tensor = next((t for t in candidates if id(t) == original), candidates[0])
@@ -142,18 +135,9 @@ def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter)
 
 
-def _conflicts(group: Sequence[str], named: Mapping[str, Tensor]) -> list[tuple[str, str]]:
-    present = [name for name in group if name in named]
-    return [
-        (present[0], name)
-        for name in present[1:]
-        if not names.same_values(named[present[0]], named[name])
-    ]
-
-
 @torch.no_grad()
 def _lay_out(
-    views: Views, members: Mapping[str, Tensor]
+    views: names.Views, members: Mapping[str, Tensor]
 ) -> tuple[dict[str, Tensor], list[tuple[str, str]]]:
     """The members' values as views of one new storage, and the pairs that overlap but differ."""
     if len({(member.dtype, member.device) for member in members.values()}) > 1:

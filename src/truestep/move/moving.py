@@ -14,7 +14,6 @@ from truestep.average import follow_move
 from truestep.errors import TruestepError
 from truestep.move import optimizers
 from truestep.move.conversion import Conversion
-from truestep.move.views import find_views
 from truestep.torch_internals.conversion import (
     apply_to_tensors,
     can_set_data,
@@ -173,7 +172,7 @@ class _NoData(TruestepError, NotImplementedError):
 
 def _converted_views(named: dict[str, Tensor], conversion: Conversion) -> dict[str, Tensor]:
     converted: dict[str, Tensor] = {}
-    for views in find_views(named):
+    for views in names.find_views(named):
         members = [named[name] for name in views.placements]
         if any(map(conversion.changes_strides, members)):
             views.refuse(f"{conversion.memory_format} would lay one of them out anew")

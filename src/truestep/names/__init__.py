@@ -1,10 +1,18 @@
-"""A tensor is known by its names, all of them when it is tied, and never by its position."""
+"""A tensor is known by its names, all of them when it is tied, and never by its position.
 
-from truestep.names.matching import Differences, compare, require_match
-from truestep.names.tying import distinct, same_values, ties, write
+- `walk`: every tensor of a module under every name, without the prefixes of wrappers.
+- `tying`: one tensor under several names.
+- `views`: several tensors over one storage.
+- `matching`: how two sets of named tensors differ.
+"""
+
+from truestep.names.matching import compare, require_match
+from truestep.names.tying import conflicts, distinct, same_values, ties, write
+from truestep.names.views import Views, find_views, overlapping
 from truestep.names.walk import (
     Slot,
     Snapshot,
+    incoming_tensors,
     named_modules,
     named_tensors,
     slots,
@@ -13,13 +21,17 @@ from truestep.names.walk import (
 )
 
 __all__ = [
-    "Differences",
     "Slot",
     "Snapshot",
+    "Views",
     "compare",
+    "conflicts",
     "distinct",
+    "find_views",
+    "incoming_tensors",
     "named_modules",
     "named_tensors",
+    "overlapping",
     "require_match",
     "same_values",
     "slots",

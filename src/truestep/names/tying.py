@@ -1,6 +1,6 @@
 """Tensors that have more than one name, and values that have more than one place."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,19 @@ def distinct(named: Mapping[str, Tensor]) -> list[tuple[tuple[str, ...], Tensor]
     for name, tensor in named.items():
         names.setdefault(id(tensor), []).append(name)
     return [(tuple(group), named[group[0]]) for group in names.values()]
+
+
+def conflicts(
+    groups: Iterable[Sequence[str]], named: Mapping[str, Tensor]
+) -> list[tuple[str, str]]:
+    """Pairs of tied names whose values differ: the first that is in `named`, and a later one."""
+    present = ([name for name in group if name in named] for group in groups)
+    return [
+        (group[0], name)
+        for group in present
+        for name in group[1:]
+        if not same_values(named[group[0]], named[name])
+    ]
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:

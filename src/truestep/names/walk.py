@@ -1,7 +1,7 @@
 """Every tensor of a module under every name, without the prefixes that wrappers add."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import chain, compress
 from operator import is_, methodcaller
 from typing import Any, NamedTuple, NoReturn
@@ -101,35 +101,43 @@ def state_dict_names(module: nn.Module, keys: Iterable[str] | None = None) -> di
     return {key: _name(module, key) for key in (module.state_dict() if keys is None else keys)}
 
 
+def incoming_tensors(
+    module: nn.Module, state_dict: Mapping[str, Any], prefix: str
+) -> dict[str, Tensor]:
+    """By name, the tensors that a state dict has for `module`, whose keys begin with `prefix`."""
+    return {
+        _name(module, key.removeprefix(prefix)): value
+        for key, value in state_dict.items()
+        if key.startswith(prefix) and isinstance(value, Tensor)
+    }
+
+
 class Snapshot:
     """A module's slots, with a check that they still hold which is far cheaper than a walk."""
 
     def __init__(self, module: nn.Module) -> None:
         modules = named_modules(module)
-        self.module = module
         self.slots = _slots(modules)
-        self.modules = [owner for _, owner in modules]
-        self._sizes, self._keys, self._values = self._registered()
+        self._modules = [owner for _, owner in modules]
+        self._sizes, self._keys, values = self._registered()
+        self._values = list(values)
 
     def is_current(self) -> bool:
         """Whether the very same tensors and modules are registered under the same names."""
         sizes, keys, values = self._registered()
         return sizes == self._sizes and keys == self._keys and all(map(is_, values, self._values))
 
-    def _registered(self) -> tuple[list[int], list[str], list[Any]]:
+    def _registered(self) -> tuple[list[int], list[str], Iterable[Any]]:
         # The registries are fetched anew, because containers replace theirs when they renumber.
         registries = [
-            *map(parameters_of, self.modules),
-            *map(buffers_of, self.modules),
-            *map(children_of, self.modules),
+            *map(parameters_of, self._modules),
+            *map(buffers_of, self._modules),
+            *map(children_of, self._modules),
         ]
         sizes = list(map(len, registries))
         filled = list(compress(registries, sizes))
-        return (
-            sizes,
-            list(chain.from_iterable(map(_keys, filled))),
-            list(chain.from_iterable(map(_values, filled))),
-        )
+        keys = list(chain.from_iterable(map(_keys, filled)))
+        return sizes, keys, chain.from_iterable(map(_values, filled))
 
 
 def _slots(modules: list[tuple[str, nn.Module]]) -> list[Slot]:

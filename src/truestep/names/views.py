@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from truestep.errors import TruestepError
-from truestep.names import distinct
+from truestep.names.tying import distinct
 from truestep.torch_internals.conversion import storage_id
 
 # These compilers treat every tensor as a value: a write to one input never reaches another.
@@ -73,6 +73,28 @@ def find_views(named: Mapping[str, Tensor]) -> list[Views]:
         for members in storages.values()
         if len(members) > 1
     ]
+
+
+def overlapping(named: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> set[str]:
+    """The names of the tensors that are among `others`, or lie over the memory of one of them."""
+    identities = set(map(id, others.values()))
+    spans: dict[int, list[tuple[int, int]]] = {}
+    for tensor in others.values():
+        if (storage := storage_id(tensor)) is not None:
+            spans.setdefault(storage, []).append(_byte_span(tensor))
+
+    def overlaps(tensor: Tensor) -> bool:
+        if (storage := storage_id(tensor)) not in spans:
+            return False
+        start, end = _byte_span(tensor)
+        return any(start < other_end and other < end for other, other_end in spans[storage])
+
+    return {name for name, tensor in named.items() if id(tensor) in identities or overlaps(tensor)}
+
+
+def _byte_span(tensor: Tensor) -> tuple[int, int]:
+    placement = _placement(tensor)
+    return placement.offset * tensor.itemsize, placement.end * tensor.itemsize
 
 
 def _placement(tensor: Tensor) -> Placement:

@@ -1,4 +1,4 @@
-"""Averages are shared between names exactly as the model's tensors are, also after a change."""
+"""Which average a tensor goes on from after the model's ties or names have changed."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,7 +9,12 @@ from truestep import names
 from truestep.names.matching import Shaped
 
 
-def heirs(
+def can_average(tensor: Tensor) -> bool:
+    """Integers and bools are copied, for an average would be truncated."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def predecessors(
     live: Mapping[str, Tensor], last_seen: Mapping[str, int]
 ) -> Iterator[tuple[tuple[str, ...], Tensor, str | None]]:
     """Each live tensor with its names, and the name whose average it goes on from, if any.
