@@ -35,7 +35,7 @@ def capture(key: str, obj: Any, naming: Naming) -> Entry:
         content = {"averages": averages, "values": dict(state["values"])}
         return Entry(kind, content, type_name(obj), _configuration(names.unwrap(state["model"])))
     if kind == "optimizer" and (share := share_of(obj)):
-        state = by_name(key, share.optimizer, share.state_dict_in_portions(), naming)
+        state = by_name(key, share.optimizer, share.state_dict_for_save(), naming)
         return Entry(kind, state, type_name(share.optimizer))
     if kind == "optimizer":
         return Entry(kind, by_name(key, obj, obj.state_dict(), naming), type_name(obj))

@@ -166,7 +166,7 @@ def _groups(key: str, obj: Any) -> Iterator[Any]:
     elif kind == "optimizer":
         refuse_wrapped_share(obj)
         if (share := share_of(obj)) is not None:
-            yield share.team.group
+            yield share.comm.group
         tensors = [p for group in obj.param_groups for p in group["params"]]
         if any(map(is_flat_parameter, tensors)):
             raise _flat(key)

@@ -6,45 +6,23 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from truestep.engine import parameter_names, stepper_of
-from truestep.errors import TruestepError
 from truestep.ranks import Cut
 from truestep.shard.partition import can_cut
-from truestep.torch_internals.distributed import is_dtensor, is_flat_parameter
 
 _SAMPLES = 16
 _Number = int | float | Tensor
 
 
-def require_shardable(optimizer: Optimizer) -> None:
-    names = parameter_names(optimizer)
-    for group in optimizer.param_groups:
-        if group.get("differentiable"):
-            raise TruestepError(
-                "A differentiable step cannot be sharded: autograd does not follow weights from "
-                "rank to rank. Leave out ts.shard or differentiable=True."
-            )
-        for p in group["params"]:
-            if is_dtensor(p):
-                raise TruestepError(
-                    f"{names[id(p)]} is a DTensor, so its state is sharded already, as under "
-                    "FSDP2. Leave out ts.shard: ts.optim and ts.fuse take DTensors as they are."
-                )
-            if is_flat_parameter(p):
-                raise TruestepError(
-                    f"{names[id(p)]} belongs to FullyShardedDataParallel (FSDP1), which shards "
-                    "the state itself. Leave out ts.shard, or use DistributedDataParallel."
-                )
-
-
 def of_parameters(optimizer: Optimizer) -> dict[str, object]:
-    names, facts = parameter_names(optimizer), {}
+    names = parameter_names(optimizer)
+    facts: dict[str, object] = {}
     for number, group in enumerate(optimizer.param_groups):
         for place, p in enumerate(group["params"]):
             order = Cut.whole(p, 0).order if can_cut(p) else None
             layout = f" laid out as {order}" if order else ""
             where = f" at {place} in group {number}" if "param_names" in group else ""
             facts[names[id(p)]] = f"{p.dtype} {tuple(p.shape)} on {p.device.type}{layout}{where}"
-    return dict(facts)
+    return facts
 
 
 def of_gradients(optimizer: Optimizer) -> dict[str, object]:
@@ -62,7 +40,7 @@ def of_groups(optimizer: Optimizer) -> dict[str, object]:
         f"{key} of group {number}": _plain(value)
         for number, group in enumerate(optimizer.param_groups)
         for key, value in group.items()
-        if key in optimizer.defaults and _is_numeric(value)
+        if key in optimizer.defaults and (isinstance(value, str) or _is_numeric(value))
     }
 
 
@@ -83,15 +61,24 @@ def of_counters(optimizer: Optimizer) -> str:
     return f"at step {latest:.0f}" if latest else "with no step count"
 
 
-def of_weights(optimizer: Optimizer, parameters: Sequence[Tensor]) -> dict[str, object]:
-    """A few of each tensor's values. They differ if the model is not one model on all ranks."""
+def of_values(optimizer: Optimizer, parameters: Sequence[Tensor]) -> dict[str, object]:
+    """Samples of weights and gradients. They differ unless the model is one on all ranks."""
     names = parameter_names(optimizer) if parameters else {}
-    return {
-        f"the values of {names[id(p)]} (is the model under DDP?)": "a sample that sums to "
-        + repr(sum(p.detach().reshape(-1)[:: p.numel() // _SAMPLES + 1].tolist()))
-        for p in parameters
-        if can_cut(p)
-    }
+    facts: dict[str, object] = {}
+    for p in filter(can_cut, parameters):
+        name = f"{names[id(p)]} (is the model under DDP?)"
+        facts[f"the values of {name}"] = f"a sample that sums to {_sample(p)!r}"
+        if p.grad is not None and can_cut(p.grad):
+            # Unlike devices may round the same gradients differently, as when they clip them.
+            facts[f"the gradient's values of {name}"] = (
+                f"a sample that sums to {_sample(p.grad):.3g}"
+            )
+    return facts
+
+
+def _sample(tensor: Tensor) -> float:
+    values: list[float] = tensor.detach().reshape(-1)[:: tensor.numel() // _SAMPLES + 1].tolist()
+    return sum(values)
 
 
 def _is_numeric(value: object) -> bool:

@@ -1,57 +1,53 @@
-"""Dividing an optimizer's parameters among the ranks.
+"""Which rank holds which part of an optimizer's state."""
 
-Only those that have state or a gradient count, so frozen and idle ones unbalance nothing. Even
-shares depend on nothing else, which makes a resumed run add up its norms as the first one did.
-"""
-
-from collections import Counter
-from collections.abc import Container, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from truestep.engine.layout import PLAIN_TYPES
-from truestep.ranks import Cut, assign_owners, cut_evenly
-
-Groups = Sequence[Mapping[str, Any]]
-
-# A group with less than this part of all elements is not worth a piece on every rank.
-_MINOR = 0.01
+from truestep.ranks import Cut
+from truestep.shard.entries import Path
 
 
-def can_cut(parameter: Tensor) -> bool:
+@dataclass
+class Partition:
+    """Where the state is. What it does not mention is on every rank.
+
+    With even shares, a parameter has one of the `cuts`, and its entries of the piece's shape are
+    pieces. With whole tensors it has one of the `owners`, and `kept` says which entries one rank
+    keeps; the others hold an empty tensor in their place.
+    """
+
+    whole_because: str = ""
+    replicated_because: str = ""
+    cuts: dict[Tensor, Cut] = field(default_factory=dict)
+    owners: dict[Tensor, int] = field(default_factory=dict)
+    kept: dict[Tensor, dict[Path, Cut]] = field(default_factory=dict)
+
+    def divides(self, parameter: Tensor) -> bool:
+        return parameter in self.cuts or parameter in self.kept
+
+    def divides_like(self, other: "Partition") -> bool:
+        return self.cuts == other.cuts and self.kept == other.kept
+
+    def without_state(self) -> "Partition":
+        return Partition(self.whole_because, self.replicated_because)
+
+    def cut_of_whole(self, parameter: Tensor, path: Path, shape: Sequence[int]) -> Cut | None:
+        """How to cut an entry whose whole has this shape. None if every rank keeps it."""
+        cut = self._cut(parameter, path)
+        return cut if cut and cut.shape == tuple(shape) else None
+
+    def cut_of_piece(self, parameter: Tensor, path: Path, entry: Tensor, rank: int) -> Cut | None:
+        """How the whole was cut, if this entry is the rank's piece of it."""
+        cut = self._cut(parameter, path)
+        return cut if cut and entry.shape == cut.shape_on(rank) else None
+
+    def _cut(self, parameter: Tensor, path: Path) -> Cut | None:
+        return self.cuts.get(parameter) or self.kept.get(parameter, {}).get(path)
+
+
+def can_cut(tensor: Tensor) -> bool:
     """Every rank updates the others itself: single numbers, and tensors of special kinds."""
-    return parameter.numel() > 1 and type(parameter) in PLAIN_TYPES and not parameter.is_sparse
-
-
-def even_shares(groups: Groups, active: Container[Tensor], ranks: int) -> dict[Tensor, Cut]:
-    """Each group and dtype is cut by itself, for they may differ in state for each element."""
-    kinds = {
-        p: (number, p.dtype)
-        for number, group in enumerate(groups)
-        for p in group["params"]
-        if p in active and can_cut(p)
-    }
-    sizes: Counter[object] = Counter()
-    for p, kind in kinds.items():
-        sizes[kind] += p.numel()
-    minor = sizes.total() * _MINOR
-    streams: dict[object, list[Tensor]] = {}
-    for p, kind in kinds.items():
-        streams.setdefault(kind if sizes[kind] >= minor else p.dtype, []).append(p)
-    return {p: cut for row in streams.values() for p, cut in zip(row, cut_evenly(row, ranks))}
-
-
-def whole_shares(
-    groups: Groups, active: Container[Tensor], ranks: int, known: Mapping[Tensor, int]
-) -> dict[Tensor, int]:
-    """An owner for each tensor. Those that are `known` keep theirs."""
-    members = dict.fromkeys(p for group in groups for p in group["params"] if p in active)
-    owners = {p: known[p] for p in members if p in known}
-    loads = [0] * ranks
-    for p, owner in owners.items():
-        loads[owner] += p.numel() * p.element_size()
-    new = [p for p in members if p not in known and can_cut(p)]
-    return owners | dict(
-        zip(new, assign_owners([p.numel() * p.element_size() for p in new], loads))
-    )
+    return tensor.numel() > 1 and type(tensor) in PLAIN_TYPES and not tensor.is_sparse

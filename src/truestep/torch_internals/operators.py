@@ -1,6 +1,5 @@
 """What a dispatch mode can learn about an operator of torch without running it on data."""
 
-from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,9 +12,7 @@ __all__ = [
     "Traits",
     "has_one_user",
     "is_operator",
-    "mapped",
     "results_in_place",
-    "tensors_among",
     "traits_of",
     "written_by",
 ]
@@ -26,6 +23,7 @@ class Traits(NamedTuple):
     is_composite: bool  # made of other operators, which `decompose` calls
     is_view: bool
     reshapes: bool  # changes an argument's sizes or strides in place
+    changes_storage: bool  # resizes or replaces its storage as well
     is_predictable: bool  # torch's own, not random, and its results' shapes follow from shapes
     is_over_lists: bool  # treats the items of its lists one by one
     returns_written: bool  # its results, if any, are the arguments that it writes
@@ -47,6 +45,7 @@ def traits_of(operator: Any) -> Traits:
         is_ours and operator.has_kernel_for_dispatch_key("CompositeImplicitAutograd"),
         operator.is_view or name in ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"),
         torch.Tag.inplace_view in tags,
+        is_ours and name.startswith(("set_", "resize", "_resize")),
         is_ours
         and not tags & erratic
         and (returns_written or (not writes and returns_tensors and bool(schema.returns))),
@@ -77,23 +76,6 @@ def has_one_user(tensor: Tensor) -> bool:
     """Whether no other tensor is a view of this one's storage."""
     storage = tensor.untyped_storage()
     return bool(torch._C._storage_Use_Count(storage._cdata) == 2)  # `storage` counts too.
-
-
-def tensors_among(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_among(item)
-
-
-def mapped(change: Callable[[Any], Any], value: Any) -> Any:
-    """An operator's arguments or results, with `change` applied to all that is not a container."""
-    if isinstance(value, dict):
-        return {key: mapped(change, item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)([mapped(change, item) for item in value])
-    return change(value)
 
 
 def _is_written(argument: Any) -> bool:

@@ -84,9 +84,8 @@ class _Restoration:
             if label in saved.get("state", {})
         }
         self.share, self.arrival = share_of(optimizer), None
-        if self.share and is_plain and self.share.takes_pieces:
-            staying = [p for p in self.share.holdings.stateful() if p not in pairing.label_of]
-            self.arrival = self.share.arrival(self.states, staying, self._order)
+        if self.share and is_plain:
+            self.arrival = self.share.plan_load(self.states, pairing.label_of, self._order)
         is_plain &= self.share is None or self.arrival is not None
         self.is_stock = is_plain and (is_ours or not self.is_built_in)
 
@@ -101,8 +100,7 @@ class _Restoration:
         rest = [self.saved.get(part) for part in ("opaque", "shared", "extra")]
         load: Action = self._load_stock if self.is_stock else self._load_custom
         if self.share:
-            division = self.arrival and self.arrival.division
-            load = partial(self.share.load, division=division, work=load)
+            load = partial(self.share.load, plan=self.arrival, work=load)
         self.plan.step(self.key, load, [rest, self.options])
 
     def _cut(self, stored: StoredTensor, p: Tensor) -> Cut | None:
@@ -111,13 +109,13 @@ class _Restoration:
     def _region(self, stored: StoredTensor, p: Tensor) -> Region | None:
         """What this rank reads of a tensor, if not all."""
         if cut := self._cut(stored, p):
-            return region_of(cut, self.share.team.rank)
+            return region_of(cut, self.share.comm.rank)
         piece = local_piece(p) if is_dtensor(p) and stored.shape == p.shape and p.ndim else None
         return piece and piece.region  # type: ignore[return-value]
 
     def _empty(self, stored: StoredTensor, p: Tensor, dtype: torch.dtype, device: Any) -> Tensor:
         if cut := self._cut(stored, p):
-            return cut.empty(cut.shape_on(self.share.team.rank), dtype, device)
+            return cut.empty(cut.shape_on(self.share.comm.rank), dtype, device)
         if is_dtensor(p) and stored.shape == p.shape and torch.device(device) == p.device:
             return torch.empty_like(p.detach(), dtype=dtype)
         if is_dtensor(p) and stored.shape:  # torch replicates it, as it does Adafactor's factors.

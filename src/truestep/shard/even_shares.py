@@ -1,4 +1,4 @@
-"""A step's jobs on this rank's pieces, and the way back of what they write."""
+"""A step that is a program: its jobs on this rank's pieces, and sending out what they write."""
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,20 +24,22 @@ _ROWS_KEPT = 256
 class _Rows(NamedTuple):
     """What follows from a job's parameters alone."""
 
-    mark: int
+    mark: int  # a digest of their places in the groups
     cuts: list[Cut | None]
     parameters: list[Tensor]  # this rank's pieces
     pieces: Pieces
-    whole: list[int]  # the rows that this rank has all of
-    parted: list[int]  # and those that it has a part of
+    whole_rows: list[int]  # the rows that this rank has all of
+    partial_rows: list[int]  # and those that it has a part of
 
 
 class _Empties(dict[tuple[torch.dtype, torch.device], Tensor]):
+    """An empty piece for each dtype and device, made once: a step needs one for most rows."""
+
     def __missing__(self, kind: tuple[torch.dtype, torch.device]) -> Tensor:
         return self.setdefault(kind, torch.empty(0, dtype=kind[0], device=kind[1]))
 
 
-class Cutter:
+class EvenShareStep:
     """Holds for as long as the cuts and the optimizer's list of parameters do."""
 
     def __init__(
@@ -53,19 +55,21 @@ class Cutter:
         self._transfer: tuple[list[int], Transfer] | None = None
         self._step: list[tuple[Job, _Rows]] = []
         self._copies: dict[int, Tensor] = {}  # of gradients whose strides allow no flat piece
-        self.bytes_sent = 0
+        self.written: Sequence[tuple[int, str]] = ()  # the jobs and slots that this step writes
 
     def cut(self, jobs: list[Job]) -> list[Job]:
         if jobs:
-            self._follow_parameters()
+            self._check_addresses()
         self._step, self._copies = [(job, self._rows(job.parameters)) for job in jobs], {}
         return [self._cut(job, rows) for job, rows in self._step]
 
-    def mark(self, written: Sequence[tuple[int, str]]) -> int:
-        return digest([rows.mark for _, rows in self._step], sorted(written))
+    def digest(self) -> int:
+        """Equal on ranks whose `exchange` will match."""
+        return digest([rows.mark for _, rows in self._step], sorted(self.written))
 
-    def exchange(self, written: Sequence[tuple[int, str]]) -> None:
-        stored = set(written)
+    def exchange(self) -> int:
+        """Collective. Give every rank the new weights and gradients. Returns the bytes sent."""
+        stored = set(self.written)
         steps = {
             slot: [step for job, step in enumerate(self._step) if (job, slot) in stored]
             for slot in ("param", "grad")
@@ -88,12 +92,13 @@ class Cutter:
                 grad.detach().copy_(self._copies.get(id(grad), grad))
         if columns := [job.columns[slot] for slot in steps for job, _ in steps[slot]]:
             mark_written(columns)
-        self.bytes_sent = sum(transfer.bytes_sent for transfer in transfers)
+        return sum(transfer.bytes_sent for transfer in transfers)
 
-    def forget_step(self) -> None:
-        self._step, self._copies = [], {}
+    def forget_jobs(self) -> None:
+        """They would keep the gradients alive."""
+        self._step, self._copies, self.written = [], {}, ()
 
-    def _follow_parameters(self) -> None:
+    def _check_addresses(self) -> None:
         """The views that are kept last only until someone gives a parameter other memory."""
         found = survey([self._parameters])
         addresses = found.pointers.tobytes() + found.numbers.tobytes()
@@ -135,9 +140,9 @@ class Cutter:
         if "grad" in columns:
             grads = job.columns["grad"]
             own = columns["grad"] = list(map(self._empties.__getitem__, map(_kind, grads)))
-            for row in rows.whole:
+            for row in rows.whole_rows:
                 own[row] = grads[row]
-            for row in rows.parted:
+            for row in rows.partial_rows:
                 cut: Cut = rows.cuts[row]  # type: ignore[assignment]
                 own[row] = cut.piece(self._viewable(grads[row], cut), self._comm.rank)
         return replace(job, columns=columns, pieces=rows.pieces, owners=job.parameters)

@@ -1,4 +1,4 @@
-"""Stretches of memory that are up to date on one rank only, while a step runs apart."""
+"""Ranges of memory, each with the rank that has its current values, for one step."""
 
 import weakref
 from bisect import bisect_right
@@ -21,9 +21,9 @@ class Block:
     reference: "weakref.ref[UntypedStorage]"
     start: int
     end: int
-    home: int | None  # the rank that computes with it
+    owner: int | None  # the rank that computes with it
     holder: int | None  # the only rank that has its values; None if all have
-    is_lent: bool  # whether others point at this memory, so that it must stay allocated
+    is_pinned: bool  # whether it must stay allocated, for tensors outside of the step point at it
 
     @property
     def storage(self) -> UntypedStorage:
@@ -36,7 +36,8 @@ class Block:
             storage.resize_(self.end)
 
     def release(self) -> None:
-        if not self.is_lent and self.storage.resizable():
+        """Free the memory. Its tensors keep their shapes."""
+        if not self.is_pinned and self.storage.resizable():
             self.storage.resize_(0)
 
     def as_tensor(self) -> Tensor:
@@ -66,22 +67,22 @@ class Blocks:
     def tracks(self, tensor: Tensor) -> bool:
         return bool(self.within(tensor.untyped_storage()))
 
-    def add(self, tensor: Tensor, home: int | None, holder: int | None, is_lent: bool) -> Block:
+    def add(self, tensor: Tensor, owner: int | None, holder: int | None, is_pinned: bool) -> Block:
         """One block for all of a tensor's storage."""
         storage = tensor.untyped_storage()
         size = max(storage.nbytes(), extent(tensor)[1])
-        block = Block(next(self._serials), weakref.ref(storage), 0, size, home, holder, is_lent)
+        block = Block(next(self._serials), weakref.ref(storage), 0, size, owner, holder, is_pinned)
         self._by_storage[id(storage)] = [block]
         return block
 
-    def lend(self, homes: Iterable[tuple[Tensor, int]]) -> None:
+    def pin(self, owners: Iterable[tuple[Tensor, int]]) -> None:
         """Blocks for parameters and gradients, which may be views of one buffer."""
         new: dict[int, list[Block]] = {}
-        for tensor, home in homes:
+        for tensor, owner in owners:
             storage = tensor.untyped_storage()
             if tensor.numel() and not self.within(storage):
                 reference = weakref.ref(storage)
-                block = Block(next(self._serials), reference, *extent(tensor), home, None, True)
+                block = Block(next(self._serials), reference, *extent(tensor), owner, None, True)
                 new.setdefault(id(storage), []).append(block)
         for key, blocks in new.items():
             merged: list[Block] = []

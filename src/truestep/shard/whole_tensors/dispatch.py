@@ -7,7 +7,7 @@ they are sent first. Nothing is assumed about the step, so the result is always 
 """
 
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,32 +17,35 @@ from torch import Tensor
 from truestep.engine.layout import PLAIN_TYPES
 from truestep.errors import TruestepError
 from truestep.ranks import Communicator, Transfer
-from truestep.shard.blocks import Block, Blocks, extent
+from truestep.shard.whole_tensors.blocks import Block, Blocks, extent
 from truestep.torch_internals.modes import unobserved
 from truestep.torch_internals.operators import (
     TorchDispatchMode,
     Traits,
-    mapped,
     results_in_place,
-    tensors_among,
     traits_of,
     written_by,
 )
 
-_FORMS_KEPT = 1 << 14
+_RESULTS_KEPT = 1 << 14
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class _Form(NamedTuple):
+class _Meta(NamedTuple):
+    """All of a tensor but its values."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
     device_type: str
 
 
-class Placing(TorchDispatchMode):
-    """One step. `vote` raises on all ranks unless they pass it the same number."""
+class RunOnOwner(TorchDispatchMode):
+    """One step. `vote` raises on all ranks unless they pass it the same number.
+
+    `known` outlives the step. It has the shapes of the results for each kind of call.
+    """
 
     def __init__(
         self, comm: Communicator, vote: Callable[[int], None], known: dict[str, Any]
@@ -53,7 +56,7 @@ class Placing(TorchDispatchMode):
         self.bytes_sent = 0
         self.has_written = False
         self.replicated_because = ""
-        self._trail = 0  # a checksum of all that has been placed
+        self._history = 0  # a checksum of the operations that have run on one rank
 
     def __torch_dispatch__(
         self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -68,11 +71,11 @@ class Placing(TorchDispatchMode):
         if traits.is_composite:  # Seen only in inference mode.
             with self:
                 return func.decompose(*args, **kwargs)
-        if traits.is_view or (traits.reshapes and not _moves_storage(traits)):
+        if traits.is_view or (traits.reshapes and not traits.changes_storage):
             return self._view(func, args, kwargs)
         if traits.is_over_lists and traits.is_predictable and _splits(args, kwargs):
             return self._item_by_item(func, traits, args, kwargs)
-        return self._place(func, traits, (args, kwargs), self._runner(traits, args, kwargs))
+        return self._run_on(func, traits, (args, kwargs), self._choose_rank(traits, args, kwargs))
 
     def fetch(self, blocks: Iterable[Block]) -> None:
         """Collective, if one rank alone holds any of these: give all ranks their values."""
@@ -80,7 +83,9 @@ class Placing(TorchDispatchMode):
         if not held:
             return
         with unobserved():
-            self.check_in([(serial, b.holder, b.end - b.start) for serial, b in held.items()])
+            self.compare_history(
+                [(serial, b.holder, b.end - b.start) for serial, b in held.items()]
+            )
             transfer = Transfer(self.comm, [(b.holder or 0, b.as_tensor()) for b in held.values()])
             transfer.run()
         self.bytes_sent += transfer.bytes_sent
@@ -95,7 +100,7 @@ class Placing(TorchDispatchMode):
     def fetch_all_but(self, spared: Iterable[int] = ()) -> set[int]:
         """Collective. Returns the serials that all ranks have `spared`, and fetches the others."""
         held = self.blocks.held()
-        self.check_in("all")
+        self.compare_history("all")
         # Garbage in a cycle may be gone on one rank and not yet on another.
         found = self.comm.gather((list(held), list(spared)))
         living, unused = (set.intersection(*map(set, sets)) for sets in zip(*found))
@@ -109,25 +114,28 @@ class Placing(TorchDispatchMode):
             with unobserved():
                 self.fetch_all_but()
 
-    def check_in(self, detail: object) -> None:
+    def compare_history(self, detail: object) -> None:
+        """Collective. Raises unless all ranks have come here by the same operations."""
         self._note(detail)
-        self._vote(self._trail)
+        self._vote(self._history)
 
     def _note(self, detail: object) -> None:
-        self._trail = zlib.crc32(repr(detail).encode(), self._trail)
+        self._history = zlib.crc32(repr(detail).encode(), self._history)
 
-    def _runner(self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
-        """The home of what is written or else of the largest operand; None for every rank."""
+    def _choose_rank(
+        self, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> int | None:
+        """The owner of what is written or else of the largest operand; None for every rank."""
         if not traits.is_predictable or traits.reshapes:
             return None
         written = list(tensors_among(written_by(traits, args, kwargs)))
         if not all(map(self._fits_a_block, written)):
             return None
         claims = [
-            (t.numel() > 1 and any(t is w for w in written), t.numel(), block.home)
+            (t.numel() > 1 and any(t is w for w in written), t.numel(), block.owner)
             for t in tensors_among((args, kwargs))
             for block in self.blocks.of(t)
-            if block.home is not None and (t.numel() > 1 or block.holder is not None)
+            if block.owner is not None and (t.numel() > 1 or block.holder is not None)
         ]
         return max(claims, key=lambda claim: claim[:2])[2] if claims else None
 
@@ -137,7 +145,8 @@ class Placing(TorchDispatchMode):
         start, end = extent(tensor)
         return any(block.start <= start and end <= block.end for block in self.blocks.of(tensor))
 
-    def _place(self, func: Any, traits: Traits, call: Arguments, runner: int | None) -> Any:
+    def _run_on(self, func: Any, traits: Traits, call: Arguments, runner: int | None) -> Any:
+        """Run an operation on one rank, or on all for None, and record who has its results."""
         args, kwargs = call
         blocks = [block for t in tensors_among(call) for block in self.blocks.of(t)]
         if runner is None:
@@ -147,31 +156,31 @@ class Placing(TorchDispatchMode):
         self._note((traits.name, runner, [block.serial for block in blocks]))
         self.has_written = True
         is_here, written = runner == self.comm.rank, written_by(traits, args, kwargs)
-        before = mapped(_form, written) if traits.has_out else None
+        before = _mapped(_meta, written) if traits.has_out else None
         results = func(*args, **kwargs) if is_here else None
-        if traits.has_out and mapped(_form, written) != before:
+        if traits.has_out and _mapped(_meta, written) != before:
             raise TruestepError(f"{traits.name} has resized its out=; give it the right shape.")
         for tensor in tensors_among(written):
             for block in self.blocks.of(tensor) or [self.blocks.add(tensor, None, None, True)]:
-                block.home = runner if block.home is None or tensor.numel() == 1 else block.home
+                block.owner = runner if block.owner is None or tensor.numel() == 1 else block.owner
                 block.holder = runner
                 if not is_here:
                     block.release()
         if traits.returns_written:
             return results if is_here else results_in_place(func, written)
-        forms = self._forms(traits, call, runner, results)
+        metas = self._result_metas(traits, call, runner, results)
         real = tensors_among(results) if is_here else None
-        return mapped(partial(self._result, traits, call, runner, real), forms)
+        return _mapped(partial(self._result, traits, call, runner, real), metas)
 
-    def _forms(self, traits: Traits, call: Arguments, runner: int, results: Any) -> Any:
+    def _result_metas(self, traits: Traits, call: Arguments, runner: int, results: Any) -> Any:
         """The runner tells the others what its results are like, once for each kind of call."""
-        key = repr((traits.name, mapped(_outline, call)))
+        key = repr((traits.name, _mapped(_signature, call)))
         if key not in self._known:
-            if len(self._known) >= _FORMS_KEPT:
+            if len(self._known) >= _RESULTS_KEPT:
                 self._known.clear()
             with unobserved():
-                self.check_in(key)
-                self._known[key] = self.comm.gather(mapped(_form, results))[runner]
+                self.compare_history(key)
+                self._known[key] = self.comm.gather(_mapped(_meta, results))[runner]
         return self._known[key]
 
     def _everywhere(self, func: Any, traits: Traits, call: Arguments) -> Any:
@@ -185,24 +194,25 @@ class Placing(TorchDispatchMode):
                     self.blocks.forget(tensor)
         for tensor in tensors_among(results) if not traits.writes else ():
             if _is_plain(tensor) and tensor.numel() > 1 and not self.blocks.tracks(tensor):
-                self.blocks.add(tensor, None, None, is_lent=False)
+                self.blocks.add(tensor, None, None, is_pinned=False)
         return results
 
-    def _result(self, traits: Traits, call: Arguments, runner: int, real: Any, form: Any) -> Any:
-        if form is None:
+    def _result(self, traits: Traits, call: Arguments, runner: int, real: Any, meta: Any) -> Any:
+        """The next `real` result in the expected strides; on other ranks, one without memory."""
+        if meta is None:
             return None
         tensor = None if real is None else next(real)
-        if tensor is not None and (tensor.shape, tensor.dtype) != (form.shape, form.dtype):
+        if tensor is not None and (tensor.shape, tensor.dtype) != (meta.shape, meta.dtype):
             raise TruestepError(
-                f"{traits.name} gave {form.dtype} {form.shape} before, and now {tensor.dtype} "
-                f"{tuple(tensor.shape)} for like arguments; this optimizer cannot be sharded."
+                f"{traits.name} gave {meta.dtype} {meta.shape} before, and now {tensor.dtype} "
+                f"{tuple(tensor.shape)} for like arguments. Use this optimizer unsharded."
             )
-        if tensor is None or not _has_form(tensor, form):
-            device = _device(call, form.device_type)
-            made = torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device=device)
+        if tensor is None or not _matches(tensor, meta):
+            device = _device(call, meta.device_type)
+            made = torch.empty_strided(meta.shape, meta.strides, dtype=meta.dtype, device=device)
             tensor = made if tensor is None else made.copy_(tensor)
         if tensor.numel():
-            block = self.blocks.add(tensor, runner, runner, is_lent=False)
+            block = self.blocks.add(tensor, runner, runner, is_pinned=False)
             if real is None:
                 block.release()
         return tensor
@@ -212,18 +222,20 @@ class Placing(TorchDispatchMode):
         blocks = (
             self.blocks.within(args[0].untyped_storage()) if isinstance(args[0], Tensor) else []
         )
-        hollow = [block for block in blocks if not block.storage.nbytes()]
-        for block in hollow:
+        released = [block for block in blocks if not block.storage.nbytes()]
+        for block in released:
             block.allocate()
         try:
             return func(*args, **kwargs)
         finally:
-            for block in hollow:
+            for block in released:
                 block.release()
 
     def _item_by_item(
         self, func: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        """A foreach or fused call, as one call for each rank that has some of its rows."""
+
         def of(rows: list[int]) -> Arguments:
             def pick(value: Any) -> Any:
                 return [value[row] for row in rows] if _is_filled_list(value) else value
@@ -232,15 +244,29 @@ class Placing(TorchDispatchMode):
 
         rows_of: dict[int | None, list[int]] = {}
         for row in range(len(args[0])):
-            rows_of.setdefault(self._runner(traits, *of([row])), []).append(row)
+            rows_of.setdefault(self._choose_rank(traits, *of([row])), []).append(row)
         results: dict[int, Any] = {}
         for runner, rows in rows_of.items():
-            results.update(zip(rows, self._place(func, traits, of(rows), runner) or ()))
+            results.update(zip(rows, self._run_on(func, traits, of(rows), runner) or ()))
         return None if traits.returns_written else [results[row] for row in range(len(args[0]))]
 
 
-def _moves_storage(traits: Traits) -> bool:
-    return traits.name.startswith(("aten.set_", "aten.resize", "aten._resize"))
+def tensors_among(value: Any) -> Iterator[Tensor]:
+    """The tensors in a call's arguments or results."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_among(item)
+
+
+def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    """A call's arguments or results, with `change` applied to all that is not a container."""
+    if isinstance(value, dict):
+        return {key: _mapped(change, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([_mapped(change, item) for item in value])
+    return change(value)
 
 
 def _is_filled_list(value: Any) -> bool:
@@ -259,9 +285,9 @@ def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided
 
 
-def _has_form(tensor: Tensor, form: _Form) -> bool:
+def _matches(tensor: Tensor, meta: _Meta) -> bool:
     size = tensor.untyped_storage().nbytes()
-    return tensor.stride() == form.strides and extent(tensor) == (0, size) and not tensor.is_conj()
+    return tensor.stride() == meta.strides and extent(tensor) == (0, size) and not tensor.is_conj()
 
 
 def _device(call: Arguments, kind: str) -> torch.device:
@@ -270,14 +296,14 @@ def _device(call: Arguments, kind: str) -> torch.device:
     return next((d for d in devices if d is not None and d.type == kind), torch.device(kind))
 
 
-def _form(value: Any) -> Any:
+def _meta(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
-    return _Form(tuple(value.shape), value.stride(), value.dtype, value.device.type)
+    return _Meta(tuple(value.shape), value.stride(), value.dtype, value.device.type)
 
 
-def _outline(value: Any) -> Any:
-    """All that the forms of results can depend on. A float changes at every step."""
+def _signature(value: Any) -> Any:
+    """All that the shapes of results can depend on. A float changes at every step."""
     if isinstance(value, torch.device):
         return value.type
-    return float if isinstance(value, float) else _form(value)
+    return float if isinstance(value, float) else _meta(value)

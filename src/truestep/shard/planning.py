@@ -1,0 +1,169 @@
+"""Choosing a partition. Every rank comes to the same one, without communicating.
+
+Only the active parameters count, those that have state or a gradient, so frozen and idle ones
+unbalance nothing. Even shares depend on nothing else, which makes a resumed run add up its norms as
+the first one did.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from truestep.checkpoint import tensors_in
+from truestep.engine import Refused, name_in
+from truestep.optim import RuleOptimizer
+from truestep.ranks import Cut, assign_owners, cut_evenly
+from truestep.shard import entries
+from truestep.shard.entries import Path
+from truestep.shard.partition import Partition, can_cut
+from truestep.shard.state import ShardedState
+
+Order = Callable[[Any, Tensor], Sequence[int] | None]
+"""How to lay out a stored tensor of a parameter's state. Products round by their layouts."""
+_WholeEntries = Mapping[Tensor, dict[Path, Any]]
+"""For each parameter, the tensors of its state that are not cut yet, real or stored."""
+
+# A group with less than this part of all elements is not worth a piece on every rank.
+_MINOR = 0.01
+
+
+class IncomingState(NamedTuple):
+    """How state that is being loaded will be divided."""
+
+    partition: Partition
+    cuts: dict[tuple[Tensor, int], Cut]  # by parameter and the tensor's `id`; others load whole
+
+
+def for_step(state: ShardedState, active: Collection[Tensor], whole_because: str = "") -> Partition:
+    """The partition for these parameters, given the state that is here."""
+    now, tables = state.partition, entries.tables(state.optimizer)
+    whole = {p: dict(entries.entries_of(tables, p)) for p in active if not now.divides(p)}
+    partition = _choose(state, active, whole, whole_because)
+    for p, owner in partition.owners.items():
+        if p in now.kept:
+            partition.kept[p] = now.kept[p]
+        elif p in now.cuts:
+            cut = now.cuts[p]._replace(first=owner, bounds=(0, now.cuts[p].bounds[-1]))
+            found = entries.entries_of(tables, p)
+            partition.kept[p] = {path: cut for path, t in found if state.cut_of(p, path, t)}
+    return partition
+
+
+def back_to_even_shares(state: ShardedState, active: Collection[Tensor]) -> Partition:
+    """For a step that had needed whole tensors, and is a program again."""
+    whole = [tensor for _, _, tensor, cut in state.walk() if not cut]
+    if entries.aliased(whole, entries.beside_state(state.optimizer)):
+        raise Refused("A tensor of its state is another tensor as well, so it cannot be cut.")
+    return Partition(cuts=_even_cuts(state, active))
+
+
+def for_load(
+    state: ShardedState,
+    incoming: Mapping[Tensor, Any],
+    staying: Collection[Tensor],
+    order: Order | None,
+) -> IncomingState:
+    """For when these whole states, real or stored, have replaced all but those of `staying`."""
+    whole = {p: dict(tensors_in(found, (0,))) for p, found in incoming.items() if found}
+    new, old = _choose(state, {*whole, *staying}, whole, "", order), state.partition
+    tables: list[Any] = [(new.cuts, old.cuts), (new.owners, old.owners), (new.kept, old.kept)]
+    for chosen, present in tables:
+        for p in staying:
+            chosen.pop(p, None)
+        chosen.update((p, present[p]) for p in staying if p in present)
+    cuts = {
+        (p, id(leaf)): cut
+        for p, found in whole.items()
+        for path, leaf in found.items()
+        if (cut := new.cut_of_whole(p, path, leaf.shape))
+    }
+    return IncomingState(new, cuts)
+
+
+def choose_owners(state: ShardedState, active: Container[Tensor]) -> dict[Tensor, int]:
+    """An owner for each whole tensor. One that has an owner keeps it."""
+    known = state.partition.owners
+    members = [p for p in state.parameters if p in active]
+    owners = {p: known[p] for p in members if p in known}
+    loads = [0] * state.comm.size
+    for p, owner in owners.items():
+        loads[owner] += p.nbytes
+    new = [p for p in members if p not in known and can_cut(p)]
+    return owners | dict(zip(new, assign_owners([p.nbytes for p in new], loads)))
+
+
+def _choose(
+    state: ShardedState,
+    active: Collection[Tensor],
+    whole: _WholeEntries,
+    whole_because: str,
+    order: Order | None = None,
+) -> Partition:
+    now = state.partition
+    if now.replicated_because:
+        return now.without_state()
+    tensors = [leaf for found in whole.values() for leaf in found.values()]
+    aliased = entries.aliased(tensors, entries.beside_state(state.optimizer) if tensors else ())
+    reason = now.whole_because or whole_because or _why_not_even(state.optimizer, whole, aliased)
+    if not reason:
+        return Partition(cuts=_even_cuts(state, active))
+    owners = choose_owners(state, active)
+    kept = {
+        p: {
+            path: _uncut(leaf, p, owners[p], order)
+            for path, leaf in found.items()
+            if _can_cut(leaf) and id(leaf) not in aliased
+        }
+        for p, found in whole.items()
+        if p in owners
+    }
+    return Partition(reason, owners=owners, kept=kept)
+
+
+def _even_cuts(state: ShardedState, active: Container[Tensor]) -> dict[Tensor, Cut]:
+    """Each group and dtype is cut by itself, for they may differ in state for each element."""
+    kinds = {
+        p: (number, p.dtype)
+        for number, group in enumerate(state.optimizer.param_groups)
+        for p in group["params"]
+        if p in active and can_cut(p)
+    }
+    sizes: Counter[object] = Counter()
+    for p, kind in kinds.items():
+        sizes[kind] += p.numel()
+    minor = sizes.total() * _MINOR
+    runs: dict[object, list[Tensor]] = {}
+    for p, kind in kinds.items():
+        runs.setdefault(kind if sizes[kind] >= minor else p.dtype, []).append(p)
+    return {
+        p: cut for run in runs.values() for p, cut in zip(run, cut_evenly(run, state.comm.size))
+    }
+
+
+def _why_not_even(optimizer: Optimizer, whole: _WholeEntries, aliased: set[int]) -> str:
+    """Why this state is of no program, so that it cannot be cut through."""
+    if isinstance(optimizer, RuleOptimizer):
+        return ""
+    for p in filter(can_cut, whole):
+        for path, leaf in whole[p].items():
+            is_odd = tuple(leaf.shape) != p.shape or not _can_cut(leaf)
+            if leaf.numel() > 1 and (is_odd or id(leaf) in aliased):
+                fault = "is not shaped like it" if is_odd else "is another tensor as well"
+                return f"{path[-1]!r} in the state of {name_in(optimizer, p)} {fault}"
+    return ""
+
+
+def _uncut(leaf: Any, parameter: Tensor, owner: int, order: Order | None) -> Cut:
+    """The cut that gives all of a real or stored tensor to one rank."""
+    if not isinstance(leaf, Tensor):
+        dimensions = (order and order(leaf, parameter)) or range(len(leaf.shape))
+        leaf = torch.empty_permuted(leaf.shape, tuple(dimensions), device="meta")
+    return Cut.whole(leaf, owner)
+
+
+def _can_cut(leaf: Any) -> bool:
+    return can_cut(leaf) if isinstance(leaf, Tensor) else bool(leaf.numel() > 1)

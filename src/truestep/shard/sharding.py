@@ -1,0 +1,340 @@
+"""A sharded optimizer's steps, saves and loads, as the engine and the checkpoints ask for them."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from itertools import compress, repeat
+from operator import attrgetter, is_not, or_
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Parameter
+from torch.optim import Optimizer
+
+from truestep.engine import Job, name_in, refuse_capture
+from truestep.engine.survey import survey
+from truestep.errors import TruestepError, TruestepWarning
+from truestep.optim import RuleOptimizer
+from truestep.ranks import Communicator, CutTensor, digest
+from truestep.shard import entries, planning
+from truestep.shard.even_shares import EvenShareStep
+from truestep.shard.partition import Partition, can_cut
+from truestep.shard.planning import IncomingState, Order
+from truestep.shard.state import ShardedState
+from truestep.shard.votes import Votes
+from truestep.shard.whole_tensors import WholeTensorStep
+from truestep.torch_internals.distributed import is_dtensor, is_flat_parameter
+
+_UNEVEN = 1.05  # the largest share over the mean
+
+_grad = attrgetter("grad")
+
+_all: "weakref.WeakSet[Sharding]" = weakref.WeakSet()
+
+
+class Sharding:
+    """The engine's `Share`, which documents the methods of a step."""
+
+    def __init__(self, optimizer: Optimizer, comm: Communicator) -> None:
+        self.optimizer, self.comm = optimizer, comm
+        self.state = ShardedState(optimizer, comm)
+        self.votes = Votes(self.state)
+        self.consolidated: dict[int, tuple[Tensor, int, Tensor]] | None = None
+        self.is_raw = False  # whether the optimizer's own methods may see the state as it is
+        self.around_built_in: Callable[[], AbstractContextManager[object]] = nullcontext
+        self._even_step = EvenShareStep(optimizer, comm, {})
+        self._whole_step = WholeTensorStep(self.state, self.votes.cast_checksum)
+        self._active: set[Tensor] = set()  # the parameters that have a gradient or state
+        self._planned_for: object = None  # all that the partition depends on
+        self._elements = 0  # of the state; another number shows that it has been edited
+        self._interruption = ""  # the error that stopped a step halfway
+        self._bytes_sent: int | None = None
+        _all.add(self)
+
+    # A step.
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Around the optimizer's `step`."""
+        try:
+            with self.raw():
+                yield
+        except Exception as error:
+            self.votes.report(error)
+            raise
+        finally:
+            self.votes.is_due = False
+            self._even_step.forget_jobs()
+
+    def begin(self) -> None:
+        if self._whole_step.is_running:
+            return
+        refuse_capture("a sharded step compares the ranks on the host. Step outside the graph.")
+        self.votes.is_due, self.consolidated = True, None
+        self._refuse_if_interrupted()
+        tables = entries.tables(self.optimizer)
+        if entries.count_elements(tables) != self._elements:
+            self.state.cut_whole_entries()
+            self._elements = entries.count_elements(tables)
+        groups = self.optimizer.param_groups
+        parameters = [p for group in groups for p in group["params"]]
+        is_active = bytes(map(is_not, map(_grad, parameters), repeat(None)))
+        self.votes.note_gradients(is_active)
+        if 0 in is_active:
+            for table in tables:
+                is_active = bytes(map(or_, is_active, map(bool, map(table.get, parameters))))
+        sizes = [len(group["params"]) for group in groups]
+        key = list(map(id, parameters)), sizes, is_active, survey([parameters]).numbers.tobytes()
+        if key == self._planned_for:
+            return
+        require_shardable(self.optimizer)
+        self.state.refuse_reassigned_pieces()
+        active = list(compress(parameters, is_active))
+        self._active = set(active)
+        self.votes.note_parameters(active, is_active)
+        # Owners of whole tensors last, so they are chosen only once the ranks have agreed.
+        if not self.state.partition.whole_because:
+            self._repartition(planning.for_step(self.state, self._active))
+        self._planned_for = key
+
+    def skip(self) -> None:
+        if not self._whole_step.is_running:
+            self.votes.cast("is skipped")
+
+    def cut(self, jobs: list[Job]) -> list[Job]:
+        return self._even_step.cut(jobs)
+
+    def agree(self, written: Sequence[tuple[int, str]]) -> None:
+        self._even_step.written = written
+        if self.votes.is_due and not self._whole_step.is_running:
+            self.votes.cast("is taken", self._even_step.digest())
+
+    def exchange(self) -> None:
+        if self._even_step.written:
+            self._bytes_sent = self._even_step.exchange()
+
+    def inside(self) -> AbstractContextManager[object]:
+        return self.around_built_in()
+
+    def piece(self, parameter: Tensor) -> Tensor:
+        cut = self.state.partition.cuts.get(parameter)
+        return parameter if cut is None else cut.piece(parameter, self.comm.rank)
+
+    def own_part(self, parameter: Tensor, whole: Tensor) -> Tensor:
+        cut = self.state.partition.cuts.get(parameter)
+        if cut is None or whole.shape != cut.shape:
+            return whole
+        return cut.copy_of_piece(whole, self.comm.rank)
+
+    def whole_like(self, parameter: Tensor, entry: Tensor) -> Tensor | None:
+        for path, tensor in entries.entries_of(entries.tables(self.optimizer), parameter):
+            if tensor is entry and (cut := self.state.cut_of(parameter, path, tensor)):
+                return cut.empty(cut.shape, entry.dtype, "meta")
+        return None
+
+    def replicated(self, tensors: Sequence[Tensor]) -> list[bool]:
+        peers = [each for each in _all if each.comm.group is self.comm.group]
+        stepped = {id(p) for each in peers for p in each.state.parameters}
+        return [
+            can_cut(t) and (id(t) in stepped or (isinstance(t, Parameter) and not t.requires_grad))
+            for t in tensors
+        ]
+
+    def use_pieces(self) -> bool:
+        if not self.state.partition.whole_because:
+            return False
+        self._repartition(planning.back_to_even_shares(self.state, self._active))
+        return True
+
+    def outside(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        call_closure = self._whole_step.call_closure
+        return lambda *args, **kwargs: call_closure(partial(closure, *args, **kwargs))
+
+    def run_whole(self, step: Callable[[], Any], reason: str) -> Any:
+        if not self.votes.is_due:
+            self.begin()
+        self.votes.cast("has no kernel", why=reason)
+        self._repartition(planning.for_step(self.state, self._active, reason))
+        if self.state.partition.replicated_because:
+            self.votes.is_due, self._bytes_sent = False, 0
+            return step()
+        whole_step = self._whole_step
+        is_first = whole_step.is_first
+        try:
+            result = whole_step.run(step)
+        except BaseException as error:
+            # A closure may hold collectives of its own, in which the others now wait.
+            self.votes.is_due &= not whole_step.is_in_closure
+            if whole_step.has_written:
+                self._interruption = f"{type(error).__name__}: {error}"
+            raise
+        self.votes.is_due, self._bytes_sent = False, whole_step.bytes_sent
+        if self.state.partition.replicated_because:
+            self._warn_of_replication()
+        elif is_first:
+            self._warn_if_needlessly_uneven()
+        return result
+
+    def notes(self) -> list[str]:
+        partition = self.state.partition
+        if partition.replicated_because:
+            choice = f"not at all, for {partition.replicated_because}"
+        elif partition.whole_because:
+            choice = f"in whole tensors, for {partition.whole_because}"
+        elif self._planned_for is None and self._bytes_sent is None:
+            choice = "as its first step will decide"
+        else:
+            choice = "in even shares that cut through tensors"
+        sizes = self.state.bytes_by_rank()
+        held = ", ".join(f"{size:,}" for size in sizes)
+        if len(sizes) > 16:
+            held = f"from {min(sizes):,} to {max(sizes):,}"
+        lines = [f"Sharded over {self.comm.size} ranks {choice}.", f"State bytes by rank: {held}."]
+        if self._bytes_sent is not None:
+            lines.append(f"Rank {self.comm.rank} sent {self._bytes_sent:,} bytes in the last step.")
+        return lines
+
+    def _repartition(self, partition: Partition) -> None:
+        if self.state.must_communicate(partition):
+            self.votes.cast("moves the state", digest(self.state.describe_pieces()))
+        self.state.repartition(partition)
+        self.votes.is_due = True
+        self._even_step = EvenShareStep(self.optimizer, self.comm, partition.cuts)
+
+    def _warn_of_replication(self) -> None:
+        reason = self.state.partition.replicated_because
+        message = f"{type(self.optimizer).__name__} cannot be sharded, for {reason}."
+        message += " Every rank holds all of its state, and takes the whole step."
+        warnings.warn(message, TruestepWarning, stacklevel=3)
+
+    def _warn_if_needlessly_uneven(self) -> None:
+        """The same step without `fused=True` is a program, and would be cut evenly."""
+        optimizer, owners = self.optimizer, self.state.partition.owners
+        is_fused = any(group.get("fused") for group in optimizer.param_groups)
+        if not (is_fused and owners) or isinstance(optimizer, RuleOptimizer):
+            return
+        sizes = self.state.bytes_by_rank()
+        if max(sizes) > _UNEVEN * sum(sizes) / len(sizes):
+            message = (
+                f"{type(optimizer).__name__} with fused=True is split by whole tensors, of which "
+                f"{name_in(optimizer, max(owners, key=Tensor.numel))} is the largest, so one of "
+                f"{len(sizes)} ranks holds {max(sizes) / sum(sizes):.0%} of its state. For even "
+                "shares, leave out fused=True; under transformers' Trainer, set "
+                'optim="adamw_torch".'
+            )
+            warnings.warn(message, TruestepWarning, stacklevel=3)
+
+    # Between steps.
+
+    @contextmanager
+    def raw(self) -> Iterator[None]:
+        """In here, the optimizer's methods are those of its unsharded class."""
+        was_raw, self.is_raw = self.is_raw, True
+        try:
+            yield
+        finally:
+            self.is_raw = was_raw
+
+    def prepare_to_read(self) -> None:
+        """Before the state is saved or gathered: every entry is as the partition says."""
+        self._refuse_if_interrupted()
+        self.state.refuse_reassigned_pieces()
+        self.state.cut_whole_entries()
+
+    def keep_own_share(self) -> None:
+        """Drop the other ranks' share of any state that is whole here. Nothing travels."""
+        self._planned_for = self.consolidated = None
+        self.state.repartition(planning.for_step(self.state, set(self.state.with_state())))
+
+    def gather(self) -> None:
+        """Collective. Give every rank the whole state, until the next `keep_own_share`."""
+        self.state.repartition(self.state.partition.without_state())
+
+    def stay_replicated(self, reason: str) -> None:
+        """After `gather`: never cut the state again."""
+        self.state.partition, self._planned_for = Partition(replicated_because=reason), None
+        self._warn_of_replication()
+
+    def state_dict_for_save(self) -> Any:
+        """The plain optimizer's dict, with a `CutTensor` for each piece."""
+        self.prepare_to_read()
+        rank = self.comm.rank
+        with self.raw(), self.state.showing(lambda t, cut: CutTensor(t, cut, rank) if cut else t):
+            try:
+                return self.optimizer.state_dict()
+            except (AttributeError, TypeError) as error:
+                if CutTensor.__name__ not in str(error):
+                    raise
+                raise TruestepError(
+                    f"{type(self.optimizer).__name__}.state_dict(), or a hook of it, computes with "
+                    "the state's tensors, of which a rank has only pieces. Call "
+                    "consolidate_state_dict() on all ranks, and save state_dict() on one."
+                ) from error
+
+    def plan_load(
+        self, states: Mapping[Tensor, Any], replaced: Container[Tensor], order: Order | None = None
+    ) -> IncomingState | None:
+        """How to cut these whole states, which take the place of those of `replaced`.
+
+        None if inner optimizers have state too, so that the load must be of whole tensors.
+        """
+        if len(entries.tables(self.optimizer)) != 1:
+            return None
+        staying = [p for p in self.state.with_state() if p not in replaced]
+        return planning.for_load(self.state, states, staying, order)
+
+    def load(self, undo: ExitStack, plan: IncomingState | None, work: Callable[..., Any]) -> None:
+        """Have `work(undo)` put in state that is cut as planned, or else whole: collectively."""
+        state, votes = self.state, self.votes
+        before = state.partition, self._interruption, votes.has_loaded
+        contents = list(map(dict, entries.tables(self.optimizer)))
+        undo_work = ExitStack()
+
+        def put_back() -> None:
+            with self.raw():
+                undo_work.close()
+            state.partition, self._interruption, votes.has_loaded = before
+            self._planned_for = None
+            for table, content in zip(entries.tables(self.optimizer), contents):
+                table.clear()
+                table.update(content)
+
+        undo.callback(put_back)
+        if plan is None and not self._interruption:
+            self.gather()
+        state.partition = plan.partition if plan else state.partition.without_state()
+        self._interruption, self._planned_for, self.consolidated = "", None, None
+        with self.raw():
+            work(undo_work)
+        if plan is None:
+            self.keep_own_share()
+        votes.has_loaded |= any(contents) or any(entries.tables(self.optimizer))
+
+    def _refuse_if_interrupted(self) -> None:
+        if self._interruption:
+            raise TruestepError(
+                f"A step of this sharded optimizer stopped halfway ({self._interruption}), and the "
+                "ranks' weights and state no longer fit together. Load a checkpoint."
+            )
+
+
+def require_shardable(optimizer: Optimizer) -> None:
+    for group in optimizer.param_groups:
+        if group.get("differentiable"):
+            raise TruestepError(
+                "A differentiable step cannot be sharded: autograd does not follow weights from "
+                "rank to rank. Leave out ts.shard or differentiable=True."
+            )
+        for p in group["params"]:
+            if is_dtensor(p):
+                raise TruestepError(
+                    f"{name_in(optimizer, p)} is a DTensor, so its state is sharded already, as "
+                    "under FSDP2. Leave out ts.shard: ts.optim and ts.fuse take DTensors."
+                )
+            if is_flat_parameter(p):
+                raise TruestepError(
+                    f"{name_in(optimizer, p)} belongs to FullyShardedDataParallel (FSDP1), which "
+                    "shards the state itself. Leave out ts.shard, or use DistributedDataParallel."
+                )

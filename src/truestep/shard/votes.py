@@ -1,0 +1,74 @@
+"""The all-reduce in which the ranks of a step compare what they are about to do."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from truestep.ranks import digest
+from truestep.shard import facts
+from truestep.shard.state import ShardedState
+
+_SUBJECT = "a sharded optimizer's step"
+
+
+class Votes:
+    """Before any other collective of a step, the ranks agree on all that decides which follow.
+
+    A rank that fails while a vote `is_due` says so in that vote, so that nobody waits for it.
+    """
+
+    def __init__(self, state: ShardedState) -> None:
+        self._state = state
+        self.is_due = False
+        self.has_loaded = False  # until the ranks have compared what they loaded
+        self._has_gradient = b""
+        self._parameters = 0  # a digest
+        self._sampled: set[Tensor] = set()  # those whose values the ranks have compared
+        self._unsampled: list[Tensor] = []
+
+    def note_gradients(self, has_gradient: bytes) -> None:
+        self._has_gradient = has_gradient
+
+    def note_parameters(self, active: Sequence[Tensor], is_active: bytes) -> None:
+        """The parameters have changed, or which of them have a gradient or state."""
+        self._sampled.intersection_update(active)
+        self._unsampled = [p for p in active if p not in self._sampled]
+        self._parameters = digest(facts.of_parameters(self._state.optimizer), is_active)
+
+    def last_load(self) -> dict[str, object]:
+        """It is read late, for `ts.load` fills the tensors after it has put them in."""
+        if not self.has_loaded:
+            return {}
+        return {"the load since the last step": facts.of_counters(self._state.optimizer)}
+
+    def cast(self, action: str, detail: int = 0, why: str = "") -> None:
+        """Collective. Raises on all ranks unless each is at the same point of the same step.
+
+        `action` completes "the step ...". `why` is shown with it, and is not compared.
+        """
+        optimizer, comm = self._state.optimizer, self._state.comm
+        found = facts.of_groups(optimizer) | facts.of_options(optimizer) | self.last_load()
+        found["whether the state is replicated"] = bool(self._state.partition.replicated_because)
+        found |= facts.of_values(optimizer, self._unsampled)
+
+        def describe() -> dict[str, object]:
+            step = {"the step": f"{action} ({why})" if why else action}
+            return facts.of_parameters(optimizer) | facts.of_gradients(optimizer) | step | found
+
+        mark = digest(action, detail, self._parameters, self._has_gradient, found)
+        self.is_due = False
+        comm.agree(mark, describe, _SUBJECT)
+        self._sampled.update(self._unsampled)
+        self._unsampled, self.has_loaded = [], False
+
+    def cast_checksum(self, checksum: int) -> None:
+        """Collective. A short vote in the middle of a step, after which another is due."""
+        self.is_due = False
+        self._state.comm.agree(checksum, dict, _SUBJECT)
+        self.is_due = True
+
+    def report(self, failure: BaseException) -> None:
+        """Make the other ranks raise, if they are on their way to a vote."""
+        if self.is_due:
+            self.is_due = False
+            self._state.comm.agree(0, dict, _SUBJECT, failure)
