@@ -1,18 +1,24 @@
 """Programs in plain torch, for any device, on bounded slices of many tensors at a time.
 
 Small tensors are joined and large ones cut, so that one torch call serves a whole slice and the
-temporaries do not grow with the model. Scalars are vectors with an entry for each tensor, and are
-never read on the host.
+temporaries do not grow with the model. Tensors are visited in the order of their sizes: those of
+one size form a matrix, whose rows one call reduces. Scalars are vectors with an entry for each
+tensor, and are never read on the host.
+
+Nothing computes on the results of `split` or `unbind`: on the `lazy` device they are CPU tensors
+that claim to be lazy.
 """
 
-from collections.abc import Iterator, Sequence
-from functools import cache, partial
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import groupby
 
 import torch
+from torch import Tensor
 
 from truestep.backends.batch import Batch, Operands
-from truestep.program import OPERATIONS, REDUCTIONS, Kind, Pass, schedule
+from truestep.program import REDUCTIONS, Kind, Pass, schedule
 from truestep.program.evaluate import Scalars, compute, fold, move, scalar_device
 from truestep.program.noise import noise, places
 from truestep.torch_internals.foreach import copy_all
@@ -22,246 +28,273 @@ CPU_SLICE = 1 << 17
 ACCELERATOR_SLICE = 1 << 23
 
 
-class Part(NamedTuple):
-    row: int
-    start: int
-    stop: int
+@dataclass
+class Slice:
+    """Several small tensors joined in one vector, a stretch of a large one, or one as it is."""
 
+    first: int  # the position of its first tensor in `Sliced.order`
+    sizes: list[int]  # its elements in each tensor
+    offset: int | None = None  # where the stretch begins
+    keeps_shape: bool = False
 
-def prepare(batch: Batch) -> "Sliced":
-    return Sliced(batch)
+    @cached_property
+    def runs(self) -> list[tuple[int, int]]:
+        """How many tensors in a row have one size, and that size."""
+        return [(len(list(equal)), size) for size, equal in groupby(self.sizes)]
+
+    def views(self, column: list[Tensor]) -> list[Tensor]:
+        if self.keeps_shape:
+            return [_real(column[self.first])]
+        if self.offset is not None:
+            return [_flat(column[self.first])[self.offset : self.offset + self.sizes[0]]]
+        return list(map(_flat, column[self.first : self.first + len(self.sizes)]))
+
+    def spread(self, scalar: Tensor) -> Tensor:
+        """Each tensor's entry of `scalar`, beside that tensor's elements."""
+        if scalar.ndim == 0 or len(self.sizes) == 1:
+            return scalar[self.first] if scalar.ndim else scalar
+        parts, at = [], self.first
+        for count, size in self.runs:
+            parts.append(scalar[at : at + count, None].expand(count, size).reshape(-1))
+            at += count
+        return _join(parts)
+
+    def reduce(self, op: str, terms: Tensor) -> Tensor:
+        """An entry for each tensor."""
+        terms = terms.reshape(-1)
+        parts, at = [], 0
+        for count, size in self.runs:
+            parts.append(fold(op, terms[at : at + count * size].reshape(count, size)))
+            at += count * size
+        return _join(parts)
 
 
 class Sliced:
-    """With `whole`, each tensor is a slice of its own in its own shape, as a subclass needs."""
+    """The foreach back end. With `whole`, the loop: each tensor as it is, as a subclass needs."""
 
     def __init__(self, batch: Batch, whole: bool = False) -> None:
         self.batch = batch
-        self.whole = whole
-        self.slices = list(self._cut())
-        self._counts: dict[int, torch.Tensor] = {}
-        self._whole_sizes: torch.Tensor | None = None
-
-    def _cut(self) -> Iterator[list[Part]]:
-        limit = CPU_SLICE if self.batch.device.type == "cpu" else ACCELERATOR_SLICE
-        walked = {row for row, _ in self.batch.walks}
-        parts: list[Part] = []
-        room = limit
-        for row, size in enumerate(self.batch.sizes.tolist()):
-            alone = self.whole or row in walked or size > limit
-            if parts and (alone or size > room or not size):
-                yield parts
-                parts, room = [], limit
-            if size and (self.whole or row in walked):
-                yield [Part(row, 0, size)]
-            elif alone:
-                yield from ([Part(row, at, min(at + limit, size))] for at in range(0, size, limit))
-            elif size:
-                parts.append(Part(row, 0, size))
-                room -= size
-        if parts:
-            yield parts
+        self.scalar_device = scalar_device(batch.device)
+        sizes = batch.sizes.tolist()
+        self.order = sorted(filter(sizes.__getitem__, range(len(sizes))), key=sizes.__getitem__)
+        """The rows that have elements."""
+        strided = {row for row, _ in batch.walks}
+        limit = CPU_SLICE if batch.device.type == "cpu" else ACCELERATOR_SLICE
+        self.slices = _cut([(sizes[row], whole or row in strided) for row in self.order], limit)
 
     def source(self) -> str:
         return str(self.batch.program)
 
-    def run(self, operands: Operands) -> torch.Tensor | None:
+    def run(self, operands: Operands) -> Tensor | None:
         with torch.no_grad():
             return _Run(self, operands).all_passes()
 
-    def counts(self, index: int) -> torch.Tensor:
-        """The sizes of a slice's parts on the device. Kept, for an upload cannot be captured."""
-        if index not in self._counts:
-            sizes = [part.stop - part.start for part in self.slices[index]]
-            self._counts[index] = torch.tensor(sizes, device=self.batch.device)
-        return self._counts[index]
+    # These are kept, for an upload cannot be captured in a CUDA graph.
 
-    def whole_sizes(self) -> torch.Tensor:
-        if self._whole_sizes is None:
-            device = scalar_device(self.batch.device)
-            self._whole_sizes = torch.tensor(self.batch.whole_sizes.tolist(), device=device)
-        return self._whole_sizes
+    @cached_property
+    def order_on_device(self) -> Tensor:
+        return torch.tensor(self.order, dtype=torch.int64, device=self.batch.device)
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """Each row's position in `order`; one past the end for an empty row."""
+        found = [len(self.order)] * len(self.batch.sizes)
+        for position, row in enumerate(self.order):
+            found[row] = position
+        return torch.tensor(found, dtype=torch.int64, device=self.scalar_device)
+
+    @cached_property
+    def whole_sizes(self) -> Tensor:
+        return torch.tensor(self.batch.whole_sizes.tolist(), device=self.scalar_device)
+
+
+def _cut(tensors: list[tuple[int, bool]], limit: int) -> list[Slice]:
+    """Slices of at most `limit` elements, given each tensor's size and whether it keeps shape."""
+    slices: list[Slice] = []
+    room = 0  # in the last slice
+    for position, (size, keeps_shape) in enumerate(tensors):
+        if keeps_shape:
+            slices.append(Slice(position, [size], keeps_shape=True))
+            room = 0
+        elif size > limit:
+            slices += [Slice(position, [min(limit, size - at)], at) for at in range(0, size, limit)]
+            room = 0
+        elif size > room:
+            slices.append(Slice(position, [size]))
+            room = limit - size
+        else:
+            slices[-1].sizes.append(size)
+            room -= size
+    return slices
 
 
 class _Run:
-    def __init__(self, launch: Sliced, operands: Operands) -> None:
-        self.launch = launch
-        self.batch = launch.batch
-        self.program = launch.batch.program
-        self.operands = operands
-        self.column = cache(operands.column)
-        self.rows = len(self.batch.sizes)
-        self.home = scalar_device(self.batch.device)
-        self.totals: dict[int, torch.Tensor] = {}
-        self.walked = {row for row, _ in self.batch.walks}
+    """One step of a batch."""
 
-    def all_passes(self) -> torch.Tensor | None:
-        plan = schedule(self.program)
-        scalars = Scalars(self.program, self.home, self._leaf)
+    def __init__(self, launch: Sliced, operands: Operands) -> None:
+        self.launch, self.operands = launch, operands
+        self.batch, self.program = launch.batch, launch.batch.program
+        self.column = cache(operands.column)
+        self.totals: dict[int, Tensor] = {}
+
+    def all_passes(self) -> Tensor | None:
+        program, rows = self.program, len(self.batch.sizes)
+        plan = schedule(program)
+        scalars = Scalars(program, self.launch.scalar_device, self._leaf)
         for sweep in plan.passes:
             self._sweep(sweep, scalars)
-        on_host = Scalars(self.program, torch.device("cpu"), self._leaf)
+        on_host = Scalars(program, torch.device("cpu"), self._leaf)
         cells = []
         for name, number in plan.finish.stores:
             source = on_host if name in self.batch.host_slots else scalars
-            value = source[number].to(self.program.slot(name).dtype)
-            if self.program.skip is not None:
+            value = source[number].to(program.slot(name).dtype)
+            if program.skip is not None:
                 old = move(self._stack(name), value.device)
-                value = torch.where(source[self.program.skip], old, value)
-            cells.append((self.column(name), value.expand(self.rows).unbind()))
-        results = [scalars[number].expand(self.rows) for number in self.program.results]
+                value = torch.where(source[program.skip], old, value)
+            cells.append((self.column(name), value.expand(rows).unbind()))
+        results = [scalars[number].expand(rows) for number in program.results]
         table = torch.stack(results, 1) if results else None
         for targets, values in cells:
-            copy_all([_zero_dim(target) for target in targets], values)
+            copy_all(list(map(_zero_dim, targets)), values)
         return table
 
-    def _stack(self, name: str) -> torch.Tensor:
-        return torch.stack([_zero_dim(cell) for cell in self.column(name)])
-
-    def _leaf(self, number: int) -> torch.Tensor | float:
+    def _leaf(self, number: int) -> Tensor | float:
         node = self.program.nodes[number]
         if node.op == "argument":
             return self.operands.arguments[0][self.program.arguments.index(node.attribute)]
         if node.op == "numel":
-            return self.launch.whole_sizes()
+            return self.launch.whole_sizes
         if node.op != "load":
             return self.totals[number]
         if self.program.slot(node.attribute).kind is Kind.SHARED:
             return _zero_dim(self.column(node.attribute)[0])
         return self._stack(node.attribute)
 
+    def _stack(self, name: str) -> Tensor:
+        return torch.stack(list(map(_zero_dim, self.column(name))))
+
     def _sweep(self, sweep: Pass, scalars: Scalars) -> None:
-        partials: dict[int, list[list[torch.Tensor]]] = {
-            number: [[] for _ in range(self.rows)] for number in sweep.reductions
-        }
-        for index in range(len(self.launch.slices)):
-            _Slice(self, index, scalars).run(sweep, partials)
-        if not partials:
+        work = _Sweep(self, sweep, scalars)
+        partials = [(each.first, work.run(each)) for each in self.launch.slices]
+        if not sweep.reductions:
             return
-        ops = [self.program.nodes[number].op for number in partials]
-        table = torch.stack([self._total(op, rows) for op, rows in zip(ops, partials.values())], 1)
+        ops = [self.program.nodes[number].op for number in sweep.reductions]
+        columns = [[(first, made[i]) for first, made in partials] for i in range(len(ops))]
+        table = torch.stack(list(map(self._total, ops, columns)), 1)
         if self.operands.combine:
             self.operands.combine(table, ops)
-        self.totals.update(zip(partials, table.unbind(1)))
+        self.totals.update({number: table[:, i] for i, number in enumerate(sweep.reductions)})
 
-    def _total(self, op: str, rows: list[list[torch.Tensor]]) -> torch.Tensor:
-        start = torch.full((), REDUCTIONS[op].start, dtype=torch.float64, device=self.home)
-        return torch.stack(
-            [fold(op, torch.stack(r)) if len(r) > 1 else r[0] if r else start for r in rows]
+    def _total(self, op: str, partials: list[tuple[int, Tensor]]) -> Tensor:
+        """An entry for each row, from each slice's first position and its partial results."""
+        totals = []
+        for _, same_tensor in groupby(partials, key=lambda partial: partial[0]):
+            parts = [part for _, part in same_tensor]
+            totals.append(parts[0] if len(parts) == 1 else fold(op, torch.stack(parts, 1)))
+        device = self.launch.scalar_device
+        empty = torch.full((1,), REDUCTIONS[op].start, dtype=torch.float64, device=device)
+        return torch.cat([*totals, empty]).index_select(0, self.launch.positions)
+
+
+class _Sweep:
+    """One pass, with all that its slices have in common worked out once."""
+
+    def __init__(self, run: _Run, sweep: Pass, scalars: Scalars) -> None:
+        self.launch = launch = run.launch
+        self.sweep = sweep
+        self.column = cache(lambda name: list(map(run.column(name).__getitem__, launch.order)))
+        self.program = program = run.program
+        nodes = program.nodes
+        self.loads = {
+            number: sweep.reloads.get(number, nodes[number].attribute)
+            for number in sweep.elements
+            if number in sweep.reloads or nodes[number].op == "load"
+        }
+        outputs = {n for _, n in sweep.stores} | {nodes[n].inputs[0] for n in sweep.reductions}
+        outputs |= set() if program.skip is None else {program.skip}
+        last_use = {i: n for n in sweep.elements if n not in self.loads for i in nodes[n].inputs}
+        self.dead: dict[int, list[int]] = {number: [] for number in sweep.elements}
+        """After each node, the values that nothing needs any more."""
+        for number in last_use.keys() - outputs:
+            self.dead[last_use[number]].append(number)
+
+        self.scalars: dict[int, Tensor] = {}
+        for number in sorted((outputs | last_use.keys()).difference(sweep.elements)):
+            scalar = move(scalars[number], launch.batch.device)
+            if scalar.ndim:
+                scalar = scalar.index_select(0, launch.order_on_device)
+            self.scalars[number] = scalar
+
+    def run(self, part: Slice) -> list[Tensor]:
+        """Run the pass on one slice. Returns its partial results for each reduction."""
+        program, nodes = self.program, self.program.nodes
+        views = cache(lambda name: part.views(self.column(name)))
+        values = {number: part.spread(scalar) for number, scalar in self.scalars.items()}
+        for number, dead in self.dead.items():
+            node = nodes[number]
+            if number in self.loads:
+                values[number] = _join(views(self.loads[number])).to(node.dtype)
+            elif node.op == "noise":
+                values[number] = noise(values[node.inputs[0]], self._places(part))
+            else:
+                values[number] = compute(node, [values[i] for i in node.inputs])
+            for each in dead:
+                del values[each]
+
+        shape = views("param")[0].shape if part.keeps_shape else (sum(part.sizes),)
+        partials = [
+            self._reduce(nodes[n].op, _expand(values[nodes[n].inputs[0]], shape), part)
+            for n in self.sweep.reductions
+        ]
+        stores = []
+        for name, number in self.sweep.stores:
+            value = values[number]
+            if program.skip is not None:
+                old = _join(views(name))
+                value = torch.where(values[program.skip], old, value.to(old.dtype))
+            elif number in self.loads:  # It may be a view of a slot that another store changes.
+                value = value.clone()
+            stores.append((views(name), _expand(value, shape)))
+        for targets, value in stores:
+            copy_all(targets, value.split(part.sizes) if len(targets) > 1 else [value])
+        return partials
+
+    def _reduce(self, op: str, terms: Tensor, part: Slice) -> Tensor:
+        device = self.launch.scalar_device
+        wide = terms.double() if device == terms.device else terms
+        return move(
+            part.reduce(op, wide * wide if REDUCTIONS[op].squares else wide), device
+        ).double()
+
+    def _places(self, part: Slice) -> Tensor:
+        batch = self.launch.batch
+        rows = self.launch.order[part.first : part.first + len(part.sizes)]
+        starts = (batch.starts[rows] + (part.offset or 0)).tolist()
+        if part.keeps_shape:
+            return places(part.views(self.column("param"))[0]) + int(starts[0])
+        return _join(
+            [torch.arange(at, at + n, device=batch.device) for at, n in zip(starts, part.sizes)]
         )
 
 
-class _Slice:
-    """One pass over one slice."""
-
-    def __init__(self, run: _Run, index: int, scalars: Scalars) -> None:
-        self.owner = run
-        self.program = run.program
-        self.index = index
-        self.parts = run.launch.slices[index]
-        self.sizes = [part.stop - part.start for part in self.parts]
-        self.shaped = run.launch.whole or self.parts[0].row in run.walked
-        self.scalars = scalars
-        self.values: dict[int, torch.Tensor] = {}
-        self.views: dict[str, list[torch.Tensor]] = {}
-        self.part_of_element: torch.Tensor | None = None
-
-    def run(self, sweep: Pass, partials: dict[int, list[list[torch.Tensor]]]) -> None:
-        nodes = self.program.nodes
-        kept = {n for _, n in sweep.stores} | {nodes[n].inputs[0] for n in sweep.reductions}
-        last_use = {i: n for n in sweep.elements if n not in sweep.reloads for i in nodes[n].inputs}
-        for number in sweep.elements:
-            self.values[number] = self._compute(number, sweep)
-            for source in nodes[number].inputs:
-                if last_use.get(source) == number and source not in kept:
-                    self.values.pop(source, None)
-        for number in sweep.reductions:
-            terms = self._split(self._value(nodes[number].inputs[0]))
-            for part, term in zip(self.parts, terms):
-                partials[number][part.row].append(self._reduce(nodes[number].op, term))
-        stores = [(name, self._to_store(name, number, sweep)) for name, number in sweep.stores]
-        for name, value in stores:
-            copy_all(self._views(name), self._split(value))
-
-    def _compute(self, number: int, sweep: Pass) -> torch.Tensor:
-        node = self.program.nodes[number]
-        if node.op == "load" or number in sweep.reloads:
-            return self._read(sweep.reloads.get(number, node.attribute)).to(node.dtype)
-        if node.op == "noise":
-            return noise(self._value(node.inputs[0]), self._places())
-        return compute(node, [self._value(i) for i in node.inputs])
-
-    def _value(self, number: int) -> torch.Tensor:
-        if number not in self.values:
-            self.values[number] = self._spread(self.scalars[number])
-        return self.values[number]
-
-    def _spread(self, scalar: torch.Tensor) -> torch.Tensor:
-        """A scalar of each tensor, beside that tensor's elements."""
-        scalar = move(scalar, self.owner.batch.device)
-        first = self.parts[0].row
-        if scalar.ndim == 0 or len(self.parts) == 1:
-            return scalar[first] if scalar.ndim else scalar
-        if self.part_of_element is None:
-            counts = self.owner.launch.counts(self.index)
-            self.part_of_element = torch.repeat_interleave(counts, output_size=sum(self.sizes))
-        return scalar[first:].index_select(0, self.part_of_element)
-
-    def _views(self, name: str) -> list[torch.Tensor]:
-        column = self.owner.column(name)
-        if self.shaped:
-            return [_real(column[self.parts[0].row])]
-        if name not in self.views:
-            self.views[name] = [_flat(column[row], start, stop) for row, start, stop in self.parts]
-        return self.views[name]
-
-    def _read(self, name: str) -> torch.Tensor:
-        views = self._views(name)
-        return views[0] if len(views) == 1 else torch.cat(views)
-
-    def _first_slot(self) -> str:
-        return next(slot.name for slot in self.program.slots if slot.kind is Kind.ELEMENTS)
-
-    def _split(self, value: torch.Tensor) -> Sequence[torch.Tensor]:
-        if not self.shaped:
-            return value.expand(sum(self.sizes)).split(self.sizes)
-        return [value.expand(self._read(self._first_slot()).shape) if value.ndim == 0 else value]
-
-    def _places(self) -> torch.Tensor:
-        starts = self.owner.batch.starts
-        if self.shaped:
-            name = "param" if "param" in self.program.slot_index else self._first_slot()
-            return places(self._read(name)) + int(starts[self.parts[0].row])
-        count = partial(torch.arange, device=self.owner.batch.device)
-        return torch.cat([count(a, b) + int(starts[row]) for row, a, b in self.parts])
-
-    def _reduce(self, op: str, terms: torch.Tensor) -> torch.Tensor:
-        home = self.owner.home
-        wide = terms.double() if home == terms.device else terms
-        if REDUCTIONS[op].squares:
-            wide = OPERATIONS["mul"].torch(wide, wide)
-        return move(fold(op, wide.reshape(-1)), home).double()
-
-    def _to_store(self, name: str, number: int, sweep: Pass) -> torch.Tensor:
-        value = self._value(number)
-        if self.program.skip is not None:
-            old = self._read(name)
-            return torch.where(self._value(self.program.skip), old, value.to(old.dtype))
-        # A loaded value may be a view of a slot that another store is about to change.
-        loaded = self.program.nodes[number].op == "load" or number in sweep.reloads
-        return value.clone() if loaded else value
+def _join(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
-def _zero_dim(cell: torch.Tensor) -> torch.Tensor:
+def _expand(value: Tensor, shape: Sequence[int]) -> Tensor:
+    """A value that is the same for all elements is 0-d until here."""
+    return value if value.ndim else value.expand(shape)
+
+
+def _zero_dim(cell: Tensor) -> Tensor:
     return cell.reshape(()) if cell.ndim else cell
 
 
-def _real(tensor: torch.Tensor) -> torch.Tensor:
+def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def _flat(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
-    """Elements of a dense tensor, in the order of its memory."""
+def _flat(tensor: Tensor) -> Tensor:
+    """A view of a dense tensor's elements, in the order of its memory."""
     tensor = _real(tensor)
-    flat = tensor.view(-1) if tensor.is_contiguous() else tensor.as_strided((tensor.numel(),), (1,))
-    return flat if stop - start == flat.numel() else flat[start:stop]
+    return tensor.ravel() if tensor.is_contiguous() else tensor.as_strided((tensor.numel(),), (1,))
