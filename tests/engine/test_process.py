@@ -14,7 +14,8 @@ import truestep as ts
 from tests.sameness import assert_identical, assert_ran_on, contents, parameters, train
 from truestep.backends.cpu import threads
 
-SHAPES = [(700, 301), (5,), (70_000,), *[(40, 33)] * 60]
+# The last ten have two chunks each: one thread takes them whole, and more threads divide them.
+SHAPES = [(700, 301), (5,), *[(40, 33)] * 60, *[(260, 260 + i) for i in range(10)]]
 
 
 @pytest.fixture
@@ -25,7 +26,9 @@ def thread_count():
 
 
 def run():
-    optimizer = train(ts.optim.Lamb(parameters(shapes=SHAPES), clip_grad_norm=1.0), 3)
+    params = parameters(shapes=SHAPES)
+    params[-1] = params[-1].t().contiguous().t()  # its gradient has other strides
+    optimizer = train(ts.optim.Lamb(params, clip_grad_norm=1.0), 3)
     assert_ran_on(optimizer, "cpu")
     return contents(optimizer)
 
@@ -98,7 +101,7 @@ def test_a_light_import_a_spawned_child_and_a_missing_llvm(tmp_path):
     subprocess.run([sys.executable, script], check=True, timeout=200, env=environment)
 
 
-def test_ctrl_c_between_two_passes_waits_for_the_end_of_the_step(monkeypatch):
+def test_ctrl_c_after_the_first_launch_waits_for_the_end_of_the_step(monkeypatch):
     expected = contents(train(ts.optim.Lamb(parameters()), 1))
     optimizer, launch, passes = ts.optim.Lamb(parameters()), threads.run, []
 

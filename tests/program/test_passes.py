@@ -17,8 +17,7 @@ def test_lamb_stores_its_moments_in_the_first_pass_and_reads_no_gradient_in_the_
     program = report._outcomes[0].program
     first, second = schedule(program).passes
     assert [name for name, _ in first.stores] == ["state['exp_avg']", "state['exp_avg_sq']"]
-    nodes = [program.nodes[i] for i in second.elements if i not in second.reloads]
-    assert [node.attribute for node in nodes if node.op == "load"] == ["param"]
+    assert set(second.loads.values()) == {"param", "state['exp_avg']", "state['exp_avg_sq']"}
 
 
 def random_update(seed, slots):

@@ -205,14 +205,9 @@ class _Sweep:
         self.column = cache(lambda name: list(map(run.column(name).__getitem__, launch.order)))
         self.program = program = run.program
         nodes = program.nodes
-        self.loads = {
-            number: sweep.reloads.get(number, nodes[number].attribute)
-            for number in sweep.elements
-            if number in sweep.reloads or nodes[number].op == "load"
-        }
         outputs = {n for _, n in sweep.stores} | {nodes[n].inputs[0] for n in sweep.reductions}
         outputs |= set() if program.skip is None else {program.skip}
-        last_use = {i: n for n in sweep.elements if n not in self.loads for i in nodes[n].inputs}
+        last_use = {i: n for n in sweep.elements if n not in sweep.loads for i in nodes[n].inputs}
         self.dead: dict[int, list[int]] = {number: [] for number in sweep.elements}
         """After each node, the values that nothing needs any more."""
         for number in last_use.keys() - outputs:
@@ -232,8 +227,8 @@ class _Sweep:
         values = {number: part.spread(scalar) for number, scalar in self.scalars.items()}
         for number, dead in self.dead.items():
             node = nodes[number]
-            if number in self.loads:
-                values[number] = _join(views(self.loads[number])).to(node.dtype)
+            if number in self.sweep.loads:
+                values[number] = _join(views(self.sweep.loads[number])).to(node.dtype)
             elif node.op == "noise":
                 values[number] = noise(values[node.inputs[0]], self._places(part))
             else:
@@ -252,7 +247,9 @@ class _Sweep:
             if program.skip is not None:
                 old = _join(views(name))
                 value = torch.where(values[program.skip], old, value.to(old.dtype))
-            elif number in self.loads:  # It may be a view of a slot that another store changes.
+            elif (
+                number in self.sweep.loads
+            ):  # It may be a view of a slot that another store changes.
                 value = value.clone()
             stores.append((views(name), _expand(value, shape)))
         for targets, value in stores:

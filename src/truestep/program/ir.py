@@ -97,6 +97,12 @@ class Program:
         return frozenset(name for name, _ in self.stores)
 
     @cached_property
+    def dtypes(self) -> frozenset[torch.dtype]:
+        """Those that it stores, loads or rounds to."""
+        rounded = (node.attribute for node in self.nodes if node.op == "round")
+        return frozenset([*(slot.dtype for slot in self.slots), *rounded])
+
+    @cached_property
     def varies(self) -> tuple[bool, ...]:
         """For each node, whether it has a value for each element, and not one for the tensor."""
         varies: list[bool] = []

@@ -13,15 +13,16 @@ class Pass:
     """One sweep over the elements.
 
     `scalars` are computed once, in order; a reduction among them was made by an earlier pass.
-    Then `elements` are computed in order, but those in `reloads` are read back from the slot that
-    an earlier pass stored them in. All loads come before the stores.
+    Then `elements` are computed in order, but those in `loads` are read from a slot: their own,
+    or the one that an earlier pass stored them in. All loads come before the stores.
     """
 
     scalars: tuple[int, ...]
     elements: tuple[int, ...]
-    reloads: dict[int, str]
+    loads: dict[int, str]
     stores: tuple[tuple[str, int], ...]
     reductions: tuple[int, ...]
+    broadcast: tuple[int, ...]  # the scalars that meet the elements
 
 
 @dataclass(frozen=True)
@@ -63,13 +64,16 @@ def schedule(program: Program) -> Schedule:
     ) -> Pass:
         skip = [] if program.skip is None else [program.skip]
         used = needed(nodes, roots + skip, [*reloads, *reductions])
-        return Pass(
-            tuple(i for i in used if not program.varies[i]),
-            tuple(i for i in used if program.varies[i]),
-            {i: reloads[i] for i in used if i in reloads},
-            tuple(stores.items()),
-            made,
-        )
+        scalars = tuple(i for i in used if not program.varies[i])
+        elements = tuple(i for i in used if program.varies[i])
+        loads = {
+            i: reloads.get(i, nodes[i].attribute)
+            for i in elements
+            if i in reloads or nodes[i].op == "load"
+        }
+        operands = {j for i in (*elements, *made) if i not in loads for j in nodes[i].inputs}
+        broadcast = tuple(i for i in scalars if i in operands or i in stores.values())
+        return Pass(scalars, elements, loads, tuple(stores.items()), made, broadcast)
 
     passes = []
     reloads: dict[int, str] = {}

@@ -95,9 +95,8 @@ def check_words(program, kernels):
 
     for index, work in enumerate(schedule(program).passes):
         (ptx,) = kernels[f"sweep_{index}"]
-        loads = [n for n in work.elements if n in work.reloads or program.nodes[n].op == "load"]
         names = {
-            "ld": [work.reloads.get(n, program.nodes[n].attribute) for n in loads],
+            "ld": list(work.loads.values()),
             "st": [name for name, _ in work.stores],
         }
         for kind, slots in names.items():

@@ -1,6 +1,6 @@
 """The per-step look at every tensor, as native code that reads torch's own records.
 
-`survey` gives each tensor its address and a number that stands for its whole description: type,
+`survey` gives each tensor its address and a number that stands for its whole description:
 dtype, device, dispatch keys, sizes and strides. It takes only ordinary tensors that lie inside
 their storage, and gives up on anything else, which the Python checks then judge. The functions
 hold the GIL, so no tensor changes under them.
@@ -15,6 +15,7 @@ import torch
 
 from truestep.backends.batch import Integers
 from truestep.backends.cpu.jit import Module, address_of
+from truestep.backends.cpu.tables import read
 from truestep.torch_internals.memory_layout import INLINE_DIMENSIONS, MemoryLayout
 
 Columns = list[list[torch.Tensor]]
@@ -27,16 +28,9 @@ _LEAD = 6  # tensors between two stages of the look-ahead
 _TYPE_AT = object.__basicsize__ // 8 - 1
 
 
-def _word(name: str, base: str, index: int, kind: str = "i64") -> str:
-    return (
-        f"%{name}.at = getelementptr i64, ptr {base}, i64 {index}\n"
-        f"  %{name} = load {kind}, ptr %{name}.at"
-    )
-
-
 def _is_plain(name: str) -> str:
     """Sets `%name.plain` to whether the object `%name` is exactly a Tensor or a Parameter."""
-    return f"""{_word(f"{name}.type", f"%{name}", _TYPE_AT)}
+    return f"""{read(f"{name}.type", f"%{name}", _TYPE_AT)}
   %{name}.tensor = icmp eq i64 %{name}.type, {id(torch.Tensor)}
   %{name}.parameter = icmp eq i64 %{name}.type, {id(torch.nn.Parameter)}
   %{name}.plain = or i1 %{name}.tensor, %{name}.parameter"""
@@ -62,7 +56,7 @@ def _look_ahead(path: Sequence[int], lines: Sequence[int]) -> str:
   {test if link else _is_plain(name)}
   br i1 %{name}.{f"{link}.valid" if link else "plain"}, label %{name}.{link}.go, label %{done}
 {name}.{link}.go:
-  {_word(f"{name}.{link}", record, offset, "ptr")}"""
+  {read(f"{name}.{link}", record, offset, "ptr")}"""
             record = f"%{name}.{link}"
         for line in range(count):
             text += f"""
@@ -100,7 +94,7 @@ item.body:{ahead}
   {_is_plain("object")}
   br i1 %object.plain, label %plain, label %give.up
 plain:
-  {_word("impl", "%object", layout.impl, "ptr")}
+  {read("impl", "%object", layout.impl, "ptr")}
 {body}
 item.done:
   %i.next = add i64 %i, 1
@@ -117,8 +111,8 @@ def _dimension(d: int, layout: MemoryLayout) -> str:
     reach = f"%reach{d - 1}" if d else "%offset"
     return f"""
   %has{d} = icmp ugt i64 %dimensions, {d}
-  {_word(f"raw.size{d}", "%impl", layout.dimensions + 1 + d)}
-  {_word(f"raw.stride{d}", "%impl", layout.dimensions + 1 + INLINE_DIMENSIONS + d)}
+  {read(f"raw.size{d}", "%impl", layout.dimensions + 1 + d)}
+  {read(f"raw.stride{d}", "%impl", layout.dimensions + 1 + INLINE_DIMENSIONS + d)}
   %size{d} = select i1 %has{d}, i64 %raw.size{d}, i64 1
   %stride{d} = select i1 %has{d}, i64 %raw.stride{d}, i64 0
   %last{d} = sub i64 %size{d}, 1
@@ -142,27 +136,27 @@ def _survey(layout: MemoryLayout) -> str:
     )
     comparing = "".join(
         f"""
-  {_word(f"known{k}", "%entry.at", k)}
+  {read(f"known{k}", "%entry.at", k)}
   %differs{k} = xor i64 %known{k}, {word}
   %any{k + 1} = or i64 %any{k}, %differs{k}"""
         for k, word in enumerate(record)
     )
     storing = "".join(f"\n  store i64 {word}, ptr %known{k}.at" for k, word in enumerate(record))
     body = f"""
-  {_word("storage", "%impl", layout.storage, "ptr")}
-  {_word("dimensions", "%impl", layout.dimensions)}
+  {read("storage", "%impl", layout.storage, "ptr")}
+  {read("dimensions", "%impl", layout.dimensions)}
   %has.storage = icmp ne ptr %storage, null
   %is.inline = icmp ule i64 %dimensions, {INLINE_DIMENSIONS}
   %readable = and i1 %has.storage, %is.inline
   br i1 %readable, label %describe, label %give.up
 describe:
-  {_word("offset", "%impl", layout.offset)}
-  {_word("numel", "%impl", layout.numel)}
-  {_word("raw.kind", "%impl", layout.kind)}
-  {_word("keys", "%impl", layout.keys)}
-  {_word("data", "%storage", layout.data)}
-  {_word("capacity", "%storage", layout.capacity)}
-  {_word("flags", "%storage", layout.capacity + 1)}
+  {read("offset", "%impl", layout.offset)}
+  {read("numel", "%impl", layout.numel)}
+  {read("raw.kind", "%impl", layout.kind)}
+  {read("keys", "%impl", layout.keys)}
+  {read("data", "%storage", layout.data)}
+  {read("capacity", "%storage", layout.capacity)}
+  {read("flags", "%storage", layout.capacity + 1)}
   %kind = and i64 %raw.kind, {2**40 - 1}
   %code = and i64 %kind, 65535
   %item.size.at = getelementptr i8, ptr %item.sizes, i64 %code
@@ -215,7 +209,7 @@ taken:
 
 def _bump(layout: MemoryLayout) -> str:
     body = f"""
-  {_word("version", "%impl", layout.version, "ptr")}
+  {read("version", "%impl", layout.version, "ptr")}
   %counts = icmp ne ptr %version, null
   br i1 %counts, label %count, label %item.done
 count:

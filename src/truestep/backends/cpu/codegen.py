@@ -1,36 +1,39 @@
-"""A program as LLVM assembly: a function for each pass, and one for the finish.
+"""A program as LLVM functions, each `void f(int64 *context, int64 *call, void **slots)`.
 
-Each is `void f(int64 *context, int64 *chunk, void **slots, int64 chunk_index)`. It computes the
-tensor's scalars, then runs over the chunk in whole vectors, then over the rest under a mask.
-
-`together` calls them all on a tensor of one chunk, whose partial results are its totals.
+passN       computes the tensor's scalars, then runs over the chunk in whole vectors, then over
+            the rest under a mask
+totalN      folds that pass's reductions over a tensor's chunks, in their order
+finish      stores the tensor's own numbers, such as its step count, and the results
+all_passes  all passes and the finish, for a tensor of one chunk
 """
 
 import torch
 
 from truestep.backends.cpu.assembly import LANES, MEMORY, Assembly
-from truestep.backends.cpu.tables import Chunk, Context, read
+from truestep.backends.cpu.jit import Prefetching
+from truestep.backends.cpu.tables import Call, Context, read
 from truestep.program import REDUCTIONS, Kind, Pass, Program, schedule
 
-PREFETCH_ELEMENTS = 512
+_MOST_AHEAD = 512  # elements
 _KEEP = 3  # LLVM's locality for data that should stay in every cache
 
+_PARAMETERS = "ptr %context, ptr %call, ptr %slots"
 _LANE_NUMBERS = f"<{', '.join(f'i64 {lane}' for lane in range(LANES))}>"
 _MASK = f"<{LANES} x i1>"
 _TOTALS = f"<{LANES} x double>"
 
 
-def generate(program: Program, streaming: bool) -> Assembly:
-    """With `streaming`, elements are prefetched as used once, which gains about 5% on AMD's Zen."""
+def generate(program: Program, prefetching: Prefetching) -> Assembly:
     out = Assembly()
-    plan = schedule(program)
-    for index, sweep in enumerate(plan.passes):
-        _Function(out, program, sweep, f"pass{index}").sweep(streaming)
-    _Function(out, program, plan.finish, "finish").finish()
-    out.line("define void @together(ptr %context, ptr %chunk, ptr %slots, i64 %index) nounwind {")
-    out.line(read("row", "%chunk", Chunk.ROW))
-    for name in [*(f"pass{index}" for index in range(len(plan.passes))), "finish"]:
-        out.line(f"call void @{name}(ptr %context, ptr %chunk, ptr %slots, i64 %row)")
+    passes = schedule(program).passes
+    for index, each in enumerate(passes):
+        _Function(out, program, each, f"pass{index}").sweep(prefetching)
+        if each.reductions:
+            _Function(out, program, each, f"total{index}").total()
+    _Function(out, program, schedule(program).finish, "finish").finish()
+    out.line(f"define void @all_passes({_PARAMETERS}) nounwind {{")
+    for name in [*(f"pass{index}" for index in range(len(passes))), "finish"]:
+        out.line(f"call void @{name}({_PARAMETERS})")
     out.line("ret void")
     out.line("}")
     return out
@@ -44,16 +47,18 @@ class _Function:
         self.scalars: dict[int, str] = {}
         out.wide = False
         out.line(
-            f"define void @{name}(ptr %context, ptr %chunk, ptr %slots, i64 %index) "
+            f"define void @{name}({_PARAMETERS}) "
             f'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" {{'
         )
         out.line("entry:")
-        out.line(read("row", "%chunk", Chunk.ROW))
-        for number in work.scalars:
+        out.line(read("row", "%call", Call.ROW))
+
+    def _begin(self) -> None:
+        for number in self.work.scalars:
             self.scalars[number] = self._scalar(number)
-        skip = "false" if program.skip is None else self.scalars[program.skip]
-        out.line(f"br i1 {skip}, label %exit, label %begin")
-        out.line("begin:")
+        skip = "false" if self.program.skip is None else self.scalars[self.program.skip]
+        self.out.line(f"br i1 {skip}, label %exit, label %begin")
+        self.out.line("begin:")
 
     def _end(self) -> None:
         for line in ("br label %exit", "exit:", "ret void", "}"):
@@ -63,7 +68,7 @@ class _Function:
         at = self.out.emit(f"getelementptr ptr, ptr {slots}, i64 {self.program.slot_index[name]}")
         return self.out.emit(f"load ptr, ptr {at}")
 
-    def _field(self, table: str, field: Chunk | Context, kind: str = "i64") -> str:
+    def _field(self, table: str, field: Call | Context, kind: str = "i64") -> str:
         name = self.out.fresh()
         self.out.line(read(name[1:], table, field, kind))
         return name
@@ -72,6 +77,11 @@ class _Function:
         return self.out.emit(
             f"getelementptr [{width} x double], ptr {table}, i64 {row}, i64 {column}"
         )
+
+    def _total_at(self, line: str, number: int) -> str:
+        made = schedule(self.program).reductions
+        table = self._field("%context", Context.TOTALS, "ptr")
+        return self._entry(table, line, len(made), made.index(number))
 
     def _scalar(self, number: int) -> str:
         out, program = self.out, self.program
@@ -83,23 +93,21 @@ class _Function:
             pointer = self._pointer(node.attribute)
             return out.widen(out.emit(f"load {MEMORY[dtype]}, ptr {pointer}, align 1"), dtype)
         if node.op == "numel":
-            return out.convert("sitofp", self._field("%chunk", Chunk.WHOLE_SIZE), "i64", "double")
+            return out.convert("sitofp", self._field("%call", Call.WHOLE_SIZE), "i64", "double")
         if node.op == "argument":
             table = self._field("%context", Context.ARGUMENTS, "ptr")
-            row = self._field("%chunk", Chunk.ARGUMENT_ROW)
+            row = self._field("%call", Call.ARGUMENT_ROW)
             names = program.arguments
             at = self._entry(table, row, len(names), names.index(node.attribute))
             return out.emit(f"load double, ptr {at}")
         if node.op in REDUCTIONS:
-            table = self._field("%context", Context.TOTALS, "ptr")
-            made = schedule(program).reductions
-            at = self._entry(table, "%row", len(made), made.index(number))
-            return out.emit(f"load double, ptr {at}")
+            return out.emit(f"load double, ptr {self._total_at('%row', number)}")
         inputs = [self.scalars[i] for i in node.inputs]
         return out.node(node, inputs, program.nodes[node.inputs[-1]].dtype)
 
     def finish(self) -> None:
         out, results = self.out, self.program.results
+        self._begin()
         for name, number in self.work.stores:
             dtype = self.program.slot(name).dtype
             value = out.narrow(self.scalars[number], dtype)
@@ -110,8 +118,30 @@ class _Function:
             out.line(f"store double {self.scalars[number]}, ptr {at}")
         self._end()
 
-    def sweep(self, streaming: bool) -> None:
+    def total(self) -> None:
+        out = self.out
+        reductions = {n: REDUCTIONS[self.program.nodes[n].op] for n in self.work.reductions}
+        first = self._field("%call", Call.START)
+        end = out.emit(f"add i64 {first}, {self._field('%call', Call.COUNT)}")
+        out.line("br label %head")
+        out.line("head:")
+        out.emit(f"phi i64 [{first}, %entry], [%next, %head]", "%line")
+        for n, reduction in reductions.items():
+            start = out.constant(reduction.start, torch.float64)
+            out.emit(f"phi double [{start}, %entry], [%total{n}.next, %head]", f"%total{n}")
+        for n, reduction in reductions.items():
+            part = out.emit(f"load double, ptr {self._total_at('%line', n)}")
+            total = out.apply(reduction.fold, [f"%total{n}", part], torch.float64)
+            out.emit(f"bitcast double {total} to double", f"%total{n}.next")
+            out.line(f"store double {total}, ptr {self._total_at('%row', n)}")
+        out.emit("add i64 %line, 1", "%next")
+        out.line(f"br i1 {out.emit(f'icmp slt i64 %next, {end}')}, label %head, label %done")
+        out.line("done:")
+        self._end()
+
+    def sweep(self, prefetching: Prefetching) -> None:
         out, work = self.out, self.work
+        self._begin()
         self._set_up()
         out.wide = True
         reductions = [REDUCTIONS[self.program.nodes[n].op] for n in work.reductions]
@@ -125,7 +155,7 @@ class _Function:
         out.emit("icmp sle i64 %next, %count", "%whole")
         out.line("br i1 %whole, label %body, label %rest")
         out.line("body:")
-        self._prefetch(0 if streaming else _KEEP)
+        self._prefetch(prefetching)
         self._vector("body", None)
         out.line("br label %head")
         out.line("rest:")
@@ -141,10 +171,8 @@ class _Function:
             out.emit(f"phi {_TOTALS} [%total{k}, %rest], [%total{k}.tail, %tail]")
             for k in range(len(reductions))
         ]
-        made = schedule(self.program).reductions
         for k, (number, reduction) in enumerate(zip(work.reductions, reductions)):
-            table = self._field("%context", Context.PARTIALS, "ptr")
-            at = self._entry(table, "%index", len(made), made.index(number))
+            at = self._total_at(self._field("%call", Call.LINE), number)
             out.line(f"store double {self._fold(reduction.fold, lanes[k])}, ptr {at}")
         self._end()
 
@@ -152,21 +180,16 @@ class _Function:
         """All that does not change within the chunk."""
         out, program, work = self.out, self.program, self.work
         nodes = program.nodes
-        out.line(read("count", "%chunk", Chunk.COUNT))
-        start = self._field("%chunk", Chunk.START)
-        self.sources = {
-            n: work.reloads.get(n, nodes[n].attribute)
-            for n in work.elements
-            if n in work.reloads or nodes[n].op == "load"
-        }
-        names = dict.fromkeys([*self.sources.values(), *(name for name, _ in work.stores)])
+        out.line(read("count", "%call", Call.COUNT))
+        start = self._field("%call", Call.START)
+        names = dict.fromkeys([*work.loads.values(), *(name for name, _ in work.stores)])
         self.bases = {name: self._offset(name, self._pointer(name), start) for name in names}
 
-        following = out.emit(f"getelementptr i64, ptr %chunk, i64 {Chunk.SIZE.value}")
+        following = out.emit(f"getelementptr i64, ptr %call, i64 {Call.SIZE.value}")
         table = self._field("%context", Context.POINTERS, "ptr")
-        row = self._field(following, Chunk.ROW)
+        row = self._field(following, Call.ROW)
         slots = out.emit(f"getelementptr [{len(program.slots)} x ptr], ptr {table}, i64 {row}")
-        shift = out.emit(f"sub i64 {self._field(following, Chunk.START)}, %count")
+        shift = out.emit(f"sub i64 {self._field(following, Call.START)}, %count")
         self.beyond = {
             name: self._offset(name, self._pointer(name, slots), shift) for name in names
         }
@@ -174,16 +197,11 @@ class _Function:
             if slot.kind is Kind.CELL:
                 self._touch(self._pointer(slot.name, slots))
 
-        computed = [n for n in work.elements if n not in self.sources]
-        used = {i for n in (*computed, *work.reductions) for i in nodes[n].inputs}
-        used |= {number for _, number in work.stores}
-        self.spread = {
-            n: out.spread(self.scalars[n], nodes[n].dtype) for n in work.scalars if n in used
-        }
+        self.spread = {n: out.spread(self.scalars[n], nodes[n].dtype) for n in work.broadcast}
         self.keys = {
             n: out.splat(out.noise_key(self.scalars[nodes[n].inputs[0]]), "i32")
-            for n in computed
-            if nodes[n].op == "noise"
+            for n in work.elements
+            if nodes[n].op == "noise" and n not in work.loads
         }
 
     def _offset(self, name: str, pointer: str, elements: str) -> str:
@@ -193,10 +211,13 @@ class _Function:
     def _touch(self, pointer: str, locality: int = _KEEP) -> None:
         self.out.line(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 {locality}, i32 1)")
 
-    def _prefetch(self, locality: int) -> None:
+    def _prefetch(self, prefetching: Prefetching) -> None:
         """Look ahead, and near the end of the chunk into the next one, which may lie anywhere."""
         out = self.out
-        ahead = out.emit(f"add i64 %at, {PREFETCH_ELEMENTS}")
+        lines, locality = prefetching
+        element_bytes = sum(self.program.slot(name).dtype.itemsize for name in self.bases)
+        distance = min(lines * 64 // max(element_bytes, 1), _MOST_AHEAD)
+        ahead = out.emit(f"add i64 %at, {distance}")
         inside = out.emit(f"icmp slt i64 {ahead}, %count")
         for name, base in self.bases.items():
             origin = out.emit(f"select i1 {inside}, ptr {base}, ptr {self.beyond[name]}")
@@ -209,8 +230,8 @@ class _Function:
         values = dict(self.spread)
         for number in self.work.elements:
             node = nodes[number]
-            if number in self.sources:
-                values[number] = self._load(self.sources[number], mask)
+            if number in self.work.loads:
+                values[number] = self._load(self.work.loads[number], mask)
             elif node.op == "noise":
                 values[number] = out.noise(self.keys[number], self._places())
             else:
@@ -230,7 +251,7 @@ class _Function:
             out.emit(choice, f"%total{k}.{block}")
 
     def _places(self) -> str:
-        first = self.out.emit(f"add i64 {self._field('%chunk', Chunk.PLACE)}, %at")
+        first = self.out.emit(f"add i64 {self._field('%call', Call.PLACE)}, %at")
         return self.out.integer("add", self.out.splat(first, "i64"), _LANE_NUMBERS, "i64")
 
     def _load(self, name: str, mask: str | None) -> str:

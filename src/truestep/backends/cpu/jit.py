@@ -7,6 +7,7 @@ import threading
 import weakref
 from contextlib import ExitStack
 from functools import cache
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
@@ -45,8 +46,16 @@ def target_machine() -> llvm.TargetMachine:
     )
 
 
-def is_zen() -> bool:
-    return bool(llvm.get_host_cpu_name().startswith("znver"))
+class Prefetching(NamedTuple):
+    lines: int  # cache lines to have on their way, over all of a pass's tensors
+    locality: int  # LLVM's: from 0 for data that is used once, to 3 for data to keep
+
+
+def prefetching() -> Prefetching:
+    """What was fastest on Zen 3 and on Zen 5, which can wait for several times as many lines."""
+    name = llvm.get_host_cpu_name()
+    lines = 32 if name in ("znver1", "znver2", "znver3") else 128
+    return Prefetching(lines, 0 if name.startswith("znver") else 3)
 
 
 def vector_function(name: str, item_size: int) -> tuple[str, int] | None:

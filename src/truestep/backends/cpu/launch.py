@@ -1,48 +1,43 @@
-"""A batch as tables of chunks, and the compiled passes that run over them."""
+"""Compiling a batch's program, and running it on the batch's tables."""
 
 import platform
-from collections.abc import Container
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from truestep.backends.batch import Batch, Combine, Integers, Operands, Unavailable
+from truestep.backends.batch import Batch, Integers, Operands, Unavailable
 from truestep.backends.cpu import jit, threads
 from truestep.backends.cpu.assembly import MEMORY
 from truestep.backends.cpu.codegen import generate
-from truestep.backends.cpu.tables import CHUNK, Chunk, Context, Walk
+from truestep.backends.cpu.tables import Context, Task, Walk
+from truestep.backends.cpu.tasks import divide
 from truestep.backends.cpu.worker import SCRATCH_FOR_A_SLOT, worker
-from truestep.program import REDUCTIONS, Program, schedule
-
-# A thread takes at least TASK elements at a time, and more where there would be over MOST_TASKS.
-# Visiting a tensor costs as much as VISIT elements.
-TASK = 32768
-MOST_TASKS = 256
-VISIT = 256
-SMALL = CHUNK // 4  # elements of a tensor whose slots all fit in a core's own cache
-
-_FOLDS = {"add": np.add, "maximum": np.maximum, "minimum": np.minimum}
+from truestep.program import Program, schedule
 
 
 @lru_cache(maxsize=512)
 def compile_program(program: Program) -> jit.Module:
-    dtypes = {slot.dtype for slot in program.slots}
-    dtypes |= {node.attribute for node in program.nodes if node.op == "round"}
-    for dtype in dtypes - MEMORY.keys():
+    for dtype in program.dtypes - MEMORY.keys():
         raise Unavailable(f"the CPU kernels do not take {dtype}")
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     if is_x86 and not {"f16c", "fma", "sse4.1"} <= jit.features():
         raise Unavailable("this processor lacks the FMA or F16C instructions")
-    assembly = generate(program, streaming=jit.is_zen())
+    assembly = generate(program, jit.prefetching())
     for name in assembly.library:
         jit.require_symbol(name)
     return jit.Module(assembly.text())
 
 
+class _Run(NamedTuple):
+    tasks: tuple[int, int]  # their address and their count
+    threads: int
+    reductions: tuple[int, ...]  # to combine after it
+
+
 class Kernels:
-    """A small tensor goes through all passes while it is in the cache; the others pass by pass."""
+    """The CPU's `Launch`. It keeps alive all that its context points to."""
 
     def __init__(self, batch: Batch) -> None:
         if batch.device.type != "cpu":
@@ -50,77 +45,73 @@ class Kernels:
         self._batch = batch
         self._program = program = batch.program
         self._module = compile_program(program)
-        self._plan = plan = schedule(program)
+        self._worker = worker()
         self._walks = _Walks(batch)
         self._arguments = np.zeros((int(batch.argument_rows.max()) + 1, len(program.arguments)))
-        self._totals = np.zeros((len(batch.sizes), len(plan.reductions)))
         self._results = np.zeros((len(batch.sizes), len(program.results)))
         self._pointers: Integers | None = None
-        self._stages: list[tuple[_Stage, tuple[int, ...]]] = []  # each with what it reduces
-        worker()  # compiled now, while a refusal is still possible
+        self._threads = 0  # for which the runs were made
 
-    def _lay_out(self, combines: bool) -> None:
-        batch, plan = self._batch, self._plan
-        small = (batch.sizes <= SMALL) & (not combines)
-        chunks = _chunks(batch, batch.sizes, self._walks)
-        if small.any():
-            own = chunks[small[chunks[:, Chunk.ROW]]]
-            self._add_stage("together", own, self._program.written, self._totals)
-        if small.all():
-            return
-        chunks = chunks[~small[chunks[:, Chunk.ROW]]]
-        self._large, self._first_chunks = np.unique(chunks[:, Chunk.ROW], return_index=True)
-        self._partials = partials = np.zeros((len(chunks), len(plan.reductions)))
-        for index, sweep in enumerate(plan.passes):
-            self._add_stage(f"pass{index}", chunks, dict(sweep.stores), partials, sweep.reductions)
-        if plan.finish.stores or self._program.results:
-            rows = _chunks(batch, np.zeros_like(batch.sizes), self._walks)
-            self._add_stage("finish", rows[self._large], (), partials)
-
-    def _add_stage(
-        self,
-        name: str,
-        chunks: Integers,
-        stored: Container[str],
-        partials: NDArray[np.float64],
-        reductions: tuple[int, ...] = (),
-    ) -> None:
-        stage = _Stage(self._program, stored, chunks, self._walks)
-        stage.context[Context.KERNEL] = self._module.address(name)
-        stage.context[Context.ARGUMENTS] = self._arguments.ctypes.data
-        stage.context[Context.TOTALS] = self._totals.ctypes.data
-        stage.context[Context.PARTIALS] = partials.ctypes.data
-        stage.context[Context.RESULTS] = self._results.ctypes.data
-        self._stages.append((stage, reductions))
+        stored = {f"pass{i}": dict(p.stores) for i, p in enumerate(schedule(program).passes)}
+        self._stored = {
+            function: np.array([slot.name in names for slot in program.slots], dtype=np.int64)
+            for function, names in (stored | {"all_passes": program.written}).items()
+        }
+        self._context = context = np.zeros(Context.SIZE, dtype=np.int64)
+        context[Context.SLOT_COUNT] = len(program.slots)
+        context[Context.ARGUMENTS] = self._arguments.ctypes.data
+        context[Context.RESULTS] = self._results.ctypes.data
+        context[Context.WALKS] = self._walks.table.ctypes.data
+        context[Context.SCRATCH_BYTES] = self._walks.bytes_a_thread
+        context[Context.YIELD] = threads.yield_function()
+        self._address = context.ctypes.data
+        self._task_list = context[Context.TASKS : Context.TASK_COUNT + 1]
+        self._counters = context[Context.NEXT_TASK : Context.NEXT_THREAD + 1]
 
     def source(self) -> str:
         return self._module.source
 
     def run(self, operands: Operands) -> torch.Tensor | None:
-        if self._pointers is None:
-            self._lay_out(operands.combine is not None)
+        if self._threads != torch.get_num_threads():
+            self._divide(torch.get_num_threads(), operands.combine is not None)
         if operands.pointers is not self._pointers:
-            for stage, _ in self._stages:
-                stage.context[Context.POINTERS] = operands.pointers.ctypes.data
             self._pointers = operands.pointers
+            self._context[Context.POINTERS] = operands.pointers.ctypes.data
         self._arguments[:] = operands.arguments
-        for stage, reductions in self._stages:
-            stage.run()
-            if reductions:
-                self._total(reductions, operands.combine)
+        for tasks, count, reductions in self._runs:
+            self._task_list[:] = tasks
+            self._counters.fill(0)
+            threads.run(self._worker, self._address, count)
+            if reductions and operands.combine:
+                rows = slice(len(self._batch.sizes))
+                columns = list(map(schedule(self._program).reductions.index, reductions))
+                totals = np.ascontiguousarray(self._totals[rows, columns])
+                ops = [self._program.nodes[number].op for number in reductions]
+                operands.combine(torch.from_numpy(totals), ops)
+                self._totals[rows, columns] = totals
         return torch.from_numpy(self._results.copy()) if self._program.results else None
 
-    def _total(self, reductions: tuple[int, ...], combine: Combine | None) -> None:
-        ops = [self._program.nodes[number].op for number in reductions]
-        columns = list(map(self._plan.reductions.index, reductions))
-        totals = np.empty((len(self._large), len(ops)))
-        with np.errstate(all="ignore"):
-            for k, (op, column) in enumerate(zip(ops, columns)):
-                fold = _FOLDS[REDUCTIONS[op].fold]
-                totals[:, k] = fold.reduceat(self._partials[:, column], self._first_chunks)
-        if combine:
-            combine(torch.from_numpy(totals), ops)
-        self._totals[self._large[:, None], columns] = totals
+    def _divide(self, most_threads: int, combines: bool) -> None:
+        self._work = work = divide(
+            self._batch, self._walks.bounds, self._function, most_threads, combines
+        )
+        self._runs = [
+            _Run(
+                (tasks.ctypes.data, len(tasks)),
+                min(most_threads, int(np.bincount(tasks[:, Task.AFTER]).max())),
+                reductions,
+            )
+            for tasks, reductions in work.runs
+        ]
+        self._totals = np.zeros((work.lines, len(schedule(self._program).reductions)))
+        self._context[Context.CALLS] = work.calls.ctypes.data
+        self._context[Context.TOTALS] = self._totals.ctypes.data
+        self._context[Context.SCRATCH] = self._walks.scratch(most_threads)
+        self._threads = most_threads
+
+    def _function(self, name: str) -> tuple[int, int]:
+        stored = self._stored.get(name)
+        return self._module.address(name), 0 if stored is None else stored.ctypes.data
 
 
 class _Walks:
@@ -138,61 +129,10 @@ class _Walks:
         rows = np.array([row for (row, _), _ in entries], dtype=np.int64)
         self.bounds = np.searchsorted(rows, np.arange(len(batch.sizes) + 1))
         most = int(np.diff(self.bounds).max())
-        self.share = most and 8 * len(batch.program.slots) + most * SCRATCH_FOR_A_SLOT
+        self.bytes_a_thread = most and 8 * len(batch.program.slots) + most * SCRATCH_FOR_A_SLOT
         self._scratch = np.empty(0, dtype=np.uint8)
 
     def scratch(self, threads: int) -> int:
-        if len(self._scratch) < threads * self.share:
-            self._scratch = np.empty(threads * self.share, dtype=np.uint8)
+        if len(self._scratch) < threads * self.bytes_a_thread:
+            self._scratch = np.empty(threads * self.bytes_a_thread, dtype=np.uint8)
         return int(self._scratch.ctypes.data)
-
-
-def _chunks(batch: Batch, sizes: Integers, walks: _Walks) -> Integers:
-    """Every row has a chunk, an empty one too, so that its reductions start from something."""
-    counts = np.maximum(-(-sizes // CHUNK), 1)
-    rows = np.repeat(np.arange(len(sizes)), counts)
-    starts = (np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]) * CHUNK
-    table = np.zeros((len(rows), Chunk.SIZE), dtype=np.int64)
-    table[:, Chunk.ROW] = rows
-    table[:, Chunk.START] = starts
-    table[:, Chunk.COUNT] = np.minimum(sizes[rows] - starts, CHUNK)
-    table[:, Chunk.PLACE] = batch.starts[rows] + starts
-    table[:, Chunk.ARGUMENT_ROW] = batch.argument_rows[rows]
-    table[:, Chunk.WHOLE_SIZE] = batch.whole_sizes[rows]
-    table[:, Chunk.FIRST_WALK] = walks.bounds[rows] * (sizes[rows] > 0)
-    table[:, Chunk.END_WALK] = walks.bounds[rows + 1] * (sizes[rows] > 0)
-    return table
-
-
-class _Stage:
-    """One function over one table of chunks. It keeps alive all that its context points to."""
-
-    def __init__(
-        self, program: Program, stored: Container[str], chunks: Integers, walks: _Walks
-    ) -> None:
-        costs = chunks[:, Chunk.COUNT] + VISIT
-        task_of_chunk = (np.cumsum(costs) - costs) // max(TASK, costs.sum() // MOST_TASKS)
-        firsts = np.flatnonzero(np.diff(task_of_chunk, prepend=-1))
-        self._tasks = np.append(firsts, len(costs)).astype(np.int64)
-        self._task_count = len(firsts)
-        self._chunks = chunks = np.concatenate([chunks, chunks[-1:]])
-        self._walks = walks
-        self._stored = np.array([slot.name in stored for slot in program.slots], dtype=np.int64)
-        self.context = context = np.zeros(Context.SIZE, dtype=np.int64)
-        context[Context.CHUNKS] = chunks.ctypes.data
-        context[Context.TASKS] = self._tasks.ctypes.data
-        context[Context.TASK_COUNT] = self._task_count
-        context[Context.SLOT_COUNT] = len(program.slots)
-        context[Context.WALKS] = walks.table.ctypes.data
-        context[Context.STORED] = self._stored.ctypes.data
-        context[Context.SCRATCH_BYTES] = walks.share
-        self._address = context.ctypes.data
-        self._counters = context[Context.NEXT_TASK : Context.NEXT_THREAD + 1]
-        self._worker = worker()
-
-    def run(self) -> None:
-        count = min(torch.get_num_threads(), self._task_count)
-        if self._walks.share:
-            self.context[Context.SCRATCH] = self._walks.scratch(count)
-        self._counters.fill(0)
-        threads.run(self._worker, self._address, count)

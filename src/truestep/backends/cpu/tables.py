@@ -2,44 +2,58 @@
 
 import enum
 
-# A constant, for it fixes the order of a reduction whatever the number of threads.
+# Elements in a chunk. A constant, because it fixes the order of a reduction on any thread count.
 CHUNK = 65536
 
 
 class Context(enum.IntEnum):
-    """One launch of one pass. All but the counts are addresses."""
+    """One launch. All but the counts are addresses."""
 
-    KERNEL = 0
-    CHUNKS = 1
-    TASKS = 2  # the first chunk of each task, and the end of the last
-    TASK_COUNT = 3
-    POINTERS = 4  # rows x slots
-    SLOT_COUNT = 5
-    ARGUMENTS = 6
-    TOTALS = 7  # rows x the program's reductions
-    PARTIALS = 8  # chunks x the program's reductions
-    WALKS = 9
-    STORED = 10  # for each slot, whether this pass writes it
-    SCRATCH = 11
-    SCRATCH_BYTES = 12  # for each thread
-    RESULTS = 13  # rows x results
-    NEXT_TASK = 24  # the two counters, on a cache line of their own
-    NEXT_THREAD = 25
+    TASKS = 0
+    TASK_COUNT = 1
+    CALLS = 2
+    POINTERS = 3  # rows x slots
+    SLOT_COUNT = 4
+    ARGUMENTS = 5
+    TOTALS = 6  # the program's reductions: a line for each row, then for each chunk
+    RESULTS = 7  # rows x results
+    WALKS = 8
+    SCRATCH = 9
+    SCRATCH_BYTES = 10  # for each thread
+    YIELD = 11  # a function that lets another thread run
+    NEXT_TASK = 24  # the three counters, on a cache line of their own
+    TASKS_DONE = 25
+    NEXT_THREAD = 26
     SIZE = 40
 
 
-class Chunk(enum.IntEnum):
-    """A run of one tensor's elements. A copy of the last one ends the table."""
+class Task(enum.IntEnum):
+    """What one thread takes at a time: consecutive calls."""
 
-    ROW = 0
-    START = 1
-    COUNT = 2
-    PLACE = 3  # of its first element in the whole tensor
-    ARGUMENT_ROW = 4
-    WHOLE_SIZE = 5
-    FIRST_WALK = 6
-    END_WALK = 7
-    SIZE = 8
+    FIRST_CALL = 0
+    END_CALL = 1
+    AFTER = 2  # it starts when this many of the first tasks are done
+    SIZE = 3
+
+
+class Call(enum.IntEnum):
+    """A generated function on one chunk. A spare one ends the table, for the prefetch to read.
+
+    For the functions that visit no elements, START and COUNT are the tensor's lines of TOTALS.
+    """
+
+    FUNCTION = 0
+    STORED = 1  # the address of a flag for each slot: whether the function writes its elements
+    ROW = 2
+    START = 3
+    COUNT = 4
+    LINE = 5  # of TOTALS, for its own part of the reductions
+    PLACE = 6  # of its first element in the full tensor
+    ARGUMENT_ROW = 7
+    WHOLE_SIZE = 8
+    FIRST_WALK = 9
+    END_WALK = 10
+    SIZE = 11
 
 
 class Walk(enum.IntEnum):
@@ -52,9 +66,9 @@ class Walk(enum.IntEnum):
     SIZE = 4
 
 
-def read(name: str, table: str, field: enum.IntEnum, kind: str = "i64") -> str:
-    """Assembly that loads a field as `%name`."""
+def read(name: str, table: str, index: int, kind: str = "i64") -> str:
+    """Assembly that loads the word `index` of a table as `%name`."""
     return (
-        f"%{name}.at = getelementptr i64, ptr {table}, i64 {field.value}\n"
+        f"%{name}.at = getelementptr i64, ptr {table}, i64 {int(index)}\n"
         f"  %{name} = load {kind}, ptr %{name}.at"
     )

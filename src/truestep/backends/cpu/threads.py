@@ -6,10 +6,12 @@ Python's threads serve where there are none, and in a forked child, where OpenMP
 
 import ctypes
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from typing import Any
 
+from truestep.backends.cpu.jit import address_of
 from truestep.torch_internals.libraries import openmp_parallel, was_forked
 
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -31,6 +33,14 @@ def run(function: int, argument: int, threads: int) -> None:
         call(argument)
         if others:
             wait(others)
+
+
+@cache
+def yield_function() -> int:
+    """The address of the system's function that offers this thread's core to another."""
+    if sys.platform == "win32":
+        return address_of(ctypes.windll.kernel32.SwitchToThread)
+    return address_of(ctypes.CDLL(None).sched_yield)
 
 
 @cache

@@ -1,4 +1,6 @@
-"""The loop that each thread runs: take the next task, and call the kernel on its chunks.
+"""The loop that each thread runs: take the next task, and make its calls.
+
+Tasks are taken in order, so one that waits for earlier ones waits only for threads at work.
 
 A slot whose strides differ from its parameter's is gathered into scratch memory for the call and
 scattered after it, so a kernel sees only dense runs, and touches no byte between the elements.
@@ -7,7 +9,7 @@ scattered after it, so a kernel sees only dense runs, and touches no byte betwee
 from functools import cache
 
 from truestep.backends.cpu.jit import Module
-from truestep.backends.cpu.tables import CHUNK, Chunk, Context, Walk, read
+from truestep.backends.cpu.tables import CHUNK, Call, Context, Task, Walk, read
 
 SCRATCH_FOR_A_SLOT = CHUNK * 8
 
@@ -86,14 +88,14 @@ exit:
 # Gathers all of a chunk's walks and points `staged` at the copies, or scatters those that changed.
 _STAGE = f"""
 define internal void @stage(
-    ptr %context, ptr %chunk, ptr %row, ptr %staged, ptr %scratch, i1 %back) {{
+    ptr %context, ptr %call, ptr %row, ptr %staged, ptr %scratch, i1 %back) {{
 entry:
   {read("walks", "%context", Context.WALKS, "ptr")}
-  {read("stored", "%context", Context.STORED, "ptr")}
-  {read("first", "%chunk", Chunk.FIRST_WALK)}
-  {read("end", "%chunk", Chunk.END_WALK)}
-  {read("start", "%chunk", Chunk.START)}
-  {read("count", "%chunk", Chunk.COUNT)}
+  {read("stored", "%call", Call.STORED, "ptr")}
+  {read("first", "%call", Call.FIRST_WALK)}
+  {read("end", "%call", Call.END_WALK)}
+  {read("start", "%call", Call.START)}
+  {read("count", "%call", Call.COUNT)}
   br label %each
 each:
   %w = phi i64 [%first, %entry], [%w.next, %next]
@@ -129,8 +131,8 @@ exit:
 _WORK = f"""
 define void @work(ptr %context) {{
 entry:
-  {read("kernel", "%context", Context.KERNEL, "ptr")}
-  {read("chunks", "%context", Context.CHUNKS, "ptr")}
+  {read("yield", "%context", Context.YIELD, "ptr")}
+  {read("calls", "%context", Context.CALLS, "ptr")}
   {read("tasks", "%context", Context.TASKS, "ptr")}
   {read("task.count", "%context", Context.TASK_COUNT)}
   {read("pointers", "%context", Context.POINTERS, "ptr")}
@@ -138,6 +140,7 @@ entry:
   {read("pool", "%context", Context.SCRATCH, "ptr")}
   {read("share", "%context", Context.SCRATCH_BYTES)}
   %counter = getelementptr i64, ptr %context, i64 {Context.NEXT_TASK.value}
+  %done = getelementptr i64, ptr %context, i64 {Context.TASKS_DONE.value}
   %threads = getelementptr i64, ptr %context, i64 {Context.NEXT_THREAD.value}
   %thread = atomicrmw add ptr %threads, i64 1 monotonic
   %mine = mul i64 %thread, %share
@@ -145,27 +148,35 @@ entry:
   %scratch = getelementptr ptr, ptr %staged, i64 %slots
   br label %take
 take:
-  %task = atomicrmw add ptr %counter, i64 1 monotonic
-  %left = icmp slt i64 %task, %task.count
+  %taken = atomicrmw add ptr %counter, i64 1 monotonic
+  %left = icmp slt i64 %taken, %task.count
   br i1 %left, label %begin, label %exit
 begin:
-  %first.at = getelementptr i64, ptr %tasks, i64 %task
-  %first = load i64, ptr %first.at
-  %end.at = getelementptr i64, ptr %first.at, i64 1
-  %end = load i64, ptr %end.at
-  br label %each
+  %task = getelementptr [{Task.SIZE.value} x i64], ptr %tasks, i64 %taken
+  {read("first", "%task", Task.FIRST_CALL)}
+  {read("end", "%task", Task.END_CALL)}
+  {read("after", "%task", Task.AFTER)}
+  br label %look
+look:
+  %so.far = load atomic i64, ptr %done acquire, align 8
+  %early = icmp slt i64 %so.far, %after
+  br i1 %early, label %wait, label %each
+wait:
+  call i32 %yield()
+  br label %look
 each:
-  %index = phi i64 [%first, %begin], [%index.next, %next]
-  %chunk = getelementptr [{Chunk.SIZE.value} x i64], ptr %chunks, i64 %index
-  {read("number", "%chunk", Chunk.ROW)}
-  {read("first.walk", "%chunk", Chunk.FIRST_WALK)}
-  {read("end.walk", "%chunk", Chunk.END_WALK)}
+  %index = phi i64 [%first, %look], [%index.next, %next]
+  %call = getelementptr [{Call.SIZE.value} x i64], ptr %calls, i64 %index
+  {read("function", "%call", Call.FUNCTION, "ptr")}
+  {read("number", "%call", Call.ROW)}
+  {read("first.walk", "%call", Call.FIRST_WALK)}
+  {read("end.walk", "%call", Call.END_WALK)}
   %row.by = mul i64 %number, %slots
   %row = getelementptr ptr, ptr %pointers, i64 %row.by
   %is.dense = icmp eq i64 %first.walk, %end.walk
   br i1 %is.dense, label %direct, label %alias
 direct:
-  call void %kernel(ptr %context, ptr %chunk, ptr %row, i64 %index)
+  call void %function(ptr %context, ptr %call, ptr %row)
   br label %next
 alias:
   %slot = phi i64 [0, %each], [%slot.next, %alias]
@@ -177,14 +188,17 @@ alias:
   %more.slots = icmp slt i64 %slot.next, %slots
   br i1 %more.slots, label %alias, label %indirect
 indirect:
-  call void @stage(ptr %context, ptr %chunk, ptr %row, ptr %staged, ptr %scratch, i1 false)
-  call void %kernel(ptr %context, ptr %chunk, ptr %staged, i64 %index)
-  call void @stage(ptr %context, ptr %chunk, ptr %row, ptr %staged, ptr %scratch, i1 true)
+  call void @stage(ptr %context, ptr %call, ptr %row, ptr %staged, ptr %scratch, i1 false)
+  call void %function(ptr %context, ptr %call, ptr %staged)
+  call void @stage(ptr %context, ptr %call, ptr %row, ptr %staged, ptr %scratch, i1 true)
   br label %next
 next:
   %index.next = add i64 %index, 1
   %more = icmp slt i64 %index.next, %end
-  br i1 %more, label %each, label %take
+  br i1 %more, label %each, label %finished
+finished:
+  atomicrmw add ptr %done, i64 1 release
+  br label %take
 exit:
   ret void
 }}

@@ -195,17 +195,9 @@ class _Sweep:
         self.work = work
         self.program = program = out.program
         nodes = program.nodes
-        self.sources = {
-            number: work.reloads.get(number, nodes[number].attribute)
-            for number in work.elements
-            if number in work.reloads or nodes[number].op == "load"
-        }
-        names = {*self.sources.values(), *(name for name, _ in work.stores)}
+        names = {*self.work.loads.values(), *(name for name, _ in work.stores)}
         self.slots = {name: k for name, k in program.slot_index.items() if name in names}
-        computed = [number for number in work.elements if number not in self.sources]
-        used = {i for number in (*computed, *work.reductions) for i in nodes[number].inputs}
-        used |= {number for _, number in work.stores}
-        self.scalars = [n for n in work.scalars if n in used or n == program.skip]
+        self.scalars = [n for n in work.scalars if n in work.broadcast or n == program.skip]
         self.handed = [n for n in self.scalars if nodes[n].op != "constant" or n == program.skip]
 
     def write(self) -> None:
@@ -266,12 +258,12 @@ class _Sweep:
     def _block(self, masked: bool) -> None:
         out, work, program = self.out, self.work, self.program
         mask = ", live" if masked else ""
-        for number, name in self.sources.items():
+        for number, name in self.work.loads.items():
             loaded = f"tl.load(at{self.slots[name]}{mask})"
             out.line(f"v{number} = {_widen(loaded, program.slot(name).dtype)}")
         for number in work.elements:
             node = program.nodes[number]
-            if number in self.sources:
+            if number in self.work.loads:
                 continue
             if node.op == "noise":
                 place = f"tl.load(entry + {Field.START:d}) + first + lane"
@@ -292,7 +284,7 @@ class _Sweep:
 
     def _stores_could_overtake(self) -> bool:
         """The compiler may give an element's load to one thread and its store to another."""
-        return any(name in self.sources.values() for name, _ in self.work.stores)
+        return any(name in self.work.loads.values() for name, _ in self.work.stores)
 
 
 def _constant(value: float, dtype: torch.dtype, lanes: int) -> str:

@@ -65,9 +65,7 @@ def _tested(program: Program, strided: tuple[str, ...], device: torch.device) ->
 
 def _try(program: Program, strided: tuple[str, ...], device: torch.device) -> Kernels | str:
     """The kernels, or why there are none."""
-    dtypes = {slot.dtype for slot in program.slots}
-    dtypes |= {node.attribute for node in program.nodes if node.op == "round"}
-    for dtype in dtypes - MEMORY.keys():
+    for dtype in program.dtypes - MEMORY.keys():
         return f"the Triton kernels do not take {dtype}"
     version = f"Triton {triton.__version__}"
     try:

@@ -1,0 +1,141 @@
+"""Ordering the calls of the generated functions, and dividing them into tasks for the threads.
+
+A tensor that is a small part of a thread's work goes through all passes on one thread, each pass
+in the opposite direction to the one before, so that it finds the most in the cache. The threads
+divide each larger tensor among them, and wait for one another between the passes.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from truestep.backends.batch import Batch, Integers
+from truestep.backends.cpu.tables import CHUNK, Call, Task
+from truestep.program import Program, schedule
+
+SMALL_PART = 8  # a tensor is not divided if a thread's work is at least this many times its size
+
+# A task has at least TASK elements, and more where a phase would have over MOST_TASKS.
+# A call costs as much as VISIT elements.
+TASK = 32768
+MOST_TASKS = 256
+VISIT = 256
+
+
+class Phase(NamedTuple):
+    """Calls whose tasks may run in any order."""
+
+    calls: Integers
+    starts: Integers  # the calls at which a task may begin
+    waits: bool  # for all phases before it
+    reductions: tuple[int, ...] = ()  # those that are complete on this rank after it
+
+
+class Work(NamedTuple):
+    """All calls of one step. It has more than one run only where ranks combine reductions."""
+
+    calls: Integers
+    runs: list[tuple[Integers, tuple[int, ...]]]  # tasks, and the reductions to combine after them
+    lines: int  # that the table of totals needs
+
+
+def divide(
+    batch: Batch,
+    walk_bounds: Integers,
+    function: Callable[[str], tuple[int, int]],
+    threads: int,
+    combines: bool,
+) -> Work:
+    """`function` gives a generated function's address, and that of its flags of stored slots."""
+    chunks, summaries = _chunks(batch, walk_bounds)
+    phases = list(_phases(batch, chunks, summaries, function, threads, combines))
+    runs: list[tuple[Integers, tuple[int, ...]]] = []
+    parts: list[Integers] = []
+    first_call = after = 0
+    for phase in phases:
+        after = sum(map(len, parts)) if phase.waits else after
+        parts.append(_tasks(phase, first_call, after))
+        first_call += len(phase.calls)
+        if (combines and phase.reductions) or phase is phases[-1]:
+            runs.append((np.concatenate(parts), phase.reductions))
+            parts, after = [], 0
+    calls = np.concatenate([*(phase.calls for phase in phases), chunks[-1:]])
+    return Work(calls, runs, len(summaries) + len(chunks))
+
+
+def _chunks(batch: Batch, walk_bounds: Integers) -> tuple[Integers, Integers]:
+    """A call for each chunk, and one for each tensor. Both still lack their function."""
+    sizes = batch.sizes
+    # An empty tensor has a chunk too, so that its reductions start from something.
+    counts = np.maximum(-(-sizes // CHUNK), 1)
+    firsts = np.cumsum(counts) - counts
+    summaries = np.zeros((len(sizes), Call.SIZE), dtype=np.int64)
+    summaries[:, Call.ROW] = range(len(sizes))
+    summaries[:, Call.ARGUMENT_ROW] = batch.argument_rows
+    summaries[:, Call.WHOLE_SIZE] = batch.whole_sizes
+
+    chunks = np.repeat(summaries, counts, axis=0)
+    rows, numbers = chunks[:, Call.ROW], np.arange(len(chunks))
+    chunks[:, Call.START] = starts = (numbers - firsts[rows]) * CHUNK
+    chunks[:, Call.COUNT] = np.minimum(sizes[rows] - starts, CHUNK)
+    chunks[:, Call.LINE] = len(sizes) + numbers
+    chunks[:, Call.PLACE] = batch.starts[rows] + starts
+    chunks[:, Call.FIRST_WALK] = walk_bounds[rows] * (sizes[rows] > 0)
+    chunks[:, Call.END_WALK] = walk_bounds[rows + 1] * (sizes[rows] > 0)
+    summaries[:, Call.START] = len(sizes) + firsts
+    summaries[:, Call.COUNT] = counts
+    return chunks, summaries
+
+
+def _phases(
+    batch: Batch,
+    chunks: Integers,
+    summaries: Integers,
+    function: Callable[[str], tuple[int, int]],
+    threads: int,
+    combines: bool,
+) -> Iterator[Phase]:
+    def calls(name: str, table: Integers, of_rows: Integers) -> Integers:
+        chosen: Integers = table[of_rows[table[:, Call.ROW]]]
+        chosen[:, [Call.FUNCTION, Call.STORED]] = function(name)
+        return chosen
+
+    sizes = batch.sizes
+    divided = (sizes > max(CHUNK, sizes.sum() // (threads * SMALL_PART))) | combines
+    sequence = list(_sequence(batch.program, chunks, summaries))
+    for index, (name, table, reductions) in enumerate(sequence if divided.any() else ()):
+        own = calls(name, table, divided)
+        yield Phase(own, np.arange(len(own)), index > 0, reductions)
+    if divided.all():
+        return
+    single = calls("all_passes", chunks, ~divided & (sizes <= CHUNK))
+    single[:, Call.LINE] = single[:, Call.ROW]  # its one chunk's reductions are its totals
+    others = [calls(name, table, ~divided & (sizes > CHUNK)) for name, table, _ in sequence]
+    own = np.concatenate([single, *others])
+    # The longest first, so that the threads end together. The sort keeps each tensor's order.
+    rows = own[:, Call.ROW]
+    own = own[np.lexsort((rows, -summaries[rows, Call.COUNT]))]
+    yield Phase(own, np.flatnonzero(np.diff(own[:, Call.ROW], prepend=-1)), False)
+
+
+def _sequence(
+    program: Program, chunks: Integers, summaries: Integers
+) -> Iterator[tuple[str, Integers, tuple[int, ...]]]:
+    """The functions that a tensor goes through, each with its calls and what it reduces."""
+    for index, each in enumerate(schedule(program).passes):
+        yield f"pass{index}", chunks[::-1] if index % 2 else chunks, ()
+        if each.reductions:
+            yield f"total{index}", summaries, each.reductions
+    yield "finish", summaries, ()
+
+
+def _tasks(phase: Phase, first_call: int, after: int) -> Integers:
+    costs = phase.calls[:, Call.COUNT] + VISIT
+    numbers = (np.cumsum(costs) - costs)[phase.starts] // max(TASK, costs.sum() // MOST_TASKS)
+    firsts = phase.starts[np.flatnonzero(np.diff(numbers, prepend=-1))]
+    tasks = np.empty((len(firsts), Task.SIZE), dtype=np.int64)
+    tasks[:, Task.FIRST_CALL] = first_call + firsts
+    tasks[:, Task.END_CALL] = first_call + np.append(firsts[1:], len(costs))
+    tasks[:, Task.AFTER] = after
+    return tasks
