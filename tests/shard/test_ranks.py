@@ -42,7 +42,7 @@ def test_any_dtype_and_strides_travel_packed_or_in_place_over_many_rounds(group)
         segments.append((owner, view.copy_(values) if owner == comm.rank else view))
         expected.append(values)
     with (
-        mock.patch.multiple(transfer, LARGE=256, PACKED=900, _SLAB=500),
+        mock.patch.multiple(transfer, LARGE=256, PACKED=900, _CHUNK=500),
         mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as batches,
     ):
         way = Transfer(comm, segments, in_flight=3000)

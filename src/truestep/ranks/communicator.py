@@ -14,6 +14,8 @@ from truestep.ranks.disagreement import differences, failed_elsewhere
 
 @dataclass(frozen=True)
 class Communicator:
+    """A process group, as this rank sees it."""
+
     group: "dist.ProcessGroup"
     rank: int
     size: int
@@ -52,6 +54,7 @@ class Communicator:
             raise TruestepError("\n  ".join([f"The ranks disagree in {subject}:", *lines]))
 
     def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
         found = [None] * self.size
         dist.all_gather_object(found, value, self.group)
         return found

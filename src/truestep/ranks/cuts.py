@@ -33,6 +33,7 @@ class Cut(NamedTuple):
 
     @classmethod
     def whole(cls, tensor: Tensor, owner: int) -> "Cut":
+        """The cut that gives all of a tensor to one rank."""
         shape, order = tuple(tensor.shape), _order(tensor)
         return cls(shape, order, owner, (0, shape[order[0]] if order else tensor.numel()))
 
@@ -116,7 +117,7 @@ class CutTensor:
 
 
 def cut_evenly(tensors: Sequence[Tensor], ranks: int) -> list[Cut]:
-    """Lay tensors of two or more elements end to end, and give each rank an equal stretch."""
+    """Lay tensors of two or more elements end to end, and give each rank an equal range."""
     total = sum(tensor.numel() for tensor in tensors)
     borders = [total * rank // ranks for rank in range(ranks + 1)]
     grain = _ALIGNMENT if total >= ranks * _ALIGNED_SHARE else 2
@@ -129,6 +130,7 @@ def cut_evenly(tensors: Sequence[Tensor], ranks: int) -> list[Cut]:
         first = bisect_right(borders, offset) - 1
         bounds = [0]
         for border in borders[first + 1 : bisect_right(borders, offset + size - 1)]:
+            # A remainder of one element goes with the piece before it.
             bound = round((border - offset) / (unit * step)) * step
             bounds.append(length if (length - bound) * unit < 2 else bound)
         bounds.append(length)

@@ -32,5 +32,6 @@ def name_ranks(ranks: Sequence[int]) -> str:
 
 
 def failed_elsewhere(subject: str, failures: Mapping[int, str | None]) -> str:
+    """The error for ranks that did not fail themselves. It quotes the first that did."""
     ranks = [rank for rank, failure in failures.items() if failure]
     return f"{subject[0].upper()}{subject[1:]} failed on {name_ranks(ranks)}. {failures[ranks[0]]}"

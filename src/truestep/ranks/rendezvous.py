@@ -20,15 +20,15 @@ from truestep.errors import DamagedCheckpointError, NoCheckpointError, TruestepE
 from truestep.ranks.disagreement import differences, digest, failed_elsewhere, name_ranks
 from truestep.torch_internals.distributed import store_of, timeout_of
 
-PATIENCE = 300.0
+ARRIVAL_TIMEOUT = 300.0
 """Seconds to wait for a rank to arrive, unless the group's time-out or TRUESTEP_TIMEOUT is set."""
-SILENCE = 30.0
-"""Seconds after which a rank that has arrived, and whose heart beats no more, counts as dead."""
+HEARTBEAT_TIMEOUT = 30.0
+"""Seconds without a heartbeat after which a rank that has arrived counts as dead."""
 
 _CHUNK = 1 << 22  # A TCP store refuses values of more than 8 MB.
 
 # A caller that handles one of these must get it on every rank.
-_KINDS = {kind.__name__: kind for kind in (DamagedCheckpointError, NoCheckpointError)}
+_ERROR_TYPES = {kind.__name__: kind for kind in (DamagedCheckpointError, NoCheckpointError)}
 
 _next_number: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
 
@@ -43,14 +43,16 @@ class Rendezvous:
     def __init__(self, group: "dist.ProcessGroup", call: str, advice: str = "") -> None:
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self._call, self._store = call, store_of(group)
-        self._patience = _patience(group)
-        self._silence = min(SILENCE, max(self._patience, 2.0))
+        self._arrival_timeout = _arrival_timeout(group)
+        self._heartbeat_timeout = min(HEARTBEAT_TIMEOUT, max(self._arrival_timeout, 2.0))
         self._round = 0
         self._is_over = threading.Event()
-        self._pulses: dict[int, tuple[int, float]] = {}
+        self._last_beats: dict[int, tuple[int, float]] = {}
         self._arrive(group, advice)
-        self._heart = threading.Thread(target=self._beat, name="truestep-heartbeat", daemon=True)
-        self._heart.start()
+        self._heartbeat = threading.Thread(
+            target=self._send_heartbeats, name="truestep-heartbeat", daemon=True
+        )
+        self._heartbeat.start()
 
     def __enter__(self) -> "Rendezvous":
         return self
@@ -65,18 +67,16 @@ class Rendezvous:
                 self._leave()
         finally:
             self._is_over.set()
-            self._heart.join()
+            self._heartbeat.join()
 
     @contextmanager
     def reporting_errors(self) -> Iterator["Rendezvous"]:
-        """A part of the call that ends the rendezvous only if it fails."""
+        """Around a part of the call that ends the rendezvous only if it fails."""
         try:
             yield self
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
-
-    prelude = reporting_errors
 
     def exchange(self, value: Any = None, answer: Callable[[list[Any]], Any] | None = None) -> Any:
         """Hand in a JSON value, and get what rank 0's `answer` makes of the values of all ranks."""
@@ -95,43 +95,47 @@ class Rendezvous:
         return reply
 
     def require_same(self, facts: Mapping[str, object]) -> None:
+        """Raise on all ranks, naming the differences, unless the call and the facts print alike."""
         texts = {"the call": self._call} | {key: str(value) for key, value in facts.items()}
         if self.exchange(digest(sorted(texts.items())), lambda marks: len(set(marks)) > 1):
             lines = self.exchange(texts, differences)
-            self._end(f"The ranks disagree in {self._call}:" + "".join(f"\n  {x}" for x in lines))
+            self._raise_on_all(
+                f"The ranks disagree in {self._call}:" + "".join(f"\n  {x}" for x in lines)
+            )
 
     def _arrive(self, group: "dist.ProcessGroup", advice: str) -> None:
-        store, deadline = self._store, time.monotonic() + self._patience
-        verdict = b""
-        while verdict != b"met":
+        """Calls are numbered. The last rank to come marks one as met, or a time-out as given up."""
+        store, deadline = self._store, time.monotonic() + self._arrival_timeout
+        outcome = b""
+        while outcome != b"met":
             number = _next_number.get(group, 0)
             _next_number[group] = number + 1
             self._prefix = prefix = f"truestep/{number}/"
-            if store.check([prefix + "verdict"]):
+            if store.check([prefix + "outcome"]):
                 continue  # The others gave that one up while this rank was elsewhere.
-            store.add(f"{prefix}pulse/{self.rank}", 1)
+            store.add(f"{prefix}beats/{self.rank}", 1)
             if store.add(prefix + "count", 1) == self.size:
-                store.compare_set(prefix + "verdict", "", "met")
+                store.compare_set(prefix + "outcome", "", "met")
             for _ in _polling():
-                if store.check([prefix + "verdict"]) or time.monotonic() > deadline:
+                if store.check([prefix + "outcome"]) or time.monotonic() > deadline:
                     break
-            verdict = store.compare_set(prefix + "verdict", "", "given up")
-            absent = [] if verdict == b"met" else self._absent()
+            outcome = store.compare_set(prefix + "outcome", "", "given up")
+            absent = [] if outcome == b"met" else self._absent()
             if absent:
                 raise TruestepError(
                     f"{self._call} must be called on all {self.size} ranks, and "
-                    f"{name_ranks(absent)} did not come within {self._patience:g} s. {advice} "
-                    "To wait longer, set TRUESTEP_TIMEOUT to a number of seconds."
+                    f"{name_ranks(absent)} did not come within {self._arrival_timeout:g} s. "
+                    f"{advice} To wait longer, set TRUESTEP_TIMEOUT to a number of seconds."
                 )
 
     def _absent(self) -> list[int]:
-        pulses = (f"{self._prefix}pulse/{rank}" for rank in range(self.size))
-        return [rank for rank, key in enumerate(pulses) if not self._store.check([key])]
+        keys = (f"{self._prefix}beats/{rank}" for rank in range(self.size))
+        return [rank for rank, key in enumerate(keys) if not self._store.check([key])]
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         with suppress(RuntimeError):  # If the store is gone, the waiting thread finds out too.
-            while not self._is_over.wait(self._silence / 10):
-                self._store.add(f"{self._prefix}pulse/{self.rank}", 1)
+            while not self._is_over.wait(self._heartbeat_timeout / 10):
+                self._store.add(f"{self._prefix}beats/{self.rank}", 1)
 
     def _await(self, key: str, rank: int) -> None:
         try:
@@ -139,28 +143,29 @@ class Rendezvous:
                 if self._store.check([self._prefix + key]):
                     return
                 self.raise_if_failed()
-                pulse, now = self._store.add(f"{self._prefix}pulse/{rank}", 0), time.monotonic()
-                if self._pulses.get(rank, (None,))[0] != pulse:
-                    self._pulses[rank] = pulse, now
-                elif now - self._pulses[rank][1] > self._silence:
+                beats, now = self._store.add(f"{self._prefix}beats/{rank}", 0), time.monotonic()
+                if self._last_beats.get(rank, (None,))[0] != beats:
+                    self._last_beats[rank] = beats, now
+                elif now - self._last_beats[rank][1] > self._heartbeat_timeout:
                     raise TruestepError(
                         f"Rank {rank} has given no sign of life in {self._call} for "
-                        f"{self._silence:g} s; it has probably been killed."
+                        f"{self._heartbeat_timeout:g} s; it has probably been killed."
                     )
         except dist.DistError as error:
             raise TruestepError(f"{self._call} lost touch with the other ranks: {error}") from error
 
     def raise_if_failed(self) -> None:
+        """Raise if any rank has left this call by an exception."""
         if self._store.check([self._prefix + "failure"]):
             rank, text = json.loads(self._store.get(self._prefix + "failure"))
-            self._end(
+            self._raise_on_all(
                 failed_elsewhere("this call of " + self._call, {rank: text}), text.partition(":")[0]
             )
 
-    def _end(self, message: str, kind: str = "") -> None:
+    def _raise_on_all(self, message: str, kind: str = "") -> None:
         """Raise what all ranks know."""
         self._leave()
-        raise _KINDS.get(kind, TruestepError)(message)
+        raise _ERROR_TYPES.get(kind, TruestepError)(message)
 
     def _report(self, error: BaseException) -> None:
         if not self._is_over.is_set():
@@ -170,20 +175,20 @@ class Rendezvous:
             self._leave()
 
     def _leave(self) -> None:
-        """Rank 0 may host the store, so it stays a moment until the others have read its word."""
+        """Rank 0 may host the store, so it stays a moment until the others have read its answer."""
         self._is_over.set()
         deadline = time.monotonic() + 2
         with suppress(RuntimeError):
             self._store.add(self._prefix + "left", 1)
             for _ in _polling() if self.rank == 0 else ():
                 if self._store.add(self._prefix + "left", 0) == self.size:
-                    self._tidy()
+                    self._delete_keys()
                     break
                 if time.monotonic() > deadline:
                     break
 
-    def _tidy(self) -> None:
-        keys = [f"pulse/{rank}" for rank in range(self.size)] + ["count", "left"]
+    def _delete_keys(self) -> None:
+        keys = [f"beats/{rank}" for rank in range(self.size)] + ["count", "left"]
         keys += [f"{number}/0{end}" for number in range(1, self._round + 1) for end in ("", ".0")]
         for key in keys:
             self._store.delete_key(self._prefix + key)
@@ -204,10 +209,10 @@ class Rendezvous:
         return json.loads(zlib.decompress(content))
 
 
-def _patience(group: "dist.ProcessGroup") -> float:
+def _arrival_timeout(group: "dist.ProcessGroup") -> float:
     given = os.environ.get("TRUESTEP_TIMEOUT")
     if not given:
-        return min(PATIENCE, timeout_of(group) or PATIENCE)
+        return min(ARRIVAL_TIMEOUT, timeout_of(group) or ARRIVAL_TIMEOUT)
     with suppress(ValueError):
         if float(given) > 0:
             return float(given)

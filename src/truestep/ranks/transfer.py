@@ -19,7 +19,7 @@ PACKED = 1 << 22
 IN_FLIGHT = 1 << 28
 """The bytes of large pieces in one round. It bounds the copies of those that need one."""
 
-_SLAB = 1 << 24
+_CHUNK = 1 << 24
 _ALIGNMENT = 16
 
 Segment = tuple[int, Tensor]
@@ -27,9 +27,11 @@ Segment = tuple[int, Tensor]
 
 
 class _Message(NamedTuple):
+    """One send of an owner: a pack of small pieces, or a large piece."""
+
     owner: int
     tensors: list[Tensor]
-    wire: Tensor | None  # None for a large piece that needs a copy, which is not kept
+    buffer: Tensor | None  # the bytes sent; None for a large piece that needs a temporary copy
     slots: list[Tensor]  # where the tensors lie in a pack
 
 
@@ -56,52 +58,53 @@ class Transfer:
             travels = bool(self._peers) if owner == comm.rank else comm.rank in everyone
             if travels and tensor.numel():
                 by_owner.setdefault(owner, []).append(tensor.detach())
-        lanes = [list(self._lane(owner, by_owner[owner])) for owner in sorted(by_owner)]
+        per_owner = [list(self._rounds_of(owner, by_owner[owner])) for owner in sorted(by_owner)]
         self._rounds = [
             [message for messages in batch for message in messages]
-            for batch in zip_longest(*lanes, fillvalue=())
+            for batch in zip_longest(*per_owner, fillvalue=())
         ]
         own = by_owner.get(comm.rank, ())
         self.bytes_sent = len(self._peers) * sum(tensor.nbytes for tensor in own)
 
     def run(self) -> None:
+        """Collective among the owners and the receivers."""
         rank = self._comm.rank
         with torch.no_grad():
             for messages in self._rounds:
-                sends, receipts, arrivals = [], [], []
-                for owner, tensors, wire, slots in messages:
-                    if wire is None:
+                sends, receives, arrivals = [], [], []
+                for owner, tensors, buffer, slots in messages:
+                    if buffer is None:
                         slots = [self._staging(tensors[0])]
-                        wire = _bytes(slots[0])
+                        buffer = _bytes(slots[0])
                     if owner == rank:
                         copy_all(slots, tensors[: len(slots)])
-                        sends += [self._operation(dist.isend, wire, p) for p in self._peers]
+                        sends += [self._operation(dist.isend, buffer, p) for p in self._peers]
                     else:
-                        receipts.append(self._operation(dist.irecv, wire, owner))
+                        receives.append(self._operation(dist.irecv, buffer, owner))
                         arrivals.append((tensors[: len(slots)], slots))
                 # gloo starts a send only once it has heard that the other side is ready.
-                for work in dist.batch_isend_irecv(receipts + sends):
+                for work in dist.batch_isend_irecv(receives + sends):
                     work.wait()
                 for targets, sources in arrivals:
                     copy_all(targets, sources)
 
-    def _operation(self, call: object, wire: Tensor, peer: int) -> "dist.P2POp":
-        return dist.P2POp(call, wire, group=self._comm.group, group_peer=peer)  # type: ignore[arg-type]
+    def _operation(self, call: object, buffer: Tensor, peer: int) -> "dist.P2POp":
+        return dist.P2POp(call, buffer, group=self._comm.group, group_peer=peer)  # type: ignore[arg-type]
 
     def _staging(self, like: Tensor) -> Tensor:
         return torch.empty(like.shape, dtype=like.dtype, device=self._comm.device)
 
-    def _lane(self, owner: int, tensors: list[Tensor]) -> Iterator[list[_Message]]:
+    def _rounds_of(self, owner: int, tensors: list[Tensor]) -> Iterator[list[_Message]]:
         """One owner's messages, round by round. Its packs take turns in one buffer."""
         size, device = self._comm.size, self._comm.device
         packs = _batches([t for t in tensors if t.nbytes < LARGE], max(PACKED // size, LARGE))
-        flights = _batches(
-            [s for t in tensors if t.nbytes >= LARGE for s in _slabs(t)], self._in_flight // size
+        large_batches = _batches(
+            [s for t in tensors if t.nbytes >= LARGE for s in _chunks(t)], self._in_flight // size
         )
         room = max((sum(map(_padded, pack)) for pack in packs), default=0)
         buffer = torch.zeros(room, dtype=torch.uint8, device=device)
         nothing: list[Tensor] = []
-        for pack, flight in zip_longest(packs, flights, fillvalue=nothing):
+        for pack, large in zip_longest(packs, large_batches, fillvalue=nothing):
             slots, end = [], 0
             for tensor in pack:
                 slots.append(
@@ -109,7 +112,7 @@ class Transfer:
                 )
                 end += _padded(tensor)
             messages = [_Message(owner, pack, buffer[:end], slots)] if pack else []
-            for tensor in flight:
+            for tensor in large:
                 is_plain = not (tensor.is_conj() or tensor.is_neg())
                 in_place = _is_on(tensor, device) and tensor.is_contiguous() and is_plain
                 messages.append(_Message(owner, [tensor], _bytes(tensor) if in_place else None, []))
@@ -123,11 +126,11 @@ def assemble(
     device: torch.device | None = None,
 ) -> list[Tensor]:
     """The whole tensors, on `device` or beside their pieces. Only receivers get any."""
-    receives = receivers is None or comm.rank in receivers
+    is_receiver = receivers is None or comm.rank in receivers
     wholes, segments = [], []
     for part in parts:
         cut, data = part.cut, part.data.detach()
-        if not receives:
+        if not is_receiver:
             segments.append((comm.rank, cut.in_order(data)))
             continue
         whole = cut.empty(cut.shape, data.dtype, device or data.device)
@@ -141,11 +144,11 @@ def assemble(
 def recut(comm: Communicator, part: CutTensor, new: Cut) -> Tensor:
     """Collective. This rank's piece of the same tensor under another cut."""
     old, data, rank = part.cut, part.data.detach(), comm.rank
-    if old.order != new.order:
+    if old.order != new.order:  # The new pieces are not runs of the old ones' elements.
         found = assemble(comm, [part], new.owners)
         return new.copy_of_piece(found[0] if found else data, rank)
 
-    def stretch(cut: Cut, piece: Tensor, start: int, stop: int) -> Tensor:
+    def part(cut: Cut, piece: Tensor, start: int, stop: int) -> Tensor:
         line = cut.in_order(piece) if cut.order else piece.reshape(-1)
         return line[start - cut.span(rank)[0] : stop - cut.span(rank)[0]]
 
@@ -154,12 +157,13 @@ def recut(comm: Communicator, part: CutTensor, new: Cut) -> Tensor:
         segments = []
         for owner in old.owners if receiver == rank else [rank]:
             starts, stops = zip(old.span(owner), new.span(receiver))
-            if (span := (max(starts), min(stops)))[0] >= span[1]:
+            span = max(starts), min(stops)
+            if span[0] >= span[1]:
                 continue
             if owner == receiver:
-                stretch(new, own, *span).copy_(stretch(old, data, *span))
+                part(new, own, *span).copy_(part(old, data, *span))
             else:
-                here = stretch(old, data, *span) if owner == rank else stretch(new, own, *span)
+                here = part(old, data, *span) if owner == rank else part(new, own, *span)
                 segments.append((owner, here))
         Transfer(comm, segments, [receiver]).run()
     return own
@@ -181,9 +185,9 @@ def _is_on(tensor: Tensor, device: torch.device) -> bool:
     return tensor.device.type == device.type and device.index in (None, tensor.device.index)
 
 
-def _slabs(tensor: Tensor) -> Sequence[Tensor]:
+def _chunks(tensor: Tensor) -> Sequence[Tensor]:
     """Parts that fill the rounds evenly, so that no rank waits for another's one huge tensor."""
-    return tensor.split(max(1, _SLAB * len(tensor) // tensor.nbytes))
+    return tensor.split(max(1, _CHUNK * len(tensor) // tensor.nbytes))
 
 
 def _padded(tensor: Tensor) -> int:
