@@ -1,11 +1,13 @@
 import copy
 import pickle
+from types import SimpleNamespace
 
 import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
+from lightning.pytorch.strategies import DeepSpeedStrategy
 from safetensors.torch import load_file
 
 import truestep as ts
@@ -183,6 +185,27 @@ def test_an_error_in_validation_gives_the_weights_back(tmp_path):
         fit(make_trainer(tmp_path, saving, EMACallback()), task := Failing(BUILT_IN))
     assert_identical(task.state_dict(), task.live)
     assert_identical(torch.load(tmp_path / "saved.ckpt")["state_dict"], task.live)
+
+
+def test_on_exception_detaches_the_average(tmp_path):
+    class Failing(Task):
+        def on_train_epoch_end(self):
+            raise OSError
+
+    trainer = make_trainer(tmp_path, callback := EMACallback())
+    with pytest.raises(OSError):
+        fit(trainer, task := Failing(BUILT_IN))
+    loss_of(task.net, 0).backward()
+    trainer.optimizers[0].step()
+    assert callback.ema.updates == 2
+
+
+def test_deepspeed_is_refused():
+    """Its strategy cannot be initialised without the package."""
+    callback = EMACallback()
+    trainer = SimpleNamespace(callbacks=[callback], strategy=object.__new__(DeepSpeedStrategy))
+    with pytest.raises(ts.TruestepError, match="cannot serve DeepSpeed"):
+        callback.setup(trainer, Task(), "fit")
 
 
 @pytest.mark.parametrize("save_last", [True, "link"])

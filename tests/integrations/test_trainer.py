@@ -188,3 +188,20 @@ def test_mistakes_are_reported_at_once(tmp_path):
     with_ema(trainer), with_ema(trainer)
     with pytest.raises(ts.TruestepError, match="list of decays"):
         trainer.train()
+
+
+@pytest.mark.parametrize(
+    ("flag", "callback", "message"),
+    [
+        ("is_deepspeed_enabled", EMACallback, "EMACallback cannot serve DeepSpeed"),
+        ("is_deepspeed_enabled", ShardCallback, "ShardCallback cannot serve DeepSpeed"),
+        ("is_fsdp_enabled", ShardCallback, "FSDP shards the optimizer already"),
+    ],
+)
+def test_what_takes_or_shards_the_steps_itself_is_refused(tmp_path, flag, callback, message):
+    trainer = make_trainer(tmp_path, BUILT_IN)
+    assert not getattr(trainer, flag)
+    setattr(trainer, flag, True)
+    with pytest.raises(ts.TruestepError, match=message):
+        callback(trainer)
+    assert "save_model" not in vars(trainer)

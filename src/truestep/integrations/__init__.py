@@ -1,4 +1,8 @@
-"""Callbacks and plug-ins for training frameworks. Each module imports its own framework."""
+"""Callbacks and plug-ins for training frameworks.
+
+`transformers` and `lightning` each import their own framework, and nothing imports them. `options`
+has what their EMA callbacks share.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

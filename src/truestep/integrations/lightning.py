@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from truestep.average import EMA
-from truestep.average.schedule import Decay
+from truestep.average import EMA, Decay, refuse_if_applied
 from truestep.checkpoint import load, remove, save_values
 from truestep.errors import TruestepError, TruestepWarning
 from truestep.integrations import _requiring
@@ -42,7 +41,7 @@ __all__ = ["CheckpointIO", "EMACallback"]
 
 _AVERAGE = "ema"
 _PREFIX = "module."
-StrPath = str | os.PathLike[str]
+_StrPath = str | os.PathLike[str]
 
 
 class EMACallback(pl.Callback):
@@ -80,7 +79,10 @@ class EMACallback(pl.Callback):
         if sum(isinstance(each, EMACallback) for each in callbacks) > 1:
             raise TruestepError("A Trainer takes one EMACallback; give it a list of decays.")
         if "DeepSpeed" in type(trainer.strategy).__name__:
-            raise TruestepError("EMACallback cannot serve DeepSpeed, which takes the steps itself.")
+            raise TruestepError(
+                "EMACallback cannot serve DeepSpeed, which takes the steps itself. Use another "
+                "strategy, such as DDP with ts.shard."
+            )
         if stage == "fit" and any(getattr(c, "save_weights_only", False) for c in callbacks):
             _warn("With save_weights_only=True, Lightning leaves the average out of checkpoints.")
         if self._module is not pl_module:
@@ -103,31 +105,31 @@ class EMACallback(pl.Callback):
         if self.ema is not None:
             self.ema.detach()
 
-    def _apply(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
+    def _apply_average(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
         self._drop_if_stale(trainer)
         if self.ema is not None:
             self._applied.enter_context(self.ema.applied(self._options.index))
         elif trainer.state.fn != "fit":
             _warn("EMACallback has no average of this model, so the live weights are evaluated.")
 
-    def _withdraw(self, *_: Any) -> None:
+    def _restore_weights(self, *_: Any) -> None:
         self._applied.close()
 
     def on_exception(self, *_: Any, **__: Any) -> None:
-        self._withdraw()
+        self._restore_weights()
         self.on_train_end()
 
     # The averages go in after the module's `on_*_start`, and come out before its `on_*_end`,
     # where it may switch a schedule-free optimizer. Checkpoint callbacks run last of all.
-    on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = _apply
-    on_validation_end = on_test_end = on_predict_end = _withdraw  # type: ignore[assignment]
+    on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = _apply_average
+    on_validation_end = on_test_end = on_predict_end = _restore_weights  # type: ignore[assignment]
 
     def on_save_checkpoint(
         self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", checkpoint: dict[str, Any]
     ) -> None:
         if self.ema is None:
             return
-        self.ema._refuse_if_applied("save a checkpoint")
+        refuse_if_applied(pl_module.parameters(), "save a checkpoint")
         averages = self.ema.state_dict()
         # AveragedModel's layout is one that `ts.load` and `truestep export` read.
         checkpoint[_AVERAGE] = {_PREFIX + name: tensor for name, tensor in averages.items()}
@@ -165,23 +167,25 @@ class CheckpointIO(TorchCheckpointIO):
     """
 
     def save_checkpoint(
-        self, checkpoint: dict[str, Any], path: StrPath, storage_options: Any = None
+        self, checkpoint: dict[str, Any], path: _StrPath, storage_options: Any = None
     ) -> None:
         if storage_options is not None:
             raise TypeError("truestep's CheckpointIO takes no storage_options.")
         if "://" in os.fspath(path):
-            raise TruestepError(f"truestep's CheckpointIO writes to folders, not to {path}.")
+            raise TruestepError(
+                f"truestep's CheckpointIO writes to folders, not to {path}. Give a local path."
+            )
         # All of it is plain values. `ts.save` would take a module among the hyperparameters for
         # something to restore in place, and a load would come back without it.
         save_values(Path(path), checkpoint)
 
-    def load_checkpoint(self, path: StrPath, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def load_checkpoint(self, path: _StrPath, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Tensors come back on the CPU, as they do in Lightning by default."""
         if os.path.isdir(path):
             return dict(load(path))
         return super().load_checkpoint(os.fspath(path), *args, **kwargs)
 
-    def remove_checkpoint(self, path: StrPath) -> None:
+    def remove_checkpoint(self, path: _StrPath) -> None:
         if os.path.islink(path):
             os.unlink(path)
         elif os.path.isdir(path):

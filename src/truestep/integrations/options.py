@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from truestep.average import EMA
-from truestep.average.schedule import Decay
+from truestep.average import EMA, Decay
 
 
 class EMAOptions:
@@ -14,7 +13,7 @@ class EMAOptions:
         self._decay, self._options = decay, options
         self.index = index
         # A mistake is reported where the callback is written, and not once training has started.
-        EMA(nn.LayerNorm(1, device="cpu"), decay, **options)._check_index(index)
+        EMA(nn.LayerNorm(1, device="cpu"), decay, **options).state_dict(index)
 
     def build(self, model: nn.Module) -> EMA:
         """An adapter is averaged without its base model, which would double the memory."""

@@ -12,9 +12,8 @@ from typing import Any
 
 from torch import nn
 
-from truestep.average import EMA
-from truestep.average.schedule import Decay
-from truestep.checkpoint import TRAINER_EMA, is_collective, load, save
+from truestep.average import EMA, Decay
+from truestep.checkpoint import TRAINER_EMA, is_collective, load, save, share_of
 from truestep.engine.proxies import behind_proxies
 from truestep.errors import TruestepError, TruestepWarning
 from truestep.integrations import _requiring
@@ -30,6 +29,8 @@ __all__ = ["EMACallback", "ShardCallback"]
 
 
 class _Callback(TrainerCallback):
+    """A callback that can wrap its trainer's methods, and hears of each checkpoint in time."""
+
     def __init__(self, trainer: Trainer) -> None:
         name = type(self).__name__
         if not isinstance(trainer, Trainer):
@@ -38,7 +39,10 @@ class _Callback(TrainerCallback):
                 f"Write trainer.add_callback({name}(trainer))."
             )
         if trainer.is_deepspeed_enabled:
-            raise TruestepError(f"{name} cannot serve DeepSpeed, which takes the steps itself.")
+            raise TruestepError(
+                f"{name} cannot serve DeepSpeed, which takes the steps itself. "
+                "Leave out the callback, or deepspeed= in the TrainingArguments."
+            )
         self._trainer = trainer
         self._wrap("save_model", self._save_model)
 
@@ -158,19 +162,18 @@ class ShardCallback(_Callback):
     """
 
     def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer)
-        if trainer.is_fsdp_enabled:
+        if getattr(trainer, "is_fsdp_enabled", False):
             raise TruestepError("FSDP shards the optimizer already; leave out ShardCallback.")
+        super().__init__(trainer)
         self._wrap("create_optimizer", self._create_optimizer)
 
     def _create_optimizer(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = create(*args, **kwargs)
-        optimizer = behind_proxies(self._trainer.optimizer)
-        if not hasattr(optimizer, "_unsharded"):  # The user may have chosen a group.
-            shard(optimizer)
+        if share_of(self._trainer.optimizer) is None:  # The user may have chosen a group.
+            shard(behind_proxies(self._trainer.optimizer))
         return result
 
     def _on_checkpoint(self, folder: Path) -> None:
         args, optimizer = self._trainer.args, behind_proxies(self._trainer.optimizer)
-        if hasattr(optimizer, "_unsharded") and not args.save_only_model:
+        if share_of(optimizer) and not args.save_only_model:
             optimizer.consolidate_state_dict(to=None if args.save_on_each_node else 0)
