@@ -8,7 +8,7 @@ from torch import nn
 
 import truestep as ts
 from tests.shard.pool import group_of, on_ranks
-from tests.shard.runs import Model, assert_same_run, give_gradients, train
+from tests.shard.runs import Model, assert_same, assert_same_run, give_gradients, train
 
 KINDS = pytest.mark.parametrize(
     "kind", [ts.optim.Lamb, torch.optim.Adam, torch.optim.Adafactor], ids=["ours", "fused", "whole"]
@@ -58,6 +58,46 @@ def test_on_the_weights(group):
     optimizer = ts.shard(ts.optim.Adam(model.named_parameters()), group)
     with pytest.raises(ts.TruestepError, match=r"the values of embedding \(is the model under DDP"):
         train(model, optimizer, [0])
+
+
+@KINDS
+@on_ranks(2)
+def test_on_the_gradients_of_equal_weights(group, kind):
+    """As when every rank has the same seed, and the model is not under DDP."""
+    model = Model()
+    optimizer = ts.shard(kind(model.named_parameters()), group)
+    with pytest.raises(ts.TruestepError, match=r"the gradient's values of a \(is the model under"):
+        train(model, optimizer, [2 + group.rank()])
+    assert_same(model.state_dict(), Model().state_dict())
+
+
+@on_ranks(2)
+def test_on_an_option_that_is_a_string(group):
+    model, way = Model(), ("original", "match_rms_adamw")[group.rank()]
+    optimizer = ts.shard(torch.optim.Muon(model.matrices(), adjust_lr_fn=way), group)
+    with pytest.raises(
+        ts.TruestepError, match="adjust_lr_fn of group 0: original on rank 0; match"
+    ):
+        train(model, optimizer, [0])
+
+
+@pytest.mark.parametrize("kind", [ts.optim.SGD, torch.optim.Adafactor], ids=["ours", "whole"])
+@on_ranks(2)
+def test_on_the_schedule_of_an_ema(group, kind):
+    rank = group.rank()
+    for options, shown in [
+        ({"decay": (0.5, 0.75)[rank]}, r"0\.5.* on rank 0; .*0\.75.* on rank 1"),
+        ({"decay": lambda _: (0.5, 0.75)[rank]}, r"0\.5 on rank 0; .*0\.75 on rank 1"),
+        ({"every": 1 + rank}, "every 1.* on rank 0; .*every 2.* on rank 1"),
+    ]:
+        model = Model()
+        ema = ts.EMA(model, **options)
+        ema.update()  # The first update copies, whatever the decay.
+        optimizer = ts.shard(kind(model.parameters()), group)
+        ema.attach(optimizer)
+        with pytest.raises(ts.TruestepError, match=f"attached EMA 0: .*{shown}"):
+            train(model, optimizer, [0])
+        assert ema.updates == 1 and torch.equal(model.a, Model().a)
 
 
 @on_ranks(2)

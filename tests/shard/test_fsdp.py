@@ -86,6 +86,19 @@ def test_with_real_backward_passes(group):
     assert_same_things(things, expected, "Lamb")
 
 
+@on_ranks(2)
+def test_a_step_that_is_no_program_is_torchs_own_under_fsdp2(group):
+    """Not that of one process: there, Muon's products in bfloat16 are summed in another order."""
+    runs = []
+    for wrap in (ts.fuse, lambda optimizer: optimizer):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(16, 37, bias=False), nn.Linear(37, 24, bias=False))
+        fully_shard(model, mesh=DeviceMesh.from_group(group, "cpu"))
+        go({"model": model, "optimizer": wrap(torch.optim.Muon(model.parameters()))}, range(2))
+        runs.append([p.full_tensor() for p in model.parameters()])
+    assert_same(*runs)
+
+
 def mesh_of(group, kind):
     if kind == "hybrid":
         return init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))

@@ -101,6 +101,47 @@ def test_whole_tensors_are_balanced_and_never_all_on_one_rank(group):
     assert held.max() < 0.85 * whole, held.max() / whole
 
 
+@on_ranks(2)
+def test_shares_that_torchs_fused_option_makes_uneven_get_a_warning(group):
+    model = nn.ModuleDict(dict(embedding=nn.Embedding(500, 16), head=nn.Linear(16, 16)))
+    model.load_state_dict({name: torch.ones_like(t) for name, t in model.state_dict().items()})
+    optimizer = ts.shard(torch.optim.AdamW(model.named_parameters(), fused=True), group)
+    message = r"embedding\.weight is the largest, so one of 2 ranks holds 97%.* leave out fused"
+    with pytest.warns(ts.TruestepWarning, match=message) as caught:
+        train(model, optimizer, range(2))
+    assert sum("is split by" in str(each.message) for each in caught) == 1
+
+
+class Combined(torch.optim.Optimizer):
+    """It holds its inner optimizers in a list or a dict."""
+
+    def __init__(self, inner, holder):
+        super().__init__([group for each in inner for group in each.param_groups], {})
+        self.inner = holder(enumerate(inner))
+
+    def step(self, closure=None):
+        for each in dict(self.inner).values():
+            each.step()
+
+    def state_dict(self):
+        return {"inner": [each.state_dict() for each in dict(self.inner).values()]}
+
+
+@pytest.mark.parametrize(("holder", "choice"), [(list, "even shares"), (dict, "whole tensors")])
+@on_ranks(2)
+def test_inner_optimizers_in_containers(group, holder, choice):
+    def make(model):
+        if choice == "even shares":
+            return Combined([torch.optim.Adam(model.groups())], holder)
+        first, second = model.groups()
+        return Combined([torch.optim.Adafactor([first]), torch.optim.Adam([second])], holder)
+
+    optimizers = compare(group, make)
+    held, whole = (sum(map(state_bytes, dict(each.inner).values())) for each in optimizers)
+    assert choice in str(ts.explain(optimizers[0]))
+    assert sum(everyones(group, held)) == whole
+
+
 class Changing(torch.optim.Optimizer):
     """Momentum, which in steps 2 and 3 is a matrix product, or else is read by numpy."""
 

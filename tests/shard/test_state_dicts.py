@@ -1,5 +1,6 @@
 import copy
 import io
+import os
 import pickle
 
 import pytest
@@ -12,6 +13,7 @@ from tests.shard.runs import (
     assert_same,
     assert_same_run,
     compare,
+    everyones,
     state_bytes,
     train,
     whole_state,
@@ -130,6 +132,44 @@ def test_a_parameter_that_leaves_the_groups_comes_back_with_its_state(group, kin
         optimizer.add_param_group({"params": [embedding]})
         train(each, optimizer, [4])
     assert_same_run(*runs)
+
+
+@KINDS
+@on_ranks(2)
+def test_pieces_that_are_handed_to_another_parameter_are_refused_by_name(group, kind, tmp_path):
+    model, plain = Model(), Model()
+    optimizer = ts.shard(kind(model.named_parameters()), group)
+    expected = ts.fuse(kind(plain.named_parameters()))
+    for pair in [(model, optimizer), (plain, expected)]:
+        train(*pair, [2])
+    saved, old = whole_state(optimizer), model.embedding
+    model.embedding = model.head = torch.nn.Parameter(old.detach().clone())
+    optimizer.param_groups[0]["params"][0] = model.embedding
+    optimizer.state[model.embedding] = optimizer.state.pop(old)
+    for call in (
+        optimizer.consolidate_state_dict,
+        lambda: ts.save(tmp_path, {"optimizer": optimizer}),
+        lambda: train(model, optimizer, [3]),
+    ):
+        with pytest.raises(ts.TruestepError, match=r"state of embedding has .* state\.pop\(old\)"):
+            call()
+    optimizer.load_state_dict(saved)  # as the error advises
+    for pair in [(model, optimizer), (plain, expected)]:
+        train(*pair, [3])
+    assert_same_run((model, optimizer), (plain, expected))
+
+
+@on_ranks(2)
+def test_a_load_that_must_gather_does_not_hang_on_one_rank(group):
+    optimizer, expected = compare(group, lambda m: ts.optim.Adam(m.groups()), 1)
+    optimizer.register_load_state_dict_post_hook(lambda _: None)
+    if group.rank() == 0:
+        os.environ["TRUESTEP_TIMEOUT"] = "0.1"
+        with pytest.raises(ts.TruestepError, match=r"load_state_dict\(\) must be called on all 2"):
+            optimizer.load_state_dict(expected.state_dict())
+        del os.environ["TRUESTEP_TIMEOUT"]
+    everyones(group, None)
+    assert_same(whole_state(optimizer), expected.state_dict())
 
 
 @on_ranks(2)

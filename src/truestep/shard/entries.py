@@ -1,6 +1,6 @@
 """Finding the tensors of an optimizer's state, in the optimizers that it wraps too."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
@@ -14,14 +14,23 @@ Path = tuple[Any, ...]
 """Which of the `tables`, and then keys and indices."""
 Table = dict[Any, Any]
 
+_HOLDERS = (Optimizer, dict, list, tuple, deque)
+
 
 def wrapped(optimizer: Optimizer) -> list[Optimizer]:
-    """The optimizer, and those that it holds, as Lookahead does."""
-    found = [optimizer]
-    for each in found:
-        inner = (value for value in vars(each).values() if isinstance(value, Optimizer))
-        found += [value for value in inner if not any(value is known for known in found)]
-    return found
+    """The optimizer, and those that it holds, as Lookahead does; in containers too."""
+    found: list[Any] = [optimizer]
+    seen = {id(optimizer)}
+    for holder in found:
+        if isinstance(holder, Optimizer):
+            items = [v for name, v in vars(holder).items() if name not in ("state", "param_groups")]
+        else:
+            items = holder.values() if isinstance(holder, dict) else holder
+        for item in items:
+            if isinstance(item, _HOLDERS) and id(item) not in seen:
+                seen.add(id(item))
+                found.append(item)
+    return [holder for holder in found if isinstance(holder, Optimizer)]
 
 
 def tables(optimizer: Optimizer) -> list[Table]:

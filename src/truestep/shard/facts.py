@@ -45,13 +45,13 @@ def of_groups(optimizer: Optimizer) -> dict[str, object]:
 
 
 def of_options(optimizer: Optimizer) -> dict[str, object]:
-    """An EMA on some ranks only would hold their shares, and the rest would never be averaged."""
+    """Each rank averages only its own share, so all must have the same EMAs."""
     stepper = stepper_of(optimizer)
     assert stepper is not None
     return {
         "clip_grad_norm": stepper.clip_grad_norm,
         "the number of attached EMAs": len(stepper.riders),
-    }
+    } | {f"attached EMA {i}": rider.describe() for i, rider in enumerate(stepper.riders)}
 
 
 def of_counters(optimizer: Optimizer) -> str:
