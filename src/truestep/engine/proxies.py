@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch.optim import Optimizer
+
 # They pass the real steps on, and swallow those that only accumulate gradients.
 _PROXIES = {"AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"}
 
@@ -11,3 +13,14 @@ def behind_proxies(optimizer: Any) -> Any:
     while not _PROXIES.isdisjoint(cls.__name__ for cls in type(optimizer).__mro__):
         optimizer = optimizer.optimizer
     return optimizer
+
+
+def with_inner(optimizer: Optimizer) -> list[Optimizer]:
+    """An optimizer, and those that it wraps at any depth (Lookahead, SAM, a framework's proxy)."""
+    found = [optimizer]
+    for outer in found:
+        for value in vars(outer).values():
+            for inner in value if isinstance(value, list | tuple) else [value]:
+                if isinstance(inner, Optimizer) and inner not in found:
+                    found.append(inner)
+    return found
