@@ -1,6 +1,7 @@
 """Other tools' files: written by the tool where it is installed, and to its layout otherwise."""
 
 import argparse
+import collections
 import copy
 import datetime
 import os
@@ -309,3 +310,30 @@ def test_versions_and_times_open_and_an_unreadable_pickle_is_not_called_damage(t
 def test_spellings_with_a_suffix(model, optimizer):
     saved = make_run(0, 1)
     assert_restored(dict(zip((model, optimizer), snapshot(saved).values())), saved)
+
+
+def test_moments_that_a_torch_optimizer_could_not_step_with_need_a_cast():
+    def build(model):
+        return torch.optim.AdamW(model.bfloat16().parameters())
+
+    source = {"optimizer": make_run(0, 2)["optimizer"].state_dict()}
+    fresh, plain = make_run(1, 0, build), make_run(1, 0, build)
+    target = {"optimizer": fresh["optimizer"]}
+    with pytest.raises(ts.TruestepError, match=r"a\.bias/exp_avg: float32 .* bfloat16 here"):
+        ts.load(source, target, names=fresh["model"])
+    report = ts.load(source, target, names=fresh["model"], cast=True).report
+    assert "optimizer/a.bias/exp_avg: cast from float32 to bfloat16" in report.notes
+    plain["optimizer"].load_state_dict(source["optimizer"])
+    assert_identical(state_by_name(fresh), state_by_name(plain))
+
+
+def test_an_order_that_is_a_dict_of_parameters_is_not_ignored():
+    with pytest.raises(ValueError, match=r"order= maps \['idle'"):
+        ts.load(snapshot(make_run(0, 1)), make_run(1), order=dict(Net().named_parameters()))
+
+
+def test_tensors_in_a_named_tuple_are_copied():
+    pair = collections.namedtuple("Pair", "first second")(torch.ones(2), 3)
+    loaded = ts.load({"pair": pair, "step": 1})["pair"]
+    assert_identical(loaded, pair)
+    assert loaded.first.data_ptr() != pair.first.data_ptr()

@@ -369,3 +369,36 @@ def test_a_load_that_the_end_of_applied_would_undo_is_refused(tmp_path):
     model = Net(1)
     with ts.EMA(model).applied():
         assert "inside ema.applied()" in refusal(tmp_path, {"model": model})
+
+
+def test_an_entry_of_the_dict_is_read_before_the_weights_that_it_aliases_are_written():
+    model, other = Net(0), Net(1)
+    run = {"model": model, "masters": Masters(model), "copy": Net(2).state_dict()}
+    source = {"model": other.state_dict(), "masters": {"count": 1}, "copy": model.state_dict()}
+    ts.load(source, run)
+    assert_identical(model.state_dict(), other.state_dict())
+    assert_identical(run["copy"], Net(0).state_dict())
+
+
+def test_parameters_in_any_container_are_filled_in_place(tmp_path):
+    def build(count):
+        latents = [nn.Parameter(torch.randn(3)) for _ in range(count)]
+        return {"latents": latents, "by_class": {7: torch.randn(2, requires_grad=True), "n": count}}
+
+    saved, fresh = build(2), build(2)
+    ts.save(tmp_path, saved | {"losses": [torch.ones(1)]})
+    loaded = ts.load(tmp_path, fresh | {"losses": [torch.zeros(1), torch.zeros(1)]})
+    assert_identical(fresh, saved)
+    assert loaded["losses"] == [1] and loaded.report.restored == ["latents", "by_class"]
+    with pytest.raises(ts.TruestepError, match=r"latents/2: not in the checkpoint, shape \(3,\)"):
+        ts.load(tmp_path, build(3))
+
+
+def test_a_file_that_fails_after_its_check_is_not_said_to_have_changed_nothing(tmp_path):
+    class Truncating(Picky):
+        def load_state_dict(self, state):
+            next(tmp_path.glob("*.safetensors")).write_bytes(b"")
+
+    ts.save(tmp_path, {"model": Net(0), "position": Picky(1)})
+    with pytest.raises(ts.TruestepError, match=r"is damaged: .* partly loaded"):
+        ts.load(tmp_path, {"model": Net(1), "position": Truncating(1)})

@@ -336,3 +336,75 @@ def test_the_optimizers_of_twin_models_cannot_change_places(tmp_path):
     expected = snapshot(one)
     ts.load(tmp_path, swapped, keys={"first": "second", "second": "first"})
     assert_identical(snapshot(two), expected)
+
+
+def test_a_decay_of_0_and_one_of_0_point_0_may_share_a_group(tmp_path):
+    def build(model):
+        groups = [
+            {"params": model.a.parameters(), "weight_decay": 0},
+            {"params": model.b.parameters()},
+        ]
+        return torch.optim.AdamW(groups, weight_decay=0.0)
+
+    saved = make_run(0, 1, build)
+    ts.save(tmp_path, saved)
+    merged = make_run(1, 0, lambda m: torch.optim.AdamW([*m.a.parameters(), *m.b.parameters()]))
+    ts.load(tmp_path, merged)
+    assert merged["optimizer"].param_groups[0]["weight_decay"] == 0
+    assert_identical(state_by_name(merged), state_by_name(saved))
+
+
+def in_dtype(dtype, kind, **options):
+    return lambda model: kind(model.to(dtype).parameters(), **options)
+
+
+def test_a_cast_of_the_weights_does_not_round_float32_moments(tmp_path):
+    saved = make_run(0, 2, in_dtype(torch.float32, ts.optim.Adam, master_weights=True))
+    fresh = make_run(1, 0, in_dtype(torch.bfloat16, ts.optim.Adam, master_weights=True))
+    ts.save(tmp_path, saved)
+    ts.load(tmp_path, fresh, cast=True)
+    assert_identical(state_by_name(fresh), state_by_name(saved))
+
+
+def test_master_weights_can_be_turned_on_at_a_load(tmp_path):
+    saved = make_run(0, 2, in_dtype(torch.bfloat16, ts.optim.Adam))
+    fresh, plain = (
+        make_run(1, 0, in_dtype(torch.bfloat16, ts.optim.Adam, master_weights=True)) for _ in "12"
+    )
+    ts.save(tmp_path, saved)
+    ts.load(tmp_path, fresh)
+    for key, obj in plain.items():
+        obj.load_state_dict(saved[key].state_dict())
+    for run in (fresh, plain):
+        train(run["model"], run["optimizer"], [2])
+    assert_identical(state_by_name(fresh), state_by_name(plain))
+
+
+@pytest.mark.parametrize("kind", [torch.optim.ASGD, torch.optim.Adafactor])
+def test_a_cast_reaches_factored_state_and_leaves_the_counters_of_a_0_d_parameter(tmp_path, kind):
+    def build(dtype):
+        model = nn.ParameterList(torch.ones(shape, dtype=dtype) for shape in [(), (2, 3)])
+        for p in model:
+            p.grad = torch.ones_like(p)
+        run = {"model": model, "optimizer": kind(model.parameters(), lr=0.0123)}
+        run["optimizer"].step()
+        return run
+
+    saved, fresh = build(torch.float32), build(torch.bfloat16)
+    expected = {
+        name: {key: value.to(own[key].dtype) for key, value in state_by_name(saved)[name].items()}
+        for name, own in state_by_name(fresh).items()
+    }
+    ts.save(tmp_path, saved)
+    ts.load(tmp_path, fresh, cast=True)
+    assert_identical(state_by_name(fresh), expected)
+
+
+def test_a_class_of_the_same_name_from_elsewhere_is_noted(tmp_path):
+    ts.save(tmp_path, make_run(0, 1))
+    assert not ts.load(
+        tmp_path, make_run(1, 0, lambda m: ts.optim.AdamW(m.parameters()))
+    ).report.notes
+    other = type("AdamW", (torch.optim.AdamW,), {"__module__": "mine"})
+    (note,) = ts.load(tmp_path, make_run(1, 0, lambda m: other(m.parameters()))).report.notes
+    assert note == "optimizer: saved from torch.optim.adamw.AdamW, and loaded into mine.AdamW"

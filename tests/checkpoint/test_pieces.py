@@ -12,8 +12,9 @@ import truestep as ts
 from tests.checkpoint.runs import assert_identical
 from truestep.checkpoint.storage import reader
 from truestep.checkpoint.storage.folder import transaction
+from truestep.checkpoint.storage.pieces import Piece
 from truestep.checkpoint.storage.reader import Checkpoint
-from truestep.checkpoint.storage.regions import Box, Piece, Span
+from truestep.checkpoint.storage.regions import Box, Span
 from truestep.checkpoint.storage.source import Entry
 from truestep.checkpoint.storage.writer import Writer, commit
 from truestep.errors import DamagedCheckpointError
@@ -21,12 +22,12 @@ from truestep.errors import DamagedCheckpointError
 
 def save_from_ranks(folder, values, per_rank=False):
     with transaction(folder) as current:
-        receipts = []
+        fragments = []
         for rank, value in enumerate(values):
             part = Writer(rank)
             part.add("v", Entry("value", value), per_rank)
-            receipts.append(json.loads(json.dumps(part.write(folder, current.save_id))))
-        commit(current, receipts)
+            fragments.append(json.loads(json.dumps(part.write(folder, current.save_id))))
+        commit(current, fragments)
 
 
 def cut(tensor, region):
@@ -85,15 +86,18 @@ def test_a_range_needs_only_its_own_bytes(tmp_path):
             checkpoint.verify()
 
 
-def test_ranks_may_hold_different_names_and_replicas(tmp_path):
-    a, b, step = torch.randn(3), torch.randn(4), torch.tensor(2.0)
-    (replica,) = pieces(a, [Span(0, 3)])
-    values = [
-        {"state": {"a": replica}, "step": step},
-        {"state": {"a": replica, "b": b}, "step": step},
-    ]
+def test_of_what_several_ranks_hold_the_lowest_ranks_is_kept(tmp_path):
+    a, step = torch.randn(3), torch.tensor(2.0)
+    values = [{"a": pieces(a + rank, [Span(0, 3)])[0], "step": step + rank} for rank in range(2)]
     save_from_ranks(tmp_path, values)
-    assert_identical(ts.load(tmp_path)["v"], {"state": {"a": a, "b": b}, "step": step})
+    assert_identical(ts.load(tmp_path)["v"], {"a": a, "step": step})
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_tensor_that_only_some_ranks_have_sharded_is_never_committed(tmp_path, step):
+    tensor = torch.randn(4)
+    with pytest.raises(ts.TruestepError, match="v: its pieces do not make up the shape"):
+        save_from_ranks(tmp_path, [tensor, *pieces(tensor, [Span(0, 2)])][::step])
 
 
 @pytest.mark.parametrize(

@@ -157,3 +157,11 @@ def test_random_trees(tmp_path):
     value = [tree(5) for _ in range(100)]
     ts.save(tmp_path, {"v": value})
     assert_identical(ts.load(tmp_path)["v"], value)
+
+
+@pytest.mark.filterwarnings("ignore:.*quantiz")
+def test_a_quantized_tensor_is_refused_with_its_name_and_a_way_out(tmp_path):
+    value = {"layer": {"weight": torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8)}}
+    for call in (lambda: ts.save(tmp_path, value), lambda: ts.load(value)):
+        with pytest.raises(ts.TruestepError, match=r"layer/weight.* a quantized .* dequantize\(\)"):
+            call()

@@ -77,6 +77,22 @@ def test_diff(command, run):
     assert "4 differences." in command("diff run other", 1)
 
 
+def test_diff_compares_bits(command):
+    def values(zero, large):
+        sparse = torch.sparse_coo_tensor([[1]], [zero], (2,), check_invariants=True)
+        floats = {"float": zero, "complex": complex(1, zero), "sparse": sparse}
+        tensors = {"tensor": torch.tensor([zero, torch.nan]), "large": torch.tensor([large, 1])}
+        return floats | tensors | {"nan": [float("nan"), sparse.abs() * torch.nan]}
+
+    ts.save("one", values(0.0, 2**60))
+    ts.save("other", values(-0.0, 2**60 + 1))
+    found = {d.pop("name"): d for d in command("diff one other --json", 1)["differences"]}
+    assert found.keys() == {"float", "complex", "sparse", "tensor", "large"}
+    assert found["float"] == {"first": "0.0", "second": "-0.0", "detail": ""}
+    assert found["tensor"]["detail"] == "1 of 2 values differ, by at most 0"
+    assert found["large"]["detail"] == "1 of 2 values differ, by at most 1"
+
+
 def test_convert_to_a_file_that_plain_torch_loads_and_back(command, run):
     command("convert run plain.pt")
     content, plain = torch.load("plain.pt", weights_only=True), make_run(1)

@@ -12,14 +12,14 @@ A checkpoint is a set of named entries (`storage/source.py`), as docs/format.md 
 Read them in that order. Higher layers import only from here.
 """
 
-from truestep.checkpoint.capture import has_standard_layout
 from truestep.checkpoint.collective import is_collective, refuse_wrapped_share, share_of
 from truestep.checkpoint.foreign.trainer import TRAINER_EMA
 from truestep.checkpoint.history import latest
 from truestep.checkpoint.loading import load
 from truestep.checkpoint.restore.loaders import has_plain_loader
-from truestep.checkpoint.restore.shapes import wrong_shapes
+from truestep.checkpoint.restore.state import wrong_shapes
 from truestep.checkpoint.saving import save
+from truestep.checkpoint.state_dicts import has_standard_layout
 from truestep.checkpoint.storage.folder import remove
 from truestep.checkpoint.storage.nested import map_tensors, map_with_path, tensors_in
 from truestep.checkpoint.storage.stored import StoredTensor

@@ -16,7 +16,7 @@ class PendingSave:
     """A save that is being written in the background."""
 
     def __init__(self, path: Path, write: Callable[[], None]) -> None:
-        self.path = path
+        self._path = path
         self._error: BaseException | None = None
         self._reported = False
         self._thread = threading.Thread(target=self._run, args=(write,), name="truestep-save")
@@ -26,7 +26,7 @@ class PendingSave:
         self._thread.join()
         if self._error is not None:
             self._reported = True
-            message = f"The background save to {self.path} failed. {self._error}"
+            message = f"The background save to {self._path} failed. {self._error}"
             raise TruestepError(message) from self._error
 
     def done(self) -> bool:
@@ -42,13 +42,13 @@ class PendingSave:
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)
             self._error = error
-            print(f"truestep: the background save to {self.path} failed. {error}", file=sys.stderr)
+            print(f"truestep: the background save to {self._path} failed. {error}", file=sys.stderr)
 
 
 _pending: list[PendingSave] = []
 
 
-def start(path: Path, write: Callable[[], None]) -> PendingSave:
+def start_in_background(path: Path, write: Callable[[], None]) -> PendingSave:
     pending = PendingSave(path, write)
     pending._thread.start()
     _pending.append(pending)
@@ -60,7 +60,7 @@ def start(path: Path, write: Callable[[], None]) -> PendingSave:
     return pending
 
 
-def finish() -> None:
+def finish_pending() -> None:
     """Wait for the save in progress, and raise its failure unless someone has seen it."""
     while _pending:
         pending = _pending[0]
@@ -74,7 +74,7 @@ def finish() -> None:
 @atexit.register
 def _finish_at_exit() -> None:
     try:
-        finish()
+        finish_pending()
     except TruestepError as error:
         print(f"truestep: exiting with status 1. {error}", file=sys.stderr)
         for stream in (sys.stdout, sys.stderr):

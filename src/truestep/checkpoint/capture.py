@@ -12,11 +12,10 @@ from truestep import names
 from truestep.checkpoint.collective import share_of
 from truestep.checkpoint.naming import Naming, labels, spans_modules
 from truestep.checkpoint.run import accessors, kind_of, type_name
+from truestep.checkpoint.state_dicts import has_standard_layout, options_of, split_state
 from truestep.checkpoint.storage.memory import DTYPE_NAMES, memory_order
 from truestep.checkpoint.storage.source import Entry
 from truestep.errors import TruestepError
-
-BOOKKEEPING = ("params", "param_names")
 
 
 def capture(key: str, obj: Any, naming: Naming) -> Entry:
@@ -35,10 +34,10 @@ def capture(key: str, obj: Any, naming: Naming) -> Entry:
         content = {"averages": averages, "values": dict(state["values"])}
         return Entry(kind, content, type_name(obj), _configuration(names.unwrap(state["model"])))
     if kind == "optimizer" and (share := share_of(obj)):
-        state = by_name(key, share.optimizer, share.state_dict_for_save(), naming)
+        state = _by_name(key, share.optimizer, share.state_dict_for_save(), naming)
         return Entry(kind, state, type_name(share.optimizer))
     if kind == "optimizer":
-        return Entry(kind, by_name(key, obj, obj.state_dict(), naming), type_name(obj))
+        return Entry(kind, _by_name(key, obj, obj.state_dict(), naming), type_name(obj))
     return Entry(kind, accessors(obj)[0](), type_name(obj))
 
 
@@ -50,7 +49,7 @@ def live_state(module: nn.Module) -> dict[str, Any]:
     return module.state_dict()
 
 
-def by_name(key: str, optimizer: Any, state_dict: Any, naming: Naming) -> dict[str, Any]:
+def _by_name(key: str, optimizer: Any, state_dict: Any, naming: Naming) -> dict[str, Any]:
     """An optimizer's state dict, with names in the place of positions."""
     live = optimizer.param_groups
     named = naming.of(key, live)
@@ -84,38 +83,6 @@ def by_name(key: str, optimizer: Any, state_dict: Any, naming: Naming) -> dict[s
         for p, position in zip(members["params"], group["params"])
     }
     return result | split_state(state_dict, label_at)
-
-
-def split_state(state_dict: dict[str, Any], label_at: dict[Any, str]) -> dict[str, Any]:
-    """What belongs to each parameter, what else is in "state", and what is beside it."""
-    state = state_dict.get("state", {})
-    return {
-        "state": {label: state[at] for at, label in label_at.items() if at in state},
-        "shared": {at: value for at, value in state.items() if at not in label_at},
-        "extra": {k: v for k, v in state_dict.items() if k not in ("state", "param_groups")},
-    }
-
-
-def has_standard_layout(state_dict: Any) -> bool:
-    return (
-        isinstance(state_dict, dict)
-        and isinstance(state_dict.get("state"), dict)
-        and has_groups(state_dict)
-    )
-
-
-def has_groups(state_dict: Any) -> bool:
-    groups = state_dict.get("param_groups") if isinstance(state_dict, dict) else None
-    return isinstance(groups, list) and all(
-        isinstance(group, dict)
-        and isinstance(group.get("params"), list)
-        and all(isinstance(position, int | str) for position in group["params"])
-        for group in groups
-    )
-
-
-def options_of(group: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in group.items() if name not in BOOKKEEPING}
 
 
 def hyperparameters(optimizer: Any) -> list[str]:

@@ -3,10 +3,10 @@
 import time
 import warnings
 import zlib
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch.distributed as dist
 from torch import Tensor
@@ -17,20 +17,38 @@ from truestep.checkpoint.storage.folder import own_files, transaction
 from truestep.checkpoint.storage.memory import stream, why_unsupported
 from truestep.checkpoint.storage.nested import children
 from truestep.checkpoint.storage.source import Entry
-from truestep.checkpoint.storage.writer import Receipt, Writer, commit
+from truestep.checkpoint.storage.writer import Fragment, Writer, commit
 from truestep.engine import stepper_of
 from truestep.engine.proxies import behind_proxies
 from truestep.errors import TruestepError, TruestepWarning
-from truestep.ranks import CutTensor, Rendezvous, digest
+from truestep.ranks import Communicator, CutTensor, Rendezvous, digest
 from truestep.torch_internals.distributed import is_dtensor, is_flat_parameter
 from truestep.torch_internals.modules import is_fsdp1, reshard
 
-_LOOK_UP_EVERY = 0.5  # seconds of writing
+_CHECK_INTERVAL = 0.5  # seconds of writing between two looks at whether another rank has failed
 
 
-def share_of(optimizer: Any) -> Any:
+class ShardedOptimizer(Protocol):
+    """What a checkpoint needs of `ts.shard`, which lies in a higher layer."""
+
+    optimizer: Any
+    comm: Communicator
+
+    def state_dict_for_save(self) -> Any:
+        """The plain optimizer's state dict, with a `CutTensor` for each piece."""
+
+    def plan_load(
+        self, states: Mapping[Tensor, Any], replaced: Container[Tensor], order: Any
+    ) -> Any:
+        """None if the state must be loaded whole. Else its `cuts` say how each tensor is cut."""
+
+    def load(self, undo: ExitStack, plan: Any, work: Callable[[ExitStack], object]) -> None:
+        """Have `work` put in state that is cut as `plan_load` has said."""
+
+
+def share_of(optimizer: Any) -> ShardedOptimizer | None:
     """What `ts.shard` has given an optimizer, or the one that a framework's proxy stands for."""
-    stepper = stepper_of(behind_proxies(optimizer))
+    stepper: Any = stepper_of(behind_proxies(optimizer))
     return None if stepper is None else stepper.share
 
 
@@ -50,13 +68,15 @@ def refuse_wrapped_share(optimizer: Any) -> None:
             )
 
 
-def meet(
+def rendezvous_for(
     call: str, objects: Mapping[str, Any], per_rank: Collection[str] = ()
 ) -> Rendezvous | None:
     """Wait for the other ranks, if any of the objects needs them."""
     if not (dist.is_available() and dist.is_initialized()):
         return None
-    groups = {key: found for key, obj in objects.items() if (found := set(_groups(key, obj)))}
+    groups = {
+        key: found for key, obj in objects.items() if (found := set(_process_groups(key, obj)))
+    }
     if not groups and not per_rank:
         return None
     distinct = set().union(*groups.values())
@@ -67,10 +87,10 @@ def meet(
 
 def is_collective(objects: Mapping[str, Any]) -> bool:
     """Whether saving or loading these objects takes all ranks."""
-    return any(list(_groups(key, obj)) for key, obj in objects.items())
+    return any(list(_process_groups(key, obj)) for key, obj in objects.items())
 
 
-def place(rendezvous: Rendezvous | None) -> tuple[int, int]:
+def rank_and_size(rendezvous: Rendezvous | None) -> tuple[int, int]:
     """This rank and the number of ranks, as entries that differ by rank count them."""
     if rendezvous is not None:
         return rendezvous.rank, rendezvous.size
@@ -79,7 +99,7 @@ def place(rendezvous: Rendezvous | None) -> tuple[int, int]:
     return 0, 1
 
 
-def compare(
+def require_same_entries(
     rendezvous: Rendezvous, entries: Mapping[str, Entry], facts: Mapping[str, object]
 ) -> None:
     """Raise unless all ranks save the same names and shapes. Only rank 0's values are kept."""
@@ -96,13 +116,17 @@ def compare(
     rendezvous.require_same(
         {**facts, **{key: entry.kind for key, entry in entries.items()}, **shapes}
     )
-    marks = {
-        key: digest([(path, _mark(leaf)) for path, leaf in _leaves(entry.state, key)])
+    _warn_of_unlike_values(rendezvous, entries)
+
+
+def _warn_of_unlike_values(rendezvous: Rendezvous, entries: Mapping[str, Entry]) -> None:
+    fingerprints = {
+        key: digest([(path, _fingerprint(leaf)) for path, leaf in _leaves(entry.state, key)])
         for key, entry in entries.items()
         if entry.kind in ("object", "value")
     }
     unlike = rendezvous.exchange(
-        marks, lambda all: [k for k in marks if len({m[k] for m in all}) > 1]
+        fingerprints, lambda all: [k for k in fingerprints if len({m[k] for m in all}) > 1]
     )
     if unlike and rendezvous.rank == 0:
         message = f"The ranks differ in {', '.join(map(repr, unlike))}, and only rank 0's is saved."
@@ -110,19 +134,19 @@ def compare(
         warnings.warn(message, TruestepWarning, stacklevel=3)
 
 
-def write_together(rendezvous: Rendezvous, part: Writer, folder: Path) -> None:
+def write_together(rendezvous: Rendezvous, writer: Writer, folder: Path) -> None:
     """Each rank writes its files, and rank 0 commits once it has heard from all."""
     if rendezvous.rank == 0:
         with transaction(folder) as current:
             rendezvous.exchange(answer=lambda _: current.save_id)
-            receipt = _write(rendezvous, part, folder, current.save_id)
-            rendezvous.exchange(receipt, lambda receipts: commit(current, receipts))
+            fragment = _write(rendezvous, writer, folder, current.save_id)
+            rendezvous.exchange(fragment, lambda fragments: commit(current, fragments))
         return
     save_id = rendezvous.exchange()
     try:
-        receipt = _write(rendezvous, part, folder, save_id)
+        fragment = _write(rendezvous, writer, folder, save_id)
     except BaseException as error:
-        with suppress(OSError):  # Without this rank's receipt, the save cannot be committed.
+        with suppress(OSError):  # Without this rank's fragment, the save cannot be committed.
             for name in own_files(folder):
                 if name.startswith(f"truestep-{save_id}-{rendezvous.rank:05}-"):
                     (folder / name).unlink()
@@ -132,35 +156,35 @@ def write_together(rendezvous: Rendezvous, part: Writer, folder: Path) -> None:
                 "write to that one folder. If it held a checkpoint, it still holds a whole one."
             ) from error
         raise
-    rendezvous.exchange(receipt)
+    rendezvous.exchange(fragment)
 
 
-def _write(rendezvous: Rendezvous, part: Writer, folder: Path, save_id: str) -> Receipt:
+def _write(rendezvous: Rendezvous, writer: Writer, folder: Path, save_id: str) -> Fragment:
     last = time.monotonic()
 
-    def look_up(*_: int) -> None:
+    def check_others(*_: int) -> None:
         nonlocal last
-        if time.monotonic() - last > _LOOK_UP_EVERY:
+        if time.monotonic() - last > _CHECK_INTERVAL:
             rendezvous.raise_if_failed()
             last = time.monotonic()
 
-    receipt = part.write(folder, save_id, look_up)
+    fragment = writer.write(folder, save_id, check_others)
     rendezvous.raise_if_failed()
-    return receipt
+    return fragment
 
 
-def _groups(key: str, obj: Any) -> Iterator[Any]:
-    """The process groups over which a obj is spread."""
+def _process_groups(key: str, obj: Any) -> Iterator[Any]:
+    """The process groups over which an object is sharded."""
     kind = kind_of(obj)
     tensors: list[Any] = []
     if kind == "average":
-        if (comm := obj._checkpoint_team()) is not None:
+        if (comm := obj._checkpoint_comm()) is not None:
             yield comm.group
         obj, kind = obj._checkpoint_model(), "module"
     if kind == "module":
         modules = [module for _, module in names.named_modules(obj)]
         if any(map(is_fsdp1, modules)):
-            raise _flat(key)
+            raise _fsdp1_error(key)
         reshard(modules)
         tensors = list(names.named_tensors(obj).values())
     elif kind == "optimizer":
@@ -169,7 +193,7 @@ def _groups(key: str, obj: Any) -> Iterator[Any]:
             yield share.comm.group
         tensors = [p for group in obj.param_groups for p in group["params"]]
         if any(map(is_flat_parameter, tensors)):
-            raise _flat(key)
+            raise _fsdp1_error(key)
     elif kind == "value" and not isinstance(obj, Tensor):
         with suppress(RecursionError):  # The save explains what is wrong with such a value.
             tensors = [leaf for _, leaf in _leaves(obj, key)]
@@ -180,7 +204,7 @@ def _groups(key: str, obj: Any) -> Iterator[Any]:
             yield mesh.get_group() if is_part else dist.group.WORLD
 
 
-def _flat(key: str) -> TruestepError:
+def _fsdp1_error(key: str) -> TruestepError:
     return TruestepError(
         f"{key!r} is under FullyShardedDataParallel (FSDP1), which hides the parameters in flat "
         "ones, so they cannot be saved or loaded by name. Use torch.distributed.fsdp.fully_shard."
@@ -195,7 +219,7 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield from _leaves(item, f"{path}/{key}")
 
 
-def _mark(leaf: Any) -> object:
+def _fingerprint(leaf: Any) -> object:
     if isinstance(leaf, Tensor):
         return None if why_unsupported(leaf) else [zlib.crc32(view) for view in stream(leaf)]
     if isinstance(leaf, set | frozenset):

@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
-from truestep.checkpoint import background
-from truestep.checkpoint.storage import folder as folders
+from truestep.checkpoint.background import finish_pending
 from truestep.checkpoint.storage import manifest
+from truestep.checkpoint.storage.folder import holds_checkpoint, remove
 from truestep.checkpoint.storage.reader import Checkpoint
 from truestep.errors import DamagedCheckpointError, TruestepWarning
 
@@ -19,18 +19,15 @@ def latest(root: str | os.PathLike[str]) -> Path | None:
     A save that never finished is passed over. So is a checkpoint with a damaged manifest or a
     missing or truncated file, with a warning. The data's checksums are left to `ts.load`.
     """
-    background.finish()
+    finish_pending()
     root = Path(root)
     if not root.exists():
         return None
-    found = [path for path in [root, *root.iterdir()] if folders.holds_checkpoint(path)]
+    found = [path for path in [root, *root.iterdir()] if holds_checkpoint(path)]
     for path in _newest_first(found):
-        try:
-            Checkpoint(path).close()
-        except DamagedCheckpointError as error:
-            warnings.warn(f"Passing over a checkpoint. {error}", TruestepWarning, stacklevel=2)
-        else:
+        if (damage := _damage(path)) is None:
             return path
+        warnings.warn(f"Passing over a checkpoint. {damage}", TruestepWarning, stacklevel=2)
     return None
 
 
@@ -56,12 +53,13 @@ def prune(saved: Path, keep: int) -> None:
     room = keep - 1
     for path in _newest_first(p for p in others if manifest.created(p / manifest.NAME) is not None):
         if room:
-            room -= _is_complete(path)
+            room -= _damage(path) is None
             continue
         try:
-            folders.remove(path)
+            remove(path)
         except OSError as error:
-            warnings.warn(f"Could not delete {path}: {error}", TruestepWarning, stacklevel=4)
+            message = f"keep={keep} could not delete {path}: {error}. Delete it by hand."
+            warnings.warn(message, TruestepWarning, stacklevel=4)
 
 
 def _series(path: Path) -> list[str]:
@@ -69,12 +67,13 @@ def _series(path: Path) -> list[str]:
     return re.split(r"[0-9]+(?=[^0-9]*$)", path.name, maxsplit=1)
 
 
-def _is_complete(path: Path) -> bool:
+def _damage(path: Path) -> DamagedCheckpointError | None:
+    """What is wrong with a checkpoint, as far as its manifest and the sizes of its files tell."""
     try:
         Checkpoint(path).close()
-    except DamagedCheckpointError:
-        return False
-    return True
+    except DamagedCheckpointError as error:
+        return error
+    return None
 
 
 def _newest_first(paths: Iterable[Path]) -> list[Path]:

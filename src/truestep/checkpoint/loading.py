@@ -5,33 +5,26 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-from torch import Tensor
-
-from truestep.checkpoint import background, collective
-from truestep.checkpoint.foreign.keys import locate
+from truestep.checkpoint import collective
+from truestep.checkpoint.background import finish_pending
+from truestep.checkpoint.foreign.optimizers import Order
 from truestep.checkpoint.naming import Names, Naming, Rename, renamer
 from truestep.checkpoint.opening import open_source
-from truestep.checkpoint.plan import LoadPlan, LoadReport
+from truestep.checkpoint.plan import LoadPlan
+from truestep.checkpoint.report import Loaded
+from truestep.checkpoint.restore.keys import locate
 from truestep.checkpoint.restore.objects import restore_object
 from truestep.checkpoint.restore.optimizers import restore_optimizer
-from truestep.checkpoint.restore.weights import restore_average, restore_module, restore_tensors
+from truestep.checkpoint.restore.weights import (
+    is_filled_in_place,
+    restore_average,
+    restore_module,
+    restore_tensors,
+)
 from truestep.checkpoint.run import flatten, kind_of
 from truestep.checkpoint.storage.nested import materialize
-from truestep.checkpoint.storage.source import Entry, Source
+from truestep.checkpoint.storage.source import Found
 from truestep.torch_internals.profiler import named_range
-
-_TURNS = {"module": 0, "object": 2}
-
-
-class Loaded(dict[str, Any]):
-    """The plain values of a checkpoint, with a `report` of what the load did."""
-
-    report: LoadReport
-
-    def __missing__(self, key: str) -> Any:
-        if key in self.report.restored or key in self.report.unused:
-            raise KeyError(f"{key!r} is not a plain value: pass its object to ts.load")
-        raise KeyError(f"{key!r} is not in {self.report.source}, whose values are {list(self)}")
 
 
 def load(
@@ -65,63 +58,81 @@ def load(
         A dict of the checkpoint's plain values, with a `.report`.
     """
     objects = flatten({} if run is None else run)
-    rendezvous = collective.meet("ts.load", objects)
-    with named_range("truestep::load"), rendezvous or nullcontext(), _opened(source) as opened:
-        plan = LoadPlan(opened, Naming(objects, names), renamer(rename), partial, cast)
-        plan.rank, plan.ranks = collective.place(rendezvous)
-        found = locate(plan, objects, keys or {})
-        models = [key for key in found if kind_of(objects[key]) == "module"]
-        plan.models = {found[key][0]: key for key in models}
-        plan.models |= {key: key for key in models if found[key][0] == key}
-        # Models come first, as in a plain script, and a scheduler needs to know how its
-        # optimizer's groups were paired.
-        for key in sorted(found, key=lambda key: _TURNS.get(kind_of(objects[key]), 1)):
-            own_order = order.get(key) if isinstance(order, Mapping) else order
-            if _restore(plan, key, objects[key], found[key][1], own_order):
-                plan.report.restored.append(key)
-            if kind_of(objects[key]) == "module":
-                plan.mark_weights()
-
-        used = {origin for origin, _ in found.values()}
-        kinds = opened.kinds()
-        restored = {found[key][0] for key in found if kind_of(objects[key]) != "value"}
-        plain = [k for k in kinds if kinds[k] == "value" and opened.ranks(k) in (None, plan.ranks)]
-        values = {key: opened.entry(key, plan.rank).state for key in plain if key not in restored}
-        values |= {key: found[key][1].state for key in found if _is_plain(objects[key])}
-        plan.report.unused = [key for key in kinds if key not in used and key not in values]
-        plan.expect(values)
-        plan.check()
-        loaded = Loaded(materialize(values))
-        if rendezvous:
-            saved_at = getattr(opened, "created", opened.format)
-            rendezvous.require_same(
-                {"the checkpoint's time": saved_at, "its steps": plan.step_keys}
-            )
-        plan.execute(rendezvous.exchange if rendezvous else None)
-    loaded.report = plan.report
+    rendezvous = collective.rendezvous_for("ts.load", objects)
+    with named_range("truestep::load"), rendezvous or nullcontext():
+        for option, mapping in (("keys", keys), ("order", order)):
+            if isinstance(mapping, Mapping) and (
+                unknown := [k for k in mapping if k not in objects]
+            ):
+                raise ValueError(
+                    f"{option}= maps {unknown}, but the objects to restore are {list(objects)}"
+                )
+        finish_pending()
+        with open_source(source) as opened:
+            plan = LoadPlan(opened, Naming(objects, names), renamer(rename), partial, cast)
+            plan.rank, plan.ranks = collective.rank_and_size(rendezvous)
+            found = locate(plan, objects, keys or {})
+            _plan_restoring(plan, objects, found, order)
+            values = _plain_values(plan, objects, found)
+            plan.check()
+            loaded = Loaded(materialize(values))
+            loaded.report = plan.report
+            if rendezvous:
+                saved_at = opened.created or opened.format
+                facts = {"the checkpoint's time": saved_at, "its steps": plan.action_keys}
+                rendezvous.require_same(facts)
+            plan.execute(rendezvous.exchange if rendezvous else lambda: None)
     return loaded
 
 
-def _opened(source: str | os.PathLike[str] | Mapping[str, Any]) -> Source:
-    background.finish()
-    return open_source(source)
+def _plan_restoring(
+    plan: LoadPlan,
+    objects: Mapping[str, Any],
+    found: Mapping[str, Found],
+    order: Order | Mapping[str, Order],
+) -> None:
+    kinds = {key: kind_of(objects[key]) for key in found}
+    models = [key for key in found if kinds[key] == "module"]
+    # Of several models that take one saved entry, that with its key counts as the saved one.
+    plan.models = {found[key].key: key for key in models}
+    plan.models |= {key: key for key in models if found[key].key == key}
+    # Models come first, as in a plain script, and objects last, for a scheduler needs to know how
+    # its optimizer's groups were paired.
+    for key in sorted(found, key=lambda key: (kinds[key] != "module", kinds[key] == "object")):
+        obj, entry = objects[key], found[key].entry
+        match kinds[key]:
+            case "module":
+                is_restored = restore_module(plan, key, obj, entry)
+                plan.mark_weights()
+            case "optimizer":
+                own_order = order.get(key) if isinstance(order, Mapping) else order
+                is_restored = restore_optimizer(plan, key, obj, entry, own_order)
+            case "average":
+                is_restored = restore_average(plan, key, obj, entry)
+            case "object":
+                is_restored = restore_object(plan, key, obj, entry)
+            case "value":
+                is_restored = is_filled_in_place(obj) and restore_tensors(plan, key, obj, entry)
+        if is_restored:
+            plan.report.restored.append(key)
 
 
-def _restore(plan: LoadPlan, key: str, obj: Any, entry: Entry, order: Sequence[str] | None) -> bool:
-    match kind_of(obj):
-        case "module":
-            return restore_module(plan, key, obj, entry)
-        case "optimizer":
-            return restore_optimizer(plan, key, obj, entry, order)
-        case "average":
-            return restore_average(plan, key, obj, entry)
-        case "object":
-            return restore_object(plan, key, obj, entry)
-    return not _is_plain(obj) and restore_tensors(plan, key, obj, entry)
-
-
-def _is_plain(obj: Any) -> bool:
-    """Whether a obj only stands for a value that is returned, and is not restored in place."""
-    if isinstance(obj, dict) and obj:
-        return not all(type(k) is str and isinstance(v, Tensor) for k, v in obj.items())
-    return kind_of(obj) == "value" and not isinstance(obj, Tensor)
+def _plain_values(
+    plan: LoadPlan, objects: Mapping[str, Any], found: Mapping[str, Found]
+) -> dict[str, Any]:
+    """What the load returns: the saved values, and the entries that a mere value was passed for."""
+    source = plan.source
+    passed = {key for key in found if kind_of(objects[key]) == "value"}
+    taken = {found[key].key for key in found.keys() - passed}
+    values = {
+        key: source.entry(key, plan.rank).state
+        for key, kind in source.kinds().items()
+        if kind == "value" and key not in taken and source.ranks(key) in (None, plan.ranks)
+    }
+    for key in found:
+        if key in passed and not is_filled_in_place(objects[key]):
+            values[key] = found[key].entry.state
+    used = {hit.key for hit in found.values()} | values.keys()
+    plan.report.unused = [key for key in source.kinds() if key not in used]
+    plan.expect(values)
+    return values

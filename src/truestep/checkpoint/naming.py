@@ -14,6 +14,9 @@ from truestep.torch_internals.modules import PRIVATE_CHILD_NAMES
 Names = nn.Module | Mapping[str, Tensor | nn.Module] | Iterable[tuple[str, Tensor]]
 Rename = Mapping[str, str] | Callable[[str], str]
 
+_Owners = dict[str, dict[int, tuple[str, ...]]]
+"""For each module's key, or "" for loose tensors: the names of each tensor, by its id."""
+
 
 class Named(NamedTuple):
     """All names of a parameter, and the key of the module that they belong to, or ""."""
@@ -44,7 +47,7 @@ class Naming:
         """
         parameters = {id(p): p for group in groups for p in group["params"]}
         found: dict[int, Named] = {}
-        for owners in self._tiers:
+        for owners in self._sources:
             # The owner with most of the parameters comes first, so that passing a part of the
             # model as well does not change any name.
             ranked = sorted(
@@ -72,7 +75,7 @@ class Naming:
 
     def holds_any(self, key: str, parameters: Iterable[Tensor]) -> bool:
         """Whether the run's module under `key` has any of these."""
-        return not self._tiers[1][key].keys().isdisjoint(map(id, parameters))
+        return not self._sources[1][key].keys().isdisjoint(map(id, parameters))
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -80,9 +83,10 @@ class Naming:
         return [obj for obj in objects if isinstance(obj, nn.Module)]
 
     @cached_property
-    def _tiers(self) -> list[dict[str, dict[int, tuple[str, ...]]]]:
+    def _sources(self) -> list[_Owners]:
+        """The sources of names, best first: `names=`, the run, and the models of its averages."""
         averaged = {
-            key: obj._checkpoint_state()["model"]
+            key: obj._checkpoint_model()
             for key, obj in self._run.items()
             if kind_of(obj) == "average"
         }
@@ -149,7 +153,7 @@ def _without_module(reading: dict[str, str]) -> dict[str, str] | None:
     return None
 
 
-def _owners(objects: Mapping[str, Any]) -> dict[str, dict[int, tuple[str, ...]]]:
+def _owners(objects: Mapping[str, Any]) -> _Owners:
     tables = {"": {key: obj for key, obj in objects.items() if isinstance(obj, Tensor)}}
     for key, obj in objects.items():
         if isinstance(obj, nn.Module):

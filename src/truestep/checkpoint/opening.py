@@ -7,9 +7,9 @@ from typing import Any
 
 from truestep.checkpoint.foreign import distributed, files, trainer
 from truestep.checkpoint.foreign.imported import Imported
-from truestep.checkpoint.storage import folder as folders
 from truestep.checkpoint.storage import manifest
 from truestep.checkpoint.storage.disk import damaged
+from truestep.checkpoint.storage.folder import holds_checkpoint, own_files
 from truestep.checkpoint.storage.reader import Checkpoint
 from truestep.checkpoint.storage.source import Source
 from truestep.errors import NoCheckpointError
@@ -26,23 +26,23 @@ def open_source(source: str | os.PathLike[str] | Mapping[str, Any]) -> Source:
     path = Path(source)
     if not path.exists():
         raise NoCheckpointError(f"There is no checkpoint at {path}: the path does not exist.")
-    if path.name == manifest.NAME and folders.holds_checkpoint(path.parent):
+    if path.name == manifest.NAME and holds_checkpoint(path.parent):
         path = path.parent
     if not path.is_dir():
-        return files.open_file(path)
-    if folders.holds_checkpoint(path):
+        return files.ImportedFile(path)
+    if holds_checkpoint(path):
         return Checkpoint(path)
     if (path / distributed.METADATA).exists():
         return distributed.open_folder(path)
     if trainer.is_folder(path):
-        return trainer.open_folder(path)
+        return trainer.TrainerFolder(path)
     if (path / manifest.NAME).exists():  # A checkpoint without tensors has no other file.
         raise damaged(path / manifest.NAME, "it has been edited, or is not truestep's")
-    if folders.own_files(path):
+    if own_files(path):
         raise NoCheckpointError(
             f"There is no checkpoint at {path}: {manifest.NAME} is missing, so the save never "
             "finished or the copy is incomplete. ts.latest finds the last complete one."
         )
-    inside = any(folders.holds_checkpoint(child) for child in path.iterdir())
+    inside = any(holds_checkpoint(child) for child in path.iterdir())
     hint = " It holds checkpoints, though: ts.latest finds the last one." if inside else ""
     raise NoCheckpointError(f"There is no checkpoint at {path}: it has no {manifest.NAME}.{hint}")

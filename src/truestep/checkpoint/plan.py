@@ -3,15 +3,21 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from truestep.checkpoint.naming import Naming
+from truestep.checkpoint.report import LoadReport
 from truestep.checkpoint.storage.datafile import BLOCK
-from truestep.checkpoint.storage.memory import DTYPE_NAMES, identity, why_unsupported
+from truestep.checkpoint.storage.memory import (
+    DTYPE_NAMES,
+    extent,
+    identity,
+    is_addressable,
+    why_unsupported,
+)
 from truestep.checkpoint.storage.nested import identical, tensors_in
 from truestep.checkpoint.storage.pieces import NO_BLOCK, is_sharded, local_piece
 from truestep.checkpoint.storage.regions import Region
@@ -22,37 +28,13 @@ from truestep.errors import TruestepError
 from truestep.names import same_values
 from truestep.torch_internals.conversion import storage_id
 
-_PLAIN = (Tensor, torch.nn.Parameter)
-
 Action = Callable[[ExitStack], object]
 """Work that may fail. It first puts on the stack what would undo it."""
 
 
-@dataclass
-class LoadReport:
-    """What a load did."""
-
-    source: str
-    format: str
-    restored: list[str] = field(default_factory=list)
-    """The keys of the entries that were restored, in whole or in part."""
-    left: list[str] = field(default_factory=list)
-    """With `partial=True`, everything that was not loaded, and why."""
-    unused: list[str] = field(default_factory=list)
-    """The keys of saved entries that nothing was passed for."""
-    notes: list[str] = field(default_factory=list)
-    """What was cast, and what had to be assumed about another tool's file."""
-
-    def __str__(self) -> str:
-        lines = [f"Loaded {self.source} ({self.format})"]
-        for title, keys in (("Restored", self.restored), ("Not asked for", self.unused)):
-            lines += [f"{title}: {', '.join(keys)}"] if keys else []
-        for title, items in (("Left", self.left), ("Notes", self.notes)):
-            lines += [f"{title}:", *(f"  {item}" for item in items)] if items else []
-        return "\n".join(lines)
-
-
 class Fill(NamedTuple):
+    """A read of a stored tensor, or of a region of it, straight into a live one."""
+
     label: str
     out: Tensor
     stored: StoredTensor
@@ -60,9 +42,10 @@ class Fill(NamedTuple):
 
 
 class LoadPlan:
-    """Collects differences and pending changes.
+    """Collects the differences, and the changes that a load will make.
 
-    Steps may fail, so they run before the fills, which cannot be undone without a copy.
+    An action is a call of an object's own loader. It may fail, so the actions run before the
+    fills, which cannot be undone without a copy.
     """
 
     def __init__(
@@ -77,18 +60,19 @@ class LoadPlan:
         self.partial, self.cast = partial, cast
         self.rank, self.ranks = 0, 1
         self.report = LoadReport(source.name, source.format)
-        self.regrouped: dict[int, tuple[int, list[list[int]]]] = {}
-        """By the id of a `param_groups` list: the saved group count, and each one's origins."""
         self.models: dict[str, str] = {}
         """From the key of each saved module to the key of the module that it is loaded into."""
+        self.regrouped: dict[int, tuple[int, list[list[int]]]] = {}
+        """By the id of a `param_groups` list: the saved group count, and `Pairing.origins`."""
         self.needs_weights = False
-        """Whether a step may read the models' weights, which must then be in place before it."""
-        self._weights = 0
+        """Whether an action may read the models' weights, which must then be filled before it."""
         self.afterwards: list[Callable[[], object]] = []
-        """Work that cannot fail, for when the tensors are in place."""
-        self._steps: list[tuple[str, Action]] = []
+        """Work that cannot fail, for when the tensors are filled."""
+        self._actions: list[tuple[str, Action]] = []
         self._fills: list[Fill] = []
-        self._claims: dict[object, tuple[str, StoredTensor]] = {}
+        self._weight_count = 0  # of the first fills, which are those of models
+        self._claims: dict[object, Fill] = {}
+        self._in_memory: list[InMemory] = []
         self._problems: list[str] = []
         self._advice: dict[str, None] = {}
 
@@ -105,21 +89,25 @@ class LoadPlan:
             self.refuse(line, advice)
             self._advice["To load what matches and leave the rest, pass partial=True."] = None
 
-    def step(self, key: str, work: Action, reads: Any) -> None:
+    def action(self, key: str, work: Action, reads: Any) -> None:
         """Schedule work that reads the stored tensors in `reads`."""
         self.expect(reads)
-        self._steps.append((key, work))
+        self._actions.append((key, work))
 
     @property
-    def step_keys(self) -> list[str]:
-        return [key for key, _ in self._steps]
+    def action_keys(self) -> list[str]:
+        return [key for key, _ in self._actions]
 
-    def expect(self, value: Any) -> None:
+    def expect(self, value: Any, region: Region | None = None) -> None:
+        """Announce that the stored tensors in a value will be read, so that `check` covers them."""
         for _, stored in tensors_in(value):
-            if isinstance(stored, StoredTensor):
-                stored.expect()
+            if isinstance(stored, InMemory):
+                self._in_memory.append(stored)
+            elif isinstance(stored, StoredTensor):
+                stored.expect(region)
 
     def accepts_dtype(self, label: str, found: torch.dtype, wanted: torch.dtype) -> bool:
+        """Whether the dtypes are equal or may be cast. A cast or a mismatch is recorded."""
         if found != wanted:
             found_name, wanted_name = DTYPE_NAMES[found], DTYPE_NAMES[wanted]
             if self.cast and wanted.is_complex >= found.is_complex:
@@ -145,125 +133,124 @@ class LoadPlan:
         elif 0 in out.stride() and any(n > 1 and not s for n, s in zip(out.shape, out.stride())):
             self.refuse(f"{label}: cannot be loaded into an expanded tensor; clone it first")
         else:
-            stored.expect(region)
-            if self.claim(label, out, stored):
-                self._fills.append(Fill(label, out, stored, region))
+            self.expect(stored, region)
+            if self.claim(fill := Fill(label, out, stored, region)):
+                self._fills.append(fill)
 
     def mark_weights(self) -> None:
         """All fills so far are of models' tensors."""
-        self._weights = len(self._fills)
+        self._weight_count = len(self._fills)
 
-    def fill_new(self, out: Tensor, stored: StoredTensor, region: Region | None = None) -> None:
-        """Schedule, from within a step, an expected read into a tensor that it has just made."""
-        self._fills.append(Fill("", out, stored, region))
-
-    def claim(self, label: str, out: Tensor, stored: StoredTensor) -> bool:
-        """Whether this is the first value for a tensor. Any later one must be the same."""
-        mark = id(out) if type(out) not in _PLAIN or out.is_sparse else identity(out)
-        if mark not in self._claims:
-            self._claims[mark] = label, stored
-            return True
-        if not identical(self._claims[mark][1], stored):
-            self._conflict(self._claims[mark][0], label)
-        return False
+    def claim(self, fill: Fill) -> bool:
+        """Whether this is the first value for a live tensor. Any later one must be the same."""
+        mark = id(fill.out) if storage_id(fill.out) is None else identity(fill.out)
+        first = self._claims.setdefault(mark, fill)
+        if not identical(first.stored, fill.stored):
+            self._refuse_conflict(first.label, fill.label)
+        return first is fill
 
     def check(self) -> None:
         """Raise every difference in one error, or any damage to what is going to be read."""
         for fills in _overlapping(self._fills):
-            self._check_views(fills)
+            for fill in _overwritten(fills):
+                others = ", ".join(other.label for other in fills if other is not fill)
+                self._refuse_conflict(fill.label, others)
         if self._problems:
             lines = [f"  {line}" for line in self._problems]
             headline = f"Nothing was loaded, because {self.source.name} does not match:"
             raise TruestepError("\n".join([headline, *lines, *filter(None, self._advice)]))
         self.source.verify()
 
-    def execute(self, in_step: Callable[[], object] | None = None) -> None:
-        """`in_step` waits for the other ranks, and raises if one of them has failed."""
-        in_step = in_step or (lambda: None)
-        early = self._fills[: self._weights] if self.needs_weights else []
-        # The weights go back first, for undoing a step may read them too.
+    def execute(self, barrier: Callable[[], object]) -> None:
+        """`barrier` waits for the other ranks, and raises if one of them has failed."""
+        self._copy_overwritten_sources()
+        early = self._fills[: self._weight_count] if self.needs_weights else []
+        # The weights go back first, for undoing an action may read them too.
         with ExitStack() as undo, ExitStack() as undo_weights:
             for fill in early:
                 before = InMemory(fill.out.detach().to("cpu", copy=True))
                 undo_weights.callback(before.read_into, fill.out)
             _read(early)
-            for key, work in self._steps:
+            for key, action in self._actions:
                 try:
-                    work(undo)
+                    action(undo)
                 except Exception as error:
                     raise TruestepError(
                         f"Nothing was loaded, because {key!r} refused its state from "
                         f"{self.source.name}. {type(error).__name__}: {error}"
                     ) from error
-                in_step()
+                barrier()
             undo.pop_all()
             undo_weights.pop_all()
-        _read(self._fills[len(early) :])
-        for work_after in self.afterwards:
-            work_after()
+        try:
+            _read(self._fills[len(early) :])
+        except TruestepError as error:
+            raise type(error)(
+                f"{error} The file failed after it had been verified, so the objects are now "
+                "partly loaded: do not use them until a load has succeeded."
+            ) from error
+        for work in self.afterwards:
+            work()
 
-    def _conflict(self, first: str, second: str) -> None:
-        self.refuse(f"{first} and {second}: one tensor here, but they differ in the checkpoint")
+    def _copy_overwritten_sources(self) -> None:
+        """The caller's dict may hold the very tensors that are about to be written."""
+        if not self._in_memory:
+            return
+        written = {storage_id(fill.out) for fill in self._claims.values()} - {None}
+        for stored in self._in_memory:
+            if storage_id(stored.tensor) in written:
+                fill = self._claims.get(identity(stored.tensor))
+                if fill is None or fill.stored is not stored:
+                    stored.tensor = stored.tensor.clone()
 
-    def _check_views(self, fills: list[Fill]) -> None:
-        """Rehearse writes to overlapping views in scratch memory, to see that they agree."""
-        start = min(fill.out.data_ptr() for fill in fills) // 16 * 16
-        size = -(-(max(_end(fill.out) for fill in fills) - start) // 16) * 16
-        scratch = torch.empty(size, dtype=torch.uint8, device="cpu")
-        views = [
-            scratch.view(out.dtype).as_strided(
-                out.shape, out.stride(), (out.data_ptr() - start) // out.itemsize
-            )
-            for _, out, _, _ in fills
-        ]
-        for fill, view in zip(fills, views):
-            fill.stored.read_into(view, fill.region)
-        for fill, view in zip(fills, views):
-            if not same_values(view, fill.stored.read(region=fill.region).to(view.dtype)):
-                self._conflict(fill.label, ", ".join(f.label for f in fills if f is not fill))
+    def _refuse_conflict(self, first: str, second: str) -> None:
+        self.refuse(
+            f"{first} and {second}: one tensor here, but they differ in the checkpoint",
+            "Load into separate tensors, and then tie them.",
+        )
 
 
 def _read(fills: list[Fill]) -> None:
-    def read(fill: Fill) -> None:
-        fill.stored.read_into(fill.out, fill.region)
-
-    # The caller's dict may hold the very tensors that are about to be written.
-    if held := [(fill.stored, fill.out) for fill in fills if isinstance(fill.stored, InMemory)]:
-        written = {storage_id(fill.out) for fill in fills} - {None}
-        for stored, out in held:
-            if storage_id(stored.tensor) in written and identity(stored.tensor) != identity(out):
-                stored.tensor = stored.tensor.clone()
     large = []
     for fill in fills:
         # Copies to a device stay on this thread, and so on the caller's stream.
         if fill.out.is_cpu and fill.out.nbytes >= BLOCK and not fill.out.is_inference():
             large.append(fill)
         else:
-            read(fill)
-    run_all(read, large)
+            fill.stored.read_into(fill.out, fill.region)
+    run_all(lambda fill: fill.stored.read_into(fill.out, fill.region), large)
 
 
 def _overlapping(fills: list[Fill]) -> Iterator[list[Fill]]:
+    """The sets of fills whose ranges of addresses meet, as those of views of one storage do."""
     by_device = defaultdict(list)
     for fill in fills:
-        if fill.out.numel() and fill.out.device.type in ("cpu", "cuda"):
+        if fill.out.numel() and is_addressable(fill.out):
             by_device[fill.out.device].append(fill)
     for members in by_device.values():
-        cluster: list[Fill] = []
+        clusters: list[list[Fill]] = []
         end = 0
         for fill in sorted(members, key=lambda fill: fill.out.data_ptr()):
             if fill.out.data_ptr() >= end:
-                if len(cluster) > 1:
-                    yield cluster
-                cluster = []
-            cluster.append(fill)
-            end = max(end, _end(fill.out))
-        if len(cluster) > 1:
-            yield cluster
+                clusters.append([])
+            clusters[-1].append(fill)
+            end = max(end, fill.out.data_ptr() + extent(fill.out))
+        yield from (cluster for cluster in clusters if len(cluster) > 1)
 
 
-def _end(tensor: Tensor) -> int:
-    if tensor.is_contiguous():
-        return tensor.data_ptr() + tensor.nbytes
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return tensor.data_ptr() + (last + 1) * tensor.itemsize
+def _overwritten(fills: list[Fill]) -> Iterator[Fill]:
+    """Those of overlapping fills that another would change, by a trial in scratch memory."""
+    start = min(fill.out.data_ptr() for fill in fills) // 16 * 16
+    end = max(fill.out.data_ptr() + extent(fill.out) for fill in fills)
+    scratch = torch.empty(-(-(end - start) // 16) * 16, dtype=torch.uint8, device="cpu")
+    views = [
+        scratch.view(out.dtype).as_strided(
+            out.shape, out.stride(), (out.data_ptr() - start) // out.itemsize
+        )
+        for _, out, _, _ in fills
+    ]
+    for fill, view in zip(fills, views):
+        fill.stored.read_into(view, fill.region)
+    for fill, view in zip(fills, views):
+        if not same_values(view, fill.stored.read(region=fill.region).to(view.dtype)):
+            yield fill

@@ -14,7 +14,7 @@ from truestep.checkpoint.storage.source import EntryKind
 from truestep.checkpoint.storage.values import MAX_NESTING
 from truestep.engine.proxies import behind_proxies
 
-Accessors = tuple[Callable[[], Any], Callable[[Any], object]]
+Accessors = tuple[Callable[[], Any], Any]
 
 
 def kind_of(obj: Any) -> EntryKind:
@@ -26,17 +26,15 @@ def kind_of(obj: Any) -> EntryKind:
         return "module"
     if _generator_accessors(obj):
         return "object"
-    if callable(getattr(type(obj), "state_dict", None) or _instance_state_dict(obj)):
+    # A wrapper may offer the method by delegation, but a dict may have that name as mere data.
+    if callable(getattr(type(obj) if isinstance(obj, Mapping) else obj, "state_dict", None)):
         return "optimizer" if isinstance(getattr(obj, "param_groups", None), list) else "object"
     return "value"
 
 
 def accessors(obj: Any) -> Accessors:
-    """The functions that get and set the state of a obj of the kind "object"."""
-    return _generator_accessors(obj) or (
-        obj.state_dict,
-        getattr(obj, "load_state_dict", None),
-    )  # type: ignore[return-value]
+    """The functions that get and set the state of an "object". The second may be None."""
+    return _generator_accessors(obj) or (obj.state_dict, getattr(obj, "load_state_dict", None))
 
 
 def type_name(obj: Any) -> str:
@@ -46,7 +44,7 @@ def type_name(obj: Any) -> str:
 
 
 def flatten(run: Mapping[str, Any]) -> dict[str, Any]:
-    """One obj a key. Containers of models and the like are opened: "optimizers/0"."""
+    """One object a key. Containers of models and the like are opened: "optimizers/0"."""
     if not isinstance(run, Mapping):
         raise TypeError(f'expected a dict such as {{"model": model}}, but got {type(run).__name__}')
     flat: dict[str, Any] = {}
@@ -72,7 +70,7 @@ class _Cycle(Exception):
 
 
 def _holds_state(value: Any) -> bool:
-    """Whether a container has a stateful obj in it. One that cannot be stored is left whole."""
+    """Whether a container has a stateful object in it. One that cannot be stored is left whole."""
     around: set[int] = set()
 
     def search(value: Any) -> bool:
@@ -91,11 +89,6 @@ def _holds_state(value: Any) -> bool:
         return search(value)
     except _Cycle:
         return False
-
-
-def _instance_state_dict(obj: Any) -> Any:
-    """`state_dict` by delegation. Dicts and namespaces can have that name as mere data."""
-    return None if isinstance(obj, Mapping) else getattr(obj, "state_dict", None)
 
 
 def _generator_accessors(obj: Any) -> Accessors | None:

@@ -6,9 +6,8 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal, overload
 
-from truestep.checkpoint import background as backgrounds
 from truestep.checkpoint import collective
-from truestep.checkpoint.background import PendingSave
+from truestep.checkpoint.background import PendingSave, finish_pending, start_in_background
 from truestep.checkpoint.capture import capture
 from truestep.checkpoint.history import check_series, prune
 from truestep.checkpoint.naming import Names, Naming
@@ -71,39 +70,37 @@ def save(
     folder = Path(path).absolute()
     objects = flatten(run)
     own = _per_rank_keys(objects, per_rank)
-    rendezvous = collective.meet("ts.save", objects, own)
-    part = Writer(rendezvous.rank if rendezvous else 0)
+    rendezvous = collective.rendezvous_for("ts.save", objects, own)
+    writer = Writer(rendezvous.rank if rendezvous else 0)
     with rendezvous.reporting_errors() if rendezvous else nullcontext():
         check_series(folder, keep)
-        backgrounds.finish()
+        finish_pending()
         check_destination(folder)
         naming = Naming(objects, names)
         entries = {key: capture(key, obj, naming) for key, obj in objects.items()}
         for key, entry in entries.items():
-            part.add(key, entry, per_rank=key in own)
-        part.check()
+            writer.add(key, entry, per_rank=key in own)
+        writer.check()
         if rendezvous:
             common = {key: entry for key, entry in entries.items() if key not in own}
             facts = {"the folder": folder.name, "per_rank": own, "background": background}
-            collective.compare(rendezvous, common, facts)
-        if part.rank:
-            part.keep_own(own)
+            collective.require_same_entries(rendezvous, common, facts)
         if background:
-            part.detach()
+            writer.detach()
 
     def write() -> None:
         with named_range("truestep::save"), rendezvous or nullcontext():
             if rendezvous:
-                collective.write_together(rendezvous, part, folder)
+                collective.write_together(rendezvous, writer, folder)
             else:
-                part.save(folder)
-            if keep is not None and not part.rank:
+                writer.save(folder)
+            if keep is not None and not writer.rank:
                 prune(folder, keep)
 
     if not background:
         write()
         return None
-    return backgrounds.start(folder, write)
+    return start_in_background(folder, write)
 
 
 def _per_rank_keys(objects: Mapping[str, Any], per_rank: Collection[str]) -> list[str]:

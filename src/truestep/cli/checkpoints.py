@@ -12,7 +12,7 @@ from truestep.checkpoint.opening import open_source
 from truestep.checkpoint.storage.layouts import EXPORTED_FILES
 from truestep.checkpoint.storage.memory import DTYPES
 from truestep.checkpoint.storage.reader import Checkpoint
-from truestep.checkpoint.tools import comparison, conversion, summary
+from truestep.checkpoint.tools import comparison, conversion, exporting, summary
 from truestep.cli import display
 from truestep.errors import DamagedCheckpointError, TruestepError
 
@@ -58,7 +58,7 @@ def inspect(arguments: argparse.Namespace) -> int:
     """List what a checkpoint holds."""
     with open_source(arguments.checkpoint) as source:
         entries = summary.summarize(source)
-    saved = _time(source.created) if isinstance(source, Checkpoint) else None
+    saved = None if source.created is None else _time(source.created)
     total = sum(entry.bytes for entry in entries)
     if arguments.json:
         records = [asdict(entry) for entry in entries]
@@ -171,7 +171,7 @@ def export(arguments: argparse.Namespace) -> int:
         _check_free(output / name, arguments.force)
     dtype = DTYPES.get(arguments.dtype)
     with open_source(arguments.checkpoint) as source, display.progress("Exporting") as progress:
-        files = conversion.export(
+        files = exporting.export(
             source, output, arguments.entry, arguments.averaged, arguments.index, dtype, progress
         )
     if arguments.json:

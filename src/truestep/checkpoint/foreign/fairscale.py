@@ -1,6 +1,6 @@
 """The state dict of fairscale's OSS from 0.0.3 to 0.1.4, which is still split by rank.
 
-It does not record which parameter went where, so the split is played again: each parameter in
+It does not record which parameter went where, so the split is repeated: each parameter in
 turn goes to the rank that holds the fewest elements so far.
 """
 
@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from truestep.checkpoint.capture import has_groups
+from truestep.checkpoint.state_dicts import has_groups
 from truestep.checkpoint.storage.stored import StoredTensor
 
 Shares = list[list[list[str]]]
@@ -46,7 +46,7 @@ def consolidate(
     counts = [[len(group["params"]) for group in rank] for rank in ranks]
     readings = []
     for weigh in _WEIGHTS:
-        shares = _replay(groups, len(ranks), lambda name, weigh=weigh: weigh(by_name[name]))  # type: ignore[misc]
+        shares = _split(groups, len(ranks), {name: weigh(p) for name, p in by_name.items()})
         if [[len(share) for share in rank] for rank in shares] == counts:
             readings.append(_state_by_name(shares, ranks, raw["state"]))
     if not readings:
@@ -82,14 +82,14 @@ def _groups_by_rank(raw: dict[str, Any]) -> list[list[dict[str, Any]]]:
     return ranks
 
 
-def _replay(groups: list[list[str]], world_size: int, weigh: Callable[[str], int]) -> Shares:
+def _split(groups: list[list[str]], world_size: int, weights: dict[str, int]) -> Shares:
     loads = [0] * world_size
     shares: Shares = [[[] for _ in groups] for _ in loads]
     for number, members in enumerate(groups):
         for name in members:
             rank = loads.index(min(loads))
             shares[rank][number].append(name)
-            loads[rank] += weigh(name)
+            loads[rank] += weights[name]
     return shares
 
 

@@ -25,11 +25,16 @@ from truestep.errors import NoCheckpointError, TruestepError
 _ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
 
 
-def open_file(path: Path) -> Imported:
-    format, content = read(path)
-    if isinstance(content, dict) and "pytorch-lightning_version" in content:
-        format = "Lightning"
-    return Imported(str(path), format, content, check=lambda progress: check_zip(path, progress))
+class ImportedFile(Imported):
+    def __init__(self, path: Path) -> None:
+        format, content = read(path)
+        if isinstance(content, dict) and "pytorch-lightning_version" in content:
+            format = "Lightning"
+        super().__init__(str(path), format, content)
+        self._path = path
+
+    def verify(self, everything: bool = False, progress: Progress | None = None) -> None:
+        check_zip(self._path, progress)
 
 
 def read(path: Path) -> tuple[str, Any]:

@@ -1,15 +1,14 @@
 """Another tool's checkpoint, once it has been read into plain dicts."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from truestep.checkpoint.capture import has_groups
 from truestep.checkpoint.foreign.spellings import role_of_key
+from truestep.checkpoint.state_dicts import has_groups
 from truestep.checkpoint.storage.memory import identity, why_unsupported
-from truestep.checkpoint.storage.nested import map_tensors
-from truestep.checkpoint.storage.source import Entry, EntryKind, Progress, Source
+from truestep.checkpoint.storage.nested import KeyPath, map_with_path, path_text
+from truestep.checkpoint.storage.source import Entry, EntryKind, Source
 from truestep.checkpoint.storage.stored import InMemory, StoredTensor
 from truestep.errors import TruestepError
 
@@ -17,52 +16,42 @@ from truestep.errors import TruestepError
 class Imported(Source):
     """The entries are the dict's own keys. A bare state dict gets the key that suits it."""
 
-    def __init__(
-        self,
-        name: str,
-        format: str,
-        content: Any,
-        origins: dict[str, Entry] | None = None,
-        check: Callable[[Progress | None], None] | None = None,
-    ) -> None:
+    def __init__(self, name: str, format: str, content: Any) -> None:
         self.name, self.format = name, format
-        self._origins, self._check = origins or {}, check
         if not isinstance(content, dict):
-            raise TruestepError(f"{name} holds a {type(content).__name__}, not a dict of state.")
+            raise TruestepError(
+                f"{name} holds a {type(content).__name__}, not a dict of state. Read it with "
+                'torch.load, and pass ts.load a dict such as {"model": state_dict}.'
+            )
         try:
-            self.whole = self._hold(content)
+            self.whole = self._with_stored_tensors(content)
         except RecursionError:
             raise TruestepError(f"{name} is nested too deeply, or contains itself.") from None
         self.bare_key = _bare_key(self.whole)
-        self._content = {self.bare_key: self.whole} if self.bare_key else _unpack(self.whole)
-        self._kinds = {key: _kind(key, value) for key, value in self._content.items()}
+        values = {self.bare_key: self.whole} if self.bare_key else _unpack(self.whole)
+        self._entries = {key: Entry(_kind(key, value), value) for key, value in values.items()}
 
     def kinds(self) -> dict[str, EntryKind]:
-        return self._kinds
+        return {key: entry.kind for key, entry in self._entries.items()}
 
     def entry(self, key: str, rank: int = 0) -> Entry:
-        origin = self._origins.get(key, Entry("value", None))
-        return Entry(self._kinds[key], self._content[key], origin.type, origin.files)
+        return self._entries[key]
 
-    def verify(self, everything: bool = False, progress: Progress | None = None) -> None:
-        if self._check:
-            self._check(progress)
-            self._check = None
+    def _with_stored_tensors(self, content: dict[Any, Any]) -> dict[Any, Any]:
+        stored: dict[object, StoredTensor] = {}
 
-    def _hold(self, content: dict[Any, Any]) -> dict[Any, Any]:
-        held: dict[object, StoredTensor] = {}
-
-        def hold(tensor: Any) -> Any:
+        def wrap(path: KeyPath, tensor: Any) -> Any:
             if not isinstance(tensor, Tensor) or tensor.is_sparse:
                 return tensor
             if reason := why_unsupported(tensor):
-                raise TruestepError(f"{self.name} holds {reason}.")
-            return held.setdefault(identity(tensor), InMemory(tensor))
+                raise TruestepError(f"{path_text(path)} in {self.name} is {reason}.")
+            return stored.setdefault(identity(tensor), InMemory(tensor))
 
-        return map_tensors(content, hold)
+        return map_with_path(content, wrap)
 
 
 def is_weights(value: Any) -> bool:
+    """Whether it looks like a module's state dict."""
     return (
         isinstance(value, dict)
         and bool(value)
@@ -75,6 +64,7 @@ def is_weights(value: Any) -> bool:
 
 
 def _bare_key(content: dict[Any, Any]) -> str | None:
+    """The key for a dict that is one object's state, and no collection of them."""
     if has_groups(content):
         return "optimizer"
     if "shadow_params" in content or (is_weights(content) and "n_averaged" in content):

@@ -8,14 +8,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from truestep import names
-from truestep.checkpoint.capture import has_groups, has_standard_layout, options_of, split_state
 from truestep.checkpoint.foreign import fairscale
 from truestep.checkpoint.foreign.weights import describe
 from truestep.checkpoint.naming import Named, labels, spans_modules, unprefixed
 from truestep.checkpoint.plan import LoadPlan
+from truestep.checkpoint.state_dicts import has_groups, has_standard_layout, options_of, split_state
 from truestep.checkpoint.storage.source import TRAINER, Entry
 
 Order = Sequence[str] | None
+Groups = list[list[str]]
+"""The names of the parameters in each group."""
 
 _ASK = (
     "Pass order=[...]: the parameters' names as the saving optimizer had them, group after group."
@@ -39,24 +41,20 @@ def as_optimizer(
     if not entry.is_imported or not isinstance(raw, dict) or entry.kind == "module":
         plan.mismatch(f"{key}: the checkpoint has {describe(entry)} here, not an optimizer's state")
         return None
-    qualified = spans_modules(named)
-    names_of = labels(named, qualified)
+    names_of = labels(named, spans_modules(named))
     by_name = {name: p for p, group in names_of.items() for name in group}
     live = [[names_of[p][0] for p in group["params"]] for group in optimizer.param_groups]
     given = None if order is None else [plan.rename(name) for name in _checked(order)]
 
     if fairscale.is_partitioned(raw):
         try:
-            sizes = fairscale.group_sizes(raw)
-            if (groups := _in_order(plan, key, sizes, live, given)) is None:
-                return None
-            raw = fairscale.consolidate(raw, groups, by_name)
+            groups = _in_order(plan, key, fairscale.group_sizes(raw), live, given)
+            if groups:
+                raw = fairscale.consolidate(raw, groups, by_name)
         except fairscale.PartitionError as reason:
             plan.refuse(f"{key}: {reason}")
             return None
-    elif not has_groups(raw) or not (has_standard_layout(raw) or len(raw) == 1):
-        return _opaque(plan, key, optimizer, raw, live, by_name)
-    else:
+    elif has_groups(raw) and (has_standard_layout(raw) or len(raw) == 1):
         sizes = [len(group["params"]) for group in raw["param_groups"]]
         groups = None if given else _own_names(plan, raw, by_name)
         if groups is None and given is None and entry.type == TRAINER:
@@ -67,15 +65,21 @@ def as_optimizer(
             if groups:
                 plan.report.notes.append(f"{key}: it has no names, so it follows Trainer's order")
         groups = groups or _in_order(plan, key, sizes, live, given)
-        if groups is None:
-            return None
+    else:
+        return _opaque(plan, key, optimizer, raw, live, by_name)
+    return _by_name(plan, key, raw, groups, by_name) if groups is not None else None
 
+
+def _by_name(
+    plan: LoadPlan, key: str, raw: dict[str, Any], groups: Groups, by_name: dict[str, Tensor]
+) -> dict[str, Any] | None:
+    """`groups` has the name of each id that the state dict's groups list."""
     label_at: dict[Any, str] = {}
     for group, members in zip(raw["param_groups"], groups):
         label_at.update(zip(group["params"], members))
     result = _entry(groups, [options_of(group) for group in raw["param_groups"]], by_name)
     if len(result["parameters"]) != len(label_at):
-        plan.refuse(f"{key}: two of its parameters have the same name or the same id")
+        plan.refuse(f"{key}: two of its parameters have the same name or the same id", _ASK)
         return None
     state = {}
     for at, value in raw.get("state", {}).items():
@@ -90,8 +94,9 @@ def as_optimizer(
 
 
 def _entry(
-    groups: list[list[str]], options: list[dict[str, Any]], by_name: dict[str, Tensor]
+    groups: Groups, options: list[dict[str, Any]], by_name: dict[str, Tensor]
 ) -> dict[str, Any]:
+    """The records have no dtype, and "renamed" says that `rename=` has been applied already."""
     parameters: dict[str, Any] = {}
     for label in (label for members in groups for label in members):
         parameters[label] = {"module": "", "names": [label], "renamed": True}
@@ -110,9 +115,8 @@ def _checked(order: Sequence[str]) -> Sequence[str]:
     return order
 
 
-def _own_names(
-    plan: LoadPlan, raw: dict[str, Any], by_name: dict[str, Tensor]
-) -> list[list[str]] | None:
+def _own_names(plan: LoadPlan, raw: dict[str, Any], by_name: dict[str, Tensor]) -> Groups | None:
+    """The names that the file itself has: `param_names`, or names in the place of ids."""
     groups = [group.get("param_names", group["params"]) for group in raw["param_groups"]]
     for members, group in zip(groups, raw["param_groups"]):
         if not isinstance(members, list | tuple) or len(members) != len(group["params"]):
@@ -124,8 +128,9 @@ def _own_names(
 
 
 def _in_order(
-    plan: LoadPlan, key: str, sizes: list[int], live: list[list[str]], given: list[str] | None
-) -> list[list[str]] | None:
+    plan: LoadPlan, key: str, sizes: list[int], live: Groups, given: list[str] | None
+) -> Groups | None:
+    """The names for groups of these sizes: in the `given` order, or else in the live one."""
     if given is not None:
         if len(given) == sum(sizes):
             remaining = iter(given)
@@ -145,10 +150,10 @@ def _in_order(
 
 def _trainer_order(
     plan: LoadPlan, names_of: dict[Tensor, tuple[str, ...]], sizes: list[int]
-) -> list[list[str]] | None:
+) -> Groups | None:
     """The groups that Trainer builds by default: with weight decay, then without."""
     for model in plan.naming.modules:
-        groups: list[list[str]] = [[], []]
+        groups: Groups = [[], []]
         slots = {slot.name: slot for slot in names.slots(model) if slot.is_parameter}
         for (name, *_), p in names.distinct({name: slot.tensor for name, slot in slots.items()}):
             if p.requires_grad:
@@ -166,7 +171,7 @@ def _opaque(
     key: str,
     optimizer: Any,
     raw: dict[str, Any],
-    live: list[list[str]],
+    live: Groups,
     by_name: dict[str, Tensor],
 ) -> dict[str, Any] | None:
     """A wrapper's own layout can only be handed to the same wrapper."""

@@ -9,7 +9,7 @@ from truestep.checkpoint.storage.disk import damaged
 from truestep.checkpoint.storage.folder import holds_checkpoint
 from truestep.checkpoint.storage.layouts import EXPORTED_FILES
 from truestep.checkpoint.storage.reader import Checkpoint
-from truestep.checkpoint.storage.source import ADAPTER, TRAINER, Entry, EntryKind, Progress, Source
+from truestep.checkpoint.storage.source import ADAPTER, TRAINER, Progress
 
 TRAINER_EMA = "ema"
 """The subfolder in which the EMA callback keeps its average, and the key of that entry."""
@@ -36,61 +36,47 @@ def is_folder(folder: Path) -> bool:
     return _first(folder, _WEIGHTS + _OTHERS["optimizer"]) is not None
 
 
-def open_folder(folder: Path) -> Source:
-    content: dict[str, Any] = {}
-    origins: dict[str, Entry] = {}
-    read: list[Path] = []
-    if weights := _first(folder, _WEIGHTS):
-        content["model"] = {}
-        for shard in _shards(weights):
+class TrainerFolder(Imported):
+    def __init__(self, folder: Path) -> None:
+        content: dict[str, Any] = {}
+        weights, state = _first(folder, _WEIGHTS), _first(folder, ["trainer_state.json"])
+        self._paths = _shards(weights) if weights else []
+        for shard in self._paths:
             tensors = files.read(shard)[1]
             if not isinstance(tensors, dict):
                 raise damaged(shard, "it does not hold named tensors")
-            content["model"] |= tensors
-            read.append(shard)
-        texts = {
-            name: (folder / name).read_text("utf-8-sig", errors="replace")
-            for name in EXPORTED_FILES
-            if (folder / name).is_file()
-        }
-        origins["model"] = Entry(
-            "module", None, ADAPTER if "adapter" in weights.name else "", texts
-        )
-    for key, candidates in _OTHERS.items():
-        if path := _first(folder, candidates):
-            content[key] = files.read(path)[1]
-            read.append(path)
-    if state := _first(folder, ["trainer_state.json"]):
-        content["trainer_state"] = files.read_json(state)
-        origins["optimizer"] = Entry("object", None, TRAINER)
+            content.setdefault("model", {}).update(tensors)
+        for key, candidates in _OTHERS.items():
+            if path := _first(folder, candidates):
+                content[key] = files.read(path)[1]
+                self._paths.append(path)
+        if state:
+            content["trainer_state"] = files.read_json(state)
+        super().__init__(str(folder), "Trainer" if state else "transformers", content)
 
-    def check(progress: Progress | None) -> None:
-        for path in read:
-            files.check_zip(path, progress)
-
-    own = Imported(str(folder), "Trainer" if state else "transformers", content, origins, check)
-    return (
-        _WithAverage(own, folder / TRAINER_EMA) if holds_checkpoint(folder / TRAINER_EMA) else own
-    )
-
-
-class _WithAverage(Source):
-    def __init__(self, own: Source, average: Path) -> None:
-        self.name, self.format = own.name, own.format
-        self._own, self._average = own, Checkpoint(average)
-
-    def kinds(self) -> dict[str, EntryKind]:
-        return self._own.kinds() | self._average.kinds()
-
-    def entry(self, key: str, rank: int = 0) -> Entry:
-        return (self._average if key in self._average.kinds() else self._own).entry(key, rank)
+        if weights and (model := self._entries.get("model")):
+            model.type = ADAPTER if "adapter" in weights.name else ""
+            model.files = {
+                name: (folder / name).read_text("utf-8-sig", errors="replace")
+                for name in EXPORTED_FILES
+                if (folder / name).is_file()
+            }
+        if state and "optimizer" in self._entries:
+            self._entries["optimizer"].type = TRAINER
+        self._average = None
+        if holds_checkpoint(folder / TRAINER_EMA):
+            self._average = Checkpoint(folder / TRAINER_EMA)
+            self._entries.update(self._average.every_entry())
 
     def verify(self, everything: bool = False, progress: Progress | None = None) -> None:
-        self._own.verify(everything, progress)
-        self._average.verify(everything, progress)
+        for path in self._paths:
+            files.check_zip(path, progress)
+        if self._average:
+            self._average.verify(everything, progress)
 
     def close(self) -> None:
-        self._average.close()
+        if self._average:
+            self._average.close()
 
 
 def _first(folder: Path, names: list[str]) -> Path | None:

@@ -1,1 +1,6 @@
-"""One module for each kind of entry. Each checks a saved entry and adds its work to the plan."""
+"""Checking saved entries against live objects, and adding the work of loading them to the plan.
+
+`keys` finds each object's entry. `weights`, `optimizers` and `objects` each handle their kinds.
+For an optimizer, `pairing` matches parameters and groups, `state` checks the saved tensors,
+`groups` merges the hyperparameters, and `loaders` knows what `load_state_dict` will do.
+"""

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from truestep.checkpoint.plain import state_dict_of
 from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.run import accessors, type_name
+from truestep.checkpoint.state_dicts import state_dict_of
 from truestep.checkpoint.storage.nested import (
     children,
     identical,
@@ -30,7 +30,7 @@ from truestep.torch_internals.optimizers import (
 def restore_object(plan: LoadPlan, key: str, obj: Any, entry: Entry) -> bool:
     get_state, set_state = accessors(obj)
     if not callable(set_state):
-        plan.refuse(f"{key}: a {type(obj).__name__} has no load_state_dict method")
+        plan.refuse(f"{key}: a {type(obj).__name__} has no load_state_dict method; leave it out")
         return False
     saved = state_dict_of(entry)
     current = get_state()
@@ -41,7 +41,7 @@ def restore_object(plan: LoadPlan, key: str, obj: Any, entry: Entry) -> bool:
     if isinstance(groups, list) and isinstance(saved, dict):
         try:
             saved = _for_groups(plan, saved, groups)
-        except _Regrouping as reason:
+        except _CannotRegroup as reason:
             plan.mismatch(f"{key}: {reason}")
             return False
 
@@ -51,7 +51,7 @@ def restore_object(plan: LoadPlan, key: str, obj: Any, entry: Entry) -> bool:
         set_state(_on_devices(saved, current))
 
     plan.needs_weights |= _holds_weights(obj)
-    plan.step(key, load, saved)
+    plan.action(key, load, saved)
     return True
 
 
@@ -85,13 +85,14 @@ def _fits(
     return not is_other
 
 
-class _Regrouping(Exception):
+class _CannotRegroup(Exception):
     """A scheduler's lists, one item a group, cannot be laid over the optimizer's groups."""
 
 
 def _for_groups(
     plan: LoadPlan, saved: dict[str, Any], groups: list[dict[str, Any]]
 ) -> dict[str, Any]:
+    """A scheduler's state, with its lists in the order of the live optimizer's groups."""
     if id(groups) in plan.regrouped:
         count, origins = plan.regrouped[id(groups)]
         if count == len(groups) and origins == [[number] for number in range(count)]:
@@ -100,12 +101,12 @@ def _for_groups(
     rates = saved.get("base_lrs", saved.get(SCHEDULER_LAST_LR))
     if isinstance(rates, list):
         if len(rates) != len(groups):
-            raise _Regrouping(f"saved for {len(rates)} groups, but there are {len(groups)} here")
+            raise _CannotRegroup(f"saved for {len(rates)} groups, but there are {len(groups)} here")
         if "base_lrs" in saved and all("initial_lr" in group for group in groups):
             theirs = [float(rate) for rate in materialize(rates)]
             ours = [float(group["initial_lr"]) for group in groups]
             if theirs != ours and sorted(theirs) == sorted(ours):
-                raise _Regrouping("its groups were in another order; load it with its optimizer")
+                raise _CannotRegroup("its groups were in another order; load it with its optimizer")
     return saved
 
 
@@ -116,10 +117,12 @@ def _regroup(saved: dict[str, Any], count: int, origins: list[list[int]]) -> dic
             result[name] = [_regroup(inner, count, origins) for inner in items]
         elif type(items) is list and len(items) == count and name not in SCHEDULER_OTHER_LISTS:
             if name not in SCHEDULER_GROUP_LISTS:
-                raise _Regrouping(f"the groups have changed, and {name} may have one item for each")
+                raise _CannotRegroup(
+                    f"the groups have changed, and {name} may have one item for each"
+                )
             for number, sources in enumerate(origins):
                 if not sources or not all(identical(items[sources[0]], items[s]) for s in sources):
-                    raise _Regrouping(f"it has no single {name} for what is now group {number}")
+                    raise _CannotRegroup(f"it has no single {name} for what is now group {number}")
             result[name] = [items[sources[0]] for sources in origins]
     return result
 

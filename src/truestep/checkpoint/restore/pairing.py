@@ -32,16 +32,20 @@ def pair(
     optimizer: Any,
     named: dict[Tensor, Named],
     saved: dict[str, Any],
-    kind: str,
+    saved_type: str,
 ) -> Pairing | None:
     """Report every difference, and return what matches. None if nothing can be loaded."""
     if reason := _other_model(plan, named, saved["parameters"]):
         plan.mismatch(f"{key}: {reason}")
         return None
     label_of = _pair_parameters(plan, key, named, saved["parameters"])
-    if reason := _other_algorithm(optimizer, saved, kind):
+    if reason := _other_algorithm(optimizer, saved, saved_type):
         plan.mismatch(f"{key}: {reason}")
         return None
+    live_type = type_name(optimizer)
+    if saved_type not in ("", live_type) and not all(map(is_first_party, (saved_type, live_type))):
+        plan.report.notes.append(f"{key}: saved from {saved_type}, and loaded into {live_type}")
+
     live = [[label_of.get(p) for p in group["params"]] for group in optimizer.param_groups]
     if live == [group["parameters"] for group in saved["groups"]]:
         return Pairing(label_of, [[number] for number in range(len(live))])
@@ -51,34 +55,11 @@ def pair(
             f"{key}: {reason}, so it loads only into the same groups in the saved order: {order}"
         )
         return None
-
-    group_of = {
-        label: number
-        for number, group in enumerate(saved["groups"])
-        for label in group["parameters"]
-    }
-    origins = []
-    for number, members in enumerate(live):
-        examples = {group_of[label]: label for label in reversed(members) if label is not None}
-        origins.append(sorted(examples))
-        for other in origins[-1][1:]:
-            first = origins[-1][0]
-            one, two = saved["groups"][first]["options"], saved["groups"][other]["options"]
-            if unlike := [
-                n
-                for n in one | two
-                if n not in FORM_OPTIONS and not identical(one.get(n), two.get(n))
-            ]:
-                plan.refuse(
-                    f"{key}: {examples[first]} and {examples[other]} share group {number} here, "
-                    "but were saved with different "
-                    + ", ".join(f"{n} ({one.get(n)} and {two.get(n)})" for n in unlike),
-                    "Build the optimizer with groups that keep such parameters apart.",
-                )
-    return Pairing(label_of, origins)
+    return Pairing(label_of, _pair_groups(plan, key, live, saved["groups"]))
 
 
 def is_first_party(name: str) -> bool:
+    """Whether a class is torch's or ours, so that its name and its state's keys can be trusted."""
     return name.startswith(_FIRST_PARTY)
 
 
@@ -125,6 +106,35 @@ def _pair_parameters(
     return label_of
 
 
+def _pair_groups(
+    plan: LoadPlan, key: str, live: list[list[str | None]], saved: list[dict[str, Any]]
+) -> list[list[int]]:
+    """`Pairing.origins`. Saved groups that become one must have the same hyperparameters."""
+    group_of = {label: n for n, group in enumerate(saved) for label in group["parameters"]}
+    origins = []
+    for number, members in enumerate(live):
+        examples = {group_of[label]: label for label in reversed(members) if label is not None}
+        origins.append(sorted(examples))
+        for other in origins[-1][1:]:
+            first = origins[-1][0]
+            one, two = saved[first]["options"], saved[other]["options"]
+            names = [name for name in one | two if name not in FORM_OPTIONS]
+            if unlike := [n for n in names if not _is_same_option(one.get(n), two.get(n))]:
+                plan.refuse(
+                    f"{key}: {examples[first]} and {examples[other]} share group {number} here, "
+                    "but were saved with different "
+                    + ", ".join(f"{n} ({one.get(n)} and {two.get(n)})" for n in unlike),
+                    "Build the optimizer with groups that keep such parameters apart.",
+                )
+    return origins
+
+
+def _is_same_option(one: Any, other: Any) -> bool:
+    """A weight decay of 0 is one of 0.0."""
+    are_numbers = isinstance(one, int | float) and isinstance(other, int | float)
+    return identical(one, other) or (are_numbers and one == other)
+
+
 def _other_model(plan: LoadPlan, named: dict[Tensor, Named], records: dict[str, Any]) -> str | None:
     """Twin models (two critics, a teacher and its student) have the same names inside."""
     theirs = {record["module"] for record in records.values()}
@@ -137,12 +147,13 @@ def _other_model(plan: LoadPlan, named: dict[Tensor, Named], records: dict[str, 
     return f"saved for the model that goes to {plan.models[saved]!r}, but steps {live!r} here"
 
 
-def _other_algorithm(optimizer: Any, saved: dict[str, Any], kind: str) -> str | None:
-    ours, theirs = type(optimizer).__name__, kind.rpartition(".")[2]
+def _other_algorithm(optimizer: Any, saved: dict[str, Any], saved_type: str) -> str | None:
+    """Why the state is that of another algorithm, if its class or hyperparameters show it."""
+    ours, theirs = type(optimizer).__name__, saved_type.rpartition(".")[2]
     if ours == theirs:
         return None
     origin = f"saved from {theirs or 'another kind of optimizer'}, but this is {ours}"
-    if is_first_party(kind) and is_first_party(type_name(optimizer)):
+    if is_first_party(saved_type) and is_first_party(type_name(optimizer)):
         return origin
     saved_options = {name for group in saved["groups"] for name in group["options"]}
     live_options = {name for group in optimizer.param_groups for name in group}

@@ -14,8 +14,8 @@ from truestep.average import refuse_if_applied
 from truestep.checkpoint.capture import live_state
 from truestep.checkpoint.foreign import weights as foreign
 from truestep.checkpoint.naming import unprefixed
-from truestep.checkpoint.plan import LoadPlan
-from truestep.checkpoint.storage.nested import materialize
+from truestep.checkpoint.plan import Fill, LoadPlan
+from truestep.checkpoint.storage.nested import materialize, path_text, tensors_in
 from truestep.checkpoint.storage.pieces import is_sharded
 from truestep.checkpoint.storage.source import ADAPTER, Entry
 from truestep.checkpoint.storage.stored import StoredTensor
@@ -31,6 +31,7 @@ RENAME = 'If parameters were renamed, pass rename={"saved.name": "new.name"}.'
 
 
 def restore_module(plan: LoadPlan, key: str, module: nn.Module, entry: Entry) -> bool:
+    """Tensors are filled directly, but for those that only the module's own loader can place."""
     saved = foreign.as_weights(plan, key, entry)
     if saved is None:
         return False
@@ -44,7 +45,7 @@ def restore_module(plan: LoadPlan, key: str, module: nn.Module, entry: Entry) ->
     registered = {id(tensor) for tensor in names.named_tensors(module).values()}
     customised, resizable = _customised(module)
 
-    pairs = match(plan, key, saved, target, entry.is_imported, resizable, optional)
+    pairs = _match(plan, key, saved, target, entry.is_imported, resizable, optional)
     handed_over = {}
     for name, value in pairs.items():
         live = target[name]
@@ -56,7 +57,7 @@ def restore_module(plan: LoadPlan, key: str, module: nn.Module, entry: Entry) ->
             if isinstance(live, Tensor) and live.is_meta:
                 plan.refuse(f"{key}/{name}: is on the meta device; see ts.materialize")
             elif isinstance(value, StoredTensor) and id(live) in registered:
-                plan.claim(f"{key}/{name}", live, value)
+                plan.claim(Fill(f"{key}/{name}", live, value))
     if not handed_over:
         return True
 
@@ -70,7 +71,7 @@ def restore_module(plan: LoadPlan, key: str, module: nn.Module, entry: Entry) ->
         undo.callback(through_the_module, before)
         through_the_module(materialize(handed_over))
 
-    plan.step(key, load, handed_over)
+    plan.action(key, load, handed_over)
     return True
 
 
@@ -93,7 +94,7 @@ def restore_average(plan: LoadPlan, key: str, average: Any, entry: Entry) -> boo
     for number, (stored, target) in enumerate(zip(saved["averages"], live["averages"])):
         label = f"{key}/{number}" if number else key
         imported = entry.kind != "average"
-        pairs = match(plan, label, stored, target, imported, optional=optional, widen=True)
+        pairs = _match(plan, label, stored, target, imported, optional=optional, widen=True)
         for name, value in pairs.items():
             _fill(plan, f"{label}/{name}", target[name], value)
             filled.add(id(target[name]))
@@ -108,22 +109,42 @@ def restore_average(plan: LoadPlan, key: str, average: Any, entry: Entry) -> boo
     return True
 
 
-def restore_tensors(
-    plan: LoadPlan, key: str, target: Tensor | Mapping[str, Tensor], entry: Entry
-) -> bool:
-    """A tensor or a dict of tensors is restored in place, as a module's are."""
+def is_filled_in_place(value: Any) -> bool:
+    """Whether a value that is passed to a load is a target, and not just a key to return."""
+    return (
+        isinstance(value, Tensor)
+        or _is_named_tensors(value)
+        or any(t.requires_grad and t.is_leaf for _, t in tensors_in(value))
+    )
+
+
+def restore_tensors(plan: LoadPlan, key: str, target: Any, entry: Entry) -> bool:
+    """A tensor, a dict of tensors or a container of parameters is filled as a module is."""
     if isinstance(target, Tensor):
-        if is_compatible := _compatible(plan, key, entry.state, target, False, False):
+        if is_compatible := _compatible(plan, key, entry.state, target):
             _fill(plan, key, target, entry.state)
         return is_compatible
-    if (saved := foreign.as_weights(plan, key, entry)) is None:
-        return False
-    for name, value in match(plan, key, saved, target, imported=True).items():
+    if _is_named_tensors(target):
+        if (saved := foreign.as_weights(plan, key, entry)) is None:
+            return False
+    else:
+        saved, target = (
+            {path_text(at): t for at, t in tensors_in(v)} for v in (entry.state, target)
+        )
+    for name, value in _match(plan, key, saved, target, imported=True).items():
         _fill(plan, f"{key}/{name}", target[name], value)
     return True
 
 
-def match(
+def _is_named_tensors(value: Any) -> bool:
+    return (
+        isinstance(value, dict)
+        and bool(value)
+        and all(type(name) is str and isinstance(item, Tensor) for name, item in value.items())
+    )
+
+
+def _match(
     plan: LoadPlan,
     key: str,
     saved: Mapping[str, Any],
@@ -133,7 +154,11 @@ def match(
     optional: Collection[str] = (),
     widen: bool = False,
 ) -> dict[str, Any]:
-    """The saved values that fit, under the target's names. The rest go to the plan."""
+    """The saved values that fit, under the target's names. The rest go to the plan.
+
+    `imported` names may have the prefixes of wrappers. The tensors whose ids are `resizable` may
+    change their shape, `optional` names may be absent, and `widen` lets 16 bits go into float32.
+    """
     name_of = (
         unprefixed(saved, target, plan.rename) if imported else {n: plan.rename(n) for n in saved}
     )
@@ -166,7 +191,7 @@ def match(
 
 
 def _compatible(
-    plan: LoadPlan, label: str, value: Any, live: Any, resizable: bool, widen: bool
+    plan: LoadPlan, label: str, value: Any, live: Any, resizable: bool = False, widen: bool = False
 ) -> bool:
     if not isinstance(value, StoredTensor | Tensor):
         plan.mismatch(f"{label}: a {type(value).__name__} in the checkpoint, but a tensor here")

@@ -125,7 +125,7 @@ class _Checksums:
         self._pool = ThreadPoolExecutor(1) if beside else None
         self._pending: deque[Future[None]] = deque()
         self._sums: list[int] = []
-        self._room = 0
+        self._room = 0  # the bytes that the last block still lacks
 
     def __enter__(self) -> "_Checksums":
         return self
@@ -167,8 +167,7 @@ class DataFile:
     def __init__(self, path: Path, size: int, crc32: str) -> None:
         self.path, self.size = path, size
         self._sums = bytes.fromhex(crc32)
-        self.block_count = -(-size // BLOCK)
-        if type(size) is not int or len(self._sums) != 4 * self.block_count:
+        if type(size) is not int or len(self._sums) != 4 * -(-size // BLOCK):
             raise ValueError(f"{path.name} has not one checksum for each block")
         self.expected: set[int] = set()
         self._verified: set[int] = set()
@@ -191,6 +190,9 @@ class DataFile:
     def unverified(self, offset: int, length: int) -> set[int]:
         blocks = range(offset // BLOCK, -(-(offset + length) // BLOCK)) if length else ()
         return set(blocks) - self._verified
+
+    def expect(self, offset: int, length: int) -> None:
+        self.expected |= self.unverified(offset, length)
 
     def verify(self, blocks: Iterable[int]) -> None:
         buffer = memoryview(bytearray(min(BLOCK, self.size)))

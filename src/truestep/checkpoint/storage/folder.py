@@ -94,7 +94,7 @@ def transaction(folder: Path) -> Iterator[Transaction]:
         for path in created:
             sync(path.parent)
         with locked(folder):
-            _sweep(folder)
+            _remove_unfinished(folder)
             current = Transaction(folder)
             try:
                 yield current
@@ -123,7 +123,7 @@ def remove(folder: Path) -> None:
         folder.rmdir()
 
 
-def _sweep(folder: Path) -> None:
+def _remove_unfinished(folder: Path) -> None:
     """Free the space of killed saves first, or a job that keeps being killed fills the disk."""
     saves = own_files(folder)
     if not os.path.lexists(folder / manifest.NAME):

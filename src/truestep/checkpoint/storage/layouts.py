@@ -48,4 +48,4 @@ def _is_named(value: Any) -> bool:
 
 def _require(condition: bool) -> None:
     if not condition:
-        raise ValueError("an entry has not the layout of its kind")
+        raise ValueError("an entry does not have the layout of its kind")

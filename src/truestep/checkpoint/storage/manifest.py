@@ -20,11 +20,14 @@ _HEAD = re.compile(
     _MAGIC.pattern + rb'"sha256":"([0-9a-f]{64})",("created":(\d{1,20}),"count":(\d{1,20}),)'
 )
 _HEAD_BYTES = 256
+_SPLIT = "Save the run as several checkpoints."
 
 
 def check_count(count: int, subject: object) -> None:
     if count > MAX_TENSORS:
-        raise TruestepError(f"{subject} has {count:,} tensors, and the limit is {MAX_TENSORS:,}.")
+        raise TruestepError(
+            f"{subject} has {count:,} tensors, and the limit is {MAX_TENSORS:,}. {_SPLIT}"
+        )
 
 
 def dump(body: dict[str, Any], created: int) -> bytes:
@@ -85,4 +88,6 @@ def _head(path: Path) -> bytes:
 
 def _check_size(size: int, subject: object) -> None:
     if size > MAX_BYTES:
-        raise TruestepError(f"{subject} has {size:,} bytes, and the limit is {MAX_BYTES:,}.")
+        raise TruestepError(
+            f"{subject} has {size:,} bytes, and the limit is {MAX_BYTES:,}. {_SPLIT}"
+        )

@@ -26,21 +26,32 @@ def is_flat(tensor: Tensor) -> bool:
 
 
 def why_unsupported(tensor: Tensor) -> str | None:
-    """Why the tensor's values cannot be read or written as plain memory, if they cannot."""
+    """Why the tensor's values cannot be read or written as plain memory, and what to do."""
     if torch.nn.parameter.is_lazy(tensor):
         return "an uninitialized tensor of a lazy module; run the module once first"
     if tensor.is_meta:
         return "a tensor on the meta device, which holds no values; see ts.materialize"
+    if tensor.is_nested:
+        return "a nested tensor; use the list of its unbind()"
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return f"a {type(tensor).__name__}, whose values are not plain memory"
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-        return "a sparse, nested or quantized tensor"
-    if is_addressable(tensor) and (count := tensor.numel()):
-        if not tensor.is_contiguous():
-            count = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride()))
-        if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + count) * tensor.itemsize:
-            return "a tensor whose storage has been freed or shrunk"
+        return f"a {type(tensor).__name__}, whose values are not plain memory; use a plain tensor"
+    if tensor.is_quantized:
+        return "a quantized tensor; use the model before quantization, or dequantize() the tensor"
+    if tensor.layout != torch.strided:
+        return f"a tensor of layout {tensor.layout}; convert it with to_dense()"
+    if is_addressable(tensor) and tensor.numel():
+        needed = tensor.storage_offset() * tensor.itemsize + extent(tensor)
+        if tensor.untyped_storage().nbytes() < needed:
+            return "a tensor whose storage has been freed or shrunk; give it its memory back first"
     return None
+
+
+def extent(tensor: Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last. It must have elements."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return (last + 1) * tensor.itemsize
 
 
 def identity(tensor: Tensor) -> object:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.checkpoint.storage.stored import StoredTensor
+from truestep.checkpoint.storage.stored import InMemory, StoredTensor
 
 KeyPath = tuple[Any, ...]
 """The keys and indices that lead to an item."""
@@ -87,23 +87,25 @@ def materialize(value: Any, device: torch.device | str = "cpu") -> Any:
 
 
 def identical(first: Any, second: Any) -> bool:
-    """Whether two decoded values have the same types and bits. NaN equals NaN."""
+    """Whether two decoded values have the same types and bits. NaN equals NaN; -0.0 is not 0.0."""
     if first is second:
         return True
     if isinstance(first, StoredTensor) and isinstance(second, StoredTensor):
         if (first.shape, first.dtype) != (second.shape, second.dtype):
             return False
-        one, other = (s.read().contiguous().view(-1).view(torch.uint8) for s in (first, second))
+        one, other = (s.read().reshape(-1).view(torch.uint8) for s in (first, second))
         return torch.equal(one, other)
     if type(first) is not type(second):
         return False
-    if isinstance(first, Tensor):
-        return first.dtype == second.dtype and torch.equal(first.to_dense(), second.to_dense())
+    if isinstance(first, Tensor):  # Only a sparse tensor is decoded as a real one.
+        sparse = (tensor.to_sparse().coalesce() for tensor in (first, second))
+        return identical(*((t.shape, InMemory(t.indices()), InMemory(t.values())) for t in sparse))
     if isinstance(first, np.ndarray | np.generic):
-        return all(getattr(first, a) == getattr(second, a) for a in ("shape", "dtype")) and (
-            first.tobytes() == second.tobytes()
-        )
+        is_alike = (first.shape, first.dtype) == (second.shape, second.dtype)
+        return is_alike and first.tobytes() == second.tobytes()
+    if isinstance(first, float | complex):
+        return repr(first) == repr(second)
     left, right = dict(children(first)), dict(children(second))
     if left or right:
         return left.keys() == right.keys() and all(identical(v, right[k]) for k, v in left.items())
-    return bool(first == second or (first != first and second != second))
+    return bool(first == second)

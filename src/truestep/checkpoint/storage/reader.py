@@ -44,8 +44,8 @@ class Checkpoint(Source):
         self.name = str(folder)
         self._manifest = folder / manifest.NAME
         self._tensors: dict[str, OnDisk] = {}
-        self.files: list[DataFile] = []
         while True:
+            self.files: list[DataFile] = []
             created = manifest.created(self._manifest)
             try:
                 self._open(folder)
@@ -61,18 +61,15 @@ class Checkpoint(Source):
         fields = manifest.read(self._manifest)
         with self._well_formed():
             self.format = f"truestep, version {fields['version']}"
-            self.created: int = fields["created"]
+            self.created = fields["created"]
             self._entries, self._records = fields["entries"], fields["tensors"]
             if len(self._records.keys()) != fields["count"]:
                 raise ValueError("its count of tensors is wrong")
             for key, record in self._entries.items():
-                has_states = (
-                    type(record["ranks"]) is list and record["ranks"] if "ranks" in record else True
-                )
-                if record["kind"] not in KINDS or not has_states:
+                states = record.get("ranks", [None])
+                if record["kind"] not in KINDS or type(states) is not list or not states:
                     raise ValueError(f"{key!r} is not a kind of entry")
             self._kinds = {key: record["kind"] for key, record in self._entries.items()}
-            self.files = []
             for record in fields["files"]:
                 if not DATA_FILE.fullmatch(record["name"]):
                     raise ValueError(f"{record['name']!r} is not the name of a data file")
@@ -162,7 +159,7 @@ class OnDisk(StoredTensor):
         if "qint" in record["dtype"] or "quint" in record["dtype"]:
             raise ValueError(f"{key} is quantized")
         super().__init__(shape, dtype, order)
-        self.pieces: list[tuple[DataFile, int, Region | None]] = []
+        self.pieces: list[tuple[DataFile, int, Region | None]] = []  # The int is a byte offset.
         for piece in record["pieces"]:
             index, offset = checked_sizes((piece["file"], piece["offset"]))
             region = decode_region(piece)
@@ -178,14 +175,14 @@ class OnDisk(StoredTensor):
     def expect(self, region: Region | None = None) -> None:
         if region is None and self._is_whole():
             file, offset, _ = self.pieces[0]
-            file.expected |= file.unverified(offset, self.nbytes)
+            file.expect(offset, self.nbytes)
             return
         for wanted, _ in self._wanted(region):
             for file, offset, held, common in self._overlaps(wanted):
                 first = _position(common.offsets, held)
                 last = _position(tuple(start + size - 1 for start, size in zip(*common)), held)
                 width = self.dtype.itemsize
-                file.expected |= file.unverified(offset + first * width, (last - first + 1) * width)
+                file.expect(offset + first * width, (last - first + 1) * width)
 
     def read_into(self, out: Tensor, region: Region | None = None) -> None:
         if out.shape != (self.shape if region is None else region.sizes):
@@ -218,6 +215,7 @@ class OnDisk(StoredTensor):
         return boxes(region, self.shape)
 
     def _overlaps(self, wanted: Box) -> Iterator[tuple[DataFile, int, Box, Box]]:
+        """Each saved box that meets `wanted`: its file, its offset, the box, and the overlap."""
         for file, offset, region in self.pieces:
             for held, before in boxes(region, self.shape):
                 if (common := held.overlap(wanted)) is not None:
@@ -245,6 +243,7 @@ class OnDisk(StoredTensor):
 
 
 def _position(index: Shape, box: Box) -> int:
+    """The number of the box's elements that come before this index."""
     position = 0
     for at, start, size in zip(index, *box):
         position = position * size + at - start

@@ -2,11 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
-
-from torch import Tensor
 
 Shape = tuple[int, ...]
 
@@ -42,16 +39,6 @@ class Box(NamedTuple):
 Region = Span | Box
 
 
-@dataclass(frozen=True, eq=False)
-class Piece:
-    """Stands for a tensor of `shape` in a save, when this rank holds only `region` of it."""
-
-    data: Tensor
-    shape: Shape
-    region: Region
-    order: Shape | None = None  # of the whole tensor's dimensions in memory
-
-
 def encode_region(region: Region) -> dict[str, Any]:
     if isinstance(region, Span):
         return {"span": list(region)}
@@ -66,6 +53,7 @@ def decode_region(piece: dict[str, Any]) -> Region | None:
 
 
 def checked_sizes(numbers: Any) -> Shape:
+    """Sizes or offsets from a manifest, which may hold anything."""
     for number in numbers:
         if type(number) is not int or not 0 <= number < 1 << 63:
             raise ValueError(f"{number!r} is not a size or an offset")

@@ -1,9 +1,11 @@
 """What any checkpoint is to its readers, whatever its format: a set of named entries."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
+
+from truestep.checkpoint.storage.nested import children
 
 EntryKind = Literal["value", "module", "optimizer", "average", "object"]
 KINDS = get_args(EntryKind)
@@ -33,11 +35,20 @@ class Entry:
         return self.type in ("", ADAPTER, TRAINER)
 
 
+class Found(NamedTuple):
+    """The key of a saved entry, and that entry or the part of it that was asked for."""
+
+    key: str
+    entry: Entry
+
+
 class Source(ABC):
     """An open checkpoint. Its entries hold a `StoredTensor` in the place of each tensor."""
 
     name: str
     format: str
+    created: int | None = None
+    """The time of saving in nanoseconds, if the format records it."""
 
     @abstractmethod
     def kinds(self) -> dict[str, EntryKind]:
@@ -51,8 +62,29 @@ class Source(ABC):
         """The number of ranks that saved an entry of their own under this key, if any did."""
         return None
 
+    def every_entry(self) -> Iterator[tuple[str, Entry]]:
+        """An entry that each rank has its own of appears once a rank, as "key@rank"."""
+        for key in self.kinds():
+            count = self.ranks(key)
+            for rank in range(count or 1):
+                yield (key if count is None else f"{key}@{rank}"), self.entry(key, rank)
+
+    def find(self, path: str, rank: int = 0) -> Found | None:
+        """The entry with this key, or the value at this path inside an entry of plain dicts."""
+        key, *inner = [path] if path in self.kinds() else path.split("/")
+        if key not in self.kinds():
+            return None
+        # Whether the number of ranks fits is for the caller to judge.
+        entry = self.entry(key, rank % (self.ranks(key) or 1))
+        for part in inner:
+            items = {str(name): item for name, item in children(entry.state)}
+            if not entry.is_imported or part not in items:
+                return None
+            entry = Entry("value", items[part])
+        return Found(key, entry)
+
     def verify(self, everything: bool = False, progress: Progress | None = None) -> None:  # noqa: B027
-        """Check the bytes of every read that has been announced, or all bytes."""
+        """Check the bytes of every read that `StoredTensor.expect` has announced, or all bytes."""
 
     def close(self) -> None:  # noqa: B027
         """Release the files."""

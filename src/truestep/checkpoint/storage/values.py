@@ -16,10 +16,8 @@ from torch import Tensor
 
 from truestep.checkpoint.storage.memory import DTYPE_NAMES, DTYPES, bytes_of, why_unsupported
 from truestep.checkpoint.storage.nested import tensors_in
-from truestep.checkpoint.storage.pieces import NO_BLOCK, is_replica, is_sharded, local_piece
-from truestep.checkpoint.storage.regions import Piece, Span
+from truestep.checkpoint.storage.pieces import NO_BLOCK, Piece, is_sharded, piece_to_write
 from truestep.checkpoint.storage.stored import StoredTensor
-from truestep.ranks import CutTensor
 from truestep.torch_internals.state_dicts import module_versions, set_module_versions
 
 MAX_NESTING = 100
@@ -65,7 +63,7 @@ class Encoder:
         self.store = store
         self.refused: list[str] = []
         self._open: set[int] = set()
-        self._pieces: dict[int, tuple[Any, Piece | None]] = {}
+        self._pieces: dict[int, tuple[Any, Piece | Tensor | None]] = {}
 
     def encode(self, value: Any, path: str) -> Any:
         kind = type(value)
@@ -76,8 +74,10 @@ class Encoder:
             or (kind is float and math.isfinite(value))
         ):
             return value
-        if isinstance(value, Tensor | Piece | StoredTensor | CutTensor):
-            return self._spread(value, path) if is_sharded(value) else self._tensor(value, path)  # type: ignore[arg-type]
+        if is_sharded(value):
+            return self._sharded(value, path)
+        if isinstance(value, Tensor | Piece | StoredTensor):
+            return self._tensor(value, path)
         if kind in _ATOM_WRITERS:
             tag, write = _ATOM_WRITERS[kind]
             return {tag: write(value)}
@@ -115,7 +115,7 @@ class Encoder:
             return {_TAGS[kind]: self._mapping(vars(value), path)}
         if kind in (bytes, bytearray):
             return {kind.__name__: self._bytes(value, path)}
-        if (kind is np.ndarray or isinstance(value, np.generic)) and _is_plain(value.dtype):
+        if (kind is np.ndarray or isinstance(value, np.generic)) and _is_storable(value.dtype):
             shape = list(value.shape) if kind is np.ndarray else None
             content = self._bytes(np.asarray(value).tobytes(), path)
             return {"numpy": [np.asarray(value).dtype.str, shape, content]}
@@ -142,17 +142,11 @@ class Encoder:
             return base64.b64encode(content).decode()
         return self._tensor(torch.frombuffer(bytearray(content), dtype=torch.uint8), path)
 
-    def _spread(self, value: Any, path: str) -> Any:
-        if id(value) not in self._pieces:
-            piece = local_piece(value)
-            if piece and is_replica(value) and not _is_replicated(value):
-                piece = Piece(piece.data.new_empty(0), piece.shape, Span(0, 0))
-            self._pieces[id(value)] = value, piece
+    def _sharded(self, value: Any, path: str) -> Any:
+        if id(value) not in self._pieces:  # Tied names must get the same piece.
+            self._pieces[id(value)] = value, piece_to_write(value)
         piece = self._pieces[id(value)][1]
-        if piece is None:
-            return self._refuse(path, NO_BLOCK)
-        is_everywhere = not isinstance(value, CutTensor) and _is_replicated(value)
-        return self._tensor(piece.data if is_everywhere else piece, path)
+        return self._refuse(path, NO_BLOCK) if piece is None else self._tensor(piece, path)
 
     def _tensor(self, value: Tensor | Piece | StoredTensor, path: str) -> Any:
         data = value.data if isinstance(value, Piece) else value
@@ -214,7 +208,7 @@ def decode(node: Any, find: Callable[[str], StoredTensor], depth: int = 0) -> An
             return content(body)
         case "bytearray":
             return bytearray(content(body))
-        case "numpy" if type(body[0]) is str and _is_plain(dtype := np.dtype(body[0])):
+        case "numpy" if type(body[0]) is str and _is_storable(dtype := np.dtype(body[0])):
             array = np.frombuffer(content(body[2]), dtype).reshape(body[1] or ()).copy()
             return array[()] if body[1] is None else array
         case "sparse":
@@ -224,9 +218,5 @@ def decode(node: Any, find: Callable[[str], StoredTensor], depth: int = 0) -> An
     raise ValueError(f"{tag!r} is not a kind of value")
 
 
-def _is_replicated(dtensor: Any) -> bool:
-    return all(placement.is_replicate() for placement in dtensor.placements)
-
-
-def _is_plain(dtype: np.dtype[Any]) -> bool:
+def _is_storable(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biufcSUMm" and dtype.itemsize > 0

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,8 @@ from torch import Tensor
 from truestep.checkpoint.storage import datafile, manifest
 from truestep.checkpoint.storage.folder import Transaction, data_file_name, transaction
 from truestep.checkpoint.storage.memory import DTYPE_NAMES, flat_copy, identity, memory_order
-from truestep.checkpoint.storage.regions import (
-    Piece,
-    Region,
-    cover_exactly,
-    decode_region,
-    encode_region,
-)
+from truestep.checkpoint.storage.pieces import Piece
+from truestep.checkpoint.storage.regions import Region, cover_exactly, decode_region, encode_region
 from truestep.checkpoint.storage.source import Entry, Progress
 from truestep.checkpoint.storage.stored import StoredTensor
 from truestep.checkpoint.storage.values import Encoder
@@ -25,51 +20,45 @@ from truestep.errors import TruestepError
 
 # The safetensors library refuses a header of more than 100 MB.
 _HEADER_BYTES = 32 << 20
+_SAME_ON_ALL = "All ranks must save the same objects, sharded in the same way."
 
-Receipt = dict[str, Any]
-"""What one rank has written, as JSON: its entries, its files, and where its tensors are."""
+Fragment = dict[str, Any]
+"""One rank's part of the manifest: its "entries", its "files", and its "tensors"."""
 
 
 class Writer:
     """One rank's share of a save. Values are encoded at once, and tensors are only referred to.
 
     A tensor's key is the first path at which it is met. Ranks that add the same entries in the
-    same order therefore agree on keys, and that is how their pieces find each other.
+    same order therefore agree on keys, and that is how their pieces find each other. Rank 0 writes
+    all that it is given, and the others only their pieces and their `per_rank` entries.
     """
 
     def __init__(self, rank: int = 0) -> None:
         self.rank = rank
         self._entries: dict[str, dict[str, Any]] = {}
-        self._data: dict[str, Tensor | StoredTensor] = {}
+        self._data: dict[str, Tensor | StoredTensor] = {}  # what this rank writes
         self._records: dict[str, dict[str, Any]] = {}
         self._regions: dict[str, dict[str, Any]] = {}
-        self._keys: dict[object, str] = {}
-        self._alive: list[Piece] = []
-        self._own: set[str] = set()
+        # A tensor is kept beside its key, so that no other gets its address or its id.
+        self._keys: dict[object, tuple[str, object]] = {}
+        self._is_per_rank = False
         self._encoder = Encoder(self._store)
 
     def add(self, key: str, entry: Entry, per_rank: bool = False) -> None:
-        """Add an entry. One that is `per_rank` must be added by every rank."""
+        """Add an entry. All ranks must add the same keys."""
         record: dict[str, Any] = {"kind": entry.kind, "type": entry.type}
         if entry.files:
             record["files"] = entry.files
+        self._is_per_rank = per_rank
         if per_rank:
             shared, self._keys = self._keys, {}  # Its tensors are no other rank's.
             record["ranks"] = [self._encoder.encode(entry.state, f"{key}@{self.rank}")]
-            self._own.update(self._keys.values())
             self._keys = shared
         else:
             record["state"] = self._encoder.encode(entry.state, key)
-        self._entries[key] = record
-
-    def keep_own(self, per_rank: Collection[str]) -> None:
-        """Leave to rank 0 all that it has too: everything but pieces and `per_rank` entries."""
-        self._entries = {key: self._entries[key] for key in per_rank}
-        self._data = {
-            key: data
-            for key, data in self._data.items()
-            if key in self._own or (key in self._regions and data.numel())
-        }
+        if per_rank or self.rank == 0:
+            self._entries[key] = record
 
     def check(self) -> None:
         """Raise if anything that was added cannot be stored."""
@@ -83,9 +72,9 @@ class Writer:
         self._data = {
             k: flat_copy(t) if isinstance(t, Tensor) else t for k, t in self._data.items()
         }
-        self._alive.clear()
+        self._keys.clear()
 
-    def write(self, folder: Path, save_id: str, progress: Progress | None = None) -> Receipt:
+    def write(self, folder: Path, save_id: str, progress: Progress | None = None) -> Fragment:
         """Write this rank's data files durably. They mean nothing until they are committed."""
         self.check()
         files: list[dict[str, Any]] = []
@@ -107,6 +96,7 @@ class Writer:
             commit(current, [self.write(folder, current.save_id, progress)])
 
     def _batches(self) -> Iterator[list[str]]:
+        """The keys for each data file, by an upper bound on the size of its header."""
         batch: list[str] = []
         size = 0
         for key in self._data:
@@ -121,98 +111,59 @@ class Writer:
     def _store(self, value: Tensor | Piece | StoredTensor, path: str) -> str:
         mark = identity(value) if isinstance(value, Tensor) else id(value)
         if mark in self._keys:
-            return self._keys[mark]
-        key = stem = path.encode(errors="replace").decode()
-        while key in self._data or key == "__metadata__":
-            key = f"{stem}#{len(self._data)}" if key == stem else key + "#"
-        self._keys[mark] = key
-        if isinstance(value, Piece):
-            if value.data.numel() != math.prod(value.region.sizes):
-                raise ValueError(f"{path}: {value.data.numel()} elements for {value.region}")
-            self._alive.append(value)
-            self._regions[key] = encode_region(value.region)
-            data, order = value.data, value.order
-        else:
-            data = value  # type: ignore[assignment]
-            order = memory_order(value) if isinstance(value, Tensor) else value.order
-        self._data[key] = data
+            return self._keys[mark][0]
+        key = path.encode(errors="replace").decode()
+        while key in self._records or key == "__metadata__":
+            key += "#"
+        self._keys[mark] = key, value
+        data = value.data if isinstance(value, Piece) else value
         self._records[key] = {"dtype": DTYPE_NAMES[data.dtype], "shape": list(value.shape)}
-        if order:
+        if order := memory_order(value) if isinstance(value, Tensor) else value.order:
             self._records[key]["order"] = list(order)
+        if isinstance(value, Piece):
+            if data.numel() != math.prod(value.region.sizes):
+                raise ValueError(f"{path}: {data.numel()} elements for {value.region}")
+            self._regions[key] = encode_region(value.region)
+        if self.rank == 0 or self._is_per_rank or (key in self._regions and data.numel()):
+            self._data[key] = data
         return key
 
 
-def commit(current: Transaction, receipts: Sequence[Receipt]) -> None:
-    """Join what the ranks have written, in the order of ranks, and make it the checkpoint.
-
-    Dicts in an entry that several ranks added are united; for any other value, and for a tensor
-    or a piece that several ranks hold, the lowest rank's is kept. The receipts are used up.
-    """
-    body = receipts[0]
-    for receipt in receipts[1:]:
-        _join(body, receipt)
-    problems = [
-        f"{key}: only {len(record['ranks'])} of {len(receipts)} ranks saved their own"
-        for key, record in body["entries"].items()
-        if "ranks" in record and len(record["ranks"]) != len(receipts)
-    ]
+def commit(current: Transaction, fragments: Sequence[Fragment]) -> None:
+    """Join what the ranks have written into the first fragment, and make that the manifest."""
+    body = fragments[0]
+    for fragment in fragments[1:]:
+        _join(body, fragment)
+    problems = []
     for key, record in body["tensors"].items():
         pieces: dict[Region | None, Any] = {}
-        for piece in record["pieces"]:
+        for piece in record["pieces"]:  # Groups of ranks that each shard a replica repeat pieces.
             pieces.setdefault(decode_region(piece), piece)
         record["pieces"] = list(pieces.values())
-        if None not in pieces and not cover_exactly(
-            list(filter(None, pieces)), tuple(record["shape"])
-        ):
-            problems.append(f"{key}: its pieces do not make up the shape {record['shape']}")
+        regions = [region for region in pieces if region is not None]
+        if regions and (None in pieces or not cover_exactly(regions, tuple(record["shape"]))):
+            problems.append(f"\n  {key}: its pieces do not make up the shape {record['shape']}")
     if problems:
-        raise TruestepError("\n  ".join(["Nothing was saved:", *problems]))
+        raise TruestepError(f"Nothing was saved:{''.join(problems)}\n{_SAME_ON_ALL}")
     names = [record["name"] for record in body["files"]]
     current.commit(manifest.dump(body, time.time_ns()), names)
 
 
-def _join(body: Receipt, receipt: Receipt) -> None:
-    for key, record in receipt["tensors"].items():
+def _join(body: Fragment, fragment: Fragment) -> None:
+    for key, record in fragment["tensors"].items():
         (piece,) = record["pieces"]
         piece["file"] += len(body["files"])
         known = body["tensors"].setdefault(key, record)
-        mine, theirs = (
-            (r["dtype"], r["shape"], "in pieces" if decode_region(r["pieces"][0]) else "whole")
-            for r in (known, record)
-        )
-        if mine != theirs:
+        one, other = ((r["dtype"], r["shape"]) for r in (known, record))
+        if one != other:
             raise TruestepError(
-                f"Nothing was saved: {key} is {mine} on one rank, {theirs} on another."
+                f"Nothing was saved: {key} is {one} on one rank, {other} on another. {_SAME_ON_ALL}"
             )
         if known is not record:
             known["pieces"].append(piece)
-    body["files"] += receipt["files"]
-    for key, record in receipt["entries"].items():
-        known = body["entries"].setdefault(key, record)
-        if known.keys() != record.keys() or known["kind"] != record["kind"]:
-            raise TruestepError(f"Nothing was saved: the ranks disagree on what {key!r} is.")
-        if known is record:
-            continue
-        if "ranks" in known:
-            known["ranks"] += record["ranks"]
-        else:
-            _unite(known["state"], record["state"])
-
-
-def _unite(node: Any, other: Any) -> None:
-    if type(node) is type(other) is list:
-        for pair in zip(node, other):
-            _unite(*pair)
-    elif (items := _items(node)) is not None:
-        for key, item in (_items(other) or {}).items():
-            if items.setdefault(key, item) is not item:
-                _unite(items[key], item)
-
-
-def _items(node: Any) -> dict[str, Any] | None:
-    """The items of an encoded dict, if its keys are strings."""
-    items = node.get("dict") if type(node) is dict else None
-    return items if type(items) is dict else None
+    body["files"] += fragment["files"]
+    for key, record in fragment["entries"].items():
+        body["entries"][key]["ranks"] += record["ranks"]
 
 
 def save_values(folder: Path, values: Mapping[str, Any]) -> None:

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from truestep.checkpoint.plain import state_dict_of
-from truestep.checkpoint.storage.memory import chunks
+from truestep.checkpoint.state_dicts import state_dict_of
+from truestep.checkpoint.storage.memory import CHUNK
 from truestep.checkpoint.storage.nested import children, identical
 from truestep.checkpoint.storage.source import Entry, Progress, Source
 from truestep.checkpoint.storage.stored import StoredTensor
-from truestep.checkpoint.tools.summary import brief, every_entry
+from truestep.checkpoint.tools.summary import brief
 
 _ABSENT: Any = object()
 
@@ -30,7 +30,7 @@ def differences(
 ) -> list[Difference]:
     for source in (first, second):
         source.verify(everything=True, progress=progress)
-    one, other = dict(every_entry(first)), dict(every_entry(second))
+    one, other = dict(first.every_entry()), dict(second.every_entry())
     pairs: list[tuple[str, Any, Any]] = []
     for key in one | other:
         if key in one and key in other:
@@ -56,6 +56,7 @@ def _alone(entry: Entry | None) -> Any:
 
 
 def _comparable(first: Entry, second: Entry) -> list[Any]:
+    """The two states in one layout, without what depends only on the format or on an order."""
     if first.kind != second.kind:
         states = [state_dict_of(first), state_dict_of(second)]
         if "optimizer" in (first.kind, second.kind):
@@ -99,12 +100,19 @@ def _distance(left: Any, right: Any) -> str:
         return ""
     wide = torch.complex128 if left.dtype.is_complex or right.dtype.is_complex else torch.float64
     count, largest = 0, torch.zeros((), dtype=torch.float64)
-    one, other = left.read().flatten(), right.read().flatten()
-    start = 0
-    for chunk in chunks(one):
-        a, b = chunk.to(wide), other[start : start + len(chunk)].to(wide)
-        start += len(chunk)
-        unlike = (a != b) & ~(a.isnan() & b.isnan())
+    size = CHUNK // wide.itemsize
+    for one, other in zip(*(stored.read().flatten().split(size) for stored in (left, right))):
+        try:
+            a, b = one.to(wide), other.to(wide)
+        except RuntimeError:  # torch cannot convert packed dtypes, such as two floats in a byte.
+            return ""
+        if one.dtype == other.dtype:  # By their bits, for as numbers -0.0 equals 0.0.
+            unlike = (one.view(torch.uint8) != other.view(torch.uint8)).view(len(one), -1).any(1)
+        else:
+            unlike = (a != b) & ~(a.isnan() & b.isnan())
         count += int(unlike.sum())
-        largest = largest.maximum((a - b).abs().where(unlike, 0).max())
+        gaps = a - b
+        if one.dtype == other.dtype == torch.int64:  # Rounding must not hide a small gap.
+            gaps = gaps.where(gaps.abs() > 2**52, (one - other).double())
+        largest = largest.maximum(gaps.abs().where(unlike, 0).max())
     return f"{count:,} of {left.numel():,} values differ, by at most {float(largest):.3g}"

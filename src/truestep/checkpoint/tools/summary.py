@@ -1,7 +1,6 @@
 """What a checkpoint holds, and whether it is whole."""
 
 import reprlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,18 +30,10 @@ class EntrySummary:
     tensors: list[TensorSummary]
 
 
-def every_entry(source: Source) -> Iterator[tuple[str, Entry]]:
-    """An entry that each rank has its own of appears once a rank, as "key@rank"."""
-    for key in source.kinds():
-        count = source.ranks(key)
-        for rank in range(count or 1):
-            yield (key if count is None else f"{key}@{rank}"), source.entry(key, rank)
-
-
 def summarize(source: Source) -> list[EntrySummary]:
     first_names: dict[int, tuple[str, Any]] = {}
     summaries = []
-    for key, entry in every_entry(source):
+    for key, entry in source.every_entry():
         tensors = []
         for path, tensor in tensors_in(entry.state, (key,)):
             name = path_text(path)
@@ -61,7 +52,7 @@ def summarize(source: Source) -> list[EntrySummary]:
 def check(source: Source, progress: Progress | None = None) -> None:
     """Raise unless every byte matches its checksum and every entry can be read."""
     source.verify(everything=True, progress=progress)
-    for _ in every_entry(source):
+    for _ in source.every_entry():
         pass
 
 

@@ -1,17 +1,22 @@
-"""Whether saved state can belong to a parameter, to judge by its shape."""
+"""Whether saved optimizer state can be a parameter's, by its shapes and its dtypes."""
 
 import math
 from collections.abc import Container, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.restore.loaders import has_built_in_loader
 from truestep.checkpoint.restore.pairing import Pairing, group_holder, is_first_party
 from truestep.checkpoint.run import type_name
+from truestep.checkpoint.storage.memory import DTYPES
+from truestep.checkpoint.storage.nested import path_text, tensors_in
 from truestep.checkpoint.storage.regions import Shape
 from truestep.checkpoint.storage.stored import StoredTensor
+from truestep.optim import RuleOptimizer
+from truestep.torch_internals.optimizers import COUNTERS
 
 _ELEMENTWISE = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum", "square_avg"}
 _ELEMENTWISE |= {"acc_delta", "exp_inf", "ax", "prev", "step_size", "grad_avg"}
@@ -42,11 +47,48 @@ def check_shapes(
             )
 
 
+def check_dtypes(
+    plan: LoadPlan,
+    key: str,
+    optimizer: Any,
+    saved: dict[str, Any],
+    pairing: Pairing,
+    saved_type: str,
+) -> dict[int, torch.dtype]:
+    """By id, the saved tensors that are cast to their parameter's dtype. Others keep their own."""
+    if isinstance(optimizer, RuleOptimizer):
+        return {}  # Its loader knows what its rule needs, which may be more than the weights have.
+    # torch's own algorithms cannot step with moments of another dtype than the parameter's.
+    is_torch = type_name(optimizer).startswith("torch.optim.")
+    required = _ELEMENTWISE if is_torch and not saved_type.startswith("torch.optim.") else ()
+    casts = {}
+    for p, label in list(pairing.label_of.items()):
+        saved_dtype = DTYPES.get(saved["parameters"][label].get("dtype"))
+        for path, stored in tensors_in(saved["state"].get(label), (key, label)):
+            is_counter = not stored.shape and path[-1] in COUNTERS
+            is_like = stored.shape == p.shape or (is_torch and bool(stored.shape))
+            is_float = stored.dtype.is_complex if p.is_complex() else stored.dtype.is_floating_point
+            if stored.dtype == p.dtype or is_counter or not (is_like and is_float):
+                continue
+            if stored.dtype == saved_dtype:  # The parameter itself is cast.
+                casts[id(stored)] = p.dtype
+            elif path[-1] in required or (plan.cast and saved_dtype is None):
+                if plan.accepts_dtype(path_text(path), stored.dtype, p.dtype):
+                    casts[id(stored)] = p.dtype
+                else:
+                    pairing.label_of.pop(p, None)
+    return casts
+
+
 def wrong_shapes(
     optimizer: Any, states: Mapping[Tensor, Mapping[str, Any]], suspects: Container[Tensor]
 ) -> dict[Tensor, list[str]]:
-    """The entries that cannot be their parameter's. Only `suspects` are judged by likelihood."""
-    votes: dict[str, int] = {}
+    """The keys of the state that cannot be its parameter's.
+
+    What torch's and our optimizers keep is known. Any other may keep factors or the like, so only
+    `suspects`, whose state was placed by position, are judged, by what is plausible.
+    """
+    votes: dict[str, int] = {}  # above 0 for a key that mostly has its parameter's shape
     for p, state in states.items():
         for name, stored in state.items():
             votes[name] = votes.get(name, 0) + (1 if stored.shape == p.shape else -1)
