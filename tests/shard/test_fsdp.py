@@ -6,11 +6,13 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._pytree import tree_map
 
 import truestep as ts
 from tests.shard.pool import on_ranks, run
 from tests.shard.runs import assert_same, whole_state
+from truestep.torch_internals.distributed import local_box, local_part
 
 
 def lamb_of_a_package(params):
@@ -206,3 +208,19 @@ def test_whole_state_for_a_dtensor_is_refused_by_name(group):
     with pytest.raises(ts.TruestepError, match=r"\[0\]: 'exp_avg' is whole, but .* a DTensor"):
         optimizer.load_state_dict(whole)
     assert not optimizer.state
+
+
+@on_ranks(4)
+def test_where_the_part_of_a_dtensor_lies(group):
+    mesh, whole = init_device_mesh("cpu", (2, 2)), torch.arange(8.0 * 5).view(8, 5)
+    for placements in [
+        [Shard(0), Shard(0)],
+        [Shard(1), Shard(0)],
+        [Replicate(), Shard(1)],
+        [_StridedShard(0, split_factor=2), Shard(0)],  # FSDP2 over tensor parallelism
+    ]:
+        tensor = distribute_tensor(whole, mesh, placements, src_data_rank=None)
+        index = tuple(slice(start, start + size) for start, size in zip(*local_box(tensor)))
+        assert torch.equal(whole[index], local_part(tensor))
+    for placements in [[Partial(), Replicate()], [_StridedShard(0, split_factor=2), Replicate()]]:
+        assert local_box(distribute_tensor(whole, mesh, placements, src_data_rank=None)) is None

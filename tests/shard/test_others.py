@@ -176,7 +176,7 @@ def test_a_step_that_stops_being_fusable_regathers_its_state_and_goes_on(group):
 
 @on_ranks(2)
 def test_a_step_that_reaches_raw_memory_is_replicated_with_a_warning(group):
-    with pytest.warns(ts.TruestepWarning, match=r"cannot be sharded, for .* numpy\(\)"):
+    with pytest.warns(ts.TruestepWarning, match=r"cannot be sharded, because .* numpy\(\)"):
         optimizer, expected = compare(group, lambda m: Changing(m.matrices(), "numpy"), 4)
     assert state_bytes(optimizer) == state_bytes(expected)
     assert "not at all" in str(ts.explain(optimizer))
@@ -226,7 +226,7 @@ def test_helpers_that_are_compiled_native_or_ours(group):
     optimizer, expected = compare(group, lambda m: Helped(m.matrices(), "compiled"), 2)
     assert sum(everyones(group, state_bytes(optimizer))) == state_bytes(expected)
     for way, reason in [("native", "calls native code, safetensors"), ("wrapped", "it wraps")]:
-        with pytest.warns(ts.TruestepWarning, match=f"cannot be sharded, for .*{reason}"):
+        with pytest.warns(ts.TruestepWarning, match=f"cannot be sharded, because .*{reason}"):
             compare(group, lambda m, way=way: Helped(m.matrices(), way), 2)
 
 

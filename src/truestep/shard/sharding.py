@@ -180,9 +180,9 @@ class Sharding:
     def notes(self) -> list[str]:
         partition = self.state.partition
         if partition.replicated_because:
-            choice = f"not at all, for {partition.replicated_because}"
+            choice = f"not at all, because {partition.replicated_because}"
         elif partition.whole_because:
-            choice = f"in whole tensors, for {partition.whole_because}"
+            choice = f"in whole tensors, because {partition.whole_because}"
         elif self._planned_for is None and self._bytes_sent is None:
             choice = "as its first step will decide"
         else:
@@ -205,7 +205,7 @@ class Sharding:
 
     def _warn_of_replication(self) -> None:
         reason = self.state.partition.replicated_because
-        message = f"{type(self.optimizer).__name__} cannot be sharded, for {reason}."
+        message = f"{type(self.optimizer).__name__} cannot be sharded, because {reason}."
         message += " Every rank holds all of its state, and takes the whole step."
         warnings.warn(message, TruestepWarning, stacklevel=3)
 

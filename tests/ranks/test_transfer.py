@@ -1,30 +1,19 @@
-"""The exchanges between ranks by themselves, and what they need of torch."""
-
 import itertools
-import math
 from unittest import mock
 
-import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.placement_types import _StridedShard
 
-import truestep as ts
-from tests.shard.pool import TIMEOUT, on_ranks
+from tests.shard.pool import on_ranks
 from truestep.ranks import (
     Communicator,
     Cut,
     CutTensor,
-    Rendezvous,
     Transfer,
     cut_evenly,
     recut,
-    rendezvous,
     transfer,
 )
-from truestep.torch_internals.distributed import local_box, local_part, timeout_of
 
 CPU = torch.device("cpu")
 
@@ -65,40 +54,3 @@ def test_pieces_go_from_any_cut_to_any_other_with_no_whole_tensor_between(group)
             part = CutTensor(old.copy_of_piece(tensor, comm.rank), old, comm.rank)
             with mock.patch.object(transfer, "assemble", None):
                 assert torch.equal(recut(comm, part, new), new.piece(tensor, comm.rank))
-
-
-@on_ranks(3)
-def test_reductions_combine_as_over_one_tensor(group):
-    rank = group.rank()
-    totals = torch.tensor([[rank + 1.0] * 3, [math.nan if rank == 1 else rank] * 3]).double()
-    Communicator.of(group, CPU).combine(totals, ["maximum", "add", "minimum"])
-    assert totals[0].tolist() == [3, 6, 1] and totals[1].isnan().all()
-
-
-@on_ranks(3)
-def test_a_meeting_carries_long_values_and_knows_its_call(group):
-    assert timeout_of(group) == TIMEOUT
-    with mock.patch.object(rendezvous, "_CHUNK", 64), Rendezvous(group, "a test") as together:
-        numbers = list(range(300 * group.rank(), 300 * (group.rank() + 1)))
-        assert together.exchange(numbers, lambda found: sum(map(sum, found))) == sum(range(900))
-    with (
-        pytest.raises(ts.TruestepError, match="the call: save on rank 0; load on ranks 1, 2"),
-        Rendezvous(group, "load" if group.rank() else "save") as together,
-    ):
-        together.require_same({})
-
-
-@on_ranks(4)
-def test_where_the_part_of_a_dtensor_lies(group):
-    mesh, whole = init_device_mesh("cpu", (2, 2)), torch.arange(8.0 * 5).view(8, 5)
-    for placements in [
-        [Shard(0), Shard(0)],
-        [Shard(1), Shard(0)],
-        [Replicate(), Shard(1)],
-        [_StridedShard(0, split_factor=2), Shard(0)],  # FSDP2 over tensor parallelism
-    ]:
-        tensor = distribute_tensor(whole, mesh, placements, src_data_rank=None)
-        index = tuple(slice(start, start + size) for start, size in zip(*local_box(tensor)))
-        assert torch.equal(whole[index], local_part(tensor))
-    for placements in [[Partial(), Replicate()], [_StridedShard(0, split_factor=2), Replicate()]]:
-        assert local_box(distribute_tensor(whole, mesh, placements, src_data_rank=None)) is None

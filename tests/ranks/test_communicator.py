@@ -5,6 +5,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from tests.shard.pool import on_ranks
 from truestep.ranks import Communicator
 
 FOLDS = ["add", "minimum", "add", "maximum"]
@@ -40,3 +41,11 @@ def test_combining_on_a_device_takes_no_tensor_from_the_host(monkeypatch):
     with OnlyMeta():
         Communicator(None, 0, 2, totals.device).combine(totals, FOLDS)
     assert calls == [dist.ReduceOp.SUM, dist.ReduceOp.MAX]
+
+
+@on_ranks(3)
+def test_reductions_combine_as_over_one_tensor(group):
+    rank = group.rank()
+    totals = torch.tensor([[rank + 1.0] * 3, [math.nan if rank == 1 else rank] * 3]).double()
+    Communicator.of(group, torch.device("cpu")).combine(totals, ["maximum", "add", "minimum"])
+    assert totals[0].tolist() == [3, 6, 1] and totals[1].isnan().all()
