@@ -148,8 +148,7 @@ class Step:
     def prepare(self, jobs: list[Job], round_clipped: bool = False) -> Ready:
         """Join clipping and riders to the jobs, and check them all."""
         stepper, norm = self._stepper, self.norm
-        if norm is not None and stepper.clip_grad_norm is not None:
-            jobs = [clipping.clipped(j, norm, stepper.clip_grad_norm, round_clipped) for j in jobs]
+        jobs = self._clipped(jobs, round_clipped)
         share = stepper.share
         asked = jobs
         others: list[Job] = []
@@ -171,6 +170,18 @@ class Step:
         if share is not None:
             share.agree(self._ready.written)
         return self._ready
+
+    def prepare_query(self, jobs: list[Job], round_clipped: bool = False) -> Ready:
+        """Check jobs that store nothing. Call it before `prepare`, and run its result after."""
+        jobs, share = self._clipped(jobs, round_clipped), self._stepper.share
+        jobs = jobs if share is None else share.cut(jobs)
+        return self._stepper.engine.prepare(jobs, partial(name_in, self._optimizer))
+
+    def _clipped(self, jobs: list[Job], rounded: bool) -> list[Job]:
+        norm, threshold = self.norm, self._stepper.clip_grad_norm
+        if norm is None or threshold is None:
+            return jobs
+        return [clipping.clipped(job, norm, threshold, rounded) for job in jobs]
 
     def run(
         self,
