@@ -21,6 +21,13 @@ class Clamping:
             parameter.detach().clamp_(-0.3, 0.3)
 
 
+def clamping_without_inner_hooks():
+    parent = type("NeverInstantiated", (ts.optim.RuleOptimizer,), {})
+    parent.initial_state = staticmethod(lambda param: {})
+    parent.rule = staticmethod(lambda param, grad, state, *, lr: param - lr * grad)
+    return type("Clamped", (Clamping, parent), {})
+
+
 def clamping(kind):
     kind([nn.Parameter(torch.ones(1))])  # Only then does torch put hooks into the parent's step.
     return type("Clamped", (Clamping, kind), {})
@@ -33,6 +40,7 @@ OPTIMIZERS = {
     "ours, loop": lambda params: ts.optim.AdamW(params, lr=0.05, foreach=False, fused=False),
     "ours, capturable": lambda params: ts.optim.NAdam(params, lr=0.05, capturable=True),
     "ours, subclassed": lambda params: clamping(ts.optim.AdamW)(params, lr=0.05),
+    "own rule, subclassed": lambda params: clamping_without_inner_hooks()(params, {"lr": 0.05}),
     "torch": lambda params: torch.optim.AdamW(params, lr=0.05),
     "torch, fused": lambda params: torch.optim.AdamW(params, lr=0.05, fused=True),
     "torch, subclassed": lambda params: clamping(torch.optim.SGD)(params, lr=0.05),
@@ -92,6 +100,39 @@ def test_the_update_takes_its_turn_among_the_post_hooks(kind):
         manual.update()
         assert_same(attached.state_dict(), manual.state_dict())
     assert seen == [1, 2, 3]
+
+
+class Wrapper(torch.optim.Optimizer):
+    """It never calls `Optimizer.__init__`, and so runs no hooks."""
+
+    def __init__(self, inner):
+        self.inner, self.state = inner, inner.state
+        self.param_groups, self.defaults = inner.param_groups, inner.defaults
+
+    def step(self, closure=None):
+        return self.inner.step()
+
+
+@pytest.mark.filterwarnings("ignore:The gradient norm")
+def test_a_wrapper_without_hooks_is_fused_first_and_its_skipped_steps_do_not_count():
+    model = Tied()
+    optimizer = Wrapper(torch.optim.SGD(model.parameters(), lr=0.05))
+    attached, manual = ts.EMA(model, 0.5).attach(optimizer), ts.EMA(model, 0.5)
+    ts.fuse(optimizer, skip_nonfinite=True)
+    before = copied(dict(model.named_parameters()))
+    with pytest.raises(ts.TruestepError, match=r"attached after ts\.fuse"):
+        train(model, optimizer, [0])
+    assert_same(model.named_parameters(), before)
+    attached.detach()
+    attached.attach(optimizer)
+    for step, finite in enumerate([True, False, True]):
+        backward(model, step)
+        model.scale.grad.fill_(1 if finite else torch.nan)
+        optimizer.step()
+        if finite:
+            manual.update()
+    assert attached.updates == 2
+    assert_same(attached.state_dict(), manual.state_dict())
 
 
 def test_the_description_for_other_ranks_tells_emas_apart():

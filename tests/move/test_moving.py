@@ -142,6 +142,59 @@ def test_an_optimizer_follows_a_cast(kind, conversion_flag):
     assert optimizer.state[model.head.weight]["step"] == 3
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "state_dtype"),
+    [
+        (torch.float32, torch.bfloat16, torch.float32),
+        (torch.bfloat16, torch.float64, torch.float64),
+        (torch.float64, torch.bfloat16, torch.float32),
+    ],
+)
+def test_the_state_beside_master_weights_stays_float32_at_least(before, after, state_dtype):
+    model = ts.move(nn.Linear(3, 2), before)
+    optimizer = ts.optim.Adam(model.parameters(), master_weights=True, foreach=True)
+    model(torch.rand(3, dtype=before)).sum().backward()
+    optimizer.step()
+    moment = optimizer.state[model.weight]["exp_avg"].to(state_dtype, copy=True)
+    ts.move(model, after, optimizer=optimizer)
+    assert_same({"moment": optimizer.state[model.weight]["exp_avg"]}, {"moment": moment})
+    optimizer.step()
+    assert optimizer.state[model.weight]["step"] == 2
+
+
+class Counting(ts.optim.RuleOptimizer):
+    initial_state = staticmethod(lambda param: {"count": 300})
+
+    @staticmethod
+    def rule(param, grad, state):
+        state["count"] = state["count"] + 1
+        return param - grad
+
+
+def test_counters_and_hyperparameters_are_not_rounded():
+    model = nn.ParameterList([torch.tensor(1.0), torch.tensor(2.0), torch.ones(3)])
+    ours = Counting([model[0]], {}, foreach=True)
+    model[0].grad = torch.ones(())
+    ours.step()
+    theirs = torch.optim.SGD([model[1], model[2]], lr=torch.tensor([0.001]))
+    for param in model[1], model[2]:
+        theirs.state[param] = {"seen": torch.tensor(301.0), "step": torch.tensor([301.0])}
+        theirs.state[param]["moment"] = torch.ones_like(param)
+    ts.move(model, torch.bfloat16, optimizer=[ours, theirs])
+    assert ours.state[model[0]]["count"].item() == 301
+    assert theirs.param_groups[0]["lr"].dtype == torch.float32
+    for state in theirs.state.values():
+        assert (state["seen"].item(), state["step"].item()) == (301, 301)
+        assert state["moment"].dtype == torch.bfloat16
+
+
+def test_tensor_betas_follow_a_capturable_optimizer():
+    model, betas = nn.Linear(2, 2), (torch.tensor(0.9), torch.tensor(0.99))
+    optimizer = torch.optim.Adam(model.parameters(), betas=betas, capturable=True)
+    ts.move(model, "meta", optimizer=optimizer)
+    assert [beta.is_meta for beta in optimizer.param_groups[0]["betas"]] == [True, True]
+
+
 def test_training_goes_on_across_a_move_to_another_device():
     runs = []
     for device in ("cpu", ready("lazy")):

@@ -41,17 +41,17 @@ class Adoption:
     dropped: tuple[str, ...]
     """The model no longer has them."""
 
-    @classmethod
-    def between(cls, held: Shaped, live: Mapping[str, Tensor]) -> "Adoption":
-        differences = names.compare(held, live)
-        return cls(
-            kept=tuple(name for name in live if name in held and name not in differences.reshaped),
-            added=tuple(differences.only_right),
-            reshaped=tuple(differences.reshaped),
-            dropped=tuple(differences.only_left),
-        )
-
     def __str__(self) -> str:
         changes = {"added": self.added, "reshaped": self.reshaped, "dropped": self.dropped}
         lines = [f"{change}: {', '.join(found)}" for change, found in changes.items() if found]
         return "\n".join([f"kept: {len(self.kept)} names", *lines])
+
+
+def adoption_of(held: Shaped, live: Mapping[str, Tensor]) -> Adoption:
+    differences = names.compare(held, live)
+    return Adoption(
+        kept=tuple(name for name in live if name in held and name not in differences.reshaped),
+        added=tuple(differences.only_right),
+        reshaped=tuple(differences.reshaped),
+        dropped=tuple(differences.only_left),
+    )

@@ -63,7 +63,9 @@ def _refuse_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 
 @torch.no_grad()
-def _restore(model: nn.Module, slots: list[names.Slot], backups: Mapping[int, Tensor]) -> None:
+def _restore(
+    model: nn.Module, slots: list[names.Registration], backups: Mapping[int, Tensor]
+) -> None:
     reshard(module for _, module in names.named_modules(model))
     present = names.named_tensors(model)
     restored: set[int] = set()

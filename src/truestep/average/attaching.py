@@ -5,6 +5,7 @@ of ours also calls `join` and `finish` from inside its step, and the hooks then 
 """
 
 import functools
+import inspect
 from types import MethodType
 from typing import Any
 
@@ -13,8 +14,9 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from truestep.average.updating import Updater
-from truestep.engine import Job, stepper_of
+from truestep.engine import Job, Stepper, stepper_of
 from truestep.engine.proxies import behind_proxies
+from truestep.errors import TruestepError
 from truestep.torch_internals.dynamo import not_compiled
 from truestep.torch_internals.step_hooks import is_nested_step, is_priming_step, runs_hooks
 
@@ -26,6 +28,7 @@ class Attachment:
         self._updater, self._optimizer = updater, behind_proxies(optimizer)
         self._active = True
         self._handles: list[RemovableHandle] = []
+        self._is_extended = _extends_a_built_in_step(self._optimizer)
         self._in_step = False  # Whether the last `join` began the update, for `finish` to end.
         self._had_jobs = False  # Whether it also had jobs.
         self._deferred: list[Tensor | None] = []  # If not, `finish` leaves its argument here.
@@ -71,8 +74,7 @@ class Attachment:
         return jobs, []
 
     def finish(self, skipped: Tensor | None) -> None:
-        if (found_inf := self._found_inf()) is not None:
-            skipped = found_inf if skipped is None else skipped.logical_or(found_inf)
+        skipped = _either(skipped, self._found_inf())
         if self._in_step:
             self._updater.finish(skipped)
         else:
@@ -102,16 +104,23 @@ class Attachment:
     def _after(self, *_: Any) -> None:
         if not self._active:
             return
-        steps = self._deferred if self.connect() else [self._found_inf()]
+        steps = self._deferred if self.connect() else [self._skip_flag()]
         if steps and not (is_nested_step(self._optimizer) or is_priming_step()):
             self._deferred = []
             self._updater.update(steps[0], self._is_capturable())
 
     def _wrap_step(self) -> None:
-        step = self._optimizer.step
+        """For an optimizer that runs no hooks."""
+        step, kind = self._optimizer.step, type(self._optimizer)
+        was_ours = stepper_of(self._optimizer) is not None
 
         @functools.wraps(step)
         def step_and_average(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            if self._active and not was_ours and type(self._optimizer) is not kind:
+                raise TruestepError(
+                    f"{kind.__name__} runs no step hooks, so its EMA must be attached after "
+                    "ts.fuse or ts.shard. Call ema.detach(), and then ema.attach(optimizer)."
+                )
             self._before()
             loss = step(*args, **kwargs)
             self._after()
@@ -127,12 +136,30 @@ class Attachment:
                 break
             if not isinstance(getattr(hook, "__self__", None), Attachment):
                 return True
-        return is_nested_step(self._optimizer)
+        return self._is_extended or is_nested_step(self._optimizer)
 
     def _found_inf(self) -> Tensor | None:
         """GradScaler calls a fused optimizer even on a step to skip, and tells it by this."""
         found = getattr(self._optimizer, "found_inf", None)
         return found if isinstance(found, Tensor) else None
 
+    def _skip_flag(self) -> Tensor | None:
+        """After a step that has not called `finish`."""
+        found_inf, stepper = self._found_inf(), stepper_of(self._optimizer)
+        skips = stepper is not None and stepper.skip_nonfinite
+        return _either(getattr(self._optimizer, "skipped", None) if skips else None, found_inf)
+
     def _is_capturable(self) -> bool:
         return any(group.get("capturable") for group in self._optimizer.param_groups)
+
+
+def _extends_a_built_in_step(optimizer: Optimizer) -> bool:
+    """A fused step is recorded to its end, but a built-in one knows nothing of its subclass's."""
+    step = inspect.unwrap(type(optimizer).step)
+    return type(stepper_of(optimizer)) is Stepper and not step.__module__.startswith("truestep.")
+
+
+def _either(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first.logical_or(second)

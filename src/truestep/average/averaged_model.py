@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel, get_swa_multi_avg_fn
 
 from truestep import names
-from truestep.average.adoption import Adoption, can_average, predecessors
+from truestep.average.adoption import Adoption, adoption_of, can_average, predecessors
 from truestep.errors import TruestepError, TruestepWarning
 from truestep.torch_internals.conversion import has_foreach_kernels, storage_id
 from truestep.torch_internals.modules import is_fsdp1, is_fsdp2
@@ -91,7 +91,7 @@ class NameMatchedAveragedModel(AveragedModel):
         `reshaped` and `dropped`.
         """
         held, live = names.named_tensors(self.module), names.named_tensors(model)
-        adoption = Adoption.between(held, live)
+        adoption = adoption_of(held, live)
         last_seen = {name: self._last_seen.get(name, 0) for name in adoption.kept}
         module = _copy(model, self.n_averaged.device if self._keeps_own_device else None)
         if module.training != self.module.training:
@@ -212,7 +212,7 @@ def _describe(tensor: Tensor) -> str:
     return f"a {tensor.dtype} {type(tensor).__name__} on {tensor.device}"
 
 
-def _as_registered(tensor: Tensor, slot: names.Slot) -> Tensor:
+def _as_registered(tensor: Tensor, slot: names.Registration) -> Tensor:
     if slot.is_parameter and not isinstance(tensor, nn.Parameter):
         return nn.Parameter(tensor, slot.tensor.requires_grad)
     return tensor

@@ -228,6 +228,10 @@ class EMA:
         """A copy is not attached, as a copied optimizer has no hooks."""
         return vars(self) | {"_attachment": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _all.add(self)
+
     # What ts.save and ts.load call.
 
     def _checkpoint_state(self) -> dict[str, Any]:
@@ -242,8 +246,6 @@ class EMA:
     def _checkpoint_comm(self) -> Communicator | None:
         self._follow()
         return self._store.comm
-
-    _checkpoint_team = _checkpoint_comm
 
     def _checkpoint_check(self, values: Mapping[str, Any]) -> list[str]:
         if "updates" not in values:

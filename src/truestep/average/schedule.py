@@ -7,15 +7,12 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from truestep.engine.capture import NoReading, is_capturing
+from truestep.engine import is_capturing, refuse_capture
+from truestep.program.evaluate import move
 
 Decay = float | Callable[[Any], Any] | Literal["equal"]
-
-_READS_THE_COUNT = (
-    "the EMA's decay function needs the update count as a Python number, and here it is a tensor. "
-    "Use torch.where, torch.clamp and the like in place of if, min and math; or pass warmup=."
-)
 
 
 @dataclass(frozen=True)
@@ -87,7 +84,7 @@ class Schedule:
         for decay in self.decays:
             value: Any = decay
             if callable(decay):
-                with NoReading(_READS_THE_COUNT):
+                with _RefuseReading():
                     value = decay(updates)
             if isinstance(value, numbers.Real):
                 value = torch.full_like(updates, float(value))
@@ -157,12 +154,29 @@ class Clock:
             self._host = steps + 1, updates + bool(self.schedule.is_due(steps))
             return None
         due: Tensor = self.schedule.is_due(self._counts[0])
-        taken = torch.ones_like(due) if skipped is None else skipped.reshape(()) == 0
+        taken = torch.ones_like(due)
+        if skipped is not None:  # It is on the host after `step(grad_norm=a_number)`.
+            taken = move(skipped.reshape(()) == 0, due.device)
         due = due & taken
         self._counts.add_(torch.stack([taken, due]))
         for weight in self._weights:
             weight.mul_(due)
         return due
+
+
+class _RefuseReading(TorchFunctionMode):
+    """Refuses to read a tensor in a capture, which CUDA would answer with an obscure error."""
+
+    _READS = ("__bool__", "__float__", "__int__", "__index__", "item", "tolist", "numpy", "cpu")
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in self._READS:
+            refuse_capture(
+                "the EMA's decay function needs the update count as a Python number, and here it "
+                "is a tensor. Use torch.where, torch.clamp and the like in place of if, min and "
+                "math; or pass warmup=."
+            )
+        return func(*args, **kwargs or {})
 
 
 def checked_count(name: str, value: object, least: int) -> int:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from truestep import names
-from truestep.average.adoption import Adoption, can_average, predecessors
+from truestep.average.adoption import Adoption, adoption_of, can_average, predecessors
 from truestep.engine import Share
 from truestep.engine.survey import native_layouts
 from truestep.errors import TruestepError
@@ -101,7 +101,7 @@ class Store:
     def adopt(self) -> Adoption:
         snapshot = self._take_snapshot()
         live = self._tracked(snapshot, {})
-        adoption = Adoption.between(self.shapes, live)
+        adoption = adoption_of(self.shapes, live)
         self._rebuild(snapshot, live, {name: self.by_name[name] for name in adoption.kept})
         return adoption
 
@@ -116,7 +116,7 @@ class Store:
         return names.Snapshot(self.model)
 
     def _tracked(self, snapshot: names.Snapshot, known: Mapping[str, object]) -> dict[str, Tensor]:
-        def is_tracked(slot: names.Slot) -> bool:
+        def is_tracked(slot: names.Registration) -> bool:
             if not slot.is_parameter:
                 return slot.persistent and (self.average_buffers or not self.trainable_only)
             # A parameter that is frozen for a while, as in a GAN, keeps its average.

@@ -5,10 +5,8 @@ would be captured without complaint and replayed wrongly; here it is refused ins
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from truestep.backends.batch import WARM_UP, Launch, Uncapturable
 from truestep.engine.binding import slot_title
@@ -36,21 +34,6 @@ def refuse_capture(reason: str) -> None:
     """Raise if a graph is being captured. `reason` says why not, and what to do."""
     if is_capturing():
         raise Uncapturable(reason)
-
-
-class NoReading(TorchFunctionMode):
-    """Refuses to read a tensor in a capture, which CUDA would answer with an obscure error."""
-
-    _READS = ("__bool__", "__float__", "__int__", "__index__", "item", "tolist", "numpy", "cpu")
-
-    def __init__(self, reason: str) -> None:
-        super().__init__()
-        self._reason = reason
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in self._READS:
-            refuse_capture(self._reason)
-        return func(*args, **kwargs or {})
 
 
 def admit(plan: Plan, is_new: bool, jobs: Sequence[Job], name: Namer) -> None:

@@ -1,4 +1,8 @@
-"""Moves and conversions that keep tied weights tied."""
+"""Moves and conversions that keep tied weights tied.
+
+- `moving`: `move` and `materialize`, with `conversion` for one tensor and `optimizers` for state.
+- `keeping`: `keep_ties`, around other code that breaks ties.
+"""
 
 from truestep.move.keeping import keep_ties
 from truestep.move.moving import materialize, move

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from truestep import names
+from truestep.engine.layout import PLAIN_TYPES
 from truestep.errors import TruestepError
 from truestep.torch_internals.conversion import storage_id
 from truestep.torch_internals.modules import before_each_load, is_assigning
@@ -30,7 +31,8 @@ def keep_ties(model: nn.Module) -> Iterator[None]:
     views = names.find_views(named)
     shared = [list(group) for group in tied] + [list(each.placements) for each in views]
     shapes = {named[name].shape for group in shared for name in group if storage_id(named[name])}
-    attributes = {name: dict(vars(t)) for name, t in named.items() if _is_plain(t) and vars(t)}
+    # A subclass may keep its data in its attributes.
+    attributes = {n: dict(vars(t)) for n, t in named.items() if type(t) in PLAIN_TYPES and vars(t)}
     del named  # The code inside may count on the old tensors being freed.
     try:
         with ExitStack() as stack:
@@ -38,7 +40,7 @@ def keep_ties(model: nn.Module) -> Iterator[None]:
                 if any(sum(name.startswith(prefix) for name in group) > 1 for group in shared):
                     stack.enter_context(before_each_load(module, _check_load))
             if shapes:
-                stack.enter_context(_BlankAlike(shapes))
+                stack.enter_context(_ZeroEmptyLike(shapes))
             yield
     except BaseException:
         with suppress(TruestepError):
@@ -47,7 +49,7 @@ def keep_ties(model: nn.Module) -> Iterator[None]:
     _tie_again(model, tied, views, attributes)
 
 
-class _BlankAlike(TorchFunctionMode):
+class _ZeroEmptyLike(TorchFunctionMode):
     """`to_empty` gives each tied name its own garbage, which would look like a conflict."""
 
     def __init__(self, shapes: set[torch.Size]) -> None:
@@ -128,11 +130,6 @@ def _tie_again(
     for name in attributes.keys() & named.keys():
         for key, value in attributes[name].items():
             vars(named[name]).setdefault(key, value)
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    """A subclass may keep its data in its attributes."""
-    return type(tensor) in (Tensor, nn.Parameter)
 
 
 @torch.no_grad()

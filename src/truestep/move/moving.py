@@ -44,7 +44,7 @@ def move(
     conversion = Conversion(*parse_to(*args, **kwargs))
     if (dtype := conversion.dtype) and not (dtype.is_floating_point or dtype.is_complex):
         raise TypeError(f"a module converts only to a floating or complex dtype, not to {dtype}")
-    _convert(model, conversion, optimizers.with_inner(optimizer))
+    _convert(model, conversion, optimizers.all_of(optimizer))
     return model
 
 
@@ -58,12 +58,14 @@ def materialize(model: Model, device: torch.device | str | int | None) -> Model:
     return model
 
 
-class _Moving:
-    """One tensor on its way: where it is registered, its new data, and what it carries along."""
+class _TensorMove:
+    """One tensor's registrations, its converted data, and the attributes and hooks to keep."""
 
-    def __init__(self, places: list[names.Slot], data: Tensor, conversion: Conversion) -> None:
-        self.places, self.data = places, data
-        self.tensor = tensor = places[0].tensor
+    def __init__(
+        self, slots: list[names.Registration], data: Tensor, conversion: Conversion
+    ) -> None:
+        self.slots, self.data = slots, data
+        self.tensor = tensor = slots[0].tensor
         self.cls, self.attributes = type(tensor), dict(vars(tensor))
         self.old_data, self.old_grad, self.grad = tensor.data, None, None
         self.settings: dict[str, Any] = {}
@@ -76,36 +78,38 @@ class _Moving:
         if tensor.grad is not None:
             self.old_grad, self.grad = tensor.grad, conversion(tensor.grad)
 
-    def arrive(self) -> Tensor:
+    def to_register(self) -> Tensor:
         """What torch should register. A parameter stays the same object wherever it can."""
-        keep = any(place.is_parameter for place in self.places)
+        keep = any(slot.is_parameter for slot in self.slots)
         if keep and not torch.__future__.get_overwrite_module_params_on_conversion():
             with suppress(RuntimeError):  # A weak reference or a live graph prevents a swap.
-                self._hold(self.data)
+                self._set_data(self.data)
                 self.data = self.tensor
         return self.data
 
-    def settle(self) -> Tensor:
+    def commit(self) -> Tensor:
         """Give every name the one tensor that now stands under the first."""
-        first = self.places[0]
+        first = self.slots[0]
         tensor = (parameters_of if first.is_parameter else buffers_of)(first.owner)[first.attribute]
-        self._dress(tensor, self.grad)
+        self._install(tensor, self.grad)
         return tensor
 
-    def turn_back(self) -> None:
+    def undo(self) -> None:
         if self.data is self.tensor:
-            self._hold(self.old_data)
-        self._dress(self.tensor, self.old_grad)
+            self._set_data(self.old_data)
+        self._install(self.tensor, self.old_grad)
 
-    def _hold(self, data: Tensor) -> None:
+    def _set_data(self, data: Tensor) -> None:
         if data is self.tensor:
             return
-        if can_set_data(self.tensor, data) and type(data).__torch_dispatch__ is _PLAIN_DISPATCH:
+        is_plain = type(data).__torch_dispatch__ is Tensor.__torch_dispatch__
+        if can_set_data(self.tensor, data) and is_plain:
             self.tensor.data = data
         else:
             torch.utils.swap_tensors(self.tensor, nn.Parameter(data, self.tensor.requires_grad))
 
-    def _dress(self, tensor: Tensor, grad: Tensor | None) -> None:
+    def _install(self, tensor: Tensor, grad: Tensor | None) -> None:
+        """Give `tensor` the original's class, attributes and hooks, and register it everywhere."""
         if type(tensor) is nn.Parameter and issubclass(self.cls, nn.Parameter):
             tensor.__class__ = self.cls
         for name, value in self.attributes.items():
@@ -114,27 +118,24 @@ class _Moving:
             setattr(tensor, name, value)
         if grad is not None:
             tensor.grad = grad.to(getattr(tensor, "grad_dtype", None) or grad.dtype)
-        for place in self.places:
-            place.put(tensor)
+        for slot in self.slots:
+            slot.put(tensor)
 
 
-_PLAIN_DISPATCH = Tensor.__torch_dispatch__
-
-
-def _convert(model: nn.Module, conversion: Conversion, followers: list[Optimizer]) -> None:
+def _convert(model: nn.Module, conversion: Conversion, stepping: list[Optimizer]) -> None:
     reshard(module for _, module in names.named_modules(model))
     slots = {slot.name: slot for slot in names.slots(model)}
     named = {name: slot.tensor for name, slot in slots.items()}
     _refuse_meta(named, conversion)
     with torch.no_grad():
         views = _converted_views(named, conversion)
-        moving: dict[int, _Moving] = {}
+        moving: dict[int, _TensorMove] = {}
         for tied, tensor in names.distinct(named):
             with torch.set_grad_enabled(not tensor.is_leaf):
                 data = views[tied[0]] if tied[0] in views else conversion(tensor)
-            moving[id(tensor)] = _Moving([slots[name] for name in tied], data, conversion)
+            moving[id(tensor)] = _TensorMove([slots[name] for name in tied], data, conversion)
         originals = {key: item.tensor for key, item in moving.items()}
-        writes = optimizers.converted_state(followers, originals, conversion)
+        writes = optimizers.converted_state(stepping, originals, conversion)
 
     # Left in place, the gradient of a tied parameter would be converted once for each name.
     for item in moving.values():
@@ -142,16 +143,16 @@ def _convert(model: nn.Module, conversion: Conversion, followers: list[Optimizer
             item.tensor.grad = None
     try:
         apply_to_tensors(
-            model, lambda t: moving[id(t)].arrive() if id(t) in moving else conversion(t)
+            model, lambda t: moving[id(t)].to_register() if id(t) in moving else conversion(t)
         )
     except BaseException:
         for item in moving.values():
-            item.turn_back()
+            item.undo()
         raise
-    successors = {key: item.settle() for key, item in moving.items()}
+    successors = {key: item.commit() for key, item in moving.items()}
     for container, key, value in writes:
         container[key] = value
-    for optimizer in followers:
+    for optimizer in stepping:
         optimizers.repoint(optimizer, successors)
     follow_move(moving)
 
@@ -159,14 +160,14 @@ def _convert(model: nn.Module, conversion: Conversion, followers: list[Optimizer
 def _refuse_meta(named: dict[str, Tensor], conversion: Conversion) -> None:
     if conversion.empty or conversion.device is None or conversion.device.type == "meta":
         return
-    if hollow := [name for name, tensor in named.items() if tensor.is_meta]:
-        raise _NoData(
+    if on_meta := [name for name, tensor in named.items() if tensor.is_meta]:
+        raise _MetaTensorError(
             f"These tensors are on the meta device, so they have no values to move to "
-            f"{conversion.device}: {', '.join(hollow)}. Use ts.materialize, then load them."
+            f"{conversion.device}: {', '.join(on_meta)}. Use ts.materialize, then load them."
         )
 
 
-class _NoData(TruestepError, NotImplementedError):
+class _MetaTensorError(TruestepError, NotImplementedError):
     """`Module.to` raises NotImplementedError for this, and callers catch that."""
 
 

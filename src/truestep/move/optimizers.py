@@ -1,78 +1,105 @@
 """An optimizer's parameters and state follow a move."""
 
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from truestep.checkpoint import map_tensors, tensors_in
+from truestep.engine.proxies import with_inner
 from truestep.move.conversion import Conversion
+from truestep.optim import RuleOptimizer
+from truestep.torch_internals.optimizers import COUNTERS, HOST_COUNTERS, counters_on_device
 
-# torch keeps these on the host, so that reading them does not wait for the device.
-_HOST_SCALARS = {"step", "mu_product"}
-_SCALARS = _HOST_SCALARS | {"eta", "mu"}
-
+Group = dict[str, Any]
 Write = tuple[dict[Any, Any], Any, Any]
 """A dict, a key and the value to store under it."""
 
 
-def with_inner(optimizers: Optimizer | Sequence[Optimizer] | None) -> list[Optimizer]:
-    """The optimizers given, and those that they wrap (Lookahead, SAM, accelerate's)."""
+def all_of(optimizers: Optimizer | Sequence[Optimizer] | None) -> list[Optimizer]:
+    """The optimizers given and those that they wrap, each once."""
     if optimizers is None:
         return []
-    found: list[Any] = [*optimizers] if isinstance(optimizers, list | tuple) else [optimizers]
-    for optimizer in found:
+    given: Sequence[Any] = optimizers if isinstance(optimizers, list | tuple) else [optimizers]
+    for optimizer in given:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"expected a torch.optim.Optimizer, but got {type(optimizer).__name__}")
-        for value in vars(optimizer).values():
-            for inner in value if isinstance(value, list | tuple) else [value]:
-                if isinstance(inner, Optimizer) and inner not in found:
-                    found.append(inner)
-    return found
+    return list({id(each): each for outer in given for each in with_inner(outer)}.values())
 
 
 def converted_state(
     optimizers: list[Optimizer], moving: Mapping[int, Tensor], conversion: Conversion
 ) -> list[Write]:
     """The writes that make state follow the parameters whose ids are in `moving`. None is made."""
+    converted = dict(moving)  # By id, so that shared state stays shared.
     writes: list[Write] = []
-    converted: dict[int, Tensor] = {}
-
-    def once(convert: Conversion, tensor: Tensor) -> Tensor:
-        if id(tensor) in moving:
-            return tensor
-        if id(tensor) not in converted:
-            converted[id(tensor)] = convert(tensor)
-        return converted[id(tensor)]
-
-    def follow(parameter: Tensor, is_scalar: bool, on_host: bool, tensor: Tensor) -> Tensor:
-        stays = tensor.device != parameter.device or (on_host and tensor.is_cpu)
-        # Counters, and float32 copies of 16-bit weights, have a precision of their own.
-        casts = tensor.dtype == parameter.dtype and not is_scalar
-        casts = casts and (tensor.dim() > 0 or parameter.dim() == 0)
-        device, dtype = None if stays else conversion.device, conversion.dtype if casts else None
-        return once(replace(conversion, device=device, dtype=dtype), tensor)
-
     for optimizer in optimizers:
+        converter = _Converter(optimizer, conversion, converted)
         for group in optimizer.param_groups:
-            on_device = bool(group.get("capturable") or group.get("fused"))
-            parameters = [p for p in group["params"] if id(p) in moving]
-            for parameter in parameters:
-                state = optimizer.state.get(parameter, {})
+            params = [param for param in group["params"] if id(param) in moving]
+            for param in params:
+                state = optimizer.state.get(param, {})
                 for key, value in state.items():
-                    scalar = key in _SCALARS and getattr(value, "ndim", None) == 0
-                    on_host = scalar and key in _HOST_SCALARS and not on_device
-                    convert = partial(follow, parameter, scalar, on_host)
-                    writes.append((state, key, _map_tensors(convert, value)))
+                    change = partial(converter.state, group, param, key)
+                    writes.append((state, key, map_tensors(value, change)))
             for key, value in group.items():
-                if parameters and isinstance(value, Tensor):
-                    scalar = value.dim() == 0
-                    on_host = value.numel() == 1 and not on_device
-                    writes.append((group, key, follow(parameters[0], scalar, on_host, value)))
+                if params and key != "params" and any(tensors_in(value)):
+                    change = partial(converter.option, group, params[0])
+                    writes.append((group, key, map_tensors(value, change)))
     return writes
+
+
+class _Converter:
+    """Converts the tensors of one optimizer, each to the device and dtype that it needs."""
+
+    def __init__(
+        self, optimizer: Optimizer, conversion: Conversion, converted: dict[int, Tensor]
+    ) -> None:
+        self._optimizer, self._conversion, self._converted = optimizer, conversion, converted
+        # Beside a 0-d parameter a counter looks like a moment, so the other parameters tell.
+        self._counters = {*COUNTERS} | {
+            key
+            for group in optimizer.param_groups
+            for param in group["params"]
+            for key, value in optimizer.state.get(param, {}).items()
+            if isinstance(value, Tensor) and value.dim() == 0 < param.dim()
+        }
+
+    def state(self, group: Group, param: Tensor, key: Any, tensor: Tensor) -> Tensor:
+        on_host = key in HOST_COUNTERS and tensor.numel() == 1 and not counters_on_device(group)
+        return self._convert(tensor, param, self._state_dtype(group, param, key, tensor), on_host)
+
+    def option(self, group: Group, param: Tensor, tensor: Tensor) -> Tensor:
+        is_number = tensor.numel() == 1  # such as a learning rate
+        dtype = None if is_number or tensor.dtype != param.dtype else self._conversion.dtype
+        return self._convert(tensor, param, dtype, is_number and not counters_on_device(group))
+
+    def _state_dtype(
+        self, group: Group, param: Tensor, key: Any, tensor: Tensor
+    ) -> torch.dtype | None:
+        """None for a tensor with a precision of its own, such as a counter or a float32 copy."""
+        dtype = self._conversion.dtype
+        if dtype is None or (key in self._counters and tensor.numel() == 1):
+            return None
+        old: torch.dtype | None = param.dtype
+        new: torch.dtype | None = dtype
+        if isinstance(self._optimizer, RuleOptimizer):
+            old, new = (self._optimizer._state_dtype(group, key, d) for d in (param.dtype, dtype))
+        return new if tensor.dtype == old and (tensor.dim() > 0 or param.dim() == 0) else None
+
+    def _convert(
+        self, tensor: Tensor, param: Tensor, dtype: torch.dtype | None, on_host: bool
+    ) -> Tensor:
+        if id(tensor) not in self._converted:
+            stays = tensor.device != param.device or (on_host and tensor.is_cpu)
+            device = None if stays else self._conversion.device
+            conversion = replace(self._conversion, device=device, dtype=dtype)
+            self._converted[id(tensor)] = conversion(tensor)
+        return self._converted[id(tensor)]
 
 
 def repoint(optimizer: Optimizer, successors: Mapping[int, Tensor]) -> None:
@@ -82,18 +109,3 @@ def repoint(optimizer: Optimizer, successors: Mapping[int, Tensor]) -> None:
     state = {successors.get(id(key), key): value for key, value in optimizer.state.items()}
     optimizer.state.clear()
     optimizer.state.update(state)
-
-
-def _map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return convert(value)
-    if isinstance(value, dict):
-        mapped = value.copy()
-        mapped.update((key, _map_tensors(convert, item)) for key, item in value.items())
-        return mapped
-    if isinstance(value, deque):
-        return deque((_map_tensors(convert, item) for item in value), value.maxlen)
-    if isinstance(value, list | tuple):
-        rebuild = getattr(value, "_make", type(value))
-        return rebuild(_map_tensors(convert, item) for item in value)
-    return value

@@ -10,7 +10,7 @@ from truestep.names.matching import compare, require_match
 from truestep.names.tying import conflicts, distinct, same_values, ties, write
 from truestep.names.views import Views, find_views, overlapping
 from truestep.names.walk import (
-    Slot,
+    Registration,
     Snapshot,
     incoming_tensors,
     named_modules,
@@ -21,7 +21,7 @@ from truestep.names.walk import (
 )
 
 __all__ = [
-    "Slot",
+    "Registration",
     "Snapshot",
     "Views",
     "compare",

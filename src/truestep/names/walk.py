@@ -21,7 +21,7 @@ from truestep.torch_internals.modules import (
 _keys, _values = methodcaller("keys"), methodcaller("values")
 
 
-class Slot(NamedTuple):
+class Registration(NamedTuple):
     """One name of a tensor, and the place where the tensor is registered under it."""
 
     name: str
@@ -70,7 +70,7 @@ def named_modules(root: nn.Module) -> list[tuple[str, nn.Module]]:
     return found
 
 
-def slots(module: nn.Module) -> list[Slot]:
+def slots(module: nn.Module) -> list[Registration]:
     """Every name of every parameter, then of every buffer, in torch's order."""
     return _slots(named_modules(module))
 
@@ -140,9 +140,9 @@ class Snapshot:
         return sizes, keys, chain.from_iterable(map(_values, filled))
 
 
-def _slots(modules: list[tuple[str, nn.Module]]) -> list[Slot]:
+def _slots(modules: list[tuple[str, nn.Module]]) -> list[Registration]:
     found = [
-        Slot(prefix + attribute, tensor, owner, attribute, is_parameter)
+        Registration(prefix + attribute, tensor, owner, attribute, is_parameter)
         for registry_of, is_parameter in ((parameters_of, True), (buffers_of, False))
         for prefix, owner in modules
         for attribute, tensor in registry_of(owner).items()

@@ -109,6 +109,13 @@ class RuleOptimizer(Optimizer):
         """How to take a sparse gradient: "rows" where a gradient of 0 changes nothing."""
         return None
 
+    def _state_dtype(self, group: Any, key: Any, param_dtype: torch.dtype) -> torch.dtype | None:
+        """For `ts.move`: the dtype of `state[key]` beside such a parameter; None for a counter."""
+        call = self._planner.setting(group).call
+        if key in call.counters:
+            return None
+        return call.state_dtype(param_dtype) if param_dtype.is_floating_point else param_dtype
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
             for key in param_group.keys() & {"clip_grad_norm", "skip_nonfinite"}:
