@@ -247,10 +247,8 @@ class _Sweep:
             if program.skip is not None:
                 old = _join(views(name))
                 value = torch.where(values[program.skip], old, value.to(old.dtype))
-            elif (
-                number in self.sweep.loads
-            ):  # It may be a view of a slot that another store changes.
-                value = value.clone()
+            elif number in self.sweep.loads:
+                value = value.clone()  # It may be a view of a slot that another store changes.
             stores.append((views(name), _expand(value, shape)))
         for targets, value in stores:
             copy_all(targets, value.split(part.sizes) if len(targets) > 1 else [value])

@@ -1,4 +1,12 @@
-"""Programs as Triton kernels, for NVIDIA GPUs."""
+"""Programs as Triton kernels, for NVIDIA GPUs. Read in this order:
+
+- `launch`: the entry point. It takes only kernels that have passed `selftest` on the device.
+- `tables`: how the work is cut into chunks, and the table that tells kernels where tensors are.
+- `codegen`: the kernels' source. They call the functions of `device`.
+- `kernels`: compiling and launching them, on tables that `uploads` sends to the device.
+- `host`: counters that stay on the CPU.
+- `interpreter`: what Triton's interpreter lacks, for tests without a GPU.
+"""
 
 import triton
 

@@ -133,6 +133,5 @@ class HostCells:
         size = program.slot(name).dtype.itemsize
         low, high = int(addresses.min()), int(addresses.max()) + size
         span = {"data": (low, False), "shape": (high - low,), "typestr": "|u1", "version": 3}
-        return np.asarray(SimpleNamespace(__array_interface__=span)), addresses - low + np.arange(
-            size
-        )
+        memory = np.asarray(SimpleNamespace(__array_interface__=span))
+        return memory, addresses - low + np.arange(size)

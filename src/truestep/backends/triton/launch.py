@@ -57,13 +57,15 @@ def _tested(program: Program, strided: tuple[str, ...], device: torch.device) ->
         with cuda.selected():
             if cuda.capturing():
                 raise Uncapturable(f"its kernels have yet to be compiled and tested. {WARM_UP}")
-        _known.setdefault(key, _try(*key))
+        _known.setdefault(key, _compile_and_test(*key))
     if isinstance(kernels := _known[key], str):
         raise Unavailable(kernels)
     return kernels
 
 
-def _try(program: Program, strided: tuple[str, ...], device: torch.device) -> Kernels | str:
+def _compile_and_test(
+    program: Program, strided: tuple[str, ...], device: torch.device
+) -> Kernels | str:
     """The kernels, or why there are none."""
     for dtype in program.dtypes - MEMORY.keys():
         return f"the Triton kernels do not take {dtype}"

@@ -58,16 +58,15 @@ class Table:
         fields[:, self._first_walk :] = fields.size
         for (row, slot), walk in batch.walks.items():
             fields[row, Field.IS_STRIDED] = 1
-            fields[row, self._first_walk + strided.index(slots[slot].name)] = fields.size + len(
-                walks
-            )
+            column = self._first_walk + strided.index(slots[slot].name)
+            fields[row, column] = fields.size + len(walks)
             for pair in reversed(list(zip((0, *walk.sizes[1:]), walk.strides))):
                 walks += pair
-        self._cells = fields.size
+        self._field_count = fields.size
         self._entries = np.append(fields, walks)
 
     def with_addresses(self, pointers: Integers) -> Integers:
         entries = self._entries.copy()
-        fields = entries[: self._cells].reshape(self.rows, -1)
+        fields = entries[: self._field_count].reshape(self.rows, -1)
         fields[:, Field.ADDRESSES : self._first_walk] = pointers
         return entries
