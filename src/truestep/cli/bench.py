@@ -56,6 +56,14 @@ def _device(text: str) -> torch.device:
     return probe.device
 
 
+def until_done(step: Callable[[], object], device: torch.device) -> Callable[[], object]:
+    """`step`, and then a wait for the accelerator that it has only queued its work on."""
+    accelerator = None if device.type == "cpu" else torch.accelerator.current_accelerator()
+    if accelerator is None or accelerator.type != device.type:
+        return step
+    return lambda: (step(), torch.accelerator.synchronize(device))
+
+
 def _adamw(model: nn.Module) -> Race:
     theirs = torch.optim.AdamW(model.parameters(), fused=True)
     return ts.optim.AdamW(model.parameters()), [theirs.step]
@@ -95,7 +103,11 @@ _RACES: dict[str, tuple[str, Callable[[nn.Module], Race]]] = {
 def _race(name: str, label: str, model: nn.Module, rounds: int) -> dict[str, Any]:
     peer, prepare = _RACES[label]
     ours, theirs = prepare(model)
-    times = interleave({"ours": ours.step, **dict(zip("ab", theirs))}, rounds, warm_up=2)
+    steps = {"ours": ours.step} | {f"torch {index}": step for index, step in enumerate(theirs)}
+    device = next(model.parameters()).device
+    times = interleave(
+        {k: until_done(step, device) for k, step in steps.items()}, rounds, warm_up=2
+    )
     report = ts.explain(ours)
     return {
         "workload": name,
