@@ -15,11 +15,11 @@ from truestep import names
 from truestep.checkpoint.run import kind_of
 from truestep.checkpoint.storage.folder import own_files, transaction
 from truestep.checkpoint.storage.memory import stream, why_unsupported
-from truestep.checkpoint.storage.nested import children
+from truestep.checkpoint.storage.nested import children, tensors_in
 from truestep.checkpoint.storage.source import Entry
 from truestep.checkpoint.storage.writer import Fragment, Writer, commit
 from truestep.engine import stepper_of
-from truestep.engine.proxies import behind_proxies
+from truestep.engine.proxies import behind_proxies, with_inner
 from truestep.errors import TruestepError, TruestepWarning
 from truestep.ranks import Communicator, CutTensor, Rendezvous, digest
 from truestep.torch_internals.distributed import is_dtensor, is_flat_parameter
@@ -55,11 +55,7 @@ def share_of(optimizer: Any) -> ShardedOptimizer | None:
 def refuse_wrapped_share(optimizer: Any) -> None:
     """A wrapper such as Lookahead has state of its own, and takes the inner one's to be whole."""
     outer = behind_proxies(optimizer)
-    found = [outer]
-    for each in found:
-        inner = (v for v in getattr(each, "__dict__", {}).values() if kind_of(v) == "optimizer")
-        found += [value for value in inner if not any(value is known for known in found)]
-    for share in filter(None, map(share_of, found)):
+    for share in filter(None, map(share_of, with_inner(outer))):
         if share.optimizer is not outer:
             raise TruestepError(
                 f"{type(outer).__name__} wraps a sharded {type(share.optimizer).__name__}. Call "
@@ -113,9 +109,8 @@ def require_same_entries(
     for key, entry in entries.items():
         for label, record in entry.state["parameters"].items() if entry.kind == "optimizer" else ():
             shapes[f"{key}/{label}"] = f"{record['dtype']} {tuple(record['shape'])}"
-    rendezvous.require_same(
-        {**facts, **{key: entry.kind for key, entry in entries.items()}, **shapes}
-    )
+    kinds = {key: entry.kind for key, entry in entries.items()}
+    rendezvous.require_same({**facts, **kinds, **shapes})
     _warn_of_unlike_values(rendezvous, entries)
 
 
@@ -131,7 +126,7 @@ def _warn_of_unlike_values(rendezvous: Rendezvous, entries: Mapping[str, Entry])
     if unlike and rendezvous.rank == 0:
         message = f"The ranks differ in {', '.join(map(repr, unlike))}, and only rank 0's is saved."
         message += f" To save each rank's own, pass per_rank={unlike}."
-        warnings.warn(message, TruestepWarning, stacklevel=3)
+        warnings.warn(message, TruestepWarning, stacklevel=4)
 
 
 def write_together(rendezvous: Rendezvous, writer: Writer, folder: Path) -> None:
@@ -174,7 +169,7 @@ def _write(rendezvous: Rendezvous, writer: Writer, folder: Path, save_id: str) -
 
 
 def _process_groups(key: str, obj: Any) -> Iterator[Any]:
-    """The process groups over which an object is sharded."""
+    """The process groups over which an object is sharded. FSDP2 is made to show its shards."""
     kind = kind_of(obj)
     tensors: list[Any] = []
     if kind == "average":
@@ -194,10 +189,10 @@ def _process_groups(key: str, obj: Any) -> Iterator[Any]:
         tensors = [p for group in obj.param_groups for p in group["params"]]
         if any(map(is_flat_parameter, tensors)):
             raise _fsdp1_error(key)
-    elif kind == "value" and not isinstance(obj, Tensor):
+    elif kind == "value":
         with suppress(RecursionError):  # The save explains what is wrong with such a value.
-            tensors = [leaf for _, leaf in _leaves(obj, key)]
-    for tensor in filter(is_dtensor, [obj, *tensors]):
+            tensors = [tensor for _, tensor in tensors_in(obj)]
+    for tensor in filter(is_dtensor, tensors):
         mesh = tensor.device_mesh
         if not all(placement.is_replicate() for placement in tensor.placements):
             is_part = mesh.ndim == 1 and mesh.size() < dist.get_world_size()
@@ -212,6 +207,7 @@ def _fsdp1_error(key: str) -> TruestepError:
 
 
 def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """As `tensors_in`, with the numbers, strings and so on too."""
     items = list(children(value))
     if not items:
         yield path, value

@@ -22,6 +22,7 @@ def has_plain_loader(optimizer: Any) -> bool:
 
 
 def _loader(optimizer: Any) -> Any:
+    """The function behind `load_state_dict`, or behind the one that `ts.shard` has put over it."""
     unsharded = getattr(optimizer, "_unsharded", None)
     loader = (unsharded or optimizer).load_state_dict
     return loader if unsharded else getattr(loader, "__func__", None)
@@ -31,7 +32,7 @@ def undo_casts(given: Any, live: Any) -> Any:
     """Put back what torch's loader has changed: dtypes, strings, and the kinds of containers.
 
     A state dict holds the live tensors and the live dict of each parameter, however deep the
-    optimizer that owns them is wrapped, so both are mended in place.
+    optimizer that owns them is wrapped, so both are corrected in place.
     """
     if isinstance(given, Tensor) and isinstance(live, Tensor):
         if live.shape == given.shape and live.dtype != given.dtype:

@@ -36,7 +36,8 @@ def restore_object(plan: LoadPlan, key: str, obj: Any, entry: Entry) -> bool:
     current = get_state()
     groups = getattr(getattr(obj, "optimizer", None), "param_groups", None)
     is_scheduler = isinstance(groups, list)
-    if isinstance(current, dict) and not _fits(plan, key, obj, entry, saved, current, is_scheduler):
+    if reason := _other_class(obj, entry, saved, current, is_scheduler):
+        plan.mismatch(f"{key}: {reason}")
         return False
     if isinstance(groups, list) and isinstance(saved, dict):
         try:
@@ -64,25 +65,26 @@ def _holds_weights(obj: Any) -> bool:
     )
 
 
-def _fits(
-    plan: LoadPlan, key: str, obj: Any, entry: Entry, saved: Any, current: Any, is_scheduler: bool
-) -> bool:
-    """Many loaders take any dict at all, so state that is plainly another class's is refused."""
+def _other_class(
+    obj: Any, entry: Entry, saved: Any, current: Any, is_scheduler: bool
+) -> str | None:
+    """Why the state is plainly another class's, if it is. Many loaders take any dict at all."""
+    if not isinstance(current, dict):
+        return None
     if not isinstance(saved, dict):
-        plan.mismatch(f"{key}: a {type(saved).__name__} in the checkpoint, but its state is a dict")
-        return False
+        return f"a {type(saved).__name__} in the checkpoint, but its state is a dict"
     missing = [str(name) for name in current if name not in saved and str(name)[:1] != "_"]
-    if entry.is_imported:
+    saved_class = entry.type.rpartition(".")[2]
+    if entry.is_imported:  # Older versions of torch's schedulers lack some flags.
         is_other = is_scheduler and any(type(current[name]) is not bool for name in missing)
     else:
-        is_other = bool(missing) and _short(entry.type) != _short(type_name(obj))
-    if is_other:
-        owner = f"a {_short(entry.type)}" if entry.type else "something else"
-        plan.mismatch(
-            f"{key}: saved from {owner}, without the {', '.join(missing)} "
-            f"that this {type(obj).__name__} needs"
-        )
-    return not is_other
+        is_other = bool(missing) and saved_class != type_name(obj).rpartition(".")[2]
+    if not is_other:
+        return None
+    owner = f"a {saved_class}" if saved_class else "something else"
+    return (
+        f"saved from {owner}, without the {', '.join(missing)} that this {type(obj).__name__} needs"
+    )
 
 
 class _CannotRegroup(Exception):
@@ -135,7 +137,3 @@ def _on_devices(saved: Any, current: Any) -> Any:
         if isinstance(stored, StoredTensor) and id(stored) not in made:
             made[id(stored)] = stored.read(devices.get(path, "cpu"))
     return map_tensors(saved, lambda tensor: made.get(id(tensor), tensor))
-
-
-def _short(name: str) -> str:
-    return name.rpartition(".")[2]
