@@ -1,11 +1,13 @@
 """ts.save and ts.load beside torch.save and torch.load: time, extra memory, and scaling."""
 
+import gc
 import itertools
 import os
 import shutil
 import tempfile
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -38,14 +40,23 @@ def torch_load(path, run):
         thing.load_state_dict(content[key])
 
 
-def cold(load):
-    def evict_and_load(path, run):
-        for name in path.iterdir() if path.is_dir() else [path]:
-            with open(name, "rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        load(path, run)
+def evict(path):
+    for name in path.iterdir() if path.is_dir() else [path]:
+        with open(name, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    return evict_and_load
+
+def bare_reads(path):
+    """The seconds that the disk needs for a file, in each round. They vary more than the loads."""
+    buffer, times = bytearray(4 << 20), []
+    for _ in range(ROUNDS):
+        evict(path)
+        start = time.perf_counter()
+        with open(path, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+        times.append(time.perf_counter() - start)
+    return times
 
 
 def extra_memory(call):
@@ -73,22 +84,35 @@ def against_torch(root, names=("large", "many")):
         run = trained(workload(name))
         largest = max(p.nbytes for p in run["model"].parameters())
         ours, theirs = root / name, root / f"{name}.pt"
-        for task, ours_call, their_call in [
-            ("save", ts.save, torch_save),
-            ("load, from the page cache", ts.load, torch_load),
-            *([("load, from the disk", cold(ts.load), cold(torch_load))] if CAN_EVICT else []),
+        paths = {"truestep": ours, "torch": theirs}
+        for task, our_call, their_call, is_cold in [
+            ("save", ts.save, torch_save, False),
+            ("load, from the page cache", ts.load, torch_load, False),
+            *([("load, from the disk", ts.load, torch_load, True)] if CAN_EVICT else []),
         ]:
+
+            def prepare(contender, paths=paths, is_cold=is_cold):
+                # A full collection takes as long as a load of small tensors. Left to itself it
+                # falls on the same contender in every round, whoever made the garbage.
+                gc.collect()
+                if is_cold:
+                    evict(paths[contender])
+
             calls = {
-                "truestep": lambda call=ours_call, path=ours, run=run: call(path, run),
-                "torch": lambda call=their_call, path=theirs, run=run: call(path, run),
+                "truestep": partial(our_call, ours, run),
+                "torch": partial(their_call, theirs, run),
             }
             extra = [extra_memory(call) / largest for call in calls.values()]
-            times = interleave(calls, ROUNDS, warm_up=0)
+            times = interleave(calls, ROUNDS, warm_up=0, before=prepare)
             memory = f"{extra[0]:.2f} (torch: {extra[1]:.2f})" if name == "large" else ""
             print(
                 f"| {name} | {task} | {times['truestep']:.3f} | {times['torch']:.3f} "
                 f"| {times['truestep'] / times['torch']:.2f} | {memory} |"
             )
+        if CAN_EVICT and name == "large":
+            reads = bare_reads(theirs)
+            spread = f"{min(reads):.3f} to {max(reads):.3f}"
+            print(f"| {name} | a bare read of torch's file from the disk | | {spread} | | |")
         start = time.perf_counter()
         pending = ts.save(ours, run, background=True)
         held = time.perf_counter() - start
@@ -115,6 +139,7 @@ def scaling(root):
             },
             rounds=min(ROUNDS, 3),
             warm_up=0,
+            before=lambda _: gc.collect(),
         )
         each = {task: seconds / count * 1e6 for task, seconds in times.items()}
         print(f"| {count:,} | {each['save']:.0f} | {each['load']:.0f} |")
