@@ -1,5 +1,6 @@
 """What every rank would otherwise import for itself."""
 
+import atexit
 import gc
 
 import llvmlite.binding  # noqa: F401
@@ -13,3 +14,4 @@ import truestep  # noqa: F401
 
 # Otherwise each rank's full collections would walk, and so copy, all of these modules' objects.
 gc.freeze()
+atexit.register(gc.unfreeze)  # Triton would report its objects as leaked.

@@ -13,7 +13,7 @@ from truestep.ranks.disagreement import digest
 from truestep.ranks.rendezvous import Rendezvous
 from truestep.ranks.transfer import Transfer, assemble, recut
 
-Team, Meeting, Portion = Communicator, Rendezvous, CutTensor
+Team = Communicator
 
 __all__ = [
     "Communicator",

@@ -121,15 +121,15 @@ class Transfer:
 
 def assemble(
     comm: Communicator,
-    parts: Sequence[CutTensor],
+    tensors: Sequence[CutTensor],
     receivers: Sequence[int] | None = None,
     device: torch.device | None = None,
 ) -> list[Tensor]:
     """The whole tensors, on `device` or beside their pieces. Only receivers get any."""
     is_receiver = receivers is None or comm.rank in receivers
     wholes, segments = [], []
-    for part in parts:
-        cut, data = part.cut, part.data.detach()
+    for tensor in tensors:
+        cut, data = tensor.cut, tensor.data.detach()
         if not is_receiver:
             segments.append((comm.rank, cut.in_order(data)))
             continue
@@ -141,14 +141,14 @@ def assemble(
     return wholes
 
 
-def recut(comm: Communicator, part: CutTensor, new: Cut) -> Tensor:
+def recut(comm: Communicator, tensor: CutTensor, new: Cut) -> Tensor:
     """Collective. This rank's piece of the same tensor under another cut."""
-    old, data, rank = part.cut, part.data.detach(), comm.rank
+    old, data, rank = tensor.cut, tensor.data.detach(), comm.rank
     if old.order != new.order:  # The new pieces are not runs of the old ones' elements.
-        found = assemble(comm, [part], new.owners)
+        found = assemble(comm, [tensor], new.owners)
         return new.copy_of_piece(found[0] if found else data, rank)
 
-    def part(cut: Cut, piece: Tensor, start: int, stop: int) -> Tensor:
+    def elements(cut: Cut, piece: Tensor, start: int, stop: int) -> Tensor:
         line = cut.in_order(piece) if cut.order else piece.reshape(-1)
         return line[start - cut.span(rank)[0] : stop - cut.span(rank)[0]]
 
@@ -161,9 +161,9 @@ def recut(comm: Communicator, part: CutTensor, new: Cut) -> Tensor:
             if span[0] >= span[1]:
                 continue
             if owner == receiver:
-                part(new, own, *span).copy_(part(old, data, *span))
+                elements(new, own, *span).copy_(elements(old, data, *span))
             else:
-                here = part(old, data, *span) if owner == rank else part(new, own, *span)
+                here = elements(old, data, *span) if owner == rank else elements(new, own, *span)
                 segments.append((owner, here))
         Transfer(comm, segments, [receiver]).run()
     return own

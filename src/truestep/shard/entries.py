@@ -22,6 +22,7 @@ def wrapped(optimizer: Optimizer) -> list[Optimizer]:
     found: list[Any] = [optimizer]
     seen = {id(optimizer)}
     for holder in found:
+        items: Iterable[Any]
         if isinstance(holder, Optimizer):
             items = [v for name, v in vars(holder).items() if name not in ("state", "param_groups")]
         else:
