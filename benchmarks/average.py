@@ -5,9 +5,10 @@ from functools import partial
 from torch.optim import swa_utils
 
 import truestep as ts
+from benchmarks import ROUNDS, ms, table
 from truestep.measure import interleave, workload
 
-ROUNDS = {"large": 9, "many": 41}
+WORKLOADS = ("large", "many")
 
 
 def drop_in(name: str) -> list[tuple[str, float, float]]:
@@ -40,18 +41,24 @@ def attached(name: str) -> dict[str, float]:
 
 
 def main() -> None:
-    print("| One update | Workload | ms | torch's `AveragedModel`, ms | Ratio |")
-    print("|---|---|---|---|---|")
-    for name in ROUNDS:
-        for label, ours, theirs in drop_in(name):
-            figures = f"{ours * 1e3:.2f} | {theirs * 1e3:.2f} | {ours / theirs:.2f}"
-            print(f"| {label} | {name} | {figures} |")
-    print("\n| Workload | `ts.optim.AdamW` step, ms | An attached EMA adds | With two decays |")
-    print("|---|---|---|---|")
-    for name in ROUNDS:
-        times = attached(name)
-        one, two = (times[label] / times["none"] - 1 for label in ("one", "two"))
-        print(f"| {name} | {times['none'] * 1e3:.2f} | {one:.0%} | {two:.0%} |")
+    table(
+        "One update.",
+        ["", "Workload", "ms", "torch's `AveragedModel`, ms", "Ratio"],
+        (
+            [label, name, ms(ours), ms(theirs), f"{ours / theirs:.2f}"]
+            for name in WORKLOADS
+            for label, ours, theirs in drop_in(name)
+        ),
+    )
+    times = {name: attached(name) for name in WORKLOADS}
+    table(
+        "What an attached EMA adds to a step.",
+        ["Workload", "`ts.optim.AdamW` step, ms", "One decay", "Two decays"],
+        (
+            [name, ms(t["none"]), *(f"{t[label] / t['none'] - 1:.0%}" for label in ("one", "two"))]
+            for name, t in times.items()
+        ),
+    )
 
 
 if __name__ == "__main__":

@@ -42,6 +42,7 @@ OPTIMIZERS = {
     "ours, subclassed": lambda params: clamping(ts.optim.AdamW)(params, lr=0.05),
     "own rule, subclassed": lambda params: clamping_without_inner_hooks()(params, {"lr": 0.05}),
     "torch": lambda params: torch.optim.AdamW(params, lr=0.05),
+    "ts.fuse": lambda params: ts.fuse(torch.optim.SGD(params, lr=0.05)),
     "torch, fused": lambda params: torch.optim.AdamW(params, lr=0.05, fused=True),
     "torch, subclassed": lambda params: clamping(torch.optim.SGD)(params, lr=0.05),
     "no hooks": lambda params: torch_optimizer.Lookahead(ts.optim.AdamW(params, lr=0.05), k=2),
@@ -88,7 +89,7 @@ def test_attached_gives_the_bits_of_update_after_each_step(kind, dtype):
         assert len(averaged_in_step(optimizer)) == 6
 
 
-@pytest.mark.parametrize("kind", ["ours", "torch"])
+@pytest.mark.parametrize("kind", ["ours", "torch", "ts.fuse"])
 def test_the_update_takes_its_turn_among_the_post_hooks(kind):
     model, seen = Tied(), []
     optimizer = OPTIMIZERS[kind](model.parameters())

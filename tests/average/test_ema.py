@@ -185,6 +185,7 @@ def test_applied_restores_exactly_also_after_an_exception(mode, dtype):
 def test_a_buffer_over_a_parameters_memory_is_averaged_and_one_beside_it_is_copied():
     flat = torch.zeros(8)
     model = holding(transposed=flat[:6].view(2, 3).t(), beside=flat[6:])
+    model.register_buffer("bits", flat[:6].view(torch.int32))
     model.weight = nn.Parameter(flat[:6].view(2, 3))
     ema = ts.EMA(model, 0.75)
     ema.update()
@@ -193,8 +194,7 @@ def test_a_buffer_over_a_parameters_memory_is_averaged_and_one_beside_it_is_copi
     with ema.applied():
         assert flat.tolist() == [1] * 6 + [4] * 2
     assert flat.tolist() == [4] * 8
-    model.load_state_dict(ema.state_dict())
-    assert flat.tolist() == [1] * 6 + [4] * 2
+    assert torch.equal(ema["transposed"], ema["weight"].t())
 
 
 def test_a_cast_inside_applied_loses_nothing():

@@ -22,6 +22,8 @@ from truestep.torch_internals.step_hooks import is_nested_step, is_priming_step,
 
 
 class Attachment:
+    """One EMA's hooks on one optimizer."""
+
     def __init__(self, updater: Updater, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"expected a torch.optim.Optimizer, but got {type(optimizer).__name__}")
@@ -31,7 +33,7 @@ class Attachment:
         self._is_extended = _extends_a_built_in_step(self._optimizer)
         self._in_step = False  # Whether the last `join` began the update, for `finish` to end.
         self._had_jobs = False  # Whether it also had jobs.
-        self._deferred: list[Tensor | None] = []  # If not, `finish` leaves its argument here.
+        self._deferred: list[Tensor | None] = []  # The argument of a `finish` with no update begun.
         if runs_hooks(self._optimizer):
             self._handles.append(self._optimizer.register_step_pre_hook(self._before))
             self._handles.append(self._optimizer.register_step_post_hook(self._after))

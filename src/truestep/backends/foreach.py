@@ -206,15 +206,15 @@ class _Sweep:
         self.program = program = run.program
         nodes = program.nodes
         outputs = {n for _, n in sweep.stores} | {nodes[n].inputs[0] for n in sweep.reductions}
-        outputs |= set() if program.skip is None else {program.skip}
+        skip = () if program.skip is None else (program.skip,)
         last_use = {i: n for n in sweep.elements if n not in sweep.loads for i in nodes[n].inputs}
         self.dead: dict[int, list[int]] = {number: [] for number in sweep.elements}
         """After each node, the values that nothing needs any more."""
-        for number in last_use.keys() - outputs:
+        for number in last_use.keys() - outputs.union(skip):
             self.dead[last_use[number]].append(number)
 
         self.scalars: dict[int, Tensor] = {}
-        for number in sorted((outputs | last_use.keys()).difference(sweep.elements)):
+        for number in (*sweep.broadcast, *skip):
             scalar = move(scalars[number], launch.batch.device)
             if scalar.ndim:
                 scalar = scalar.index_select(0, launch.order_on_device)
