@@ -128,7 +128,7 @@ def kind_of_step(report) -> str:
             if report.reasons
             else "nothing is updated"
         )
-    passes = max(tensor.passes for tensor in report.last_step.tensors)
+    passes = max(tensor.passes for tensor in report._last_step.tensors)
     return "elementwise" if passes == 1 else f"reductions, {passes} passes"
 
 

@@ -1,10 +1,13 @@
 import random
 
 import pytest
+import pytorch_optimizer
 import torch
 import torch_optimizer
 
 import truestep as ts
+from benchmarks import census
+from truestep.trace import LOWERINGS
 
 
 class FlatLamb(torch_optimizer.Lamb):
@@ -57,8 +60,6 @@ def test_it_names_the_first_tensor_key_and_step_that_differ(wrong, right):
 
 
 def test_it_catches_a_wrong_kernel(monkeypatch):
-    from truestep.trace import LOWERINGS
-
     lerp = LOWERINGS["lerp"]
     monkeypatch.setitem(LOWERINGS, "lerp", lambda graph, a, b, w: lerp(graph, a, b, w * (1 + 1e-9)))
     found = ts.verify(torch.optim.Adam, steps=2).difference
@@ -84,10 +85,25 @@ def test_a_fallback_is_the_same_and_says_why():
     assert "Not fused" in str(report)
 
 
-def test_a_float64_run_that_computes_in_float32_is_no_judge():
-    report = ts.verify(lambda params: torch_optimizer.RAdam(params, weight_decay=0.02), steps=8)
+def test_a_class_that_computes_in_float32_is_held_to_a_true_float64_run():
+    def radam(params, decay=0.5):
+        return torch_optimizer.RAdam(params, lr=0.5, weight_decay=decay)
+
+    report = ts.verify(radam, steps=4)
     assert report.ok
-    assert "no more precise" in str(report)
+    assert "only float32 was compared" in str(report)
+    # The weights are off by about 10 eps.
+    found = ts.verify(lambda params: radam(params, 0.500003), radam, steps=4).difference
+    assert found.key == "data"
+
+
+def test_a_single_number_that_the_plain_run_rounds_luckily_is_no_alarm():
+    assert ts.verify(census.factory(pytorch_optimizer.AdamMini), steps=1).ok
+
+
+def test_an_optimizer_that_is_fused_already_is_compared_with_its_original_step(monkeypatch):
+    monkeypatch.setitem(LOWERINGS, "addcdiv", LOWERINGS["addcmul"])
+    assert not ts.verify(lambda params: ts.fuse(torch.optim.Adam(params)), steps=1).ok
 
 
 def test_a_built_in_is_compared_with_its_loop():

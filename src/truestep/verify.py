@@ -2,22 +2,23 @@
 
 import copy
 import math
-import os
 import random
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
 
-from truestep.engine import stepper_of
+from truestep.engine.proxies import with_inner
 from truestep.explain import Report, explain
-from truestep.fuse import fuse
+from truestep.fuse import fuse, use_plain_form
+from truestep.torch_internals.optimizers import FORM_OPTIONS
 
 Factory = Callable[[list[torch.nn.Parameter]], Optimizer]
 Snapshot = dict[tuple[str, str], Any]  # by tensor and key
@@ -35,8 +36,7 @@ _TENSORS = {
 }
 _FLOAT32_EPS = torch.finfo(torch.float32).eps
 FLOAT64_ERROR = 1e-12
-# In units of eps, for an optimizer that has no float64 run to be judged by.
-UNAIDED_ERROR = 64
+ERROR_WITHOUT_FLOAT64 = 64  # in units of eps, for an optimizer that fails in float64
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,10 @@ class Verification:
     difference: Difference | None  # the first
     steps: int
     fused_steps: int  # those in which every updated element went through a generated kernel
-    last_step: Report
     reasons: tuple[str, ...]  # why some step was not fused
-    errors: dict[str, tuple[float, float]]  # by tensor: the plain and the fused run's largest
     notes: tuple[str, ...]
+    _last_step: Report
+    _errors: dict[str, tuple[float, float]]  # by tensor: the plain and the fused run's largest
 
     @property
     def ok(self) -> bool:
@@ -68,11 +68,11 @@ class Verification:
 
     @property
     def fused_fraction(self) -> float:
-        return self.last_step.fused_fraction
+        return self._last_step.fused_fraction
 
     def __str__(self) -> str:
         lines = [f"{'tensor':14}{'plain error':>13}{'fused error':>13}"]
-        lines += [f"{name:14}{a:13.1e}{b:13.1e}" for name, (a, b) in self.errors.items()]
+        lines += [f"{name:14}{a:13.1e}{b:13.1e}" for name, (a, b) in self._errors.items()]
         lines.append(f"{self.fused_steps} of {self.steps} steps were fused.")
         lines += [f"Not fused: {reason}" for reason in self.reasons]
         verdict = "The same." if self.ok else f"NOT the same: {self.difference}."
@@ -104,29 +104,23 @@ def verify(
     with _isolated():
         trial, plain, notes = _feasible_trial(reference or factory, steps, torch.device(device))
         fused = trial.run(factory, torch.float32, fused=True)
-        # An original step that ran as such, to the same bits, needs no judge.
-        needs_judge = any(report.backend != "original" for report in fused.reports)
-        exact = None
-        if needs_judge or not all(map(_is_identical, plain, fused.snapshots)):
-            try:
-                exact = trial.run(reference or factory, torch.float64).snapshots
-            except Exception as error:
-                notes.append(f"It does not run in float64 ({error}), so it was judged without.")
-        if exact is not None and _is_identical(_weights(plain[-1]), _weights(exact[-1])):
-            exact = None
-            notes.append("Its float64 run is no more precise, so it was judged without.")
+        # An original step that ran as such, to the same bits, needs no float64 run.
+        ran_original = all(report.backend == "original" for report in fused.reports)
+        exact, is_wide = None, False
+        if not (ran_original and all(map(_is_identical, plain, fused.snapshots))):
+            exact, is_wide = _exact_run(trial, reference or factory, plain, notes)
         found, errors = _compare(plain, fused.snapshots, exact)
-        if exact is not None and not any(map(_holds_narrow_tensors, exact)):
+        if exact is not None and is_wide:
             wide = trial.run(factory, torch.float64, fused=True).snapshots
-            found += _compare(exact, wide, None, "in float64, ")[0]
+            found += _compare(exact, wide, None, wide=True)[0]
     return Verification(
         min(found, key=lambda difference: difference.step, default=None),
         steps,
         sum(report.fused_fraction == 1 or not report.tensors for report in fused.reports),
-        fused.reports[-1],
         tuple(dict.fromkeys(reason for report in fused.reports for reason in report.reasons)),
-        errors,
         tuple(notes),
+        fused.reports[-1],
+        errors,
     )
 
 
@@ -143,7 +137,15 @@ class _Trial(NamedTuple):
     matrices_only: bool
     closure: bool = False
 
-    def run(self, factory: Factory, dtype: torch.dtype, fused: bool = False) -> _Run:
+    def run(
+        self,
+        factory: Factory,
+        dtype: torch.dtype,
+        fused: bool = False,
+        mode: AbstractContextManager[Any] | None = None,
+    ) -> _Run:
+        """`mode` is entered around the optimizer's own code."""
+        mode = mode or nullcontext()
         torch.set_default_dtype(dtype)
         torch.manual_seed(0)
         random.seed(0)
@@ -155,11 +157,16 @@ class _Trial(NamedTuple):
             return (values * scale).to(self.device, dtype)
 
         def start() -> Optimizer:
-            optimizer = factory(list(tensors.values()))
+            with mode:
+                optimizer = factory(list(tensors.values()))
             if not isinstance(optimizer, Optimizer):
                 raise TypeError(f"The factory must return an Optimizer, but gave {optimizer!r}.")
             getattr(optimizer, "train", lambda: None)()
-            return fuse(optimizer) if fused else optimizer
+            if fused:
+                return fuse(optimizer)
+            for each in with_inner(optimizer):
+                use_plain_form(each)
+            return optimizer
 
         tensors = {
             name: torch.nn.Parameter(draw(shape, scale))
@@ -179,8 +186,8 @@ class _Trial(NamedTuple):
                 gradient = draw(tensor.shape, 0.05 * (1 + index % 3))
                 missing = {"idle_weight": step % 5 == 0, "late_bias": step < 3}.get(name)
                 tensor.grad = None if missing and self.drops_gradients else gradient
-            with _plain_form(not fused and stepper_of(optimizer) is not None):
-                closures: list[Any] = [_closure(list(tensors.values()))] if self.closure else []
+            closures: list[Any] = [_closure(list(tensors.values()))] if self.closure else []
+            with mode:
                 optimizer.step(*closures)
             run.snapshots.append(_snapshot(optimizer, tensors))
             if fused:
@@ -241,19 +248,47 @@ def _isolated() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-@contextmanager
-def _plain_form(needed: bool) -> Iterator[None]:
-    """For an optimizer that runs on kernels by itself."""
-    before = os.environ.get("TRUESTEP_BACKEND")
-    if needed:
-        os.environ["TRUESTEP_BACKEND"] = "loop"
+class _Widening(TorchFunctionMode):
+    """Gives float64 wherever the code asks for float32."""
+
+    was_needed = False
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.Tensor.float:
+            func, args = torch.Tensor.to, (*args, torch.float32)
+        keywords = {key: self._widened(value) for key, value in (kwargs or {}).items()}
+        return func(*map(self._widened, args), **keywords)
+
+    def _widened(self, argument: Any) -> Any:
+        self.was_needed |= argument is torch.float32
+        return torch.float64 if argument is torch.float32 else argument
+
+
+def _exact_run(
+    trial: _Trial, factory: Factory, plain: list[Snapshot], notes: list[str]
+) -> tuple[list[Snapshot] | None, bool]:
+    """A plain run wholly in float64, and whether float64 weights alone give that. Adds notes."""
+    widening = _Widening()
     try:
-        yield
-    finally:
-        if needed and before is None:
-            del os.environ["TRUESTEP_BACKEND"]
-        elif needed and before is not None:
-            os.environ["TRUESTEP_BACKEND"] = before
+        exact = trial.run(factory, torch.float64, mode=widening).snapshots
+    except Exception as error:
+        notes.append(f"It does not run in float64 ({error}), so it was judged without.")
+        return None, False
+    if _is_identical(_weights(plain[-1]), _weights(exact[-1])):
+        notes.append("Its float64 run is no more precise, so it was judged without.")
+        return None, False
+    is_wide = not any(map(_holds_narrow_tensors, exact))
+    if is_wide and widening.was_needed:
+        try:
+            unwidened = trial.run(factory, torch.float64).snapshots
+            is_wide = not _compare(exact, unwidened, None, wide=True)[0]
+        except Exception:
+            is_wide = False
+    if not is_wide:
+        notes.append("It has less precision than float64 weights, so only float32 was compared.")
+    return exact, is_wide
 
 
 class _Values(NamedTuple):
@@ -264,7 +299,7 @@ class _Values(NamedTuple):
 
 def _snapshot(optimizer: Optimizer, tensors: dict[str, torch.nn.Parameter]) -> Snapshot:
     snapshot: Snapshot = {}
-    inner = [(f"{k}.", v) for k, v in vars(optimizer).items() if isinstance(v, Optimizer)]
+    inner = [(f"{type(each).__name__}.", each) for each in with_inner(optimizer)[1:]]
     for name, tensor in tensors.items():
         for prefix, each in [("", optimizer), *inner]:
             for key, value in each.state.get(tensor, {}).items():
@@ -272,7 +307,7 @@ def _snapshot(optimizer: Optimizer, tensors: dict[str, torch.nn.Parameter]) -> S
         _note(snapshot, name, "data", tensor)
         _note(snapshot, name, "grad", tensor.grad)
     for index, group in enumerate(optimizer.param_groups):
-        for key in group.keys() - {"params", "foreach", "fused"}:
+        for key in group.keys() - {"params", *FORM_OPTIONS}:
             _note(snapshot, f"group {index}", key, group[key])
     return snapshot
 
@@ -324,15 +359,20 @@ def _distance(left: np.ndarray, right: np.ndarray) -> float:
 class _Measure(NamedTuple):
     step: int
     scale: float  # the largest value
-    plain: float  # its error
+    plain: float  # the errors of the two runs
     fused: float
     slack: float  # as a share of the largest value
+    is_single: bool
 
 
 def _compare(
-    plain: list[Snapshot], fused: list[Snapshot], exact: list[Snapshot] | None, prefix: str = ""
+    plain: list[Snapshot], fused: list[Snapshot], exact: list[Snapshot] | None, wide: bool = False
 ) -> tuple[list[Difference], dict[str, tuple[float, float]]]:
-    """The first difference for each tensor and key, and the largest errors of the weights."""
+    """The first difference for each tensor and key, and the largest errors of the weights.
+
+    `exact` is the float64 run that the two are measured against. `wide` says that they are float64.
+    """
+    prefix = "in float64, " if wide else ""
     found: list[Difference] = []
     measures: dict[tuple[str, str], list[_Measure]] = {}
     for step, (expected, actual) in enumerate(zip(plain, fused), 1):
@@ -345,14 +385,16 @@ def _compare(
                 found.append(Difference(*place, step, f"{prefix}it is {kinds[1]}, not {kinds[0]}"))
             elif isinstance(want, _Values):
                 truth = exact[step - 1].get(place) if exact else None
-                measures.setdefault(place, []).append(
-                    _measure(step, want, got, truth, bool(prefix))
-                )
+                measures.setdefault(place, []).append(_measure(step, want, got, truth, wide))
     for place, series in measures.items():
-        # One step's error may be small by luck, so the plain run is held to its worst step.
-        worst = max(
-            (m.plain / m.scale for m in series if m.scale and m.plain < math.inf), default=0
-        )
+        # One step's error may be small by luck, so the plain run is held to its worst step. A
+        # single number is lucky far more often, so there the same key of other tensors counts too.
+        samples = list(series)
+        if series[0].is_single:
+            peers = (m for (_, key), each in measures.items() if key == place[1] for m in each)
+            samples += [m for m in peers if m.is_single]
+        shares = [m.plain / m.scale for m in samples if m.scale and m.plain < math.inf]
+        worst = max(shares, default=0)
         for m in series:
             allowed = 2 * max(m.plain, worst * m.scale) + m.slack * m.scale
             if m.fused > allowed:
@@ -369,11 +411,11 @@ def _compare(
 
 def _measure(step: int, want: _Values, got: _Values, truth: Any, wide: bool) -> _Measure:
     eps = max(want.eps, _FLOAT32_EPS)
-    aided = isinstance(truth, _Values) and truth.numbers.shape == want.numbers.shape
-    numbers = truth.numbers if aided else want.numbers
+    has_truth = isinstance(truth, _Values) and truth.numbers.shape == want.numbers.shape
+    numbers = truth.numbers if has_truth else want.numbers
     scale = float(abs(numbers).max(initial=0.0))
     if not math.isfinite(scale):
         scale = float(abs(numbers[np.isfinite(numbers)]).max(initial=0.0))
-    slack = FLOAT64_ERROR if wide else eps if aided else UNAIDED_ERROR * eps
+    slack = FLOAT64_ERROR if wide else eps if has_truth else ERROR_WITHOUT_FLOAT64 * eps
     errors = _distance(want.numbers, numbers), _distance(got.numbers, numbers)
-    return _Measure(step, scale, *errors, slack)
+    return _Measure(step, scale, *errors, slack, numbers.size == 1)

@@ -40,6 +40,7 @@ a.float(); a.double(); a.bfloat16(); a.half(); (a * 5).long(); (a * 5).int() // 
 a.to(torch.float32) * b; torch.full_like(a, 0.3); torch.ones_like(a, dtype=torch.float32)
 a.new_zeros(a.shape); torch.zeros(a.size()); a.new_full((), 0.3); a * np.float64(0.3)
 a * torch.tensor(0.3); a * torch.tensor([0.3]); a.view(-1).mul(2).view_as(a); copy.deepcopy(b)
+a.isclose(b, atol=0.5); torch.isclose(a.log(), a.log(), equal_nan=True)
 """
 REDUCTIONS = """
 a.sum(); a.mean(); a.max(); a.min(); a.amax(); torch.sum(a, dim=(0, 1)); a.mean((0, 1), True)

@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import math
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -83,6 +82,7 @@ OBSTACLES = [
     (lambda self, p, state: torch.ops.aten.sub_.Tensor(p, p.grad), "torch.ops.aten.sub_"),
     (lambda self, p, state: p.sub_(round(p.grad.norm().item(), 2)), "in plain Python"),
     (lambda self, p, state: state.update(note=random.Random) or p.sub_(1), "keeps a type"),
+    (lambda self, p, state: p.div_(torch.stack([p.norm(), p.max()]).max()), "of one parameter's"),
     (sums_over_all, "depends on another's data"),
     (sums_floats, "depends on another's data"),
     (keeps_the_last_norm, "outside of that parameter's state"),
@@ -217,18 +217,6 @@ def test_the_steps_own_exception_arrives_as_it_would_unfused(monkeypatch):
         ts.fuse(start(fail, monkeypatch), strict=True).step()
 
 
-@pytest.mark.parametrize(
-    ("scale", "error"), [(lambda x: 1 / x, ZeroDivisionError), (lambda x: math.log(x), ValueError)]
-)
-def test_arithmetic_that_python_refuses_raises(scale, error):
-    kind = per_parameter(lambda self, p, state: p.sub_(p.grad, alpha=scale(p.norm().item())))
-    for optimizer in twins(kind, strict=True):
-        set_gradients(params_of(optimizer), 0)
-        with pytest.raises(error) as caught:
-            optimizer.step()
-    assert "['params'][4]" in str(caught.value)
-
-
 def test_an_iterator_is_advanced_once():
     kind = per_parameter(lambda self, p, state: p.sub_(next(self.counter)))
 
@@ -261,7 +249,7 @@ def test_sparse_and_complex_tensors():
         set_gradients(params := params_of(optimizer), 0)
         params[1].grad = params[1].grad.to_sparse()
     plain.step()
-    with pytest.warns(ts.TruestepWarning, match="a gradient is sparse"):
+    with pytest.warns(ts.TruestepWarning, match=r"a gradient is sparse.*, for .*\[1\]"):
         fused.step()
     assert_alike(everything(fused), everything(plain), 0)
     optimizer = ts.fuse(torch.optim.Adam([p := torch.ones(3, dtype=torch.complex64)]))

@@ -143,6 +143,16 @@ def test_the_periodic_check_names_the_steps_in_doubt(monkeypatch):
     assert_alike(params[SPECIAL].data, before["data"][SPECIAL] - 0.2 * params[SPECIAL].grad)
 
 
+def test_a_check_of_only_some_paths_leaves_its_steps_in_doubt(monkeypatch):
+    monkeypatch.setattr(planner, "CHECK_INTERVAL", 2)
+    monkeypatch.setattr(planner, "CHECK_BUDGET", 1)
+    optimizer = ts.fuse(scaled_by(WAYS["on one branch"])(params := weights()))
+    set_gradients(params, 0)
+    with pytest.raises(ts.TruestepError, match="steps 1 to 2"):
+        for _ in range(3):
+            optimizer.step()
+
+
 def test_recording_in_full_assumes_nothing():
     assert_fuses(scaled_by(late), steps=8, record_in_full=True)
 
@@ -163,14 +173,14 @@ def test_the_quick_recording_does_not_grow_with_the_parameters(monkeypatch):
     optimizer = ts.fuse(per_parameter(lambda self, p, state: p.sub_(p.grad))(params := weights()))
     set_gradients(params, 0)
     optimizer.step()
-    casts, run = [], planner.Stage.run
+    runs, run = [], planner.Sandbox.run
     monkeypatch.setattr(
-        planner.Stage,
+        planner.Sandbox,
         "run",
-        lambda self, cast, *a, **k: casts.append(cast) or run(self, cast, *a, **k),
+        lambda self, members, *a, **k: runs.append(members) or run(self, members, *a, **k),
     )
     optimizer.step()
-    assert list(map(len, casts)) == [2]
+    assert list(map(len, runs)) == [2]
 
 
 def test_a_late_count_of_parameters_in_shared_state():

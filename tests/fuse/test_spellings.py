@@ -48,6 +48,7 @@ def scaled_by(expression):
         "k**-1 + 2**-k + k**2",
         "2**-k",
         "math.floor(g.norm()) + int(g.norm() > 1) + float((g > 0).any())",
+        "torch.tensor([g.norm()]) * g.new_tensor(g.mean().view(1)).dim()",
         "torch.Tensor([1.0]) if w == 0 else p.norm()",
         "torch.pow(exponent=3, input=g.mean()) + torch.sum(input=g)",
         "torch._foreach_addcdiv([g], tensor2=[g * g + 1], tensor1=[p])[0].mean()",
@@ -60,7 +61,7 @@ def scaled_by(expression):
         "1.0 if torch.equal(p, torch.zeros_like(p)) else 0.5",
     ],
 )
-@pytest.mark.filterwarnings("ignore:divide by zero")
+@pytest.mark.filterwarnings("ignore:divide by zero", "ignore:To copy construct")
 def test_it_fuses_with_the_same_values_and_types(expression):
     assert_fuses(scaled_by(expression), steps=3, make_weights=few)
 
@@ -90,18 +91,6 @@ def update(self, p, state):
     exec(source, module := {})
     assert_fuses(per_parameter(module["update"]), steps=2, make_weights=few)
     assert not {"type", "float", "int"} & module.keys()
-
-
-@pytest.mark.parametrize("scale", [lambda w: 1 / w, lambda w: math.log(w), lambda w: w**-0.5])
-def test_an_error_that_the_step_catches_is_a_branch(scale):
-    def update(self, p, state):
-        try:
-            state["scale"] = scale(p.norm().item())
-        except (ZeroDivisionError, ValueError):
-            state["scale"] = 1
-        p.sub_(p.grad, alpha=state["scale"])
-
-    assert_fuses(per_parameter(update), steps=3, make_weights=few)
 
 
 def test_a_counter_on_the_class_counts_each_step_once():

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,13 +20,11 @@ import torch
 from torch.optim import Optimizer
 
 from truestep.cli import bench, display
-from truestep.engine import stepper_of
 from truestep.errors import TruestepError, TruestepWarning
 from truestep.explain import explain
-from truestep.fuse import fuse
+from truestep.fuse import fuse, use_plain_form
 from truestep.measure import interleave, workload
-from truestep.verify import Factory, Verification
-from truestep.verify import verify as compare
+from truestep.verify import Factory, Verification, verify
 
 _EXAMPLES = """examples:
   truestep verify torch.optim:NAdam
@@ -38,8 +36,8 @@ The exit status is 0 if the result is the same, 1 if it is not, and 2 if it coul
 def register(commands: Any) -> None:
     parser = commands.add_parser(
         "verify",
-        help=verify.__doc__,
-        description=verify.__doc__,
+        help=run.__doc__,
+        description=run.__doc__,
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -62,18 +60,18 @@ def register(commands: Any) -> None:
     parser.add_argument("--strict", action="store_true", help="exit with 1 unless all steps fuse")
     parser.add_argument("--no-timing", action="store_true", help="only compare")
     bench.add_timing_options(parser, ["mlp", "many"])
-    parser.set_defaults(run=verify)
+    parser.set_defaults(run=run)
 
 
-def verify(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> int:
     """Check that an optimizer fuses and keeps its result, and time it."""
     options = dict(arguments.options)
     # What the user's code prints must not end up in the JSON.
     with redirect_stdout(sys.stderr), _search_path():
         factory = partial(_find(arguments.optimizer), **options)
         reference = partial(_find(arguments.reference), **options) if arguments.reference else None
-        with _blaming(f"{arguments.optimizer} could not be run"):
-            found = compare(factory, reference, steps=arguments.steps, device=arguments.device)
+        with _reporting_errors(f"{arguments.optimizer} could not be run"):
+            found = verify(factory, reference, steps=arguments.steps, device=arguments.device)
         is_timed = found.ok and found.fused_steps and not arguments.no_timing
         timings = [
             _time(factory, reference, name, arguments.rounds, arguments.device)
@@ -124,8 +122,7 @@ def _time(
             warnings.simplefilter("ignore", TruestepWarning)
             plain = (reference or factory)(list(models["plain"]))
             fused = fuse(factory(list(models["fused"])))
-            for group in plain.param_groups if stepper_of(plain) else ():
-                group.update(foreach=False, fused=False)  # A rule's plain form is its loop.
+            use_plain_form(plain)
             for optimizer in (plain, fused):
                 getattr(optimizer, "train", lambda: None)()
             times = interleave({"plain": plain.step, "fused": fused.step}, rounds, before=renew)
@@ -157,7 +154,7 @@ def _find(target: str) -> Any:
     place, colon, name = target.rpartition(":")
     if not colon or not name.replace(".", "_").isidentifier():
         place, name = target, ""
-    with _blaming(f"{place} could not be imported"):
+    with _reporting_errors(f"{place} could not be imported"):
         is_file = place.endswith(".py") or os.sep in place
         module = _import_file(Path(place)) if is_file else importlib.import_module(place)
     classes = {
@@ -168,7 +165,9 @@ def _find(target: str) -> Any:
     own = [value for value in classes.values() if value.__module__ == module.__name__]
     if not name and len(own) == 1:
         return own[0]
-    found = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)  # type: ignore[arg-type, return-value]
+    found: Any = module
+    for part in name.split("."):
+        found = getattr(found, part, None)
     if not callable(found):
         problem = f"has no class or function {name!r}" if name else "needs a name after a colon"
         raise TruestepError(f"{place} {problem}. Its optimizers: {', '.join(classes) or 'none'}.")
@@ -208,8 +207,8 @@ def _search_path() -> Iterator[None]:
 
 
 @contextmanager
-def _blaming(what: str) -> Iterator[None]:
-    """Whatever the user's code raises is no answer. Left alone, `sys.exit(0)` would be a yes."""
+def _reporting_errors(what: str) -> Iterator[None]:
+    """Turn what the user's code raises into status 2. Its `sys.exit(0)` would mean "the same"."""
     try:
         yield
     except (Exception, SystemExit) as error:

@@ -1,18 +1,22 @@
 """Other people's optimizers, unchanged, on generated kernels.
 
-Each step, the optimizer's own `step` runs on stand-ins that hold no data:
+At each step the optimizer's own `step` runs on stand-ins that hold no data, and what it does to
+them becomes a program. To follow a step, read from the top:
 
-    cohorts       sorts the parameters into classes of alike ones, by their `forms`
-    stage         runs the step on a cast of them, and undoes its `changes` to its `surroundings`
-    recorder      turns the step's torch `calls` into nodes; `symbols` and `numbers` carry them
-    endings       reads what a run has made of each parameter
-    exploration   repeats that for each branch on the data
-    updates       merges the branches into one program
-    planner       checks, on the real parameters, that the stand-ins told the truth
-    tasks         binds a program to real tensors, and writes the state afterwards
-    stepping      runs all this, or the original step; `invocation` minds the closure
+    fusing     `ts.fuse`, which gives the optimizer a subclass with our `step`
+    stepper    runs the recorded step, or else the original; `closures` handles the closure
+    planner    records the step, and checks on the real parameters that stand-ins can be trusted
+    buckets    sorts the parameters into buckets of alike ones, by their state's `structure`
+    paths      runs the step once for each outcome of its branches on the data
+    sandbox    is one such run. It undoes the run's `changes` with a `snapshot`, and guards `output`
+    recorder   turns the run's torch `calls` into nodes of a `graph`. Tensors are `symbols`, what
+               `.item()` gives are `numbers`, and `traps` says where those would make Python raise
+    traces     reads what the run has done to each parameter
+    merging    makes one program of the traces of all paths
+    tasks      binds the program to real tensors, and writes the Python state afterwards
+    errors     are the ways in which a recording ends early
 """
 
-from truestep.fuse.fusing import fuse
+from truestep.fuse.fusing import fuse, use_plain_form
 
-__all__ = ["fuse"]
+__all__ = ["fuse", "use_plain_form"]

@@ -1,28 +1,29 @@
-"""Reading and refilling the Python objects that a step may change, and what it did to them."""
+"""What a run of a step did to the Python objects around it, so that it can be done again.
+
+A holder is anything whose contents can be read and put back: a dict, list, set, deque or numpy
+array, or some `Variables`.
+"""
 
 import logging
 import types
 from collections import deque
 from collections.abc import Iterator
-from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from truestep.fuse.forms import PLAIN, same
+from truestep.engine import Stepper
 from truestep.fuse.numbers import Number
+from truestep.fuse.structure import PLAIN, identical, same
 
 MISSING: Any = object()
+# What is not looked into.
 OPAQUE = (
-    *(torch.Tensor, torch.nn.Module, logging.Logger, type, types.ModuleType),
+    *(torch.Tensor, torch.nn.Module, Stepper, logging.Logger, type, types.ModuleType),
     *(types.FunctionType, types.MethodType, types.BuiltinFunctionType),
 )
-
-
-class Private:
-    """The walk does not enter our own objects."""
 
 
 class Variables(NamedTuple):
@@ -57,7 +58,7 @@ def refill(holder: Any, contents: list[Any]) -> None:
         holder[...] = np.frombuffer(contents[0], holder.dtype).reshape(holder.shape)
     elif isinstance(holder, dict):
         half = len(contents) // 2
-        if len(holder) != half or not all(map(is_, holder, contents)):
+        if not identical(list(holder), contents[:half]):
             holder.clear()
         for key, value in zip(contents[:half], contents[half:]):
             holder[key] = value
@@ -67,7 +68,7 @@ def refill(holder: Any, contents: list[Any]) -> None:
 
 
 class Changes(NamedTuple):
-    """What one run of a step did to its surroundings, and what it returned."""
+    """Each changed holder and tensor with its new contents, and what the step returned."""
 
     holders: list[tuple[Any, list[Any]]]
     tensors: list[tuple[torch.Tensor, torch.Tensor]]
@@ -113,7 +114,7 @@ class Changes(NamedTuple):
 def _parts(thing: Any) -> list[Any] | None:
     if isinstance(thing, (dict, list, tuple, set, frozenset, deque)):
         return contents_of(thing) if type(thing) is not Variables else None
-    if isinstance(thing, (*OPAQUE, Private)) or type(thing) is Number:
+    if isinstance(thing, OPAQUE) or type(thing) is Number:
         return None
     return contents_of(vars(thing)) if hasattr(thing, "__dict__") else None
 

@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 from truestep.engine import Stepper, stepper_of
 from truestep.engine.proxies import behind_proxies
 from truestep.errors import TruestepError
-from truestep.fuse.invocation import Invocation
-from truestep.fuse.planner import Planner
-from truestep.fuse.stepping import FusedStepper
-from truestep.torch_internals import recording
+from truestep.fuse.closures import StepCall
+from truestep.fuse.planner import StepPlanner
+from truestep.fuse.stepper import FusedStepper
+from truestep.torch_internals import step_hooks
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
@@ -66,8 +66,18 @@ def fuse(
     if isinstance(stepper, FusedStepper):
         stepper.strict |= strict
         if record_in_full and not stepper.record_in_full:
-            stepper.record_in_full, stepper.planner = True, Planner(always_in_full=True)
+            stepper.record_in_full, stepper.planner = True, StepPlanner(always_in_full=True)
     return optimizer
+
+
+def use_plain_form(optimizer: Optimizer) -> None:
+    """Make a fused optimizer take its original step from now on, and a built-in one its loop."""
+    stepper = stepper_of(optimizer)
+    if isinstance(stepper, FusedStepper):
+        stepper.is_enabled = False
+    elif stepper is not None:
+        for group in optimizer.param_groups:
+            group.update(foreach=False, fused=False)
 
 
 def _install(optimizer: Optimizer) -> FusedStepper:
@@ -75,20 +85,20 @@ def _install(optimizer: Optimizer) -> FusedStepper:
     stepper = FusedStepper()
     if not hasattr(unfused, "_unfused"):
         optimizer.__class__ = _fused_class(unfused)
-    _equip(optimizer, stepper)
+    _attach(optimizer, stepper)
     patch = vars(optimizer).pop("step", None)
     if patch is not None:
         # It holds the unfused step. A scheduler's can be made anew; another becomes the original.
-        is_schedulers = recording.is_schedulers_wrapper(patch)
+        is_schedulers = step_hooks.is_schedulers_wrapper(patch)
         if not (is_schedulers and getattr(patch, "__wrapped__", None) is unfused.step):
             stepper.instance_step = patch
         if is_schedulers:
-            step = recording.as_schedulers_wrapper(type(optimizer).step, weakref.ref(optimizer))
+            step = step_hooks.as_schedulers_wrapper(type(optimizer).step, weakref.ref(optimizer))
             vars(optimizer)["step"] = step
     return stepper
 
 
-def _equip(optimizer: Optimizer, stepper: FusedStepper) -> None:
+def _attach(optimizer: Optimizer, stepper: FusedStepper) -> None:
     vars(optimizer)["_truestep"] = stepper
     for name in _REPORTS:
         if name not in vars(optimizer) and not hasattr(type(optimizer), name):
@@ -97,31 +107,32 @@ def _equip(optimizer: Optimizer, stepper: FusedStepper) -> None:
 
 @functools.cache
 def _fused_class(unfused: Any) -> Any:
+    calls_hooks = step_hooks.without_hook_calls(unfused.step) is not None
     takes_norm = "grad_norm" in inspect.signature(unfused.step).parameters
 
     def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
         stepper = stepper_of(self) or _install(self)
         assert isinstance(stepper, FusedStepper)
         norm = None if takes_norm else kwargs.pop("grad_norm", None)
-        original = recording.without_hook_calls(unfused.step) or unfused.step
+        original = step_hooks.without_hook_calls(unfused.step) or unfused.step
         if stepper.instance_step is not None:
             original = _unbound(stepper.instance_step)
-        call = Invocation(original, (self, *args), kwargs)
+        call = StepCall(original, self, args, kwargs)
         if not calls_hooks:
-            return stepper.step(self, call, norm)
-        with recording.step_hooks_hidden(self):
-            return stepper.step(self, call, norm)
+            return stepper.step(call, norm)
+        with step_hooks.step_hooks_hidden(self):
+            return stepper.step(call, norm)
 
     # Within `torch.compile`, the step breaks the graph and runs as it does outside.
     uncompiled = torch.compiler.disable(step)
 
     @functools.wraps(unfused.step, updated=())
     def entry(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        # The way of a fallback is kept short, for the step of a small model is.
-        if not (torch.compiler.is_compiling() or kwargs or recording.has_step_hooks(self)):
+        # A fallback takes a short cut, for the whole step of a small model is short.
+        if not (torch.compiler.is_compiling() or kwargs or step_hooks.has_step_hooks(self)):
             stepper = stepper_of(self)
-            if isinstance(stepper, FusedStepper) and stepper.sits_out():
-                return (recording.without_hook_calls(unfused.step) or unfused.step)(self, *args)
+            if isinstance(stepper, FusedStepper) and stepper.count_bare_fallback():
+                return (step_hooks.without_hook_calls(unfused.step) or unfused.step)(self, *args)
         return uncompiled(self, *args, **kwargs)
 
     def __reduce_ex__(self: Optimizer, protocol: SupportsIndex) -> Any:
@@ -134,15 +145,15 @@ def _fused_class(unfused: Any) -> Any:
         return _revive, (unfused, *stepper.__reduce__()[1]), *state
 
     def __setstate__(self: Optimizer, state: Any) -> None:
-        # `load_state_dict` comes through here, and would take the saving run's form.
+        # `load_state_dict` comes through here, and would take the saving run's form. It has put
+        # the counters where the saved `capturable` says by now, so that option is left to it.
         groups = state.get("param_groups", ()) if isinstance(state, dict) else ()
         for own, loaded in zip(vars(self).get("param_groups", ()), groups):
             loaded.update({key: own[key] for key in ("foreach", "fused") if key in own})
         unfused.__setstate__(self, state)
 
-    calls_hooks = recording.without_hook_calls(unfused.step) is not None
     members = {
-        "step": recording.with_hook_calls(entry) if calls_hooks else entry,
+        "step": step_hooks.with_hook_calls(entry) if calls_hooks else entry,
         "__reduce_ex__": __reduce_ex__,
         "__setstate__": __setstate__,
         "_unfused": unfused,
@@ -175,5 +186,5 @@ def _revive(unfused: Any, *options: Any) -> Optimizer:
     """Pickles name this function."""
     fused = _fused_class(unfused)
     optimizer: Optimizer = fused.__new__(fused)
-    _equip(optimizer, FusedStepper(*options))
+    _attach(optimizer, FusedStepper(*options))
     return optimizer

@@ -1,7 +1,7 @@
 """Python numbers that come from a tensor's data, as `.item()` gives them, and so are not known.
 
 `math.sqrt`, `float` and `type` insist on a real number. Where a step passes them one of these, the
-names in its module are replaced, while it is recorded, by versions that take both.
+names in its module are patched, while it is recorded, with versions that take both.
 """
 
 import builtins
@@ -9,93 +9,133 @@ import dis
 import inspect
 import math
 import numbers
+import operator
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
+
+from truestep.errors import TruestepError
+from truestep.fuse.symbols import Symbol, static
+from truestep.fuse.traps import note_traps
+from truestep.program import OPERATIONS
+from truestep.trace import LOWERINGS, POWERS
 
 if TYPE_CHECKING:
     from truestep.fuse.recorder import Recorder
 
 Namespace = dict[str, Any]
 
-_DIVISION = ("eq", ZeroDivisionError, "float division by zero")
-_NEGATIVE_POWER = ("eq", ZeroDivisionError, "0.0 cannot be raised to a negative power")
-_DOMAINS = {
-    name: (test, ValueError, "math domain error")
-    for name, test in {"sqrt": "lt", "log": "le", "log2": "le", "log10": "le"}.items()
-}
+_PYTHON_NUMBERS = (float, int, bool)
+_DIVISIONS = ("div", "remainder", "floor_divide")
+_STALE = "a number that stood for data while ts.fuse recorded a step"
 
 
-def _operator(op: str, reflected: bool = False, decides: bool = False) -> Callable[..., Any]:
-    def method(self: "Number", other: Any) -> Any:
-        if not isinstance(other, (int, float, numbers.Number, np.generic, np.ndarray)):
-            return NotImplemented
-        operands: tuple[Any, Any] = (other, self) if reflected else (self, other)
-        left, right = operands
-        if self.kind is np.float64 or other.__class__ not in (float, int, bool):
-            return _in_numpy(self, op, left, right)
-        if op in ("div", "remainder", "floor_divide"):
-            self.recorder.trap(right, *_DIVISION)
-        elif op == "pow" and (type(right) is not Number or _are_ints(left, right)) and right < 0:
-            self.recorder.trap(left, *_NEGATIVE_POWER)
-            left = _Float(left)
-        result = self.recorder.calculate(op, left, right)
-        return bool(result) if decides else result
-
-    return method
+def with_static_exponent(operands: Sequence[Any]) -> tuple[Any, ...]:
+    """The exponents for which torch does not call `pow` belong to the program."""
+    if len(operands) == 2 and type(operands[1]) in (int, float) and operands[1] in POWERS:
+        return operands[0], static(operands[1])
+    return tuple(operands)
 
 
-def _are_ints(*operands: Any) -> bool:
-    return all(isinstance(operand, int) for operand in operands)
+def _apply(recorder: "Recorder", op: str, operands: tuple[Any, ...]) -> Symbol:
+    return recorder.apply(op, with_static_exponent(operands) if op == "pow" else operands)
 
 
-def _in_numpy(number: "Number", op: str, *operands: Any) -> Any:
+def _in_python(recorder: "Recorder", name: str, op: str, operands: tuple[Any, ...]) -> "Number":
+    """Python's arithmetic, which may raise. `name` is that of the operator or function."""
+    result = _apply(recorder, op, operands)
+    if result.memory.node in result.owner.graph.from_data:
+        note_traps(recorder, name, result, operands)
+    return recorder.number(result)
+
+
+def _in_numpy(number: "Number", op: str, operands: tuple[Any, ...]) -> Any:
     """numpy's arithmetic, which never raises, as far as it is done in float64."""
-    plain = [x[()] if type(x) is np.ndarray and not x.ndim else x for x in operands]
-    if not all(x.__class__ in (float, int, bool, np.float64, np.int64) for x in plain):
-        return _unknown(number)
-    result = number.recorder.calculate(op, *plain)
-    if number.recorder.symbol(result).dtype == torch.bool:
-        return np.bool_(bool(result))
-    if result.kind is int:
-        return _unknown(number)
-    result.kind = np.float64
-    return result
+    plain = tuple([x[()] if type(x) is np.ndarray and not x.ndim else x for x in operands])
+    if not all(x.__class__ in (*_PYTHON_NUMBERS, np.float64, np.int64) for x in plain):
+        _need_value(number)
+    result = _apply(number.recorder, op, plain)
+    if result.info.dtype == torch.bool:
+        return np.bool_(number.recorder.decide(result))
+    if not result.info.dtype.is_floating_point:
+        _need_value(number)
+    return number.recorder.number(result, np.float64)
 
 
-def _signed(op: str) -> Callable[..., Any]:
-    def method(self: "Number") -> "Number":
-        result = self.recorder.calculate(op, self)
-        result.kind = self.kind
-        return result
+def _mixed(number: "Number", op: str, other: Any, operands: tuple[Any, Any]) -> Any:
+    """An operator of which one operand is not one of Python's numbers."""
+    is_number = isinstance(other, (numbers.Number, np.generic, np.ndarray))
+    return _in_numpy(number, op, operands) if is_number else NotImplemented
+
+
+def _arithmetic(op: str, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: "Number", other: Any) -> Any:
+        left, right = operands = (other, self) if reflected else (self, other)
+        if self.kind is np.float64 or other.__class__ not in _PYTHON_NUMBERS:
+            return _mixed(self, op, other, operands)
+        if op in _DIVISIONS and type(right) is not Number and right == 0:
+            raise ZeroDivisionError("float division by zero")
+        if op == "pow" and isinstance(left, int) and isinstance(right, int) and right < 0:
+            return _Float(left) ** right
+        return _in_python(self.recorder, op, op, operands)
 
     return method
 
 
-def _whole(op: str) -> Callable[..., Any]:
-    def method(self: "Number", digits: None = None) -> Any:
+def _comparison(op: str) -> Callable[..., Any]:
+    compare = getattr(operator, op)
+
+    def method(self: "Number", other: Any) -> Any:
+        if self.kind is np.float64 or other.__class__ not in _PYTHON_NUMBERS:
+            return _mixed(self, op, other, (self, other))
+        recorder = self.recorder
+        outcome = recorder.decide(recorder.apply(op, (self, other)))
+        if type(other) is not Number and compare(0, other) != outcome:
+            symbol = recorder.known[id(self)]
+            symbol.owner.nonzero.add(symbol.memory.node)
+        return outcome
+
+    return method
+
+
+def _keeping_type(op: str) -> Callable[..., Any]:
+    return lambda self: self.recorder.number(self.recorder.apply(op, (self,)), self.kind)
+
+
+def _rounding(op: str) -> Callable[..., Any]:
+    def method(self: "Number", digits: int | None = None) -> Any:
         if digits is not None:
-            return self.recorder.need_value(self)
-        return self.recorder.calculate("to", self.recorder.calculate(op, self), torch.int64)
+            _need_value(self)
+        return _Int(self.recorder.number(self.recorder.apply(op, (self,))))
 
     return method
 
 
-def _unknown(self: "Number", *_: Any) -> Any:
-    return self.recorder.need_value(self)
+def _need_value(number: "Number", *_: Any) -> NoReturn:
+    number.refuse_if_stale()
+    number.recorder.need_value()
 
 
 class Number:
+    """Stands for a value of the type `kind`: float, int or numpy's float64."""
+
     __slots__ = ("__weakref__", "kind", "recorder")
 
     def __init__(self, recorder: "Recorder", kind: type) -> None:
         self.recorder = recorder
         self.kind = kind
+
+    def refuse_if_stale(self) -> None:
+        if id(self) not in self.recorder.known:
+            raise TruestepError(
+                f"This is {_STALE}, and it has no value. Keep the numbers that a step computes in "
+                "the parameter's state, or use the optimizer unfused."
+            )
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -108,16 +148,16 @@ class Number:
         return NotImplemented
 
     def __bool__(self) -> bool:
-        return self.recorder.decide(self)
+        return bool(self != 0)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         if method != "__call__" or options or ufunc.__name__ not in _UFUNCS:
-            return _unknown(self)
-        return _in_numpy(self, _UFUNCS[ufunc.__name__], *operands)
+            _need_value(self)
+        return _in_numpy(self, _UFUNCS[ufunc.__name__], operands)
 
     def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
         if function is not np.clip or len(args) != 3 or kwargs:
-            return _unknown(self)
+            _need_value(self)
         value, low, high = args
         value = value if low is None else np.maximum(value, low)
         return value if high is None else np.minimum(value, high)
@@ -125,12 +165,12 @@ class Number:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self.kind, name):
             raise AttributeError(f"{self.kind.__name__!r} object has no attribute {name!r}")
-        return partial(_Float, self) if name == "item" else _unknown(self)
+        return partial(_Float, self) if name == "item" else _need_value(self)
 
     def __repr__(self) -> str:
         if id(self) in self.recorder.known:
-            _unknown(self)
-        return "<a number that stood for data while ts.fuse recorded a step>"
+            _need_value(self)
+        return f"<{_STALE}>"
 
     def __pos__(self) -> "Number":
         return self
@@ -139,59 +179,43 @@ class Number:
         return self
 
     __copy__ = __deepcopy__
-    __neg__, __abs__ = _signed("neg"), _signed("abs")
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
-    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
-    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
-    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
-    __lt__, __le__ = _operator("lt", decides=True), _operator("le", decides=True)
-    __gt__, __ge__ = _operator("gt", decides=True), _operator("ge", decides=True)
-    __eq__, __ne__ = _operator("eq", decides=True), _operator("ne", decides=True)
-    __floor__, __ceil__ = _whole("floor"), _whole("ceil")
-    __trunc__, __round__ = _whole("trunc"), _whole("round")
-    __float__ = __int__ = __index__ = __hash__ = __format__ = __str__ = __array__ = _unknown
+    __neg__, __abs__ = _keeping_type("neg"), _keeping_type("abs")
+    __add__, __radd__ = _arithmetic("add"), _arithmetic("add", True)
+    __sub__, __rsub__ = _arithmetic("sub"), _arithmetic("sub", True)
+    __mul__, __rmul__ = _arithmetic("mul"), _arithmetic("mul", True)
+    __truediv__, __rtruediv__ = _arithmetic("div"), _arithmetic("div", True)
+    __floordiv__, __rfloordiv__ = _arithmetic("floor_divide"), _arithmetic("floor_divide", True)
+    __mod__, __rmod__ = _arithmetic("remainder"), _arithmetic("remainder", True)
+    __pow__, __rpow__ = _arithmetic("pow"), _arithmetic("pow", True)
+    __lt__, __le__ = _comparison("lt"), _comparison("le")
+    __gt__, __ge__ = _comparison("gt"), _comparison("ge")
+    __eq__, __ne__ = _comparison("eq"), _comparison("ne")
+    __floor__, __ceil__ = _rounding("floor"), _rounding("ceil")
+    __trunc__, __round__ = _rounding("trunc"), _rounding("round")
+    __float__ = __int__ = __index__ = __hash__ = __format__ = __str__ = __array__ = _need_value
+
+
+# What a step's module gets in place of `float`, `int`, `type` and `math`.
 
 
 def _item(value: Any) -> Any:
     return value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
 
 
-def _of_item(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda value: function(_item(value))
-
-
-def _math_function(name: str, op: str) -> Callable[..., Any]:
-    real = getattr(math, name)
-
-    def function(*operands: Any) -> Any:
-        operands = tuple(map(_item, operands))
-        recorder = next((x.recorder for x in operands if type(x) is Number), None)
-        if recorder is None:
-            return real(*operands)
-        if name == "log" and len(operands) == 2:
-            return _MATH.log(operands[0]) / _MATH.log(operands[1])
-        if name in _DOMAINS:
-            recorder.trap(operands[0], *_DOMAINS[name])
-        result = recorder.calculate(op, *map(_Float, operands))
-        return bool(result) if name.startswith("is") else result
-
-    return function
-
-
 class _Conversion(type):
     """Of the classes that stand for `float` and `int`, and compare and test as those do."""
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        real = cls.__base__
-        assert real is not None
+        real = cls.__mro__[1]
         if len(args) != 1 or kwargs:
             return real(*args, **kwargs)
-        if type(value := _item(args[0])) is Number:
-            return value.recorder.calculate("to", value, _DTYPES[real])
-        return real(value)
+        if type(value := _item(args[0])) is not Number:
+            return real(value)
+        recorder = value.recorder
+        result = recorder.apply("to", (value, torch.float64 if real is float else torch.int64))
+        if real is int and result.memory.node in result.owner.graph.from_data:
+            note_traps(recorder, "int", result, (value,))
+        return recorder.number(result)
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, cls.__mro__[1])
@@ -206,7 +230,6 @@ class _Conversion(type):
         return hash(cls.__base__)
 
 
-_DTYPES: dict[type, torch.dtype] = {float: torch.float64, int: torch.int64}
 _Float = _Conversion("float", (float,), {})
 _Int = _Conversion("int", (int,), {})
 
@@ -220,46 +243,67 @@ class _Typing(_Conversion):
         return _Float if kind is float else _Int if kind is int else kind
 
 
-# Replaced all together, so that `type(x) is float` holds.
+# Patched all together, so that `type(x) is float` holds.
 _BUILTINS = {"float": _Float, "int": _Int, "type": _Typing("type", (type,), {})}
 
-_NAMES = "sqrt exp expm1 log log1p log2 log10 sin cos tanh atan atan2 erf pow copysign fmod hypot"
-_OPS = {name: name for name in (*_NAMES.split(), "isnan", "isinf", "isfinite")} | {"fabs": "abs"}
-_UFUNCS = _OPS | {name: name for name in ("add", "maximum", "minimum", "fmax", "fmin", "square")}
-_UFUNCS |= {name: name for name in ("remainder", "floor_divide", "floor", "ceil", "arctan")}
-_UFUNCS |= {name: name for name in ("absolute", "negative", "not_equal", "greater_equal")}
-_UFUNCS |= {name: name for name in ("less", "less_equal", "greater")}
-_UFUNCS |= {"subtract": "sub", "multiply": "mul", "divide": "div", "power": "pow", "equal": "eq"}
-_FUNCTIONS = {name: _math_function(name, op) for name, op in _OPS.items()}
-_FUNCTIONS |= {name: _of_item(getattr(math, name)) for name in ("floor", "ceil", "trunc")}
+
+def _math_function(name: str) -> Callable[..., Any]:
+    real = getattr(math, name)
+
+    def function(*operands: Any) -> Any:
+        operands = tuple(map(_item, operands))
+        recorder = next((x.recorder for x in operands if type(x) is Number), None)
+        if recorder is None or name in _ROUNDINGS:
+            return real(*operands)
+        if name == "log" and len(operands) == 2:
+            return _MATH.log(operands[0]) / _MATH.log(operands[1])
+        operands = tuple(map(_Float, operands))
+        if name in _PREDICATES:
+            return recorder.decide(recorder.apply(name, operands))
+        return _in_python(recorder, f"math.{name}", "abs" if name == "fabs" else name, operands)
+
+    return function
+
+
+_ROUNDINGS = ("floor", "ceil", "trunc")  # which call the methods of a `Number`
+_PREDICATES = ("isnan", "isinf", "isfinite")
+# The functions that Python and numpy name as torch does.
+_SHARED_NAMES = [*(name for name in OPERATIONS if name in LOWERINGS), "hypot", *_PREDICATES]
+
+_FUNCTIONS = {n: _math_function(n) for n in (*_SHARED_NAMES, "fabs") if hasattr(math, n)}
 _MATH = types.SimpleNamespace(**vars(math) | _FUNCTIONS)
 _BY_ID = {id(getattr(math, name)): f for name, f in _FUNCTIONS.items()} | {id(math): _MATH}
 
+_NUMPY_NAMES = "absolute arctan arctan2 divide floor_divide fmax fmin greater greater_equal less "
+_NUMPY_NAMES += "less_equal multiply negative not_equal remainder square subtract"
+_UFUNCS = {name: name for name in (*_SHARED_NAMES, *_NUMPY_NAMES.split())}
+_UFUNCS |= {"fabs": "abs", "power": "pow", "equal": "eq"}
 
-def _calls_type(namespace: Namespace) -> bool:
+
+def _module_calls_type(namespace: Namespace) -> bool:
     own = [x for x in list(namespace.values()) if type(x) is types.FunctionType]
     for kind in list(namespace.values()):
         if issubclass(type(kind), type) and kind.__module__ == namespace.get("__name__"):
             own += [getattr(member, "__func__", member) for member in vars(kind).values()]
     functions = (inspect.unwrap(x) for x in own if type(x) is types.FunctionType)
     return any(
-        _names_type(function.__code__)
+        _calls_type(function.__code__)
         for function in functions
         if getattr(function, "__globals__", None) is namespace
     )
 
 
 @lru_cache(maxsize=1024)
-def _names_type(code: types.CodeType) -> bool:
+def _calls_type(code: types.CodeType) -> bool:
     if "type" in code.co_names:
         for instruction in dis.get_instructions(code):
             if (instruction.opname, instruction.argval) == ("LOAD_GLOBAL", "type"):
                 return True
-    return any(_names_type(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return any(_calls_type(each) for each in code.co_consts if isinstance(each, types.CodeType))
 
 
-class Replacements:
-    """The names that a step's modules need replaced. The new values serve any thread as before."""
+class Patches:
+    """The names that a step's modules need patched. The new values serve any thread as before."""
 
     def __init__(self) -> None:
         self._names: dict[tuple[int, str], tuple[Namespace, Any, Any]] = {}
@@ -278,9 +322,9 @@ class Replacements:
                 self._names[id(namespace), name] = (namespace, value, replacement)
         return len(self._names) > before
 
-    def learn_typing(self, frame: types.FrameType | None) -> bool:
+    def learn_type(self, frame: types.FrameType | None) -> bool:
         """The same for a frame whose module calls `type` anywhere."""
-        if frame is None or not (_names_type(frame.f_code) or _calls_type(frame.f_globals)):
+        if frame is None or not (_calls_type(frame.f_code) or _module_calls_type(frame.f_globals)):
             return False
         return self.learn(frame, *_BUILTINS)
 

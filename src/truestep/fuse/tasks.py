@@ -1,8 +1,8 @@
-"""An update on the real tensors of a cohort: the job for the engine, and the state afterwards."""
+"""An update on the real tensors of a bucket: its jobs for the engine, and the state afterwards."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, partial
+from functools import partial
 from itertools import repeat
 from operator import setitem
 from typing import Any
@@ -11,23 +11,25 @@ import numpy as np
 import torch
 
 from truestep.engine import Job
-from truestep.fuse.cohorts import Cohort, State
-from truestep.fuse.exploration import Paths
-from truestep.fuse.forms import FLOATS, Branch, Build, Leaf, Tree, same
-from truestep.fuse.stage import Stage
-from truestep.fuse.symbols import Ledger
-from truestep.fuse.updates import Route, Update, update_for
-from truestep.torch_internals.recording import references, sharers
+from truestep.fuse.buckets import Bucket, State
+from truestep.fuse.merging import merge
+from truestep.fuse.paths import Paths
+from truestep.fuse.sandbox import Sandbox
+from truestep.fuse.structure import (
+    FLOATS,
+    GRAD_FIELD,
+    PARAM_FIELD,
+    Container,
+    Leaf,
+    TensorSpec,
+    Tree,
+    pick,
+    same,
+)
+from truestep.program import Program
+from truestep.torch_internals.recording import held_elsewhere, shares_storage
 
-Allocate = Callable[[torch.Tensor, Build], torch.Tensor]
-
-
-def allocate(parameter: torch.Tensor, build: Build) -> torch.Tensor:
-    """Memory for a new tensor of the state; the program fills it."""
-    if build.shape is not None:
-        return torch.empty(build.shape, dtype=build.dtype, device=build.device)
-    order = torch.contiguous_format if build.contiguous else torch.preserve_format
-    return torch.empty_like(parameter, dtype=build.dtype, memory_format=order)
+_exhaust: Callable[[Iterator[Any]], object] = partial(deque, maxlen=0)
 
 
 class Scratch:
@@ -51,174 +53,148 @@ class Scratch:
 
 
 class Task:
-    """Ask for the `job`, have the engine run it, and then `settle`."""
+    """`bind` it, have the engine run its `job`, and then `write_states`."""
 
-    def __init__(self, cohort: Cohort, paths: Paths, ledger: Ledger, routed: bool = False) -> None:
-        """With `routed`, the program says which path each row took, even if that is no matter."""
-        self.cohort = cohort
+    def __init__(self, bucket: Bucket, paths: Paths, reports_path: bool = False) -> None:
+        self.bucket = bucket
         self.paths = paths
-        routed = any(routed or not same(ending.values, paths[0].values) for ending in paths[1:])
-        outlines = tuple([ending.outline for ending in paths])
-        self.update: Update = update_for(ledger, cohort.form, outlines, routed)
+        reports_path = any(reports_path or not same(t.values, paths[0].values) for t in paths[1:])
+        effects = tuple([trace.effects for trace in paths])
+        self.update = merge(bucket.graph, bucket.structure, effects, reports_path)
         self.arguments = {
             name: paths[path].scalars[place] for name, path, place in self.update.arguments
         }
         self.columns: list[list[Any]] = []
-        self._replaced: set[int] = set()  # columns with tensors that the state does not hold yet
+        self.copied: set[int] = set()  # columns with tensors that the state does not hold yet
 
-    def starts_state(self, which: int) -> bool:
-        """Whether it gives its parameters their first entry in one of the optimizers' state."""
-        routes = self.update.routes
-        return self.cohort.form.states[which] is None and all(r.states[which] for r in routes)
+    def bind(self, shard_of: Callable[[torch.Tensor], torch.Tensor] | None) -> None:
+        """Find memory for all that the update writes. No value that the user can see is changed."""
+        for field in self.update.reused:
+            self._copy_if_shared(field)
+        self.columns = list(self.bucket.columns)
+        for spec in self.update.allocated:
+            like = map(shard_of, self.bucket.parameters) if shard_of else self.bucket.parameters
+            self.columns.append([_allocate(tensor, spec) for tensor in like])
 
-    def job(self, scratch: Scratch, allocate: Allocate = allocate) -> Job | None:
-        """None if there is nothing to compute. No value that the user can see is changed."""
-        cohort, update = self.cohort, self.update
-        for index in update.reused:
-            self._unshare(index)
-        made = [[allocate(p, build) for p in cohort.parameters] for build in update.made]
-        self.columns = cohort.columns + made
-        if update.is_idle:
-            return None
-        used, columns = update.program.slot_index, {"param": cohort.parameters}
-        for index, name in enumerate(update.names):
-            if name in used:
-                column = self.columns[index]
+    def job(self, program: Program, scratch: Scratch) -> Job:
+        columns = {"param": self.bucket.parameters}
+        for name, column in zip(self.update.names, self.columns):
+            if name in program.slot_index:
                 columns[name] = scratch.cells(column) if type(column[0]) in FLOATS else column
-        return Job(update.program, columns, self.arguments)
+        return Job(program, columns, self.arguments)
 
-    def _unshare(self, index: int) -> None:
+    def _copy_if_shared(self, field: int) -> None:
         """The step leaves these tensors as they are, so one that someone else holds is copied."""
-        column, is_grad = self.cohort.columns[index], index == 1 and self.cohort.form.has_grad
-        most_references, most_sharers = _unshared(is_grad)
-        shared = list(sharers(column)), list(references(column)) if index else [0] * len(column)
-        if max(shared[0]) <= most_sharers and max(shared[1]) <= most_references:
-            return
-        self._replaced.add(index)
-        for row, parameter in enumerate(self.cohort.parameters):
-            if shared[0][row] > most_sharers or shared[1][row] > most_references:
-                copy = column[row].detach().clone()
-                if index == 0:
-                    parameter.data = copy
-                else:
-                    column[row] = copy
-                if is_grad:
-                    parameter.grad = copy
+        column, parameters = self.bucket.columns[field], self.bucket.parameters
+        is_grad = field == GRAD_FIELD and self.bucket.structure.has_grad
+        rows = shares_storage(column)
+        if field != PARAM_FIELD:
+            rows |= held_elsewhere(column, is_grad)
+        for row in rows:
+            copy = column[row].detach().clone()
+            if field == PARAM_FIELD:
+                parameters[row].data = copy
+            else:
+                column[row] = copy
+                self.copied.add(field)
+            if is_grad:
+                parameters[row].grad = copy
 
-    def taken(self, results: torch.Tensor | None) -> list[int]:
-        """The path of each row, where the task is routed."""
-        if results is None or self.update.route_result is None:
-            return [0] * len(self.cohort.places)
-        return results[:, self.update.route_result].long().tolist()
-
-    def settle(self, results: torch.Tensor | None, states: Sequence[State]) -> tuple[Any, ...]:
-        """Give each parameter the state of the path that it took.
-
-        Returns a parameter for which Python would have raised, with the error's class and text.
-        """
-        update = self.update
-        table = np.empty((0, 0)) if results is None else results.cpu().numpy().T
-        taken = None if update.route_result is None else table[update.route_result]
-        if taken is None or (taken == taken[0]).all():
-            path = 0 if taken is None else int(taken[0])
-            _Settlement(self, self.cohort, self.columns, table, path).write(states)
-        else:
-            for path in np.unique(taken).astype(int).tolist():
-                rows = np.flatnonzero(taken == path).tolist()
-                columns = [list(map(column.__getitem__, rows)) for column in self.columns]
-                cohort = self.cohort.select(rows)
-                _Settlement(self, cohort, columns, table[:, rows], path).write(states)
-        for result, *error in update.traps:
-            if table[result].any():
-                return self.cohort.parameters[int(table[result].argmax())], *error
-        return ()
+    def paths_taken(self, results: torch.Tensor | None) -> np.ndarray:
+        """By each row. Where the program does not say, all paths leave the same state."""
+        if results is None or self.update.path_result is None:
+            return np.zeros(len(self.bucket.places), int)
+        return results.cpu().numpy()[:, self.update.path_result].astype(int)
 
 
-def settle(
-    tasks: Sequence[Task], results: Sequence[torch.Tensor | None], stage: Stage
-) -> list[tuple[Any, ...]]:
-    """Settle all tasks of a step. Returns the faults that they met."""
-    for which, state in enumerate(stage.states):
-        # New entries go into the state in the order of the parameters, and not of the tasks.
-        starting = [task.cohort for task in tasks if task.starts_state(which)]
-        for group, place in sorted(
-            (each.group, place) for each in starting for place in each.places
-        ):
-            state[stage.groups[group][place]] = {}
-    faults = [task.settle(table, stage.states) for task, table in zip(tasks, results)]
-    return [fault for fault in faults if fault]
+def write_states(
+    tasks: Sequence[Task], results: Sequence[torch.Tensor | None], sandbox: Sandbox
+) -> None:
+    """Give each parameter the Python state of the path that it took."""
+    for which, state in enumerate(sandbox.states):
+        # New items go into the state in the order of the parameters, and not of the tasks.
+        starting = [
+            task.bucket
+            for task in tasks
+            if task.bucket.structure.states[which] is None
+            and all(final.states[which] for final in task.update.finals)
+        ]
+        for group, place in sorted((b.group, place) for b in starting for place in b.places):
+            state[sandbox.groups[group][place]] = {}
+    for task, table in zip(tasks, results):
+        table = None if table is None else table.cpu()
+        taken = task.paths_taken(table)
+        numbers = np.empty((len(taken), 0)) if table is None else table.numpy()
+        if (taken == taken[0]).all():
+            _StateWriter(task, int(taken[0]), None, numbers).write(sandbox.states)
+            continue
+        for path in np.unique(taken).tolist():
+            rows = np.flatnonzero(taken == path).tolist()
+            _StateWriter(task, path, rows, numbers[rows]).write(sandbox.states)
 
 
-class _Settlement:
-    """Rows that took one path."""
+class _StateWriter:
+    """For the rows of a task that took one path; None stands for all."""
 
-    def __init__(
-        self, task: Task, cohort: Cohort, columns: list[list[Any]], table: np.ndarray, path: int
-    ) -> None:
-        self._cohort = cohort
-        self._columns = columns
-        self._table = table
-        self._route: Route = task.update.routes[path]
+    def __init__(self, task: Task, path: int, rows: list[int] | None, results: np.ndarray) -> None:
+        self._bucket = task.bucket if rows is None else task.bucket.select(rows)
+        self._columns = task.columns if rows is None else [pick(c, rows) for c in task.columns]
+        self._results = results
+        self._final = task.update.finals[path]
         self._values = task.paths[path].values
-        self._replaced = task._replaced
+        self._copied = task.copied
 
     def write(self, states: Sequence[State]) -> None:
-        cohort = self._cohort
-        trees = zip(cohort.form.states, self._route.states)
-        for state, dicts, (old, new) in zip(states, cohort.states, trees):
+        bucket = self._bucket
+        trees = zip(bucket.structure.states, self._final.states)
+        for state, dicts, (old, new) in zip(states, bucket.states, trees):
             if new is None:
                 if old is not None:
-                    _exhaust(map(state.__delitem__, cohort.parameters))
+                    _exhaust(map(state.__delitem__, bucket.parameters))
             elif old is None:
-                _exhaust(map(state.__setitem__, cohort.parameters, self._items(new)))
+                _exhaust(map(state.__setitem__, bucket.parameters, self._items(new)))
             else:
                 self._edit(dicts, old, new)
-        if self._route.drops_grad:
-            _exhaust(map(setattr, cohort.parameters, repeat("grad"), repeat(None)))
+        if self._final.drops_grad:
+            _exhaust(map(setattr, bucket.parameters, repeat("grad"), repeat(None)))
 
-    def _edit(self, dicts: list[Any], old: Branch, new: Branch) -> None:
-        kept: Sequence[Tree | None] = old.children
+    def _edit(self, dicts: list[Any], old: Container, new: Container) -> None:
+        kept = old.children
         if new.keys[: len(old.keys)] != old.keys:
             _exhaust(map(dict.clear, dicts))
             kept = ()
         for place, (key, tree) in enumerate(zip(new.keys, new.children)):
-            if place >= len(kept) or not self._is_unchanged(old.children[place], tree):
+            if place >= len(kept) or not self._is_unchanged(kept[place], tree):
                 _exhaust(map(setitem, dicts, repeat(key), self._items(tree)))
 
     def _is_unchanged(self, old: Tree, new: Tree) -> bool:
         if isinstance(old, Leaf) and isinstance(new, Leaf):
             if old.tag == new.tag == "value":
-                return same(self._cohort.values[old.place], self._values[new.place])
-            held = (old.tag, new.tag) == ("entry", "column") and old.place == new.place
-            return held and new.place not in self._replaced
+                return same(self._bucket.values[old.place], self._values[new.place])
+            held = (old.tag, new.tag) == ("field", "column") and old.place == new.place
+            return held and new.place not in self._copied
         if isinstance(old, Leaf) or isinstance(new, Leaf):
             return False
-        alike = (old.kind, old.keys, old.limit) == (new.kind, new.keys, new.limit)
+        alike = (old.kind, old.keys, old.maxlen) == (new.kind, new.keys, new.maxlen)
         return alike and all(map(self._is_unchanged, old.children, new.children))
 
     def _items(self, tree: Tree) -> Iterable[Any]:
         """What a tree stands for in each row."""
-        count = len(self._cohort.places)
-        if isinstance(tree, Branch):
+        count = len(self._bucket.places)
+        if isinstance(tree, Container):
             parts = zip(*map(self._items, tree.children)) if tree.children else repeat((), count)
             return map(tree.make, parts)
         if tree.tag == "value":
             return repeat(self._values[tree.place], count)
         if tree.tag == "result":
-            return map(self._route.kinds[tree.place], self._table[tree.place].tolist())
+            return map(self._final.result_types[tree.place], self._results[:, tree.place].tolist())
         column = self._columns[tree.place]
         return column if tree.tag == "column" else map(torch.Tensor.detach, column)
 
 
-_exhaust: Callable[[Iterator[Any]], object] = partial(deque, maxlen=0)
-
-
-@cache
-def _unshared(is_grad: bool) -> tuple[int, int]:
-    """The counts of a tensor that only its place and one column hold."""
-    with torch.inference_mode(False):
-        parameter, state = torch.zeros(1, device="cpu"), {"key": torch.zeros(1, device="cpu")}
-        parameter.grad = torch.zeros(1, device="cpu")
-    column = [parameter.grad if is_grad else state["key"]]
-    shared = next(sharers(column))
-    return next(references(column)), shared
+def _allocate(parameter: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+    """Memory for a new tensor of the state; the program fills it."""
+    if spec.shape is not None:
+        return torch.empty(spec.shape, dtype=spec.dtype, device=spec.device)
+    order = torch.contiguous_format if spec.contiguous else torch.preserve_format
+    return torch.empty_like(parameter, dtype=spec.dtype, memory_format=order)

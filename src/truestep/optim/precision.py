@@ -7,7 +7,7 @@ import torch
 
 from truestep.program import OPERATIONS
 from truestep.program.noise import noise, places
-from truestep.trace import Rank, Value
+from truestep.trace import Priority, Value
 
 MASTER = "master"  # the state key of the float32 weights
 STREAM = "rounding_stream"  # the state key of the seed for the next stochastic rounding
@@ -24,7 +24,7 @@ def round_stochastically(value: Any, like: Any, seed: Any) -> Any:
     if isinstance(value, Value):
         graph = value.graph
         nodes = graph.apply("binade", value.node), graph.node("noise", (seed.node,), torch.float32)
-        binade, uniform = (Value(graph, n, torch.float32, Rank.DIMENSIONED) for n in nodes)
+        binade, uniform = (Value(graph, n, torch.float32, Priority.DIMENSIONED) for n in nodes)
     else:
         binade, uniform = OPERATIONS["binade"].torch(value), noise(seed, places(like))  # type: ignore[assignment]
     limits = torch.finfo(like.dtype)

@@ -10,7 +10,7 @@ import torch
 
 from truestep.optim.precision import MASTER, STREAM, round_stochastically
 from truestep.program import held_as
-from truestep.trace import Rank, Value
+from truestep.trace import Priority, Value
 
 # A float, or a 0-d float64 tensor where the optimizer was given a tensor.
 Scalar = Any
@@ -19,7 +19,7 @@ Rule = Callable[..., torch.Tensor]
 
 def is_set(hyperparameter: Scalar) -> bool:
     """Whether a hyperparameter may be other than 0. A tensor is not read, so it always may."""
-    if isinstance(hyperparameter, Value) and hyperparameter.rank is not Rank.NUMBER:
+    if isinstance(hyperparameter, Value) and hyperparameter.priority is not Priority.NUMBER:
         return True
     return isinstance(hyperparameter, torch.Tensor) or bool(hyperparameter)
 

@@ -2,56 +2,67 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache
-from operator import attrgetter
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from truestep.torch_internals.modes import unobserved
+from truestep.torch_internals.operators import has_one_user, is_operator
 
-# Runs real operations past a `Backstop`.
-past_backstop = torch._C._DisableTorchDispatch
+# Values of `function_name`: how two families begin, the calls that compute nothing, and the one
+# by which `torch.Tensor([1.0])` shows its new tensor.
+FOREACH, FUSED = "_foreach_", "_fused_"
+BOOKKEEPING = ("_set_grad_enabled", "_record_function_enter_new", "_record_function_exit")
+LIFT_FRESH = "torch.ops.aten.lift_fresh.default"
 
-_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
-_HOOKED = Optimizer.profile_hook_step(lambda: None).__code__
-_templates: set[int] = set()
-
+# A context in which real operations get past an `OperatorGuard`.
+unguarded = torch._C._DisableTorchDispatch
 
 _storage_address = torch._C._storage_address  # type: ignore[attr-defined]
+_stand_in_storages: set[int] = set()
+
+
+def function_name(func: Any) -> str:
+    """Of what a function mode is given. A property's setter is its name and "="."""
+    name: str = getattr(func, "__name__", None) or str(func)
+    if name in ("__get__", "__set__"):
+        descriptor = getattr(func.__self__, "fget", func.__self__)
+        return str(descriptor.__name__) + "=" * (name == "__set__")
+    if is_operator(func):
+        # An operator may share its name with one of torch's functions and do something else.
+        return name.split(".")[0] if str(func).startswith("profiler.") else f"torch.ops.{func}"
+    return name
+
+
+def starts_hooked_step(name: str, args: tuple[Any, ...]) -> bool:
+    """Whether a call is the first of the wrapper that runs an optimizer's step hooks."""
+    return name == "_record_function_enter_new" and args[0].startswith("Optimizer.step#")
 
 
 @cache
-def _template(dtype: torch.dtype, device: torch.device, dimensioned: bool) -> torch.Tensor:
-    with unobserved(), torch.inference_mode(False):
-        fill = math.nan if dtype.is_floating_point else 0
-        template = torch.full((2,) if dimensioned else (), fill, dtype=dtype, device=device)
-        torch._C._set_throw_on_mutable_data_ptr(template)
-        _templates.add(_storage_address(template))
-    return template
-
-
-def hollow(
+def stand_in_factory(
     dtype: torch.dtype,
     device: torch.device,
     dimensioned: bool,
     kind: type[torch.Tensor] = torch.Tensor,
-    requires_grad: bool = False,
-) -> torch.Tensor:
-    """A new tensor object without data of its own. Native code that would write to it raises."""
-    return torch.Tensor._make_subclass(kind, _template(dtype, device, dimensioned), requires_grad)
+) -> Callable[[], torch.Tensor]:
+    """Makes tensor objects without data of their own. Native code that writes to one raises."""
+    with unobserved(), torch.inference_mode(False):
+        fill = math.nan if dtype.is_floating_point else 0
+        template = torch.full((2,) if dimensioned else (), fill, dtype=dtype, device=device)
+        torch._C._set_throw_on_mutable_data_ptr(template)
+        _stand_in_storages.add(_storage_address(template))
+    return partial(torch.Tensor._make_subclass, kind, template)
 
 
-def is_hollow(tensor: torch.Tensor) -> bool:
-    return torch._C._has_storage(tensor) and _storage_address(tensor) in _templates
+def is_stand_in(tensor: torch.Tensor) -> bool:
+    return torch._C._has_storage(tensor) and _storage_address(tensor) in _stand_in_storages
 
 
-class Backstop(TorchDispatchMode):
+class OperatorGuard(TorchDispatchMode):
     """Calls `stop` before an operation of native code, which a function mode misses."""
 
     def __init__(self, stop: Callable[[str], object]) -> None:
@@ -66,66 +77,25 @@ class Backstop(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def without_hook_calls(step: Callable[..., Any]) -> Callable[..., Any] | None:
-    """The function inside the wrapper that calls an optimizer's step hooks, if `step` is that."""
-    return getattr(step, "__wrapped__", None) if getattr(step, "__code__", 0) is _HOOKED else None
+def shares_storage(tensors: list[torch.Tensor]) -> set[int]:
+    """The places of the tensors whose storage another tensor uses too."""
+    counts = list(map(torch._C._storage_Use_Count, map(_storage_address, tensors)))
+    if max(counts) == 1:
+        return set()
+    # A storage's Python object counts too, and may or may not exist.
+    return {i for i, count in enumerate(counts) if count > 1 and not has_one_user(tensors[i])}
 
 
-def with_hook_calls(step: Callable[..., Any]) -> Callable[..., Any]:
-    hooked = Optimizer.profile_hook_step(step)
-    hooked.hooked = True  # type: ignore[attr-defined]
-    return hooked
+def held_elsewhere(tensors: list[torch.Tensor], are_grads: bool) -> set[int]:
+    """The places of the tensors that more holds than this list, and one dict or one `.grad`."""
+    counts, usual = list(map(sys.getrefcount, tensors)), _usual_reference_count(are_grads)
+    return set() if max(counts) <= usual else {i for i, n in enumerate(counts) if n > usual}
 
 
-def has_step_hooks(optimizer: Optimizer) -> bool:
-    own = any(map(vars(optimizer).get, _HOOKS))
-    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
-
-
-def hook_tables(optimizer: Optimizer) -> list[Any]:
-    """Those of all six kinds of hooks."""
-    named = vars(optimizer).items()
-    return [table for name, table in named if name.startswith("_optimizer_") and "hooks" in name]
-
-
-@contextmanager
-def step_hooks_hidden(optimizer: Optimizer) -> Iterator[None]:
-    """Keep a `super().step()` from calling the hooks that have been called already."""
-    attributes = vars(optimizer)
-    hidden = {name: attributes[name] for name in _HOOKS if attributes.get(name)}
-    attributes.update({name: type(hooks)() for name, hooks in hidden.items()})
-    try:
-        yield
-    finally:
-        for name, hooks in hidden.items():
-            hooks.update(attributes[name])
-            attributes[name] = hooks
-
-
-def is_schedulers_wrapper(step: object) -> bool:
-    return hasattr(step, "_wrapped_by_lr_sched")
-
-
-def as_schedulers_wrapper(
-    step: Callable[..., Any], optimizer: Callable[[], Any]
-) -> Callable[..., Any]:
-    """What a scheduler leaves as `optimizer.step`, to learn that it was called."""
-
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        optimizer()._opt_called = True
-        return step(optimizer(), *args, **kwargs)
-
-    wrapper.__wrapped__ = step  # type: ignore[attr-defined]
-    wrapper._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
-    return wrapper
-
-
-def references(tensors: list[torch.Tensor]) -> Iterator[int]:
-    """For each tensor, a count that grows with the Python references to it."""
-    return map(sys.getrefcount, tensors)
-
-
-def sharers(tensors: list[torch.Tensor]) -> Iterator[int]:
-    """For each tensor, a count that grows with the tensors on its storage."""
-    storages = map(torch.Tensor.untyped_storage, tensors)
-    return map(torch._C._storage_Use_Count, map(attrgetter("_cdata"), storages))
+@cache
+def _usual_reference_count(is_grad: bool) -> int:
+    with torch.inference_mode(False):
+        parameter, state = torch.zeros(1, device="cpu"), {"key": torch.zeros(1, device="cpu")}
+        parameter.grad = torch.zeros(1, device="cpu")
+    tensors = [parameter.grad if is_grad else state["key"]]
+    return next(map(sys.getrefcount, tensors))

@@ -1,11 +1,16 @@
-"""What a step hook can learn about the call of `Optimizer.step` that it is in."""
+"""The wrappers around `Optimizer.step` that call its hooks and serve its schedulers."""
 
 import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from truestep.torch_internals.callers import is_called_from
 
+_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 _HOOK_RUNNER = Optimizer.profile_hook_step(lambda: None).__code__
 
 
@@ -26,3 +31,59 @@ def is_nested_step(optimizer: Optimizer) -> bool:
 def is_priming_step() -> bool:
     """Whether this is the step at lr 0 by which torch.distributed.checkpoint creates state."""
     return is_called_from("torch.distributed.checkpoint.state_dict", "_init_optim_state")
+
+
+def without_hook_calls(step: Callable[..., Any]) -> Callable[..., Any] | None:
+    """The function inside the wrapper that calls an optimizer's step hooks, if `step` is that."""
+    return (
+        getattr(step, "__wrapped__", None) if getattr(step, "__code__", 0) is _HOOK_RUNNER else None
+    )
+
+
+def with_hook_calls(step: Callable[..., Any]) -> Callable[..., Any]:
+    hooked = Optimizer.profile_hook_step(step)
+    hooked.hooked = True  # type: ignore[attr-defined]
+    return hooked
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    own = any(map(vars(optimizer).get, _HOOKS))
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+def hook_tables(optimizer: Optimizer) -> list[Any]:
+    """Those of all six kinds of hooks."""
+    named = vars(optimizer).items()
+    return [table for name, table in named if name.startswith("_optimizer_") and "hooks" in name]
+
+
+@contextmanager
+def step_hooks_hidden(optimizer: Optimizer) -> Iterator[None]:
+    """Keep a `super().step()` from calling the hooks that have been called already."""
+    attributes = vars(optimizer)
+    hidden = {name: attributes[name] for name in _HOOKS if attributes.get(name)}
+    attributes.update({name: type(hooks)() for name, hooks in hidden.items()})
+    try:
+        yield
+    finally:
+        for name, hooks in hidden.items():
+            hooks.update(attributes[name])
+            attributes[name] = hooks
+
+
+def is_schedulers_wrapper(step: object) -> bool:
+    return hasattr(step, "_wrapped_by_lr_sched")
+
+
+def as_schedulers_wrapper(
+    step: Callable[..., Any], optimizer: Callable[[], Any]
+) -> Callable[..., Any]:
+    """What a scheduler leaves as `optimizer.step`, to learn that it was called."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        optimizer()._opt_called = True
+        return step(optimizer(), *args, **kwargs)
+
+    wrapper.__wrapped__ = step  # type: ignore[attr-defined]
+    wrapper._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    return wrapper

@@ -4,9 +4,9 @@ import math
 
 import torch
 
-from truestep.trace.lowering import Operand, fixed, in_one_step, lowers, sub, where
+from truestep.trace.elementwise import Operand, rounded_once, sub, where
 from truestep.trace.promotion import result_type
-from truestep.trace.values import LOWERINGS, Graph, Rank, Untraceable, Value
+from truestep.trace.values import LOWERINGS, Graph, Priority, Untraceable, Value, lowers
 
 _SYNONYMS = {
     "absolute": "abs",
@@ -35,17 +35,17 @@ def rsub(graph: Graph, input: Operand, other: Operand, *, alpha: Operand = 1) ->
 @lowers("masked_fill")
 def masked_fill(graph: Graph, input: Value, mask: Value, value: Operand) -> Value:
     filling = graph.lift(value).to(input.dtype)
-    return where(graph, mask, Value(graph, filling.node, input.dtype, input.rank), input)
+    return where(graph, mask, Value(graph, filling.node, input.dtype, input.priority), input)
 
 
 @lowers("isinf")
 def isinf(graph: Graph, input: Value) -> Value:
-    return abs(input) == fixed(graph, math.inf)
+    return abs(input) == math.inf
 
 
 @lowers("signbit")
 def signbit(graph: Graph, input: Value) -> Value:
-    return input.ones_like().copysign(input) < fixed(graph, 0)
+    return input.ones_like().copysign(input) < 0
 
 
 @lowers("nan_to_num")
@@ -61,11 +61,11 @@ def nan_to_num(
     largest = torch.finfo(input.dtype).max
     replacements = (
         (input.isnan(), nan, 0.0),
-        (input == fixed(graph, math.inf), posinf, largest),
-        (input == fixed(graph, -math.inf), neginf, -largest),
+        (input == math.inf, posinf, largest),
+        (input == -math.inf, neginf, -largest),
     )
     for mask, given, default in replacements:
-        input = masked_fill(graph, input, mask, fixed(graph, default) if given is None else given)
+        input = masked_fill(graph, input, mask, default if given is None else given)
     return input
 
 
@@ -73,7 +73,7 @@ def nan_to_num(
 def relu(graph: Graph, input: Value, inplace: bool = False) -> Value:
     if inplace:
         raise Untraceable("it calls relu with inplace=True; call relu_")
-    return input.clamp_min(fixed(graph, 0))
+    return input.clamp_min(0)
 
 
 @lowers("softplus")
@@ -82,12 +82,12 @@ def softplus(graph: Graph, input: Value, beta: Operand = 1, threshold: Operand =
         scaled = x * beta
         return where(graph, scaled > threshold, x, scaled.exp().log1p() / beta)
 
-    return in_one_step(graph, input, compute)
+    return rounded_once(graph, input, compute)
 
 
 @lowers("exp2")
 def exp2(graph: Graph, input: Value) -> Value:
-    return in_one_step(graph, input, lambda x: fixed(graph, 2.0) ** x)
+    return rounded_once(graph, input, lambda x: 2.0**x)
 
 
 @lowers("hypot")
@@ -96,16 +96,31 @@ def hypot(graph: Graph, input: Value, other: Value) -> Value:
     dtype, _ = result_type(input, other)
     if dtype == torch.float64:
         big, small = abs(input).maximum(abs(other)), abs(input).minimum(abs(other))
-        scaled = big * ((small / big).square() + fixed(graph, 1)).sqrt()
-        return where(graph, (big == fixed(graph, 0)) | big.isinf(), big, scaled)
+        scaled = big * ((small / big).square() + 1).sqrt()
+        return where(graph, (big == 0) | big.isinf(), big, scaled)
     a, b = input.to(dtype).double(), other.to(dtype).double()
     return (a * a + b * b).sqrt().to(dtype)
 
 
+@lowers("isclose")
+def isclose(
+    graph: Graph,
+    input: Value,
+    other: Value,
+    rtol: Operand = 1e-5,
+    atol: Operand = 1e-8,
+    equal_nan: bool = False,
+) -> Value:
+    if input.dtype != other.dtype or not input.dtype.is_floating_point:
+        raise Untraceable(f"it calls isclose on {input.dtype} and {other.dtype}")
+    gap = abs(input - other)
+    close = (input == other) | (gap.isfinite() & (gap <= abs(other * rtol) + atol))
+    return close | (input.isnan() & other.isnan()) if equal_nan else close
+
+
 @lowers("heaviside")
 def heaviside(graph: Graph, input: Value, values: Value) -> Value:
-    zero = fixed(graph, 0)
-    return where(graph, input == zero, values, (input > zero).to(input.dtype))
+    return where(graph, input == 0, values, (input > 0).to(input.dtype))
 
 
 @lowers("fmax")
@@ -121,8 +136,8 @@ def fmin(graph: Graph, input: Value, other: Value) -> Value:
 @lowers("floor_divide")
 def floor_divide(graph: Graph, input: Operand, other: Operand) -> Value:
     a, b = graph.lift(input), graph.lift(other)
-    dtype, rank = result_type(a, b)
-    if dtype.is_floating_point and rank is not Rank.NUMBER:
+    dtype, priority = result_type(a, b)
+    if dtype.is_floating_point and priority is not Priority.NUMBER:
         raise Untraceable("it takes a floored quotient of floating-point tensors")
     a, b = a.double(), b.double()
     return ((a - a % b) / b).round().to(dtype)

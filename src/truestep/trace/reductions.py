@@ -1,39 +1,47 @@
 """The torch functions that make one number of a whole tensor."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
-from truestep.trace.lowering import elementwise, fixed, lowers
+from truestep.trace.elementwise import elementwise
 from truestep.trace.promotion import arithmetic_type, result_type
-from truestep.trace.values import LOWERINGS, Graph, Rank, Untraceable, Value
+from truestep.trace.values import Graph, Lowering, Priority, Untraceable, Value, lowers
+
+REDUCING: set[str] = set()  # the names of the lowerings whose result has one element
+
+
+def _reduces(*names: str) -> Callable[[Lowering], Lowering]:
+    REDUCING.update(names)
+    return lowers(*names)
 
 
 @lowers("numel")
 def numel(graph: Graph, input: Value) -> Value:
-    if input.rank is not Rank.DIMENSIONED:
-        return fixed(graph, 1)
-    return Value(graph, graph.node("numel", (), torch.float64), torch.int64, Rank.NUMBER)
+    if input.priority is not Priority.DIMENSIONED:
+        return graph.lift(1)
+    return Value(graph, graph.node("numel", (), torch.float64), torch.int64, Priority.NUMBER)
 
 
 def _wide(input: Value) -> Value:
     """The same numbers in the dtype that torch computes in, so that nothing rounds to 16 bits."""
     dtype = arithmetic_type(input.dtype)
-    return Value(input.graph, input.held(dtype), dtype, input.rank)
+    return Value(input.graph, input.held(dtype), dtype, input.priority)
 
 
 def _reduce(op: str, input: Value) -> Value:
     """A reduction over all elements, still in float64."""
     graph = input.graph
     node = _wide(input).node
-    if input.rank is Rank.DIMENSIONED:
+    if input.priority is Priority.DIMENSIONED:
         node = graph.reduce(op, node)
     else:
         node = graph.convert(node, torch.float64)
         node = graph.apply("mul", node, node) if op == "sum_squares" else node
-    return Value(graph, node, torch.float64, Rank.ZERO_DIM)
+    return Value(graph, node, torch.float64, Priority.ZERO_DIM)
 
 
 def _floating(input: Value, dtype: torch.dtype | None = None) -> Value:
@@ -43,13 +51,13 @@ def _floating(input: Value, dtype: torch.dtype | None = None) -> Value:
     return input
 
 
-@lowers("sum")
+@_reduces("sum")
 def total(graph: Graph, input: Value, *, dtype: torch.dtype | None = None) -> Value:
     dtype = dtype or (input.dtype if input.dtype.is_floating_point else torch.int64)
     return _reduce("sum", input.to(dtype)).to(dtype)
 
 
-@lowers("mean")
+@_reduces("mean")
 def mean(graph: Graph, input: Value, *, dtype: torch.dtype | None = None) -> Value:
     input = _floating(input, dtype)
     return (_reduce("sum", input) / numel(graph, input)).to(input.dtype)
@@ -64,42 +72,48 @@ def _extreme(op: str, graph: Graph, input: Value, other: Value | None = None) ->
 
 
 for _name in ("max", "min"):
-    LOWERINGS[_name] = LOWERINGS[f"a{_name}"] = partial(_extreme, _name)
+    _reduces(_name, f"a{_name}")(partial(_extreme, _name))
 
 
-@lowers("any")
+@_reduces("any")
 def any_true(graph: Graph, input: Value) -> Value:
     return _reduce("sum", input.bool().float()).bool()
 
 
-@lowers("all")
+@_reduces("all")
 def all_true(graph: Graph, input: Value) -> Value:
     return ~any_true(graph, ~input.bool())
 
 
-@lowers("count_nonzero")
+@_reduces("count_nonzero")
 def count_nonzero(graph: Graph, input: Value) -> Value:
     return _reduce("sum", input.bool().float()).to(torch.int64)
 
 
-@lowers("dot", "vdot")
+@_reduces("dot", "vdot")
 def dot(graph: Graph, input: Value, tensor: Value) -> Value:
     if input.dtype != tensor.dtype:
         raise Untraceable("it takes the dot product of two dtypes")
     return _reduce("sum", _wide(input) * _wide(tensor)).to(result_type(input, tensor)[0])
 
 
-def _spread(root: bool, graph: Graph, input: Value, correction: float = 1) -> Value:
+def _variance(graph: Graph, input: Value, correction: float) -> Value:
     exact, count = _floating(input).double(), numel(graph, input)
     squares = _reduce("sum_squares", exact - _reduce("sum", exact) / count)
-    variance = squares / (count - correction).clamp(min=0)
-    return (variance.sqrt() if root else variance).to(input.dtype)
+    return squares / (count - correction).clamp(min=0)
 
 
-LOWERINGS.update(var=partial(_spread, False), std=partial(_spread, True))
+@_reduces("var")
+def var(graph: Graph, input: Value, *, correction: float = 1) -> Value:
+    return _variance(graph, input, correction).to(input.dtype)
 
 
-@lowers("norm")
+@_reduces("std")
+def std(graph: Graph, input: Value, *, correction: float = 1) -> Value:
+    return _variance(graph, input, correction).sqrt().to(input.dtype)
+
+
+@_reduces("norm")
 def norm(
     graph: Graph,
     input: Value,
@@ -128,6 +142,6 @@ def norm(
     return value.to(input.dtype)
 
 
-@lowers("linalg_vector_norm")
+@_reduces("linalg_vector_norm")
 def vector_norm(graph: Graph, x: Value, ord: float = 2, **options: Any) -> Value:
     return norm(graph, x, ord, **options)

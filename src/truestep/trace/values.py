@@ -4,23 +4,26 @@ import enum
 import numbers
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from truestep.errors import TruestepError
 from truestep.program import Builder, Kind, held_as
 
-# Filled by `lowering.py` and its neighbours: what each torch function, by name, is in the IR.
+# What each torch function, by name, is in the IR. A lowering takes the graph and then the
+# function's own arguments.
 LOWERINGS: dict[str, Callable[..., "Value"]] = {}
+
+Lowering = TypeVar("Lowering", bound=Callable[..., "Value"])
 
 
 class Untraceable(TruestepError):
     """The code does something that a program cannot represent."""
 
 
-class Rank(enum.IntEnum):
-    """In torch's type promotion, an operand of a higher rank decides the dtype."""
+class Priority(enum.IntEnum):
+    """In torch's type promotion, an operand of a higher priority decides the dtype."""
 
     NUMBER = 0
     ZERO_DIM = 1
@@ -35,29 +38,26 @@ class Graph(Builder):
         self.device_type = device_type
 
     def tensor(self, name: str, dtype: torch.dtype, kind: Kind = Kind.ELEMENTS) -> "Value":
-        rank = Rank.DIMENSIONED if kind is Kind.ELEMENTS else Rank.ZERO_DIM
-        return Value(self, self.load(name, dtype, kind), dtype, rank)
+        priority = Priority.DIMENSIONED if kind is Kind.ELEMENTS else Priority.ZERO_DIM
+        return Value(self, self.load(name, dtype, kind), dtype, priority)
 
     def number(self, name: str) -> "Value":
         """A Python float that is an argument of the program."""
-        return Value(self, self.argument(name), torch.float64, Rank.NUMBER)
-
-    def literal(self, number: float) -> int:
-        """The float64 node for a Python number that the traced code passed."""
-        return self.constant(number)
+        return Value(self, self.argument(name), torch.float64, Priority.NUMBER)
 
     def decide(self, value: "Value") -> bool:
         """The outcome of `bool(value)`."""
         raise Untraceable("it branches on a value; use torch.where")
 
     def lift(self, operand: object) -> "Value":
+        """An operand as a `Value`. A Python number becomes a constant of the program."""
         if isinstance(operand, Value):
             return operand
         if isinstance(operand, bool):
-            return Value(self, self.constant(operand, torch.bool), torch.bool, Rank.NUMBER)
+            return Value(self, self.constant(operand, torch.bool), torch.bool, Priority.NUMBER)
         if isinstance(operand, (int, float, numbers.Real)):
             dtype = torch.int64 if isinstance(operand, numbers.Integral) else torch.float64
-            return Value(self, self.literal(float(operand)), dtype, Rank.NUMBER)
+            return Value(self, self.constant(float(operand)), dtype, Priority.NUMBER)
         raise Untraceable(f"it computes with a {type(operand).__name__} from outside the update")
 
 
@@ -70,13 +70,13 @@ def _method(name: str, reflected: bool = False) -> Callable[..., "Value"]:
 class Value:
     """An immutable tensor or Python number, with torch's operators and out-of-place methods."""
 
-    __slots__ = ("dtype", "graph", "node", "rank")
+    __slots__ = ("dtype", "graph", "node", "priority")
 
-    def __init__(self, graph: Graph, node: int, dtype: torch.dtype, rank: Rank) -> None:
+    def __init__(self, graph: Graph, node: int, dtype: torch.dtype, priority: Priority) -> None:
         self.graph = graph
         self.node = node
         self.dtype = dtype
-        self.rank = rank
+        self.priority = priority
 
     def held(self, dtype: torch.dtype) -> int:
         """The node of this value at the precision in which torch computes for `dtype`."""
@@ -111,8 +111,8 @@ class Value:
 
     __add__, __radd__ = _method("add"), _method("add", True)
     __sub__, __rsub__ = _method("sub"), _method("sub", True)
-    __mul__, __rmul__ = _method("mul"), _method("mul")
-    __truediv__, __rtruediv__ = _method("div"), _method("rdiv")
+    __mul__, __rmul__ = _method("mul"), _method("mul", True)
+    __truediv__, __rtruediv__ = _method("div"), _method("div", True)
     __pow__, __rpow__ = _method("pow"), _method("pow", True)
     __mod__ = _method("remainder")
     __neg__, __abs__, __invert__ = _method("neg"), _method("abs"), _method("bitwise_not")
@@ -121,6 +121,14 @@ class Value:
     __and__ = __rand__ = _method("bitwise_and")
     __or__ = __ror__ = _method("bitwise_or")
     __xor__ = __rxor__ = _method("bitwise_xor")
+
+
+def lowers(*names: str) -> Callable[[Lowering], Lowering]:
+    def register(lowering: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(names, lowering))
+        return lowering
+
+    return register
 
 
 def lower(name: str, graph: Graph, /, *args: Any, **kwargs: Any) -> Value:

@@ -1,6 +1,11 @@
-"""What each torch call does while a step is recorded."""
+"""What each torch call does while a step is recorded.
 
-from truestep.fuse.calls import arithmetic, compounds, copies, questions, views  # noqa: F401
-from truestep.fuse.calls.routing import dispatch
+`dispatch` finds a call's handler in the `table`, which the other files fill. Handlers deal with
+shapes, aliasing and mutation. The values come from `truestep.trace`: an elementwise function or a
+reduction that is lowered there needs nothing here.
+"""
 
-__all__ = ["dispatch"]
+from truestep.fuse.calls import arithmetic, composites, copies, queries, views  # noqa: F401
+from truestep.fuse.calls.dispatch import RecordingMode
+
+__all__ = ["RecordingMode"]

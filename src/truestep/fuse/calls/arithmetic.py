@@ -1,31 +1,48 @@
-"""Elementwise calls and reductions: their shapes and targets. The values are in `trace`."""
+"""Elementwise calls and reductions: how their arguments are spelt, and where their results go."""
 
-from functools import partial
 from typing import Any
 
 import torch
 
-from truestep.fuse.calls.table import HANDLERS, Handler, handles, named, subject
-from truestep.fuse.cohorts import Detail
-from truestep.fuse.numbers import Number
-from truestep.fuse.recorder import Arguments, Keywords, Recorder, with_fixed_exponent
-from truestep.fuse.symbols import DIMENSIONED, ZERO_DIM, Symbol, fixed
-from truestep.trace import LOWERINGS
+from truestep.fuse.calls.table import HANDLERS, MIXED, handles, named, subject
+from truestep.fuse.numbers import Number, with_static_exponent
+from truestep.fuse.recorder import Arguments, Keywords, Recorder
+from truestep.fuse.symbols import ShapeUse, Symbol, static
+from truestep.trace import LOWERINGS, REDUCING
+
+_BINARY = {name: name for name in ("add", "sub", "mul", "div", "pow")}
+_BINARY |= {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder"}
+_BINARY |= {name: f"bitwise_{name}" for name in ("and", "or", "xor")}
+
+# The method that each of Python's operators stands for.
+OPERATORS = {f"__{name}__": op for name, op in _BINARY.items()}
+OPERATORS |= {f"__i{name}__": f"{op}_" for name, op in _BINARY.items()}
+OPERATORS |= {f"__{name}__": name for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs")}
+OPERATORS |= {"__invert__": "bitwise_not"}
+
+_REORDERED = {"add", "sub", "addcmul", "addcdiv", "pow"}
+_ROWS_OR_COLUMNS = "it reduces rows or columns"
 
 
 def _usual_order(op: str, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
     """The arguments as a lowering takes them; torch still accepts a scale before the tensors."""
-    if op in ("add", "sub") and len(args) == 3:
-        return (args[0], args[2]), kwargs | {"alpha": args[1]}
-    if op in ("addcmul", "addcdiv") and len(args) == 4:
-        return (args[0], *args[2:]), kwargs | {"value": args[1]}
     if op == "pow":
         keys = sorted(kwargs, key="exponent".__eq__)
-        return with_fixed_exponent((*args, *map(kwargs.get, keys))), {}
+        return with_static_exponent((*args, *map(kwargs.get, keys))), {}
+    if len(args) == 3 and op in ("add", "sub"):
+        return (args[0], args[2]), kwargs | {"alpha": args[1]}
+    if len(args) == 4:
+        return (args[0], *args[2:]), kwargs | {"value": args[1]}
     return args, kwargs
 
 
-_REORDERED = ("add", "sub", "addcmul", "addcdiv", "pow")
+def _deliver(recorder: Recorder, result: Symbol, out: torch.Tensor | None) -> torch.Tensor:
+    if out is None:
+        return recorder.tensor(result)
+    recorder.write(out, result)
+    if recorder.known[id(out)].info.shape != result.info.shape:
+        recorder.stop("it resizes a tensor with out=")
+    return out
 
 
 def elementwise(recorder: Recorder, op: str, args: Arguments, kwargs: Keywords) -> Any:
@@ -33,20 +50,11 @@ def elementwise(recorder: Recorder, op: str, args: Arguments, kwargs: Keywords) 
     if "out" in kwargs:
         kwargs = dict(kwargs)
         out = kwargs.pop("out")
+        if not any(id(x) in recorder.known for x in (*args, *kwargs.values())):
+            recorder.stop(MIXED)
     if op in _REORDERED:
         args, kwargs = _usual_order(op, args, kwargs)
-    if out is None:
-        return recorder.tensor(recorder.apply(op, args, kwargs))
-    if not any(id(x) in recorder.known for x in (*args, *kwargs.values())):
-        recorder.stop("it mixes a parameter's tensors with one from elsewhere")
-    return _into(recorder, out, recorder.apply(op, args, kwargs))
-
-
-def _into(recorder: Recorder, out: torch.Tensor, result: Symbol) -> torch.Tensor:
-    recorder.write(out, result)
-    if recorder.known[id(out)].shape != result.shape:
-        recorder.stop("it resizes a tensor with out=")
-    return out
+    return _deliver(recorder, recorder.apply(op, args, kwargs), out)
 
 
 def in_place(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
@@ -57,27 +65,9 @@ def in_place(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -
     return args[0]
 
 
-_REDUCTIONS = ("sum", "mean", "amax", "amin", "any", "all", "count_nonzero")
-for _name in LOWERINGS:
-    HANDLERS[_name], HANDLERS[f"{_name}_"] = elementwise, in_place
-ELEMENTWISE: set[Handler] = {elementwise, in_place}
-
-
-def _renamed(op: str, swap: bool, recorder: Recorder, name: str, args: Arguments, _: Any) -> Any:
-    return HANDLERS[op](recorder, op, args[::-1] if swap else args, {})
-
-
-_OPERATORS = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder"}
-_OPERATORS |= {name: name for name in ("add", "sub", "mul", "div", "pow")}
-_OPERATORS |= {name: f"bitwise_{name}" for name in ("and", "or", "xor")}
-for _name, _op in _OPERATORS.items():
-    HANDLERS[f"__{_name}__"] = partial(_renamed, _op, False)
-    HANDLERS[f"__r{_name}__"] = partial(_renamed, _op, True)
-    HANDLERS[f"__i{_name}__"] = partial(_renamed, f"{_op}_", False)
-for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs"):
-    HANDLERS[f"__{_name}__"] = partial(_renamed, _name, False)
-HANDLERS["__invert__"] = partial(_renamed, "bitwise_not", False)
-ELEMENTWISE |= {handler for name, handler in HANDLERS.items() if name.startswith("__")}
+@handles(*[f"__r{name}__" for name in _BINARY])
+def reflected(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
+    return elementwise(recorder, _BINARY[name[3:-2]], args[::-1], kwargs)
 
 
 @handles("where")
@@ -89,44 +79,40 @@ def where(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> A
 
 @handles("Tensor.where")
 def where_method(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
-    input, condition, other = (*args, *(kwargs[k] for k in ("condition", "other") if k in kwargs))
-    return elementwise(recorder, "where", (condition, input, other), {})
+    options = named(args, kwargs, "condition", "other")
+    return elementwise(recorder, "where", (options["condition"], args[0], options["other"]), {})
 
 
-ELEMENTWISE |= {where, where_method}
+ELEMENTWISE = {elementwise, in_place, reflected, where, where_method}
 
 
-def _reduce(
-    recorder: Recorder, op: str, args: Arguments, options: Keywords, dim: Any, keepdim: bool
-) -> Any:
-    symbol = subject(recorder, args)
-    out, count = options.pop("out", None), len(symbol.shape)
+def _reduce(recorder: Recorder, op: str, args: Arguments, options: Keywords) -> Any:
+    """It takes `dim`, `keepdim` and `out` out of the options."""
+    info = subject(recorder, args).info
+    dim, keepdim = options.pop("dim", None), options.pop("keepdim", False)
+    out, count = options.pop("out", None), len(info.shape)
     if dim is not None or keepdim:
-        recorder.look_at(symbol, Detail.DIMENSIONS)
+        recorder.note_shape_use(info, ShapeUse.DIMENSIONS)
     if dim is not None:
         dims = [dim] if isinstance(dim, int) else list(dim)
         if dims and sorted(d + count if d < 0 else d for d in dims) != list(range(count)):
-            recorder.stop("it reduces rows or columns")
-    result = recorder.apply(op, args, options, reduces=True)
-    result.spread, result.box.contiguous = False, True
-    result.shape = (1,) * count if keepdim else ()
-    result.rank = DIMENSIONED if result.shape else ZERO_DIM
-    return recorder.tensor(result) if out is None else _into(recorder, out, result)
+            recorder.stop(_ROWS_OR_COLUMNS)
+    result = recorder.apply(op, args, options)
+    return _deliver(recorder, result.view(shape=(1,) * count) if keepdim else result, out)
 
 
-@handles(*_REDUCTIONS)
 def reduction(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
-    options = named(args, kwargs, "dim", "keepdim")
-    dim, keepdim = options.pop("dim", None), options.pop("keepdim", False)
-    return _reduce(recorder, name, args[:1], options, dim, keepdim)
+    if name in ("amax", "amin", "max", "min") and 0 in subject(recorder, args).info.shape:
+        recorder.stop(f"it takes the {name} of no elements")
+    return _reduce(recorder, name, args[:1], named(args, kwargs, "dim", "keepdim"))
 
 
 @handles("max", "min")
 def extreme(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
     if len(args) == 1 and not kwargs:
-        return _reduce(recorder, name, args, {}, None, False)
+        return reduction(recorder, name, args, kwargs)
     if not isinstance(named(args, kwargs, "other").get("other"), torch.Tensor):
-        recorder.stop("it reduces rows or columns")
+        recorder.stop(_ROWS_OR_COLUMNS)
     return elementwise(recorder, f"{name}imum", args, kwargs)
 
 
@@ -134,32 +120,37 @@ def extreme(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) ->
 def norm(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
     key = "p" if name == "norm" else "ord"
     options = named(args, kwargs, key, "dim", "keepdim")
-    order, dim = options.pop(key, None), options.pop("dim", None)
+    order = options.pop(key, None)
     if name == "linalg_norm" and order is not None:
-        symbol = subject(recorder, args)
-        recorder.look_at(symbol, Detail.DIMENSIONS)
-        if len(symbol.shape) != (2 if order == "fro" else 1):
+        info = subject(recorder, args).info
+        recorder.note_shape_use(info, ShapeUse.DIMENSIONS)
+        if len(info.shape) != (2 if order == "fro" else 1):
             recorder.stop("it takes a matrix norm")
-    if isinstance(order, torch.Tensor) or type(order) is Number:
+    if type(order) is Number or isinstance(order, torch.Tensor):
         recorder.stop("it takes a norm whose order comes from a tensor")
-    keepdim = options.pop("keepdim", False)
-    return _reduce(recorder, "norm", (args[0], fixed(order)), options, dim, keepdim)
+    return _reduce(recorder, "norm", (args[0], static(order)), options)
 
 
 @handles("var", "std")
-def spread(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
+def variance(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
     names = ("unbiased",) if type((*args, None)[1]) is bool else ("dim", "unbiased", "keepdim")
     options = named(args, kwargs, *names)
-    dim, keepdim = options.pop("dim", None), options.pop("keepdim", False)
-    correction = options.pop("correction", None)
-    correction = int(options.pop("unbiased", True)) if correction is None else correction
-    return _reduce(recorder, name, (args[0], fixed(correction)), options, dim, keepdim)
+    correction, unbiased = options.get("correction"), options.pop("unbiased", True)
+    options["correction"] = static(int(unbiased) if correction is None else correction)
+    return _reduce(recorder, name, args[:1], options)
 
 
 @handles("dot", "vdot")
 def dot(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
-    symbols = [subject(recorder, args), subject(recorder, args[1:])]
-    recorder.look_at(symbols[0], Detail.DIMENSIONS)
-    if len(symbols[0].shape) != 1 or symbols[0].shape != symbols[1].shape:
+    a, b = subject(recorder, args).info, subject(recorder, args[1:]).info
+    recorder.note_shape_use(a, ShapeUse.DIMENSIONS)
+    if len(a.shape) != 1 or a.shape != b.shape:
         recorder.stop("it takes the dot product of tensors that are not vectors of one length")
-    return _reduce(recorder, name, args, dict(kwargs), None, False)
+    return _reduce(recorder, name, args, dict(kwargs))
+
+
+# Every lowering that has no handler of its own.
+for _name in LOWERINGS:
+    HANDLERS.setdefault(_name, reduction if _name in REDUCING else elementwise)
+    if _name not in REDUCING:
+        HANDLERS.setdefault(f"{_name}_", in_place)

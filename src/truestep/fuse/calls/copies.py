@@ -5,62 +5,51 @@ from typing import Any
 
 import torch
 
-from truestep.fuse.calls.table import (
-    handles,
-    named,
-    reshaped,
-    subject,
-)
-from truestep.fuse.cohorts import Detail
-from truestep.fuse.forms import Shape
+from truestep.fuse.calls.table import handles, named, subject
+from truestep.fuse.errors import BETWEEN_PARAMETERS
 from truestep.fuse.recorder import Arguments, Keywords, Recorder
-from truestep.fuse.stops import BETWEEN_PARAMETERS
-from truestep.fuse.symbols import Symbol
-from truestep.torch_internals.recording import past_backstop
+from truestep.fuse.structure import Shape
+from truestep.fuse.symbols import CPU, Owner, ShapeUse, Symbol, TensorInfo, tensor_info
+from truestep.torch_internals.recording import unguarded
+from truestep.trace import CASTS
+
+_FILLS = {"zeros": 0, "ones": 1, "empty": 0}
 
 
-def _copy(recorder: Recorder, args: Arguments, memory_format: Any, op: str = "clone") -> Symbol:
-    result = recorder.apply(op, args)
+def resolved(device: Any) -> torch.device:
+    """A device as a tensor's `.device` would give it."""
+    device = torch.device(device)
+    if device.index is None and device.type not in ("cpu", "meta"):
+        with unguarded():
+            return torch.empty(0, device=device).device
+    return CPU if device.type == "cpu" else device
+
+
+def _placed(recorder: Recorder, new: Symbol, device: Any, memory_format: Any) -> torch.Tensor:
+    """The stand-in of a new tensor, with the device and memory format that its call names."""
+    if device is not None and (device := resolved(device)) != new.info.device:
+        if not new.info.is_single:
+            recorder.stop(f"it moves a tensor to {device}")
+        new = new.view(device=device)
     if memory_format == torch.contiguous_format:
-        result.box.contiguous = True
+        new = new.view(contiguous=True)
     elif memory_format not in (None, torch.preserve_format):
         recorder.stop(f"it asks for {memory_format}")
-    return result
+    return recorder.tensor(new)
 
 
 @handles("clone", "__deepcopy__")
 def clone(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
-    return recorder.tensor(_copy(recorder, args[:1], kwargs.get("memory_format")))
+    return _placed(recorder, recorder.apply("clone", args[:1]), None, kwargs.get("memory_format"))
 
 
-def moved(recorder: Recorder, symbol: Symbol, device: Any) -> Symbol:
-    """A new symbol, on the device that an argument names."""
-    if device is not None and (device := resolved(device)) != symbol.device:
-        if symbol.spread:
-            recorder.stop(f"it moves a tensor to {device}")
-        symbol.device = device
-    return symbol
-
-
-def resolved(device: Any) -> torch.device:
-    device = torch.device(device)
-    if device.index is None and device.type not in ("cpu", "meta"):
-        with past_backstop():
-            return torch.empty(0, device=device).device
-    return torch.device("cpu") if device.type == "cpu" else device
-
-
-_CASTS = {"float": torch.float32, "double": torch.float64, "half": torch.float16}
-_CASTS |= {"bfloat16": torch.bfloat16, "bool": torch.bool, "long": torch.int64, "int": torch.int32}
-
-
-@handles("to", "type", "type_as", "cpu", *_CASTS)
+@handles("to", "type", "type_as", "cpu", *CASTS)
 def convert(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
-    dtype = _CASTS.get(name) or kwargs.get("dtype")
-    device = "cpu" if name == "cpu" else kwargs.get("device")
+    dtype = CASTS.get(name) or kwargs.get("dtype")
+    device: Any = "cpu" if name == "cpu" else kwargs.get("device")
     for target in (*args[1:], kwargs.get("other"), kwargs.get("tensor")):
         if isinstance(target, torch.Tensor):
-            like = recorder.known.get(id(target), target)
+            like = recorder.describe(target)
             dtype, device = like.dtype, like.device
         elif isinstance(target, torch.dtype):
             dtype = target
@@ -68,96 +57,84 @@ def convert(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) ->
             device = target
         elif target is not None and (type(target) is not bool or name != "to"):
             recorder.stop(f"it calls {name} with a {type(target).__name__}")
+    flags = [x for x in args if type(x) is bool]  # non_blocking, and then copy
+    copy = bool(kwargs.get("copy")) or flags[1:] == [True]
     if id(args[0]) not in recorder.known:
-        return recorder.dispatch(
-            recorder, torch.Tensor.to, args[:1], {"device": device, "dtype": dtype}
-        )
-    symbol, memory_format = subject(recorder, args), kwargs.get("memory_format")
+        return recorder.call(torch.Tensor.to, args[0], device=device, dtype=dtype, copy=copy)
+    info, memory_format = subject(recorder, args).info, kwargs.get("memory_format")
     if name == "type" and dtype is None:
         recorder.stop("it asks for a tensor's type as a string")
-    stays = dtype in (None, symbol.dtype) and (device is None or resolved(device) == symbol.device)
-    flags = [x for x in args if type(x) is bool]  # non_blocking, and then copy
-    if stays and not kwargs.get("copy") and flags[1:] != [True]:
+    stays = dtype in (None, info.dtype) and (device is None or resolved(device) == info.device)
+    if stays and not copy:
         if memory_format in (None, torch.preserve_format):
             return args[0]
         recorder.stop(f"it asks for {memory_format}")
-    result = _copy(recorder, (args[0], dtype or symbol.dtype), memory_format, "to")
-    return recorder.tensor(moved(recorder, result, device))
+    result = recorder.apply("to", (args[0], dtype or info.dtype))
+    return _placed(recorder, result, device, memory_format)
 
 
 @handles("copy_", "fill_", "zero_")
 def overwrite(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
     source = (*args, *(kwargs[k] for k in ("src", "other", "value") if k in kwargs), 0)[1]
-    result = recorder.known.get(id(source))
-    if result is not None:
+    if id(source) in recorder.known:
         result = recorder.apply("clone", (source,))
+    elif isinstance(source, torch.Tensor):
+        result = recorder.constant(subject(recorder, args).owner, source)
     else:
         target = subject(recorder, args)
-        if isinstance(source, torch.Tensor):
-            result = recorder.constant(target.row, source)
-        else:
-            result = recorder.filled(target.row, float(source), target.dtype, target.device, ())
-    if name == "fill_" and result.shape:
+        info = tensor_info(target.info.dtype, target.info.device, ())
+        result = recorder.filled(target.owner, float(source), info)
+    if name == "fill_" and result.info.shape:
         recorder.stop("it fills with a tensor that has dimensions")
     recorder.write(args[0], result, casts=True)
     return args[0]
 
 
-_FILLS = {"zeros": 0, "ones": 1, "empty": 0}
-
-
-def fill(
-    recorder: Recorder, like: Symbol, value: Any, shape: Shape, dtype: torch.dtype, kwargs: Keywords
-) -> Symbol:
-    """A new tensor for the row of `like`."""
+def full(
+    recorder: Recorder, owner: Owner, value: Any, info: TensorInfo, kwargs: Keywords
+) -> torch.Tensor:
+    """A new tensor of one value. `info` has the defaults, and `kwargs` the call's options."""
     if kwargs.get("requires_grad") or kwargs.get("out") is not None:
         recorder.stop("it makes a tensor with requires_grad= or out=")
     if kwargs.get("layout") not in (None, torch.strided):
         recorder.stop("it makes a sparse tensor")
-    if math.prod(shape) not in (1, like.row.numel):
-        recorder.stop(f"it makes a tensor of shape {tuple(shape)}, which is not the parameter's")
-    dtype = kwargs.get("dtype") or dtype
-    if id(value) in recorder.known:
-        if recorder.known[id(value)].row is not like.row or recorder.known[id(value)].spread:
+    if not info.is_single and math.prod(info.shape) != math.prod(owner.shape):
+        recorder.stop(f"it makes a tensor of shape {info.shape}, which is not the parameter's")
+    info = info.replace(dtype=kwargs.get("dtype") or info.dtype, requires_grad=False)
+    if source := recorder.known.get(id(value)):
+        if source.owner is not owner or not source.info.is_single:
             recorder.stop(BETWEEN_PARAMETERS)
-        result = recorder.apply("to", (value, dtype))
-        result.device, result.spread = like.device, math.prod(shape) != 1
-        result = reshaped(result, result.box, shape)
+        result = Symbol(owner, recorder.apply("to", (value, info.dtype)).memory, info)
     else:
-        with past_backstop():
-            result = recorder.filled(like.row, float(value), dtype, like.device, shape)
-    return moved(recorder, result, kwargs.get("device"))
+        with unguarded():
+            result = recorder.filled(owner, float(value), info)
+    return _placed(recorder, result, kwargs.get("device"), kwargs.get("memory_format"))
 
 
 @handles("zeros_like", "ones_like", "empty_like", "full_like")
 def like(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
-    symbol = subject(recorder, args)
-    value = named(args, kwargs, "fill_value").get("fill_value", _FILLS.get(name[:-5]))
-    result = fill(recorder, symbol, value, symbol.shape, symbol.dtype, kwargs)
-    memory_format = kwargs.get("memory_format")
-    if memory_format not in (None, torch.preserve_format, torch.contiguous_format):
-        recorder.stop(f"it asks for {memory_format}")
-    result.box.contiguous = symbol.box.contiguous or memory_format == torch.contiguous_format
-    return recorder.tensor(result)
+    symbol, default = subject(recorder, args), _FILLS.get(name.removesuffix("_like"))
+    value = named(args, kwargs, "fill_value").get("fill_value", default)
+    return full(recorder, symbol.owner, value, symbol.info, kwargs)
 
 
 def size_and_value(name: str, args: Arguments, kwargs: Keywords) -> tuple[Shape, Any]:
     """Of a call such as `zeros(2, 3)` or `full((2, 3), 1.5)`."""
     if name == "full":
-        named = dict(zip(("size", "fill_value"), args)) | kwargs
-        return tuple(named["size"]), named["fill_value"]
+        options = dict(zip(("size", "fill_value"), args)) | kwargs
+        return tuple(options["size"]), options["fill_value"]
     size: Any = kwargs.get("size", args[0] if args and not isinstance(args[0], int) else args)
     return tuple(size), _FILLS[name]
 
 
 @handles("new_zeros", "new_ones", "new_empty", "new_full", "new_tensor")
 def new(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
-    symbol = subject(recorder, args)
-    shape, value = (
-        ((), args[1]) if name == "new_tensor" else size_and_value(name[4:], args[1:], kwargs)
-    )
+    symbol, name = subject(recorder, args), name.removeprefix("new_")
+    shape, value = ((), args[1]) if name == "tensor" else size_and_value(name, args[1:], kwargs)
     if isinstance(value, (list, tuple)) and len(value) == 1:
         shape, value = (1,), value[0]
-    if math.prod(shape) != 1:
-        recorder.detail = Detail.SHAPE
-    return recorder.tensor(fill(recorder, symbol, value, shape, symbol.dtype, kwargs))
+    elif isinstance(value, torch.Tensor) and name == "tensor":
+        shape = tuple(recorder.describe(value).shape)
+    info = tensor_info(symbol.info.dtype, symbol.info.device, shape)
+    recorder.note_shape_use(info, ShapeUse.SHAPE)
+    return full(recorder, symbol.owner, value, info, kwargs)

@@ -1,7 +1,7 @@
 """Vectors with a number from each of many parameters, which foreach code makes to save calls.
 
 A stack is a list of 0-d tensors, stand-ins or real, behind a stand-in of its own. Whatever keeps
-its items apart is done to each; whatever combines them makes one parameter depend on another.
+its items apart is done to each. Nothing that combines them can be recorded.
 """
 
 from typing import Any
@@ -10,69 +10,53 @@ import torch
 
 from truestep.fuse.calls.arithmetic import ELEMENTWISE
 from truestep.fuse.calls.copies import clone, convert, overwrite
-from truestep.fuse.calls.table import Handler
+from truestep.fuse.calls.table import HANDLERS
+from truestep.fuse.errors import BETWEEN_PARAMETERS
 from truestep.fuse.recorder import Arguments, Keywords, Recorder
-from truestep.fuse.stops import BETWEEN_PARAMETERS
-from truestep.torch_internals.recording import hollow
+from truestep.fuse.symbols import tensor_info
 
 _ITEM_BY_ITEM = {*ELEMENTWISE, clone, convert, overwrite}
-
-
-def _call(recorder: Recorder, func: Any, *args: Any, **kwargs: Any) -> Any:
-    return recorder.dispatch(recorder, func, args, kwargs)
-
-
-def _description(recorder: Recorder, tensor: Any) -> tuple[Any, ...] | None:
-    if not isinstance(tensor, torch.Tensor) or id(tensor) in recorder.stacks:
-        return None
-    found = recorder.known.get(id(tensor), tensor)
-    return tuple(found.shape), found.dtype, found.device
 
 
 def join(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> torch.Tensor | None:
     """`stack` of 0-d tensors or `cat` of vectors of one element; None for anything else."""
     tensors = args[0] if args else ()
-    descriptions = {_description(recorder, tensor) for tensor in tensors}
-    first = descriptions.pop() if len(descriptions) == 1 else None
-    if first is None or first[0] != (1,) * (name == "cat") or any((*args[1:], *kwargs.values())):
+    if any((*args[1:], *kwargs.values())) or not all(_is_item(recorder, x) for x in tensors):
         return None
+    kinds = {(tuple(x.shape), x.dtype, x.device) for x in map(recorder.describe, tensors)}
+    if len(kinds) != 1 or kinds.pop()[0] != ((1,) if name == "cat" else ()):
+        return None
+    call = recorder.call
     if name == "cat":
-        copies = [_call(recorder, torch.clone, tensor) for tensor in tensors]
-        tensors = [_call(recorder, torch.Tensor.squeeze, copy) for copy in copies]
-    return _new(recorder, [_call(recorder, torch.clone, tensor) for tensor in tensors])
+        tensors = [call(torch.Tensor.squeeze, call(torch.clone, tensor)) for tensor in tensors]
+    return _new_stack(recorder, [call(torch.clone, tensor) for tensor in tensors])
 
 
-def from_numbers(recorder: Recorder, numbers: Any, kwargs: Keywords) -> torch.Tensor | None:
-    items = [_call(recorder, torch.tensor, number, **kwargs) for number in numbers]
-    return join(recorder, "stack", (items,), {})
+def _is_item(recorder: Recorder, tensor: Any) -> bool:
+    return isinstance(tensor, torch.Tensor) and id(tensor) not in recorder.stacks
 
 
-def _new(recorder: Recorder, items: list[Any]) -> torch.Tensor:
-    first = recorder.known.get(id(items[0]), items[0])
-    stack = hollow(first.dtype, first.device, True)
+def _new_stack(recorder: Recorder, items: list[Any]) -> torch.Tensor:
+    first = recorder.describe(items[0])
+    stack = tensor_info(first.dtype, first.device, (len(items),)).new_stand_in()
     recorder.stacks[id(stack)] = items
     recorder.alive.append(stack)
     return stack
 
 
 def call_on_stacks(
-    recorder: Recorder,
-    func: Any,
-    name: str,
-    handler: Handler | None,
-    args: Arguments,
-    kwargs: Keywords,
+    recorder: Recorder, func: Any, name: str, args: Arguments, kwargs: Keywords
 ) -> Any:
-    stacks = recorder.stacks
+    stacks, call = recorder.stacks, recorder.call
     if items := stacks.get(id(args[0])) if args else None:
         if name == "unbind":
             return tuple(items)
         if name == "split" and type(args[-1]) is int and args[1:] == (1,):
-            return tuple([_call(recorder, torch.Tensor.unsqueeze, item, 0) for item in items])
+            return tuple([call(torch.Tensor.unsqueeze, item, 0) for item in items])
         if name == "__getitem__" and type(args[1]) is int:
             return items[args[1]]
         if name == "tolist":
-            return [_call(recorder, torch.Tensor.item, item) for item in items]
+            return [call(torch.Tensor.item, item) for item in items]
         if name in ("dim", "ndim", "__len__", "numel"):
             return 1 if "dim" in name else len(items)
         if name in ("dtype", "device"):
@@ -80,19 +64,25 @@ def call_on_stacks(
     operands = (*args, *kwargs.values())
     vectors = [x for x in operands if id(x) in stacks]
     # In type promotion an item could lose to another tensor, where its stack would not.
-    others = [x for x in operands if isinstance(x, torch.Tensor) and id(x) not in stacks]
+    others = [x for x in operands if _is_item(recorder, x)]
     lengths = {len(stacks[id(x)]) for x in vectors}
     if (
-        handler not in _ITEM_BY_ITEM
+        HANDLERS.get(name) not in _ITEM_BY_ITEM
         or len(lengths) != 1
         or any(id(x) in recorder.known or x.ndim or x.dtype != vectors[0].dtype for x in others)
     ):
-        recorder.stop(BETWEEN_PARAMETERS)
+        recorder.stop(_why_not(recorder, name, vectors))
     results = []
     for index in range(lengths.pop()):
         row = [stacks[id(x)][index] if id(x) in stacks else x for x in operands]
-        results.append(
-            _call(recorder, func, *row[: len(args)], **dict(zip(kwargs, row[len(args) :])))
-        )
+        results.append(call(func, *row[: len(args)], **dict(zip(kwargs, row[len(args) :]))))
     written = [x for x in vectors if stacks[id(x)][0] is results[0]]
-    return written[0] if written else _new(recorder, results)
+    return written[0] if written else _new_stack(recorder, results)
+
+
+def _why_not(recorder: Recorder, name: str, vectors: list[Any]) -> str:
+    symbols = [recorder.known.get(id(item)) for x in vectors for item in recorder.stacks[id(x)]]
+    owners = [symbol.owner for symbol in symbols if symbol is not None]
+    if len(owners) < 2 or len(set(owners)) > 1:
+        return BETWEEN_PARAMETERS
+    return f"it calls {name} on a stack of one parameter's numbers; combine them without a stack"

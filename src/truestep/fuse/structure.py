@@ -1,7 +1,8 @@
-"""The form of a parameter's state: its containers, tensors and plain values, without the data."""
+"""The structure of a parameter's state: its containers, tensors and plain values, without data."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from truestep.program import Kind
 
 Shape = tuple[int, ...]
-Path = tuple[Any, ...]  # which optimizer's state, and then keys and indices
+KeyPath = tuple[Any, ...]  # which optimizer's state, and then keys and indices
 
 FLOATS = (float, np.float64)
 CONTAINERS = (dict, list, tuple, deque)
@@ -20,8 +21,10 @@ PLAIN = frozenset(
     | {np.bool_, np.float16, np.float32, np.float64, np.int32, np.int64}
 )
 
+PARAM_FIELD, GRAD_FIELD = 0, 1
 
-class Build(NamedTuple):
+
+class TensorSpec(NamedTuple):
     """What it takes to make a tensor for a parameter."""
 
     dtype: torch.dtype
@@ -30,21 +33,22 @@ class Build(NamedTuple):
     contiguous: bool  # whether it is known to be
 
 
-class Entry(NamedTuple):
-    """A tensor, or a float that differs between parameters, from before the step."""
+class Field(NamedTuple):
+    """An input of the step: a tensor, or a float that differs between parameters."""
 
     name: str  # of its slot
-    path: Path
-    build: Build
+    path: KeyPath
+    spec: TensorSpec
     kind: Kind | None  # None for a shape that no program can take
-    is_float: bool = False
+    is_float: bool
+    from_data: bool  # false for a counter
 
 
 class Leaf(NamedTuple):
     """`tag` says what `place` counts.
 
-    "entry"   the form's entries           "value"   the plain values that go with the form
-    "alias"   the same, but detached       "new"     the tensors that the step made
+    "field"   the structure's fields      "value"   the plain values that go with the structure
+    "alias"   the same, but detached      "new"     the tensors that the step made
     "number"  the numbers that the step computed from data
     """
 
@@ -52,47 +56,50 @@ class Leaf(NamedTuple):
     place: int
 
 
-class Branch(NamedTuple):
+class Container(NamedTuple):
     kind: type
     keys: tuple[Any, ...]
-    children: tuple["Leaf | Branch", ...]
-    limit: int | None = None  # of a deque
+    children: tuple["Leaf | Container", ...]
+    maxlen: int | None = None  # of a deque
 
     def make(self, children: Iterable[Any]) -> Any:
         if self.kind is dict:
             return dict(zip(self.keys, children))
-        return deque(children, self.limit) if self.kind is deque else self.kind(children)
+        return deque(children, self.maxlen) if self.kind is deque else self.kind(children)
 
 
-Tree = Leaf | Branch
+Tree = Leaf | Container
+Trees = tuple[Container | None, ...]  # the state in the optimizer, and in each one that it wraps
 
 
-class Form(NamedTuple):
-    """Entry 0 is the parameter, and entry 1 its gradient if it has one."""
-
-    entries: tuple[Entry, ...]
+class StateStructure(NamedTuple):
+    fields: tuple[Field, ...]  # the parameter, its gradient if it has one, and then its state
     has_grad: bool
-    states: tuple[Branch | None, ...]  # in the optimizer, and in those that it wraps
+    states: Trees
+
+    @property
+    def first_state_field(self) -> int:
+        return 1 + self.has_grad
 
 
 def keys_of(container: Any) -> tuple[Any, ...]:
     return tuple(container) if type(container) is dict else tuple(range(len(container)))
 
 
-def children_of(container: Any) -> Iterable[Any]:
-    return container.values() if type(container) is dict else container
+def leaves(trees: Trees) -> list[tuple[KeyPath, Leaf]]:
+    return [found for which, tree in enumerate(trees) for found in _leaves(tree, (which,))]
 
 
-def leaves(tree: Tree | None, path: Path) -> Iterator[tuple[Path, Leaf]]:
+def _leaves(tree: Tree | None, path: KeyPath) -> Iterator[tuple[KeyPath, Leaf]]:
     if isinstance(tree, Leaf):
         yield path, tree
     elif tree is not None:
         for key, child in zip(tree.keys, tree.children):
-            yield from leaves(child, (*path, key))
+            yield from _leaves(child, (*path, key))
 
 
-def title(path: Path) -> str:
-    """A slot's name, which errors and printed programs show."""
+def slot_name(path: KeyPath) -> str:
+    """The name that errors and printed programs show."""
     which, *keys = path
     if isinstance(which, str):
         return which
@@ -106,3 +113,11 @@ def same(left: Any, right: Any) -> bool:
         typed = list(map(type, left)) == list(map(type, right))
         return typed and (left == right or repr(left) == repr(right))
     return type(left) is type(right) and bool(left == right or (left != left and right != right))
+
+
+def identical(left: Sequence[Any], right: Sequence[Any]) -> bool:
+    return len(left) == len(right) and all(map(is_, left, right))
+
+
+def pick(column: Sequence[Any], rows: Iterable[int]) -> list[Any]:
+    return list(map(column.__getitem__, rows))

@@ -1,4 +1,4 @@
-"""All that a step can change beside the parameters' own state, so that a recording can be undone.
+"""A snapshot of all that a step can change beside the parameters' own state, to undo a run.
 
 That is whatever is reached from the optimizer's attributes, its class's, and the global and
 enclosing variables that its methods name, themselves or through helpers in their module. Of a
@@ -13,7 +13,6 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable
 from functools import lru_cache, partial
 from itertools import chain
-from operator import is_
 from typing import Any
 
 import numpy as np
@@ -21,10 +20,10 @@ import torch
 from torch.optim import Optimizer
 
 from truestep.engine import stepper_of
-from truestep.fuse.changes import MISSING, OPAQUE, Private, Variables, contents_of, refill
-from truestep.fuse.forms import PLAIN
-from truestep.fuse.stops import Unfusable
-from truestep.torch_internals.recording import hook_tables
+from truestep.fuse.changes import MISSING, OPAQUE, Variables, contents_of, refill
+from truestep.fuse.errors import Unfusable
+from truestep.fuse.structure import PLAIN, identical
+from truestep.torch_internals.step_hooks import hook_tables
 
 DEEPEST = 2  # objects within objects; containers and optimizers do not count
 MOST_OBJECTS = 100_000
@@ -35,18 +34,18 @@ _INERT = PLAIN | {torch.Tensor, torch.nn.Parameter}
 _SCHEDULED = (int, float, torch.Tensor, np.float64, np.float32)
 
 
-class Surroundings:
-    """A snapshot. It also finds the optimizers that this one wraps, whose state counts as state."""
+class Snapshot:
+    """It also finds the optimizers that this one wraps, whose state counts as state."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizers: list[Optimizer] = []
         self.states: list[dict[Any, Any]] = []
-        self.holders: list[tuple[Any, list[Any]]] = []
+        self._holders: list[tuple[Any, list[Any]]] = []
         self._generators: list[Any] = [random, np.random]
         self._seen: set[int] = set()
         self._alive: list[Any] = []  # so that no id in it is used again
         self._settings: set[int] = set()  # holders whose numbers a schedule may change
-        self._unmarked: set[int] = set()  # places of holders that change all the time
+        self._volatile: set[int] = set()  # places of holders that change all the time
         self._pending: deque[tuple[Any, int]] = deque()
         self._enter(optimizer)
         self.watch(())
@@ -62,7 +61,6 @@ class Surroundings:
             self.states.append(state)
         variables = _variables(type(optimizer))  # type: ignore[arg-type]
         self._seen.update([id(optimizer), id(state), *(id(group["params"]) for group in groups)])
-        self._seen.add(id(vars(optimizer).get("_truestep")))
         self._seen.update(map(id, hook_tables(optimizer)))
         self._settings.update(map(id, (vars(optimizer), *groups)))
         for inner in vars(optimizer).values():
@@ -84,7 +82,7 @@ class Surroundings:
                 raise Unfusable("it holds too many Python objects to undo a recording")
             if isinstance(thing, (*_HOLDERS, Variables)):
                 contents = contents_of(thing)
-                self.holders.append((thing, contents))
+                self._holders.append((thing, contents))
             elif isinstance(thing, tuple):
                 contents = list(thing)
             else:
@@ -97,21 +95,21 @@ class Surroundings:
         if isinstance(thing, torch.nn.Module):
             public = (item for name, item in vars(thing).items() if not name.startswith("_"))
             for holder in (vars(thing), *(x for x in public if isinstance(x, _HOLDERS))):
-                self._unmarked.add(len(self.holders))
-                self.holders.append((holder, contents_of(holder)))
+                self._volatile.add(len(self._holders))
+                self._holders.append((holder, contents_of(holder)))
         elif isinstance(thing, (types.FunctionType, types.MethodType, partial)):
             if depth < DEEPEST:
                 self._pending.append((_enclosed(thing), depth + 1))
-        elif isinstance(thing, (*OPAQUE, Private, io.IOBase)):
+        elif isinstance(thing, (*OPAQUE, io.IOBase)):
             return
         elif isinstance(thing, Optimizer):
-            if depth == 0 and self._steps_the_same(thing):
+            if depth == 0 and self._shares_parameters(thing):
                 self._enter(thing)
         elif isinstance(thing, _GENERATORS):
             self._generators.append(thing)
         elif isinstance(thing, np.ndarray):
             if not thing.dtype.hasobject:
-                self.holders.append((thing, contents_of(thing)))
+                self._holders.append((thing, contents_of(thing)))
         elif hasattr(type(thing), "__next__"):
             raise Unfusable(f"it holds a {type(thing).__name__}, which cannot be wound back")
         elif depth < DEEPEST:
@@ -121,16 +119,16 @@ class Surroundings:
                 names = [slots] if isinstance(slots, str) else slots
                 self._pending.append((Variables(tuple((thing, n) for n in names)), depth + 1))
 
-    def _steps_the_same(self, other: Optimizer) -> bool:
+    def _shares_parameters(self, other: Optimizer) -> bool:
         own = {id(p) for group in self.optimizers[0].param_groups for p in group["params"]}
         return any(id(p) in own for g in getattr(other, "param_groups", ()) for p in g["params"])
 
     def undo(self) -> list[tuple[Any, list[Any]]]:
         """Put everything back. Returns each holder that had changed, and what it held."""
         changed = []
-        for holder, old in self.holders:
+        for holder, old in self._holders:
             new = contents_of(holder)
-            if len(new) != len(old) or not all(map(is_, new, old)):
+            if not identical(new, old):
                 if isinstance(holder, np.ndarray) and new == old:
                     continue
                 changed.append((holder, new))
@@ -138,6 +136,7 @@ class Surroundings:
         return changed
 
     def is_shared(self, container: Any) -> bool:
+        """Whether a container in a parameter's state can also be reached from outside it."""
         return id(container) in self._seen and type(container) is not tuple
 
     def random_states(self) -> list[Any]:
@@ -155,12 +154,12 @@ class Surroundings:
                     (getattr(generator, "setstate", None) or generator.set_state)(old)
 
     def fingerprint(self) -> int:
-        """Changes with the surroundings, but not with the numbers that a schedule sets."""
+        """Changes with the snapshot, but not with the numbers that a schedule sets."""
         marks = []
-        for place, (holder, contents) in enumerate(self.holders):
+        for place, (holder, contents) in enumerate(self._holders):
             if id(holder) in self._settings or type(holder) is Variables:
                 marks.append(hash(tuple(map(_setting_mark, contents))))
-            elif contents and place not in self._unmarked and type(holder) is not np.ndarray:
+            elif contents and place not in self._volatile and type(holder) is not np.ndarray:
                 marks.append(hash(tuple(map(id, contents))))
         return hash(tuple(marks))
 
@@ -190,12 +189,12 @@ def _same_random_state(old: Any, new: Any) -> bool:
 
 @lru_cache(maxsize=256)
 def _variables(kind: type) -> Variables:
+    """A class's attributes, and the variables that its methods name."""
     places: dict[tuple[int, str], tuple[Any, str]] = {}
     followed: set[int] = set()
     for base in kind.__mro__:
-        if base.__module__.split(".")[0] in ("torch", "builtins", "abc") or "_unfused" in vars(
-            base
-        ):
+        package = base.__module__.partition(".")[0]
+        if package in ("torch", "builtins", "abc") or "_unfused" in vars(base):
             continue
         for name, member in vars(base).items():
             member = getattr(member, "__func__", member)
@@ -216,8 +215,7 @@ def _enclosed(function: Any) -> tuple[Any, ...]:
         return function.func, function.args, function.keywords
     if isinstance(function, types.MethodType):
         return (function.__self__,)
-    cells = [(cell, "cell_contents") for cell in function.__closure__ or () if _is_filled(cell)]
-    return Variables(tuple(cells)), function.__defaults__
+    return Variables(tuple(_cells(function))), function.__defaults__
 
 
 def _is_machinery(value: Any) -> bool:
@@ -229,8 +227,7 @@ def _named_by(function: Any, followed: set[int]) -> list[tuple[Any, str]]:
         return []
     followed.add(id(function))
     names = tuple(_names(function.__code__))
-    cells = [(cell, "cell_contents") for cell in function.__closure__ or () if _is_filled(cell)]
-    places: list[tuple[Any, str]] = [*cells, *((function.__globals__, name) for name in names)]
+    places = [*_cells(function), *((function.__globals__, name) for name in names)]
     for value in Variables(tuple(places)).read():
         if isinstance(value, types.FunctionType) and value.__module__ == function.__module__:
             places += _named_by(inspect.unwrap(value), followed)
@@ -239,8 +236,9 @@ def _named_by(function: Any, followed: set[int]) -> list[tuple[Any, str]]:
     return places
 
 
-def _is_filled(cell: types.CellType) -> bool:
-    return cell != types.CellType()
+def _cells(function: types.FunctionType) -> list[tuple[Any, str]]:
+    filled = [cell for cell in function.__closure__ or () if cell != types.CellType()]
+    return [(cell, "cell_contents") for cell in filled]
 
 
 def _names(code: types.CodeType) -> Iterable[str]:

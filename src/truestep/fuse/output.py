@@ -1,4 +1,4 @@
-"""Keeping a step from reporting on a branch that no parameter may take."""
+"""Intercepting prints, warnings and logs, which must not come from a branch that nothing takes."""
 
 import builtins
 import logging
@@ -10,31 +10,31 @@ from typing import Any
 
 
 @contextmanager
-def overheard(listener: Callable[[str], object]) -> Iterator[None]:
+def intercept_output(listener: Callable[[str], object]) -> Iterator[None]:
     """Call `listener` before this thread prints, warns or logs. Other threads go on as before."""
     thread = threading.get_ident()
     real_print, real_warn, real_handle = builtins.print, warnings.warn, logging.Logger.handle
 
-    def hear(verb: str) -> None:
+    def notify(verb: str) -> None:
         if threading.get_ident() == thread:
             listener(verb)
 
     def print(*args: Any, **kwargs: Any) -> None:
-        hear("prints")
+        notify("prints")
         real_print(*args, **kwargs)
 
     def warn(
         message: Any, category: Any = None, stacklevel: int = 1, *args: Any, **kw: Any
     ) -> None:
-        hear("warns")
+        notify("warns")
         real_warn(message, category, max(stacklevel, 1) + 1, *args, **kw)
 
     def handle(logger: logging.Logger, record: logging.LogRecord) -> None:
-        hear("logs")
+        notify("logs")
         real_handle(logger, record)
 
-    _install(print, warn, handle)
     try:
+        _install(print, warn, handle)
         yield
     finally:
         _install(real_print, real_warn, real_handle)

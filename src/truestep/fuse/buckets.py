@@ -1,0 +1,298 @@
+"""Sorting parameters into buckets, whose members a step should treat alike.
+
+This runs at every step on all parameters, so it works on whole columns, in `map` and `zip`.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from truestep.engine import Share
+from truestep.engine.layout import PLAIN_TYPES, Layout, describe
+from truestep.engine.survey import expect_gradients, survey
+from truestep.fuse.errors import Unfusable
+from truestep.fuse.graph import SharedGraph
+from truestep.fuse.structure import (
+    CONTAINERS,
+    FLOATS,
+    PARAM_FIELD,
+    PLAIN,
+    Container,
+    Field,
+    KeyPath,
+    Leaf,
+    StateStructure,
+    TensorSpec,
+    keys_of,
+    pick,
+    slot_name,
+)
+from truestep.fuse.symbols import CPU, ShapeUse
+from truestep.program import Kind
+from truestep.torch_internals.distributed import is_dtensor, local_part
+
+LAYOUT_GROUPS_KEPT = 64
+MOST_NODES = 200_000
+
+# A column for each place in the parameters' state, and for these three; a row for each parameter.
+Table = dict[KeyPath, list[Any]]
+PARAM, GRAD, PLACE = ("param",), ("grad",), ("place",)
+
+State = dict[Any, Any]
+
+_FLOAT = (TensorSpec(torch.float64, CPU, (), True), Kind.CELL)
+_grad = attrgetter("grad")
+_requires_grad = attrgetter("requires_grad")
+
+
+@dataclass
+class Bucket:
+    """Parameters of one group, with one structure and equal plain values, as rows."""
+
+    group: int
+    structure: StateStructure
+    graph: SharedGraph
+    values: list[Any]
+    requires_grad: tuple[bool, bool]  # of the parameters, and of their gradients
+    places: list[int]  # of each row in the group
+    columns: list[list[Any]]  # for each field
+    states: list[list[State | None]]  # for each optimizer, each row's dict
+
+    @property
+    def parameters(self) -> list[torch.Tensor]:
+        return self.columns[PARAM_FIELD]
+
+    def select(self, rows: Sequence[int]) -> "Bucket":
+        return replace(
+            self,
+            places=pick(self.places, rows),
+            columns=[pick(column, rows) for column in self.columns],
+            states=[pick(column, rows) for column in self.states],
+        )
+
+
+class Member(NamedTuple):
+    bucket: Bucket
+    row: int
+
+    @property
+    def position(self) -> tuple[int, int]:
+        return self.bucket.group, self.bucket.places[self.row]
+
+
+class _LayoutGroup(NamedTuple):
+    specs: tuple[tuple[TensorSpec, Kind | None], ...]  # for each column of tensors
+    rows: list[int] | None  # None for all
+
+
+class Bucketer:
+    """Serves one optimizer, and keeps what recordings have learnt of its step."""
+
+    def __init__(self) -> None:
+        self.shape_use = ShapeUse.NONE
+        # Where the step keeps floats, and one-element tensors, that it computes from data.
+        self.float_paths: set[KeyPath] = set()
+        self.cell_paths: set[KeyPath] = set()
+        self._graphs: dict[tuple[Any, ...], SharedGraph] = {}
+        self._layout_groups: dict[tuple[Any, ...], list[_LayoutGroup]] = {}
+
+    def is_overgrown(self) -> bool:
+        """A step whose program never stops changing would otherwise fill the memory."""
+        return sum(len(graph.nodes) + 100 for graph in self._graphs.values()) > MOST_NODES
+
+    def sort(
+        self, groups: Sequence[list[torch.Tensor]], states: Sequence[State], share: Share | None
+    ) -> list[Bucket]:
+        buckets: list[Bucket] = []
+        # A tensor's hash is a Python function.
+        by_id = [dict(zip(map(id, state), state.values())) for state in states]
+        for group, parameters in enumerate(groups):
+            if not parameters:
+                continue
+            expect_gradients(parameters)
+            table: Table = {
+                PLACE: list(range(len(parameters))),
+                PARAM: list(parameters),
+                GRAD: list(map(_grad, parameters)),
+            }
+            for which, state in enumerate(by_id):
+                table[which,] = list(map(state.get, map(id, parameters)))
+            roots = [(which,) for which in range(len(states))]
+            for alike in self._split(table, [*roots, GRAD, PARAM]):
+                buckets += self._buckets(group, alike, roots, share)
+        return buckets
+
+    def _split(self, table: Table, pending: list[KeyPath]) -> Iterator[Table]:
+        """Split a table until all of its columns are uniform, opening containers on the way."""
+        while pending:
+            path = pending[-1]
+            column = table[path]
+            keys = self._sort_keys(table, path)
+            if keys is not None and len(groups := _grouped(keys)) > 1:
+                for rows in groups:
+                    part = {key: pick(cells, rows) for key, cells in table.items()}
+                    yield from self._split(part, list(pending))
+                return
+            pending.pop()
+            if type(column[0]) in CONTAINERS:
+                contents = map(dict.values, column) if type(column[0]) is dict else column
+                cells, names = list(chain.from_iterable(contents)), keys_of(column[0])
+                for place, name in enumerate(names):
+                    table[(*path, name)] = cells[place :: len(names)]
+                    pending.append((*path, name))
+        yield table
+
+    def _sort_keys(self, table: Table, path: KeyPath) -> Iterable[Hashable] | None:
+        """What tells the items of a column apart; None if it is plain that nothing does."""
+        column = table[path]
+        kind, kinds = type(column[0]), list(map(type, column))
+        if kinds.count(kind) < len(kinds):
+            return kinds
+        if issubclass(kind, torch.Tensor):
+            if kind not in PLAIN_TYPES and not is_dtensor(column[0]):
+                raise _unfusable(table, path, f"is a {kind.__name__}, a tensor subclass")
+            return _tensor_keys(path, column)
+        if kind in FLOATS and path in self.float_paths:
+            return None
+        if kind is dict:
+            alike = list(chain.from_iterable(column)) == list(column[0]) * len(column)
+            return None if alike else map(tuple, column)
+        if kind in CONTAINERS:
+            column = [(len(item), getattr(item, "maxlen", None)) for item in column]
+        elif kind not in PLAIN:
+            reason = f"it keeps a {kind.__name__} as {slot_name(path)}"
+            raise Unfusable(reason, parameter=table[PARAM][0])
+        return None if column.count(column[0]) == len(column) else column
+
+    def _buckets(
+        self, group: int, table: Table, roots: list[Any], share: Share | None
+    ) -> Iterator[Bucket]:
+        """Those of a uniform table, whose tensors may still differ in their layout."""
+        parameter, grad = table[PARAM][0], table[GRAD][0]
+        if any(type(table[root][0]) not in (dict, type(None)) for root in roots):
+            raise Unfusable("a parameter's state is not a dict", parameter=parameter)
+        paths: list[KeyPath] = [PARAM] if grad is None else [PARAM, GRAD]
+        values: list[Any] = []
+        trees = tuple(
+            [None if table[r][0] is None else self._tree(table, r, paths, values) for r in roots]
+        )
+        tensors = [path for path in paths if type(table[path][0]) not in FLOATS]
+        for specs, rows in self._by_layout(table, tensors, share):
+            found = dict(zip(tensors, specs))
+            fields = tuple([self._field(path, found.get(path)) for path in paths])
+            key = (fields, torch.get_default_dtype())
+            bucket = Bucket(
+                group,
+                StateStructure(fields, grad is not None, trees),
+                self._graphs.get(key) or self._graphs.setdefault(key, SharedGraph(fields)),
+                values,
+                (parameter.requires_grad, grad is not None and grad.requires_grad),
+                table[PLACE],
+                [table[path] for path in paths],
+                [table[root] for root in roots],
+            )
+            yield bucket if rows is None else bucket.select(rows)
+
+    def _field(self, path: KeyPath, tensor: tuple[TensorSpec, Kind | None] | None) -> Field:
+        spec, kind = tensor or _FLOAT
+        from_data = tensor is None or kind is Kind.ELEMENTS or path in self.cell_paths
+        return Field(slot_name(path), path, spec, kind, tensor is None, from_data)
+
+    def _tree(self, table: Table, path: KeyPath, paths: list[KeyPath], values: list[Any]) -> Any:
+        """The first row's tree at `path`. Its fields are added to `paths`, the rest to `values`."""
+        item = table[path][0]
+        kind = type(item)
+        if kind in CONTAINERS:
+            keys = keys_of(item)
+            children = tuple([self._tree(table, (*path, key), paths, values) for key in keys])
+            return Container(kind, keys, children, getattr(item, "maxlen", None))
+        if kind in PLAIN and not (kind in FLOATS and path in self.float_paths):
+            values.append(item)
+            return Leaf("value", len(values) - 1)
+        paths.append(path)
+        return Leaf("field", len(paths) - 1)
+
+    def _by_layout(
+        self, table: Table, paths: list[KeyPath], share: Share | None
+    ) -> list[_LayoutGroup]:
+        numbers = survey([table[path] for path in paths]).numbers.reshape(len(paths), -1)
+        key = (self.shape_use, len(paths), numbers.tobytes())
+        if key not in self._layout_groups:
+            if len(self._layout_groups) >= LAYOUT_GROUPS_KEPT + len(table[PARAM]):
+                self._layout_groups.clear()
+            self._layout_groups[key] = self._group_layouts(table, paths, numbers, share)
+        return self._layout_groups[key]
+
+    def _group_layouts(
+        self, table: Table, paths: list[KeyPath], numbers: np.ndarray, share: Share | None
+    ) -> list[_LayoutGroup]:
+        alike: dict[tuple[Any, Any], list[int]] = {}
+        for rows in _grouped(map(tuple, numbers.T.tolist())):
+            row = rows[0]
+            layouts = [_full_layout(table[path][row], table[PARAM][row], share) for path in paths]
+            for path, layout in zip(paths, layouts):
+                problem = layout.fault or layout.oddity or "is complex" * layout.dtype.is_complex
+                if problem:
+                    raise _unfusable(table, path, problem.split(",")[0], row)
+            param = layouts[PARAM_FIELD]
+            use = ShapeUse.SHAPE if param.numel <= 1 else self.shape_use
+            seen = (None, len(param.shape), param.shape)[use]
+            specs = tuple(_spec(layout, param) for layout in layouts)
+            alike.setdefault((specs, seen), []).extend(rows)
+        return [
+            _LayoutGroup(specs, sorted(rows) if len(alike) > 1 else None)
+            for (specs, _), rows in alike.items()
+        ]
+
+
+def _tensor_keys(path: KeyPath, column: list[torch.Tensor]) -> Iterable[Hashable] | None:
+    if path not in (PARAM, GRAD):
+        return None
+    flags = list(map(_requires_grad, column))
+    if path == PARAM and any(map(vars, column)):
+        return zip(flags, map(_attributes, map(vars, column)))
+    return None if flags.count(flags[0]) == len(flags) else flags
+
+
+def _attributes(attributes: dict[str, Any]) -> Any:
+    return tuple([(k, type(v), v if type(v) in PLAIN else id(v)) for k, v in attributes.items()])
+
+
+def _full_layout(tensor: torch.Tensor, parameter: torch.Tensor, share: Share | None) -> Layout:
+    """A step sees full tensors, though this rank may hold only shards of them."""
+    full: torch.Tensor | None
+    if is_dtensor(tensor):
+        layout, full = describe(local_part(tensor))[0], tensor
+    else:
+        layout, full = describe(tensor)[0], share.whole_like(parameter, tensor) if share else None
+    if full is None:
+        return layout
+    return layout._replace(shape=tuple(full.shape), strides=full.stride())
+
+
+def _spec(layout: Layout, param: Layout) -> tuple[TensorSpec, Kind | None]:
+    expected, contiguous = 1, True
+    for size, stride in zip(reversed(layout.shape), reversed(layout.strides)):
+        contiguous &= size == 1 or stride == expected
+        expected *= size
+    if layout.shape == param.shape and layout.device == param.device:
+        return TensorSpec(layout.dtype, layout.device, None, contiguous), Kind.ELEMENTS
+    kind = Kind.CELL if layout.numel == 1 else None
+    return TensorSpec(layout.dtype, layout.device, layout.shape, contiguous), kind
+
+
+def _unfusable(table: Table, path: KeyPath, problem: str, row: int = 0) -> Unfusable:
+    subject = {PARAM: "a parameter", GRAD: "a gradient"}.get(path) or slot_name(path)
+    return Unfusable(f"{subject} {problem}", parameter=table[PARAM][row])
+
+
+def _grouped(keys: Iterable[Hashable]) -> list[list[int]]:
+    groups: dict[Hashable, list[int]] = {}
+    for row, key in enumerate(keys):
+        groups.setdefault(key, []).append(row)
+    return list(groups.values())

@@ -1,0 +1,69 @@
+"""One call of `step`, whose closure must run just as often as it would unfused."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from truestep.fuse.errors import Pause
+
+Closure = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class StepCall:
+    """Any argument that can be called counts as a closure."""
+
+    original: Callable[..., Any]  # the unfused step, without its hooks
+    optimizer: torch.optim.Optimizer
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self) -> Any:
+        return self.original(self.optimizer, *self.args, **self.kwargs)
+
+    @property
+    def closures(self) -> list[Closure]:
+        return list(filter(callable, (*self.args, *self.kwargs.values())))
+
+    def wrapping(self, wrap: Callable[[Closure], Closure]) -> "StepCall":
+        """The same call with each of its closures wrapped."""
+        args = tuple(wrap(value) if callable(value) else value for value in self.args)
+        kwargs = {k: wrap(value) if callable(value) else value for k, value in self.kwargs.items()}
+        return replace(self, args=args, kwargs=kwargs)
+
+    def with_closure(self, closure: Closure) -> "StepCall":
+        """The same call with another first closure."""
+        unused = [closure]
+        return self.wrapping(lambda given: unused.pop() if unused else given)
+
+    def replaying(self, loss: Any, later: Closure) -> Callable[[], Any]:
+        """The step, given `loss` at the first call of its closure, which has been made already."""
+
+        def step() -> Any:
+            losses = [loss]
+            return self.with_closure(lambda *a, **k: losses.pop() if losses else later(*a, **k))()
+
+        return step
+
+
+@dataclass
+class FirstCall:
+    """Stands for the closure, to learn how the step first calls it."""
+
+    grad_enabled: bool = False
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        self.grad_enabled, self.args, self.kwargs = torch.is_grad_enabled(), args, kwargs
+        raise Pause
+
+    def make(self, closure: Closure) -> Any:
+        with torch.set_grad_enabled(self.grad_enabled):
+            return closure(*self.args, **self.kwargs)
+
+
+def pause(*_: Any, **__: Any) -> None:
+    raise Pause

@@ -1,0 +1,247 @@
+"""One program from the traces of all paths through a step, and the state that each path leaves."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from truestep.fuse.graph import SharedGraph
+from truestep.fuse.structure import (
+    GRAD_FIELD,
+    KeyPath,
+    Leaf,
+    StateStructure,
+    TensorSpec,
+    Tree,
+    Trees,
+    leaves,
+    slot_name,
+)
+from truestep.fuse.traces import Effects
+from truestep.fuse.traps import Failure
+from truestep.program import Kind, Program, held_as
+
+Branches = tuple[tuple[int, bool], ...]
+
+
+class FinalState(NamedTuple):
+    """What one path leaves. A leaf is a "column", its "alias", a "result" or a plain "value"."""
+
+    states: Trees
+    result_types: dict[int, type]
+    drops_grad: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Update:
+    """Columns are numbered: the structure's fields, and then the tensors to be `allocated`."""
+
+    program: Program
+    names: tuple[str, ...]  # of each column
+    allocated: tuple[TensorSpec, ...]
+    reused: tuple[int, ...]  # columns whose memory takes what the step puts in a new tensor
+    finals: tuple[FinalState, ...]  # for each path
+    path_result: int | None  # which result says the path, where the program has to
+    # Where Python may raise: a program that stores nothing, and has a result for each failure.
+    precheck: Program | None
+    failures: tuple[Failure, ...]
+    arguments: tuple[tuple[str, int, int], ...]  # each one's name, path and place in its scalars
+    float_paths: frozenset[KeyPath]  # where the state gets floats that come from data
+    cell_paths: frozenset[KeyPath]  # and one-element tensors that do
+    keeps_grad: bool  # whether the state holds the gradient itself
+
+    @cached_property
+    def identity(self) -> int:
+        """Equal for updates that do the same, though from states of other structures."""
+        return hash((self.program, *(final.states for final in self.finals)))
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.program.stores and not self.program.results
+
+
+def merge(
+    graph: SharedGraph, structure: StateStructure, paths: tuple[Effects, ...], reports_path: bool
+) -> Update:
+    """The program reports each row's path if asked to, or if the structure depends on it."""
+    key = (structure.states, paths, reports_path)
+    update: Update | None = graph.updates.get(key)
+    if update is None:
+        update = graph.updates[key] = _Merger(graph, structure, paths).update(reports_path)
+    return update
+
+
+class _Merger:
+    def __init__(
+        self, graph: SharedGraph, structure: StateStructure, paths: Sequence[Effects]
+    ) -> None:
+        self._graph = graph
+        self._structure = structure
+        self._paths = paths
+        self._allocated: dict[tuple[KeyPath, TensorSpec], int] = {}
+        self._reused: set[int] = set()
+        self._results: dict[KeyPath, int] = {}
+        self._stores: list[dict[int, int]] = []  # for each path, the node of each column
+        self._numbers: list[dict[int, int]] = []  # for each path, the node of each result
+        self._selections: dict[tuple[int, int, int], int] = {}
+
+    def update(self, reports_path: bool) -> Update:
+        graph = self._graph
+        finals = tuple(map(self._final_state, self._paths))
+        names = self._declare_columns()
+        stores = {}
+        for column in sorted({column for stores in self._stores for column in stores}):
+            old = graph.loads[column] if column < len(graph.loads) else None
+            held = held_as(graph.slots[names[column]].dtype)
+            stores[names[column]] = self._merged([s.get(column, old) for s in self._stores], held)
+        results = [self._merged([n.get(r) for n in self._numbers]) for r in self._results.values()]
+        reports_path = reports_path or any(final != finals[0] for final in finals)
+        if reports_path:
+            results.append(self._merged([graph.constant(path) for path in range(len(finals))]))
+        program = graph.finish(stores, results)
+
+        failures = tuple(dict.fromkeys(trap.failure for p in self._paths for trap in p.traps))
+        tests = [
+            self._merged([self._fails(p, failure) for p in self._paths]) for failure in failures
+        ]
+        precheck = graph.finish({}, tests)
+
+        kept = [found for final in finals for found in leaves(final.states)]
+        tensors = [(path, place) for path, (tag, place) in kept if tag in ("column", "alias")]
+        cells = {name for name, node in stores.items() if node in graph.from_data}
+        cells = {name for name in cells if graph.slots[name].kind is Kind.CELL}
+        return Update(
+            program=program,
+            names=tuple(names),
+            allocated=tuple(spec for _, spec in self._allocated),
+            reused=tuple(sorted(self._reused)),
+            finals=finals,
+            path_result=len(results) - 1 if reports_path else None,
+            precheck=precheck if failures else None,
+            failures=failures,
+            arguments=tuple(map(self._source, program.arguments + precheck.arguments)),
+            float_paths=frozenset(self._results),
+            cell_paths=frozenset(path for path, column in tensors if names[column] in cells),
+            keeps_grad=self._structure.has_grad and any(c == GRAD_FIELD for _, c in tensors),
+        )
+
+    def _declare_columns(self) -> list[str]:
+        names = [field.name for field in self._structure.fields]
+        for path, spec in self._allocated:
+            name = slot_name(path)
+            while name in names:
+                name += "'"
+            names.append(name)
+            self._graph.declare(
+                name, spec.dtype, Kind.ELEMENTS if spec.shape is None else Kind.CELL
+            )
+        return names
+
+    def _final_state(self, effects: Effects) -> FinalState:
+        """It also notes the path's stores and numbers."""
+        found = leaves(effects.states)
+        self._reused.update(effects.rebound)
+        columns = self._columns_for_new_tensors(effects, found)
+        stores = {field: node for field, node in enumerate(effects.written) if node is not None}
+        stores |= {column: effects.new_tensors[new][0] for new, column in columns.items()}
+        numbers, types, results = {}, {}, {}
+        for path, leaf in found:
+            if leaf.tag == "number":
+                results[leaf.place] = result = self._results.setdefault(path, len(self._results))
+                numbers[result], types[result] = effects.numbers[leaf.place]
+        self._stores.append(stores)
+        self._numbers.append(numbers)
+
+        def relabel(leaf: Leaf) -> Leaf:
+            if leaf.tag in ("field", "new"):
+                return Leaf("column", columns[leaf.place] if leaf.tag == "new" else leaf.place)
+            return Leaf("result", results[leaf.place]) if leaf.tag == "number" else leaf
+
+        states = tuple(tree and _mapped(tree, relabel) for tree in effects.states)
+        return FinalState(states, types, effects.drops_grad)
+
+    def _columns_for_new_tensors(
+        self, effects: Effects, found: list[tuple[KeyPath, Leaf]]
+    ) -> dict[int, int]:
+        """A new tensor takes the memory of one that the step drops: under its own key, or any."""
+        fields = self._structure.fields
+        kept = {leaf.place for _, leaf in found if leaf.tag in ("field", "alias")}
+        free = [
+            index
+            for index in range(self._structure.first_state_field, len(fields))
+            if index not in kept and not fields[index].is_float
+        ]
+        columns: dict[int, int] = {}
+        for anywhere in (False, True):
+            for path, (tag, new) in found:
+                if tag != "new" or new in columns:
+                    continue
+                spec = effects.new_tensors[new][1]
+                fitting = [i for i in free if fields[i].spec[:3] == spec[:3]]
+                if fitting := [i for i in fitting if anywhere or fields[i].path == path]:
+                    columns[new] = fitting[0]
+                    free.remove(fitting[0])
+                    self._reused.add(fitting[0])
+                elif anywhere:
+                    number = self._allocated.setdefault((path, spec), len(self._allocated))
+                    columns[new] = len(fields) + number
+        return columns
+
+    def _fails(self, effects: Effects, failure: Failure) -> int:
+        node = self._graph.constant(False, torch.bool)
+        for trap in effects.traps:
+            if trap.failure is failure:
+                node = self._graph.apply("or", node, trap.condition(self._graph))
+        return node
+
+    def _merged(self, nodes: Sequence[int | str | None], dtype: torch.dtype = torch.float64) -> int:
+        """The node that is each path's own where that path is taken. None fits anything."""
+        options = [
+            (effects.branches, self._graph.convert(node, dtype))
+            for effects, node in zip(self._paths, nodes)
+            if isinstance(node, int)
+        ]
+        return self._choose(options, 0)
+
+    def _choose(self, options: list[tuple[Branches, int]], depth: int) -> int:
+        if len(options) == 1:
+            return options[0][1]
+        yes = [(branches, node) for branches, node in options if branches[depth][1]]
+        no = [(branches, node) for branches, node in options if not branches[depth][1]]
+        if not yes or not no:
+            return self._choose(options, depth + 1)
+        condition = yes[0][0][depth][0]
+        return self._select(condition, self._choose(yes, depth + 1), self._choose(no, depth + 1))
+
+    def _select(self, condition: int, yes: int, no: int) -> int:
+        """Choose as early as can be, so that what both branches do is done once."""
+        if yes == no:
+            return yes
+        graph, key = self._graph, (condition, yes, no)
+        if key not in self._selections:
+            a, b = graph.nodes[yes], graph.nodes[no]
+            pairs = list(zip(a.inputs, b.inputs))
+            alike = (a.op, a.attribute) == (b.op, b.attribute) and all(
+                graph.nodes[i].dtype == graph.nodes[j].dtype for i, j in pairs
+            )
+            if pairs and alike and graph.varying.issuperset((yes, no)):
+                inputs = tuple([self._select(condition, i, j) for i, j in pairs])
+                self._selections[key] = graph.node(a.op, inputs, a.dtype, a.attribute)
+            else:
+                self._selections[key] = graph.apply("select", condition, yes, no)
+        return self._selections[key]
+
+    def _source(self, argument: str) -> tuple[str, int, int]:
+        """Reads the name that `Owner.argument_at` has made."""
+        prefix, _, place = argument.partition("#")
+        choices = tuple(letter == "y" for letter in prefix)
+        path = next(i for i, p in enumerate(self._paths) if p.choices[: len(choices)] == choices)
+        return argument, path, int(place)
+
+
+def _mapped(tree: Tree, change: Callable[[Leaf], Leaf]) -> Any:
+    if isinstance(tree, Leaf):
+        return change(tree)
+    return tree._replace(children=tuple(_mapped(child, change) for child in tree.children))

@@ -1,0 +1,71 @@
+"""Recording every path through a step, and checking recordings against each other."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from truestep.fuse.buckets import Member
+from truestep.fuse.changes import Changes
+from truestep.fuse.errors import BETWEEN_PARAMETERS, Unfusable
+from truestep.fuse.sandbox import Sandbox
+from truestep.fuse.symbols import Choices
+from truestep.fuse.traces import Trace
+
+MOST_PATHS = 32
+
+Paths = list[Trace]  # one for each way through the step's branches on the data
+
+
+class Recording(NamedTuple):
+    paths: list[Paths]  # for each member
+    changes: Changes
+
+
+def explore(sandbox: Sandbox, members: Sequence[Member], real: bool) -> Recording:
+    """Run the step until each member has taken each of its paths, depth first."""
+    paths: list[Paths] = [[] for _ in members]
+    untried: list[list[Choices]] = [[()] for _ in members]
+    changes = None
+    while changes is None or any(untried):
+        fresh = [todo.pop() if todo else None for todo in untried]
+        # A member that is done repeats its first path, which must not depend on the others'.
+        choices = [p[0].effects.choices if new is None else new for new, p in zip(fresh, paths)]
+        run = sandbox.run(members, choices, real)
+        if changes is not None and not changes.equals(run.changes):
+            raise Unfusable("a branch on one parameter's data changes what all of them share")
+        changes = run.changes
+        for new, trace, taken, todo in zip(fresh, run.traces, paths, untried):
+            if not (trace.equals(taken[0]) if new is None else _follows(trace, new, taken)):
+                raise Unfusable(BETWEEN_PARAMETERS)
+            if new is not None:
+                taken.append(trace)
+                made = trace.effects.choices
+                todo += [(*made[:depth], True) for depth in range(len(new), len(made))]
+                if len(taken) + len(todo) > MOST_PATHS:
+                    raise Unfusable(f"it has more than {MOST_PATHS} paths that depend on the data")
+    return Recording(paths, changes)
+
+
+def _follows(trace: Trace, choices: Choices, taken: Paths) -> bool:
+    """Whether a run met the same conditions as one before it, up to where it turned off."""
+    depth, branches = len(choices), trace.effects.branches
+    if not depth or len(branches) < depth:
+        return not depth
+    expected = (*branches[: depth - 1], (branches[depth - 1][0], False))
+    return any(earlier.effects.branches[:depth] == expected for earlier in taken)
+
+
+def confirm(sandbox: Sandbox, members: Sequence[Member], expected: Recording, turns: range) -> bool:
+    """Whether the real parameters, with neighbours on different paths, end as expected.
+
+    At each turn every member moves on to its next path.
+    """
+    for turn in turns:
+        wanted = [paths[(i + turn) % len(paths)] for i, paths in enumerate(expected.paths)]
+        run = sandbox.run(members, [trace.effects.choices for trace in wanted], real=True)
+        if not (agree(run.traces, wanted) and run.changes.equals(expected.changes)):
+            return False
+    return True
+
+
+def agree(left: Sequence[Trace], right: Sequence[Trace]) -> bool:
+    return len(left) == len(right) and all(map(Trace.equals, left, right))

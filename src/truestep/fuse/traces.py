@@ -1,0 +1,185 @@
+"""What one run of a step has done to one parameter, read from its stand-ins and its state."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from truestep.fuse.buckets import Bucket
+from truestep.fuse.errors import BETWEEN_PARAMETERS, WITH_AUTOGRAD
+from truestep.fuse.numbers import Number
+from truestep.fuse.recorder import Recorder
+from truestep.fuse.snapshot import Snapshot
+from truestep.fuse.structure import (
+    CONTAINERS,
+    GRAD_FIELD,
+    PARAM_FIELD,
+    PLAIN,
+    Container,
+    Leaf,
+    TensorSpec,
+    Tree,
+    Trees,
+    keys_of,
+    same,
+)
+from truestep.fuse.symbols import Memory, Owner, Symbol
+from truestep.fuse.traps import Trap
+from truestep.program import Kind
+
+_leaf = cache(Leaf)
+_OTHER_SHAPE = "it keeps a view of another shape in a parameter's state"
+
+
+class Effects(NamedTuple):
+    """The part of a trace that decides the program. Its nodes are those of the shared graph."""
+
+    branches: tuple[tuple[int, bool], ...]  # each condition, and its outcome
+    written: tuple[int | None, ...]  # what each field holds now, where that is something new
+    states: Trees
+    new_tensors: tuple[tuple[int, TensorSpec], ...]
+    numbers: tuple[tuple[int, type], ...]
+    rebound: tuple[int, ...]  # the fields, of the parameter and its gradient, with new memory
+    drops_grad: bool
+    traps: tuple[Trap, ...]
+
+    @property
+    def choices(self) -> tuple[bool, ...]:
+        return tuple([outcome for _, outcome in self.branches])
+
+
+class Trace(NamedTuple):
+    effects: Effects
+    scalars: list[float]  # the arguments of the program
+    values: list[Any]  # the plain values in the state
+
+    def equals(self, other: "Trace") -> bool:
+        return (
+            self.effects == other.effects
+            and same(self.scalars, other.scalars)
+            and same(self.values, other.values)
+        )
+
+
+class TraceReader:
+    """Serves one `read`. `given` are the objects that stood for the owner's fields."""
+
+    def __init__(
+        self, recorder: Recorder, snapshot: Snapshot, owner: Owner, bucket: Bucket, given: list[Any]
+    ) -> None:
+        self._recorder = recorder
+        self._snapshot = snapshot
+        self._owner = owner
+        self._structure = bucket.structure
+        self._given = given
+        self._tracked_grad = given[GRAD_FIELD] if bucket.requires_grad[GRAD_FIELD] else None
+        self._new_tensors: dict[Memory, tuple[int, TensorSpec]] = {}
+        self._numbers: list[tuple[int, type]] = []
+        self._values: list[Any] = []
+        self._taken: list[Memory] = []  # by the parameter or its gradient, as their new memory
+
+    def read(self, states: list[Any]) -> Trace:
+        owner, recorder = self._owner, self._recorder
+        loads = owner.graph.loads
+        written = [None if m.node == load else m.node for m, load in zip(owner.memories, loads)]
+        rebound = []
+        for field, tensor in ((PARAM_FIELD, self._given[PARAM_FIELD]), (GRAD_FIELD, owner.grad)):
+            if tensor is not None and (memory := self._new_memory(field, tensor)):
+                written[field] = memory.node
+                rebound.append(field)
+        for index, node in enumerate(written):
+            if isinstance(node, str):
+                recorder.stop(node)
+            if node is not None and self._structure.fields[index].kind is Kind.CELL:
+                written[index] = owner.graph.as_scalar(node)
+        trees: list[Any] = []
+        for state in states:
+            if state is not None and type(state) is not dict:
+                recorder.stop("a parameter's state is not a dict")
+            trees.append(None if state is None else self._tree(state))
+        effects = Effects(
+            tuple(owner.branches.items()),
+            tuple(written),
+            tuple(trees),
+            tuple(self._new_tensors.values()),
+            tuple(self._numbers),
+            tuple(rebound),
+            self._structure.has_grad and owner.grad is None,
+            tuple(owner.traps),
+        )
+        return Trace(effects, owner.scalars, self._values)
+
+    def _symbol(self, thing: Any) -> Symbol:
+        recorder = self._recorder
+        symbol = recorder.known.get(id(thing))
+        if symbol is None:
+            if not isinstance(thing, torch.Tensor):
+                recorder.stop(f"it keeps a {type(thing).__name__} in a parameter's state")
+            if id(thing) not in recorder.made:
+                recorder.stop("it puts something into a parameter's state that is not its own")
+            symbol = recorder.adopt(self._owner, thing)
+        if symbol.owner is not self._owner:
+            recorder.stop(BETWEEN_PARAMETERS)
+        is_leaf = thing is self._given[PARAM_FIELD] or thing is self._tracked_grad
+        if symbol.info.requires_grad and not is_leaf:
+            recorder.stop(WITH_AUTOGRAD)
+        return symbol
+
+    def _new_memory(self, field: int, tensor: Any) -> Memory | None:
+        """What `p.data = x` or `p.grad = x` has put in the place of a field's own memory."""
+        recorder, owner, structure = self._recorder, self._owner, self._structure
+        if field == GRAD_FIELD and not structure.has_grad:
+            recorder.stop("it gives a gradient to a parameter that has none")
+        symbol = self._symbol(tensor)
+        memory, info, spec = symbol.memory, symbol.info, structure.fields[field].spec
+        if (info.dtype, info.device, info.shape) != (spec.dtype, spec.device, owner.shape):
+            recorder.stop("it gives a parameter a gradient of another dtype, device or shape")
+        if memory is owner.memories[field]:
+            return None
+        if memory in self._taken or memory.field in range(structure.first_state_field):
+            recorder.stop("it makes a parameter and its gradient share memory")
+        self._taken.append(memory)
+        owner.memories[field].field = None  # whoever still holds the old memory gets a copy of it
+        return memory
+
+    def _tree(self, item: Any) -> Tree:
+        kind = type(item)
+        if kind in PLAIN:
+            self._values.append(item)
+            return _leaf("value", len(self._values) - 1)
+        if kind in CONTAINERS:
+            if self._snapshot.is_shared(item):
+                self._recorder.stop(f"a parameter's state shares a {kind.__name__} with others")
+            children = tuple(map(self._tree, item.values() if kind is dict else item))
+            keys = keys_of(item)
+            if not PLAIN.issuperset(map(type, keys)):
+                self._recorder.stop("it has unusual keys in a parameter's state")
+            return Container(kind, keys, children, getattr(item, "maxlen", None))
+        symbol = self._symbol(item)
+        field = symbol.memory.field
+        if symbol.memory in self._taken:
+            self._recorder.stop("it makes a parameter or its gradient share memory with its state")
+        if field is not None and item is self._given[field]:
+            return _leaf("field", field)
+        if kind is Number:
+            self._numbers.append((symbol.memory.node, item.kind))
+            return _leaf("number", len(self._numbers) - 1)
+        if field is None:
+            return self._new_tensor(symbol)
+        shape = self._structure.fields[field].spec.shape
+        if symbol.info.shape != (self._owner.shape if shape is None else shape):
+            self._recorder.stop(_OTHER_SHAPE)
+        return _leaf("alias", field)
+
+    def _new_tensor(self, symbol: Symbol) -> Leaf:
+        recorder, owner, info = self._recorder, self._owner, symbol.info
+        node, shape = recorder.node_of(symbol), None
+        device = self._structure.fields[PARAM_FIELD].spec.device
+        if info.shape != owner.shape or info.device != device:
+            if not info.is_single:
+                recorder.stop("it keeps a tensor of another shape than the parameter's as state")
+            node, shape = owner.graph.as_scalar(node), info.shape
+        new = (node, TensorSpec(info.dtype, info.device, shape, info.contiguous or not info.shape))
+        if self._new_tensors.setdefault(symbol.memory, new) != new:
+            recorder.stop(_OTHER_SHAPE)
+        return _leaf("new", list(self._new_tensors).index(symbol.memory))
