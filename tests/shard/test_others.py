@@ -5,6 +5,7 @@ import random
 import re
 import warnings
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -163,6 +164,9 @@ class Changing(torch.optim.Optimizer):
                     update.numpy()[0] = 0
                 if count in (2, 3) and group["way"] == "raise" and p.shape == (21, 13):
                     raise ValueError("no such shape")
+                if group["way"] == "catch":
+                    with suppress(IndexError):
+                        update = update.index_select(0, torch.full((len(p),), 999))
                 p.sub_(update, alpha=group["lr"])
 
 
@@ -197,6 +201,14 @@ def test_a_step_that_raises_halfway_asks_for_a_checkpoint(group):
     optimizer.load_state_dict(saved)
     optimizer.param_groups[0]["way"] = "product"
     train(model, optimizer, [2])
+
+
+@on_ranks(2)
+def test_a_step_that_catches_what_one_rank_raises_is_an_error_on_all(group):
+    model = Model()
+    optimizer = ts.shard(Changing(model.matrices(), "catch"), group)
+    with pytest.raises(ts.TruestepError, match="did not run the same operations"):
+        train(model, optimizer, [0])
 
 
 @torch.compile(backend="eager", fullgraph=True)
