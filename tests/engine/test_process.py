@@ -44,6 +44,23 @@ def test_any_thread_count_gives_the_same_bits(thread_count, openmp, monkeypatch)
         assert_identical(run(), expected)
 
 
+def test_flushing_denormals_holds_on_every_thread_and_for_no_longer(thread_count):
+    thread_count(2)
+    param = torch.zeros(1 << 22)
+    param.grad = torch.full_like(param, 2.0**-120)
+    optimizer = ts.optim.SGD([param], lr=2.0**-10)
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this processor cannot flush denormals")
+    try:
+        optimizer.step()
+    finally:
+        torch.set_flush_denormal(False)
+    assert not param.any()
+    assert (param.grad * 2.0**-10).all()  # torch's own threads have their modes back
+    optimizer.step()
+    assert param.eq(-(2.0**-130)).all()
+
+
 def test_optimizers_on_two_python_threads():
     expected = run()
     with ThreadPoolExecutor(2) as pool:

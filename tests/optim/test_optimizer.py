@@ -282,3 +282,48 @@ def test_a_sparse_gradient_from_before_a_resize_is_refused():
     with pytest.raises(ts.TruestepError, match=r"gradient of table has shape \(3, 2\)"):
         ts.optim.SGD([("table", table)]).step()
     assert not table.any()
+
+
+@pytest.mark.parametrize("prefix", ["", "module."])
+def test_a_state_dict_with_the_same_names_in_another_order_is_refused(prefix):
+    def named(names):
+        return ts.optim.Adam(zip(names, parameters(shapes=[(3,)] * 3)))
+
+    saved = train(named([prefix + name for name in "abc"]), 1, idle=False).state_dict()
+    target = named("bac")
+    with pytest.raises(ts.TruestepError, match=f"b: it would get the state of {prefix}a"):
+        target.load_state_dict(saved)
+    assert not target.state
+    target = named("abc")
+    target.load_state_dict(saved)
+    assert len(target.state) == 3 and target.param_groups[0]["param_names"] == ["a", "b", "c"]
+
+
+def test_one_memory_in_a_loop_group_and_in_a_kernel_group_is_refused():
+    memory = torch.ones(4)
+    first, second = torch.nn.Parameter(memory), torch.nn.Parameter(memory)
+    first.grad, second.grad = torch.ones(4), torch.ones(4)
+    groups = [{"params": [("a", first)], **FORMS["loop"]}, {"params": [("b", second)]}]
+    with pytest.raises(ts.TruestepError, match="data of a and the data of b share memory"):
+        ts.optim.SGD(groups).step()
+    assert memory.eq(1).all()
+
+
+@pytest.mark.parametrize("name, betas", [("Adan", (0.9, 0.99)), ("Adam", (0.9, 0.99, 0.9))])
+def test_the_wrong_number_of_betas_is_refused_at_once(name, betas):
+    with pytest.raises(ValueError, match=f"takes {5 - len(betas)} of them"):
+        getattr(ts.optim, name)(parameters(), betas=betas)
+
+
+def test_a_value_that_goes_bad_later_is_refused_with_its_group():
+    first, second = parameters(shapes=[(2,), (3,)])
+    optimizer = ts.optim.Adam([{"params": [first]}, {"params": [second]}])
+    optimizer.param_groups[1]["eps"] = -1
+    with pytest.raises(ValueError, match=r"epsilon value: -1 \(in param_groups\[1\]\)"):
+        train(optimizer, 1)
+
+
+def test_adagrad_shares_its_sums():
+    optimizer = ts.optim.Adagrad(parameters(shapes=[(2,), (3,)]))
+    optimizer.share_memory()
+    assert [entries["sum"].is_shared() for entries in optimizer.state.values()] == [True, True]

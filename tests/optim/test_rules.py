@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import truestep as ts
-from tests.sameness import FORMS, assert_ran_on, parameters, set_gradients
+from tests.sameness import BACKEND_OF, FORMS, assert_ran_on, parameters, set_gradients
 
 
 def optimizer_for(rule, params, options=None, **defaults):
@@ -122,3 +122,54 @@ def test_the_loop_takes_keyword_arguments_where_the_kernels_do():
         optimizer.step()
         assert_ran_on(optimizer, backend)
         assert param.eq(-0.5).all()
+
+
+def in_place_on_an_alias(param, grad, state):
+    total = state["total"]
+    before = total.clone()
+    total *= 0.5
+    total += grad
+    return param - total + before / 4
+
+
+def remembering_a_view(param, grad, state):
+    new = param - grad + (param - state.get("total")) / 2
+    state["total"] = param.detach()
+    return new
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("rule", [in_place_on_an_alias, remembering_a_view])
+def test_aliases_in_a_rule_behave_as_in_plain_torch(rule, form):
+    (param,) = params = parameters(torch.float64, [(5,)])
+    optimizer = optimizer_for(rule, params, FORMS[form])
+    expected, state = param.clone(), {"total": torch.zeros_like(param)}
+    for step in range(3):
+        set_gradients(params, step)
+        optimizer.step()
+        expected = rule(expected, param.grad, state)
+    assert_ran_on(optimizer, BACKEND_OF.get(form, form))
+    assert torch.equal(param, expected)
+    assert torch.equal(optimizer.state[param]["total"], state["total"])
+
+
+@pytest.mark.parametrize("norm", [torch.norm, torch.linalg.norm, torch.linalg.vector_norm])
+def test_the_loop_sums_every_spelling_of_a_norm_in_float64(norm):
+    param = torch.zeros(1 << 21)
+    param.grad = torch.full_like(param, 0.1)
+    optimizer_for(lambda param, grad, state: param + norm(grad), [param], FORMS["loop"]).step()
+    assert param[0] == param.grad.double().norm().float()
+
+
+def test_a_closure_as_a_hyperparameter_is_called_at_every_step_and_warns_at_the_callers_line():
+    def rule(param, grad, state, *, scale):
+        return param - scale() * grad
+
+    param, scales = torch.zeros(3), [1.0]
+    param.grad = torch.ones(3)
+    optimizer = optimizer_for(rule, [param], scale=lambda: scales[-1])
+    with pytest.warns(ts.TruestepWarning, match="its scale is not a number") as caught:
+        optimizer.step()
+    scales.append(10.0)
+    optimizer.step()
+    assert param.eq(-11).all() and caught[0].filename == __file__

@@ -63,17 +63,17 @@ class Attachment:
 
     # What a step of ours calls.
 
-    def join(self, jobs: list[Job]) -> tuple[list[Job], list[Job]]:
+    def join(self, jobs: list[Job]) -> list[Job]:
         self._in_step = not (self._weights_may_change_later() or is_priming_step())
         self._had_jobs = self._in_step and bool(jobs)
         if not self._in_step:
-            return jobs, []
+            return jobs
         found_inf = self._found_inf()
         self._updater.begin(self._is_capturable() or not (found_inf is None or found_inf.is_cpu))
         if found_inf is None:
-            return self._updater.join(jobs), []
+            return self._updater.join(jobs)
         self._updater.join([])
-        return jobs, []
+        return jobs
 
     def finish(self, skipped: Tensor | None) -> None:
         skipped = _either(skipped, self._found_inf())

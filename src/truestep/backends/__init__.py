@@ -8,10 +8,23 @@ import importlib
 
 from truestep.backends.batch import Batch, Combine, Launch, Operands, Unavailable, Walk
 
-__all__ = ["KERNELS", "Batch", "Combine", "Launch", "Operands", "Unavailable", "Walk", "prepare"]
+__all__ = [
+    "BACKENDS",
+    "GENERATED",
+    "KERNELS",
+    "Batch",
+    "Combine",
+    "Launch",
+    "Operands",
+    "Unavailable",
+    "Walk",
+    "prepare",
+]
 
 # The back end that generates kernels for each type of device.
 KERNELS = {"cpu": "cpu", "cuda": "triton"}
+GENERATED = tuple(KERNELS.values())
+BACKENDS = (*GENERATED, "foreach", "loop")
 
 
 def prepare(name: str, batch: Batch) -> Launch:

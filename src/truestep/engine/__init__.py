@@ -1,9 +1,10 @@
 """Binds programs to real tensors, checks them, and launches."""
 
+from truestep.backends import GENERATED
 from truestep.engine.binding import Misfit, Refused
 from truestep.engine.capture import is_capturing, refuse_capture
 from truestep.engine.engine import Engine, Ready, forced_backend
-from truestep.engine.job import Chain, Job, Outcome, Pieces, Recipe
+from truestep.engine.job import Chain, Job, Outcome, Pieces, Recipe, Template
 from truestep.engine.share import Share
 from truestep.engine.stepper import (
     Rider,
@@ -15,7 +16,6 @@ from truestep.engine.stepper import (
     stepper_of,
     with_gradients,
 )
-from truestep.engine.unit import GENERATED
 
 __all__ = [
     "GENERATED",
@@ -32,6 +32,7 @@ __all__ = [
     "Share",
     "Step",
     "Stepper",
+    "Template",
     "forced_backend",
     "grad_norm",
     "is_capturing",

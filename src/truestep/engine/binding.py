@@ -63,19 +63,23 @@ def bind(recipe: Recipe, found: Mapping[str, Layout]) -> Binding:
 def _check(slot: Slot, layout: Layout, param: Layout, written: bool) -> None:
     elements = slot.kind is Kind.ELEMENTS
     dtype = slot.dtype.to_complex() if elements and param.dtype.is_complex else slot.dtype
-    problem = ""
+    problem, advice = "", "load or make it for this parameter"
     if elements and layout.shape != param.shape:
         problem = f"has shape {layout.shape}, but the parameter has {param.shape}"
     elif not elements and layout.numel != 1:
         problem = f"has shape {layout.shape}, but must hold one number"
     elif layout.dtype != dtype:
         problem = f"is {layout.dtype}, but the update needs {dtype}"
+        advice = (
+            "ts.move(model, dtype, optimizer=) converts a model with its state, and "
+            "master_weights=True keeps float32 state for 16-bit weights"
+        )
     elif layout.device != param.device and (
         elements or (slot.kind is Kind.CELL and layout.device.type != "cpu")
     ):
         problem = f"is on {layout.device}, but the parameter is on {param.device}"
+        advice = "ts.move(model, device, optimizer=) moves a model with its state"
     if problem:
-        advice = "load or make it for this parameter; ts.move(..., optimizer=) moves both together"
         raise Misfit(slot.name, f"{problem}; {advice}")
     if written and layout.overlaps_itself():
         raise Misfit(slot.name, "has several elements at one address; clone() it")

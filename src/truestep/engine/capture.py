@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 import torch
 
+from truestep.backends import GENERATED
 from truestep.backends.batch import WARM_UP, Launch, Uncapturable
 from truestep.engine.binding import slot_title
 from truestep.engine.job import Job, Namer
 from truestep.engine.plan import Plan
-from truestep.engine.unit import GENERATED
 
 # Their small tensors are read by captured graphs, and nothing says when a graph dies.
 _kept: set[Launch] = set()

@@ -2,9 +2,8 @@
 
 import math
 import numbers
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cache, reduce
+from dataclasses import replace
+from functools import reduce
 from operator import add
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 
 from truestep.engine.binding import Refused
 from truestep.engine.engine import Engine
-from truestep.engine.job import Chain, Job, Namer
+from truestep.engine.job import Chain, Job, Namer, Template
 from truestep.program import Kind, Program, held_as
 from truestep.program.evaluate import move
 from truestep.trace import Graph, Value
@@ -39,7 +38,7 @@ def coefficient(norm: Any, threshold: Any) -> Any:
 
 def norm_job(parameters: list[torch.Tensor], gradients: list[torch.Tensor]) -> Job:
     """The job whose one result is each gradient's sum of squares."""
-    return Job(_Squares(), {"param": gradients}, owners=parameters)
+    return Job(Template(_squares, ("param",)), {"param": gradients}, owners=parameters)
 
 
 def _without_sparse(job: Job) -> Job:
@@ -69,7 +68,7 @@ def clipped(job: Job, norm: torch.Tensor, threshold: float, rounded: bool) -> Jo
         return job
     return replace(
         job,
-        recipe=Chain(_Scale(rounded), job.recipe, keep=False),
+        recipe=Chain(Template(_scale, ("grad", NORM), (rounded,)), job.recipe, keep=False),
         columns=job.columns | {NORM: [norm]},
         arguments=job.arguments | {THRESHOLD: threshold},
     )
@@ -77,31 +76,16 @@ def clipped(job: Job, norm: torch.Tensor, threshold: float, rounded: bool) -> Jo
 
 def guarded(job: Job, norm: torch.Tensor) -> Job:
     """`job`, storing nothing unless the norm is finite."""
-    return replace(job, recipe=Chain(_Guard(), job.recipe), columns=job.columns | {NORM: [norm]})
+    recipe = Chain(Template(_guard, (NORM,)), job.recipe)
+    return replace(job, recipe=recipe, columns=job.columns | {NORM: [norm]})
 
 
-@dataclass(frozen=True)
-class _Squares:
-    def specialise(self, dtypes: Mapping[str, torch.dtype]) -> Program:
-        return _squares(dtypes["param"])
-
-
-@cache
 def _squares(dtype: torch.dtype) -> Program:
     graph = Graph()
     return graph.finish({}, [graph.reduce("sum_squares", graph.load("param", dtype))])
 
 
-@dataclass(frozen=True)
-class _Scale:
-    rounded: bool
-
-    def specialise(self, dtypes: Mapping[str, torch.dtype]) -> Program:
-        return _scale(dtypes["grad"], dtypes[NORM], self.rounded)
-
-
-@cache
-def _scale(dtype: torch.dtype, norm_dtype: torch.dtype, rounded: bool) -> Program:
+def _scale(rounded: bool, dtype: torch.dtype, norm_dtype: torch.dtype) -> Program:
     graph = Graph()
     factor = coefficient(graph.tensor(NORM, norm_dtype, Kind.SHARED), graph.number(THRESHOLD))
     grad = graph.tensor("grad", dtype)
@@ -109,13 +93,6 @@ def _scale(dtype: torch.dtype, norm_dtype: torch.dtype, rounded: bool) -> Progra
     return graph.finish({"grad": scaled.node})
 
 
-@dataclass(frozen=True)
-class _Guard:
-    def specialise(self, dtypes: Mapping[str, torch.dtype]) -> Program:
-        return _guard(dtypes[NORM])
-
-
-@cache
 def _guard(dtype: torch.dtype) -> Program:
     graph = Graph()
     return graph.finish({}, skip=(~graph.tensor(NORM, dtype, Kind.SHARED).isfinite()).node)

@@ -12,7 +12,7 @@ from truestep.engine.plan import Plan
 from truestep.engine.share import Combining
 from truestep.errors import TruestepError
 from truestep.program import schedule
-from truestep.ranks import Team
+from truestep.ranks import Communicator
 from truestep.torch_internals.distributed import (
     is_dtensor,
     is_flat_parameter,
@@ -50,7 +50,7 @@ class Localiser:
 
     def __init__(self) -> None:
         self._places: dict[object, _Place] = {}
-        self._combinings: dict[tuple[Team, ...], Combining] = {}
+        self._combinings: dict[tuple[Communicator, ...], Combining] = {}
 
     def __call__(self, job: Job, name: Namer) -> Job:
         """The same rows in the same order. A reduction still runs over all of each tensor."""
@@ -71,25 +71,25 @@ class Localiser:
         spec = spec_of(leader)
         if spec not in self._places:
             mesh, device = leader.device_mesh, local_part(leader).device
-            teams = tuple(
-                Team.of(mesh.get_group(dim), device)
+            comms = tuple(
+                Communicator.of(mesh.get_group(dim), device)
                 for dim, placement in enumerate(leader.placements)
                 if not placement.is_replicate() and mesh.size(dim) > 1
             )
-            combine = self._combinings.setdefault(teams, Combining(teams)) if teams else None
-            start = _start(leader, teams)
+            combine = self._combinings.setdefault(comms, Combining(comms)) if comms else None
+            start = _start(leader, comms)
             self._places[spec] = _Place(start * reals, leader.numel() * reals, combine)
         return self._places[spec]
 
 
-def _start(tensor: Any, teams: Sequence[Team]) -> int:
+def _start(tensor: Any, comms: Sequence[Communicator]) -> int:
     offsets, sizes = local_box(tensor) or ((), ())
     if sizes and sizes[1:] == tuple(tensor.shape[1:]):
         return int(offsets[0] * (tensor.numel() // max(tensor.shape[0], 1)))
     # The elements are not consecutive; it is enough that no two ranks share random numbers.
     index = 0
-    for team in teams:
-        index = index * team.size + team.rank
+    for comm in comms:
+        index = index * comm.size + comm.rank
     return int(index * tensor.numel())
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from truestep.backends import BACKENDS
 from truestep.engine import capture, dtensors
 from truestep.engine.job import Job, Namer, Outcome
 from truestep.engine.plan import Plan
@@ -16,7 +17,6 @@ from truestep.errors import TruestepError
 from truestep.program import Program
 from truestep.torch_internals.modes import tracing
 
-BACKENDS = ("cpu", "triton", "foreach", "loop")
 PLANS_KEPT = 8
 
 
@@ -122,6 +122,6 @@ class Ready:
         joined = torch.cat([table.to(tables[0].device) for table in tables])
         return joined[sorted(range(len(numbers)), key=numbers.__getitem__)]
 
-    def outcomes(self, first: int | None = None) -> Callable[[], Iterator[Outcome]]:
-        """How the rows of the `first` jobs ran, on demand. It holds only the parameters."""
-        return partial(self._plan.outcomes, [job.parameters for job in self._jobs[:first]])
+    def outcomes(self) -> Callable[[], Iterator[Outcome]]:
+        """How the rows ran, on demand. It holds only the parameters."""
+        return partial(self._plan.outcomes, [job.parameters for job in self._jobs])

@@ -1,6 +1,6 @@
 """What the kinds of update hand to the engine, and what it tells them afterwards."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple, Protocol
@@ -22,6 +22,22 @@ class Recipe(Protocol):
     def __hash__(self) -> int: ...
 
     def specialise(self, dtypes: Mapping[str, torch.dtype]) -> Program: ...
+
+
+class Template(NamedTuple):
+    """The recipe `build(*options, *dtypes)`, given the dtypes of the slots that it names."""
+
+    build: Callable[..., Program]
+    slots: tuple[str, ...]
+    options: tuple[Hashable, ...] = ()
+
+    def specialise(self, dtypes: Mapping[str, torch.dtype]) -> Program:
+        return _built(self.build, *self.options, *(dtypes[slot] for slot in self.slots))
+
+
+@lru_cache(maxsize=1024)
+def _built(build: Callable[..., Program], *arguments: Hashable) -> Program:
+    return build(*arguments)
 
 
 class Chain(NamedTuple):
@@ -88,20 +104,18 @@ class Job:
         """The same job kept off the kernels, unless it is already."""
         return self if self.backend else replace(self, backend=backend, reason=reason)
 
+    def in_loop(self) -> "Job":
+        """The same job for checks alone, which need nothing compiled."""
+        return replace(self, backend="loop")
+
     def select(self, rows: Sequence[int]) -> "Job":
-        """The same job on some of its rows."""
+        """The same job on some of its rows. It has neither pieces nor owners."""
         count = len(self.parameters)
         columns = {
             name: [column[row] for row in rows] if len(column) == count else column
             for name, column in self.columns.items()
         }
-        pieces = self.pieces and Pieces(
-            tuple(self.pieces.starts[row] for row in rows),
-            tuple(self.pieces.whole_sizes[row] for row in rows),
-            tuple(map(self.pieces.combine_of, rows)),
-        )
-        owners = self.owners and [self.owners[row] for row in rows]
-        return replace(self, columns=columns, pieces=pieces, owners=owners)
+        return replace(self, columns=columns)
 
 
 class Outcome(NamedTuple):

@@ -76,7 +76,10 @@ def describe(tensor: object) -> tuple[Layout, int]:
         return Layout(torch.float32, torch.device("cpu"), (), (), fault=fault), 0
     if tensor.layout != torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else f"sparse ({tensor.layout})"
-        fault = f"is {kind}, and this update takes dense tensors only; make it dense"
+        fault = (
+            f"is {kind}, and this update takes dense tensors only; make it dense, as "
+            "Embedding(sparse=False) does. SGD and Adagrad take sparse gradients"
+        )
         return Layout(tensor.dtype, tensor.device, (), (), fault=fault), 0
     layout = Layout(tensor.dtype, tensor.device, tuple(tensor.shape), tensor.stride())
     if type(tensor) not in PLAIN_TYPES:

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
+from truestep.backends import GENERATED
 from truestep.backends.batch import Integers
 from truestep.engine.binding import Refused, slot_title
 from truestep.engine.job import Job, Namer, Outcome
 from truestep.engine.overlap import Footprints
 from truestep.engine.rows import sort_rows
 from truestep.engine.survey import Survey
-from truestep.engine.unit import GENERATED, make_units
+from truestep.engine.unit import make_units
 from truestep.errors import TruestepError
 
 
@@ -60,10 +61,9 @@ class Plan:
         return alike.binding.program.slots[slot].name, jobs[alike.job].parameters[alike.rows[row]]
 
     def outcomes(self, parameters: Sequence[Sequence[torch.Tensor]]) -> Iterator[Outcome]:
-        """For the first jobs, given the parameters of each."""
+        """Given the parameters of each job."""
         for unit in self.units:
             how = (unit.backend, unit.reason, unit.batch.program, unit.launch.source)
             for job, rows in unit.rows.items():
-                if job < len(parameters):
-                    for row, size in zip(rows, unit.batch.whole_sizes[unit.spans[job]].tolist()):
-                        yield Outcome(parameters[job][row], size, *how)
+                for row, size in zip(rows, unit.batch.whole_sizes[unit.spans[job]].tolist()):
+                    yield Outcome(parameters[job][row], size, *how)

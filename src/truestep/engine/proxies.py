@@ -1,11 +1,14 @@
 """The objects that training frameworks hand out in the place of an optimizer."""
 
+from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 from torch.optim import Optimizer
 
 # They pass the real steps on, and swallow those that only accumulate gradients.
 _PROXIES = {"AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"}
+_HOLDERS = (Optimizer, dict, list, tuple, deque)
 
 
 def behind_proxies(optimizer: Any) -> Any:
@@ -16,11 +19,17 @@ def behind_proxies(optimizer: Any) -> Any:
 
 
 def with_inner(optimizer: Optimizer) -> list[Optimizer]:
-    """An optimizer, and those that it wraps at any depth (Lookahead, SAM, a framework's proxy)."""
-    found = [optimizer]
-    for outer in found:
-        for value in vars(outer).values():
-            for inner in value if isinstance(value, list | tuple) else [value]:
-                if isinstance(inner, Optimizer) and inner not in found:
-                    found.append(inner)
-    return found
+    """The optimizer, and those that it holds, as Lookahead does; in containers too."""
+    found: list[Any] = [optimizer]
+    seen = {id(optimizer)}
+    for holder in found:
+        items: Iterable[Any]
+        if isinstance(holder, Optimizer):
+            items = [v for name, v in vars(holder).items() if name not in ("state", "param_groups")]
+        else:
+            items = holder.values() if isinstance(holder, dict) else holder
+        for item in items:
+            if isinstance(item, _HOLDERS) and id(item) not in seen:
+                seen.add(id(item))
+                found.append(item)
+    return [holder for holder in found if isinstance(holder, Optimizer)]

@@ -9,13 +9,13 @@ import torch
 
 from truestep.engine.job import Job
 from truestep.program import REDUCTIONS
-from truestep.ranks import Team
+from truestep.ranks import Communicator
 
 
 class Share(Protocol):
     """This rank's part of an optimizer. `Step` calls the first five, in this order."""
 
-    team: Team
+    comm: Communicator
 
     def begin(self) -> None:
         """The gradients exist. Afterwards `piece` holds for every parameter that has one."""
@@ -62,10 +62,10 @@ class Share(Protocol):
 
 @dataclass(frozen=True)
 class Combining:
-    """The `Combine` for tensors that are cut among each of these teams."""
+    """The `Combine` for tensors that are cut among each of these comms."""
 
-    teams: tuple[Team, ...]
+    comms: tuple[Communicator, ...]
 
     def __call__(self, totals: torch.Tensor, reductions: Sequence[str]) -> None:
-        for team in self.teams:
-            team.combine(totals, [REDUCTIONS[name].fold for name in reductions])
+        for comm in self.comms:
+            comm.combine(totals, [REDUCTIONS[name].fold for name in reductions])

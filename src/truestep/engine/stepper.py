@@ -1,7 +1,6 @@
 """One optimizer's way through the engine, where its update meets clipping and weight averages."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, compress, repeat
@@ -18,7 +17,7 @@ from truestep.engine.interrupts import Uninterrupted
 from truestep.engine.job import Job, Outcome
 from truestep.engine.share import Share
 from truestep.engine.survey import expect_gradients
-from truestep.errors import TruestepWarning
+from truestep.errors import warn
 from truestep.torch_internals.modes import dispatch_mode_active
 from truestep.torch_internals.profiler import named_range
 
@@ -31,8 +30,8 @@ Stepped = tuple[list[torch.Tensor], list[torch.Tensor]]
 class Rider(Protocol):
     """An update that follows each step of an optimizer, inside its passes where it can."""
 
-    def join(self, jobs: list[Job]) -> tuple[list[Job], list[Job]]:
-        """The step's jobs with the rider chained on, and jobs of its own for the other tensors.
+    def join(self, jobs: list[Job]) -> list[Job]:
+        """The step's jobs, with the rider chained on.
 
         A job may be split into several, which take its place in the list.
         It may raise, and changes nothing. Whatever the step does without a job is done before
@@ -41,6 +40,9 @@ class Rider(Protocol):
 
     def finish(self, skipped: torch.Tensor | None) -> None:
         """The jobs have run. `skipped` is given where only the device knows if they stored."""
+
+    def describe(self) -> str:
+        """Equal on ranks whose riders do the same."""
 
 
 class Stepper:
@@ -63,13 +65,11 @@ class Stepper:
     def needs_norm(self) -> bool:
         return self.clip_grad_norm is not None or self.skip_nonfinite
 
-    def measure(self, optimizer: Optimizer, groups: list[Stepped] | None = None) -> torch.Tensor:
-        """The norm of all of the optimizer's gradients."""
-        groups = groups or stepped_groups(optimizer)
-        jobs = [clipping.norm_job(*group) for group in groups if group[0]]
-        jobs = _recordable(optimizer, jobs)
+    def measure(self, optimizers: Sequence[Optimizer], groups: list[Stepped]) -> torch.Tensor:
+        """The norm of these gradients of the optimizers."""
+        jobs = _recordable(optimizers, [clipping.norm_job(*group) for group in groups if group[0]])
         with named_range("truestep::grad_norm"):
-            return clipping.measure(self.norm_engine, jobs, partial(name_in, optimizer))
+            return clipping.measure(self.norm_engine, jobs, partial(_name_in_any, optimizers))
 
 
 def stepper_of(optimizer: object) -> Stepper | None:
@@ -93,8 +93,10 @@ class Step:
         self._optimizer = optimizer
         self._groups: list[Stepped] | None = None
         if norm is None and stepper.needs_norm:
-            norm = stepper.measure(optimizer, self.groups)
+            norm = stepper.measure([optimizer], self.groups)
         elif norm is not None and not isinstance(norm, torch.Tensor):
+            if norm < 0:
+                raise ValueError(f"grad_norm must not be negative, but is {norm!r}.")
             norm = torch.tensor(norm, dtype=torch.float64, device="cpu")
         if norm is not None and (norm.numel() != 1 or not norm.is_floating_point()):
             raise ValueError(f"grad_norm must be one floating-point number, but is {norm!r}.")
@@ -105,7 +107,6 @@ class Step:
             self.skipped = ~(norm.detach().reshape(()) < math.inf)
         self.undecided = self.skipped is not None  # whether the kernels have to look at the norm
         self._ready: Ready | None = None
-        self._own_jobs = 0
 
     @property
     def groups(self) -> list[Stepped]:
@@ -129,11 +130,9 @@ class Step:
             self._stepper.share.skip()
         self._publish()
         self._stepper.outcomes = tuple
-        warnings.warn(
+        warn(
             "The gradient norm is not finite, so this step was skipped; optimizer.skipped says so "
-            "after each step.",
-            TruestepWarning,
-            stacklevel=2,
+            "after each step."
         )
         return True
 
@@ -151,21 +150,19 @@ class Step:
         jobs = self._clipped(jobs, round_clipped)
         share = stepper.share
         asked = jobs
-        others: list[Job] = []
         for rider in stepper.riders:
-            # A rider has shares of its own, which need the weights of all ranks.
-            jobs, own = rider.join(jobs) if share is None else (jobs, rider.join([])[1])
-            others += own
+            if share is None:
+                jobs = rider.join(jobs)
+            else:  # its own share needs the weights of all ranks, so it follows the exchange
+                rider.join([])
         if share is not None:
             jobs = share.cut(jobs)
-        self._own_jobs = len(jobs)
-        jobs = jobs + others
         if norm is not None and self.undecided:
             jobs = [clipping.guarded(job, norm) for job in jobs]
-        jobs = _recordable(self._optimizer, jobs)
+        jobs = _recordable([self._optimizer], jobs)
         with named_range("truestep::check"):
             self._ready = stepper.engine.prepare(jobs, partial(name_in, self._optimizer))
-        if self._own_jobs != len(asked):
+        if len(jobs) != len(asked):
             self._ready.asked = asked
         if share is not None:
             share.agree(self._ready.written)
@@ -204,7 +201,7 @@ class Step:
             for rider in self._stepper.riders:
                 rider.finish(self.skipped if self.undecided else None)
             self._publish()
-            self._stepper.outcomes = partial(_both, outcomes, self._ready.outcomes(self._own_jobs))
+            self._stepper.outcomes = partial(_both, outcomes, self._ready.outcomes())
 
     def _publish(self) -> None:
         if self.norm is not None:
@@ -212,9 +209,11 @@ class Step:
             self._optimizer.skipped = self.skipped  # type: ignore[attr-defined]
 
 
-def _recordable(optimizer: Optimizer, jobs: list[Job]) -> list[Job]:
+def _recordable(optimizers: Sequence[Optimizer], jobs: list[Job]) -> list[Job]:
     """A capturable step may be replayed from what a dispatch mode saw, which is not our kernels."""
-    if dispatch_mode_active() and any(group.get("capturable") for group in optimizer.param_groups):
+    if dispatch_mode_active() and any(
+        group.get("capturable") for each in optimizers for group in each.param_groups
+    ):
         return [job.on("foreach", "a dispatch mode may be recording the step") for job in jobs]
     return jobs
 
@@ -254,6 +253,11 @@ def name_in(optimizer: Optimizer, tensor: torch.Tensor) -> str:
     return parameter_names(optimizer).get(id(tensor), f"a tensor of shape {tuple(tensor.shape)}")
 
 
+def _name_in_any(optimizers: Sequence[Optimizer], tensor: torch.Tensor) -> str:
+    owners = (each for each in optimizers if id(tensor) in parameter_names(each))
+    return name_in(next(owners, optimizers[0]), tensor)
+
+
 def grad_norm(*optimizers: Optimizer) -> torch.Tensor:
     """The 2-norm of all gradients of these optimizers, as a 0-d tensor on their device.
 
@@ -262,15 +266,6 @@ def grad_norm(*optimizers: Optimizer) -> torch.Tensor:
     """
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         raise TypeError("grad_norm takes one or more optimizers.")
-    steppers = [stepper_of(optimizer) or Stepper() for optimizer in optimizers]
-    held = [[id(p) for g in each.param_groups for p in g["params"]] for each in optimizers]
-    if len(set(chain(*held))) == sum(map(len, held)):
-        norms = [stepper.measure(each) for stepper, each in zip(steppers, optimizers)]
-        if len(norms) == 1:
-            return norms[0]
-        device = next((n.device for n in norms if n.device.type != "cpu"), norms[0].device)
-        stacked = torch.stack([norm.to(device) for norm in norms])
-        return stacked.double().square().sum().sqrt().to(stacked.dtype)
-    distinct = {id(p): p for each in optimizers for g in each.param_groups for p in g["params"]}
-    job = clipping.norm_job(*with_gradients(distinct.values()))
-    return clipping.measure(Engine(), [job], partial(name_in, optimizers[0]))
+    params = {id(p): p for each in optimizers for g in each.param_groups for p in g["params"]}
+    stepper = stepper_of(optimizers[0]) or Stepper()
+    return stepper.measure(optimizers, [with_gradients(params.values())])

@@ -1,6 +1,5 @@
 """The rows that share a launch: choosing their back end, and making their tables."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 
@@ -8,15 +7,13 @@ import numpy as np
 import torch
 
 from truestep import backends
-from truestep.backends import Batch, Launch, Operands, Unavailable
+from truestep.backends import GENERATED, Batch, Launch, Operands, Unavailable
 from truestep.backends.batch import Integers
 from truestep.backends.foreach import Sliced
 from truestep.engine.binding import Binding
 from truestep.engine.job import Job
 from truestep.engine.rows import Alike
-from truestep.errors import TruestepWarning
-
-GENERATED = ("cpu", "triton")
+from truestep.errors import warn
 
 
 class Unit:
@@ -128,5 +125,4 @@ def _choose(job: Job, binding: Binding, forced: str | None) -> tuple[str, str]:
 
 @cache
 def _warn_once(reason: str) -> None:
-    message = f"truestep runs an update in plain torch, which is slower: {reason}"
-    warnings.warn(message, TruestepWarning, stacklevel=2)
+    warn(f"truestep runs an update in plain torch, which is slower: {reason}")

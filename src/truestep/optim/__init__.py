@@ -1,4 +1,10 @@
-"""Optimizers that are each written once, with torch's signatures, state and results."""
+"""Optimizers that are each written once, with torch's signatures, state and results.
+
+`rules/` has the optimizers, and `optimizer` their base class. At each step `planner` turns
+its groups into work: jobs for the engine from a `traced` rule, or `direct` calls of the rule. Both
+go through `rule`, which adds `maximize` and the options of `precision`. `state` creates state,
+`loading` fits a state dict, and `limits` checks hyperparameters.
+"""
 
 from truestep.optim.optimizer import RuleOptimizer
 from truestep.optim.rules.adadelta import Adadelta

@@ -1,18 +1,20 @@
 """A rule called on real tensors, one parameter at a time: the loop and the differentiable form."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from truestep.engine import Job
+from truestep.engine import Job, Template
 from truestep.optim.rule import Call, hyperparameters_of, plain
 from truestep.optim.traced import check_dtypes, slot_of
 from truestep.program import Builder, Kind, Program
 from truestep.program.evaluate import move, scalar_device
+from truestep.torch_internals.conversion import storage_id
+
+_NORMS = ("norm", "linalg_norm", "linalg_vector_norm")
+_SPECIAL = frozenset(["sqrt", *_NORMS])
 
 
 def step_directly(
@@ -27,7 +29,7 @@ def step_directly(
     """Update `param` and `state`. With `rows_only`, just where a sparse gradient has entries."""
     differentiable = torch.is_grad_enabled()
     index: tuple[torch.Tensor, ...] | None = None
-    if grad.is_sparse and rows_only and not differentiable:
+    if rows_only and not differentiable:
         grad = grad.coalesce()
         index, grad = tuple(grad.indices()), grad.values()
     elif grad.is_sparse:
@@ -45,25 +47,42 @@ def step_directly(
     }
     # `grad += ...` in a rule must not reach the caller's gradient.
     weights, grad = read(param), as_real(grad).clone()
-    with _LikeKernels(param.device):
+    arguments = arguments_of(call.rule, group)
+    tensors = (param, scale, *stored.values(), *_flat(tuple(arguments.values())))
+    on_host = all(t.is_cpu for t in tensors if isinstance(t, torch.Tensor))
+    with _LikeKernels(param.device, on_host):
         if scale is not None:
             grad = grad.to(torch.promote_types(grad.dtype, torch.float32)) * scale
-        new, changed = call(weights, grad, stored, arguments_of(call.rule, group))
+        new, changed = call(weights, grad, stored, arguments)
 
-    inputs = [weights, grad, *stored.values()]
+    # A new value that is an input, or a view of one, must outlive the writes.
+    inputs = {None, *map(storage_id, (weights, *stored.values()))}
     dtype = call.state_dtype(weights.dtype)
     for key, value in changed.items():
         if key in call.counters:
             changed[key] = value.to(state[key].device, state[key].dtype).reshape(state[key].shape)
         else:
-            value = value.to(dtype, copy=any(value is tensor for tensor in inputs))
+            value = value.to(dtype, copy=storage_id(value) in inputs)
             changed[key] = shaped_like(value.expand_as(weights), param, index is None)
-    _write(param, shaped_like(new.to(weights.dtype).clone(), param, index is None), index)
+    new = new.to(weights.dtype, copy=storage_id(new) in inputs)
+    _write(param, shaped_like(new, param, index is None), index)
     for key, value in changed.items():
         if differentiable or state.get(key) is None:
             state[key] = value.clone()
         else:
             _write(state[key], value, None if key in call.counters else index)
+
+
+def differentiable_norm(grads: list[torch.Tensor]) -> torch.Tensor | None:
+    """The norm of all gradients under autograd; None if there is nothing to differentiate."""
+    if not any(grad.requires_grad for grad in grads):
+        return None
+    with torch.enable_grad():
+        wide = [g.to_dense().to(torch.promote_types(g.dtype, torch.float64)) for g in grads]
+        norms = [torch.linalg.vector_norm(grad).to(grads[0].device) for grad in wide]
+        narrow = all(grad.dtype not in (torch.float64, torch.complex128) for grad in grads)
+        norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(norms))
+        return norm.float() if narrow else norm
 
 
 def arguments_of(function: Callable[..., Any], group: Mapping[str, Any]) -> dict[str, Any]:
@@ -98,6 +117,10 @@ def _scalar(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.reshape(()).to(scalar_device(tensor.device), copy=True)
 
 
+def _flat(value: Any) -> list[Any]:
+    return [x for item in value for x in _flat(item)] if isinstance(value, tuple) else [value]
+
+
 def _widen(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_widen, value))
@@ -111,9 +134,10 @@ class _LikeKernels(TorchFunctionMode):
     root has the derivative 0 at 0, where a moment that is exactly 0 would otherwise give NaN.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, on_host: bool) -> None:
         super().__init__()
         self._device = device
+        self._on_host = on_host
 
     def __torch_function__(
         self,
@@ -122,7 +146,10 @@ class _LikeKernels(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        name, kwargs = func.__name__, dict(kwargs or {})
+        name = func.__name__
+        if name not in _SPECIAL and self._on_host:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        kwargs = dict(kwargs or {})
         operands = [a for a in (*args, *kwargs.values()) if isinstance(a, torch.Tensor)]
         devices = {a.device for a in operands}
         if len(devices) > 1 and self._device in devices:
@@ -131,9 +158,10 @@ class _LikeKernels(TorchFunctionMode):
         if name == "sqrt" and operands and operands[0].requires_grad:
             zero = operands[0] == 0
             return torch.where(zero, 0.0, torch.where(zero, 1.0, operands[0]).sqrt())
-        if name == "norm" and scalar_device(self._device) == self._device:
-            dtype = kwargs.pop("dtype", None) or args[0].dtype
-            return func(args[0].double(), *args[1:], **kwargs).to(dtype)
+        if name in _NORMS and scalar_device(self._device) == self._device:
+            tensor, *rest = args or [kwargs.pop("input" if "input" in kwargs else "x")]
+            dtype = kwargs.pop("dtype", None) or tensor.dtype
+            return func(tensor.double(), *rest, **kwargs).to(dtype)
         return func(*args, **kwargs)
 
     def _bring(self, value: Any) -> Any:
@@ -146,27 +174,21 @@ class _LikeKernels(TorchFunctionMode):
 
 def checking_job(call: Call, columns: dict[str, list[torch.Tensor]]) -> Job:
     """A job that is prepared and never run, so that the loop refuses what the kernels refuse."""
-    return Job(_Outline(call), columns, backend="loop")
+    cells = frozenset(map(slot_of, call.counters))
+    recipe = Template(_checking_program, tuple(columns), (tuple(columns), cells, call))
+    return Job(recipe, columns, backend="loop")
 
 
-@dataclass(frozen=True)
-class _Outline:
-    call: Call
-
-    def specialise(self, dtypes: Mapping[str, torch.dtype]) -> Program:
-        check_dtypes(dtypes["param"], dtypes.get("grad", dtypes["param"]))
-        cells = frozenset(map(slot_of, self.call.counters))
-        return _outline(tuple(dtypes.items()), cells, self.call.state_dtype(dtypes["param"]))
-
-
-@cache
-def _outline(
-    dtypes: tuple[tuple[str, torch.dtype], ...], cells: frozenset[str], state_dtype: torch.dtype
+def _checking_program(
+    slots: tuple[str, ...], cells: frozenset[str], call: Call, *found: torch.dtype
 ) -> Program:
+    dtypes = dict(zip(slots, found))
+    check_dtypes(dtypes["param"], dtypes.get("grad", dtypes["param"]))
+    state_dtype = call.state_dtype(dtypes["param"])
     builder = Builder()
     stores = {}
     results = []
-    for name, dtype in dtypes:
+    for name, dtype in dtypes.items():
         if name == "grad":
             results.append(builder.reduce("sum", builder.load(name, dtype)))
         elif name == "param" or name.startswith("state["):

@@ -9,16 +9,21 @@ import torch
 
 class Limit(NamedTuple):
     allows: Callable[[Any], Any]
-    complaint: Callable[[Any], str]
+    message: Callable[[Any], str]
 
 
 def non_negative(title: str) -> Limit:
     return Limit(lambda x: x >= 0, lambda x: f"Invalid {title}: {x}")
 
 
-def _bad_beta(betas: Any) -> str:
-    index = next(i for i, beta in enumerate(betas) if not 0 <= beta < 1)
-    return f"Invalid beta parameter at index {index}: {betas[index]}"
+def beta_limits(count: int) -> dict[str, Limit]:
+    def message(values: Any) -> str:
+        if len(values) != count:
+            return f"Invalid betas: {values}. This optimizer takes {count} of them."
+        index = next(i for i, beta in enumerate(values) if not 0 <= beta < 1)
+        return f"Invalid beta parameter at index {index}: {values[index]}"
+
+    return {"betas": Limit(lambda x: len(x) == count and all(0 <= b < 1 for b in x), message)}
 
 
 LEARNING_RATE = {"lr": non_negative("learning rate")}
@@ -26,12 +31,15 @@ COMMON = LEARNING_RATE | {
     "eps": non_negative("epsilon value"),
     "weight_decay": non_negative("weight_decay value"),
     "momentum": non_negative("momentum value"),
-    "betas": Limit(lambda betas: all(0 <= beta < 1 for beta in betas), _bad_beta),
+    **beta_limits(2),
 }
 
 
-def check_values(group: Mapping[str, Any], limits: Mapping[str, Limit], reading: bool) -> None:
-    """Raise for a value outside its limit. Tensors are looked into only when `reading`."""
+def check(group: Mapping[str, Any], limits: Mapping[str, Limit], is_new: bool) -> None:
+    """Raise for a value outside its limit, or for options that exclude each other.
+
+    A tensor's value is read only in a new group, because a step must not wait for a device.
+    """
     for name, limit in limits.items():
         if name not in group:
             continue
@@ -41,20 +49,11 @@ def check_values(group: Mapping[str, Any], limits: Mapping[str, Limit], reading:
             tensors = [item for item in items if isinstance(item, torch.Tensor)]
             if any(tensor.numel() != 1 for tensor in tensors):
                 raise ValueError(f"Tensor {name} must be 1-element")
-            if tensors and (not reading or any(tensor.is_meta for tensor in tensors)):
+            if tensors and (not is_new or any(tensor.is_meta for tensor in tensors)):
                 continue
         # A schedule that ends at 0 can round to just below it, which torch accepts.
-        if not limit.allows(abs(value) if name == "lr" and not reading else value):
-            raise ValueError(limit.complaint(value))
-
-
-def check_numbers(numbers: Mapping[str, float]) -> None:
-    if any(map(math.isnan, numbers.values())):
-        name = next(name for name, value in numbers.items() if math.isnan(value))
-        raise ValueError(f"Invalid {name} value: nan")
-
-
-def check_forms(group: Mapping[str, Any]) -> None:
+        if not limit.allows(abs(value) if name == "lr" and not is_new else value):
+            raise ValueError(limit.message(value))
     if group.get("fused") and group.get("differentiable"):
         raise RuntimeError("`fused` does not support `differentiable`")
     if group.get("fused") and group.get("foreach"):
@@ -63,3 +62,9 @@ def check_forms(group: Mapping[str, Any]) -> None:
         for other in ("master_weights", "differentiable"):
             if group.get(other):
                 raise ValueError(f"stochastic_rounding excludes {other}; turn one of them off.")
+
+
+def check_numbers(numbers: Mapping[str, float]) -> None:
+    if any(map(math.isnan, numbers.values())):
+        name = next(name for name, value in numbers.items() if math.isnan(value))
+        raise ValueError(f"Invalid {name} value: nan")

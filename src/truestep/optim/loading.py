@@ -1,25 +1,47 @@
 """Fitting a state dict to an optimizer, before any of it is taken."""
 
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import torch
 
 from truestep.errors import TruestepError
-from truestep.optim.planner import Entries, Planner, counter
+from truestep.optim.planner import Planner
 from truestep.optim.precision import STREAM
+from truestep.optim.state import Entries, counter
 from truestep.torch_internals.distributed import is_dtensor
+from truestep.torch_internals.optimizers import FORM_OPTIONS
 
-# How a step is run is the target's choice; what it computes comes from the state dict.
-FORMS = ("foreach", "fused", "capturable", "differentiable")
+Groups = Sequence[Mapping[str, Any]]
+
+
+def refuse_other_order(own_groups: Groups, saved_groups: Groups) -> None:
+    """Where both sides have the same names, they show whether the positions match."""
+    own, saved = (
+        [name for group in groups for name in group.get("param_names", ())]
+        for groups in (own_groups, saved_groups)
+    )
+    if sorted(_without_prefix(own)) == sorted(_without_prefix(saved)):
+        pairs = zip(own, saved, _without_prefix(own), _without_prefix(saved))
+        refuse([f"{to}: it would get the state of {of}" for to, of, a, b in pairs if a != b])
+
+
+def _without_prefix(names: list[str]) -> list[str]:
+    """Without what all have in common, such as the "module." of a wrapper."""
+    start = os.path.commonprefix(names).rfind(".") + 1  # noqa: RUF071 (these are not paths)
+    return [name[start:] for name in names]
 
 
 def merged_group(own: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
-    """The saved hyperparameters, with the target's own where the saver knew of none."""
-    kept = {key: value for key, value in own.items() if key not in ("initial_lr", "param_names")}
-    taken = {key: value for key, value in saved.items() if key not in FORMS}
-    return kept | taken
+    """The saved hyperparameters, with the target's own where the saver knew of none.
+
+    The parameters' names, and how a step is run, stay the target's.
+    """
+    fixed = (*FORM_OPTIONS, "param_names") if "param_names" in own else FORM_OPTIONS
+    kept = {key: value for key, value in own.items() if key != "initial_lr"}
+    return kept | {key: value for key, value in saved.items() if key not in fixed}
 
 
 def keep_tensors(
@@ -64,10 +86,10 @@ def fitted_state(
         entries = {key: value for key, value in saved.get(number, {}).items() if value is not None}
         if entries and (lacking := [key for key in required if key not in entries]):
             problems.append(f"{name(param)}: the state lacks {lacking}")
-        notes = planner.notes(group, tuple(entries))
+        unused = planner.unused_keys(group, tuple(entries))
         for key, value in entries.items():
             is_tensor = isinstance(value, torch.Tensor)
-            if key in notes and is_tensor and not _like_weights(value, param, in_pieces):
+            if key in unused and is_tensor and not _like_weights(value, param, in_pieces):
                 entries[key] = value.detach().to(param.device if value.ndim else None, copy=True)
             elif key in call.counters and (not is_tensor or value.numel() == 1):
                 exact = is_tensor and value.dtype in (torch.float32, torch.float64)
@@ -76,7 +98,7 @@ def fitted_state(
             elif is_tensor and value.ndim and is_dtensor(param) and not is_dtensor(value):
                 problems.append(f"{name(param)}: {key!r} is whole, but the parameter is a DTensor")
             elif is_tensor and key not in call.counters and _fits(value, param, in_pieces):
-                dtype = param.dtype if param.is_complex() else call.state_dtype(param.dtype)
+                dtype = call.state_dtype(param.dtype)
                 entries[key] = _own(value, live.get(param, {}).get(key), param, dtype)
             elif key in required or (is_tensor and value.ndim):
                 found = f"has shape {tuple(value.shape)}" if is_tensor else "is not a tensor"

@@ -1,9 +1,8 @@
 """The optimizer that gives a rule all of its forms."""
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from functools import partial
-from typing import Any, ClassVar, Literal, TypedDict
+from typing import Any, ClassVar, TypedDict
 
 import torch
 from torch.optim import Optimizer
@@ -13,9 +12,10 @@ from truestep.engine import Engine, Outcome, Share, Step, Stepper, name_in
 from truestep.engine.capture import WARM_UP, is_capturing, refuse_capture
 from truestep.engine.stepper import Stepped, stepped_groups
 from truestep.optim import limits, loading
-from truestep.optim.direct import step_directly
-from truestep.optim.planner import Context, Entries, Planner, Work, counters_on_device
+from truestep.optim.direct import differentiable_norm, step_directly
+from truestep.optim.planner import Planner, Work
 from truestep.optim.rule import hyperparameters_of
+from truestep.optim.state import Entries
 from truestep.torch_internals.dynamo import not_compiled
 
 
@@ -60,6 +60,7 @@ class RuleOptimizer(Optimizer):
 
     rule: ClassVar[Callable[..., torch.Tensor]]
     _limits: ClassVar[Mapping[str, limits.Limit]] = limits.LEARNING_RATE
+    _takes_sparse: ClassVar[bool] = False
 
     @staticmethod
     def _stateless(param: torch.Tensor) -> Entries:
@@ -79,13 +80,13 @@ class RuleOptimizer(Optimizer):
         for key in options.keys() - Options.__annotations__.keys():
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {key!r}")
         defaults = defaults | options
-        self._check(defaults, reading=True)
+        self._check_new(defaults)
         self._truestep = Stepper(clip_grad_norm, skip_nonfinite)
         self._set_up()
         super().__init__(params, defaults)
 
     def _set_up(self) -> None:
-        self._planner = Planner(type(self).rule, type(self).initial_state)
+        self._planner = Planner(type(self).rule, type(self).initial_state, self._takes_sparse)
         self._checker = Engine()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -96,31 +97,35 @@ class RuleOptimizer(Optimizer):
         if "_planner" not in self.__dict__:
             self._set_up()
 
-    def _check(self, group: Mapping[str, Any], reading: bool) -> None:
-        """Raise what torch raises for a group's options."""
-        limits.check_values(group, self._limits, reading)
-        limits.check_forms(group)
-        if reading:
-            asked = hyperparameters_of(type(self).rule)
-            if lacking := [name for name in asked if name not in group]:
+    def _check_new(self, group: Mapping[str, Any]) -> None:
+        """Raise what torch raises for the options of a new group."""
+        limits.check(group, self._limits, is_new=True)
+        for function in (type(self).rule, type(self).initial_state):
+            if lacking := [name for name in hyperparameters_of(function) if name not in group]:
                 raise TypeError(f"The rule asks for {lacking}, which the defaults do not have.")
 
-    def _sparse(self, group: Mapping[str, Any]) -> Literal["rows", "dense"] | None:
-        """How to take a sparse gradient: "rows" where a gradient of 0 changes nothing."""
-        return None
+    def _check_again(self, number: int, group: Mapping[str, Any]) -> None:
+        try:
+            limits.check(group, self._limits, is_new=False)
+        except ValueError as error:
+            raise ValueError(f"{error} (in param_groups[{number}])") from None
+
+    def _ignores_zero_gradients(self, group: Mapping[str, Any]) -> bool:
+        """Whether a gradient of 0 changes nothing, so a sparse one need touch only its rows."""
+        return False
 
     def _state_dtype(self, group: Any, key: Any, param_dtype: torch.dtype) -> torch.dtype | None:
         """For `ts.move`: the dtype of `state[key]` beside such a parameter; None for a counter."""
         call = self._planner.setting(group).call
         if key in call.counters:
             return None
-        return call.state_dtype(param_dtype) if param_dtype.is_floating_point else param_dtype
+        return call.state_dtype(param_dtype)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
             for key in param_group.keys() & {"clip_grad_norm", "skip_nonfinite"}:
                 raise ValueError(f"{key} works on all groups together; give it to the optimizer.")
-            self._check(self.defaults | param_group, reading=True)
+            self._check_new(self.defaults | param_group)
         super().add_param_group(param_group)
         group = self.param_groups[-1]
         lr = group.get("lr")
@@ -141,97 +146,81 @@ class RuleOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        differentiable = any(group.get("differentiable") for group in self.param_groups)
-        if differentiable and grad_norm is None and self._truestep.needs_norm:
-            grad_norm = self._differentiable_norm()
-        share = self._truestep.share
-        with torch.no_grad(), nullcontext() if share is None else share.inside():
-            step = Step(self, self._truestep, grad_norm)
-            work = self._plan(step.groups)
-            if share is not None:
-                if work.rows:
-                    self._step_whole(step, share, work.rows[0].reason)
-                    return loss
-                work = self._plan(step.groups) if share.use_pieces() else work
-            if work.new_state and is_capturing():
-                owner = name_in(self, work.new_state[0][0])
-                refuse_capture(f"every replay would create the state of {owner} anew. {WARM_UP}")
-            if work.checks:
-                self._checker.prepare(work.checks, partial(name_in, self))
-            if step.undecided and not self._can_skip_on_device(work) and step.is_skipped():
-                return loss
-            step.prepare(work.jobs)
-            outcomes = [Outcome(r.param, r.param.numel(), "loop", r.reason) for r in work.rows]
-            step.run(before=partial(self._run_on_host, work, step), outcomes=outcomes)
+        stepper, share = self._truestep, self._truestep.share
+        if grad_norm is None and stepper.needs_norm:  # noqa: SIM102
+            if any(group.get("differentiable") for group in self.param_groups):
+                grad_norm = differentiable_norm([g for _, own in stepped_groups(self) for g in own])
+        with torch.set_grad_enabled(False):
+            if share is None:
+                step = Step(self, stepper, grad_norm)
+                self._run(step, self._plan(step.groups))
+            else:
+                with share.inside():
+                    self._step_sharded(Step(self, stepper, grad_norm), share)
         return loss
 
-    def _step_whole(self, step: Step, share: Share, reason: str) -> None:
-        """A sharded step of a rule that is no program, and so may need all of a tensor."""
-        if step.is_skipped():
-            return
-
-        def directly() -> list[Outcome]:
-            work = self._plan(stepped_groups(self), direct=reason)
-            self._run_on_host(work, step)
-            return [Outcome(row.param, row.param.numel(), "loop", reason) for row in work.rows]
-
-        outcomes = share.run_whole(directly, reason)
-        step.prepare([])
-        step.run(outcomes=outcomes)
-
-    def _plan(self, stepped: list[Stepped], direct: str = "") -> Work:
-        share = None if direct else self._truestep.share
-        work = Work()
-        name = partial(name_in, self)
-        position = partial(self._position, {})
-        for group, (params, grads) in zip(self.param_groups, stepped):
-            self._check(group, reading=False)
+    def _plan(self, stepped: list[Stepped], share: Share | None = None, direct: str = "") -> Work:
+        work = Work(self, share, direct)
+        for number, (group, (params, grads)) in enumerate(zip(self.param_groups, stepped)):
+            self._check_again(number, group)
             if params:
-                context = Context(name, position, bool(self._sparse(group)), share, direct)
-                self._planner.plan(work, group, params, grads, self.state, context)
-        for row in work.rows:
-            if row.group.get("differentiable") and row.param.is_leaf and row.param.requires_grad:
-                raise RuntimeError(
-                    f"{name(row.param)} is a leaf that requires grad, and a differentiable step "
-                    "changes it in place; give the optimizer its clone()."
-                )
+                self._planner.plan(work, group, params, grads)
         return work
 
-    def _position(self, known: dict[int, int], param: torch.Tensor) -> int:
-        if not known:
-            params = (each for group in self.param_groups for each in group["params"])
-            known.update((id(each), position) for position, each in enumerate(params))
-        return known[id(param)]
+    def _run(self, step: Step, work: Work) -> None:
+        if work.new_state and is_capturing():
+            owner = work.name(work.new_state[0][0])
+            refuse_capture(f"every replay would create the state of {owner} anew. {WARM_UP}")
+        if work.checks:
+            # With the jobs, whose memory the tensors of the calls may share.
+            self._checker.prepare(work.checks + [j.in_loop() for j in work.jobs], work.name)
+        if step.undecided and not self._can_skip_on_device(work) and step.is_skipped():
+            return
+        step.prepare(work.jobs)
+        if work.calls or work.new_state:
+            step.run(before=partial(self._run_on_host, work, step), outcomes=_outcomes(work))
+        else:
+            step.run()
+
+    def _step_sharded(self, step: Step, share: Share) -> None:
+        work = self._plan(step.groups, share)
+        if not work.calls:
+            self._run(step, self._plan(step.groups, share) if share.use_pieces() else work)
+        elif not step.is_skipped():
+            # The rule is no program, and so may need all of a tensor.
+            reason = work.calls[0].reason
+
+            def directly() -> list[Outcome]:
+                whole = self._plan(stepped_groups(self), direct=reason)
+                self._run_on_host(whole, step)
+                return _outcomes(whole)
+
+            outcomes = share.run_whole(directly, reason)
+            step.prepare([])
+            step.run(outcomes=outcomes)
 
     def _can_skip_on_device(self, work: Work) -> bool:
-        on_device = all(map(counters_on_device, self.param_groups))
-        return on_device and not work.new_state and not work.rows
+        capturable = all(group.get("capturable") for group in self.param_groups)
+        return capturable and not work.new_state and not work.calls
 
     def _run_on_host(self, work: Work, step: Step) -> None:
-        # New state waits until the rule has run, for a user's rule may raise.
+        # New state waits until the rule has run, because a user's rule may raise.
         new: dict[torch.Tensor, Entries] = {}
         for param, entries in work.new_state:
             new.setdefault(param, {}).update(entries)
-        for call, group, param, grad, _ in work.rows:
+        scale = None
+        if work.calls:
+            with torch.enable_grad():
+                scale = step.coefficient()
+        for call, group, param, grad, _ in work.calls:
             state = self.state.get(param, {}) | new.pop(param, {})
+            rows_only = grad.is_sparse and self._ignores_zero_gradients(group)
             with torch.set_grad_enabled(bool(group.get("differentiable"))):
-                rows_only = self._sparse(group) == "rows"
-                step_directly(call, param, grad, state, group, step.coefficient(), rows_only)
+                step_directly(call, param, grad, state, group, scale, rows_only)
             if state:
                 self.state[param].update(state)
         for param, entries in new.items():
             self.state[param].update(entries)
-
-    def _differentiable_norm(self) -> torch.Tensor | None:
-        grads = [grad for _, own in stepped_groups(self) for grad in own]
-        if not any(grad.requires_grad for grad in grads):
-            return None
-        with torch.enable_grad():
-            wide = [g.to_dense().to(torch.promote_types(g.dtype, torch.float64)) for g in grads]
-            norms = [torch.linalg.vector_norm(grad).to(grads[0].device) for grad in wide]
-            narrow = all(grad.dtype not in (torch.float64, torch.complex128) for grad in grads)
-            norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(norms))
-            return norm.float() if narrow else norm
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, but all is checked first, tensors are copied, and the form stays."""
@@ -242,12 +231,13 @@ class RuleOptimizer(Optimizer):
             saved_groups = loaded["param_groups"]
             if [len(g["params"]) for g in saved_groups] != [len(g["params"]) for g in own_groups]:
                 return loaded  # for torch to refuse
+            loading.refuse_other_order(own_groups, saved_groups)
             groups = [self._loaded_group(*pair) for pair in zip(own_groups, saved_groups)]
             numbers = {number for group in groups for number in group["params"]}
             state.update({k: v for k, v in loaded["state"].items() if k not in numbers})
             problems, in_pieces = [], self._truestep.share is not None
-            for own, group in zip(own_groups, groups):
-                self._check(group, reading=False)
+            for number, (own, group) in enumerate(zip(own_groups, groups)):
+                self._check_again(number, group)
                 params = dict(zip(group["params"], own["params"]))
                 name = partial(name_in, self)
                 fitted, found = loading.fitted_state(
@@ -274,11 +264,12 @@ class RuleOptimizer(Optimizer):
         ):
             super().load_state_dict(state_dict)
 
-    # Like torch's, it takes state that is keyed by the parameters themselves unseen and uncopied.
-    load_state_dict._takes_live_state = True  # type: ignore[attr-defined]
-
     def _loaded_group(self, own: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
         return loading.merged_group(own, saved)
+
+
+def _outcomes(work: Work) -> list[Outcome]:
+    return [Outcome(call.param, call.param.numel(), "loop", call.reason) for call in work.calls]
 
 
 def _capture_device(group: Mapping[str, Any]) -> torch.device | None:

@@ -10,6 +10,7 @@ import torch
 
 from truestep.optim.precision import MASTER, STREAM, round_stochastically
 from truestep.program import held_as
+from truestep.program.ir import NARROW
 from truestep.trace import Priority, Value
 
 # A float, or a 0-d float64 tensor where the optimizer was given a tensor.
@@ -59,9 +60,13 @@ class State:
     def __getitem__(self, key: str) -> torch.Tensor:
         known = self.changed if key in self.changed else self.read
         value = known[key] if key in known else self._stored[key]
-        known[key] = value.to(torch.float64 if key in self._counters else held_as(value.dtype))
-        wide: torch.Tensor = known[key]
+        dtype = torch.float64 if key in self._counters else held_as(value.dtype)
+        wide: torch.Tensor = value if value.dtype == dtype else value.to(dtype)
+        known[key] = wide
         return wide
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
 
     def __setitem__(self, key: str, value: torch.Tensor) -> None:
         if not isinstance(value, (torch.Tensor, Value)):
@@ -83,7 +88,7 @@ class Call(NamedTuple):
     stochastic_rounding: bool
 
     def state_dtype(self, param_dtype: torch.dtype) -> torch.dtype:
-        return held_as(param_dtype) if self.master_weights else param_dtype
+        return torch.float32 if self.master_weights and param_dtype in NARROW else param_dtype
 
     def __call__(
         self, param: Any, grad: Any, stored: Mapping[str, Any], hyperparameters: Mapping[str, Any]
@@ -99,6 +104,8 @@ class Call(NamedTuple):
         new = self.rule(weights, -grad if self.maximize else grad, state, **hyperparameters)
         if not isinstance(new, (torch.Tensor, Value)):
             raise TypeError(f"A rule returns the new parameter, not {type(new).__name__}.")
+        # An entry that was only read may have been changed in place, as by `average *= beta`.
+        state.changed = state.read | state.changed
         if has_master:
             state[MASTER] = new
         if self.stochastic_rounding and STREAM in state and wide != param.dtype:
@@ -108,5 +115,4 @@ class Call(NamedTuple):
             for offset, key in enumerate(tensors, 1):
                 state[key] = round_stochastically(state[key].to(wide), param, stream + offset)
             state[STREAM] = stream + (len(tensors) + 1)
-        # Real entries may have been read as wider copies, and those changed in place.
-        return new, state.read | state.changed if isinstance(param, torch.Tensor) else state.changed
+        return new, state.changed

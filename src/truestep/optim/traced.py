@@ -3,7 +3,8 @@
 import enum
 import numbers
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from functools import cache
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -12,13 +13,14 @@ import torch
 from truestep.engine import Misfit
 from truestep.optim.rule import Call, plain
 from truestep.program import Kind, Program, held_as
-from truestep.trace import Graph, Untraceable, Value
+from truestep.trace import Graph, Priority, Untraceable, Value
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+NEEDS_FLOATS = "an optimizer needs floating-point or complex weights of 16 bits or more"
 
 _COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
 
-# Hyperparameters that can be part of a program's form, for they have no inside that may change.
+# Hyperparameters that can be part of a program's structure, because nothing in them changes.
 _CONSTANTS = (str, bytes, enum.Enum, torch.dtype, FunctionType, BuiltinFunctionType)
 
 # An operation, and two operands that are each an argument's name or a number.
@@ -26,12 +28,12 @@ Guard = tuple[str, str | float, str | float]
 
 
 class Hyperparameters:
-    """A group's values, split into the arguments of a program and what decides its form."""
+    """A group's values, split into the arguments of a program and what decides its structure."""
 
     def __init__(self, group: Mapping[str, Any], names: Iterable[str]) -> None:
         self.numbers: dict[str, float] = {}
         self.tensors: dict[str, list[torch.Tensor]] = {}
-        self.form = tuple([(name, self._take(name, group[name])) for name in names])
+        self.structure = tuple([(name, self._take(name, group[name])) for name in names])
 
     def _take(self, name: str, value: Any) -> Any:
         if value is None or type(value) is bool:
@@ -46,11 +48,12 @@ class Hyperparameters:
         if isinstance(value, torch.Tensor):
             self.tensors[name] = [value]
             return torch.Tensor
-        if isinstance(value, _CONSTANTS):
+        if isinstance(value, _CONSTANTS) and not getattr(value, "__closure__", None):
             return value
         return object if (same := plain(value)) is value else self._take(name, same)
 
 
+@cache
 def slot_of(key: str) -> str:
     return f"state[{key!r}]"
 
@@ -62,16 +65,17 @@ class TracedRule:
         self,
         call: Call,
         hyperparameters: Hyperparameters,
-        names: Iterable[str],
+        names: Container[str],
         keys: Iterable[str],
     ) -> None:
         self._call = call
-        self._form = {name: form for name, form in hyperparameters.form if name in set(names)}
+        self._structure = {name: kind for name, kind in hyperparameters.structure if name in names}
         self._numbers = hyperparameters.numbers
         self._keys = tuple(keys)
         self._guards: dict[Guard, bool] = {}
         self._programs: dict[tuple[Any, ...], Program] = {}
-        self.used: list[str] = []  # the state keys that it reads or changes
+        self.unused: list[str] = []  # the state keys that it neither reads nor changes
+        self.created: list[str] = []
         self.obstacle = ""  # why there is no program
         try:
             # A rule sees two dtypes, and a 16-bit parameter brings in the state of the options.
@@ -83,13 +87,16 @@ class TracedRule:
             self.obstacle = str(error)
             return
         slots = narrow[0].slot_index.keys() | wide[0].slot_index.keys()
-        self.used = [key for key in self._keys if slot_of(key) in slots]
+        self.unused = [key for key in self._keys if slot_of(key) not in slots]
         self.created = [key for key in narrow[1] if key not in self._keys]
         if set(self.created) != set(wide[1]).difference(self._keys):
             self.obstacle = "the state that it creates depends on the dtype"
 
     def holds(self, numbers: Mapping[str, float]) -> bool:
-        return all(_outcome(guard, numbers) == was for guard, was in self._guards.items())
+        for guard, was in self._guards.items():  # noqa: SIM110 (quicker than a generator)
+            if _outcome(guard, numbers) != was:
+                return False
+        return True
 
     def specialise(self, dtypes: Mapping[str, torch.dtype]) -> Program:
         key = tuple(dtypes.items())
@@ -109,21 +116,21 @@ class TracedRule:
                 )
             return graph.tensor(slot_of(key), dtype)
 
-        def symbol(name: str, form: Any) -> Any:
-            if isinstance(form, tuple):
-                return tuple(symbol(f"{name}[{i}]", item) for i, item in enumerate(form))
-            if form is torch.Tensor:
+        def symbol(name: str, kind: Any) -> Any:
+            if isinstance(kind, tuple):
+                return tuple(symbol(f"{name}[{i}]", item) for i, item in enumerate(kind))
+            if kind is torch.Tensor:
                 return graph.tensor(name, dtypes.get(name, torch.float32), Kind.SHARED).double()
-            if form is object:
+            if kind is object:
                 raise Untraceable(f"its {name} is not a number, a flag, a string or a tensor")
-            return graph.number(name) if form is float else form
+            return graph.number(name) if kind is float else kind
 
         try:
             new, changed = self._call(
                 graph.tensor("param", dtypes["param"]),
                 graph.tensor("grad", dtypes["grad"]),
                 {key: entry(key) for key in self._keys},
-                {name: symbol(name, form) for name, form in self._form.items()},
+                {name: symbol(name, kind) for name, kind in self._structure.items()},
             )
         except TypeError as error:  # Python's answer to `a @ b`, `a[0]` or `range(a)`
             raise Untraceable(f"it does what a program cannot represent ({error})") from error
@@ -144,7 +151,7 @@ class TracedRule:
 
 def check_dtypes(param: torch.dtype, grad: torch.dtype) -> None:
     if param not in FLOATS:
-        raise Misfit("param", f"is {param}; an optimizer needs floating-point or complex weights")
+        raise Misfit("param", f"is {param}; {NEEDS_FLOATS}")
     if grad not in FLOATS or torch.promote_types(grad, held_as(param)) != held_as(param):
         raise Misfit("grad", f"is {grad}, but the parameter is {param}; convert one of them")
 
@@ -155,7 +162,7 @@ def _outcome(guard: Guard, numbers: Mapping[str, float]) -> bool:
 
 
 class _GuardedGraph(Graph):
-    """Lets a rule branch on a comparison of hyperparameters and numbers."""
+    """Lets a rule branch on a comparison of hyperparameters and numbers, and use `x *= y`."""
 
     def __init__(self, decide: Callable[[Guard], bool]) -> None:
         super().__init__()
@@ -167,6 +174,14 @@ class _GuardedGraph(Graph):
         if node.op not in _COMPARISONS or len(operands) != 2:
             return super().decide(value)
         return self._decide((node.op, operands[0], operands[1]))
+
+    def in_place(self, target: Value, result: Value) -> Value:
+        if target.priority is Priority.NUMBER:
+            return result
+        if result.priority > target.priority:
+            raise Untraceable("it adds a tensor to one number in place")
+        target.node = result.to(target.dtype).node
+        return target
 
     def _leaves(self, numbers: Iterable[int]) -> Iterator[str | float]:
         for op, _, _, attribute in map(self.nodes.__getitem__, numbers):

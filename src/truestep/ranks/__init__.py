@@ -13,8 +13,6 @@ from truestep.ranks.disagreement import digest
 from truestep.ranks.rendezvous import Rendezvous
 from truestep.ranks.transfer import Transfer, assemble, recut
 
-Team = Communicator
-
 __all__ = [
     "Communicator",
     "Cut",

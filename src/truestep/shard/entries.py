@@ -1,6 +1,6 @@
 """Finding the tensors of an optimizer's state, in the optimizers that it wraps too."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
@@ -9,34 +9,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from truestep.checkpoint import tensors_in
+from truestep.engine.proxies import with_inner
 
 Path = tuple[Any, ...]
 """Which of the `tables`, and then keys and indices."""
 Table = dict[Any, Any]
 
-_HOLDERS = (Optimizer, dict, list, tuple, deque)
-
-
-def wrapped(optimizer: Optimizer) -> list[Optimizer]:
-    """The optimizer, and those that it holds, as Lookahead does; in containers too."""
-    found: list[Any] = [optimizer]
-    seen = {id(optimizer)}
-    for holder in found:
-        items: Iterable[Any]
-        if isinstance(holder, Optimizer):
-            items = [v for name, v in vars(holder).items() if name not in ("state", "param_groups")]
-        else:
-            items = holder.values() if isinstance(holder, dict) else holder
-        for item in items:
-            if isinstance(item, _HOLDERS) and id(item) not in seen:
-                seen.add(id(item))
-                found.append(item)
-    return [holder for holder in found if isinstance(holder, Optimizer)]
-
 
 def tables(optimizer: Optimizer) -> list[Table]:
     """`optimizer.state`, and those of the optimizers that it wraps."""
-    states = (getattr(each, "state", None) for each in wrapped(optimizer))
+    states = (getattr(each, "state", None) for each in with_inner(optimizer))
     return list({id(state): state for state in states if isinstance(state, dict)}.values())
 
 
@@ -54,7 +36,7 @@ def entries_of(states: Iterable[Table], parameter: Tensor) -> Iterator[tuple[Pat
 
 def beside_state(optimizer: Optimizer) -> Iterator[Tensor]:
     """The tensors that an optimizer reaches in other ways than as a parameter's state."""
-    for each in wrapped(optimizer):
+    for each in with_inner(optimizer):
         parameters = [p for group in each.param_groups for p in group["params"]]
         attributes = [value for name, value in vars(each).items() if name != "state"]
         shared = [v for k, v in getattr(each, "state", {}).items() if not isinstance(k, Tensor)]

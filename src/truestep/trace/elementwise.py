@@ -277,8 +277,13 @@ CASTS = {
 LOWERINGS.update({name: partial(to, dtype=dtype) for name, dtype in CASTS.items()})
 
 
-@lowers("clone", "detach")
+@lowers("clone")
 def clone(graph: Graph, input: Value, *, memory_format: Any = None) -> Value:
+    return Value(graph, input.node, input.dtype, input.priority)
+
+
+@lowers("detach")
+def detach(graph: Graph, input: Value) -> Value:
     return input
 
 

@@ -49,6 +49,10 @@ class Graph(Builder):
         """The outcome of `bool(value)`."""
         raise Untraceable("it branches on a value; use torch.where")
 
+    def in_place(self, target: "Value", result: "Value") -> "Value":
+        """What `target` is after an augmented assignment, such as `target *= 2`."""
+        return result
+
     def lift(self, operand: object) -> "Value":
         """An operand as a `Value`. A Python number becomes a constant of the program."""
         if isinstance(operand, Value):
@@ -67,8 +71,12 @@ def _method(name: str, reflected: bool = False) -> Callable[..., "Value"]:
     return lambda self, *others: LOWERINGS[name](self.graph, self, *others)
 
 
+def _augmented(name: str) -> Callable[..., "Value"]:
+    return lambda self, other: self.graph.in_place(self, LOWERINGS[name](self.graph, self, other))
+
+
 class Value:
-    """An immutable tensor or Python number, with torch's operators and out-of-place methods."""
+    """A tensor or Python number, with torch's operators and out-of-place methods."""
 
     __slots__ = ("dtype", "graph", "node", "priority")
 
@@ -114,6 +122,10 @@ class Value:
     __mul__, __rmul__ = _method("mul"), _method("mul", True)
     __truediv__, __rtruediv__ = _method("div"), _method("div", True)
     __pow__, __rpow__ = _method("pow"), _method("pow", True)
+    __iadd__, __isub__, __imul__ = _augmented("add"), _augmented("sub"), _augmented("mul")
+    __itruediv__, __ipow__, __imod__ = _augmented("div"), _augmented("pow"), _augmented("remainder")
+    __iand__, __ior__ = _augmented("bitwise_and"), _augmented("bitwise_or")
+    __ixor__ = _augmented("bitwise_xor")
     __mod__ = _method("remainder")
     __neg__, __abs__, __invert__ = _method("neg"), _method("abs"), _method("bitwise_not")
     __lt__, __le__, __gt__, __ge__ = _method("lt"), _method("le"), _method("gt"), _method("ge")

@@ -7,7 +7,7 @@ import threading
 import weakref
 from contextlib import ExitStack
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
@@ -67,14 +67,16 @@ def vector_function(name: str, item_size: int) -> tuple[str, int] | None:
     return (symbol, lanes) if native_function(symbol) else None
 
 
-def require_symbol(name: str) -> None:
-    """Make a C library function callable. LLVM would end the process over one that is missing."""
+@cache
+def require_symbol(name: str) -> Any:
+    """A C library function, made callable. LLVM would end the process over one that is missing."""
     try:
         library = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
         function = native_function(name) if name.startswith("Sleef") else getattr(library, name)
         llvm.add_symbol(name, address_of(function))
     except (AttributeError, OSError) as error:
         raise Unavailable(f"the C library has no {name}()") from error
+    return function
 
 
 def address_of(function: object) -> int:

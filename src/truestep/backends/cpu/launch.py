@@ -1,5 +1,6 @@
 """Compiling a batch's program, and running it on the batch's tables."""
 
+import ctypes
 import platform
 from functools import lru_cache
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from truestep.backends.cpu.assembly import MEMORY
 from truestep.backends.cpu.codegen import generate
 from truestep.backends.cpu.tables import Context, Task, Walk
 from truestep.backends.cpu.tasks import divide
-from truestep.backends.cpu.worker import SCRATCH_FOR_A_SLOT, worker
+from truestep.backends.cpu.worker import ENVIRONMENT_BYTES, SCRATCH_FOR_A_SLOT, worker
 from truestep.program import Program, schedule
 
 
@@ -64,6 +65,8 @@ class Kernels:
         context[Context.WALKS] = self._walks.table.ctypes.data
         context[Context.SCRATCH_BYTES] = self._walks.bytes_a_thread
         context[Context.YIELD] = threads.yield_function()
+        self._modes = ctypes.create_string_buffer(ENVIRONMENT_BYTES)
+        context[Context.ENVIRONMENT] = ctypes.addressof(self._modes)
         self._address = context.ctypes.data
         self._task_list = context[Context.TASKS : Context.TASK_COUNT + 1]
         self._counters = context[Context.NEXT_TASK : Context.NEXT_THREAD + 1]
@@ -78,6 +81,7 @@ class Kernels:
             self._pointers = operands.pointers
             self._context[Context.POINTERS] = operands.pointers.ctypes.data
         self._arguments[:] = operands.arguments
+        jit.require_symbol("fegetenv")(self._modes)
         for tasks, count, reductions in self._runs:
             self._task_list[:] = tasks
             self._counters.fill(0)

@@ -21,6 +21,7 @@ class Context(enum.IntEnum):
     SCRATCH = 9
     SCRATCH_BYTES = 10  # for each thread
     YIELD = 11  # a function that lets another thread run
+    ENVIRONMENT = 12  # the caller's floating-point modes, as `fegetenv` gives them
     NEXT_TASK = 24  # the three counters, on a cache line of their own
     TASKS_DONE = 25
     NEXT_THREAD = 26

@@ -8,10 +8,11 @@ scattered after it, so a kernel sees only dense runs, and touches no byte betwee
 
 from functools import cache
 
-from truestep.backends.cpu.jit import Module
+from truestep.backends.cpu.jit import Module, require_symbol
 from truestep.backends.cpu.tables import CHUNK, Call, Context, Task, Walk, read
 
 SCRATCH_FOR_A_SLOT = CHUNK * 8
+ENVIRONMENT_BYTES = 512  # more than any `fenv_t`
 
 _ITEM_SIZES = (1, 2, 4, 8)
 
@@ -128,9 +129,18 @@ exit:
 }}
 """
 
+# A thread takes on the caller's floating-point modes, because `torch.set_flush_denormal` sets them
+# on one thread only, and the result would depend on which thread took a chunk.
 _WORK = f"""
+declare i32 @fegetenv(ptr)
+declare i32 @fesetenv(ptr)
+
 define void @work(ptr %context) {{
 entry:
+  %own.modes = alloca [{ENVIRONMENT_BYTES} x i8], align 16
+  call i32 @fegetenv(ptr %own.modes)
+  {read("modes", "%context", Context.ENVIRONMENT, "ptr")}
+  call i32 @fesetenv(ptr %modes)
   {read("yield", "%context", Context.YIELD, "ptr")}
   {read("calls", "%context", Context.CALLS, "ptr")}
   {read("tasks", "%context", Context.TASKS, "ptr")}
@@ -200,6 +210,7 @@ finished:
   atomicrmw add ptr %done, i64 1 release
   br label %take
 exit:
+  call i32 @fesetenv(ptr %own.modes)
   ret void
 }}
 """
@@ -207,6 +218,8 @@ exit:
 
 @cache
 def _module() -> Module:
+    require_symbol("fegetenv")
+    require_symbol("fesetenv")
     return Module(_TRANSFER + _STAGE + _WORK)
 
 

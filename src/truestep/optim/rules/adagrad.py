@@ -1,7 +1,7 @@
 """Steps scaled by the sum of all squared gradients (Duchi et al. 2011)."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from truestep.optim.limits import COMMON, non_negative
 from truestep.optim.optimizer import RuleOptimizer
 from truestep.optim.rule import Scalar, State, is_set
 from truestep.optim.rules.parts import decayed
+from truestep.optim.state import first_state
 
 
 def adagrad(
@@ -27,6 +28,7 @@ class Adagrad(RuleOptimizer):
     """`torch.optim.Adagrad`, with the options of `RuleOptimizer`."""
 
     rule = staticmethod(adagrad)
+    _takes_sparse = True
     _limits = COMMON | {
         name: non_negative(f"{name} value") for name in ("lr_decay", "initial_accumulator_value")
     }
@@ -58,12 +60,12 @@ class Adagrad(RuleOptimizer):
         super().__init__(params, defaults, **options)
         for group in self.param_groups:
             for param in group["params"]:
-                self.state[param] = self._planner.first_state(param, group)
+                self.state[param] = first_state(type(self).initial_state, param, group)
 
     def share_memory(self) -> None:
         """Put the sums in shared memory, for processes that train one model together."""
         for entries in self.state.values():
             entries["sum"].share_memory_()
 
-    def _sparse(self, group: Mapping[str, Any]) -> Literal["rows", "dense"] | None:
-        return "dense" if is_set(group["weight_decay"]) else "rows"
+    def _ignores_zero_gradients(self, group: Mapping[str, Any]) -> bool:
+        return not is_set(group["weight_decay"])

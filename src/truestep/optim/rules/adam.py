@@ -64,10 +64,8 @@ class Adam(RuleOptimizer):
         )  # fmt: skip
         super().__init__(params, defaults, **options)
 
-    def _check(self, group: Mapping[str, Any], reading: bool) -> None:
-        super()._check(group, reading)
-        if not reading:
-            return
+    def _check_new(self, group: Mapping[str, Any]) -> None:
+        super()._check_new(group)
         # The rule could take all of these. They are refused so that code runs on torch's class too.
         first, second = (isinstance(beta, Tensor) for beta in group["betas"])
         if first != second:

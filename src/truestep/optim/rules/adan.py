@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from truestep.optim.limits import COMMON
+from truestep.optim.limits import COMMON, beta_limits
 from truestep.optim.optimizer import RuleOptimizer
 from truestep.optim.rule import Scalar, State, is_set
 from truestep.optim.rules.parts import moving_square, zeros
@@ -33,12 +33,13 @@ def adan(
 class Adan(RuleOptimizer):
     """Adan, with the options of `RuleOptimizer`.
 
-    It averages the gradient, its change, and the square of their sum. The betas are decays, as in
-    Adam (1 minus the paper's), and weight decay divides the weights by 1 + lr * weight_decay.
+    With d = g - (the last g), m averages g, v averages d, and n averages (g + beta2 * d)^2, each
+    with its bias corrected. w <- (w - lr * (m + beta2 * v) / (sqrt(n) + eps)) / (1 + lr * decay).
+    The betas are decays, as in Adam: 1 minus the paper's.
     """
 
     rule = staticmethod(adan)
-    _limits = COMMON
+    _limits = COMMON | beta_limits(3)
 
     @staticmethod
     def initial_state(param: Tensor) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from truestep.optim.limits import COMMON, Limit, non_negative
+from truestep.optim.limits import COMMON, Limit, beta_limits, non_negative
 from truestep.optim.optimizer import RuleOptimizer
 from truestep.optim.rule import Scalar, State
 from truestep.optim.rules.parts import add_scaled, decayed, moments, zeros
@@ -39,12 +39,14 @@ def ademamix(
 class AdEMAMix(RuleOptimizer):
     """AdEMAMix, with the options of `RuleOptimizer`.
 
-    The slow average has the decay betas[2] and the weight `alpha`. Over `alpha_warmup` steps that
-    weight grows from 0, and over `beta3_warmup` steps that decay grows from betas[0].
+    With Adam's bias-corrected m and v, and a slow average s of the decay betas[2],
+    w <- (1 - lr * weight_decay) * w - lr * (m + alpha * s) / (sqrt(v) + eps). Over `alpha_warmup`
+    steps alpha grows from 0, and over `beta3_warmup` steps the slow decay grows from betas[0].
     """
 
     rule = staticmethod(ademamix)
     _limits = COMMON | {
+        **beta_limits(3),
         "alpha": non_negative("alpha value"),
         "alpha_warmup": _STEPS,
         "beta3_warmup": _STEPS,

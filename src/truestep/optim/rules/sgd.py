@@ -1,7 +1,7 @@
 """Gradient descent with momentum (Sutskever et al. 2013)."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -30,6 +30,7 @@ class SGD(RuleOptimizer):
     """`torch.optim.SGD`, with the options of `RuleOptimizer`."""
 
     rule = staticmethod(sgd)
+    _takes_sparse = True
     _limits = COMMON
 
     def __init__(
@@ -54,12 +55,12 @@ class SGD(RuleOptimizer):
         )  # fmt: skip
         super().__init__(params, defaults, **options)
 
-    def _check(self, group: Mapping[str, Any], reading: bool) -> None:
-        super()._check(group, reading)
+    def _check_new(self, group: Mapping[str, Any]) -> None:
+        super()._check_new(group)
         # Only the defaults: a group may turn its momentum off, as in torch.
         nesterov = "params" not in group and group["nesterov"]
         if nesterov and (group["momentum"] <= 0 or group["dampening"] != 0):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening")
 
-    def _sparse(self, group: Mapping[str, Any]) -> Literal["rows", "dense"] | None:
-        return "dense" if is_set(group["momentum"]) or is_set(group["weight_decay"]) else "rows"
+    def _ignores_zero_gradients(self, group: Mapping[str, Any]) -> bool:
+        return not is_set(group["momentum"]) and not is_set(group["weight_decay"])

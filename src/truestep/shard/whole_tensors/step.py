@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from truestep.engine import stepper_of
+from truestep.engine.proxies import with_inner
 from truestep.ranks import Cut
 from truestep.shard import entries
 from truestep.shard.partition import Partition, can_cut
@@ -51,7 +52,7 @@ class WholeTensorStep:
         self.is_in_closure = False
         absent = self._restore_shapes(mode)
         try:
-            if any(map(stepper_of, entries.wrapped(self._state.optimizer)[1:])):
+            if any(map(stepper_of, with_inner(self._state.optimizer)[1:])):
                 mode.replicate("it wraps an optimizer whose kernels take whole tensors")
             with self._watchers:
                 self._resume(mode)
