@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from truestep.checkpoint.opening import open_source
-from truestep.checkpoint.storage.layouts import EXPORTED_FILES
 from truestep.checkpoint.storage.memory import DTYPES
 from truestep.checkpoint.storage.reader import Checkpoint
+from truestep.checkpoint.storage.source import EXPORTED_FILES
 from truestep.checkpoint.tools import comparison, conversion, exporting, summary
 from truestep.cli import display
 from truestep.errors import DamagedCheckpointError, TruestepError

@@ -1,16 +1,35 @@
 """Another tool's checkpoint, once it has been read into plain dicts."""
 
+import re
 from typing import Any
 
 from torch import Tensor
 
-from truestep.checkpoint.foreign.spellings import role_of_key
 from truestep.checkpoint.state_dicts import has_groups
 from truestep.checkpoint.storage.memory import identity, why_unsupported
 from truestep.checkpoint.storage.nested import KeyPath, map_with_path, path_text
 from truestep.checkpoint.storage.source import Entry, EntryKind, Source
 from truestep.checkpoint.storage.stored import InMemory, StoredTensor
 from truestep.errors import TruestepError
+
+# The keys under which training scripts and frameworks commonly keep each thing.
+_STEMS = {
+    "model": ["model", "net", "network", "module", "weights", "params", "raw_model", ""],
+    "optimizer": ["optimizer", "optimiser", "optim", "opt", "last_optimizer"],
+    "scheduler": ["scheduler", "lr_scheduler", "sched", "lr_sched"],
+    "scaler": ["scaler", "grad_scaler", "amp_scaler", "loss_scaler", "MixedPrecision"],
+    "ema": [
+        "ema",
+        "model_ema",
+        "ema_model",
+        "params_ema",
+        "swa",
+        "swa_model",
+        "average",
+        "averaged_model",
+    ],
+}
+_ROLES = {stem.replace("_", "").lower(): role for role, stems in _STEMS.items() for stem in stems}
 
 
 class Imported(Source):
@@ -48,6 +67,15 @@ class Imported(Source):
             return stored.setdefault(identity(tensor), InMemory(tensor))
 
         return map_with_path(content, wrap)
+
+
+def role_of_key(key: str) -> str | None:
+    """What a key such as "optimizer_state_dict" or "optimizer_states/0" suggests that it holds."""
+    head, slash, index = key.partition("/")
+    if not head or (slash and not index.isdigit()):
+        return None
+    stem = re.sub(r"states?|dicts?|_sd$|(?<=model)_(weights|params)$|[_ -]", "", head.lower())
+    return _ROLES.get(stem) or (_ROLES.get(stem.removesuffix("s")) if len(stem) > 1 else None)
 
 
 def is_weights(value: Any) -> bool:

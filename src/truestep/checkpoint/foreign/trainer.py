@@ -7,9 +7,8 @@ from truestep.checkpoint.foreign import files
 from truestep.checkpoint.foreign.imported import Imported
 from truestep.checkpoint.storage.disk import damaged
 from truestep.checkpoint.storage.folder import holds_checkpoint
-from truestep.checkpoint.storage.layouts import EXPORTED_FILES
 from truestep.checkpoint.storage.reader import Checkpoint
-from truestep.checkpoint.storage.source import ADAPTER, TRAINER, Progress
+from truestep.checkpoint.storage.source import ADAPTER, EXPORTED_FILES, TRAINER, Progress
 
 TRAINER_EMA = "ema"
 """The subfolder in which the EMA callback keeps its average, and the key of that entry."""

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from truestep.checkpoint.foreign.imported import Imported, is_weights
-from truestep.checkpoint.foreign.spellings import role_of_key
+from truestep.checkpoint.foreign.imported import Imported, is_weights, role_of_key
 from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.run import kind_of
 from truestep.checkpoint.storage.source import Entry, Found, Source

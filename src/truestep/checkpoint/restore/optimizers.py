@@ -1,6 +1,6 @@
 """Restoring an optimizer exactly: no casts, the target's own form, and in place where it can be."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from truestep.checkpoint.collective import share_of
 from truestep.checkpoint.foreign.optimizers import Order, as_optimizer, is_positional
-from truestep.checkpoint.plan import Action, LoadPlan
+from truestep.checkpoint.plan import Action, Fill, LoadPlan
 from truestep.checkpoint.restore.groups import merge_options
 from truestep.checkpoint.restore.loaders import has_built_in_loader, has_plain_loader, undo_casts
 from truestep.checkpoint.restore.pairing import Pairing, pair
@@ -95,7 +95,10 @@ class _OptimizerLoad:
             self.cuts = incoming.cuts if incoming else {}
         action: Action
         if is_plain and not self._needs_adapting(saved_type):
-            action = partial(self._load_unfilled, self._unfilled_state())
+            loaded, fills = self._allocate(reusable=self.optimizer.state)
+            for fill in fills:
+                self.plan.fill(*fill)
+            action = partial(self._load_unfilled, loaded)
         else:
             action = self._load_filled
             for p, state in self.states.items():
@@ -118,58 +121,41 @@ class _OptimizerLoad:
         )
         return has_new_option or self.plan.cast or not saved_type.startswith("truestep.")
 
-    def _unfilled_state(self) -> dict[Tensor, Any]:
-        others = [t for p in self.parameters for t in (p, p.grad) if t is not None]
-        off_limits = set(map(storage_id, others)) - {None}
-        reused: set[int] = set()
-
-        def tensor_for(p: Tensor, path: KeyPath, stored: StoredTensor, device: Any) -> Tensor:
-            entries, region = self.optimizer.state.get(p), self._region(stored, p)
-            tensor = entries.get(path[0]) if len(path) == 1 and isinstance(entries, dict) else None
-            if (
-                isinstance(tensor, Tensor)
-                and self._can_take(tensor, stored, p, region)
-                and storage_id(_local(tensor)) not in off_limits
-                and _local(tensor).data_ptr() not in reused
-            ):
-                reused.add(_local(tensor).data_ptr())
-            else:
-                tensor = self._empty(stored, p, device)
-            if _local(tensor).numel():
-                label = path_text((self.key, self.label_of[p], *path))
-                self.plan.fill(label, _local(tensor), stored, region)
-            return tensor
-
-        return self._state(tensor_for)
-
-    def _filled_state(self) -> dict[Tensor, Any]:
-        def tensor_for(p: Tensor, _: KeyPath, stored: StoredTensor, device: Any) -> Tensor:
-            tensor = self._empty(stored, p, device)
-            if _local(tensor).numel():
-                stored.read_into(_local(tensor), self._region(stored, p))
-            return tensor
-
-        return self._state(tensor_for)
-
-    def _state(self, tensor_for: Callable[..., Tensor]) -> dict[Tensor, Any]:
-        """Each parameter's saved state, with a live tensor for each stored one."""
+    def _allocate(self, reusable: Mapping[Tensor, Any]) -> tuple[dict[Tensor, Any], list[Fill]]:
+        """Each parameter's saved state with unfilled tensors, and the reads that will fill them."""
+        weights = [t for p in self.parameters for t in (p, p.grad) if t is not None]
+        off_limits, taken = set(map(storage_id, weights)), set()
         made: dict[int, Tensor] = {}
+        fills = []
 
-        def convert(group: dict[str, Any], p: Tensor, path: KeyPath, stored: Any) -> Tensor:
+        def allocate(group: dict[str, Any], p: Tensor, path: KeyPath, stored: Any) -> Tensor:
             if not isinstance(stored, StoredTensor):  # It is sparse.
                 return stored.to(p.device, copy=True)
-            if id(stored) not in made:
-                is_counter = not stored.shape and len(path) == 1 and path[0] in HOST_COUNTERS
-                device = "cpu" if is_counter and not counters_on_device(group) else p.device
-                made[id(stored)] = tensor_for(p, path, stored, device)
-            return made[id(stored)]
+            if id(stored) in made:
+                return made[id(stored)]
+            name = path[0] if len(path) == 1 else None
+            on_host = name in HOST_COUNTERS and not (stored.shape or counters_on_device(group))
+            tensor = self._empty(stored, p, "cpu" if on_host else p.device)
+            entries = reusable.get(p)
+            old = entries.get(name) if isinstance(entries, dict) else None
+            if isinstance(old, Tensor) and _can_replace(old, tensor):
+                address = _local(old).data_ptr()
+                if storage_id(_local(old)) not in off_limits and address not in taken:
+                    tensor = old
+                    taken.add(address)
+            if _local(tensor).numel():
+                label = path_text((self.key, self.label_of[p], *path))
+                fills.append(Fill(label, _local(tensor), stored, self._region(stored, p)))
+            made[id(stored)] = tensor
+            return tensor
 
-        return {
-            p: map_with_path(self.states[p], partial(convert, group, p))
+        state = {
+            p: map_with_path(self.states[p], partial(allocate, group, p))
             for group in self.groups
             for p in group["params"]
             if p in self.states
         }
+        return state, fills
 
     def _region(self, stored: StoredTensor, p: Tensor) -> Region | None:
         """What this rank reads of a tensor, if not all."""
@@ -194,26 +180,6 @@ class _OptimizerLoad:
             return p.detach().new_empty(stored.shape, dtype=dtype)
         order = self._order(stored, p) or tuple(range(len(stored.shape)))
         return torch.empty_permuted(stored.shape, order, dtype=dtype, device=device)
-
-    def _can_take(
-        self, tensor: Tensor, stored: StoredTensor, p: Tensor, region: Region | None
-    ) -> bool:
-        """Whether a live tensor is as `_empty` would make it."""
-        if is_dtensor(tensor) != (is_dtensor(p) and bool(stored.shape)):
-            return False
-        if is_dtensor(tensor) and spec_of(tensor).placements != spec_of(p).placements:
-            return False
-        local = _local(tensor)
-        return (
-            is_addressable(local)
-            and why_unsupported(local) is None
-            and not (local.requires_grad or local.is_inference())
-            and local.shape == (region.sizes if region else stored.shape)
-            and local.dtype == self.casts.get(id(stored), stored.dtype)
-            and (local.is_contiguous() or memory_order(local) is not None)
-            and memory_order(local) == self._order(stored, p)
-            and (local.device == p.device or local.ndim == 0)
-        )
 
     def _state_dict(self, state: dict[Any, Any]) -> dict[str, Any]:
         groups, start = [], 0
@@ -241,7 +207,7 @@ class _OptimizerLoad:
         undo.callback(install, dict(state), [dict(group) for group in self.groups])
         left = {p: state[p] for p in self.parameters if p not in self.label_of and p in state}
         # torch casts the state that is keyed by position, and takes any other key as it is.
-        optimizer.load_state_dict(self._state_dict(self._in_order(left | loaded)))
+        optimizer.load_state_dict(self._state_dict(left | loaded))
         install(dict(optimizer.state), [dict(group) for group in optimizer.param_groups])
         self._update_groups(options.kept for options in self.options)
 
@@ -260,13 +226,12 @@ class _OptimizerLoad:
                 position.setdefault(p, number)
             old = before.get("state", {})
             left = {p: old[n] for p, n in position.items() if p not in self.label_of and n in old}
-            state = self._in_order(left | self._filled_state())
-            state_dict = self._state_dict({position[p]: entries for p, entries in state.items()})
+            loaded, fills = self._allocate(reusable={})
+            for _, out, stored, region in fills:
+                stored.read_into(out, region)
+            state_dict = self._state_dict({position[p]: s for p, s in (left | loaded).items()})
         self._load_exactly(state_dict)
         self._update_groups(options.kept for options in self.options)
-
-    def _in_order(self, state: dict[Tensor, Any]) -> dict[Tensor, Any]:
-        return {p: state[p] for p in self.parameters if p in state}
 
     def _load_exactly(self, state_dict: Any) -> None:
         self.optimizer.load_state_dict(copy_containers(state_dict))
@@ -283,6 +248,20 @@ class _Positions(list[int]):
 
     def __contains__(self, position: object) -> bool:
         return type(position) is int and bool(self) and self[0] <= position <= self[-1]
+
+
+def _can_replace(old: Tensor, new: Tensor) -> bool:
+    """Whether a live tensor can be filled in the place of a new one."""
+
+    def layout(tensor: Tensor) -> object:
+        local, placements = _local(tensor), is_dtensor(tensor) and spec_of(tensor).placements
+        order = local.is_contiguous() or memory_order(local)
+        return placements, local.shape, local.dtype, local.device, order
+
+    local = _local(old)
+    is_plain = is_addressable(local) and why_unsupported(local) is None
+    is_writable = is_plain and not (local.requires_grad or local.is_inference())
+    return is_writable and layout(old) == layout(new)
 
 
 def _local(tensor: Tensor) -> Tensor:

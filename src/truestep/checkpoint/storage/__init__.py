@@ -1,7 +1,7 @@
 """The format on disk, as docs/format.md specifies it. It knows values and tensors, not models.
 
-- In memory: a `source` has entries, whose state (`layouts`) is `nested` containers of `stored`
-  tensors, which are read on demand. `regions` and `pieces` are the parts that ranks hold.
+- In memory: a `source` has entries, whose state is `nested` containers of `stored` tensors,
+  which are read on demand. `regions` and `pieces` are the parts that ranks hold.
 - On disk: a `folder` has a `manifest`, with the entries as JSON (`values`), and `datafile`s.
 - `writer` and `reader` go from the one to the other.
 - `memory`, `disk` and `threads` are the low-level work.

@@ -13,7 +13,6 @@ from truestep.checkpoint.storage import manifest
 from truestep.checkpoint.storage.datafile import BLOCK, DataFile
 from truestep.checkpoint.storage.disk import damaged
 from truestep.checkpoint.storage.folder import DATA_FILE
-from truestep.checkpoint.storage.layouts import check_layout
 from truestep.checkpoint.storage.memory import CHUNK, DTYPES, bytes_of, is_addressable, is_flat
 from truestep.checkpoint.storage.regions import (
     Box,
@@ -26,7 +25,14 @@ from truestep.checkpoint.storage.regions import (
     decode_region,
     fits,
 )
-from truestep.checkpoint.storage.source import KINDS, Entry, EntryKind, Progress, Source
+from truestep.checkpoint.storage.source import (
+    KINDS,
+    Entry,
+    EntryKind,
+    Progress,
+    Source,
+    check_layout,
+)
 from truestep.checkpoint.storage.stored import StoredTensor
 from truestep.checkpoint.storage.threads import run_all
 from truestep.checkpoint.storage.values import decode

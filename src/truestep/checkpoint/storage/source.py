@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
+from truestep.checkpoint.storage.memory import DTYPES
 from truestep.checkpoint.storage.nested import children
+from truestep.checkpoint.storage.regions import checked_sizes
 
 EntryKind = Literal["value", "module", "optimizer", "average", "object"]
 KINDS = get_args(EntryKind)
@@ -13,6 +15,9 @@ KINDS = get_args(EntryKind)
 ADAPTER = "peft adapter"
 TRAINER = "Trainer optimizer"
 """The types of imported entries whose origin tells how to read them."""
+
+EXPORTED_FILES = ("config.json", "adapter_config.json")
+"""The names that `Entry.files` may have."""
 
 Progress = Callable[[int, int], None]
 """Is told the number of bytes that are done, and the number in all."""
@@ -94,3 +99,45 @@ class Source(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def check_layout(entry: Entry) -> None:
+    """Raise unless the entry is as docs/format.md says, so that its readers may rely on that."""
+    state = entry.state
+    _require(type(entry.type) is str)
+    for name, text in (entry.files or {}).items():
+        _require(name in EXPORTED_FILES and type(text) is str)
+    if entry.kind == "module":
+        _require(_is_named(state))
+    elif entry.kind == "average":
+        averages = state["averages"]
+        _require(type(averages) is list and bool(averages) and all(map(_is_named, averages)))
+        _require(_is_named(state["values"]))
+    elif entry.kind == "optimizer":
+        _check_optimizer(state)
+
+
+def _check_optimizer(state: Any) -> None:
+    parameters = state["parameters"]
+    _require(_is_named(parameters) and type(state["groups"]) is list)
+    for record in parameters.values():
+        _require(type(record["names"]) is list and bool(record["names"]))
+        _require(all(type(name) is str for name in [*record["names"], record["module"]]))
+        _require(record["dtype"] in DTYPES and type(record["shape"]) is list)
+        checked_sizes([*record["shape"], *record.get("order", ())])
+    members = [label for group in state["groups"] for label in group["parameters"]]
+    _require(set(members) == parameters.keys())
+    _require(all(isinstance(group["options"], dict) for group in state["groups"]))
+    _require(all(type(name) is str for name in state["hyperparameters"]))
+    if "opaque" not in state:
+        _require(_is_named(state["state"]) and state["state"].keys() <= parameters.keys())
+        _require(isinstance(state["shared"], dict) and isinstance(state["extra"], dict))
+
+
+def _is_named(value: Any) -> bool:
+    return isinstance(value, dict) and all(type(key) is str for key in value)
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise ValueError("an entry does not have the layout of its kind")

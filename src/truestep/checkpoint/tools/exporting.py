@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.checkpoint.foreign.imported import is_weights
-from truestep.checkpoint.foreign.spellings import role_of_key
+from truestep.checkpoint.foreign.imported import is_weights, role_of_key
 from truestep.checkpoint.foreign.weights import adapter_name
 from truestep.checkpoint.naming import unprefixed, without_wrappers
 from truestep.checkpoint.storage import datafile
