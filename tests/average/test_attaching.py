@@ -103,6 +103,21 @@ def test_the_update_takes_its_turn_among_the_post_hooks(kind):
     assert seen == [1, 2, 3]
 
 
+@pytest.mark.parametrize("kind", ["ours", "ts.fuse"])
+def test_a_group_that_is_reordered_in_place_swaps_no_averages(kind):
+    model = nn.ParameterList([torch.full((3,), float(value)) for value in range(40)])
+    optimizer = OPTIMIZERS[kind](model.parameters())
+    attached, manual = ts.EMA(model, 0.5).attach(optimizer), ts.EMA(model, 0.5)
+    for param in model:
+        param.grad = torch.ones(3)
+    for step in range(6):
+        optimizer.step()
+        manual.update()
+        if step == 3:
+            optimizer.param_groups[0]["params"].reverse()
+    assert_same(attached.state_dict(), manual.state_dict())
+
+
 class Wrapper(torch.optim.Optimizer):
     """It never calls `Optimizer.__init__`, and so runs no hooks."""
 

@@ -1,6 +1,5 @@
 """torch's `AveragedModel`, with tensors paired by name."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from operator import attrgetter
@@ -12,7 +11,7 @@ from torch.optim.swa_utils import AveragedModel, get_swa_multi_avg_fn
 
 from truestep import names
 from truestep.average.adoption import Adoption, adoption_of, can_average, predecessors
-from truestep.errors import TruestepError, TruestepWarning
+from truestep.errors import TruestepError, warn
 from truestep.torch_internals.conversion import has_foreach_kernels, storage_id
 from truestep.torch_internals.modules import is_fsdp1, is_fsdp2
 
@@ -168,12 +167,10 @@ class NameMatchedAveragedModel(AveragedModel):
             if (far & (_sample(average) == before)).any():
                 self._warned = True
                 name = next(name for name, tensor in held.items() if tensor is average)
-                warnings.warn(
+                warn(
                     f"The average of {name} did not move towards the model: {average.dtype} is "
                     "too coarse for so small a step. Use ts.EMA, which averages in float32, or "
-                    "call .float() on this averaged model.",
-                    TruestepWarning,
-                    stacklevel=4,
+                    "call .float() on this averaged model."
                 )
                 return
 

@@ -1,6 +1,5 @@
 """`EMA`: running averages of a model's tensors, held by name."""
 
-import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
@@ -19,7 +18,7 @@ from truestep.average.packing import pack, require_fit, unpack, values_by_entry
 from truestep.average.schedule import Clock, Decay, Schedule, checked_count
 from truestep.average.store import Store, outside_inference_mode
 from truestep.average.updating import Updater
-from truestep.errors import TruestepError, TruestepWarning
+from truestep.errors import TruestepError, warn
 from truestep.ranks import Communicator
 from truestep.torch_internals.dynamo import not_compiled
 
@@ -96,8 +95,10 @@ class EMA:
     def update(self) -> None:
         """Count one step, and fold the model's present weights in if an update is due."""
         if self._attachment is not None:
-            message = "This EMA is attached, so every optimizer step updates it already."
-            warnings.warn(message, TruestepWarning, stacklevel=1)
+            warn(
+                "This EMA is attached, so every optimizer step updates it already. Leave out "
+                "ema.update(), or call ema.detach()."
+            )
         self._updater.update()
 
     def attach(self, optimizer: Optimizer) -> "EMA":
@@ -206,11 +207,9 @@ class EMA:
         self._follow()
         values = [values_by_entry(self._store, named) for named in averages]
         if not counts and not self.updates:
-            warnings.warn(
+            warn(
                 "The averages come without their update count, so it starts again at 1. With a "
-                "constant decay that changes no result. Set ema.updates first to keep it.",
-                TruestepWarning,
-                stacklevel=2,
+                "constant decay that changes no result. Set ema.updates first to keep it."
             )
         self._store.allocate()
         with outside_inference_mode():

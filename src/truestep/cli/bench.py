@@ -61,7 +61,12 @@ def until_done(step: Callable[[], object], device: torch.device) -> Callable[[],
     accelerator = None if device.type == "cpu" else torch.accelerator.current_accelerator()
     if accelerator is None or accelerator.type != device.type:
         return step
-    return lambda: (step(), torch.accelerator.synchronize(device))
+
+    def step_and_wait() -> None:
+        step()
+        torch.accelerator.synchronize(device)
+
+    return step_and_wait
 
 
 def _adamw(model: nn.Module) -> Race:
