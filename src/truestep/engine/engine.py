@@ -12,7 +12,7 @@ from truestep.backends import BACKENDS
 from truestep.engine import capture, dtensors
 from truestep.engine.job import Job, Namer, Outcome
 from truestep.engine.plan import Plan
-from truestep.engine.survey import mark_written, survey
+from truestep.engine.survey import advance_versions, survey
 from truestep.errors import TruestepError
 from truestep.program import Program
 from truestep.torch_internals.modes import tracing
@@ -46,7 +46,7 @@ class Engine:
             jobs = [job.on("foreach", "its operations are being traced") for job in jobs]
         found = survey([column for job in jobs for column in job.columns.values()])
         forced = forced_backend()
-        key = (forced, found.numbers.tobytes(), *[job.outline() for job in jobs])
+        key = (forced, found.layouts, *[job.outline() for job in jobs])
         known = self._plans.pop(key, None)
         if known is None and self._localiser is None and dtensors.has_dtensors(jobs):
             self._localiser = dtensors.Localiser()
@@ -59,15 +59,18 @@ class Engine:
         self._plans[key] = plan
         if len(self._plans) > PLANS_KEPT:
             del self._plans[next(iter(self._plans))]
-        plan.point_at(found.pointers, jobs, name)
-        return Ready(plan, jobs, None if self._localiser is None else given)
+        plan.point_at(found, jobs, name)
+        return Ready(plan, jobs, given, None if self._localiser else found.versions)
 
 
 class Ready:
     """Jobs that have passed their checks."""
 
-    def __init__(self, plan: Plan, jobs: Sequence[Job], wrapped: Sequence[Job] | None) -> None:
-        self._wrapped = wrapped  # the jobs with DTensors in place of their local parts
+    def __init__(
+        self, plan: Plan, jobs: Sequence[Job], given: Sequence[Job], versions: bytes | None
+    ) -> None:
+        self._given = given  # with DTensors, where `jobs` have their local parts
+        self._versions = versions
         self._plan = plan
         self._jobs = jobs
         self.asked: Sequence[Job] | None = None  # the jobs before riders split them
@@ -96,10 +99,13 @@ class Ready:
         return sorted({(j, s) for u in units for j in u.rows for s in u.batch.program.written})
 
     def run(self) -> None:
-        for job, slot in self.written if self._wrapped else ():
-            torch.autograd.graph.increment_version(self._wrapped[job].columns[slot])  # type: ignore[index]
-        if self._plan.written:
-            mark_written([self._jobs[job].columns[slot] for job, slot in self._plan.written])
+        # Autograd must refuse a graph that saved the old values, as after any in-place operation.
+        if self._versions is not None:
+            advance_versions(self._versions, self._plan.written_by_kernels)
+        else:
+            for jobs in [self._jobs] if self._given is self._jobs else [self._jobs, self._given]:
+                for job, slot in self.written:
+                    torch.autograd.graph.increment_version(jobs[job].columns[slot])
         self.tables = [unit.run(self._jobs) for unit in self._plan.units]
 
     def results(self, job: int) -> torch.Tensor:

@@ -27,12 +27,14 @@ class Footprints:
             self._layouts += alike.layouts
         self._places = places = np.flatnonzero(extents)
         self._kinds, self._extents, self._written = kinds[places], extents[places], written[places]
+        self._order = np.arange(len(places))
 
     def clash(self, pointers: Integers) -> tuple[int, int] | None:
-        starts = pointers[self._places]
-        order = np.argsort(starts)
-        ordered = starts[order]
-        ends = ordered + self._extents[order]
+        starts = pointers.take(self._places)
+        # Most tensors stay where they were, and a stable sort is quick on what is nearly in order.
+        self._order = order = self._order.take(starts.take(self._order).argsort(kind="stable"))
+        ordered = starts.take(order)
+        ends = ordered + self._extents.take(order)
         if not (ordered[1:] < ends[:-1]).any():
             return None
         # Ranges meet, but read-only tensors may, and interleaved views need share no element.

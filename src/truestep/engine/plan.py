@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from truestep.backends import GENERATED
-from truestep.backends.batch import Integers
 from truestep.engine.binding import Refused, slot_title
 from truestep.engine.job import Job, Namer, Outcome
 from truestep.engine.overlap import Footprints
@@ -22,28 +21,21 @@ class Plan:
     def __init__(self, jobs: Sequence[Job], found: Survey, name: Namer, forced: str | None) -> None:
         self._sets = list(sort_rows(jobs, found.numbers, name))
         self.units = list(make_units(jobs, self._sets, forced))
-        self.written = list(
-            dict.fromkeys(
-                (job, slot)
-                for unit in self.units
-                if unit.backend in GENERATED
-                for job in unit.rows
-                for slot in unit.batch.program.written
-            )
-        )
+        places = [unit.written_places() for unit in self.units if unit.backend in GENERATED]
+        self.written_by_kernels = b"".join(each.tobytes() for each in places)
         self._footprints = Footprints(self._sets, len(found.numbers))
         self._addresses: bytes | None = None
 
-    def point_at(self, pointers: Integers, jobs: Sequence[Job], name: Namer) -> None:
+    def point_at(self, found: Survey, jobs: Sequence[Job], name: Namer) -> None:
         """Take this step's addresses, unless the step would write memory that it meets twice."""
-        addresses = pointers.tobytes()
-        if addresses == self._addresses:
+        if found.addresses == self._addresses:
             return
+        pointers = found.pointers
         if clash := self._footprints.clash(pointers):
-            found = [self._tensor_at(place, jobs) for place in clash]
-            first, second = (f"{slot_title(slot)} of {name(owner)}" for slot, owner in found)
+            pair = [self._tensor_at(place, jobs) for place in clash]
+            first, second = (f"{slot_title(slot)} of {name(owner)}" for slot, owner in pair)
             # After `Refused` a caller may fall back on plain torch, which would step these twice.
-            twice = all(slot == "param" for slot, _ in found)
+            twice = all(slot == "param" for slot, _ in pair)
             raise (TruestepError if twice else Refused)(
                 f"{first} and {second} share memory, which one step would update twice or read "
                 "half updated. Tie weights by using one Parameter, listed once; otherwise clone() "
@@ -52,7 +44,7 @@ class Plan:
         self._addresses = None
         for unit in self.units:
             unit.point_at(pointers)
-        self._addresses = addresses
+        self._addresses = found.addresses
 
     def _tensor_at(self, place: int, jobs: Sequence[Job]) -> tuple[str, torch.Tensor]:
         """The slot and the parameter of a place in the survey."""

@@ -16,7 +16,7 @@ from truestep.engine.engine import Engine, Ready
 from truestep.engine.interrupts import Uninterrupted
 from truestep.engine.job import Job, Outcome
 from truestep.engine.share import Share
-from truestep.engine.survey import expect_gradients
+from truestep.engine.survey import prefetch_gradients
 from truestep.errors import warn
 from truestep.torch_internals.modes import dispatch_mode_active
 from truestep.torch_internals.profiler import named_range
@@ -229,7 +229,7 @@ def stepped_groups(optimizer: Optimizer) -> list[Stepped]:
 def with_gradients(parameters: Iterable[torch.Tensor]) -> Stepped:
     """Those that have a gradient, and their gradients, in new lists."""
     parameters = list(parameters)
-    expect_gradients(parameters)
+    prefetch_gradients(parameters)
     gradients = list(map(_grad, parameters))
     has = list(map(is_not, gradients, repeat(None)))
     if all(has):

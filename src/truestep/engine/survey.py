@@ -30,10 +30,19 @@ _MANY = 32
 
 
 class Survey(NamedTuple):
-    """An entry for each tensor of each column. Equal numbers mean equal layouts, at any step."""
+    """An int64 for each tensor of each column, as bytes, which are quick to compare and to hash."""
 
-    numbers: Integers
-    pointers: Integers
+    layouts: bytes  # equal numbers mean equal layouts, at any step
+    addresses: bytes
+    versions: bytes | None = None  # the addresses of autograd's counters, from the native checks
+
+    @property
+    def numbers(self) -> Integers:
+        return np.frombuffer(self.layouts, np.int64)
+
+    @property
+    def pointers(self) -> Integers:
+        return np.frombuffer(self.addresses, np.int64)
 
 
 # The Python checks count downwards, and the native ones upwards.
@@ -49,7 +58,8 @@ def survey(columns: Columns) -> Survey:
     if found is not None:
         return Survey(*found)
     parts = [_in_bulk(column) or _one_by_one(column) for column in columns]
-    return Survey(*(_integers(chain.from_iterable(part[i] for part in parts)) for i in range(2)))
+    numbers, pointers = (_integers(chain.from_iterable(p[i] for p in parts)) for i in range(2))
+    return Survey(numbers.tobytes(), pointers.tobytes())
 
 
 def _integers(values: Iterable[int]) -> Integers:
@@ -95,20 +105,20 @@ def native_layouts(tensors: list[torch.Tensor]) -> bytes | None:
     """The layout numbers of many tensors, where those come quicker than a look from Python."""
     native = native_checks() if len(tensors) > _MANY else None
     found = native.survey([tensors]) if native else None
-    return None if found is None else found[0].tobytes()
+    return None if found is None else found[0]
 
 
-def expect_gradients(parameters: list[torch.Tensor]) -> None:
+def prefetch_gradients(parameters: list[torch.Tensor]) -> None:
     """Bring what `.grad` reads into the cache, many at a time. It changes nothing."""
     if len(parameters) > _MANY and (native := native_checks()):
-        native.warm([parameters])
+        native.prefetch_gradients([parameters])
 
 
-def mark_written(columns: Columns) -> None:
-    """Make autograd refuse a graph that saved the old values, as after any in-place operation."""
-    native = native_checks()
-    if not (native and native.bump(columns)):
-        torch.autograd.graph.increment_version(list(chain.from_iterable(columns)))
+def advance_versions(versions: bytes, places: bytes) -> None:
+    """`increment_version` on the tensors at these places of a native survey."""
+    native = _tested_native_checks()
+    assert native is not None
+    native.bump(versions, places)
 
 
 def native_checks() -> "NativeChecks | None":
@@ -147,9 +157,10 @@ def _agrees_with_python(native: "NativeChecks") -> bool:
     ]
     found = native.survey([ordinary[:3], ordinary[3:]])
     layouts, pointers = zip(*map(describe, ordinary))
-    if found is None or found[1].tolist() != list(pointers):
+    if found is None or Survey(*found).pointers.tolist() != list(pointers):
         return False
-    if len(set(zip(found[0].tolist(), layouts))) != len(set(found[0].tolist())):
+    numbers = Survey(*found).numbers.tolist()
+    if len(set(zip(numbers, layouts))) != len(set(numbers)):
         return False
 
     freed, shrunk = torch.zeros(4), torch.zeros(4)
@@ -160,8 +171,9 @@ def _agrees_with_python(native: "NativeChecks") -> bool:
     if any(native.survey([[tensor]]) is not None for tensor in [*odd, copy_on_write]):
         return False
     pair = native.survey([[negated, torch.ones(4)]])
-    if pair is None or pair[0][0] == pair[0][1]:
+    if pair is None or pair[0][:8] == pair[0][8:]:
         return False
 
     before = memory_layout.version_of(base)
-    return native.bump([[base]]) and memory_layout.version_of(base) == before + 1
+    native.bump(found[2], _integers([0]).tobytes())
+    return memory_layout.version_of(base) == before + 1

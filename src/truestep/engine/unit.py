@@ -66,8 +66,13 @@ class Unit:
     def parameters(self, jobs: Sequence[Job]) -> Iterator[torch.Tensor]:
         return (jobs[job].parameters[row] for job, rows in self.rows.items() for row in rows)
 
+    def written_places(self) -> Integers:
+        """Where the tensors that it writes are in the survey."""
+        program = self.batch.program
+        return self._places[:, [program.slot_index[name] for name, _ in program.stores]]
+
     def point_at(self, pointers: Integers) -> None:
-        table = np.ascontiguousarray(pointers[self._places])
+        table = pointers.take(self._places)
         for name, mirror in self._mirrors.items():
             table[:, self.batch.program.slot_index[name]] = mirror.data_ptr()
         if self._pointers is None or not np.array_equal(table, self._pointers):

@@ -14,7 +14,7 @@ import torch
 
 from truestep.engine import Share
 from truestep.engine.layout import PLAIN_TYPES, Layout, describe
-from truestep.engine.survey import expect_gradients, survey
+from truestep.engine.survey import prefetch_gradients, survey
 from truestep.fuse.errors import Unfusable
 from truestep.fuse.graph import SharedGraph
 from truestep.fuse.structure import (
@@ -114,7 +114,7 @@ class Bucketer:
         for group, parameters in enumerate(groups):
             if not parameters:
                 continue
-            expect_gradients(parameters)
+            prefetch_gradients(parameters)
             table: Table = {
                 PLACE: list(range(len(parameters))),
                 PARAM: list(parameters),

@@ -50,11 +50,20 @@ class Work:
         self.calls: list[DirectCall] = []
         self.checks: list[Job] = []  # of the tensors of those calls
         self.new_state: list[tuple[torch.Tensor, Entries]] = []
-        # By `id`, because a tensor's own hash is a call into Python.
-        self.states = dict(zip(map(id, optimizer.state), optimizer.state.values()))
 
     def name(self, param: torch.Tensor) -> str:
         return name_in(self.optimizer, param)
+
+    def states(self, params: list[torch.Tensor]) -> list[Entries]:
+        """Each one's entries, without a tensor's own hash, which is a call into Python."""
+        state = self.optimizer.state
+        if len(state) == len(params) and all(map(is_, state, params)):
+            return list(state.values())
+        return list(map(self._states_by_id.get, map(id, params), repeat({})))
+
+    @cached_property
+    def _states_by_id(self) -> dict[int, Entries]:
+        return dict(zip(map(id, self.optimizer.state), self.optimizer.state.values()))
 
     @cached_property
     def positions(self) -> dict[int, int]:
@@ -130,7 +139,7 @@ class Planner:
         self, work: Work, group: Group, params: list[torch.Tensor], setting: Setting
     ) -> list[Entries]:
         """Each parameter's entries, with those that this step would add."""
-        states: list[Entries] = list(map(work.states.get, map(id, params), repeat({})))
+        states = work.states(params)
         call, share = setting.call, work.share
         extra = MASTER if call.master_weights else STREAM if call.stochastic_rounding else None
         if not extra and (not setting.required or all(states)):

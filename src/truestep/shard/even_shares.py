@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from truestep.engine import Job, Pieces
 from truestep.engine.aliasing import refuse_aliases
 from truestep.engine.share import Combining
-from truestep.engine.survey import mark_written, survey
+from truestep.engine.survey import survey
 from truestep.ranks import Communicator, Cut, Transfer, digest
 from truestep.ranks.transfer import IN_FLIGHT, Segment
 
@@ -91,7 +91,7 @@ class EvenShareStep:
             for grad in job.columns["grad"]:
                 grad.detach().copy_(self._copies.get(id(grad), grad))
         if columns := [job.columns[slot] for slot in steps for job, _ in steps[slot]]:
-            mark_written(columns)
+            torch.autograd.graph.increment_version([t for column in columns for t in column])
         return sum(transfer.bytes_sent for transfer in transfers)
 
     def forget_jobs(self) -> None:
@@ -101,7 +101,7 @@ class EvenShareStep:
     def _check_addresses(self) -> None:
         """The views that are kept last only until someone gives a parameter other memory."""
         found = survey([self._parameters])
-        addresses = found.pointers.tobytes() + found.numbers.tobytes()
+        addresses = found.addresses + found.layouts
         if addresses == self._addresses:
             return
         self._known, self._transfer = {}, None

@@ -1,6 +1,5 @@
 """A sharded optimizer's steps, saves and loads, as the engine and the checkpoints ask for them."""
 
-import warnings
 import weakref
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -15,7 +14,7 @@ from torch.optim import Optimizer
 
 from truestep.engine import Job, name_in, refuse_capture
 from truestep.engine.survey import survey
-from truestep.errors import TruestepError, TruestepWarning
+from truestep.errors import TruestepError, warn
 from truestep.optim import RuleOptimizer
 from truestep.ranks import Communicator, CutTensor, digest
 from truestep.shard import entries, planning
@@ -86,7 +85,7 @@ class Sharding:
             for table in tables:
                 is_active = bytes(map(or_, is_active, map(bool, map(table.get, parameters))))
         sizes = [len(group["params"]) for group in groups]
-        key = list(map(id, parameters)), sizes, is_active, survey([parameters]).numbers.tobytes()
+        key = list(map(id, parameters)), sizes, is_active, survey([parameters]).layouts
         if key == self._planned_for:
             return
         require_shardable(self.optimizer)
@@ -207,7 +206,7 @@ class Sharding:
         reason = self.state.partition.replicated_because
         message = f"{type(self.optimizer).__name__} cannot be sharded, because {reason}."
         message += " Every rank holds all of its state, and takes the whole step."
-        warnings.warn(message, TruestepWarning, stacklevel=3)
+        warn(message)
 
     def _warn_if_needlessly_uneven(self) -> None:
         """The same step without `fused=True` is a program, and would be cut evenly."""
@@ -224,7 +223,7 @@ class Sharding:
                 "shares, leave out fused=True; under transformers' Trainer, set "
                 'optim="adamw_torch".'
             )
-            warnings.warn(message, TruestepWarning, stacklevel=3)
+            warn(message)
 
     # Between steps.
 

@@ -33,6 +33,7 @@ class MemoryLayout(NamedTuple):
     capacity: int  # then eight one-byte flags, of which the last six ask for care with the pointer
     counter: int  # in the version counter
     grad: int  # in the autograd record, whose address follows that of the storage
+    python_object: int  # in the TensorImpl; only ever prefetched, so it may be a guess
     item_sizes: dict[int, int]  # by dtype code
 
 
@@ -89,6 +90,7 @@ def _find() -> MemoryLayout:
         in_storage.index(storage.nbytes()),
         counter,
         grad,
+        next((i for i, word in enumerate(fields) if word & ~1 == id(probe)), version),
         item_sizes,
     )
 

@@ -8,12 +8,12 @@ hold the GIL, so no tensor changes under them.
 
 import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
 import torch
 
-from truestep.backends.batch import Integers
 from truestep.backends.cpu.jit import Module, address_of
 from truestep.backends.cpu.tables import read
 from truestep.torch_internals.memory_layout import INLINE_DIMENSIONS, MemoryLayout
@@ -180,6 +180,10 @@ describe:
   %pointer = select i1 %is.empty, i64 0, i64 %address
   %pointer.at = getelementptr i64, ptr %pointers, i64 %n
   store i64 %pointer, ptr %pointer.at
+  {read("version", "%impl", layout.version, "ptr")}
+  %version.out = getelementptr ptr, ptr %versions, i64 %n
+  store ptr %version, ptr %version.out
+  call void @llvm.prefetch.p0(ptr %version, i32 0, i32 3, i32 1)
   %hash0 = add i64 0, 0{hashing}
   %home = lshr i64 %hash{len(record)}, 40
   br i1 %ordinary, label %probe, label %give.up
@@ -202,28 +206,42 @@ taken:
   %tries.next = add i64 %tries, 1
   %patient = icmp slt i64 %tries.next, {_PROBES}
   br i1 %patient, label %probe, label %give.up"""
-    parameters = ", ptr %table, ptr %item.sizes, ptr %numbers, ptr %pointers"
+    parameters = ", ptr %table, ptr %item.sizes, ptr %numbers, ptr %pointers, ptr %versions"
     ahead = _look_ahead([layout.impl, layout.storage], [1, 4, 2])
     return _each_tensor("survey", parameters, layout, ahead, body)
 
 
 def _bump(layout: MemoryLayout) -> str:
-    body = f"""
-  {read("version", "%impl", layout.version, "ptr")}
+    return f"""
+define i64 @bump(ptr %versions, ptr %places, i64 %count) {{
+entry:
+  br label %head
+head:
+  %i = phi i64 [0, %entry], [%i.next, %body], [%i.next, %advance]
+  %more = icmp slt i64 %i, %count
+  br i1 %more, label %body, label %done
+body:
+  %i.next = add i64 %i, 1
+  %place.at = getelementptr i64, ptr %places, i64 %i
+  %place = load i64, ptr %place.at, align 1
+  %version.at = getelementptr ptr, ptr %versions, i64 %place
+  %version = load ptr, ptr %version.at, align 1
   %counts = icmp ne ptr %version, null
-  br i1 %counts, label %count, label %item.done
-count:
+  br i1 %counts, label %advance, label %head
+advance:
   %counter = getelementptr i64, ptr %version, i64 {layout.counter}
-  %old = atomicrmw add ptr %counter, i32 1 monotonic
-  br label %item.done"""
-    return _each_tensor(
-        "bump", "", layout, _look_ahead([layout.impl, layout.version], [0, 0, 1]), body
-    )
+  atomicrmw add ptr %counter, i32 1 monotonic
+  br label %head
+done:
+  ret i64 1
+}}
+"""
 
 
-def _warm(layout: MemoryLayout) -> str:
-    ahead = _look_ahead([layout.impl, layout.storage + 1, layout.grad], [1, 4, 2, 4])
-    return _each_tensor("warm", "", layout, ahead, "  br label %item.done")
+def _prefetch_gradients(layout: MemoryLayout) -> str:
+    path = [layout.impl, layout.storage + 1, layout.grad, layout.python_object]
+    ahead = _look_ahead(path, [1, 4, 2, 4, 1])
+    return _each_tensor("prefetch_gradients", "", layout, ahead, "  br label %item.done")
 
 
 class NativeChecks:
@@ -234,28 +252,30 @@ class NativeChecks:
             "declare i64 @PyList_Size(ptr)\ndeclare ptr @PyList_GetItem(ptr, i64)\n"
             + _survey(layout)
             + _bump(layout)
-            + _warm(layout)
+            + _prefetch_gradients(layout)
         )
         self._table = np.zeros((CAPACITY, _WORDS), dtype=np.int64)
         self._item_sizes = np.zeros(1 << 16, dtype=np.uint8)
         self._item_sizes[list(layout.item_sizes)] = list(layout.item_sizes.values())
         self._tables: Sequence[int] = (self._table.ctypes.data, self._item_sizes.ctypes.data)
-        addresses = [ctypes.c_void_p] * 4
-        survey = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, *addresses)
-        bump = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object)
-        self._survey = survey(self._module.address("survey"))
-        self._bump = bump(self._module.address("bump"))
-        self.warm = bump(self._module.address("warm"))
+        word, address = ctypes.c_int64, ctypes.c_void_p
 
-    def survey(self, columns: Columns) -> tuple[Integers, Integers] | None:
-        """Each tensor's description number and address, or None if any is out of the ordinary."""
-        count = sum(map(len, columns))
-        found = np.empty((2, count), dtype=np.int64)
-        address = found.ctypes.data
-        if not self._survey(columns, *self._tables, address, address + 8 * count):
-            return None
-        return found[0], found[1]
+        def function(name: str, *parameters: Any) -> Any:
+            return ctypes.PYFUNCTYPE(word, *parameters)(self._module.address(name))
 
-    def bump(self, columns: Columns) -> bool:
-        """Advance each tensor's version; False if it stopped at one that it does not know."""
-        return bool(self._bump(columns))
+        self._survey = function("survey", ctypes.py_object, *[address] * 5)
+        self._bump = function("bump", address, address, word)
+        self.prefetch_gradients = function("prefetch_gradients", ctypes.py_object)
+
+    def survey(self, columns: Columns) -> tuple[bytes, bytes, bytes] | None:
+        """Each tensor's description number, its address and its version counter's, as int64.
+
+        None if any tensor is out of the ordinary.
+        """
+        size = 8 * sum(map(len, columns))
+        found = bytes(size), bytes(size), bytes(size)  # filled before anything else sees them
+        return found if self._survey(columns, *self._tables, *found) else None
+
+    def bump(self, versions: bytes, places: bytes) -> None:
+        """Advance the version counters at these places of a survey, whose tensors still live."""
+        self._bump(versions, places, len(places) // 8)
