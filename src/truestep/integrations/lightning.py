@@ -3,7 +3,6 @@
 import importlib
 import os
 import sys
-import warnings
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -15,7 +14,7 @@ import torch
 
 from truestep.average import EMA, Decay, refuse_if_applied
 from truestep.checkpoint import load, remove, save_values
-from truestep.errors import TruestepError, TruestepWarning
+from truestep.errors import TruestepError, warn
 from truestep.integrations import _requiring
 from truestep.integrations.options import EMAOptions
 from truestep.torch_internals.state_dicts import module_versions, set_module_versions
@@ -84,7 +83,7 @@ class EMACallback(pl.Callback):
                 "strategy, such as DDP with ts.shard."
             )
         if stage == "fit" and any(getattr(c, "save_weights_only", False) for c in callbacks):
-            _warn("With save_weights_only=True, Lightning leaves the average out of checkpoints.")
+            warn("With save_weights_only=True, Lightning leaves the average out of checkpoints.")
         if self._module is not pl_module:
             self.ema, self._module = None, pl_module
         self._fits_weights = False
@@ -96,7 +95,7 @@ class EMACallback(pl.Callback):
         self._drop_if_stale(trainer)
         if self.ema is None:
             if trainer.ckpt_path and trainer.global_step:
-                _warn(f"{trainer.ckpt_path} has no average, so a new one starts here.")
+                warn(f"{trainer.ckpt_path} has no average, so a new one starts here.")
             self.ema = self._options.build(pl_module)
         self.ema.detach()
         self.ema.attach(trainer.optimizers[self._optimizer])
@@ -110,7 +109,7 @@ class EMACallback(pl.Callback):
         if self.ema is not None:
             self._applied.enter_context(self.ema.applied(self._options.index))
         elif trainer.state.fn != "fit":
-            _warn("EMACallback has no average of this model, so the live weights are evaluated.")
+            warn("EMACallback has no average of this model, so the live weights are evaluated.")
 
     def _restore_weights(self, *_: Any) -> None:
         self._applied.close()
@@ -192,7 +191,3 @@ class CheckpointIO(TorchCheckpointIO):
             remove(Path(path))
         else:
             super().remove_checkpoint(os.fspath(path))
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, TruestepWarning, stacklevel=2)

@@ -5,7 +5,6 @@ These callbacks therefore take the trainer, and wrap those few methods of that o
 """
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from torch import nn
 from truestep.average import EMA, Decay
 from truestep.checkpoint import TRAINER_EMA, is_collective, load, save, share_of
 from truestep.engine.proxies import behind_proxies
-from truestep.errors import TruestepError, TruestepWarning
+from truestep.errors import TruestepError, warn
 from truestep.integrations import _requiring
 from truestep.integrations.options import EMAOptions
 from truestep.shard import shard
@@ -114,7 +113,7 @@ class EMACallback(_Callback):
         self.ema.attach(trainer.optimizer)  # type: ignore[arg-type]
         if state.global_step and not self._restore(folder):
             message = f"{folder} has no average, so a new one starts at step {state.global_step}."
-            warnings.warn(message, TruestepWarning, stacklevel=1)
+            warn(message)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self.ema is None:
@@ -123,7 +122,7 @@ class EMACallback(_Callback):
         best = state.best_model_checkpoint if args.load_best_model_at_end else None
         if best is not None and not self._restore(best):
             message = f"{best} has no average, so evaluation now uses its live weights."
-            warnings.warn(message, TruestepWarning, stacklevel=1)
+            warn(message)
             self.ema = None
 
     def _note_resumption(self, resume: Callable[..., Any], checkpoint: str | None) -> Any:
