@@ -34,7 +34,8 @@ def storage_id(tensor: Tensor) -> int | None:
     plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
     if not plain or tensor.layout != torch.strided or tensor.is_nested or tensor.numel() == 0:
         return None
-    return tensor.untyped_storage()._cdata
+    with torch._C.DisableTorchFunction():  # A mode would take this for access to the memory.
+        return tensor.untyped_storage()._cdata
 
 
 def gradient_hooks(tensor: Tensor) -> dict[str, Any]:
