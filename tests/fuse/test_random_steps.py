@@ -69,7 +69,8 @@ def is_fused_alike(seed):
     source = START + "\n".join(block(random.Random(seed), 1, 8)) + "\n    p.sub_(x * y.cos())"
     namespace = {"torch": torch}
     exec(source, namespace)
-    shapes = [(3, 7), (3, 7), (3, 7), (18,), (1,)]
+    # Compiling takes most of the time, and a tensor of one element gets programs of its own.
+    shapes = [(3, 7), (3, 7), (3, 7), (18,), (1,) if seed % 3 == 0 else (2,)]
     pair = twins(per_parameter(namespace["update"]), lambda: weights(shapes=shapes))
     print(source)
     with our_warnings() as messages:

@@ -7,9 +7,10 @@ from truestep.torch_internals import recording
 CPU = torch.device("cpu")
 
 
-def test_a_stand_in_cannot_be_written():
-    tensor = recording.stand_in_factory(torch.float64, CPU, True, torch.nn.Parameter)()
-    assert (type(tensor), tensor.dtype) == (torch.nn.Parameter, torch.float64)
+@pytest.mark.parametrize("kind", [torch.Tensor, torch.nn.Parameter])
+def test_a_stand_in_cannot_be_written(kind):
+    tensor = recording.stand_in_factory(torch.float64, CPU, True, kind)()
+    assert (type(tensor), tensor.dtype) == (kind, torch.float64)
     assert recording.is_stand_in(tensor)
     assert not recording.is_stand_in(torch.ones(2))
     with pytest.raises(RuntimeError, match="Cannot access data pointer"):

@@ -125,7 +125,11 @@ def _time(
             use_plain_form(plain)
             for optimizer in (plain, fused):
                 getattr(optimizer, "train", lambda: None)()
-            times = interleave({"plain": plain.step, "fused": fused.step}, rounds, before=renew)
+            steps = {
+                label: bench.until_done(optimizer.step, device)
+                for label, optimizer in (("plain", plain), ("fused", fused))
+            }
+            times = interleave(steps, rounds, before=renew)
     except Exception as error:
         return {"workload": name, "error": _describe(error)}
     seconds = {f"{label}_seconds": value for label, value in times.items()}

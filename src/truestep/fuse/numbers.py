@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 Namespace = dict[str, Any]
 
 _PYTHON_NUMBERS = (float, int, bool)
-_DIVISIONS = ("div", "remainder", "floor_divide")
 _STALE = "a number that stood for data while ts.fuse recorded a step"
 
 
@@ -42,13 +41,9 @@ def with_static_exponent(operands: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(operands)
 
 
-def _apply(recorder: "Recorder", op: str, operands: tuple[Any, ...]) -> Symbol:
-    return recorder.apply(op, with_static_exponent(operands) if op == "pow" else operands)
-
-
 def _in_python(recorder: "Recorder", name: str, op: str, operands: tuple[Any, ...]) -> "Number":
     """Python's arithmetic, which may raise. `name` is that of the operator or function."""
-    result = _apply(recorder, op, operands)
+    result = recorder.apply(op, with_static_exponent(operands) if op == "pow" else operands)
     if result.memory.node in result.owner.graph.from_data:
         note_traps(recorder, name, result, operands)
     return recorder.number(result)
@@ -59,7 +54,7 @@ def _in_numpy(number: "Number", op: str, operands: tuple[Any, ...]) -> Any:
     plain = tuple([x[()] if type(x) is np.ndarray and not x.ndim else x for x in operands])
     if not all(x.__class__ in (*_PYTHON_NUMBERS, np.float64, np.int64) for x in plain):
         _need_value(number)
-    result = _apply(number.recorder, op, plain)
+    result = number.recorder.apply(op, with_static_exponent(plain) if op == "pow" else plain)
     if result.info.dtype == torch.bool:
         return np.bool_(number.recorder.decide(result))
     if not result.info.dtype.is_floating_point:
@@ -74,13 +69,16 @@ def _mixed(number: "Number", op: str, other: Any, operands: tuple[Any, Any]) -> 
 
 
 def _arithmetic(op: str, reflected: bool = False) -> Callable[..., Any]:
+    divides = op in ("div", "remainder", "floor_divide")
+
     def method(self: "Number", other: Any) -> Any:
         left, right = operands = (other, self) if reflected else (self, other)
-        if self.kind is np.float64 or other.__class__ not in _PYTHON_NUMBERS:
+        kind = other.kind if type(other) is Number else type(other)
+        if self.kind is np.float64 or kind not in _PYTHON_NUMBERS:
             return _mixed(self, op, other, operands)
-        if op in _DIVISIONS and type(right) is not Number and right == 0:
+        if divides and type(right) is not Number and right == 0:
             raise ZeroDivisionError("float division by zero")
-        if op == "pow" and isinstance(left, int) and isinstance(right, int) and right < 0:
+        if op == "pow" and self.kind is int and kind is not float and right < 0:
             return _Float(left) ** right
         return _in_python(self.recorder, op, op, operands)
 
@@ -96,8 +94,7 @@ def _comparison(op: str) -> Callable[..., Any]:
         recorder = self.recorder
         outcome = recorder.decide(recorder.apply(op, (self, other)))
         if type(other) is not Number and compare(0, other) != outcome:
-            symbol = recorder.known[id(self)]
-            symbol.owner.nonzero.add(symbol.memory.node)
+            self.symbol.owner.nonzero.add(self.symbol.memory.node)
         return outcome
 
     return method
@@ -124,14 +121,15 @@ def _need_value(number: "Number", *_: Any) -> NoReturn:
 class Number:
     """Stands for a value of the type `kind`: float, int or numpy's float64."""
 
-    __slots__ = ("__weakref__", "kind", "recorder")
+    __slots__ = ("__weakref__", "kind", "recorder", "symbol")
 
-    def __init__(self, recorder: "Recorder", kind: type) -> None:
+    def __init__(self, recorder: "Recorder", symbol: Symbol, kind: type) -> None:
         self.recorder = recorder
+        self.symbol = symbol
         self.kind = kind
 
     def refuse_if_stale(self) -> None:
-        if id(self) not in self.recorder.known:
+        if self.recorder.is_closed:
             raise TruestepError(
                 f"This is {_STALE}, and it has no value. Keep the numbers that a step computes in "
                 "the parameter's state, or use the optimizer unfused."
@@ -168,7 +166,7 @@ class Number:
         return partial(_Float, self) if name == "item" else _need_value(self)
 
     def __repr__(self) -> str:
-        if id(self) in self.recorder.known:
+        if not self.recorder.is_closed:
             _need_value(self)
         return f"<{_STALE}>"
 

@@ -51,9 +51,11 @@ _MAYBE_A_COPY = "it writes through a reshaped tensor, which may or may not be a 
 class Recorder(TorchFunctionMode):
     """Stand-ins and real tensors alike are known by their `id`. `calls` completes the mode."""
 
-    def __init__(self, patches: Patches, hooks_exist: bool) -> None:
+    def __init__(self, patches: Patches, hooks_exist: bool, keeps_numbers: bool) -> None:
         super().__init__()
         self.patches = patches
+        self.keeps_numbers = keeps_numbers  # in `alive`, to see later whether any has escaped
+        self.is_closed = False
         self.hooks_exist = hooks_exist
         self.known: dict[int, Symbol] = {}
         self.stacks: dict[int, list[Any]] = {}  # see `calls/stacks.py`
@@ -78,6 +80,7 @@ class Recorder(TorchFunctionMode):
         for table in tables:
             table.clear()
         self.owner = self.probe = None
+        self.is_closed = True
 
     # Ending the run.
 
@@ -113,10 +116,17 @@ class Recorder(TorchFunctionMode):
 
     def number(self, symbol: Symbol, kind: type | None = None) -> Number:
         self.has_guessed = True
-        number = Number(self, kind or (float if symbol.info.dtype.is_floating_point else int))
-        self.known[id(number)] = symbol
-        self.alive.append(number)
+        number = Number(self, symbol, kind or symbol.info.python_type)
+        if self.keeps_numbers:
+            self.alive.append(number)
         return number
+
+    def symbol_of(self, thing: object) -> Symbol | None:
+        """Of a stand-in or a `Number`."""
+        if type(thing) is Number:
+            thing.refuse_if_stale()
+            return thing.symbol
+        return self.known.get(id(thing))
 
     def describe(self, tensor: torch.Tensor) -> TensorInfo | torch.Tensor:
         """Something that has the dtype, device and shape of a stand-in or a real tensor."""
@@ -137,26 +147,29 @@ class Recorder(TorchFunctionMode):
     # Computing.
 
     def apply(self, op: str, args: Arguments, kwargs: Keywords = NO_KEYWORDS) -> Symbol:
-        """The result of a lowering. One operand at least must be known."""
+        """The result of a lowering. One operand at least must have a symbol."""
         known, owner = self.known, None
         key: list[Any] = [op, torch.is_grad_enabled(), *kwargs]
         scalars = []
         for operand in (*args, *kwargs.values()) if kwargs else args:
-            symbol = known.get(id(operand))
-            if symbol is not None:
-                if owner is None:
-                    owner = symbol.owner
-                elif owner is not symbol.owner:
-                    self.stop(BETWEEN_PARAMETERS)
-                key.append(symbol.memory.node)
-                key.append(symbol.info)
-            elif (kind := type(operand)) is float or kind is int:
+            kind = type(operand)
+            if kind is float or kind is int:
                 scalars.append(operand)
                 key.append(kind)
-            elif kind in _STATIC_TYPES:
+                continue
+            if kind is Number and not operand.recorder.is_closed:
+                symbol = operand.symbol
+            elif (symbol := known.get(id(operand))) is None:
+                if kind not in _STATIC_TYPES:
+                    return self.apply(op, *self._converted(args, kwargs))
                 key.append((operand,))
-            else:
-                return self.apply(op, *self._converted(args, kwargs))
+                continue
+            if owner is None:
+                owner = symbol.owner
+            elif owner is not symbol.owner:
+                self.stop(BETWEEN_PARAMETERS)
+            key.append(symbol.memory.node)
+            key.append(symbol.info)
         assert owner is not None
         if scalars:
             key += (owner.path, len(owner.scalars))
@@ -177,7 +190,7 @@ class Recorder(TorchFunctionMode):
         graph, count, reduces = owner.graph, len(owner.scalars), op in REDUCING
         values, infos = [], []
         for operand in (*args, *kwargs.values()):
-            if symbol := self.known.get(id(operand)):
+            if symbol := self.symbol_of(operand):
                 infos.append(info := symbol.info)
                 # A reduction goes over the parameter's elements only where its input has them.
                 priority = Priority.ZERO_DIM if reduces and info.is_single else info.priority
@@ -224,13 +237,11 @@ class Recorder(TorchFunctionMode):
         operands = (*args, *kwargs.values())
         converted = []
         for operand in operands:
-            if id(operand) in self.known or type(operand) in _STATIC_TYPES:
+            if self.symbol_of(operand) or type(operand) in _STATIC_TYPES:
                 converted.append(operand)
             elif isinstance(operand, torch.Tensor):
-                owner = next(self.known[id(x)].owner for x in operands if id(x) in self.known)
+                owner = next(filter(None, map(self.symbol_of, operands))).owner
                 converted.append(self.tensor(self.constant(owner, operand)))
-            elif type(operand) is Number:
-                operand.refuse_if_stale()
             elif isinstance(operand, numbers.Real):
                 kind = int if isinstance(operand, numbers.Integral) else float
                 converted.append(kind(operand))  # type: ignore[call-overload]
@@ -245,10 +256,12 @@ class Recorder(TorchFunctionMode):
             self.stop(BETWEEN_PARAMETERS)
         if result.info is not target.info or result.info.requires_grad:
             result = self._fitted(result, target, casts)
-        self.node_of(target)
-        for other in target.memory.may_alias or ():
+        memory = target.memory
+        if type(memory.node) is str:
+            self.stop(memory.node)
+        for other in memory.may_alias or ():
             other.node = _MAYBE_A_COPY
-        target.memory.node = result.memory.node
+        memory.node = result.memory.node
 
     def _fitted(self, result: Symbol, target: Symbol, casts: bool) -> Symbol:
         new, old = result.info, target.info
@@ -278,7 +291,8 @@ class Recorder(TorchFunctionMode):
     def constant(self, owner: Owner, tensor: torch.Tensor) -> Symbol:
         """A real tensor's present value, as an argument of the program."""
         with unguarded():
-            self.require_scalar(tensor)
+            if id(tensor) not in self.made:
+                self.require_scalar(tensor)
             if tensor.requires_grad and torch.is_grad_enabled():
                 self.stop(WITH_AUTOGRAD, NeedsRealParameters)
             info = tensor_info(tensor.dtype, tensor.device, tensor.shape)
@@ -322,12 +336,11 @@ class Recorder(TorchFunctionMode):
             self.stop("it reads a tensor's elements in Python")
         if symbol.info.dtype == torch.bool:
             return self.decide(symbol)
-        graph = symbol.owner.graph
-        node = graph.convert(graph.as_scalar(self.node_of(symbol)), torch.float64)
-        if node not in graph.items:
-            graph.items.add(node)
+        graph, source = symbol.owner.graph, self.node_of(symbol)
+        if source not in graph.items:
+            graph.items[source] = graph.convert(graph.as_scalar(source), torch.float64)
             # `type(number)` cannot be intercepted, so `type` is patched wherever it may be called.
             if self.patches.learn_type(optimizers_frame()):
                 self.stop("it asks for the type of a number from the data", Restart)
         dtype = torch.float64 if symbol.info.dtype.is_floating_point else torch.int64
-        return self.number(Symbol(symbol.owner, Memory(node), number_info(dtype)))
+        return self.number(Symbol(symbol.owner, Memory(graph.items[source]), number_info(dtype)))

@@ -119,7 +119,8 @@ class Sandbox:
 
         It computes on neither. Raises `Unfusable`, `Restart` or `Paused`.
         """
-        recorder = RecordingMode(self._patches, any(map(has_step_hooks, self.snapshot.optimizers)))
+        hooks_exist = any(map(has_step_hooks, self.snapshot.optimizers))
+        recorder = RecordingMode(self._patches, hooks_exist, keeps_numbers=not real)
         inputs = [_inputs(recorder, *each, real) for each in zip(members, choices)]
         tensors = holders = None
         try:

@@ -3,7 +3,7 @@
 import enum
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +33,7 @@ class Static(NamedTuple):
     kind: type  # so that 2 and 2.0 differ
 
 
+@lru_cache(typed=True)
 def static(value: Any) -> Static:
     return Static(value, type(value))
 
@@ -56,6 +57,7 @@ class TensorInfo:
         self.requires_grad = requires_grad
         self.is_number = is_number
         self.is_single = math.prod(shape) == 1  # if not, it has the parameter's elements
+        self.python_type = float if dtype.is_floating_point else int
         tensor = Priority.DIMENSIONED if shape else Priority.ZERO_DIM
         self.priority = Priority.NUMBER if is_number else tensor
         self.new_stand_in = stand_in_factory(dtype, device, bool(shape))

@@ -111,7 +111,7 @@ class TraceReader:
 
     def _symbol(self, thing: Any) -> Symbol:
         recorder = self._recorder
-        symbol = recorder.known.get(id(thing))
+        symbol = recorder.symbol_of(thing)
         if symbol is None:
             if not isinstance(thing, torch.Tensor):
                 recorder.stop(f"it keeps a {type(thing).__name__} in a parameter's state")

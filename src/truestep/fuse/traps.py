@@ -80,7 +80,7 @@ _NEVER_RAISING = {"tanh", "atan", "atan2", "erf", "copysign", "fabs"}
 def note_traps(recorder: "Recorder", name: str, result: Symbol, operands: Sequence[Any]) -> None:
     """Python has computed `result` from data, by an operator, "int", or such as "math.exp"."""
     owner, node = result.owner, result.memory.node
-    symbols = map(recorder.known.get, map(id, operands))
+    symbols = map(recorder.symbol_of, operands)
     nodes = [None if symbol is None else symbol.memory.node for symbol in symbols]
     nonnegative = [
         x >= 0 if n is None else n in owner.nonnegative or n in owner.graph.nonnegative

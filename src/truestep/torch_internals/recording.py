@@ -55,7 +55,17 @@ def stand_in_factory(
         template = torch.full((2,) if dimensioned else (), fill, dtype=dtype, device=device)
         torch._C._set_throw_on_mutable_data_ptr(template)
         _stand_in_storages.add(_storage_address(template))
-    return partial(torch.Tensor._make_subclass, kind, template)
+    if kind is not torch.Tensor:
+        return partial(torch.Tensor._make_subclass, kind, template)
+    spare: list[torch.Tensor] = []
+
+    def make() -> torch.Tensor:
+        if not spare:  # `.data` is three times as quick, but the modes must be off for it
+            with unguarded(), torch._C.DisableTorchFunction():
+                spare.extend([template.data for _ in range(128)])
+        return spare.pop()
+
+    return make
 
 
 def is_stand_in(tensor: torch.Tensor) -> bool:

@@ -36,9 +36,7 @@ def _usual_order(op: str, args: Arguments, kwargs: Keywords) -> tuple[Arguments,
     return args, kwargs
 
 
-def _deliver(recorder: Recorder, result: Symbol, out: torch.Tensor | None) -> torch.Tensor:
-    if out is None:
-        return recorder.tensor(result)
+def _write_out(recorder: Recorder, result: Symbol, out: torch.Tensor) -> torch.Tensor:
     recorder.write(out, result)
     if recorder.known[id(out)].info.shape != result.info.shape:
         recorder.stop("it resizes a tensor with out=")
@@ -50,11 +48,12 @@ def elementwise(recorder: Recorder, op: str, args: Arguments, kwargs: Keywords) 
     if "out" in kwargs:
         kwargs = dict(kwargs)
         out = kwargs.pop("out")
-        if not any(id(x) in recorder.known for x in (*args, *kwargs.values())):
+        if not any(map(recorder.symbol_of, (*args, *kwargs.values()))):
             recorder.stop(MIXED)
     if op in _REORDERED:
         args, kwargs = _usual_order(op, args, kwargs)
-    return _deliver(recorder, recorder.apply(op, args, kwargs), out)
+    result = recorder.apply(op, args, kwargs)
+    return recorder.tensor(result) if out is None else _write_out(recorder, result, out)
 
 
 def in_place(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
@@ -98,7 +97,8 @@ def _reduce(recorder: Recorder, op: str, args: Arguments, options: Keywords) -> 
         if dims and sorted(d + count if d < 0 else d for d in dims) != list(range(count)):
             recorder.stop(_ROWS_OR_COLUMNS)
     result = recorder.apply(op, args, options)
-    return _deliver(recorder, result.view(shape=(1,) * count) if keepdim else result, out)
+    result = result.view(shape=(1,) * count) if keepdim else result
+    return recorder.tensor(result) if out is None else _write_out(recorder, result, out)
 
 
 def reduction(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:

@@ -76,7 +76,7 @@ def convert(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) ->
 @handles("copy_", "fill_", "zero_")
 def overwrite(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
     source = (*args, *(kwargs[k] for k in ("src", "other", "value") if k in kwargs), 0)[1]
-    if id(source) in recorder.known:
+    if recorder.symbol_of(source):
         result = recorder.apply("clone", (source,))
     elif isinstance(source, torch.Tensor):
         result = recorder.constant(subject(recorder, args).owner, source)
@@ -101,13 +101,13 @@ def full(
     if not info.is_single and math.prod(info.shape) != math.prod(owner.shape):
         recorder.stop(f"it makes a tensor of shape {info.shape}, which is not the parameter's")
     info = info.replace(dtype=kwargs.get("dtype") or info.dtype, requires_grad=False)
-    if source := recorder.known.get(id(value)):
+    if source := recorder.symbol_of(value):
         if source.owner is not owner or not source.info.is_single:
             recorder.stop(BETWEEN_PARAMETERS)
         result = Symbol(owner, recorder.apply("to", (value, info.dtype)).memory, info)
     else:
-        with unguarded():
-            result = recorder.filled(owner, float(value), info)
+        number = recorder.call(torch.Tensor.item, value) if torch.is_tensor(value) else value
+        result = recorder.filled(owner, float(number), info)
     return _placed(recorder, result, kwargs.get("device"), kwargs.get("memory_format"))
 
 

@@ -77,7 +77,7 @@ def _dispatch(recorder: Recorder, func: Any, name: str, args: Arguments, kwargs:
     operands = list(_flat((*args, *kwargs.values())))
     if not recorder.stacks.keys().isdisjoint(map(id, operands)):
         return call_on_stacks(recorder, func, name, args, kwargs)
-    if recorder.known.keys().isdisjoint(map(id, operands)):
+    if not any(map(recorder.symbol_of, operands)):
         return _run_for_real(recorder, func, name, args, kwargs, operands)
     if name not in HANDLERS:
         _refuse(recorder, name, operands)
@@ -93,7 +93,7 @@ def _flat(operands: Any) -> Iterator[Any]:
 
 
 def _refuse(recorder: Recorder, name: str, operands: list[Any]) -> NoReturn:
-    owners = {recorder.known[id(x)].owner for x in operands if id(x) in recorder.known}
+    owners = {symbol.owner for symbol in map(recorder.symbol_of, operands) if symbol}
     if len(owners) > 1 and not name.startswith(FUSED):
         recorder.stop(BETWEEN_PARAMETERS)
     for reason, beginnings in _REASONS.items():
@@ -144,7 +144,7 @@ def _make(recorder: Recorder, func: Any, name: str, args: Arguments, kwargs: Key
             if (stack := join(recorder, "stack", (items,), {})) is None:
                 _refuse(recorder, f"{name} of a list", list(_flat(value)))
             return stack
-    source = recorder.known.get(id(value))
+    source = recorder.symbol_of(value)
     if source is None and math.prod(shape) == 1:
         return _run_for_real(recorder, func, name, args, kwargs, [value])
     if source is not None and not source.info.is_number and name in _FROM_DATA and not shape:

@@ -1,7 +1,7 @@
 """The table of what each torch call does to stand-ins.
 
-A handler takes the recorder, the function's name and its arguments, of which one at least is known
-to the recorder. The name of a property's setter ends in "=".
+A handler takes the recorder, the function's name and its arguments, of which one at least is a
+stand-in or a `Number`. The name of a property's setter ends in "=".
 """
 
 from collections.abc import Callable
@@ -36,4 +36,4 @@ def subject(recorder: Recorder, args: Arguments) -> Symbol:
 
 def named(args: Arguments, kwargs: Keywords, *names: str) -> Keywords:
     """The arguments after the first, by name, in a new dict."""
-    return dict(zip(names, args[1:]), **kwargs)
+    return dict(zip(names, args[1:]), **kwargs) if len(args) > 1 else dict(kwargs)
