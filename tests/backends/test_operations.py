@@ -216,6 +216,19 @@ def test_narrow_dtypes_round_as_torch_does(target, dtype):
     assert_same(found["widened"], wide.to(dtype).float())
 
 
+def test_a_pass_on_bfloat16_alone_rounds_as_torch_does(target):
+    builder = Builder()
+    x, y = (builder.load(name, torch.bfloat16) for name in "xy")
+    builder.declare("total", torch.bfloat16)
+    program = builder.finish({"total": builder.apply("add", x, y)})
+    bits = torch.cat([torch.arange(-(2**15), 2**15, 61), torch.tensor([0x7FFF, -1, 0x7F7F, -129])])
+    x = bits.flip(0).to(torch.int16).view(torch.bfloat16).repeat(3)
+    # At half the spacing of x, and just to either side of that.
+    half = torch.ldexp(torch.ones(len(x)), torch.frexp(x.float())[1] - 9) * x.sign()
+    y = (half * torch.tensor([1, 0.99, 1.01]).repeat_interleave(len(bits))).bfloat16()
+    assert_same(evaluate(target, program, x=x, y=y)["total"], x + y)
+
+
 def test_casts_between_all_dtypes(target):
     builder = Builder()
     source = builder.load("source", torch.float64)

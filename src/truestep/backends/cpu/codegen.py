@@ -9,6 +9,7 @@ all_passes  all passes and the finish, for a tensor of one chunk
 
 import torch
 
+from truestep.backends.cpu import pairs
 from truestep.backends.cpu.assembly import LANES, MEMORY, Assembly
 from truestep.backends.cpu.jit import Prefetching
 from truestep.backends.cpu.tables import Call, Context, read
@@ -257,6 +258,8 @@ class _Function:
     def _load(self, name: str, mask: str | None) -> str:
         out, dtype = self.out, self.program.slot(name).dtype
         vector, pointer = out.shaped(MEMORY[dtype]), self._offset(name, self.bases[name], "%at")
+        if mask is None and pairs.suits(self.program, self.work):
+            return pairs.load(out, pointer)
         if mask is None:
             return out.widen(out.emit(f"load {vector}, ptr {pointer}, align 1"), dtype)
         masked = f"@llvm.masked.load.{out.suffix(MEMORY[dtype])}.p0"
@@ -267,6 +270,9 @@ class _Function:
     def _store(self, name: str, value: str, mask: str | None) -> None:
         out, dtype = self.out, self.program.slot(name).dtype
         vector, pointer = out.shaped(MEMORY[dtype]), self._offset(name, self.bases[name], "%at")
+        if mask is None and pairs.suits(self.program, self.work):
+            pairs.store(out, pointer, value)
+            return
         value = out.narrow(value, dtype)
         if mask is None:
             out.line(f"store {vector} {value}, ptr {pointer}, align 1")

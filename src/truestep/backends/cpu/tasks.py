@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from truestep.backends.batch import Batch, Integers
 from truestep.backends.cpu.tables import CHUNK, Call, Task
@@ -96,7 +97,7 @@ def _phases(
     threads: int,
     combines: bool,
 ) -> Iterator[Phase]:
-    def calls(name: str, table: Integers, of_rows: Integers) -> Integers:
+    def calls(name: str, table: Integers, of_rows: NDArray[np.bool_]) -> Integers:
         chosen: Integers = table[of_rows[table[:, Call.ROW]]]
         chosen[:, [Call.FUNCTION, Call.STORED]] = function(name)
         return chosen
