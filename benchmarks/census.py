@@ -123,11 +123,8 @@ def survey(kind: type, settings=SETTINGS, steps: int = 120) -> Iterator[Result]:
 def kind_of_step(report) -> str:
     """What the last step's program holds, or why there is none."""
     if report.fused_fraction < 1:
-        return (
-            re.sub(r" \(\S+\.py:\d+.*", "", report.reasons[-1])
-            if report.reasons
-            else "nothing is updated"
-        )
+        reason = report.reasons[-1] if report.reasons else "nothing is updated"
+        return re.sub(r"(, for param_groups\S+)? \(\S+\.py:\d+.*", "", reason)
     passes = max(tensor.passes for tensor in report._last_step.tensors)
     return "elementwise" if passes == 1 else f"reductions, {passes} passes"
 

@@ -98,7 +98,8 @@ def test_a_class_that_computes_in_float32_is_held_to_a_true_float64_run():
 
 
 def test_a_single_number_that_the_plain_run_rounds_luckily_is_no_alarm():
-    assert ts.verify(census.factory(pytorch_optimizer.AdamMini), steps=1).ok
+    report = ts.verify(census.factory(pytorch_optimizer.AdamMini), steps=3)
+    assert report.ok and "judged without" not in str(report)
 
 
 def test_an_optimizer_that_is_fused_already_is_compared_with_its_original_step(monkeypatch):

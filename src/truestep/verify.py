@@ -178,7 +178,8 @@ class _Trial(NamedTuple):
         for step in range(1, self.steps + 1):
             if self.resumes and step == self.steps // 2 + 1:
                 saved, optimizer = copy.deepcopy(optimizer.state_dict()), start()
-                optimizer.load_state_dict(saved)
+                with mode:
+                    optimizer.load_state_dict(saved)
             for group, rate in zip(optimizer.param_groups, rates):
                 if type(rate) is float:
                     group["lr"] = rate * min(step / 3, 1 - step / (2 * self.steps))
@@ -276,7 +277,7 @@ def _exact_run(
     except Exception as error:
         notes.append(f"It does not run in float64 ({error}), so it was judged without.")
         return None, False
-    if _is_identical(_weights(plain[-1]), _weights(exact[-1])):
+    if _is_identical(plain[-1], exact[-1]):
         notes.append("Its float64 run is no more precise, so it was judged without.")
         return None, False
     is_wide = not any(map(_holds_narrow_tensors, exact))
@@ -332,10 +333,6 @@ def _note(snapshot: Snapshot, name: str, key: str, value: Any) -> None:
 
 def _holds_narrow_tensors(snapshot: Snapshot) -> bool:
     return any(isinstance(v, _Values) and v.eps > FLOAT64_ERROR for v in snapshot.values())
-
-
-def _weights(snapshot: Snapshot) -> Snapshot:
-    return {place: value for place, value in snapshot.items() if place[1] == "data"}
 
 
 def _is_identical(left: Snapshot, right: Snapshot) -> bool:
