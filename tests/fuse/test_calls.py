@@ -11,6 +11,7 @@ from torch.nn import functional
 
 import truestep as ts
 from tests.fuse.twins import (
+    assert_alike,
     assert_falls_back,
     assert_fuses,
     params_of,
@@ -40,7 +41,7 @@ a.float(); a.double(); a.bfloat16(); a.half(); (a * 5).long(); (a * 5).int() // 
 a.to(torch.float32) * b; torch.full_like(a, 0.3); torch.ones_like(a, dtype=torch.float32)
 a.new_zeros(a.shape); torch.zeros(a.size()); a.new_full((), 0.3); a * np.float64(0.3)
 a * torch.tensor(0.3); a * torch.tensor([0.3]); a.view(-1).mul(2).view_as(a); copy.deepcopy(b)
-a.isclose(b, atol=0.5); torch.isclose(a.log(), a.log(), equal_nan=True)
+torch.full_like(a > 0, 0.5); a.isclose(b, atol=0.5); torch.isclose(a.log(), a.log(), equal_nan=True)
 """
 REDUCTIONS = """
 a.sum(); a.mean(); a.max(); a.min(); a.amax(); torch.sum(a, dim=(0, 1)); a.mean((0, 1), True)
@@ -137,6 +138,15 @@ def trades_data_with_state(self, p, state):
     state["other"], p.data = p.data, other.sub_(p.grad)
 
 
+def swaps_data_within_the_state(self, p, state):
+    if not state:
+        state.update(a=torch.zeros_like(p), b=torch.ones_like(p))
+    state["a"].data, state["b"].data = state["b"].data + p.grad, state["a"].data
+    size = p.norm()
+    size[...].data = size * 2
+    p.sub_(state["a"] / (1 + size))
+
+
 def rebinds_and_drops_gradients(self, p, state):
     p.grad = p.grad + p
     p.sub_(p.grad, alpha=0.1)
@@ -182,12 +192,29 @@ def initialises(self, p, state):
     [
         *(aliases, masks, rotates, swaps, nests, rebinds_data, trades_data_with_state),
         *(rebinds_and_drops_gradients, branches_change_the_state, computes_in_python),
-        *(counts_in_a_tensor, initialises),
+        *(counts_in_a_tensor, initialises, swaps_data_within_the_state),
     ],
 )
 def test_ways_of_writing_a_step(update):
     assert_fuses(per_parameter(update))
     assert "float" not in globals() and globals()["math"].__name__ == "math"
+
+
+def test_a_tensor_whose_data_is_assigned_stays_the_same_object():
+    def update(self, p, state):
+        p.grad.data = p.grad + p
+        state["m"].data = state["m"] + p.grad
+
+    seen = []
+    for optimizer in twins(per_parameter(update), strict=True):
+        set_gradients(params := params_of(optimizer), 0)
+        optimizer.state.update({p: {"m": torch.ones_like(p)} for p in params})
+        held = [params[0].grad, optimizer.state[params[0]]["m"]]
+        views = [tensor.detach() for tensor in held]
+        optimizer.step()
+        assert held[0] is params[0].grad and held[1] is optimizer.state[params[0]]["m"]
+        seen.append(held + views)
+    assert_alike(seen[1], seen[0])
 
 
 def test_a_write_through_a_reshape_that_may_be_a_copy_is_left_to_torch():

@@ -41,7 +41,10 @@ class Update:
     program: Program
     names: tuple[str, ...]  # of each column
     allocated: tuple[TensorSpec, ...]
-    reused: tuple[int, ...]  # columns whose memory takes what the step puts in a new tensor
+    # The columns that are overwritten where the step leaves their memory as it is: it puts a new
+    # tensor in their place, or gives them other `.data`.
+    replaced: frozenset[int]
+    rebound: frozenset[int]
     finals: tuple[FinalState, ...]  # for each path
     path_result: int | None  # which result says the path, where the program has to
     # Where Python may raise: a program that stores nothing, and has a result for each failure.
@@ -81,7 +84,7 @@ class _Merger:
         self._structure = structure
         self._paths = paths
         self._allocated: dict[tuple[KeyPath, TensorSpec], int] = {}
-        self._reused: set[int] = set()
+        self._replaced: set[int] = set()
         self._results: dict[KeyPath, int] = {}
         self._stores: list[dict[int, int]] = []  # for each path, the node of each column
         self._numbers: list[dict[int, int]] = []  # for each path, the node of each result
@@ -116,7 +119,8 @@ class _Merger:
             program=program,
             names=tuple(names),
             allocated=tuple(spec for _, spec in self._allocated),
-            reused=tuple(sorted(self._reused)),
+            replaced=frozenset(self._replaced),
+            rebound=frozenset(field for effects in self._paths for field in effects.rebound),
             finals=finals,
             path_result=len(results) - 1 if reports_path else None,
             precheck=precheck if failures else None,
@@ -142,7 +146,8 @@ class _Merger:
     def _final_state(self, effects: Effects) -> FinalState:
         """It also notes the path's stores and numbers."""
         found = leaves(effects.states)
-        self._reused.update(effects.rebound)
+        if effects.replaces_grad:
+            self._replaced.add(GRAD_FIELD)
         columns = self._columns_for_new_tensors(effects, found)
         stores = {field: node for field, node in enumerate(effects.written) if node is not None}
         stores |= {column: effects.new_tensors[new][0] for new, column in columns.items()}
@@ -183,7 +188,7 @@ class _Merger:
                 if fitting := [i for i in fitting if anywhere or fields[i].path == path]:
                     columns[new] = fitting[0]
                     free.remove(fitting[0])
-                    self._reused.add(fitting[0])
+                    self._replaced.add(fitting[0])
                 elif anywhere:
                     number = self._allocated.setdefault((path, spec), len(self._allocated))
                     columns[new] = len(fields) + number

@@ -6,7 +6,6 @@ parameters, either to check the quick one, or in its place once such a check has
 
 import gc
 import threading
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.optim import Optimizer
 
-from truestep.errors import TruestepError, TruestepWarning
+from truestep.errors import TruestepError, warn
 from truestep.fuse.buckets import Bucket, Bucketer, Member
 from truestep.fuse.changes import Changes
 from truestep.fuse.errors import (
@@ -233,7 +232,7 @@ class StepPlanner:
         )
         if certain:
             raise TruestepError(f"{message} This step was not taken.")
-        warnings.warn(message, TruestepWarning, stacklevel=2)
+        warn(message)
 
 
 @contextmanager

@@ -299,7 +299,8 @@ class Recorder(TorchFunctionMode):
             return self.filled(owner, tensor.item(), info)
 
     def filled(self, owner: Owner, value: float, info: TensorInfo) -> Symbol:
-        node = owner.argument(value if info.dtype.is_floating_point else int(value))
+        kind = bool if info.dtype == torch.bool else info.python_type
+        node = owner.argument(kind(value))
         return Symbol(owner, Memory(owner.graph.convert(node, info.dtype)), info)
 
     def adopt(self, owner: Owner, tensor: torch.Tensor) -> Symbol:

@@ -2,7 +2,6 @@
 
 import enum
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -15,7 +14,7 @@ from torch.optim import Optimizer
 from truestep.engine import Outcome, Ready, Refused, Step, Stepper, forced_backend, name_in
 from truestep.engine.aliasing import refuse_aliases
 from truestep.engine.capture import refuse_capture
-from truestep.errors import TruestepError, TruestepWarning
+from truestep.errors import TruestepError, warn
 from truestep.fuse.closures import Closure, FirstCall, StepCall, pause
 from truestep.fuse.errors import Paused, StepRaised, Unfusable, Unrepeatable, line_of_function
 from truestep.fuse.planner import RecordedStep, StepPlanner
@@ -90,9 +89,9 @@ class FusedStepper(Stepper):
         if self.share is not None:
             call = call.wrapping(self.share.outside)
         if reason := self._why_not_record():
-            return self._fall_back(call, norm, reason, warn=False)
+            return self._fall_back(call, norm, reason, warns=False)
         if self.riders and getattr(optimizer, "found_inf", None):
-            return self._fall_back(call, norm, "GradScaler skips this step", warn=False)
+            return self._fall_back(call, norm, "GradScaler skips this step", warns=False)
         if self._backoff and not self.strict:
             self._backoff -= 1
             return self._fall_back(call, norm, self._reason)
@@ -123,7 +122,7 @@ class FusedStepper(Stepper):
             return self._run(optimizer, step, recorded, ready)
         _clip(optimizer, step)
         result = self._run_original(original, self._reason)
-        self._finish_original(optimizer, step, self._reason, warn=True)
+        self._finish_original(optimizer, step, self._reason, warns=True)
         return result
 
     def _why_not_record(self) -> str:
@@ -237,20 +236,20 @@ class FusedStepper(Stepper):
             "pass strict=False to ts.fuse to run the original step in such a case."
         ) from cause
 
-    def _fall_back(self, call: StepCall, norm: Norm, reason: str, warn: bool = True) -> Any:
+    def _fall_back(self, call: StepCall, norm: Norm, reason: str, warns: bool = True) -> Any:
         """The original step, whose closure has not been called."""
         if self.needs_norm and call.closures and self._closure_use is not _ClosureUse.NEVER:
-            return self._fall_back_clipping_in_closure(call, norm, reason, warn)
+            return self._fall_back_clipping_in_closure(call, norm, reason, warns)
         step = self._begin(call.optimizer, norm)
         if step.is_skipped():
             return None
         _clip(call.optimizer, step)
         result = self._run_original(call, reason)
-        self._finish_original(call.optimizer, step, reason, warn)
+        self._finish_original(call.optimizer, step, reason, warns)
         return result
 
     def _fall_back_clipping_in_closure(
-        self, call: StepCall, norm: Norm, reason: str, warn: bool
+        self, call: StepCall, norm: Norm, reason: str, warns: bool
     ) -> Any:
         optimizer, closure, name = call.optimizer, call.closures[0], type(call.optimizer).__name__
         is_half_done = self._closure_use is _ClosureUse.OTHER and not self._why_not_record()
@@ -280,7 +279,7 @@ class FusedStepper(Stepper):
                 f"{name} took a step without calling its closure, and so without clipping. Call "
                 "the closure yourself, and then step()."
             )
-        self._finish_original(optimizer, steps[0], reason, warn)
+        self._finish_original(optimizer, steps[0], reason, warns)
         return result
 
     def _call_and_clip(
@@ -298,7 +297,7 @@ class FusedStepper(Stepper):
     def _run_original(self, step: Callable[[], Any], reason: str) -> Any:
         return step() if self.share is None else self.share.run_whole(step, reason)
 
-    def _finish_original(self, optimizer: Optimizer, step: Step, reason: str, warn: bool) -> None:
+    def _finish_original(self, optimizer: Optimizer, step: Step, reason: str, warns: bool) -> None:
         self.planner.count_original_step()
         overflowed = getattr(optimizer, "found_inf", None) if self.riders else None
         if (self.riders or self.needs_norm) and not overflowed:
@@ -306,13 +305,11 @@ class FusedStepper(Stepper):
             step.run()
         self.outcomes = partial(_original_outcomes, optimizer.param_groups, reason)
         # Only now, for a step that raises by itself deserves no warning.
-        if warn and not self._warned:
+        if warns and not self._warned:
             self._warned = True
-            warnings.warn(
+            warn(
                 f"{type(optimizer).__name__}.step runs unfused: {reason}. The result is right, but "
-                "no faster; rewrite that part of the step, or leave out ts.fuse.",
-                TruestepWarning,
-                stacklevel=2,
+                "no faster; rewrite that part of the step, or leave out ts.fuse."
             )
 
 

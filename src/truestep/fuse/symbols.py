@@ -112,6 +112,7 @@ class Owner:
         self.parameter_id = 0  # of the parameter, or of its stand-in
         self.grad: torch.Tensor | None = None
         self.has_views = False
+        self.has_set_data = False  # whether `.data` has been assigned on any of its tensors
         self.traps: list[Any] = []
         self.nonnegative: set[int] = set()  # what is known of numbers on this path
         self.nonzero: set[int] = set()

@@ -18,7 +18,6 @@ from truestep.fuse.sandbox import Sandbox
 from truestep.fuse.structure import (
     FLOATS,
     GRAD_FIELD,
-    PARAM_FIELD,
     Container,
     Leaf,
     TensorSpec,
@@ -69,8 +68,12 @@ class Task:
 
     def bind(self, shard_of: Callable[[torch.Tensor], torch.Tensor] | None) -> None:
         """Find memory for all that the update writes. No value that the user can see is changed."""
-        for field in self.update.reused:
-            self._copy_if_shared(field)
+        for field in self.update.replaced:
+            self._replace_if_held(field)
+        for field in self.update.rebound:
+            column = self.bucket.columns[field]
+            for row in shares_storage(column):
+                column[row].data = column[row].detach().clone()
         self.columns = list(self.bucket.columns)
         for spec in self.update.allocated:
             like = map(shard_of, self.bucket.parameters) if shard_of else self.bucket.parameters
@@ -83,22 +86,15 @@ class Task:
                 columns[name] = scratch.cells(column) if type(column[0]) in FLOATS else column
         return Job(program, columns, self.arguments)
 
-    def _copy_if_shared(self, field: int) -> None:
-        """The step leaves these tensors as they are, so one that someone else holds is copied."""
-        column, parameters = self.bucket.columns[field], self.bucket.parameters
+    def _replace_if_held(self, field: int) -> None:
+        """Whoever else holds one of these tensors, or a view of it, must keep its value."""
+        column = self.bucket.columns[field]
         is_grad = field == GRAD_FIELD and self.bucket.structure.has_grad
-        rows = shares_storage(column)
-        if field != PARAM_FIELD:
-            rows |= held_elsewhere(column, is_grad)
-        for row in rows:
-            copy = column[row].detach().clone()
-            if field == PARAM_FIELD:
-                parameters[row].data = copy
-            else:
-                column[row] = copy
-                self.copied.add(field)
+        for row in shares_storage(column) | held_elsewhere(column, is_grad):
+            column[row] = column[row].detach().clone()
+            self.copied.add(field)
             if is_grad:
-                parameters[row].grad = copy
+                self.bucket.parameters[row].grad = column[row]
 
     def paths_taken(self, results: torch.Tensor | None) -> np.ndarray:
         """By each row. Where the program does not say, all paths leave the same state."""

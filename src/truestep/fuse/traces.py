@@ -28,6 +28,7 @@ from truestep.fuse.traps import Trap
 from truestep.program import Kind
 
 _leaf = cache(Leaf)
+_SHARES_MEMORY = "it makes two of a parameter's tensors share memory"
 _OTHER_SHAPE = "it keeps a view of another shape in a parameter's state"
 
 
@@ -39,7 +40,8 @@ class Effects(NamedTuple):
     states: Trees
     new_tensors: tuple[tuple[int, TensorSpec], ...]
     numbers: tuple[tuple[int, type], ...]
-    rebound: tuple[int, ...]  # the fields, of the parameter and its gradient, with new memory
+    rebound: tuple[int, ...]  # the fields whose tensor has been given other `.data`
+    replaces_grad: bool
     drops_grad: bool
     traps: tuple[Trap, ...]
 
@@ -76,17 +78,23 @@ class TraceReader:
         self._new_tensors: dict[Memory, tuple[int, TensorSpec]] = {}
         self._numbers: list[tuple[int, type]] = []
         self._values: list[Any] = []
-        self._taken: list[Memory] = []  # by the parameter or its gradient, as their new memory
+        self._taken: dict[Memory, int] = {}  # the new memory of a field, and that field
 
     def read(self, states: list[Any]) -> Trace:
         owner, recorder = self._owner, self._recorder
         loads = owner.graph.loads
         written = [None if m.node == load else m.node for m, load in zip(owner.memories, loads)]
-        rebound = []
-        for field, tensor in ((PARAM_FIELD, self._given[PARAM_FIELD]), (GRAD_FIELD, owner.grad)):
-            if tensor is not None and (memory := self._new_memory(field, tensor)):
+        tensors = dict(enumerate(self._given)) if owner.has_set_data else {}
+        if owner.grad is not None:
+            tensors[GRAD_FIELD] = self._checked_grad(owner.grad)
+        rebound, replaces_grad = [], False
+        for field, tensor in tensors.items():
+            if memory := self._new_memory(field, tensor):
                 written[field] = memory.node
-                rebound.append(field)
+                if tensor is self._given[field]:
+                    rebound.append(field)
+                else:
+                    replaces_grad = True
         for index, node in enumerate(written):
             if isinstance(node, str):
                 recorder.stop(node)
@@ -104,6 +112,7 @@ class TraceReader:
             tuple(self._new_tensors.values()),
             tuple(self._numbers),
             tuple(rebound),
+            replaces_grad,
             self._structure.has_grad and owner.grad is None,
             tuple(owner.traps),
         )
@@ -125,21 +134,24 @@ class TraceReader:
             recorder.stop(WITH_AUTOGRAD)
         return symbol
 
+    def _checked_grad(self, grad: Any) -> Any:
+        if not self._structure.has_grad:
+            self._recorder.stop("it gives a gradient to a parameter that has none")
+        if grad is not self._given[GRAD_FIELD]:
+            info, spec = self._symbol(grad).info, self._structure.fields[GRAD_FIELD].spec
+            if (info.dtype, info.device, info.shape) != (*spec[:2], self._owner.shape):
+                self._recorder.stop("it sets a gradient of another dtype, device or shape")
+        return grad
+
     def _new_memory(self, field: int, tensor: Any) -> Memory | None:
-        """What `p.data = x` or `p.grad = x` has put in the place of a field's own memory."""
-        recorder, owner, structure = self._recorder, self._owner, self._structure
-        if field == GRAD_FIELD and not structure.has_grad:
-            recorder.stop("it gives a gradient to a parameter that has none")
-        symbol = self._symbol(tensor)
-        memory, info, spec = symbol.memory, symbol.info, structure.fields[field].spec
-        if (info.dtype, info.device, info.shape) != (spec.dtype, spec.device, owner.shape):
-            recorder.stop("it gives a parameter a gradient of another dtype, device or shape")
-        if memory is owner.memories[field]:
+        """What `tensor.data = x` or `p.grad = x` has put in the place of a field's own memory."""
+        memory, old = self._symbol(tensor).memory, self._owner.memories[field]
+        if memory is old:
             return None
-        if memory in self._taken or memory.field in range(structure.first_state_field):
-            recorder.stop("it makes a parameter and its gradient share memory")
-        self._taken.append(memory)
-        owner.memories[field].field = None  # whoever still holds the old memory gets a copy of it
+        if memory in self._taken or memory.field in range(self._structure.first_state_field):
+            self._recorder.stop(_SHARES_MEMORY)
+        self._taken[memory] = field
+        old.field = None  # whoever still holds the old memory gets a copy of it
         return memory
 
     def _tree(self, item: Any) -> Tree:
@@ -158,7 +170,9 @@ class TraceReader:
         symbol = self._symbol(item)
         field = symbol.memory.field
         if symbol.memory in self._taken:
-            self._recorder.stop("it makes a parameter or its gradient share memory with its state")
+            field = self._taken[symbol.memory]
+            if field < self._structure.first_state_field or item is not self._given[field]:
+                self._recorder.stop(_SHARES_MEMORY)
         if field is not None and item is self._given[field]:
             return _leaf("field", field)
         if kind is Number:

@@ -96,7 +96,7 @@ def get_item(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -
         return view(recorder, "squeeze", args[:1], {})
     if not _is_everything(symbol, args[1]):
         recorder.stop(_INDEXES)
-    return args[0] if symbol.info.is_single else view(recorder, "view_as", (args[0], args[0]), {})
+    return view(recorder, "view_as", (args[0], args[0]), {})
 
 
 @handles("__setitem__")
@@ -124,6 +124,7 @@ def set_data(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -
     if (new.dtype, new.device, new.shape) != (old.dtype, old.device, old.shape):
         recorder.stop("it gives a tensor data of another dtype, device or shape")
     symbol.memory, symbol.info = source.memory, old.replace(contiguous=new.contiguous)
+    symbol.owner.has_set_data = True
 
 
 @handles("grad")
