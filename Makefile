@@ -28,7 +28,7 @@ census: $(READY)
 
 # A thousand random step functions, fused against plain.
 random-steps: $(READY)
-	$(BIN)/pytest -q -m slow tests/fuse/test_random_steps.py
+	$(BIN)/pytest -q -n 2 -m slow tests/fuse/test_random_steps.py
 
 # More random programs on every back end, and every built-in compiled for GPUs in every dtype.
 kernels: $(READY)

@@ -6,7 +6,7 @@ from torch.optim import swa_utils
 
 import truestep as ts
 from benchmarks import ROUNDS, ms, table
-from truestep.measure import interleave, workload
+from truestep.cli.measure import interleave, workload
 
 WORKLOADS = ("large", "many")
 

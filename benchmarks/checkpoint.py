@@ -14,7 +14,7 @@ import psutil
 import torch
 
 import truestep as ts
-from truestep.measure import interleave, workload
+from truestep.cli.measure import interleave, workload
 
 ROUNDS = int(os.environ.get("ROUNDS", 11))
 CAN_EVICT = hasattr(os, "posix_fadvise")

@@ -6,7 +6,7 @@ import torch
 
 import truestep as ts
 from benchmarks import ROUNDS, ms, table
-from truestep.measure import interleave, workload
+from truestep.cli.measure import interleave, workload
 
 
 def main() -> None:

@@ -10,8 +10,8 @@ import torch_optimizer
 
 import truestep as ts
 from benchmarks import ROUNDS, ms, table
+from truestep.cli.measure import WORKLOADS, interleave, workload
 from truestep.fuse.planner import CHECK_INTERVAL
-from truestep.measure import WORKLOADS, interleave, workload
 
 OPTIMIZERS = {
     "`torch_optimizer.Lamb`": torch_optimizer.Lamb,

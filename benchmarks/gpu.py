@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 import torch
 
 import truestep as ts
+from truestep.cli.measure import interleave, workload
 from truestep.engine.survey import native_checks
-from truestep.measure import interleave, workload
 
 # Steps between two waits for the device: in training too, the host prepares one while another runs.
 BURST = 10

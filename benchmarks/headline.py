@@ -10,7 +10,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 import truestep as ts
 from benchmarks import ROUNDS, ms, table
-from truestep.measure import interleave, workload
+from truestep.cli.measure import interleave, workload
 
 CHART = Path(__file__).parent.parent / "docs" / "speed.svg"
 YARDSTICK = "torch's fused AdamW"

@@ -7,7 +7,7 @@ import torch
 
 import truestep as ts
 from benchmarks import ROUNDS, ms, table
-from truestep.measure import interleave, workload
+from truestep.cli.measure import interleave, workload
 from truestep.program import schedule
 
 OPTIONS = {"SGD": {"momentum": 0.9}}

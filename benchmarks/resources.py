@@ -13,7 +13,7 @@ import torch_optimizer
 
 import truestep as ts
 from benchmarks import ROUNDS, ms, table
-from truestep.measure import interleave, workload
+from truestep.cli.measure import interleave, workload
 
 MAKERS = {
     "torch's fused AdamW": partial(torch.optim.AdamW, fused=True),

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import truestep as ts
-from truestep.measure import interleave, workload
+from truestep.cli.measure import interleave, workload
 
 RANKS = 2
 ROUNDS = {"large": 11, "many": 21}

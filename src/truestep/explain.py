@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from truestep.engine import GENERATED, Outcome, parameter_names, stepper_of
-from truestep.engine.proxies import behind_proxies
+from truestep.engine import GENERATED, Outcome, behind_proxies, parameter_names, stepper_of
 from truestep.errors import TruestepError
 from truestep.names import named_tensors
 from truestep.program import schedule

@@ -15,7 +15,7 @@ import torch
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from truestep.engine.proxies import with_inner
+from truestep.engine import with_inner
 from truestep.explain import Report, explain
 from truestep.fuse import fuse, use_plain_form
 from truestep.torch_internals.optimizers import FORM_OPTIONS

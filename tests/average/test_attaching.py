@@ -158,7 +158,7 @@ def test_the_description_for_other_ranks_tells_emas_apart():
         ts.EMA(model, **options).attach(optimizer)
         for _ in range(steps):
             optimizer.step()
-        return stepper_of(optimizer).riders[0].describe()
+        return stepper_of(optimizer).extensions[0].describe()
 
     options = [{}, {"decay": 0.9}, {"warmup": 10}, {"start": 1}, {"every": 2}, {"steps": 3}]
     options += [{"decay": lambda n: 0.5}, {"decay": lambda n: 0.25}]

@@ -8,7 +8,7 @@ import torch
 
 from tests.backends.targets import FLOATS, assert_same, draw
 from truestep.engine import Engine, Job
-from truestep.program import Builder, held_as
+from truestep.program import Builder, compute_dtype
 
 GUARD = 64
 
@@ -20,14 +20,14 @@ def momentum(dtype, state_dtype=None):
     builder = Builder()
     param, grad, last = (builder.load(name, dtype) for name in ("param", "grad", "last"))
     velocity = builder.load("velocity", state_dtype)
-    rate = builder.convert(builder.argument("rate"), held_as(dtype))
+    rate = builder.convert(builder.argument("rate"), compute_dtype(dtype))
     moved = builder.apply("sub", param, builder.apply("mul", rate, velocity))
     faster = builder.apply("add", velocity, builder.apply("sub", grad, last))
     return builder.finish({"velocity": faster, "param": moved, "last": grad})
 
 
 def plain_momentum(param, grad, last, velocity, rate):
-    wide = held_as(param.dtype)
+    wide = compute_dtype(param.dtype)
     moved = param.to(wide) - rate * velocity.to(wide)
     velocity.copy_(velocity.to(wide) + (grad.to(wide) - last.to(wide)))
     param.copy_(moved)

@@ -7,7 +7,7 @@ import torch
 
 from tests.backends.targets import FLOATS, assert_same, draw
 from tests.backends.test_operations import EXACT, LOGIC, UNARY
-from truestep.program import Builder, Kind, held_as
+from truestep.program import Builder, Kind, compute_dtype
 
 ARITHMETIC = ["add", "sub", "mul", "neg", "abs", "floor", "rint", "maximum", "minimum"]
 SIZES = [1030, 3, 17]
@@ -59,7 +59,7 @@ def by_definition(program, row, x):
             value = (EXACT | LOGIC | others)[op](*given)
         values.append(value.to(dtype).reshape(-1))
     stored = {
-        name: values[i].to(held_as(row[name].dtype)).to(row[name].dtype).expand_as(row[name])
+        name: values[i].to(compute_dtype(row[name].dtype)).to(row[name].dtype).expand_as(row[name])
         for name, i in program.stores
     }
     return row | stored, torch.cat([values[i] for i in program.results])

@@ -8,7 +8,7 @@ import torch
 
 from tests.backends.targets import FLOATS, assert_same, draw
 from truestep.engine import Job, Pieces
-from truestep.program import REDUCTIONS, Builder, Kind, held_as, schedule
+from truestep.program import REDUCTIONS, Builder, Kind, compute_dtype, schedule
 
 EXPECTED = {
     "sum": math.fsum,
@@ -68,7 +68,7 @@ def test_a_kernel_reduces_in_one_order_wherever_the_tensor_lies(target):
 def standardise(dtype, skips=False):
     """Three passes, a counter, a cell made of a reduction, a shared number and results."""
     builder = Builder()
-    apply, wide = builder.apply, held_as(dtype)
+    apply, wide = builder.apply, compute_dtype(dtype)
     param, state = builder.load("param", dtype), builder.load("state", wide)
     step = builder.convert(builder.load("step", torch.float32, Kind.CELL), torch.float64)
     step = apply("add", step, builder.constant(1))
@@ -99,7 +99,7 @@ def plain_standardise(param, state, step, peak, rate, decay):
 def standardise_columns(sizes, dtype=torch.float32):
     return {
         "param": [draw(size, dtype, seed=k) * (k + 1) for k, size in enumerate(sizes)],
-        "state": [draw(size, held_as(dtype), seed=100 + k) for k, size in enumerate(sizes)],
+        "state": [draw(size, compute_dtype(dtype), seed=100 + k) for k, size in enumerate(sizes)],
         "step": [torch.tensor(float(k % 4)) for k in range(len(sizes))],
         "peak": [torch.tensor(-1.0, dtype=torch.float64) for _ in sizes],
         "rate": [torch.tensor(0.3)],
@@ -150,7 +150,7 @@ def test_counters_of_every_dtype_advance_once(target, dtype):
     builder = Builder()
     count = builder.load("count", dtype, Kind.CELL)
     program = builder.finish(
-        {"count": builder.apply("add", count, builder.constant(1, held_as(dtype)))}
+        {"count": builder.apply("add", count, builder.constant(1, compute_dtype(dtype)))}
     )
     counts = target.put(torch.arange(140).to(dtype))
     params = list(target.put(torch.zeros(70, 1)))

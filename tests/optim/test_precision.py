@@ -15,7 +15,7 @@ from tests.sameness import (
     train,
 )
 
-NARROW = [torch.bfloat16, torch.float16]
+HALF_DTYPES = [torch.bfloat16, torch.float16]
 OPTIONS = [{"master_weights": True}, {"stochastic_rounding": True}]
 
 
@@ -34,7 +34,7 @@ def test_small_updates_are_lost_plainly_and_kept_with_either_option():
     assert mean_after(stochastic_rounding=True) == pytest.approx(0.875, abs=0.001)
 
 
-@pytest.mark.parametrize("dtype", NARROW)
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
 @pytest.mark.parametrize("value", [1.3001, -700.77, 3.3e-7, 0.0, float("inf")])
 def test_stochastic_rounding_picks_a_neighbour_without_bias(dtype, value):
     param = torch.zeros(200_000, dtype=dtype)
@@ -68,7 +68,7 @@ def test_stochastic_rounding_is_the_same_for_any_form_and_thread_count():
 
 
 @pytest.mark.parametrize("form", ["fused", "foreach", "loop"])
-@pytest.mark.parametrize("dtype", NARROW)
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
 def test_master_weights_follow_the_float32_run(dtype, form):
     params = parameters(dtype)
     twins = [param.float() for param in params]

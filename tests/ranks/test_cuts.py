@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from truestep.measure import WORKLOADS
+from truestep.cli.measure import WORKLOADS
 from truestep.ranks import assign_owners, cut_evenly
 
 

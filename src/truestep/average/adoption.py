@@ -10,7 +10,7 @@ from truestep.names.matching import Shaped
 
 
 def can_average(tensor: Tensor) -> bool:
-    """Integers and bools are copied, for an average would be truncated."""
+    """Integers and bools are copied, because an average would be truncated."""
     return tensor.is_floating_point() or tensor.is_complex()
 
 

@@ -14,8 +14,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from truestep.average.updating import Updater
-from truestep.engine import Job, Stepper, stepper_of
-from truestep.engine.proxies import behind_proxies
+from truestep.engine import Job, Stepper, behind_proxies, stepper_of
 from truestep.errors import TruestepError
 from truestep.torch_internals.dynamo import not_compiled
 from truestep.torch_internals.step_hooks import is_nested_step, is_priming_step, runs_hooks
@@ -48,8 +47,8 @@ class Attachment:
         """Whether the step will call `join`. `ts.fuse` and `ts.shard` can come at any time."""
         if (stepper := stepper_of(self._optimizer)) is None:
             return False
-        if self._handles and self not in stepper.riders:
-            stepper.riders.append(self)
+        if self._handles and self not in stepper.extensions:
+            stepper.extensions.append(self)
         if stepper.share is not None:
             self._updater.store.shard(stepper.share)
         return bool(self._handles)
@@ -58,8 +57,8 @@ class Attachment:
         self._active = False
         for handle in self._handles:
             handle.remove()
-        if (stepper := stepper_of(self._optimizer)) and self in stepper.riders:
-            stepper.riders.remove(self)
+        if (stepper := stepper_of(self._optimizer)) and self in stepper.extensions:
+            stepper.extensions.remove(self)
 
     # What a step of ours calls.
 

@@ -288,7 +288,7 @@ class EMA:
     def _write_to_model(self, index: int) -> None:
         if self.updates:
             self._store.allocate()
-            # Parameters last, for a copied buffer may be a view of one in another dtype.
+            # Parameters last, because a copied buffer may be a view of one in another dtype.
             for entry, average in self._store.gather(self._store.entries[::-1], index):
                 names.write(entry.live, average)
             torch.clear_autocast_cache()  # It keeps 16-bit copies of weights, whatever is written.

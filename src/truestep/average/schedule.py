@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from truestep.engine import is_capturing, refuse_capture
-from truestep.program.evaluate import move
+from truestep.program.evaluate import to_device
 
 Decay = float | Callable[[Any], Any] | Literal["equal"]
 
@@ -120,7 +120,7 @@ class Clock:
 
     def set(self, steps: int, updates: int) -> None:
         self._host = steps, updates
-        if self._counts is not None:  # In place, for a captured graph holds the address.
+        if self._counts is not None:  # In place, because a captured graph holds the address.
             self._counts.copy_(torch.tensor(self._host))
 
     def keep_on(self, device: torch.device | None) -> None:
@@ -156,7 +156,7 @@ class Clock:
         due: Tensor = self.schedule.is_due(self._counts[0])
         taken = torch.ones_like(due)
         if skipped is not None:  # It is on the host after `step(grad_norm=a_number)`.
-            taken = move(skipped.reshape(()) == 0, due.device)
+            taken = to_device(skipped.reshape(()) == 0, due.device)
         due = due & taken
         self._counts.add_(torch.stack([taken, due]))
         for weight in self._weights:

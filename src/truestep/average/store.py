@@ -279,7 +279,7 @@ def batches(entries: Sequence[Entry], elements: int) -> Iterator[list[Entry]]:
 
 
 def _cut_new(entries: Sequence[Entry], share: Share) -> None:
-    """Buffers are not cut, for each rank has values of its own in them."""
+    """Buffers are not cut, because each rank has values of its own in them."""
     replicated = share.replicated([entry.live for entry in entries])
     new = [e for e, is_alike in zip(entries, replicated) if is_alike and e.averaged and not e.cut]
     for entry, cut in zip(new, cut_evenly([entry.live for entry in new], share.comm.size)):

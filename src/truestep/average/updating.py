@@ -11,8 +11,7 @@ from truestep.average.applying import refuse_if_applied
 from truestep.average.rule import Averaging
 from truestep.average.schedule import Clock
 from truestep.average.store import Entry, Store, batches
-from truestep.engine import Chain, Engine, Job, Ready, is_capturing
-from truestep.engine.interrupts import Uninterrupted
+from truestep.engine import Chain, Engine, Job, Prepared, Uninterrupted, is_capturing
 from truestep.errors import TruestepError
 from truestep.torch_internals.distributed import is_dtensor, local_part
 from truestep.torch_internals.foreach import copy_all
@@ -172,7 +171,7 @@ class Updater:
     def _recipe(self, prefix: str) -> Averaging:
         return Averaging(prefix, self.store.count, self.clock.device is not None)
 
-    def _prepare(self, columns: list[list[Tensor]], weights: list[Any]) -> Ready:
+    def _prepare(self, columns: list[list[Tensor]], weights: list[Any]) -> Prepared:
         recipe = self._recipe("average")
         named = {"param": columns[0]} | recipe.columns(columns[1:], weights)
         return self._engine.prepare([Job(recipe, named, recipe.arguments(weights))], self._name)

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from truestep.backends.batch import Batch, Operands
 from truestep.program import REDUCTIONS, Kind, Pass, schedule
-from truestep.program.evaluate import Scalars, compute, fold, move, scalar_device
+from truestep.program.evaluate import Scalars, compute, fold, scalar_device, to_device
 from truestep.program.noise import noise, places
 from truestep.torch_internals.foreach import copy_all
 
@@ -89,7 +89,7 @@ class Sliced:
         with torch.no_grad():
             return _Run(self, operands).all_passes()
 
-    # These are kept, for an upload cannot be captured in a CUDA graph.
+    # These are kept, because an upload cannot be captured in a CUDA graph.
 
     @cached_property
     def order_on_device(self) -> Tensor:
@@ -149,7 +149,7 @@ class _Run:
             source = on_host if name in self.batch.host_slots else scalars
             value = source[number].to(program.slot(name).dtype)
             if program.skip is not None:
-                old = move(self._stack(name), value.device)
+                old = to_device(self._stack(name), value.device)
                 value = torch.where(source[program.skip], old, value)
             cells.append((self.column(name), value.expand(rows).unbind()))
         results = [scalars[number].expand(rows) for number in program.results]
@@ -215,7 +215,7 @@ class _Sweep:
 
         self.scalars: dict[int, Tensor] = {}
         for number in (*sweep.broadcast, *skip):
-            scalar = move(scalars[number], launch.batch.device)
+            scalar = to_device(scalars[number], launch.batch.device)
             if scalar.ndim:
                 scalar = scalar.index_select(0, launch.order_on_device)
             self.scalars[number] = scalar
@@ -257,7 +257,7 @@ class _Sweep:
     def _reduce(self, op: str, terms: Tensor, part: Slice) -> Tensor:
         device = self.launch.scalar_device
         wide = terms.double() if device == terms.device else terms
-        return move(
+        return to_device(
             part.reduce(op, wide * wide if REDUCTIONS[op].squares else wide), device
         ).double()
 

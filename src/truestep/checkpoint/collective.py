@@ -1,7 +1,6 @@
 """Saves and loads that all ranks make together, because each holds a part of something."""
 
 import time
-import warnings
 import zlib
 from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from contextlib import ExitStack, suppress
@@ -18,9 +17,8 @@ from truestep.checkpoint.storage.memory import stream, why_unsupported
 from truestep.checkpoint.storage.nested import children, tensors_in
 from truestep.checkpoint.storage.source import Entry
 from truestep.checkpoint.storage.writer import Fragment, Writer, commit
-from truestep.engine import stepper_of
-from truestep.engine.proxies import behind_proxies, with_inner
-from truestep.errors import TruestepError, TruestepWarning
+from truestep.engine import behind_proxies, stepper_of, with_inner
+from truestep.errors import TruestepError, warn
 from truestep.ranks import Communicator, CutTensor, Rendezvous, digest
 from truestep.torch_internals.distributed import is_dtensor, is_flat_parameter
 from truestep.torch_internals.modules import is_fsdp1, reshard
@@ -126,7 +124,7 @@ def _warn_of_unlike_values(rendezvous: Rendezvous, entries: Mapping[str, Entry])
     if unlike and rendezvous.rank == 0:
         message = f"The ranks differ in {', '.join(map(repr, unlike))}, and only rank 0's is saved."
         message += f" To save each rank's own, pass per_rank={unlike}."
-        warnings.warn(message, TruestepWarning, stacklevel=4)
+        warn(message)
 
 
 def write_together(rendezvous: Rendezvous, writer: Writer, folder: Path) -> None:

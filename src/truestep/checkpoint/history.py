@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from truestep.checkpoint.background import finish_pending
 from truestep.checkpoint.storage import manifest
 from truestep.checkpoint.storage.folder import holds_checkpoint, remove
 from truestep.checkpoint.storage.reader import Checkpoint
-from truestep.errors import DamagedCheckpointError, TruestepWarning
+from truestep.errors import DamagedCheckpointError, warn
 
 
 def latest(root: str | os.PathLike[str]) -> Path | None:
@@ -27,7 +26,7 @@ def latest(root: str | os.PathLike[str]) -> Path | None:
     for path in _newest_first(found):
         if (damage := _damage(path)) is None:
             return path
-        warnings.warn(f"Passing over a checkpoint. {damage}", TruestepWarning, stacklevel=2)
+        warn(f"Passing over a checkpoint. {damage}")
     return None
 
 
@@ -59,7 +58,7 @@ def prune(saved: Path, keep: int) -> None:
             remove(path)
         except OSError as error:
             message = f"keep={keep} could not delete {path}: {error}. Delete it by hand."
-            warnings.warn(message, TruestepWarning, stacklevel=4)
+            warn(message)
 
 
 def _series(path: Path) -> list[str]:

@@ -96,7 +96,7 @@ def _plan_restoring(
     # Of several models that take one saved entry, that with its key counts as the saved one.
     plan.models = {found[key].key: key for key in models}
     plan.models |= {key: key for key in models if found[key].key == key}
-    # Models come first, as in a plain script, and objects last, for a scheduler needs to know how
+    # Models come first, as in a plain script, and objects last, as a scheduler needs to know how
     # its optimizer's groups were paired.
     for key in sorted(found, key=lambda key: (kinds[key] != "module", kinds[key] == "object")):
         obj, entry = objects[key], found[key].entry

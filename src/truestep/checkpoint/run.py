@@ -12,7 +12,7 @@ from torch import nn
 from truestep.average import EMA
 from truestep.checkpoint.storage.source import EntryKind
 from truestep.checkpoint.storage.values import MAX_NESTING
-from truestep.engine.proxies import behind_proxies
+from truestep.engine import behind_proxies
 
 Accessors = tuple[Callable[[], Any], Any]
 

@@ -13,8 +13,8 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 import truestep as ts
 from truestep.cli import display
+from truestep.cli.measure import WORKLOADS, interleave, workload
 from truestep.errors import TruestepError
-from truestep.measure import WORKLOADS, interleave, workload
 
 Race = tuple[Optimizer, list[Callable[[], object]]]
 """Our optimizer, and torch's ways to do what its step does. The fastest of them counts."""

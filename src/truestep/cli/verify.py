@@ -20,10 +20,10 @@ import torch
 from torch.optim import Optimizer
 
 from truestep.cli import bench, display
+from truestep.cli.measure import interleave, workload
 from truestep.errors import TruestepError, TruestepWarning
 from truestep.explain import explain
 from truestep.fuse import fuse, use_plain_form
-from truestep.measure import interleave, workload
 from truestep.verify import Factory, Verification, verify
 
 _EXAMPLES = """examples:

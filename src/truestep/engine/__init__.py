@@ -1,44 +1,61 @@
-"""Binds programs to real tensors, checks them, and launches."""
+"""Binds programs to real tensors, checks them, and launches.
+
+A `job` is a program with a column of tensors for each of its slots, and a row for each parameter.
+`stepper` joins clipping and weight averages to an optimizer's jobs, and hands them to the `engine`.
+That takes a `survey` of each tensor's `layout`, and finds or makes the `plan` for those layouts:
+`rows` groups equal rows, `binding` checks a group against the program, `unit` gives the groups to
+a back end, and `overlap` checks the addresses. The other files each serve one option.
+"""
 
 from truestep.backends import GENERATED
-from truestep.engine.binding import Misfit, Refused
-from truestep.engine.capture import is_capturing, refuse_capture
-from truestep.engine.engine import Engine, Ready, forced_backend
-from truestep.engine.job import Chain, Job, Outcome, Pieces, Recipe, Template
-from truestep.engine.share import Share
-from truestep.engine.stepper import (
-    Rider,
-    Step,
-    Stepper,
-    grad_norm,
+from truestep.engine.binding import BadTensor, Refused
+from truestep.engine.capture import WARM_UP, is_capturing, refuse_capture
+from truestep.engine.engine import Engine, Prepared, forced_backend
+from truestep.engine.interrupts import Uninterrupted
+from truestep.engine.job import Chain, Job, Outcome, Pieces, Template
+from truestep.engine.layout import PLAIN_TYPES, Layout, describe
+from truestep.engine.optimizers import (
+    Stepped,
+    behind_proxies,
     name_in,
     parameter_names,
-    stepper_of,
-    with_gradients,
+    refuse_aliases,
+    stepped_groups,
+    with_inner,
 )
+from truestep.engine.share import Combining, Share
+from truestep.engine.stepper import Step, Stepper, grad_norm, stepper_of
 
 __all__ = [
     "GENERATED",
+    "PLAIN_TYPES",
+    "WARM_UP",
+    "BadTensor",
     "Chain",
+    "Combining",
     "Engine",
     "Job",
-    "Misfit",
+    "Layout",
     "Outcome",
     "Pieces",
-    "Ready",
-    "Recipe",
+    "Prepared",
     "Refused",
-    "Rider",
     "Share",
     "Step",
+    "Stepped",
     "Stepper",
     "Template",
+    "Uninterrupted",
+    "behind_proxies",
+    "describe",
     "forced_backend",
     "grad_norm",
     "is_capturing",
     "name_in",
     "parameter_names",
+    "refuse_aliases",
     "refuse_capture",
+    "stepped_groups",
     "stepper_of",
-    "with_gradients",
+    "with_inner",
 ]

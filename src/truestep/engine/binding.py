@@ -16,7 +16,7 @@ class Refused(TruestepError):
     """The engine cannot run a job on these tensors, and has changed nothing."""
 
 
-class Misfit(Exception):
+class BadTensor(Exception):
     """A slot's tensor is wrong. The plan adds the parameter's name; a recipe may raise it too."""
 
     def __init__(self, slot: str, problem: str) -> None:
@@ -31,32 +31,32 @@ class Binding(NamedTuple):
     walks: dict[int, Walk]
     host_slots: frozenset[str]
     remote_slots: frozenset[str]  # shared slots that lie on another accelerator
-    oddity: str
+    needs_torch: str
 
 
 def bind(recipe: Recipe, found: Mapping[str, Layout]) -> Binding:
     for name, layout in found.items():
         if layout.fault:
-            raise Misfit(name, layout.fault)
+            raise BadTensor(name, layout.fault)
     param = found["param"]
     layouts = {name: layout.as_real() for name, layout in found.items()}
     program = recipe.specialise({name: layout.dtype for name, layout in layouts.items()})
     leader = layouts["param"]
-    walks, oddity = {}, ""
+    walks, needs_torch = {}, ""
     host: set[str] = set()
     remote: set[str] = set()
     for index, slot in enumerate(program.slots):
         layout = found[slot.name]
         _check(slot, layout, param, slot.name in program.written)
-        if layout.oddity:
-            oddity = oddity or f"{slot_title(slot.name)} {layout.oddity}"
+        if layout.needs_torch:
+            needs_torch = needs_torch or f"{slot_title(slot.name)} {layout.needs_torch}"
         if slot.kind is Kind.ELEMENTS:
             if walk := layouts[slot.name].walk(leader):
                 walks[index] = walk
         elif layout.device != param.device:
             (host if layout.device.type == "cpu" else remote).add(slot.name)
     return Binding(
-        program, param.device, leader.numel, walks, frozenset(host), frozenset(remote), oddity
+        program, param.device, leader.numel, walks, frozenset(host), frozenset(remote), needs_torch
     )
 
 
@@ -80,11 +80,11 @@ def _check(slot: Slot, layout: Layout, param: Layout, written: bool) -> None:
         problem = f"is on {layout.device}, but the parameter is on {param.device}"
         advice = "ts.move(model, device, optimizer=) moves a model with its state"
     if problem:
-        raise Misfit(slot.name, f"{problem}; {advice}")
+        raise BadTensor(slot.name, f"{problem}; {advice}")
     if written and layout.overlaps_itself():
-        raise Misfit(slot.name, "has several elements at one address; clone() it")
-    if written and layout.dtype.is_complex and "conjugated" in layout.oddity:
-        raise Misfit(slot.name, "is a conjugated view; call resolve_conj() on it")
+        raise BadTensor(slot.name, "has several elements at one address; clone() it")
+    if written and layout.dtype.is_complex and "conjugated" in layout.needs_torch:
+        raise BadTensor(slot.name, "is a conjugated view; call resolve_conj() on it")
 
 
 def slot_title(name: str) -> str:

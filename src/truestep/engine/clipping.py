@@ -12,8 +12,8 @@ import torch
 from truestep.engine.binding import Refused
 from truestep.engine.engine import Engine
 from truestep.engine.job import Chain, Job, Namer, Template
-from truestep.program import Kind, Program, held_as
-from truestep.program.evaluate import move
+from truestep.program import Kind, Program, compute_dtype
+from truestep.program.evaluate import to_device
 from truestep.trace import Graph, Value
 
 NORM = "grad_norm"
@@ -49,16 +49,16 @@ def _without_sparse(job: Job) -> Job:
 def measure(engine: Engine, jobs: list[Job], name: Namer) -> torch.Tensor:
     """The norm over all rows of `norm_job`s, summed in float64: float32 unless they are wider."""
     try:
-        ready = engine.prepare(jobs, name)
+        prepared = engine.prepare(jobs, name)
     except Refused:  # cheaper than asking every gradient at every step
-        ready = engine.prepare(list(map(_without_sparse, jobs)), name)
-    ready.run()
-    sums = [table.sum() for table in ready.tables if table is not None]
+        prepared = engine.prepare(list(map(_without_sparse, jobs)), name)
+    prepared.run()
+    sums = [table.sum() for table in prepared.tables if table is not None]
     if not sums:
         return torch.zeros((), dtype=torch.float32, device="cpu")
     device = next((s.device for s in sums if s.device.type != "cpu"), sums[0].device)
-    total = reduce(add, [s if s.device == device else move(s, device) for s in sums])
-    wide = any(program.slots[0].dtype == torch.float64 for program in ready.programs)
+    total = reduce(add, [s if s.device == device else to_device(s, device) for s in sums])
+    wide = any(program.slots[0].dtype == torch.float64 for program in prepared.programs)
     return total.sqrt().to(torch.float64 if wide else torch.float32)
 
 
@@ -89,7 +89,7 @@ def _scale(rounded: bool, dtype: torch.dtype, norm_dtype: torch.dtype) -> Progra
     graph = Graph()
     factor = coefficient(graph.tensor(NORM, norm_dtype, Kind.SHARED), graph.number(THRESHOLD))
     grad = graph.tensor("grad", dtype)
-    scaled: Value = (grad if rounded else grad.to(held_as(dtype))) * factor
+    scaled: Value = (grad if rounded else grad.to(compute_dtype(dtype))) * factor
     return graph.finish({"grad": scaled.node})
 
 

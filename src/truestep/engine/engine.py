@@ -37,7 +37,7 @@ class Engine:
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, ()
 
-    def prepare(self, jobs: Sequence[Job], name: Namer) -> "Ready":
+    def prepare(self, jobs: Sequence[Job], name: Namer) -> "Prepared":
         """Check everything and change nothing. Run the result before any tensor is replaced."""
         given = jobs
         if self._localiser is not None:
@@ -46,7 +46,7 @@ class Engine:
             jobs = [job.on("foreach", "its operations are being traced") for job in jobs]
         found = survey([column for job in jobs for column in job.columns.values()])
         forced = forced_backend()
-        key = (forced, found.layouts, *[job.outline() for job in jobs])
+        key = (forced, found.layouts, *[job.plan_key() for job in jobs])
         known = self._plans.pop(key, None)
         if known is None and self._localiser is None and dtensors.has_dtensors(jobs):
             self._localiser = dtensors.Localiser()
@@ -60,10 +60,10 @@ class Engine:
         if len(self._plans) > PLANS_KEPT:
             del self._plans[next(iter(self._plans))]
         plan.point_at(found, jobs, name)
-        return Ready(plan, jobs, given, None if self._localiser else found.versions)
+        return Prepared(plan, jobs, given, None if self._localiser else found.versions)
 
 
-class Ready:
+class Prepared:
     """Jobs that have passed their checks."""
 
     def __init__(
@@ -73,7 +73,7 @@ class Ready:
         self._versions = versions
         self._plan = plan
         self._jobs = jobs
-        self.asked: Sequence[Job] | None = None  # the jobs before riders split them
+        self.asked: Sequence[Job] | None = None  # the jobs before extensions split them
         self.tables: list[torch.Tensor | None] = []
 
     @cached_property

@@ -68,7 +68,7 @@ class Pieces(NamedTuple):
     def combine_of(self, row: int) -> Combine | None:
         return self.combine[row] if isinstance(self.combine, tuple) else self.combine
 
-    def outline(self) -> tuple[object, ...]:
+    def plan_key(self) -> tuple[object, ...]:
         is_by_row = isinstance(self.combine, tuple)
         return self.starts, self.whole_sizes, self.combine if is_by_row else self.combine is None
 
@@ -94,9 +94,9 @@ class Job:
     def parameters(self) -> list[torch.Tensor]:
         return self.columns["param"] if self.owners is None else self.owners
 
-    def outline(self) -> tuple[object, ...]:
+    def plan_key(self) -> tuple[object, ...]:
         """All that a plan depends on, beside the layouts of the tensors."""
-        pieces = self.pieces and self.pieces.outline()
+        pieces = self.pieces and self.pieces.plan_key()
         lengths = map(len, self.columns.values())
         return self.recipe, self.backend, self.reason, pieces, *self.columns, *lengths
 

@@ -17,7 +17,7 @@ class Layout(NamedTuple):
     device: torch.device
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    oddity: str = ""  # why only torch's own operations can take it
+    needs_torch: str = ""  # why only torch's own operations can take it
     fault: str = ""  # why nothing can
 
     @property
@@ -26,7 +26,7 @@ class Layout(NamedTuple):
 
     @property
     def addressable(self) -> bool:
-        return self.device.type in ADDRESSABLE and not self.oddity and not self.fault
+        return self.device.type in ADDRESSABLE and not self.needs_torch and not self.fault
 
     @property
     def extent(self) -> int:
@@ -83,17 +83,21 @@ def describe(tensor: object) -> tuple[Layout, int]:
         return Layout(tensor.dtype, tensor.device, (), (), fault=fault), 0
     layout = Layout(tensor.dtype, tensor.device, tuple(tensor.shape), tensor.stride())
     if type(tensor) not in PLAIN_TYPES:
-        return layout._replace(oddity=f"is a {type(tensor).__name__}, a tensor subclass"), 0
+        return layout._replace(needs_torch=f"is a {type(tensor).__name__}, a tensor subclass"), 0
     if tensor.is_neg() or tensor.is_conj():
-        return layout._replace(oddity="is a negated or conjugated view"), 0
+        return layout._replace(needs_torch="is a negated or conjugated view"), 0
     if not layout.addressable or not tensor.numel():
         return layout, 0
     try:
         storage = tensor.untyped_storage()
         address, room = tensor.data_ptr(), storage.nbytes()
     except RuntimeError:
-        return layout._replace(oddity="has no memory of its own"), 0
+        return layout._replace(needs_torch="has no memory of its own"), 0
     if tensor.storage_offset() * tensor.element_size() + layout.extent > room:
         fault = "lies outside its storage, which was freed or shrunk; allocate it again"
         return layout._replace(fault=fault), 0
-    return (layout, address) if address else (layout._replace(oddity="has no memory of its own"), 0)
+    return (
+        (layout, address)
+        if address
+        else (layout._replace(needs_torch="has no memory of its own"), 0)
+    )

@@ -9,22 +9,22 @@ from numpy.typing import NDArray
 
 from truestep.backends.batch import Integers
 from truestep.engine.layout import Layout
-from truestep.engine.rows import Alike
+from truestep.engine.rows import RowGroup
 
 
-class Footprints:
+class OverlapCheck:
     """The tensors of a step that have addresses, by their place in the survey."""
 
-    def __init__(self, sets: Sequence[Alike], count: int) -> None:
+    def __init__(self, groups: Sequence[RowGroup], count: int) -> None:
         self._layouts: list[Layout] = []
         kinds, extents = np.zeros((2, count), dtype=np.int64)
         written = np.zeros(count, dtype=np.bool_)
-        for alike in sets:
-            program = alike.binding.program
-            kinds[alike.places] = np.arange(len(alike.layouts)) + len(self._layouts)
-            extents[alike.places] = [x.extent if x.addressable else 0 for x in alike.layouts]
-            written[alike.places] = [slot.name in program.written for slot in program.slots]
-            self._layouts += alike.layouts
+        for group in groups:
+            program = group.binding.program
+            kinds[group.places] = np.arange(len(group.layouts)) + len(self._layouts)
+            extents[group.places] = [x.extent if x.addressable else 0 for x in group.layouts]
+            written[group.places] = [slot.name in program.written for slot in program.slots]
+            self._layouts += group.layouts
         self._places = places = np.flatnonzero(extents)
         self._kinds, self._extents, self._written = kinds[places], extents[places], written[places]
         self._order = np.arange(len(places))
@@ -45,12 +45,12 @@ class Footprints:
             meets = (ends[:later] > ordered[later]) & (written[:later] | written[later])
             for earlier in np.flatnonzero(meets):
                 pair = sorted((order[earlier], order[later]))
-                first, second = (self._outline(i, starts[i]) for i in pair)
+                first, second = (self._as_array(i, starts[i]) for i in pair)
                 if np.shares_memory(first, second):
                     return int(self._places[pair[0]]), int(self._places[pair[1]])
         return None
 
-    def _outline(self, index: int, address: int) -> NDArray[Any]:
+    def _as_array(self, index: int, address: int) -> NDArray[Any]:
         """An array with a tensor's addresses, for numpy's exact test. It is never read."""
         layout = self._layouts[self._kinds[index]]
         size = layout.dtype.itemsize

@@ -8,7 +8,7 @@ import torch
 from truestep.backends import GENERATED
 from truestep.engine.binding import Refused, slot_title
 from truestep.engine.job import Job, Namer, Outcome
-from truestep.engine.overlap import Footprints
+from truestep.engine.overlap import OverlapCheck
 from truestep.engine.rows import sort_rows
 from truestep.engine.survey import Survey
 from truestep.engine.unit import make_units
@@ -19,11 +19,11 @@ class Plan:
     """Making one checks every tensor's shape, dtype and device, and compiles what is new."""
 
     def __init__(self, jobs: Sequence[Job], found: Survey, name: Namer, forced: str | None) -> None:
-        self._sets = list(sort_rows(jobs, found.numbers, name))
-        self.units = list(make_units(jobs, self._sets, forced))
+        self._groups = list(sort_rows(jobs, found.numbers, name))
+        self.units = list(make_units(jobs, self._groups, forced))
         places = [unit.written_places() for unit in self.units if unit.backend in GENERATED]
         self.written_by_kernels = b"".join(each.tobytes() for each in places)
-        self._footprints = Footprints(self._sets, len(found.numbers))
+        self._overlaps = OverlapCheck(self._groups, len(found.numbers))
         self._addresses: bytes | None = None
 
     def point_at(self, found: Survey, jobs: Sequence[Job], name: Namer) -> None:
@@ -31,7 +31,7 @@ class Plan:
         if found.addresses == self._addresses:
             return
         pointers = found.pointers
-        if clash := self._footprints.clash(pointers):
+        if clash := self._overlaps.clash(pointers):
             pair = [self._tensor_at(place, jobs) for place in clash]
             first, second = (f"{slot_title(slot)} of {name(owner)}" for slot, owner in pair)
             # After `Refused` a caller may fall back on plain torch, which would step these twice.
@@ -48,9 +48,9 @@ class Plan:
 
     def _tensor_at(self, place: int, jobs: Sequence[Job]) -> tuple[str, torch.Tensor]:
         """The slot and the parameter of a place in the survey."""
-        alike = next(alike for alike in self._sets if place in alike.places)
-        row, slot = np.argwhere(alike.places == place)[0]
-        return alike.binding.program.slots[slot].name, jobs[alike.job].parameters[alike.rows[row]]
+        group = next(group for group in self._groups if place in group.places)
+        row, slot = np.argwhere(group.places == place)[0]
+        return group.binding.program.slots[slot].name, jobs[group.job].parameters[group.rows[row]]
 
     def outcomes(self, parameters: Sequence[Sequence[torch.Tensor]]) -> Iterator[Outcome]:
         """Given the parameters of each job."""

@@ -1,4 +1,4 @@
-"""Sorting the rows of jobs into sets that are alike, and binding each set once."""
+"""Sorting the rows of jobs into groups of equal layouts, and binding each group once."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -8,12 +8,12 @@ import numpy as np
 
 from truestep.backends import Combine
 from truestep.backends.batch import Integers
-from truestep.engine.binding import Binding, Misfit, Refused, bind, slot_title
+from truestep.engine.binding import BadTensor, Binding, Refused, bind, slot_title
 from truestep.engine.job import Job, Namer
 from truestep.engine.layout import Layout, describe
 
 
-class Alike(NamedTuple):
+class RowGroup(NamedTuple):
     """Rows of one job whose tensors have the same layouts."""
 
     job: int
@@ -24,7 +24,7 @@ class Alike(NamedTuple):
     places: Integers  # rows x slots: where each tensor is in the survey
 
 
-def sort_rows(jobs: Sequence[Job], numbers: Integers, name: Namer) -> Iterator[Alike]:
+def sort_rows(jobs: Sequence[Job], numbers: Integers, name: Namer) -> Iterator[RowGroup]:
     """In the order of their first rows. The work for each row is numpy's, not Python's."""
     tensors = list(chain.from_iterable(c for job in jobs for c in job.columns.values()))
     known: dict[int, Layout] = {}
@@ -51,14 +51,14 @@ def sort_rows(jobs: Sequence[Job], numbers: Integers, name: Namer) -> Iterator[A
             found = dict(zip(job.columns, map(layout_at, places[first].tolist())))
             try:
                 binding = bind(job.recipe, found)
-            except Misfit as misfit:
+            except BadTensor as bad:
                 owner = name(job.parameters[first])
-                raise Refused(f"{slot_title(misfit.slot)} of {owner} {misfit.problem}.") from None
+                raise Refused(f"{slot_title(bad.slot)} of {owner} {bad.problem}.") from None
             slots = list(binding.program.slot_index)
             columns = [list(job.columns).index(slot) for slot in slots]
             combine = job.pieces.combine_of(first) if job.pieces else None
             layouts = [found[slot] for slot in slots]
-            yield Alike(index, rows, binding, combine, layouts, places[rows][:, columns])
+            yield RowGroup(index, rows, binding, combine, layouts, places[rows][:, columns])
 
 
 def _equal_rows(table: Integers) -> list[Integers]:

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, compress, repeat
-from operator import attrgetter, is_not
+from itertools import chain
 from typing import Any, Protocol
 
 import torch
@@ -12,26 +11,27 @@ from torch.optim import Optimizer
 
 from truestep.engine import clipping
 from truestep.engine.capture import refuse_capture
-from truestep.engine.engine import Engine, Ready
+from truestep.engine.engine import Engine, Prepared
 from truestep.engine.interrupts import Uninterrupted
 from truestep.engine.job import Job, Outcome
+from truestep.engine.optimizers import (
+    Stepped,
+    name_in,
+    parameter_names,
+    stepped_groups,
+    with_gradients,
+)
 from truestep.engine.share import Share
-from truestep.engine.survey import prefetch_gradients
 from truestep.errors import warn
 from truestep.torch_internals.modes import dispatch_mode_active
 from truestep.torch_internals.profiler import named_range
 
-_grad = attrgetter("grad")
 
-# The parameters of a group that have a gradient, and those gradients.
-Stepped = tuple[list[torch.Tensor], list[torch.Tensor]]
-
-
-class Rider(Protocol):
+class Extension(Protocol):
     """An update that follows each step of an optimizer, inside its passes where it can."""
 
     def join(self, jobs: list[Job]) -> list[Job]:
-        """The step's jobs, with the rider chained on.
+        """The step's jobs, with the extension chained on.
 
         A job may be split into several, which take its place in the list.
         It may raise, and changes nothing. Whatever the step does without a job is done before
@@ -42,16 +42,16 @@ class Rider(Protocol):
         """The jobs have run. `skipped` is given where only the device knows if they stored."""
 
     def describe(self) -> str:
-        """Equal on ranks whose riders do the same."""
+        """Equal on ranks whose extensions do the same."""
 
 
 class Stepper:
-    """What an optimizer of ours keeps as `_truestep`. A copy has its options and no riders."""
+    """What an optimizer of ours keeps as `_truestep`. A copy has its options and no extensions."""
 
     def __init__(self, clip_grad_norm: float | None = None, skip_nonfinite: bool = False) -> None:
         self.clip_grad_norm = clipping.checked_threshold(clip_grad_norm)
         self.skip_nonfinite = skip_nonfinite
-        self.riders: list[Rider] = []
+        self.extensions: list[Extension] = []
         self.share: Share | None = None  # set by `ts.shard`
         self.engine = Engine()
         self.norm_engine = Engine()
@@ -106,7 +106,7 @@ class Step:
         if norm is not None and stepper.skip_nonfinite:
             self.skipped = ~(norm.detach().reshape(()) < math.inf)
         self.undecided = self.skipped is not None  # whether the kernels have to look at the norm
-        self._ready: Ready | None = None
+        self._prepared: Prepared | None = None
 
     @property
     def groups(self) -> list[Stepped]:
@@ -144,31 +144,31 @@ class Step:
         factor: torch.Tensor = clipping.coefficient(self.norm.reshape(()), threshold)
         return factor
 
-    def prepare(self, jobs: list[Job], round_clipped: bool = False) -> Ready:
-        """Join clipping and riders to the jobs, and check them all."""
+    def prepare(self, jobs: list[Job], round_clipped: bool = False) -> Prepared:
+        """Join clipping and extensions to the jobs, and check them all."""
         stepper, norm = self._stepper, self.norm
         jobs = self._clipped(jobs, round_clipped)
         share = stepper.share
         asked = jobs
-        for rider in stepper.riders:
+        for extension in stepper.extensions:
             if share is None:
-                jobs = rider.join(jobs)
+                jobs = extension.join(jobs)
             else:  # its own share needs the weights of all ranks, so it follows the exchange
-                rider.join([])
+                extension.join([])
         if share is not None:
             jobs = share.cut(jobs)
         if norm is not None and self.undecided:
             jobs = [clipping.guarded(job, norm) for job in jobs]
         jobs = _recordable([self._optimizer], jobs)
         with named_range("truestep::check"):
-            self._ready = stepper.engine.prepare(jobs, partial(name_in, self._optimizer))
+            self._prepared = stepper.engine.prepare(jobs, partial(name_in, self._optimizer))
         if len(jobs) != len(asked):
-            self._ready.asked = asked
+            self._prepared.asked = asked
         if share is not None:
-            share.agree(self._ready.written)
-        return self._ready
+            share.agree(self._prepared.written)
+        return self._prepared
 
-    def prepare_query(self, jobs: list[Job], round_clipped: bool = False) -> Ready:
+    def prepare_query(self, jobs: list[Job], round_clipped: bool = False) -> Prepared:
         """Check jobs that store nothing. Call it before `prepare`, and run its result after."""
         jobs, share = self._clipped(jobs, round_clipped), self._stepper.share
         jobs = jobs if share is None else share.cut(jobs)
@@ -187,21 +187,21 @@ class Step:
         outcomes: Sequence[Outcome] = (),
     ) -> None:
         """Run the jobs, between the caller's own changes, whose `outcomes` join the report."""
-        assert self._ready is not None
+        assert self._prepared is not None
         with Uninterrupted():
             if before:
                 before()
             with named_range("truestep::update"):
-                self._ready.run()
+                self._prepared.run()
             if self._stepper.share is not None:
                 with named_range("truestep::exchange"):
                     self._stepper.share.exchange()
             if after:
                 after()
-            for rider in self._stepper.riders:
-                rider.finish(self.skipped if self.undecided else None)
+            for extension in self._stepper.extensions:
+                extension.finish(self.skipped if self.undecided else None)
             self._publish()
-            self._stepper.outcomes = partial(_both, outcomes, self._ready.outcomes())
+            self._stepper.outcomes = partial(_both, outcomes, self._prepared.outcomes())
 
     def _publish(self) -> None:
         if self.norm is not None:
@@ -220,37 +220,6 @@ def _recordable(optimizers: Sequence[Optimizer], jobs: list[Job]) -> list[Job]:
 
 def _both(first: Sequence[Outcome], rest: Callable[[], Iterator[Outcome]]) -> Iterator[Outcome]:
     return chain(first, rest())
-
-
-def stepped_groups(optimizer: Optimizer) -> list[Stepped]:
-    return [with_gradients(group["params"]) for group in optimizer.param_groups]
-
-
-def with_gradients(parameters: Iterable[torch.Tensor]) -> Stepped:
-    """Those that have a gradient, and their gradients, in new lists."""
-    parameters = list(parameters)
-    prefetch_gradients(parameters)
-    gradients = list(map(_grad, parameters))
-    has = list(map(is_not, gradients, repeat(None)))
-    if all(has):
-        return parameters, gradients
-    return list(compress(parameters, has)), list(compress(gradients, has))
-
-
-def parameter_names(optimizer: Optimizer) -> dict[int, str]:
-    """By `id`: each parameter's name where the optimizer was given names, or else its place."""
-    names: dict[int, str] = {}
-    for g, group in enumerate(optimizer.param_groups):
-        given = group.get("param_names") or ()
-        for p, parameter in enumerate(group["params"]):
-            place = given[p] if p < len(given) else f"param_groups[{g}]['params'][{p}]"
-            names.setdefault(id(parameter), place)
-    return names
-
-
-def name_in(optimizer: Optimizer, tensor: torch.Tensor) -> str:
-    """A parameter's name, for an error."""
-    return parameter_names(optimizer).get(id(tensor), f"a tensor of shape {tuple(tensor.shape)}")
 
 
 def _name_in_any(optimizers: Sequence[Optimizer], tensor: torch.Tensor) -> str:

@@ -12,19 +12,21 @@ from truestep.backends.batch import Integers
 from truestep.backends.foreach import Sliced
 from truestep.engine.binding import Binding
 from truestep.engine.job import Job
-from truestep.engine.rows import Alike
+from truestep.engine.rows import RowGroup
 from truestep.errors import warn
 
 
 class Unit:
     """Its rows are in the order of the jobs, and of the rows within each."""
 
-    def __init__(self, jobs: Sequence[Job], sets: list[Alike], backend: str, reason: str) -> None:
+    def __init__(
+        self, jobs: Sequence[Job], groups: list[RowGroup], backend: str, reason: str
+    ) -> None:
         self.backend, self.reason = backend, reason
-        self.binding = binding = sets[0].binding
-        counts = [len(alike.rows) for alike in sets]
-        owners = np.repeat([alike.job for alike in sets], counts)
-        rows = np.concatenate([alike.rows for alike in sets])
+        self.binding = binding = groups[0].binding
+        counts = [len(group.rows) for group in groups]
+        owners = np.repeat([group.job for group in groups], counts)
+        rows = np.concatenate([group.rows for group in groups])
         order = np.lexsort((rows, owners))
         members, firsts, argument_rows = np.unique(
             owners[order], return_index=True, return_inverse=True
@@ -34,20 +36,20 @@ class Unit:
         self.rows: dict[int, list[int]] = {
             j: rows[order[s]].tolist() for j, s in self.spans.items()
         }
-        self._places = np.concatenate([alike.places for alike in sets])[order]
+        self._places = np.concatenate([group.places for group in groups])[order]
 
-        sizes = np.repeat([alike.binding.size for alike in sets], counts).astype(np.int64)[order]
+        sizes = np.repeat([group.binding.size for group in groups], counts).astype(np.int64)[order]
         starts, whole_sizes = np.zeros_like(sizes), sizes.copy()
         for job, span in self.spans.items():
             if pieces := jobs[job].pieces:
                 starts[span] = np.take(pieces.starts, self.rows[job])
                 whole_sizes[span] = np.take(pieces.whole_sizes, self.rows[job])
-        set_of_row = np.repeat(range(len(sets)), counts)[order]
+        group_of_row = np.repeat(range(len(groups)), counts)[order]
         walks = {
             (row, slot): walk
-            for index, alike in enumerate(sets)
-            for slot, walk in alike.binding.walks.items()
-            for row in np.flatnonzero(set_of_row == index).tolist()
+            for index, group in enumerate(groups)
+            for slot, walk in group.binding.walks.items()
+            for row in np.flatnonzero(group_of_row == index).tolist()
         }
         self.batch = Batch(
             binding.program, binding.device, sizes, starts, whole_sizes,
@@ -97,28 +99,28 @@ class Unit:
         return found
 
 
-def make_units(jobs: Sequence[Job], sets: list[Alike], forced: str | None) -> Iterator[Unit]:
+def make_units(jobs: Sequence[Job], groups: list[RowGroup], forced: str | None) -> Iterator[Unit]:
     """Kernels serve rows of several jobs at once, unless those need something of their own."""
-    parts: dict[tuple[str, str, object], list[Alike]] = {}
-    for alike in sets:
-        binding = alike.binding
-        backend, reason = _choose(jobs[alike.job], binding, forced)
-        alone = backend not in GENERATED or alike.combine is not None or binding.remote_slots
-        job = alike.job if alone else None
-        shared = binding.program, binding.device, binding.host_slots, job, id(alike.combine)
-        parts.setdefault((backend, reason, shared), []).append(alike)
+    parts: dict[tuple[str, str, object], list[RowGroup]] = {}
+    for group in groups:
+        binding = group.binding
+        backend, reason = _choose(jobs[group.job], binding, forced)
+        alone = backend not in GENERATED or group.combine is not None or binding.remote_slots
+        job = group.job if alone else None
+        shared = binding.program, binding.device, binding.host_slots, job, id(group.combine)
+        parts.setdefault((backend, reason, shared), []).append(group)
     for (backend, reason, _), part in parts.items():
         try:
             yield Unit(jobs, part, backend, reason)
         except Unavailable as error:
             _warn_once(str(error))
-            for job in dict.fromkeys(alike.job for alike in part):
+            for job in dict.fromkeys(group.job for group in part):
                 yield Unit(jobs, [each for each in part if each.job == job], "foreach", str(error))
 
 
 def _choose(job: Job, binding: Binding, forced: str | None) -> tuple[str, str]:
-    if binding.oddity:
-        return "loop", binding.oddity
+    if binding.needs_torch:
+        return "loop", binding.needs_torch
     if forced in ("foreach", "loop"):
         return forced, f"TRUESTEP_BACKEND is {forced}"
     if job.backend:

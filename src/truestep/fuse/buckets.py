@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from truestep.engine import Share
-from truestep.engine.layout import PLAIN_TYPES, Layout, describe
+from truestep.engine import PLAIN_TYPES, Layout, Share, describe
 from truestep.engine.survey import prefetch_gradients, survey
 from truestep.fuse.errors import Unfusable
 from truestep.fuse.graph import SharedGraph
@@ -236,7 +235,9 @@ class Bucketer:
             row = rows[0]
             layouts = [_full_layout(table[path][row], table[PARAM][row], share) for path in paths]
             for path, layout in zip(paths, layouts):
-                problem = layout.fault or layout.oddity or "is complex" * layout.dtype.is_complex
+                problem = (
+                    layout.fault or layout.needs_torch or "is complex" * layout.dtype.is_complex
+                )
                 if problem:
                     raise _unfusable(table, path, problem.split(",")[0], row)
             param = layouts[PARAM_FIELD]

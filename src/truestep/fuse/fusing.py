@@ -10,8 +10,7 @@ from typing import Any, SupportsIndex, TypeVar
 import torch
 from torch.optim import Optimizer
 
-from truestep.engine import Stepper, stepper_of
-from truestep.engine.proxies import behind_proxies
+from truestep.engine import Stepper, behind_proxies, stepper_of
 from truestep.errors import TruestepError
 from truestep.fuse.closures import StepCall
 from truestep.fuse.planner import StepPlanner
@@ -128,7 +127,7 @@ def _fused_class(unfused: Any) -> Any:
 
     @functools.wraps(unfused.step, updated=())
     def entry(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        # A fallback takes a short cut, for the whole step of a small model is short.
+        # A fallback takes a short cut, because the whole step of a small model is short.
         if not (torch.compiler.is_compiling() or kwargs or step_hooks.has_step_hooks(self)):
             stepper = stepper_of(self)
             if isinstance(stepper, FusedStepper) and stepper.count_bare_fallback():

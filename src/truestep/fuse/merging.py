@@ -21,7 +21,7 @@ from truestep.fuse.structure import (
 )
 from truestep.fuse.traces import Effects
 from truestep.fuse.traps import Failure
-from truestep.program import Kind, Program, held_as
+from truestep.program import Kind, Program, compute_dtype
 
 Branches = tuple[tuple[int, bool], ...]
 
@@ -97,7 +97,7 @@ class _Merger:
         stores = {}
         for column in sorted({column for stores in self._stores for column in stores}):
             old = graph.loads[column] if column < len(graph.loads) else None
-            held = held_as(graph.slots[names[column]].dtype)
+            held = compute_dtype(graph.slots[names[column]].dtype)
             stores[names[column]] = self._merged([s.get(column, old) for s in self._stores], held)
         results = [self._merged([n.get(r) for n in self._numbers]) for r in self._results.values()]
         reports_path = reports_path or any(final != finals[0] for final in finals)

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch.overrides import TorchFunctionMode
 
-from truestep.engine.layout import PLAIN_TYPES
+from truestep.engine import PLAIN_TYPES
 from truestep.fuse.errors import (
     BETWEEN_PARAMETERS,
     WITH_AUTOGRAD,
@@ -85,7 +85,7 @@ class Recorder(TorchFunctionMode):
     # Ending the run.
 
     def stop(self, reason: str, kind: type[Exception] = Unfusable) -> NoReturn:
-        """The failure is kept, for the step may swallow the `Stop`."""
+        """The failure is kept, because the step may swallow the `Stop`."""
         if self.failure is None:
             self.failure = (kind, reason, current_line())
         raise Stop

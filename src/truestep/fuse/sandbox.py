@@ -40,7 +40,7 @@ from truestep.fuse.symbols import (
     tensor_info,
 )
 from truestep.fuse.traces import Trace, TraceReader
-from truestep.program.ir import NARROW
+from truestep.program import HALF_DTYPES
 from truestep.torch_internals.recording import OperatorGuard, is_stand_in, stand_in_factory
 from truestep.torch_internals.step_hooks import has_step_hooks
 
@@ -235,7 +235,7 @@ class Sandbox:
             raise Unfusable("it sets an attribute of a tensor")
         references = list(map(weakref.ref, things))
         del things
-        # Young cycles first, for a collection of all generations is slow.
+        # Young cycles first, because a collection of all generations is slow.
         for generation in range(3):
             if all(reference() is None for reference in references):
                 return
@@ -311,7 +311,7 @@ def _build(tree: Container, fields: list[Any], values: list[Any]) -> Any:
 
 def _is_autocast(bucket: Bucket) -> bool:
     dtype, device, _, _ = bucket.structure.fields[PARAM_FIELD].spec
-    known = dtype in NARROW and torch.amp.is_autocast_available(device.type)
+    known = dtype in HALF_DTYPES and torch.amp.is_autocast_available(device.type)
     return known and torch.is_autocast_enabled(device.type)
 
 

@@ -11,9 +11,17 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from truestep.engine import Outcome, Ready, Refused, Step, Stepper, forced_backend, name_in
-from truestep.engine.aliasing import refuse_aliases
-from truestep.engine.capture import refuse_capture
+from truestep.engine import (
+    Outcome,
+    Prepared,
+    Refused,
+    Step,
+    Stepper,
+    forced_backend,
+    name_in,
+    refuse_aliases,
+    refuse_capture,
+)
 from truestep.errors import TruestepError, warn
 from truestep.fuse.closures import Closure, FirstCall, StepCall, pause
 from truestep.fuse.errors import Paused, StepRaised, Unfusable, Unrepeatable, line_of_function
@@ -74,7 +82,7 @@ class FusedStepper(Stepper):
         """Count a step that is the original and nothing else, if this is one."""
         if not self._backoff or not self._warned or self.strict:
             return False
-        if self.riders or self.needs_norm or self.share or self.instance_step:
+        if self.extensions or self.needs_norm or self.share or self.instance_step:
             return False
         self._backoff -= 1
         self.planner.count_original_step()
@@ -90,7 +98,7 @@ class FusedStepper(Stepper):
             call = call.wrapping(self.share.outside)
         if reason := self._why_not_record():
             return self._fall_back(call, norm, reason, warns=False)
-        if self.riders and getattr(optimizer, "found_inf", None):
+        if self.extensions and getattr(optimizer, "found_inf", None):
             return self._fall_back(call, norm, "GradScaler skips this step", warns=False)
         if self._backoff and not self.strict:
             self._backoff -= 1
@@ -171,7 +179,7 @@ class FusedStepper(Stepper):
         except Paused:
             raise Unfusable(_MID_STEP) from None
 
-    def _prepare(self, step: Step, tasks: list[Task]) -> Ready:
+    def _prepare(self, step: Step, tasks: list[Task]) -> Prepared:
         """Check the tensors, and that Python would raise for none of them."""
         scratch = self._scratch
         scratch.clear()
@@ -190,7 +198,9 @@ class FusedStepper(Stepper):
                 _refuse_failures(task, query.results(number))
         return ready
 
-    def _run(self, optimizer: Optimizer, step: Step, recorded: RecordedStep, ready: Ready) -> Any:
+    def _run(
+        self, optimizer: Optimizer, step: Step, recorded: RecordedStep, ready: Prepared
+    ) -> Any:
         passed_audit = True
 
         def do_python_part() -> None:
@@ -299,12 +309,12 @@ class FusedStepper(Stepper):
 
     def _finish_original(self, optimizer: Optimizer, step: Step, reason: str, warns: bool) -> None:
         self.planner.count_original_step()
-        overflowed = getattr(optimizer, "found_inf", None) if self.riders else None
-        if (self.riders or self.needs_norm) and not overflowed:
+        overflowed = getattr(optimizer, "found_inf", None) if self.extensions else None
+        if (self.extensions or self.needs_norm) and not overflowed:
             step.prepare([])
             step.run()
         self.outcomes = partial(_original_outcomes, optimizer.param_groups, reason)
-        # Only now, for a step that raises by itself deserves no warning.
+        # Only now, because a step that raises by itself deserves no warning.
         if warns and not self._warned:
             self._warned = True
             warn(

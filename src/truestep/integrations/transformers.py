@@ -13,7 +13,7 @@ from torch import nn
 
 from truestep.average import EMA, Decay
 from truestep.checkpoint import TRAINER_EMA, is_collective, load, save, share_of
-from truestep.engine.proxies import behind_proxies
+from truestep.engine import behind_proxies
 from truestep.errors import TruestepError, warn
 from truestep.integrations import _requiring
 from truestep.integrations.options import EMAOptions

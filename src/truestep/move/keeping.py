@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from truestep import names
-from truestep.engine.layout import PLAIN_TYPES
+from truestep.engine import PLAIN_TYPES
 from truestep.errors import TruestepError
 from truestep.torch_internals.conversion import storage_id
 from truestep.torch_internals.modules import before_each_load, is_assigning

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from truestep.checkpoint import map_tensors, tensors_in
-from truestep.engine.proxies import with_inner
+from truestep.engine import with_inner
 from truestep.move.conversion import Conversion
 from truestep.optim import RuleOptimizer
 from truestep.torch_internals.optimizers import COUNTERS, HOST_COUNTERS, counters_on_device

@@ -7,10 +7,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from truestep.engine import Job, Template
-from truestep.optim.rule import Call, hyperparameters_of, plain
+from truestep.optim.rule import RuleCall, hyperparameters_of, plain
 from truestep.optim.traced import check_dtypes, slot_of
 from truestep.program import Builder, Kind, Program
-from truestep.program.evaluate import move, scalar_device
+from truestep.program.evaluate import scalar_device, to_device
 from truestep.torch_internals.conversion import storage_id
 
 _NORMS = ("norm", "linalg_norm", "linalg_vector_norm")
@@ -18,7 +18,7 @@ _SPECIAL = frozenset(["sqrt", *_NORMS])
 
 
 def step_directly(
-    call: Call,
+    call: RuleCall,
     param: torch.Tensor,
     grad: torch.Tensor,
     state: dict[str, Any],
@@ -169,10 +169,10 @@ class _LikeKernels(TorchFunctionMode):
             return value
         if scalar_device(self._device) != self._device and value.dtype == torch.float64:
             value = value.float()
-        return move(value, self._device)
+        return to_device(value, self._device)
 
 
-def checking_job(call: Call, columns: dict[str, list[torch.Tensor]]) -> Job:
+def checking_job(call: RuleCall, columns: dict[str, list[torch.Tensor]]) -> Job:
     """A job that is prepared and never run, so that the loop refuses what the kernels refuse."""
     cells = frozenset(map(slot_of, call.counters))
     recipe = Template(_checking_program, tuple(columns), (tuple(columns), cells, call))
@@ -180,7 +180,7 @@ def checking_job(call: Call, columns: dict[str, list[torch.Tensor]]) -> Job:
 
 
 def _checking_program(
-    slots: tuple[str, ...], cells: frozenset[str], call: Call, *found: torch.dtype
+    slots: tuple[str, ...], cells: frozenset[str], call: RuleCall, *found: torch.dtype
 ) -> Program:
     dtypes = dict(zip(slots, found))
     check_dtypes(dtypes["param"], dtypes.get("grad", dtypes["param"]))

@@ -47,7 +47,7 @@ def merged_group(own: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, 
 def keep_tensors(
     own: Any, loaded: Any, device: torch.device | None, filled: dict[int, float]
 ) -> Any:
-    """A hyperparameter that was a tensor stays that tensor, for a captured graph reads it.
+    """A hyperparameter that was a tensor stays that tensor, because a captured graph reads it.
 
     Groups share a default's tensor, so `filled` has the number that each was given, by `id`.
     """

@@ -8,9 +8,19 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from truestep.engine import Engine, Outcome, Share, Step, Stepper, name_in
-from truestep.engine.capture import WARM_UP, is_capturing, refuse_capture
-from truestep.engine.stepper import Stepped, stepped_groups
+from truestep.engine import (
+    WARM_UP,
+    Engine,
+    Outcome,
+    Share,
+    Step,
+    Stepped,
+    Stepper,
+    is_capturing,
+    name_in,
+    refuse_capture,
+    stepped_groups,
+)
 from truestep.optim import limits, loading
 from truestep.optim.direct import differentiable_norm, step_directly
 from truestep.optim.planner import Planner, Work
@@ -38,7 +48,7 @@ class RuleOptimizer(Optimizer):
     Both are static methods, whose keyword-only arguments are filled from the parameter group.
     `initial_state(param)` gives the state before the first step: tensors like `param`, and numbers
     for counters. `rule(param, grad, state)` assigns to `state` and returns the new parameter. It
-    is a pure function that changes no tensor in place.
+    depends on nothing but its arguments.
 
     Args:
         clip_grad_norm: scale the gradients, inside the step, to at most this global norm.

@@ -14,10 +14,10 @@ from truestep.errors import warn
 from truestep.optim.direct import arguments_of, checking_job
 from truestep.optim.limits import check_numbers
 from truestep.optim.precision import MASTER, STREAM, first_stream
-from truestep.optim.rule import Call, Rule, hyperparameters_of
+from truestep.optim.rule import Rule, RuleCall, hyperparameters_of
 from truestep.optim.state import Entries, Group, InitialState, counter, first_state, is_counter
 from truestep.optim.traced import FLOATS, NEEDS_FLOATS, Hyperparameters, TracedRule, slot_of
-from truestep.program.ir import NARROW
+from truestep.program import HALF_DTYPES
 from truestep.torch_internals.modes import unobserved
 
 Columns = dict[str, list[torch.Tensor]]
@@ -30,7 +30,7 @@ _is_sparse = attrgetter("is_sparse")
 class DirectCall(NamedTuple):
     """A parameter on which the rule itself is called."""
 
-    call: Call
+    call: RuleCall
     group: Group
     param: torch.Tensor
     grad: torch.Tensor
@@ -74,7 +74,7 @@ class Work:
 class Setting(NamedTuple):
     """What follows from the structure of a group's hyperparameters, whatever their numbers."""
 
-    call: Call
+    call: RuleCall
     required: Keys  # those of `initial_state`
     traces: dict[Keys, list[TracedRule]]
 
@@ -103,7 +103,7 @@ class Planner:
                 arguments = arguments_of(self._initial_state, group)
                 probe = self._initial_state(torch.zeros(2, device=device), **arguments)
             counters = {key for key, value in probe.items() if is_counter(value)} | {STREAM}
-            call = Call(self._rule, frozenset(counters), *flags)
+            call = RuleCall(self._rule, frozenset(counters), *flags)
             setting = self._settings[key] = Setting(call, tuple(probe), {})
         return setting
 
@@ -146,7 +146,7 @@ class Planner:
             return states
         for row, (param, entries) in enumerate(zip(params, states)):
             new = {} if entries else first_state(self._initial_state, param, group, share)
-            if extra and extra not in entries and param.dtype in NARROW:
+            if extra and extra not in entries and param.dtype in HALF_DTYPES:
                 if extra == MASTER:
                     new[MASTER] = (share.piece(param) if share else param).detach().float()
                 else:
@@ -263,7 +263,7 @@ def _require_state(work: Work, setting: Setting, keys: Keys, param: torch.Tensor
         )
 
 
-def _fit_to_trace(work: Work, call: Call, traced: TracedRule, columns: Columns) -> None:
+def _fit_to_trace(work: Work, call: RuleCall, traced: TracedRule, columns: Columns) -> None:
     """Drop the columns that the program does not use, and add the state that it creates."""
     for key in traced.unused:
         del columns[slot_of(key)]

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from truestep.optim.precision import MASTER, STREAM, round_stochastically
-from truestep.program import held_as
-from truestep.program.ir import NARROW
+from truestep.program import HALF_DTYPES, compute_dtype
 from truestep.trace import Priority, Value
 
 # A float, or a 0-d float64 tensor where the optimizer was given a tensor.
@@ -60,7 +59,7 @@ class State:
     def __getitem__(self, key: str) -> torch.Tensor:
         known = self.changed if key in self.changed else self.read
         value = known[key] if key in known else self._stored[key]
-        dtype = torch.float64 if key in self._counters else held_as(value.dtype)
+        dtype = torch.float64 if key in self._counters else compute_dtype(value.dtype)
         wide: torch.Tensor = value if value.dtype == dtype else value.to(dtype)
         known[key] = wide
         return wide
@@ -78,7 +77,7 @@ class State:
         return value.to(self._stored[key].dtype).double()
 
 
-class Call(NamedTuple):
+class RuleCall(NamedTuple):
     """A rule, and all that is done around it for any rule."""
 
     rule: Rule
@@ -88,13 +87,13 @@ class Call(NamedTuple):
     stochastic_rounding: bool
 
     def state_dtype(self, param_dtype: torch.dtype) -> torch.dtype:
-        return torch.float32 if self.master_weights and param_dtype in NARROW else param_dtype
+        return torch.float32 if self.master_weights and param_dtype in HALF_DTYPES else param_dtype
 
     def __call__(
         self, param: Any, grad: Any, stored: Mapping[str, Any], hyperparameters: Mapping[str, Any]
     ) -> tuple[Any, dict[str, Any]]:
         """The new parameter and the state entries that change, not yet rounded to their dtypes."""
-        wide = held_as(param.dtype)
+        wide = compute_dtype(param.dtype)
         weights, grad = param.to(wide), grad.to(wide)
         state = State(stored, self.counters)
         has_master = self.master_weights and MASTER in state

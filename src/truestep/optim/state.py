@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from truestep.engine import Share
 from truestep.optim.direct import arguments_of, as_real, shaped_like
 from truestep.optim.traced import FLOATS
-from truestep.program import held_as
+from truestep.program import compute_dtype
 from truestep.torch_internals.optimizers import counters_on_device
 
 Group = Mapping[str, Any]
@@ -33,7 +33,7 @@ def first_state(
     if like.dtype not in FLOATS:
         return {}
     if group.get("master_weights"):
-        like = like.to(held_as(like.dtype))
+        like = like.to(compute_dtype(like.dtype))
     # State may start from a hyperparameter that is being learned.
     with torch.set_grad_enabled(bool(group.get("differentiable"))):
         entries = initial_state(like, **arguments_of(initial_state, group))

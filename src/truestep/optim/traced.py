@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from truestep.engine import Misfit
-from truestep.optim.rule import Call, plain
-from truestep.program import Kind, Program, held_as
+from truestep.engine import BadTensor
+from truestep.optim.rule import RuleCall, plain
+from truestep.program import Kind, Program, compute_dtype
 from truestep.trace import Graph, Priority, Untraceable, Value
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -63,7 +63,7 @@ class TracedRule:
 
     def __init__(
         self,
-        call: Call,
+        call: RuleCall,
         hyperparameters: Hyperparameters,
         names: Container[str],
         keys: Iterable[str],
@@ -151,9 +151,11 @@ class TracedRule:
 
 def check_dtypes(param: torch.dtype, grad: torch.dtype) -> None:
     if param not in FLOATS:
-        raise Misfit("param", f"is {param}; {NEEDS_FLOATS}")
-    if grad not in FLOATS or torch.promote_types(grad, held_as(param)) != held_as(param):
-        raise Misfit("grad", f"is {grad}, but the parameter is {param}; convert one of them")
+        raise BadTensor("param", f"is {param}; {NEEDS_FLOATS}")
+    if grad not in FLOATS or torch.promote_types(grad, compute_dtype(param)) != compute_dtype(
+        param
+    ):
+        raise BadTensor("grad", f"is {grad}, but the parameter is {param}; convert one of them")
 
 
 def _outcome(guard: Guard, numbers: Mapping[str, float]) -> bool:

@@ -1,11 +1,16 @@
-"""The small IR in which one tensor's update is written once, and its passes."""
+"""The small IR in which one tensor's update is written once, and its passes.
+
+`ir` defines a program, and `operations` is the table of what it can compute. `builder` makes and
+chains programs, `passes` cuts one at its reductions, and `evaluate` computes it in plain torch.
+"""
 
 from truestep.program.builder import Builder, chain
-from truestep.program.ir import Kind, Node, Program, Slot, held_as
+from truestep.program.ir import HALF_DTYPES, Kind, Node, Program, Slot, compute_dtype
 from truestep.program.operations import OPERATIONS, REDUCTIONS
 from truestep.program.passes import Pass, Schedule, schedule
 
 __all__ = [
+    "HALF_DTYPES",
     "OPERATIONS",
     "REDUCTIONS",
     "Builder",
@@ -16,6 +21,6 @@ __all__ = [
     "Schedule",
     "Slot",
     "chain",
-    "held_as",
+    "compute_dtype",
     "schedule",
 ]

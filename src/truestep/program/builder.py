@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from truestep.program.ir import NARROW, Kind, Node, Program, Slot, held_as
+from truestep.program.ir import HALF_DTYPES, Kind, Node, Program, Slot, compute_dtype
 from truestep.program.operations import OPERATIONS
 
 
@@ -32,7 +32,7 @@ class Builder:
 
     def load(self, name: str, dtype: torch.dtype, kind: Kind = Kind.ELEMENTS) -> int:
         self.declare(name, dtype, kind)
-        return self.node("load", (), held_as(dtype), name)
+        return self.node("load", (), compute_dtype(dtype), name)
 
     def argument(self, name: str) -> int:
         return self.node("argument", (), torch.float64, name)
@@ -49,10 +49,10 @@ class Builder:
 
     def convert(self, source: int, dtype: torch.dtype) -> int:
         """The value that a tensor of `dtype` would hold."""
-        held = held_as(dtype)
+        held = compute_dtype(dtype)
         if self.nodes[source].dtype != held:
             source = self.node("cast", (source,), held)
-        if dtype in NARROW and not self.fits(source, dtype):
+        if dtype in HALF_DTYPES and not self.fits(source, dtype):
             return self.node("round", (source,), held, dtype)
         return source
 
@@ -97,7 +97,7 @@ class Builder:
         )
 
     def _for_store(self, source: int, name: str) -> int:
-        return self.convert(source, held_as(self.slots[name].dtype))
+        return self.convert(source, compute_dtype(self.slots[name].dtype))
 
 
 def fits(node: Node, dtype: torch.dtype, slots: Mapping[str, Slot]) -> bool:

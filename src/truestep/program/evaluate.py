@@ -54,12 +54,12 @@ class Scalars:
             return compute(node, [self[i] for i in node.inputs])
         value = float.fromhex(node.attribute) if node.op == "constant" else self._leaf(number)
         if isinstance(value, torch.Tensor):
-            return move(value, self._device).to(node.dtype)
+            return to_device(value, self._device).to(node.dtype)
         # A fill, unlike a copy from the host, can be captured in a CUDA graph.
         return torch.full((), value, dtype=torch.float64, device=self._device).to(node.dtype)
 
 
-def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """`tensor` on `device`, without waiting for a CUDA device that it goes to."""
     if device.type != "cuda":
         return tensor.to(device)

@@ -4,7 +4,7 @@ Every `load` sees the value from before the step, and every store takes effect a
 holds float32, float64 or bool, and its inputs have the dtype that it computes in. Beside the
 operations and reductions of `operations.py` there are these nodes:
 
-    load        the slot named by `attribute`, as `held_as(slot.dtype)`
+    load        the slot named by `attribute`, as `compute_dtype(slot.dtype)`
     argument    the float64 host number named by `attribute`
     constant    the number `float.fromhex(attribute)`
     numel       the whole tensor's element count, as float64
@@ -25,7 +25,7 @@ import torch
 
 from truestep.program.operations import REDUCTIONS
 
-NARROW = (torch.bfloat16, torch.float16)
+HALF_DTYPES = (torch.bfloat16, torch.float16)
 
 
 class Kind(enum.Enum):
@@ -49,11 +49,11 @@ class Node(NamedTuple):
     attribute: Any = None
 
 
-def held_as(dtype: torch.dtype) -> torch.dtype:
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of the node that holds a value of `dtype`. Integers are exact up to 2**53."""
     if dtype in (torch.bool, torch.float32):
         return dtype
-    return torch.float32 if dtype in NARROW else torch.float64
+    return torch.float32 if dtype in HALF_DTYPES else torch.float64
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from truestep.checkpoint import tensors_in
-from truestep.engine.proxies import with_inner
+from truestep.engine import with_inner
 
 Path = tuple[Any, ...]
 """Which of the `tables`, and then keys and indices."""

@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from truestep.engine import Job, Pieces
-from truestep.engine.aliasing import refuse_aliases
-from truestep.engine.share import Combining
+from truestep.engine import Combining, Job, Pieces, refuse_aliases
 from truestep.engine.survey import survey
 from truestep.ranks import Communicator, Cut, Transfer, digest
 from truestep.ranks.transfer import IN_FLIGHT, Segment

@@ -50,8 +50,10 @@ def of_options(optimizer: Optimizer) -> dict[str, object]:
     assert stepper is not None
     return {
         "clip_grad_norm": stepper.clip_grad_norm,
-        "the number of attached EMAs": len(stepper.riders),
-    } | {f"attached EMA {i}": rider.describe() for i, rider in enumerate(stepper.riders)}
+        "the number of attached EMAs": len(stepper.extensions),
+    } | {
+        f"attached EMA {i}": extension.describe() for i, extension in enumerate(stepper.extensions)
+    }
 
 
 def of_counters(optimizer: Optimizer) -> str:

@@ -12,8 +12,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from truestep.checkpoint import refuse_wrapped_share, share_of
-from truestep.engine import stepper_of
-from truestep.engine.proxies import behind_proxies
+from truestep.engine import behind_proxies, stepper_of
 from truestep.errors import TruestepError
 from truestep.fuse import fuse
 from truestep.optim import RuleOptimizer
@@ -114,7 +113,7 @@ class _Methods:
 
 @functools.cache
 def _sharded_class(base: Any) -> Any:
-    """It has its base's name, for checkpoints and profiles go by that."""
+    """It has its base's name, because checkpoints and profiles go by that."""
     members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     members["step"] = functools.wraps(base.step)(_sharded_step(base.step))
     members |= {"_unsharded": base, "__slots__": ()}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from truestep.engine.layout import PLAIN_TYPES
+from truestep.engine import PLAIN_TYPES
 from truestep.ranks import Cut
 from truestep.shard.entries import Path
 

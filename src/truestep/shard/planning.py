@@ -125,7 +125,7 @@ def _choose(
 
 
 def _even_cuts(state: ShardedState, active: Container[Tensor]) -> dict[Tensor, Cut]:
-    """Each group and dtype is cut by itself, for they may differ in state for each element."""
+    """Each group and dtype is cut by itself, because they may differ in state for each element."""
     kinds = {
         p: (number, p.dtype)
         for number, group in enumerate(state.optimizer.param_groups)

@@ -2,7 +2,7 @@
 
 import torch
 
-from truestep.program import held_as
+from truestep.program import compute_dtype
 from truestep.trace.values import Graph, Priority, Untraceable, Value
 
 INTEGERS = (torch.int64, torch.int32)
@@ -49,4 +49,4 @@ def result(graph: Graph, node: int, dtype: torch.dtype, priority: Priority) -> V
 
 def arithmetic_type(dtype: torch.dtype) -> torch.dtype:
     """The node dtype for arithmetic on `dtype`: bools count as numbers."""
-    return torch.float64 if dtype == torch.bool else held_as(dtype)
+    return torch.float64 if dtype == torch.bool else compute_dtype(dtype)

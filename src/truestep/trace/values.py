@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from truestep.errors import TruestepError
-from truestep.program import Builder, Kind, held_as
+from truestep.program import Builder, Kind, compute_dtype
 
 # What each torch function, by name, is in the IR. A lowering takes the graph and then the
 # function's own arguments.
@@ -88,7 +88,7 @@ class Value:
 
     def held(self, dtype: torch.dtype) -> int:
         """The node of this value at the precision in which torch computes for `dtype`."""
-        return self.graph.convert(self.node, held_as(dtype))
+        return self.graph.convert(self.node, compute_dtype(dtype))
 
     @classmethod
     def __torch_function__(

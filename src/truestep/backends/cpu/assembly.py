@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from truestep.backends.cpu.jit import vector_function
-from truestep.program import OPERATIONS, Node, held_as
+from truestep.program import OPERATIONS, Node, compute_dtype
 from truestep.program.noise import MIX
 
 # Lanes of a vector on every processor, so that reductions have one order. LLVM splits it as needed.
@@ -152,7 +152,7 @@ class Assembly:
 
     def widen(self, stored: str, dtype: torch.dtype) -> str:
         """A value as memory holds it, as a node holds it."""
-        memory, held = MEMORY[dtype], _VALUES[held_as(dtype)]
+        memory, held = MEMORY[dtype], _VALUES[compute_dtype(dtype)]
         if dtype == torch.bfloat16:
             bits = self.integer("shl", self.convert("zext", stored, "i16", "i32"), 16)
             return self.convert("bitcast", bits, "i32", "float")
@@ -164,7 +164,7 @@ class Assembly:
 
     def narrow(self, value: str, dtype: torch.dtype) -> str:
         """A node's value as memory holds it, rounded to nearest, ties to even."""
-        memory, held = MEMORY[dtype], _VALUES[held_as(dtype)]
+        memory, held = MEMORY[dtype], _VALUES[compute_dtype(dtype)]
         if dtype == torch.bfloat16:
             # Not the processor's own conversion, which flushes denormals.
             bits = self.convert("bitcast", value, "float", "i32")

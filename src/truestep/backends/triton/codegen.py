@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 
 from truestep.backends.triton.tables import BLOCK, CHUNK, ROWS, Field
-from truestep.program import OPERATIONS, REDUCTIONS, Node, Pass, Program, held_as, schedule
+from truestep.program import OPERATIONS, REDUCTIONS, Node, Pass, Program, compute_dtype, schedule
 from truestep.program.builder import needed
 
 # Every kernel takes these. All but `table` and `rows` are float64 matrices.
@@ -309,10 +309,12 @@ def _widen(stored: str, dtype: torch.dtype) -> str:
     """A value as memory holds it, as a node holds it."""
     if dtype == torch.bfloat16:
         return f"from_bfloat16({stored})"
-    return f"({stored} != 0)" if dtype == torch.bool else _cast(stored, dtype, held_as(dtype))
+    return f"({stored} != 0)" if dtype == torch.bool else _cast(stored, dtype, compute_dtype(dtype))
 
 
 def _narrow(value: str, dtype: torch.dtype) -> str:
     if dtype == torch.bfloat16:
         return f"to_bfloat16({value})"
-    return f"{value}.to(tl.int8)" if dtype == torch.bool else _cast(value, held_as(dtype), dtype)
+    return (
+        f"{value}.to(tl.int8)" if dtype == torch.bool else _cast(value, compute_dtype(dtype), dtype)
+    )

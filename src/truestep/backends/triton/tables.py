@@ -7,7 +7,7 @@ import numpy as np
 from truestep.backends.batch import Batch, Integers
 
 # A thread block works on one chunk of one tensor, a block of elements at a time. These are
-# constants, for they fix the order of a reduction.
+# constants, because they fix the order of a reduction.
 WARPS = 4
 BLOCK = 1024
 CHUNK = 4 * BLOCK

@@ -198,7 +198,7 @@ class _OptimizerLoad:
         optimizer, state = self.optimizer, self.optimizer.state
 
         def install(new_state: dict[Any, Any], new_groups: list[dict[str, Any]]) -> None:
-            # The old containers stay, for wrappers and schedulers hold on to them.
+            # The old containers stay, because wrappers and schedulers hold on to them.
             for old, new in [(state, new_state), *zip(self.groups, new_groups)]:
                 old.clear()
                 old.update(new)

@@ -106,7 +106,7 @@ def _distance(left: Any, right: Any) -> str:
             a, b = one.to(wide), other.to(wide)
         except RuntimeError:  # torch cannot convert packed dtypes, such as two floats in a byte.
             return ""
-        if one.dtype == other.dtype:  # By their bits, for as numbers -0.0 equals 0.0.
+        if one.dtype == other.dtype:  # By their bits, because as numbers -0.0 equals 0.0.
             unlike = (one.view(torch.uint8) != other.view(torch.uint8)).view(len(one), -1).any(1)
         else:
             unlike = (a != b) & ~(a.isnan() & b.isnan())

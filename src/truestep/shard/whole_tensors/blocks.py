@@ -23,7 +23,7 @@ class Block:
     end: int
     owner: int | None  # the rank that computes with it
     holder: int | None  # the only rank that has its values; None if all have
-    is_pinned: bool  # whether it must stay allocated, for tensors outside of the step point at it
+    is_pinned: bool  # whether it must stay allocated, as tensors outside of the step point at it
 
     @property
     def storage(self) -> UntypedStorage:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from truestep.engine.layout import PLAIN_TYPES
+from truestep.engine import PLAIN_TYPES
 from truestep.errors import TruestepError
 from truestep.ranks import Communicator, Transfer
 from truestep.shard.whole_tensors.blocks import Block, Blocks, extent

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from truestep.engine import stepper_of
-from truestep.engine.proxies import with_inner
+from truestep.engine import stepper_of, with_inner
 from truestep.ranks import Cut
 from truestep.shard import entries
 from truestep.shard.partition import Partition, can_cut
