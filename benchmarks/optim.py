@@ -25,11 +25,11 @@ def torch_forms(name: str) -> dict[str, dict[str, bool]]:
 def bytes_an_element(optimizer: torch.optim.Optimizer) -> int:
     """What the passes of the step's program read and write."""
     program = next(iter(optimizer._truestep.outcomes())).program
-    slots = []
-    for sweep in schedule(program).passes:
-        loads = [n for n in sweep.elements if n in sweep.reloads or program.nodes[n].op == "load"]
-        slots += [sweep.reloads.get(n, program.nodes[n].attribute) for n in loads]
-        slots += [name for name, _ in sweep.stores]
+    slots = [
+        name
+        for each in schedule(program).passes
+        for name in (*each.loads.values(), *dict(each.stores))
+    ]
     return sum(program.slot(name).dtype.itemsize for name in slots)
 
 
