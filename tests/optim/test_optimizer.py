@@ -299,6 +299,26 @@ def test_a_state_dict_with_the_same_names_in_another_order_is_refused(prefix):
     assert len(target.state) == 3 and target.param_groups[0]["param_names"] == ["a", "b", "c"]
 
 
+def test_names_need_not_be_strings():
+    saved = train(ts.optim.Adam(enumerate(parameters())), 1, idle=False).state_dict()
+    target = ts.optim.Adam(enumerate(parameters()))
+    target.load_state_dict(saved)
+    assert len(target.state) == len(saved["state"]) > 0
+
+
+def test_distributed_checkpoint_may_match_names_in_another_order():
+    from torch.distributed.checkpoint import state_dict as dcp
+
+    model = torch.nn.ParameterDict(zip("abc", parameters(shapes=[(3,)] * 3)))
+    source = train(ts.optim.Adam(model.named_parameters()), 1, idle=False)
+    target = ts.optim.Adam(list(model.named_parameters())[::-1])
+    dcp.set_optimizer_state_dict(model, target, dcp.get_optimizer_state_dict(model, source))
+    assert target.param_groups[0]["param_names"] == ["c", "b", "a"]
+    for param in model.parameters():
+        assert source.state[param]["exp_avg"].any()
+        assert torch.equal(target.state[param]["exp_avg"], source.state[param]["exp_avg"])
+
+
 def test_one_memory_in_a_loop_group_and_in_a_kernel_group_is_refused():
     memory = torch.ones(4)
     first, second = torch.nn.Parameter(memory), torch.nn.Parameter(memory)

@@ -19,13 +19,19 @@ Groups = Sequence[Mapping[str, Any]]
 
 def refuse_other_order(own_groups: Groups, saved_groups: Groups) -> None:
     """Where both sides have the same names, they show whether the positions match."""
-    own, saved = (
-        [name for group in groups for name in group.get("param_names", ())]
-        for groups in (own_groups, saved_groups)
-    )
+    own, saved = _names(own_groups), _names(saved_groups)
     if sorted(_without_prefix(own)) == sorted(_without_prefix(saved)):
         pairs = zip(own, saved, _without_prefix(own), _without_prefix(saved))
         refuse([f"{to}: it would get the state of {of}" for to, of, a, b in pairs if a != b])
+
+
+def _names(groups: Groups) -> list[str]:
+    """Names in the place of ids come first: torch.distributed.checkpoint reorders only those."""
+    names: list[str] = []
+    for group in groups:
+        ids_are_names = all(isinstance(each, str) for each in group["params"])
+        names += map(str, group["params"] if ids_are_names else group.get("param_names", ()))
+    return names
 
 
 def _without_prefix(names: list[str]) -> list[str]:
