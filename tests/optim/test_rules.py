@@ -153,6 +153,23 @@ def test_aliases_in_a_rule_behave_as_in_plain_torch(rule, form):
     assert torch.equal(optimizer.state[param]["total"], state["total"])
 
 
+@pytest.mark.parametrize("select", [lambda grad: grad > 0, lambda grad: (grad > 0).sum()])
+def test_augmented_assignment_does_not_truncate_a_float_to_an_integer_or_a_bool(select):
+    def rule(param, grad, state):
+        weight = select(grad)
+        weight *= 0.5
+        return param - weight * grad
+
+    param = torch.zeros(3)
+    param.grad = torch.ones(3)
+    with (
+        pytest.warns(ts.TruestepWarning, match="in place to torch.float32"),
+        pytest.raises(RuntimeError, match="can't be cast"),
+    ):
+        optimizer_for(rule, [param]).step()
+    assert not param.any()
+
+
 @pytest.mark.parametrize("norm", [torch.norm, torch.linalg.norm, torch.linalg.vector_norm])
 def test_the_loop_sums_every_spelling_of_a_norm_in_float64(norm):
     param = torch.zeros(1 << 21)

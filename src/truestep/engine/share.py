@@ -62,7 +62,7 @@ class Share(Protocol):
 
 @dataclass(frozen=True)
 class Combining:
-    """The `Combine` for tensors that are cut among each of these comms."""
+    """The `Combine` for tensors that are cut among the ranks of each of these communicators."""
 
     comms: tuple[Communicator, ...]
 

@@ -152,9 +152,8 @@ class TracedRule:
 def check_dtypes(param: torch.dtype, grad: torch.dtype) -> None:
     if param not in FLOATS:
         raise BadTensor("param", f"is {param}; {NEEDS_FLOATS}")
-    if grad not in FLOATS or torch.promote_types(grad, compute_dtype(param)) != compute_dtype(
-        param
-    ):
+    wide = compute_dtype(param)
+    if grad not in FLOATS or torch.promote_types(grad, wide) != wide:
         raise BadTensor("grad", f"is {grad}, but the parameter is {param}; convert one of them")
 
 
@@ -181,7 +180,9 @@ class _GuardedGraph(Graph):
         if target.priority is Priority.NUMBER:
             return result
         if result.priority > target.priority:
-            raise Untraceable("it adds a tensor to one number in place")
+            raise Untraceable("it changes one number in place by a whole tensor")
+        if not torch.can_cast(result.dtype, target.dtype):
+            raise Untraceable(f"it changes a tensor of {target.dtype} in place to {result.dtype}")
         target.node = result.to(target.dtype).node
         return target
 
