@@ -296,6 +296,28 @@ def test_grad_scaler_and_an_attached_average(options, clip):
     assert_alike(runs[1], runs[0], 1e-5)
 
 
+@pytest.mark.parametrize("option", ["foreach", "fused", "capturable", "differentiable"])
+def test_loading_keeps_the_form(option):
+    pair = twins(torch.optim.Adam, strict=True)
+    take_steps(pair, 1)
+    saved = copy.deepcopy(pair[0].state_dict())
+    pair[0].load_state_dict(copy.deepcopy(saved))
+    saved["param_groups"][0][option] = True
+    pair[1].load_state_dict(saved)
+    take_steps(pair, 1, first=1)
+
+
+def test_loading_puts_the_counter_where_the_form_needs_it():
+    source = torch.optim.Adam(params := weights(shapes=[(3,)]))
+    set_gradients(params, 0)
+    source.step()
+    parameter = torch.nn.Parameter(torch.empty(3, device="meta"))
+    optimizer = ts.fuse(torch.optim.Adam([parameter], capturable=True))
+    optimizer.load_state_dict(source.state_dict())
+    assert optimizer.param_groups[0]["capturable"]
+    assert optimizer.state[parameter]["step"].is_meta
+
+
 def test_the_loop_back_end_runs_the_original(monkeypatch):
     monkeypatch.setenv("TRUESTEP_BACKEND", "loop")
     pair = twins(Lamb, strict=True)

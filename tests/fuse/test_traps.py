@@ -83,6 +83,13 @@ def test_a_power_that_python_makes_complex():
     assert_alike(everything(pair[1]), everything(pair[0]), 0)
 
 
+def test_strict_says_what_to_do_about_a_complex_power():
+    _, fused = twins(scaled_by(lambda w: abs((w - 1e-3) ** 0.3)), few, strict=True)
+    set_gradients(params_of(fused), 0)
+    with pytest.raises(ts.TruestepError, match=r"complex, for .*\[2\].*strict=False"):
+        fused.step()
+
+
 def test_a_norm_that_an_earlier_step_has_kept_in_a_tensor():
     def update(self, p, state):
         if state:
@@ -94,6 +101,37 @@ def test_a_norm_that_an_earlier_step_has_kept_in_a_tensor():
     optimizer.step()
     with pytest.raises(ZeroDivisionError):
         optimizer.step()
+
+
+@pytest.mark.parametrize("is_updated", [False, True])
+def test_a_norm_in_a_tensor_of_a_loaded_state(is_updated):
+    def update(self, p, state):
+        p.sub_(p.grad, alpha=1 / state["norm"].item())
+        if is_updated:
+            state["norm"] = p.norm()
+
+    optimizer = ts.fuse(per_parameter(update)(params := few()), strict=True)
+    state = {place: {"norm": p.detach().norm()} for place, p in enumerate(params)}
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    set_gradients(params, 0)
+    with pytest.raises(ZeroDivisionError, match=r"\['params'\]\[2\]"):
+        optimizer.step()
+
+
+def test_an_error_is_no_step_for_an_attached_ema():
+    averages = []
+    for optimizer in twins(scaled_by(RAISING["division"][0]), few):
+        model = torch.nn.ParameterList(params := params_of(optimizer))
+        ema = ts.EMA(model, decay=0.5, warmup=3)
+        ema.attach(optimizer)
+        set_gradients(params, 0)
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step()
+        params[2].data.fill_(1)
+        optimizer.step()
+        with ema.applied():
+            averages.append([p.detach().clone() for p in params])
+    assert_alike(*averages)
 
 
 def test_the_precheck_sees_the_clipped_gradient():

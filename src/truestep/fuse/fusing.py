@@ -16,6 +16,7 @@ from truestep.fuse.closures import StepCall
 from truestep.fuse.planner import StepPlanner
 from truestep.fuse.stepper import FusedStepper
 from truestep.torch_internals import step_hooks
+from truestep.torch_internals.optimizers import FORM_OPTIONS, counters_on_device
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
@@ -144,11 +145,10 @@ def _fused_class(unfused: Any) -> Any:
         return _revive, (unfused, *stepper.__reduce__()[1]), *state
 
     def __setstate__(self: Optimizer, state: Any) -> None:
-        # `load_state_dict` comes through here, and would take the saving run's form. It has put
-        # the counters where the saved `capturable` says by now, so that option is left to it.
+        # `load_state_dict` comes through here, and would take the saving run's form.
         groups = state.get("param_groups", ()) if isinstance(state, dict) else ()
         for own, loaded in zip(vars(self).get("param_groups", ()), groups):
-            loaded.update({key: own[key] for key in ("foreach", "fused") if key in own})
+            _keep_form(own, loaded, state.get("state", {}))
         unfused.__setstate__(self, state)
 
     members = {
@@ -161,6 +161,18 @@ def _fused_class(unfused: Any) -> Any:
     members |= {name: getattr(unfused, name) for name in ("__module__", "__qualname__", "__doc__")}
     metaclass: Any = type(unfused)
     return _forwarding(metaclass)(unfused.__name__, (unfused,), members)
+
+
+def _keep_form(own: dict[str, Any], loaded: dict[str, Any], states: dict[Any, Any]) -> None:
+    """torch has put each `step` where the saved form keeps it, so it may have to move."""
+    was_on_device = counters_on_device(loaded)
+    loaded.update({key: own[key] for key in FORM_OPTIONS if key in own})
+    if counters_on_device(loaded) != was_on_device:
+        for parameter in loaded["params"]:
+            state = states.get(parameter, {})
+            if isinstance(step := state.get("step"), torch.Tensor):
+                place = ("cpu", step.dtype) if was_on_device else (parameter.device, torch.float32)
+                state["step"] = step.to(*place)
 
 
 @functools.cache

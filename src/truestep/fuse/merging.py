@@ -45,6 +45,7 @@ class Update:
     # tensor in their place, or gives them other `.data`.
     replaced: frozenset[int]
     rebound: frozenset[int]
+    leaves_old_data: bool  # on every path; see `Effects`
     finals: tuple[FinalState, ...]  # for each path
     path_result: int | None  # which result says the path, where the program has to
     # Where Python may raise: a program that stores nothing, and has a result for each failure.
@@ -52,7 +53,7 @@ class Update:
     failures: tuple[Failure, ...]
     arguments: tuple[tuple[str, int, int], ...]  # each one's name, path and place in its scalars
     float_paths: frozenset[KeyPath]  # where the state gets floats that come from data
-    cell_paths: frozenset[KeyPath]  # and one-element tensors that do
+    cell_paths: frozenset[KeyPath]  # and one-element tensors that do, or may have
     keeps_grad: bool  # whether the state holds the gradient itself
 
     @cached_property
@@ -114,6 +115,8 @@ class _Merger:
         kept = [found for final in finals for found in leaves(final.states)]
         tensors = [(path, place) for path, (tag, place) in kept if tag in ("column", "alias")]
         cells = {name for name, node in stores.items() if node in graph.from_data}
+        # What is only read is no counter, and an earlier step may have made it from data.
+        cells |= {slot.name for slot in program.slots + precheck.slots if slot.name not in stores}
         cells = {name for name in cells if graph.slots[name].kind is Kind.CELL}
         return Update(
             program=program,
@@ -121,6 +124,7 @@ class _Merger:
             allocated=tuple(spec for _, spec in self._allocated),
             replaced=frozenset(self._replaced),
             rebound=frozenset(field for effects in self._paths for field in effects.rebound),
+            leaves_old_data=all(effects.leaves_old_data for effects in self._paths),
             finals=finals,
             path_result=len(results) - 1 if reports_path else None,
             precheck=precheck if failures else None,

@@ -76,9 +76,15 @@ class StepPlanner:
         bucketer = self._bucketer
         recorded = _record(Sandbox(optimizer, step, bucketer, self._patches), self._plan)
         bucketer.shape_use = recorded.sandbox.shape_use
+        known = len(bucketer.cell_paths)
         for task in recorded.tasks:
             bucketer.float_paths |= task.update.float_paths
             bucketer.cell_paths |= task.update.cell_paths
+        if len(bucketer.cell_paths) > known:
+            # A tensor that was taken for a counter, as after a load, has had no traps.
+            fields = (field for task in recorded.tasks for field in task.bucket.structure.fields)
+            if any(field.path in bucketer.cell_paths and not field.from_data for field in fields):
+                return self.plan(optimizer, step)
         return recorded
 
     def pauses_at_start(self, optimizer: Optimizer, step: Callable[[], Any]) -> bool | None:

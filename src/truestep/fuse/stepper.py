@@ -327,7 +327,10 @@ def _refuse_failures(task: Task, results: torch.Tensor) -> None:
     """Leave the step to the original, which raises, if a precheck says that it would."""
     for row, column in results.nonzero()[:1].tolist():
         error, message, _ = task.update.failures[column]
-        raise StepRaised(message, parameter=task.bucket.parameters[row]) from error(message)
+        parameter = task.bucket.parameters[row]
+        if error is TruestepError:  # Python does not raise, but no kernel can follow it
+            raise Unfusable(message, parameter=parameter)
+        raise StepRaised(message, parameter=parameter) from error(message)
 
 
 def _refuse_aliases(optimizer: Optimizer) -> None:

@@ -12,12 +12,14 @@ import torch
 
 from truestep.engine import Job
 from truestep.fuse.buckets import Bucket, State
+from truestep.fuse.errors import Unfusable
 from truestep.fuse.merging import merge
 from truestep.fuse.paths import Paths
 from truestep.fuse.sandbox import Sandbox
 from truestep.fuse.structure import (
     FLOATS,
     GRAD_FIELD,
+    PARAM_FIELD,
     Container,
     Leaf,
     TensorSpec,
@@ -29,6 +31,11 @@ from truestep.program import Program
 from truestep.torch_internals.recording import held_elsewhere, shares_storage
 
 _exhaust: Callable[[Iterator[Any]], object] = partial(deque, maxlen=0)
+
+_VIEW_WOULD_MISS = (
+    "it assigns a parameter's .data only on some branches or after writing to it, while another "
+    "tensor is a view of that parameter"
+)
 
 
 class Scratch:
@@ -72,7 +79,10 @@ class Task:
             self._replace_if_held(field)
         for field in self.update.rebound:
             column = self.bucket.columns[field]
-            for row in shares_storage(column):
+            for row in sorted(shares_storage(column)):
+                # A sharded step keeps views of its own, and all ranks must decide alike.
+                if field == PARAM_FIELD and not (self.update.leaves_old_data or shard_of):
+                    raise Unfusable(_VIEW_WOULD_MISS, parameter=column[row])
                 column[row].data = column[row].detach().clone()
         self.columns = list(self.bucket.columns)
         for spec in self.update.allocated:

@@ -41,6 +41,7 @@ class Effects(NamedTuple):
     new_tensors: tuple[tuple[int, TensorSpec], ...]
     numbers: tuple[tuple[int, type], ...]
     rebound: tuple[int, ...]  # the fields whose tensor has been given other `.data`
+    leaves_old_data: bool  # whether the parameter is among them, and its old memory is as it was
     replaces_grad: bool
     drops_grad: bool
     traps: tuple[Trap, ...]
@@ -87,7 +88,7 @@ class TraceReader:
         tensors = dict(enumerate(self._given)) if owner.has_set_data else {}
         if owner.grad is not None:
             tensors[GRAD_FIELD] = self._checked_grad(owner.grad)
-        rebound, replaces_grad = [], False
+        rebound, replaces_grad, is_unwritten = [], False, written[PARAM_FIELD] is None
         for field, tensor in tensors.items():
             if memory := self._new_memory(field, tensor):
                 written[field] = memory.node
@@ -112,6 +113,7 @@ class TraceReader:
             tuple(self._new_tensors.values()),
             tuple(self._numbers),
             tuple(rebound),
+            is_unwritten and PARAM_FIELD in rebound,
             replaces_grad,
             self._structure.has_grad and owner.grad is None,
             tuple(owner.traps),

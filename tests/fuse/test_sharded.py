@@ -1,0 +1,41 @@
+"""What a fused step does before its kernels run also holds on pieces of the parameters."""
+
+import math
+
+import pytest
+
+import truestep as ts
+from tests.fuse.twins import assert_alike, everything, params_of, per_parameter, weights
+from tests.sameness import set_gradients
+from tests.shard.pool import on_ranks
+from tests.shard.runs import compare
+
+
+def checked_and_assigned(self, p, state):
+    state["m"] = state.get("m", 0) + p.grad
+    p.mul_(0.9)
+    p.data = p - state["m"] * math.sqrt(1.5 - p.grad.norm().item())
+
+
+@on_ranks(2)
+def test_a_precheck_of_clipped_gradients_and_assigned_data(group):
+    kind = per_parameter(checked_and_assigned)
+    options = dict(strict=True, clip_grad_norm=1.0, skip_nonfinite=True)
+    compare(group, lambda model: ts.fuse(kind(model.matrices()), **options), 3, exact=False)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@on_ranks(2)
+def test_all_ranks_raise_for_a_tensor_that_one_holds(group, strict):
+    kind = per_parameter(lambda self, p, state: p.sub_(p.grad, alpha=1 / p.norm().item()))
+    plain = kind(weights(shapes=[(3, 4)] * 4))
+    optimizer = ts.shard(ts.fuse(kind(weights(shapes=[(3, 4)] * 4)), strict=strict), group)
+    set_gradients(params_of(optimizer), 0)
+    with pytest.raises(ZeroDivisionError):
+        optimizer.step()
+    if strict:
+        for each in (plain, optimizer):
+            set_gradients(params := params_of(each), 0)
+            params[2].data.fill_(1)
+            each.step()
+        assert_alike(everything(optimizer)["data"], everything(plain)["data"])
