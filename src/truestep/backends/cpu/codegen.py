@@ -12,9 +12,10 @@ import torch
 from truestep.backends.cpu import pairs
 from truestep.backends.cpu.assembly import LANES, MEMORY, Assembly
 from truestep.backends.cpu.jit import Prefetching
-from truestep.backends.cpu.tables import Call, Context, read
+from truestep.backends.cpu.tables import CHUNK, Call, Context, read
 from truestep.program import REDUCTIONS, Kind, Pass, Program, schedule
 
+_STREAMS = 4  # a core reads memory fastest at about this many places at once
 _MOST_AHEAD = 512  # elements
 _KEEP = 3  # LLVM's locality for data that should stay in every cache
 
@@ -148,11 +149,12 @@ class _Function:
         reductions = [REDUCTIONS[self.program.nodes[n].op] for n in work.reductions]
         out.line("br label %head")
         out.line("head:")
-        out.emit("phi i64 [0, %begin], [%next, %body]", "%at")
+        out.emit("phi i64 [0, %begin], [%next, %body]", "%visited")
         for k, reduction in enumerate(reductions):
             start = out.constant(reduction.start, torch.float64)
             out.emit(f"phi {_TOTALS} [{start}, %begin], [%total{k}.body, %body]", f"%total{k}")
-        out.emit(f"add i64 %at, {LANES}", "%next")
+        self._position()
+        out.emit(f"add i64 %visited, {LANES}", "%next")
         out.emit("icmp sle i64 %next, %count", "%whole")
         out.line("br i1 %whole, label %body, label %rest")
         out.line("body:")
@@ -160,7 +162,7 @@ class _Function:
         self._vector("body", None)
         out.line("br label %head")
         out.line("rest:")
-        out.emit("sub i64 %count, %at", "%left")
+        out.emit("sub i64 %count, %visited", "%left")
         out.emit("icmp sgt i64 %left, 0", "%ragged")
         out.line("br i1 %ragged, label %tail, label %fold")
         out.line("tail:")
@@ -184,6 +186,8 @@ class _Function:
         out.line(read("count", "%call", Call.COUNT))
         start = self._field("%call", Call.START)
         names = dict.fromkeys([*work.loads.values(), *(name for name, _ in work.stores)])
+        self.ways = _STREAMS // len(names) if 0 < len(names) < _STREAMS else 1
+        out.emit(f"icmp eq i64 %count, {CHUNK}", "%full")
         self.bases = {name: self._offset(name, self._pointer(name), start) for name in names}
 
         following = out.emit(f"getelementptr i64, ptr %call, i64 {Call.SIZE.value}")
@@ -205,6 +209,16 @@ class _Function:
             if nodes[n].op == "noise" and n not in work.loads
         }
 
+    def _position(self) -> None:
+        """Sets `%at`. A pass over few tensors visits `ways` parts of a full chunk by turns."""
+        out, ways, at = self.out, self.ways, "%visited"
+        if ways > 1:
+            vector = out.emit(f"udiv i64 %visited, {LANES}")
+            part, turn = (out.emit(f"{op} i64 {vector}, {ways}") for op in ("urem", "udiv"))
+            start = out.emit(f"mul i64 {part}, {CHUNK // ways}")
+            at = out.emit(f"add i64 {start}, {out.emit(f'mul i64 {turn}, {LANES}')}")
+        out.emit(f"select i1 %full, i64 {at}, i64 %visited", "%at")
+
     def _offset(self, name: str, pointer: str, elements: str) -> str:
         memory = MEMORY[self.program.slot(name).dtype]
         return self.out.emit(f"getelementptr {memory}, ptr {pointer}, i64 {elements}")
@@ -217,7 +231,9 @@ class _Function:
         out = self.out
         lines, locality = prefetching
         element_bytes = sum(self.program.slot(name).dtype.itemsize for name in self.bases)
-        distance = min(lines * 64 // max(element_bytes, 1), _MOST_AHEAD)
+        far = lines * 64 // max(element_bytes, 1)
+        in_parts, in_order = min(far // self.ways, _MOST_AHEAD), min(far, _MOST_AHEAD)
+        distance = out.emit(f"select i1 %full, i64 {in_parts}, i64 {in_order}")
         ahead = out.emit(f"add i64 %at, {distance}")
         inside = out.emit(f"icmp slt i64 {ahead}, %count")
         for name, base in self.bases.items():
