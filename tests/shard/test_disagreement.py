@@ -72,6 +72,39 @@ def test_on_the_gradients_of_equal_weights(group, kind):
 
 
 @on_ranks(2)
+def test_gradients_may_differ_by_rounding_and_be_not_finite(group):
+    near, odd = nn.Parameter(torch.zeros(2)), nn.Parameter(torch.zeros(3))
+    optimizer = ts.shard(ts.optim.SGD([near, odd], lr=1.0), group)
+    near.grad = torch.tensor([0.0, (1.0049999, 1.0050001)[group.rank()]])
+    odd.grad = torch.tensor([torch.inf, -torch.inf, torch.nan])
+    optimizer.step()
+    assert_same([near.data, odd.data], [-near.grad, -odd.grad], exact=False)
+
+
+@on_ranks(2)
+def test_gradients_may_differ_until_the_closure_has_run(group):
+    """As when Lightning accumulates under no_sync(), and a layer is unfrozen in mid-run."""
+    model, plain = Model(), Model()
+    optimizer = ts.shard(torch.optim.Adafactor(model.parameters()), group)
+    for step in (-3, -2, 2, 3):  # `late` starts in a step that makes no attempt to fuse.
+        give_gradients(model, step + 2 * group.rank() * (step > 0))
+        optimizer.step(lambda step=step: give_gradients(model, step))
+    train(plain, torch.optim.Adafactor(plain.parameters()), (-3, -2, 2, 3))
+    assert_same(model.state_dict(), plain.state_dict())
+
+
+@on_ranks(2)
+def test_an_option_may_be_a_ranks_own_device_or_path(group):
+    model, plain, rank = Model(), Model(), group.rank()
+    optimizer = torch.optim.SGD(model.parameters())
+    for options in (optimizer.defaults, *optimizer.param_groups):
+        options.update(device=f"cuda:{rank}", log=f"logs/{rank}")
+    train(model, ts.shard(optimizer, group), [0])
+    train(plain, ts.fuse(torch.optim.SGD(plain.parameters())), [0])
+    assert_same(model.state_dict(), plain.state_dict())
+
+
+@on_ranks(2)
 def test_on_an_option_that_is_a_string(group):
     model, way = Model(), ("original", "match_rms_adamw")[group.rank()]
     optimizer = ts.shard(torch.optim.Muon(model.matrices(), adjust_lr_fn=way), group)

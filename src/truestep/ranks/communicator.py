@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from truestep.errors import TruestepError
-from truestep.ranks.disagreement import differences, failed_elsewhere
+from truestep.ranks.disagreement import differences, disagreement, failed_elsewhere
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Communicator:
         elif highest != -lowest:
             found = self.gather({key: str(value) for key, value in facts().items()})
             lines = differences(found) or ["they did not run the same operations"]
-            raise TruestepError("\n  ".join([f"The ranks disagree in {subject}:", *lines]))
+            raise TruestepError(disagreement(subject, lines))
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""

@@ -26,6 +26,12 @@ def differences(facts: Sequence[Mapping[str, str]]) -> list[str]:
     return lines[:_LINES_SHOWN] + [f"and {more} more"] * (more > 0)
 
 
+def disagreement(subject: str, lines: Sequence[str]) -> str:
+    """The error that lists these `differences`."""
+    listed = "".join(f"\n  {line}" for line in lines)
+    return f"The ranks disagree in {subject}:{listed}\nMake these the same on every rank."
+
+
 def name_ranks(ranks: Sequence[int]) -> str:
     more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"

@@ -17,7 +17,13 @@ from typing import Any
 import torch.distributed as dist
 
 from truestep.errors import DamagedCheckpointError, NoCheckpointError, TruestepError
-from truestep.ranks.disagreement import differences, digest, failed_elsewhere, name_ranks
+from truestep.ranks.disagreement import (
+    differences,
+    digest,
+    disagreement,
+    failed_elsewhere,
+    name_ranks,
+)
 from truestep.torch_internals.distributed import store_of, timeout_of
 
 ARRIVAL_TIMEOUT = 300.0
@@ -99,9 +105,7 @@ class Rendezvous:
         texts = {"the call": self._call} | {key: str(value) for key, value in facts.items()}
         if self.exchange(digest(sorted(texts.items())), lambda marks: len(set(marks)) > 1):
             lines = self.exchange(texts, differences)
-            self._raise_on_all(
-                f"The ranks disagree in {self._call}:" + "".join(f"\n  {x}" for x in lines)
-            )
+            self._raise_on_all(disagreement(self._call, lines))
 
     def _arrive(self, group: "dist.ProcessGroup", advice: str) -> None:
         """Calls are numbered. The last rank to come marks one as met, or a time-out as given up."""
@@ -149,10 +153,14 @@ class Rendezvous:
                 elif now - self._last_beats[rank][1] > self._heartbeat_timeout:
                     raise TruestepError(
                         f"Rank {rank} has given no sign of life in {self._call} for "
-                        f"{self._heartbeat_timeout:g} s; it has probably been killed."
+                        f"{self._heartbeat_timeout:g} s; it has probably been killed. "
+                        "Look in its log, and restart the job."
                     )
         except dist.DistError as error:
-            raise TruestepError(f"{self._call} lost touch with the other ranks: {error}") from error
+            raise TruestepError(
+                f"{self._call} lost touch with the other ranks: {error}\n"
+                "Look in their logs, and restart the job."
+            ) from error
 
     def raise_if_failed(self) -> None:
         """Raise if any rank has left this call by an exception."""

@@ -1,15 +1,18 @@
 """What all ranks must agree on, in words that an error can show."""
 
+import re
 from collections.abc import Sequence
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from truestep.engine import parameter_names, stepper_of
-from truestep.ranks import Cut
+from truestep.ranks import Communicator, Cut
 from truestep.shard.partition import can_cut
 
 _SAMPLES = 16
+_ROUNDING = 0.01  # more than one unit in the last place of bfloat16
+_HINT = "(is the model under DDP?)"
 _Number = int | float | Tensor
 
 
@@ -40,7 +43,7 @@ def of_groups(optimizer: Optimizer) -> dict[str, object]:
         f"{key} of group {number}": _plain(value)
         for number, group in enumerate(optimizer.param_groups)
         for key, value in group.items()
-        if key in optimizer.defaults and (isinstance(value, str) or _is_numeric(value))
+        if key in optimizer.defaults and (_is_choice(value) or _is_numeric(value))
     }
 
 
@@ -63,24 +66,48 @@ def of_counters(optimizer: Optimizer) -> str:
     return f"at step {latest:.0f}" if latest else "with no step count"
 
 
-def of_values(optimizer: Optimizer, parameters: Sequence[Tensor]) -> dict[str, object]:
-    """Samples of weights and gradients. They differ unless the model is one on all ranks."""
+def of_weights(optimizer: Optimizer, parameters: Sequence[Tensor]) -> dict[str, object]:
+    """Samples of the weights. They differ unless the model is one on all ranks."""
     names = parameter_names(optimizer) if parameters else {}
-    facts: dict[str, object] = {}
-    for p in filter(can_cut, parameters):
-        name = f"{names[id(p)]} (is the model under DDP?)"
-        facts[f"the values of {name}"] = f"a sample that sums to {_sample(p)!r}"
-        if p.grad is not None and can_cut(p.grad):
-            # Unlike devices may round the same gradients differently, as when they clip them.
-            facts[f"the gradient's values of {name}"] = (
-                f"a sample that sums to {_sample(p.grad):.3g}"
-            )
-    return facts
+    return {
+        f"the values of {names[id(p)]} {_HINT}": f"a sample that sums to {sum(_sample(p))!r}"
+        for p in filter(can_cut, parameters)
+    }
 
 
-def _sample(tensor: Tensor) -> float:
-    values: list[float] = tensor.detach().reshape(-1)[:: tensor.numel() // _SAMPLES + 1].tolist()
-    return sum(values)
+def of_gradient_values(optimizer: Optimizer, parameters: Sequence[Tensor]) -> dict[str, object]:
+    names = parameter_names(optimizer)
+    totals = {names[id(p)]: sum(_gradient_sample(p)) for p in parameters}
+    return {
+        f"the gradient's values of {name} {_HINT}": f"a sample that sums to {total:.3g}"
+        for name, total in totals.items()
+    }
+
+
+def gradients_differ(parameters: Sequence[Tensor], comm: Communicator) -> bool:
+    """Collective. Unlike devices may round the same gradients differently, as when they clip."""
+    samples = map(_gradient_sample, parameters)
+    everyones = comm.gather([(sum(values), sum(map(abs, values))) for values in samples])
+    for found in zip(*everyones):
+        totals, sizes = zip(*found)
+        tolerance = _ROUNDING * max(sizes)
+        if any(abs(total - totals[0]) > tolerance for total in totals):  # never for NaN or inf
+            return True
+    return False
+
+
+def _gradient_sample(parameter: Tensor) -> list[float]:
+    grad = parameter.grad
+    return _sample(grad) if grad is not None and can_cut(grad) else []
+
+
+def _sample(tensor: Tensor) -> list[float]:
+    return tensor.detach().reshape(-1)[:: tensor.numel() // _SAMPLES + 1].tolist()
+
+
+def _is_choice(value: object) -> bool:
+    """A word such as "strong_wolfe", and no device or path, which may be a rank's own."""
+    return isinstance(value, str) and not re.search(r"[:/\\.]", value)
 
 
 def _is_numeric(value: object) -> bool:

@@ -55,9 +55,14 @@ def for_step(state: ShardedState, active: Collection[Tensor], whole_because: str
 
 def back_to_even_shares(state: ShardedState, active: Collection[Tensor]) -> Partition:
     """For a step that had needed whole tensors, and is a program again."""
-    whole = [tensor for _, _, tensor, cut in state.walk() if not cut]
-    if entries.aliased(whole, entries.beside_state(state.optimizer)):
-        raise Refused("A tensor of its state is another tensor as well, so it cannot be cut.")
+    whole = [(p, path, tensor) for p, path, tensor, cut in state.walk() if not cut]
+    aliased = entries.aliased((t for *_, t in whole), entries.beside_state(state.optimizer))
+    for p, path, tensor in whole:
+        if id(tensor) in aliased:
+            raise Refused(
+                f"The entry {path[-1]!r} in the state of {name_in(state.optimizer, p)} is another "
+                "tensor as well, so it cannot be cut."
+            )
     return Partition(cuts=_even_cuts(state, active))
 
 

@@ -64,7 +64,7 @@ class Sharding:
             self.votes.report(error)
             raise
         finally:
-            self.votes.is_due = False
+            self.votes.is_due = self.votes.has_closure = self.votes.has_called_closure = False
             self._even_step.forget_jobs()
 
     def begin(self) -> None:
@@ -148,8 +148,12 @@ class Sharding:
         return True
 
     def outside(self, closure: Callable[..., Any]) -> Callable[..., Any]:
-        call_closure = self._whole_step.call_closure
-        return lambda *args, **kwargs: call_closure(partial(closure, *args, **kwargs))
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self.votes.has_called_closure = True
+            return self._whole_step.call_closure(partial(closure, *args, **kwargs))
+
+        self.votes.has_closure = True
+        return call
 
     def run_whole(self, step: Callable[[], Any], reason: str) -> Any:
         if not self.votes.is_due:
@@ -205,7 +209,8 @@ class Sharding:
     def _warn_of_replication(self) -> None:
         reason = self.state.partition.replicated_because
         message = f"{type(self.optimizer).__name__} cannot be sharded, because {reason}."
-        message += " Every rank holds all of its state, and takes the whole step."
+        message += " Every rank holds all of its state, and takes the whole step. The result"
+        message += " is right, but saves no memory; rewrite that part, or leave out ts.shard."
         warn(message)
 
     def _warn_if_needlessly_uneven(self) -> None:

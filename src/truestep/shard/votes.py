@@ -21,6 +21,7 @@ class Votes:
         self._state = state
         self.is_due = False
         self.has_loaded = False  # until the ranks have compared what they loaded
+        self.has_closure = self.has_called_closure = False  # in this step
         self._has_gradient = b""
         self._parameters = 0  # a digest
         self._sampled: set[Tensor] = set()  # those whose values the ranks have compared
@@ -49,15 +50,22 @@ class Votes:
         optimizer, comm = self._state.optimizer, self._state.comm
         found = facts.of_groups(optimizer) | facts.of_options(optimizer) | self.last_load()
         found["whether the state is replicated"] = bool(self._state.partition.replicated_because)
-        found |= facts.of_values(optimizer, self._unsampled)
+        found |= facts.of_weights(optimizer, self._unsampled)
+        # Until a closure's backward pass, a rank may have gradients of its own from `no_sync()`.
+        awaits_closure = self.has_closure and not self.has_called_closure
+        compared = [] if awaits_closure else self._unsampled
 
         def describe() -> dict[str, object]:
             step = {"the step": f"{action} ({why})" if why else action}
-            return facts.of_parameters(optimizer) | facts.of_gradients(optimizer) | step | found
+            gradients = facts.of_gradients(optimizer)
+            values = facts.of_gradient_values(optimizer, compared)
+            return facts.of_parameters(optimizer) | gradients | step | found | values
 
-        mark = digest(action, detail, self._parameters, self._has_gradient, found)
+        mark = digest(action, detail, self._parameters, self._has_gradient, found, len(compared))
         self.is_due = False
         comm.agree(mark, describe, _SUBJECT)
+        if compared and facts.gradients_differ(compared, comm):
+            comm.agree(comm.rank, describe, _SUBJECT)  # It raises, as the marks differ.
         self._sampled.update(self._unsampled)
         self._unsampled, self.has_loaded = [], False
 
