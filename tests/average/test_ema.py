@@ -195,6 +195,19 @@ def test_a_buffer_over_a_parameters_memory_is_averaged_and_one_beside_it_is_copi
         assert flat.tolist() == [1] * 6 + [4] * 2
     assert flat.tolist() == [4] * 8
     assert torch.equal(ema["transposed"], ema["weight"].t())
+    model.load_state_dict(ema.state_dict())
+    assert flat.tolist() == [1] * 6 + [4] * 2
+
+
+def test_a_buffer_that_leaves_the_state_dict_is_a_change_of_structure():
+    model = holding(cache=torch.zeros(2), count=torch.zeros(2))
+    ema = ts.EMA(model)
+    ema.update()
+    model.register_buffer("cache", model.cache, persistent=False)
+    with pytest.raises(ts.TruestepError, match="cache: only in the average"):
+        ema.update()
+    assert ema.adopt().dropped == ("cache",)
+    assert list(ema.state_dict()) == list(model.state_dict())
 
 
 def test_a_cast_inside_applied_loses_nothing():

@@ -74,7 +74,10 @@ class EMA:
         count = len(schedule.decays)
         self._store = Store(model, count, trainable_only, buffers == "average", device)
         if not self._store.entries:
-            raise ValueError(f"The model has no {'trainable ' * trainable_only}tensor to average.")
+            raise ValueError(
+                f"The model has no {'trainable ' * trainable_only}tensor to average. "
+                "Create the EMA once the model has one."
+            )
         self._clock = Clock(schedule)
         self._updater = Updater(self._store, self._clock, capturable)
         self._attachment: Attachment | None = None
@@ -250,7 +253,8 @@ class EMA:
         if "updates" not in values:
             return [_NO_COUNT] if self._clock.schedule.needs_count and not self.updates else []
         return [
-            f"The saved count of {key} is {values[key]!r}, not a whole number of 0 or more."
+            f"The saved count of {key} is {values[key]!r}, not a whole number of 0 or more. "
+            "Load the weights as a plain dict, after setting ema.updates."
             for key in ("steps", "updates")
             if key in values and not (isinstance(values[key], int) and values[key] >= 0)
         ]
@@ -299,12 +303,14 @@ class EMA:
         if isinstance(name, str) and name not in self._store.by_name:
             name = names.state_dict_names(self._store.model, [name])[name]
         if name not in self._store.by_name:
-            raise KeyError(f"the EMA has no average under the name {name!r}")
+            raise KeyError(f"the EMA has no average under the name {name!r}; see list(ema)")
         return name, index
 
     def _check_index(self, index: int) -> None:
         if not isinstance(index, int) or not -self._store.count <= index < self._store.count:
-            raise IndexError(f"there is no decay {index!r}: the EMA has {self._store.count}")
+            raise IndexError(
+                f"there is no decay {index!r}: the EMA has {self._store.count}, counted from 0"
+            )
 
     def _refuse_if_applied(self, action: str) -> None:
         refuse_if_applied((entry.live for entry in self._store.entries), action)

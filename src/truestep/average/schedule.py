@@ -28,7 +28,7 @@ class Schedule:
     ) -> "Schedule":
         decays = tuple(decay) if isinstance(decay, list | tuple) else (decay,)
         if not decays:
-            raise ValueError("Invalid decay: the list is empty")
+            raise ValueError("Invalid decay: the list is empty. Pass at least one, such as 0.999.")
         for each in decays:
             in_range = isinstance(each, numbers.Real) and 0 <= float(each) <= 1
             if not (in_range or callable(each) or (isinstance(each, str) and each == "equal")):

@@ -18,6 +18,7 @@ from truestep.engine import Share
 from truestep.engine.survey import native_layouts
 from truestep.errors import TruestepError
 from truestep.ranks import Communicator, Cut, CutTensor, Rendezvous, assemble, cut_evenly
+from truestep.torch_internals.conversion import storage_id
 from truestep.torch_internals.distributed import is_dtensor
 from truestep.torch_internals.modules import is_fsdp1, reshard
 
@@ -223,6 +224,7 @@ class Store:
     def named(self, index: int) -> dict[str, Tensor]:
         """The full averages of one decay by name; see `gather`."""
         full = dict(self.gather(self.entries, index))
+        full |= dict(_reinterpreting_buffers(full))
         return {name: full[entry] for name, entry in self.by_name.items()}
 
     def named_shards(self, index: int) -> dict[str, Tensor | CutTensor]:
@@ -284,6 +286,31 @@ def _cut_new(entries: Sequence[Entry], share: Share) -> None:
     new = [e for e, is_alike in zip(entries, replicated) if is_alike and e.averaged and not e.cut]
     for entry, cut in zip(new, cut_evenly([entry.live for entry in new], share.comm.size)):
         entry.cut, entry.rank = cut, share.comm.rank
+
+
+def _reinterpreting_buffers(full: Mapping[Entry, Tensor]) -> Iterator[tuple[Entry, Tensor]]:
+    """Buffers that read a parameter's memory in another dtype, with what they read of its average.
+
+    A model that loaded their own values would lose the parameter's average.
+    """
+    parameters: dict[int | None, list[Entry]] = {}
+    for entry in full:
+        if isinstance(entry.live, nn.Parameter) and not entry.live.is_meta:
+            parameters.setdefault(storage_id(entry.live), []).append(entry)
+    parameters.pop(None, None)
+    for entry in full:
+        live = entry.live
+        beside = () if isinstance(live, nn.Parameter) else parameters.get(storage_id(live), ())
+        others = {each.names[0]: each.live for each in beside if each.live.dtype != live.dtype}
+        if others and names.overlapping({entry.names[0]: live}, others):
+            memory = live.untyped_storage().clone()
+            views = [
+                t.new_empty(0).set_(memory, t.storage_offset(), t.shape, t.stride())
+                for t in (each.live for each in (entry, *beside))
+            ]
+            for view, each in zip(views, (entry, *beside)):
+                names.write(view, full[each])
+            yield entry, views[0].to(full[entry], copy=True)
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -119,11 +119,12 @@ class Snapshot:
         modules = named_modules(module)
         self.slots = _slots(modules)
         self._modules = [owner for _, owner in modules]
+        self._with_buffers = [owner for owner in self._modules if len(buffers_of(owner))]
         self._sizes, self._keys, values = self._registered()
         self._values = list(values)
 
     def is_current(self) -> bool:
-        """Whether the very same tensors and modules are registered under the same names."""
+        """Whether the very same tensors and modules are registered as they were."""
         sizes, keys, values = self._registered()
         return sizes == self._sizes and keys == self._keys and all(map(is_, values, self._values))
 
@@ -137,6 +138,9 @@ class Snapshot:
         sizes = list(map(len, registries))
         filled = list(compress(registries, sizes))
         keys = list(chain.from_iterable(map(_keys, filled)))
+        unsaved = list(map(unsaved_buffers_of, self._with_buffers))
+        sizes += map(len, unsaved)
+        keys += chain.from_iterable(unsaved)
         return sizes, keys, chain.from_iterable(map(_values, filled))
 
 
