@@ -192,3 +192,32 @@ def test_a_wrapper_is_not_saved_as_if_it_were_the_sharded_optimizer_inside(group
     for call in (ts.save, ts.load, lambda _, run: ts.shard(run["optimizer"], group)):
         with pytest.raises(ts.TruestepError, match="Lookahead wraps a sharded Adam"):
             call(tmp_path, run)
+
+
+class Several:
+    """It does what a checkpoint asks of an optimizer, and has no base class."""
+
+    def __init__(self, inner):
+        self.optimizers, self.param_groups = [inner], inner.param_groups
+
+    def state_dict(self):
+        return self.optimizers[0].state_dict()
+
+    def load_state_dict(self, state_dict):
+        self.optimizers[0].load_state_dict(state_dict)
+
+
+@pytest.mark.parametrize("base", [object, torch.optim.Optimizer])
+@on_ranks(2)
+def test_a_wrappers_list_is_saved_unless_it_holds_a_sharded_optimizer(group, base, tmp_path):
+    model, folder = Model(), tmp_path / str(group.rank())
+    inner = ts.optim.Adam(model.parameters(), lr=0.5)
+    run = {"model": model, "optimizer": type("Several", (Several, base), {})(inner)}
+    ts.save(folder, run)
+    inner.param_groups[0]["lr"] = 0.25
+    ts.load(folder, run)
+    assert inner.param_groups[0]["lr"] == 0.5
+    ts.shard(inner, group)
+    for call in (ts.save, ts.load):
+        with pytest.raises(ts.TruestepError, match="Several wraps a sharded Adam"):
+            call(folder, run)

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.optim import Optimizer
 
 from truestep import names
 from truestep.checkpoint.run import kind_of
@@ -53,7 +54,7 @@ def share_of(optimizer: Any) -> ShardedOptimizer | None:
 def refuse_wrapped_share(optimizer: Any) -> None:
     """A wrapper such as Lookahead has state of its own, and takes the inner one's to be whole."""
     outer = behind_proxies(optimizer)
-    for share in filter(None, map(share_of, with_inner(outer))):
+    for share in filter(None, map(share_of, _with_wrapped(outer))):
         if share.optimizer is not outer:
             raise TruestepError(
                 f"{type(outer).__name__} wraps a sharded {type(share.optimizer).__name__}. Call "
@@ -195,6 +196,21 @@ def _process_groups(key: str, obj: Any) -> Iterator[Any]:
         if not all(placement.is_replicate() for placement in tensor.placements):
             is_part = mesh.ndim == 1 and mesh.size() < dist.get_world_size()
             yield mesh.get_group() if is_part else dist.group.WORLD
+
+
+def _with_wrapped(optimizer: Any) -> list[Any]:
+    """As `with_inner`, for a checkpoint's optimizers, which need not derive from `Optimizer`."""
+    found = [optimizer]
+    for each in found:
+        values = list(getattr(each, "__dict__", {}).values())
+        if isinstance(each, Optimizer):
+            values += with_inner(each)
+        else:
+            values += [item for value in values for _, item in children(value)]
+        for value in values:
+            if kind_of(value) == "optimizer" and not any(value is known for known in found):
+                found.append(value)
+    return found
 
 
 def _fsdp1_error(key: str) -> TruestepError:

@@ -25,7 +25,10 @@ def open_source(source: str | os.PathLike[str] | Mapping[str, Any]) -> Source:
         )
     path = Path(source)
     if not path.exists():
-        raise NoCheckpointError(f"There is no checkpoint at {path}: the path does not exist.")
+        raise NoCheckpointError(
+            f"There is no checkpoint at {path}: the path does not exist. To resume only if there "
+            "is one, ask ts.latest."
+        )
     if path.name == manifest.NAME and holds_checkpoint(path.parent):
         path = path.parent
     if not path.is_dir():
@@ -44,5 +47,7 @@ def open_source(source: str | os.PathLike[str] | Mapping[str, Any]) -> Source:
             "finished or the copy is incomplete. ts.latest finds the last complete one."
         )
     inside = any(holds_checkpoint(child) for child in path.iterdir())
-    hint = " It holds checkpoints, though: ts.latest finds the last one." if inside else ""
-    raise NoCheckpointError(f"There is no checkpoint at {path}: it has no {manifest.NAME}.{hint}")
+    hint = "It holds checkpoints, though: ts.latest finds the last one." if inside else ""
+    raise NoCheckpointError(
+        f"There is no checkpoint at {path}: it has no {manifest.NAME}. {hint or 'Check the path.'}"
+    )

@@ -54,7 +54,7 @@ def flatten(run: Mapping[str, Any]) -> dict[str, Any]:
             for name, item in obj.items() if isinstance(obj, dict) else enumerate(obj):
                 add(f"{key}/{name}", item)
         elif key in flat:
-            raise ValueError(f"two entries have the key {key!r}")
+            raise ValueError(f"two entries have the key {key!r}; rename one")
         else:
             flat[key] = behind_proxies(obj)
 

@@ -151,7 +151,9 @@ def _option(text: str) -> tuple[str, Any]:
     except (ValueError, SyntaxError):
         if value.replace("-", "_").isidentifier():
             return name, value
-        raise argparse.ArgumentTypeError(f"{value!r} is neither a literal nor a word") from None
+        raise argparse.ArgumentTypeError(
+            f"{value!r} is neither a literal nor a word; put a string in quotes"
+        ) from None
 
 
 def _find(target: str) -> Any:
@@ -188,7 +190,9 @@ def _import_file(path: Path) -> ModuleType:
     if root != path.parent:
         module = importlib.import_module(".".join(parts))
         if Path(module.__file__ or "").resolve() != path:
-            raise ImportError(f"the name {module.__name__} is taken by {module.__file__}")
+            raise ImportError(
+                f"the name {module.__name__} is taken by {module.__file__}; rename your file"
+            )
         return module
     # Under its own name, it could be mistaken for a module that is imported already.
     spec = importlib.util.spec_from_file_location(f"verified_{path.stem}", path)

@@ -83,7 +83,10 @@ class EMACallback(pl.Callback):
                 "strategy, such as DDP with ts.shard."
             )
         if stage == "fit" and any(getattr(c, "save_weights_only", False) for c in callbacks):
-            warn("With save_weights_only=True, Lightning leaves the average out of checkpoints.")
+            warn(
+                "With save_weights_only=True, Lightning leaves the average out of checkpoints. "
+                "To keep it, leave out that option."
+            )
         if self._module is not pl_module:
             self.ema, self._module = None, pl_module
         self._fits_weights = False
@@ -91,11 +94,18 @@ class EMACallback(pl.Callback):
     def on_train_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
         count = len(trainer.optimizers)
         if not -count <= self._optimizer < count:
-            raise IndexError(f"There is no optimizer {self._optimizer}: the module has {count}.")
+            raise IndexError(
+                f"There is no optimizer {self._optimizer}: the module has {count}. "
+                "Give EMACallback the index of the one that steps last, as optimizer=."
+            )
         self._drop_if_stale(trainer)
         if self.ema is None:
             if trainer.ckpt_path and trainer.global_step:
-                warn(f"{trainer.ckpt_path} has no average, so a new one starts here.")
+                warn(
+                    f"{trainer.ckpt_path} has no average, so a new one starts here. "
+                    "To go on from an earlier one, resume a checkpoint that was saved with "
+                    "EMACallback."
+                )
             self.ema = self._options.build(pl_module)
         self.ema.detach()
         self.ema.attach(trainer.optimizers[self._optimizer])
@@ -109,7 +119,10 @@ class EMACallback(pl.Callback):
         if self.ema is not None:
             self._applied.enter_context(self.ema.applied(self._options.index))
         elif trainer.state.fn != "fit":
-            warn("EMACallback has no average of this model, so the live weights are evaluated.")
+            warn(
+                "EMACallback has no average of this model, so the live weights are evaluated. "
+                "Fit it first, or pass a ckpt_path that was saved with EMACallback."
+            )
 
     def _restore_weights(self, *_: Any) -> None:
         self._applied.close()
@@ -169,7 +182,7 @@ class CheckpointIO(TorchCheckpointIO):
         self, checkpoint: dict[str, Any], path: _StrPath, storage_options: Any = None
     ) -> None:
         if storage_options is not None:
-            raise TypeError("truestep's CheckpointIO takes no storage_options.")
+            raise TypeError("truestep's CheckpointIO takes no storage_options; leave them out.")
         if "://" in os.fspath(path):
             raise TruestepError(
                 f"truestep's CheckpointIO writes to folders, not to {path}. Give a local path."

@@ -112,8 +112,10 @@ class EMACallback(_Callback):
             self.ema = self._options.build(trainer.model)  # type: ignore[arg-type]
         self.ema.attach(trainer.optimizer)  # type: ignore[arg-type]
         if state.global_step and not self._restore(folder):
-            message = f"{folder} has no average, so a new one starts at step {state.global_step}."
-            warn(message)
+            warn(
+                f"{folder} has no average, so a new one starts at step {state.global_step}. "
+                "To go on from an earlier one, resume a checkpoint that was saved with EMACallback."
+            )
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self.ema is None:
@@ -121,8 +123,10 @@ class EMACallback(_Callback):
         self.ema.detach()
         best = state.best_model_checkpoint if args.load_best_model_at_end else None
         if best is not None and not self._restore(best):
-            message = f"{best} has no average, so evaluation now uses its live weights."
-            warn(message)
+            warn(
+                f"{best} has no average, so evaluation now uses its live weights. To keep the "
+                "last average, leave out load_best_model_at_end."
+            )
             self.ema = None
 
     def _note_resumption(self, resume: Callable[..., Any], checkpoint: str | None) -> Any:

@@ -59,7 +59,8 @@ class _Unpickler(pickle.Unpickler):
         if name not in _RECORDS.get(module, ()):
             raise TruestepError(
                 f"{self.path} asks for {module}.{name}, which is no part of the format of "
-                "torch.distributed.checkpoint, and opening it could run code."
+                "torch.distributed.checkpoint, and opening it could run code. "
+                "If you trust it, load it with torch, and pass ts.load the dict."
             )
         return type(name, (_Record,), {})
 

@@ -41,7 +41,10 @@ def consolidate(
 ) -> dict[str, Any]:
     """The state dict of the plain optimizer, keyed by the names in `groups`."""
     if unknown := [name for members in groups for name in members if name not in by_name]:
-        raise PartitionError(f"fairscale split by size, and the size of {unknown} is not known")
+        raise PartitionError(
+            f"fairscale split by size, and the size of {unknown} is not known; "
+            "correct order= or rename="
+        )
     ranks = _groups_by_rank(raw)
     counts = [[len(group["params"]) for group in rank] for rank in ranks]
     readings = []
@@ -78,7 +81,9 @@ def _groups_by_rank(raw: dict[str, Any]) -> list[list[dict[str, Any]]]:
         or len({len(rank) for rank in ranks}) != 1
         or [isinstance(state, dict) for state in raw["state"]] != [True] * len(ranks)
     ):
-        raise PartitionError("its partition does not describe its state and its groups")
+        raise PartitionError(
+            "its partition does not describe its state and its groups; use another copy of the file"
+        )
     return ranks
 
 

@@ -48,7 +48,10 @@ def read(path: Path) -> tuple[str, Any]:
     if start.startswith(b"version https://git-lfs"):
         raise NoCheckpointError(f"{path} is a Git LFS pointer. Fetch the file with `git lfs pull`.")
     cause = "it is neither a torch file nor a safetensors file" if start else "it is empty"
-    raise NoCheckpointError(f"{path} is not a checkpoint: {cause}.")
+    raise NoCheckpointError(
+        f"{path} is not a checkpoint: {cause}. Pass a checkpoint's folder, or a torch or "
+        "safetensors file."
+    )
 
 
 def read_torch(file: Path | IO[bytes], path: Path, mmap: bool = False) -> Any:

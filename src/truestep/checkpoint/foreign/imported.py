@@ -45,7 +45,10 @@ class Imported(Source):
         try:
             self.whole = self._with_stored_tensors(content)
         except RecursionError:
-            raise TruestepError(f"{name} is nested too deeply, or contains itself.") from None
+            raise TruestepError(
+                f"{name} is nested too deeply, or contains itself. Pass ts.load a dict of just the "
+                "parts that you need."
+            ) from None
         self.bare_key = _bare_key(self.whole)
         values = {self.bare_key: self.whole} if self.bare_key else _unpack(self.whole)
         self._entries = {key: Entry(_kind(key, value), value) for key, value in values.items()}

@@ -135,7 +135,9 @@ def _in_order(
         if len(given) == sum(sizes):
             remaining = iter(given)
             return [list(islice(remaining, size)) for size in sizes]
-        plan.refuse(f"{key}: it has {sum(sizes)} parameters, but order= has {len(given)} names")
+        plan.refuse(
+            f"{key}: it has {sum(sizes)} parameters, but order= has {len(given)} names", _ASK
+        )
     elif sizes == [len(members) for members in live]:
         plan.report.notes.append(f"{key}: it has no names, so it follows this optimizer's order")
         return live

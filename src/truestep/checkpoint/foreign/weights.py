@@ -38,7 +38,10 @@ def as_average(
         if packed := unpack(weights):
             return {"averages": list(map(_tensors, packed[0])), "values": packed[1]}
     except (AttributeError, KeyError, TypeError):
-        plan.refuse(f"{key}: the metadata of its state dict is not as ts.EMA writes it")
+        plan.refuse(
+            f"{key}: the metadata of its state dict is not as ts.EMA writes it",
+            "To load just the weights, pass ts.load a plain dict of them.",
+        )
         return None
     count = weights.get("n_averaged")
     if isinstance(count, StoredTensor) and count.numel() == 1:

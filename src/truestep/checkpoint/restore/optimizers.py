@@ -124,7 +124,7 @@ class _OptimizerLoad:
     def _allocate(self, reusable: Mapping[Tensor, Any]) -> tuple[dict[Tensor, Any], list[Fill]]:
         """Each parameter's saved state with unfilled tensors, and the reads that will fill them."""
         weights = [t for p in self.parameters for t in (p, p.grad) if t is not None]
-        off_limits, taken = set(map(storage_id, weights)), set()
+        off_limits, taken = set(map(storage_id, weights)), set[int]()
         made: dict[int, Tensor] = {}
         fills = []
 
@@ -135,14 +135,18 @@ class _OptimizerLoad:
                 return made[id(stored)]
             name = path[0] if len(path) == 1 else None
             on_host = name in HOST_COUNTERS and not (stored.shape or counters_on_device(group))
-            tensor = self._empty(stored, p, "cpu" if on_host else p.device)
+            device = torch.device("cpu") if on_host else p.device
             entries = reusable.get(p)
-            old = entries.get(name) if isinstance(entries, dict) else None
-            if isinstance(old, Tensor) and _can_replace(old, tensor):
-                address = _local(old).data_ptr()
-                if storage_id(_local(old)) not in off_limits and address not in taken:
-                    tensor = old
-                    taken.add(address)
+            tensor = entries.get(name) if isinstance(entries, dict) else None
+            if (
+                isinstance(tensor, Tensor)
+                and self._can_reuse(tensor, stored, p, device)
+                and storage_id(_local(tensor)) not in off_limits
+                and _local(tensor).data_ptr() not in taken
+            ):
+                taken.add(_local(tensor).data_ptr())
+            else:
+                tensor = self._empty(stored, p, device)
             if _local(tensor).numel():
                 label = path_text((self.key, self.label_of[p], *path))
                 fills.append(Fill(label, _local(tensor), stored, self._region(stored, p)))
@@ -180,6 +184,19 @@ class _OptimizerLoad:
             return p.detach().new_empty(stored.shape, dtype=dtype)
         order = self._order(stored, p) or tuple(range(len(stored.shape)))
         return torch.empty_permuted(stored.shape, order, dtype=dtype, device=device)
+
+    def _can_reuse(self, old: Tensor, stored: StoredTensor, p: Tensor, device: Any) -> bool:
+        """Whether a live tensor can be written, and is like the one that `_empty` would make."""
+        local = _local(old)
+        is_plain = is_addressable(local) and why_unsupported(local) is None
+        if not is_plain or local.requires_grad or local.is_inference():
+            return False
+        if local.dtype != self.casts.get(id(stored), stored.dtype) or local.device != device:
+            return False
+        # The pattern takes no memory, but for a DTensor's factors, which are small.
+        if is_dtensor(p) and stored.shape == p.shape and device == p.device:
+            return _layout(old) == _layout(p)
+        return _layout(old) == _layout(self._empty(stored, p, "meta"))
 
     def _state_dict(self, state: dict[Any, Any]) -> dict[str, Any]:
         groups, start = [], 0
@@ -250,18 +267,9 @@ class _Positions(list[int]):
         return type(position) is int and bool(self) and self[0] <= position <= self[-1]
 
 
-def _can_replace(old: Tensor, new: Tensor) -> bool:
-    """Whether a live tensor can be filled in the place of a new one."""
-
-    def layout(tensor: Tensor) -> object:
-        local, placements = _local(tensor), is_dtensor(tensor) and spec_of(tensor).placements
-        order = local.is_contiguous() or memory_order(local)
-        return placements, local.shape, local.dtype, local.device, order
-
-    local = _local(old)
-    is_plain = is_addressable(local) and why_unsupported(local) is None
-    is_writable = is_plain and not (local.requires_grad or local.is_inference())
-    return is_writable and layout(old) == layout(new)
+def _layout(tensor: Tensor) -> object:
+    local, placements = _local(tensor), is_dtensor(tensor) and spec_of(tensor).placements
+    return placements, local.shape, local.is_contiguous() or memory_order(local)
 
 
 def _local(tensor: Tensor) -> Tensor:

@@ -165,7 +165,10 @@ def _match(
     origin: dict[str, str] = {}
     for old, new in name_of.items():
         if origin.setdefault(new, old) != old:
-            plan.refuse(f"{key}/{new}: both {origin[new]} and {old} would get this name")
+            plan.refuse(
+                f"{key}/{new}: both {origin[new]} and {old} would get this name",
+                "Give each its own name with rename=.",
+            )
     found = {new: saved[old] for new, old in origin.items()}
 
     # One name of a tied tensor is enough, on either side: some tools save only the first.
@@ -209,7 +212,10 @@ def _fill(plan: LoadPlan, label: str, live: Any, value: Any) -> None:
     if isinstance(value, StoredTensor) and isinstance(live, Tensor | CutTensor):
         plan.fill(label, live, value)
     else:
-        plan.refuse(f"{label}: only a dense tensor can be restored in place")
+        plan.refuse(
+            f"{label}: only a dense tensor can be restored in place",
+            "Leave it out, and take it from what ts.load returns.",
+        )
 
 
 def _customised(module: nn.Module) -> tuple[set[int], set[int]]:

@@ -27,7 +27,9 @@ def open_regular(path: Path) -> BinaryIO:
     except FileNotFoundError:
         raise damaged(path, "it is missing") from None
     except OSError as error:
-        raise TruestepError(f"Cannot read {path}: {error.strerror}.") from error
+        raise TruestepError(
+            f"Cannot read {path}: {error.strerror}. Check the path and its permissions."
+        ) from error
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
         raise damaged(path, "it is not a regular file")
@@ -93,4 +95,7 @@ def replacing(path: Path) -> Iterator[Path]:
             draft.unlink(missing_ok=True)
         sync(path.parent)
     except OSError as error:
-        raise TruestepError(f"Could not write {path}: {error.strerror or error}.") from error
+        raise TruestepError(
+            f"Could not write {path}: {error.strerror or error}. Check the folder's permissions "
+            "and its free space."
+        ) from error

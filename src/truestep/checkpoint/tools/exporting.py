@@ -32,7 +32,10 @@ def export(
     """Write one model's weights under its own names. Returns the names of the files."""
     key = key or _only(source, averaged)
     if (found := source.find(key)) is None:
-        raise TruestepError(f"{source.name} has no {key!r}. It has {', '.join(source.kinds())}.")
+        raise TruestepError(
+            f"{source.name} has no {key!r}. It has {', '.join(source.kinds())}. "
+            "Choose one with --entry."
+        )
     entry = found.entry
     if averaged and not _is_average(key, entry) and entry.kind != "module":
         raise TruestepError(f"{key!r} in {source.name} is not an average. Leave out --averaged.")
@@ -83,7 +86,9 @@ def _with_dtype(config: str, weights: dict[str, Any], origin: str) -> str:
     try:
         fields = json.loads(config) | {"dtype": dtype}
     except (ValueError, TypeError, RecursionError):
-        raise TruestepError(f"The config.json of {origin} is not a JSON object.") from None
+        raise TruestepError(
+            f"The config.json of {origin} is not a JSON object. Correct it, or remove it."
+        ) from None
     return json.dumps(
         fields | ({"torch_dtype": dtype} if "torch_dtype" in fields else {}), indent=2
     )
@@ -146,7 +151,10 @@ def _is_part(averages: dict[str, Any], live: dict[str, Any]) -> bool:
 def _weights(key: str, entry: Entry, index: int) -> dict[str, Any]:
     sets = entry.state["averages"] if entry.kind == "average" else [entry.state]
     if not 0 <= index < len(sets):
-        raise TruestepError(f"{key!r} has {len(sets)} set(s) of weights, so no index {index}.")
+        raise TruestepError(
+            f"{key!r} has {len(sets)} set(s) of weights, so no index {index}. "
+            f"Choose --index from 0 to {len(sets) - 1}."
+        )
     weights: dict[str, Any] = sets[index]
     if isinstance(weights, dict) and "shadow_params" in weights:
         raise TruestepError(
