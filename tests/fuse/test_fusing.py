@@ -329,6 +329,8 @@ def test_the_loop_back_end_runs_the_original(monkeypatch):
 def test_other_back_ends_run_the_program(backend, monkeypatch):
     if backend == "triton" and (torch.cuda.is_available() or not find_spec("triton")):
         pytest.skip("needs Triton's interpreter")
+    if backend == "triton":
+        pytest.importorskip("triton", "3.6")
     monkeypatch.setenv("TRUESTEP_BACKEND", backend)
     pair = twins(Lamb, lambda: weights(shapes=[(5, 7), (9,), (9,)]), strict=True)
     take_steps(pair, 2)

@@ -46,7 +46,11 @@ def test_the_local_box_holds_the_local_elements(rank):
             full = torch.arange(rows * 5.0).view(rows, 5)
             for placements in layouts:
                 tensor = distribute_tensor(full, mesh, placements, src_data_rank=None)
-                offsets, sizes = distributed.local_box(tensor)
+                found = distributed.local_box(tensor)
+                uneven = placements is layouts[-1] and rows % 6
+                if found is None and uneven and torch.__version__ < "2.13":
+                    continue  # refused, because that torch's offsets are not where it cuts
+                offsets, sizes = found
                 box = full[tuple(slice(start, start + n) for start, n in zip(offsets, sizes))]
                 assert torch.equal(box.flatten(), tensor.to_local().flatten()), (rows, placements)
 

@@ -142,7 +142,10 @@ class TracedRule:
         program = graph.finish(stores)
         for name, number in program.stores:
             if program.slot(name).kind is Kind.CELL and program.varies[number]:
-                raise TypeError(f"{name} began as one number, but the rule assigns it a tensor.")
+                raise TypeError(
+                    f"{name} began as one number, but the rule assigns it a tensor. Make it "
+                    "torch.zeros_like(param) in initial_state."
+                )
         return program, list(changed)
 
     def _decide(self, guard: Guard) -> bool:

@@ -61,7 +61,25 @@ def local_box(tensor: Any) -> tuple[Shape, Shape] | None:
     sizes, offsets = compute_local_shape_and_global_offset(tensor.shape, mesh, placements)
     if tuple(sizes) != tuple(local_part(tensor).shape) and local_part(tensor).numel():
         return None
+    for placement in placements:
+        if getattr(placement, "split_factor", 1) > 1 and local_part(tensor).numel():
+            dim = placement.dim
+            # torch 2.9 computes offsets for an uneven strided shard that are not where it cuts.
+            if _local_indices(tensor, dim) != list(range(offsets[dim], offsets[dim] + sizes[dim])):
+                return None
     return tuple(offsets), tuple(local_part(tensor).shape)
+
+
+def _local_indices(tensor: Any, dim: int) -> list[int]:
+    """The indices along `dim` that torch gives this rank when it cuts such a tensor."""
+    from torch.distributed.tensor import Replicate, distribute_tensor
+
+    shape = [-1 if d == dim else 1 for d in range(tensor.ndim)]
+    indices = torch.arange(tensor.shape[dim], device="cpu").view(shape)
+    placements = [p if getattr(p, "dim", None) == dim else Replicate() for p in tensor.placements]
+    cut = distribute_tensor(indices, tensor.device_mesh, placements, src_data_rank=None)
+    found: list[int] = local_part(cut).flatten().tolist()
+    return found
 
 
 def is_flat_parameter(tensor: torch.Tensor) -> bool:
