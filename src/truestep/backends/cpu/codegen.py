@@ -291,7 +291,8 @@ class _Function:
             return
         value = out.narrow(value, dtype)
         if mask is None:
-            out.line(f"store {vector} {value}, ptr {pointer}, align 1")
+            # Else LLVM makes a masked store of a choice of the old value, which is slow on Zen.
+            out.line(f"store volatile {vector} {value}, ptr {pointer}, align 1")
             return
         masked = f"@llvm.masked.store.{out.suffix(MEMORY[dtype])}.p0"
         out.declarations[masked] = f"declare void {masked}({vector}, ptr, i32, {_MASK})"
