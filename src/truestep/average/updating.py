@@ -147,13 +147,13 @@ class Updater:
         with torch.no_grad(), named_range("truestep::ema"):
             columns = work.unjoined
             if work.has_dtensors:
-                columns = [list(map(_local, column)) for column in columns]
+                columns = [list(map(local_part, column)) for column in columns]
             ready = self._prepare(columns, weights) if columns else None
             due = clock.advance(skipped)  # On a device, this zeroes the weights of a skipped step.
             if ready:
                 ready.run()
             for entries in batches(work.staged, _STAGED_ELEMENTS):
-                averages = [list(map(_local, column)) for column in _columns(entries)[1:]]
+                averages = [list(map(local_part, column)) for column in _columns(entries)[1:]]
                 self._prepare([list(map(_stage, entries)), *averages], weights).run()
             for entries in work.copied.values():
                 _copy(entries, due)
@@ -177,7 +177,7 @@ class Updater:
         return self._engine.prepare([Job(recipe, named, recipe.arguments(weights))], self._name)
 
     def _name(self, tensor: Tensor) -> str:
-        names = (entry.names[0] for entry in self.store.entries if _local(entry.live) is tensor)
+        names = (entry.names[0] for entry in self.store.entries if local_part(entry.live) is tensor)
         return next(names, f"a tensor of shape {tuple(tensor.shape)}")
 
 
@@ -195,19 +195,15 @@ def _is_direct(entry: Entry) -> bool:
     return live.dtype in _PROGRAM_DTYPES and live.device == held.device and live.shape == held.shape
 
 
-def _local(tensor: Tensor) -> Tensor:
-    return local_part(tensor) if is_dtensor(tensor) else tensor
-
-
 def _stage(entry: Entry) -> Tensor:
-    live, average = entry.shard_of(_local(entry.live)), entry.held[0]
+    live, average = entry.shard_of(local_part(entry.live)), entry.held[0]
     return live.to(average.device, live.dtype if live.dtype in _PROGRAM_DTYPES else average.dtype)
 
 
 def _copy(entries: list[Entry], due: Tensor | None) -> None:
     """`due` is given where only the device knows whether this step updates."""
-    copies = [_local(entry.held[0]) for entry in entries]
-    sources = [_local(entry.live).to(entry.held[0].device) for entry in entries]
+    copies = [local_part(entry.held[0]) for entry in entries]
+    sources = [local_part(entry.live).to(entry.held[0].device) for entry in entries]
     if due is not None:
         sources = [_where(due, source, copy) for source, copy in zip(sources, copies)]
     copy_all(copies, sources)

@@ -104,10 +104,6 @@ class Job:
         """The same job kept off the kernels, unless it is already."""
         return self if self.backend else replace(self, backend=backend, reason=reason)
 
-    def in_loop(self) -> "Job":
-        """The same job for checks alone, which need nothing compiled."""
-        return replace(self, backend="loop")
-
     def select(self, rows: Sequence[int]) -> "Job":
         """The same job on some of its rows. It has neither pieces nor owners."""
         count = len(self.parameters)

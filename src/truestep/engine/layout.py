@@ -96,8 +96,6 @@ def describe(tensor: object) -> tuple[Layout, int]:
     if tensor.storage_offset() * tensor.element_size() + layout.extent > room:
         fault = "lies outside its storage, which was freed or shrunk; allocate it again"
         return layout._replace(fault=fault), 0
-    return (
-        (layout, address)
-        if address
-        else (layout._replace(needs_torch="has no memory of its own"), 0)
-    )
+    if not address:
+        return layout._replace(needs_torch="has no memory of its own"), 0
+    return layout, address

@@ -183,7 +183,8 @@ class RuleOptimizer(Optimizer):
             refuse_capture(f"every replay would create the state of {owner} anew. {WARM_UP}")
         if work.checks:
             # With the jobs, whose memory the tensors of the calls may share.
-            self._checker.prepare(work.checks + [j.in_loop() for j in work.jobs], work.name)
+            jobs = [job.on("loop", "it is only checked") for job in work.jobs]
+            self._checker.prepare(work.checks + jobs, work.name)
         if step.undecided and not self._can_skip_on_device(work) and step.is_skipped():
             return
         step.prepare(work.jobs)

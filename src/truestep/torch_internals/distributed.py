@@ -33,8 +33,11 @@ def is_dtensor(value: object) -> bool:
 
 
 def local_part(tensor: Any) -> torch.Tensor:
-    """A DTensor's own memory on this rank; always the same object, and outside of autograd."""
-    local: torch.Tensor = tensor._local_tensor
+    """A DTensor's own memory on this rank; always the same object, and outside of autograd.
+
+    Any other tensor comes back as it is.
+    """
+    local: torch.Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
     return local
 
 

@@ -186,6 +186,7 @@ class _Function:
         out.line(read("count", "%call", Call.COUNT))
         start = self._field("%call", Call.START)
         names = dict.fromkeys([*work.loads.values(), *(name for name, _ in work.stores)])
+        self.in_pairs = pairs.suits(program, work)
         self.ways = _STREAMS // len(names) if 0 < len(names) < _STREAMS else 1
         out.emit(f"icmp eq i64 %count, {CHUNK}", "%full")
         self.bases = {name: self._offset(name, self._pointer(name), start) for name in names}
@@ -274,7 +275,7 @@ class _Function:
     def _load(self, name: str, mask: str | None) -> str:
         out, dtype = self.out, self.program.slot(name).dtype
         vector, pointer = out.shaped(MEMORY[dtype]), self._offset(name, self.bases[name], "%at")
-        if mask is None and pairs.suits(self.program, self.work):
+        if mask is None and self.in_pairs:
             return pairs.load(out, pointer)
         if mask is None:
             return out.widen(out.emit(f"load {vector}, ptr {pointer}, align 1"), dtype)
@@ -286,7 +287,7 @@ class _Function:
     def _store(self, name: str, value: str, mask: str | None) -> None:
         out, dtype = self.out, self.program.slot(name).dtype
         vector, pointer = out.shaped(MEMORY[dtype]), self._offset(name, self.bases[name], "%at")
-        if mask is None and pairs.suits(self.program, self.work):
+        if mask is None and self.in_pairs:
             pairs.store(out, pointer, value)
             return
         value = out.narrow(value, dtype)

@@ -141,15 +141,15 @@ class _OptimizerLoad:
             if (
                 isinstance(tensor, Tensor)
                 and self._can_reuse(tensor, stored, p, device)
-                and storage_id(_local(tensor)) not in off_limits
-                and _local(tensor).data_ptr() not in taken
+                and storage_id(local_part(tensor)) not in off_limits
+                and local_part(tensor).data_ptr() not in taken
             ):
-                taken.add(_local(tensor).data_ptr())
+                taken.add(local_part(tensor).data_ptr())
             else:
                 tensor = self._empty(stored, p, device)
-            if _local(tensor).numel():
+            if local_part(tensor).numel():
                 label = path_text((self.key, self.label_of[p], *path))
-                fills.append(Fill(label, _local(tensor), stored, self._region(stored, p)))
+                fills.append(Fill(label, local_part(tensor), stored, self._region(stored, p)))
             made[id(stored)] = tensor
             return tensor
 
@@ -187,7 +187,7 @@ class _OptimizerLoad:
 
     def _can_reuse(self, old: Tensor, stored: StoredTensor, p: Tensor, device: Any) -> bool:
         """Whether a live tensor can be written, and is like the one that `_empty` would make."""
-        local = _local(old)
+        local = local_part(old)
         is_plain = is_addressable(local) and why_unsupported(local) is None
         if not is_plain or local.requires_grad or local.is_inference():
             return False
@@ -268,9 +268,5 @@ class _Positions(list[int]):
 
 
 def _layout(tensor: Tensor) -> object:
-    local, placements = _local(tensor), is_dtensor(tensor) and spec_of(tensor).placements
+    local, placements = local_part(tensor), is_dtensor(tensor) and spec_of(tensor).placements
     return placements, local.shape, local.is_contiguous() or memory_order(local)
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return local_part(tensor) if is_dtensor(tensor) else tensor
