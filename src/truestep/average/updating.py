@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from truestep import signals
 from truestep.average.applying import refuse_if_applied
 from truestep.average.rule import Averaging
 from truestep.average.schedule import Clock
 from truestep.average.store import Entry, Store, batches
-from truestep.engine import Chain, Engine, Job, Prepared, Uninterrupted, is_capturing
+from truestep.engine import Chain, Engine, Job, Prepared, is_capturing
 from truestep.errors import TruestepError
 from truestep.torch_internals.distributed import is_dtensor, local_part
 from truestep.torch_internals.foreach import copy_all
@@ -92,7 +93,7 @@ class Updater:
     def update(self, skipped: Tensor | None = None, capturable: bool = False) -> None:
         self.begin(capturable or (skipped is not None and not skipped.is_cpu))
         self.join([])
-        with Uninterrupted():
+        with signals.held():
             self.finish(skipped)
 
     def begin(self, count_on_device: bool) -> None:

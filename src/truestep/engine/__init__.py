@@ -11,7 +11,6 @@ from truestep.backends import GENERATED
 from truestep.engine.binding import BadTensor, Refused
 from truestep.engine.capture import WARM_UP, is_capturing, refuse_capture
 from truestep.engine.engine import Engine, Prepared, forced_backend
-from truestep.engine.interrupts import Uninterrupted
 from truestep.engine.job import Chain, Job, Outcome, Pieces, Template
 from truestep.engine.layout import PLAIN_TYPES, Layout, describe
 from truestep.engine.optimizers import (
@@ -45,7 +44,6 @@ __all__ = [
     "Stepped",
     "Stepper",
     "Template",
-    "Uninterrupted",
     "behind_proxies",
     "describe",
     "forced_backend",

@@ -9,10 +9,10 @@ from typing import Any, Protocol
 import torch
 from torch.optim import Optimizer
 
+from truestep import signals
 from truestep.engine import clipping
 from truestep.engine.capture import refuse_capture
 from truestep.engine.engine import Engine, Prepared
-from truestep.engine.interrupts import Uninterrupted
 from truestep.engine.job import Job, Outcome
 from truestep.engine.optimizers import (
     Stepped,
@@ -188,7 +188,7 @@ class Step:
     ) -> None:
         """Run the jobs, between the caller's own changes, whose `outcomes` join the report."""
         assert self._prepared is not None
-        with Uninterrupted():
+        with signals.held():
             if before:
                 before()
             with named_range("truestep::update"):

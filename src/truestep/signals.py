@@ -1,0 +1,146 @@
+"""Keeps signal handlers from running while a step, a save or a load is half done.
+
+Python runs a handler on the main thread between any two bytecodes. A signal mask cannot stop that,
+since any other thread may receive the signal. So while signals are held, each handler is replaced
+by one that takes a note. A handler may also interrupt the replacing itself, and there raise, take
+a step or install other handlers, which is why each function here can be repeated and re-entered.
+"""
+
+import _signal  # `signal` converts each handler to an enum, which is a tenth of a small step
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from itertools import compress
+from types import FrameType
+from typing import Any
+
+Handler = Callable[[int, FrameType | None], object]
+
+_NUMBERS = tuple(sorted(_signal.valid_signals()))
+_Action = ctypes.c_uint64 * 32  # room for any system's `struct sigaction`, which we never look into
+_sigaction: Any = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *_: 0
+
+_holding = False
+_replaced: list["_Deferring"] = []
+_pending: dict[int, tuple[Handler, FrameType | None]] = {}  # repeats merge, as in the kernel
+
+
+def held() -> AbstractContextManager[None]:
+    """Handlers wait until the outermost of these contexts ends. A second Ctrl-C does not wait."""
+    return _Context(True)
+
+
+def released() -> AbstractContextManager[None]:
+    """Inside `held`: the handlers that wait run now, and others as their signals arrive."""
+    return _Context(False)
+
+
+class _Context:
+    __slots__ = ("_before", "_wanted")
+
+    def __init__(self, wanted: bool) -> None:
+        self._wanted = wanted
+
+    def __enter__(self) -> None:
+        on_main = threading.current_thread() is threading.main_thread()
+        self._before = _holding if on_main else None
+        if on_main:
+            try:
+                _hold() if self._wanted else _let_go()
+            except BaseException:
+                self.__exit__()
+                raise
+
+    def __exit__(self, *exception: object) -> None:
+        if self._before is False:
+            _let_go()
+        elif self._before and not _holding:
+            try:
+                _hold()
+            except BaseException:
+                _hold()
+                raise
+
+
+class _Deferring:
+    """Takes a handler's place. Whoever keeps it and calls it after the hold reaches the handler."""
+
+    __slots__ = ("action", "handler", "number")
+
+    def __init__(self, number: int, handler: Handler) -> None:
+        self.number, self.handler, self.action = number, handler, _Action()
+        _sigaction(number, None, self.action)
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if not _holding:
+            self.handler(number, frame)
+        elif number == _signal.SIGINT and number in _pending:
+            try:
+                _restore()  # an exception from here may cut the context's exit short
+                handler, first = _pending.pop(number, (self.handler, frame))
+                handler(number, first)
+                self.handler(number, frame)
+            except BaseException:
+                _let_go()
+                raise
+            _hold()
+        else:
+            _pending[number] = self.handler, frame
+
+    def swap(self, old: Handler, new: Handler) -> None:
+        """Put `new` in the place of `old`, unless a third handler has been installed meanwhile."""
+        number = self.number
+        if _signal.getsignal(number) is old:
+            found = _signal.signal(number, new)
+            if found is not old:
+                _signal.signal(number, found)
+        if _signal.getsignal(number) is new:
+            # `signal` has reset what `siginterrupt`, `faulthandler` or a C library had set.
+            _sigaction(number, self.action, None)
+
+
+def _hold() -> None:
+    global _holding
+    _holding = True
+    settled = False
+    while not settled:
+        settled = True
+        for number in compress(_NUMBERS, map(callable, map(_signal.getsignal, _NUMBERS))):
+            handler = _signal.getsignal(number)
+            if type(handler) is not _Deferring and callable(handler):
+                settled = False
+                deferring = _Deferring(number, handler)
+                _replaced.append(deferring)
+                deferring.swap(handler, deferring)
+
+
+def _restore() -> None:
+    global _holding
+    _holding = False
+    while last := _replaced[-1:]:
+        last[0].swap(last[0], last[0].handler)
+        del _replaced[-1:]
+
+
+def _let_go() -> None:
+    try:
+        _restore()
+        for number in list(_pending):
+            if waiting := _pending.pop(number, None):
+                waiting[0](number, waiting[1])
+    except BaseException:
+        if _holding or _replaced or _pending:  # one handler's exception does not cancel the others
+            _let_go()
+        raise
+
+
+def _forget() -> None:
+    """A child that another thread forks would never reach the end of the main thread's hold."""
+    _pending.clear()
+    _restore()
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_forget)
