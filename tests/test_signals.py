@@ -218,7 +218,7 @@ def test_a_signal_at_any_bytecode(action, seen):
         assert ran and (number == SIGINT or seen.count("begin") == seen.count("end")), moment
         # As without a hold, an exception may cut short another handler that is just starting.
         lost = seen.count("end") - seen.count(SIGUSR1)
-        assert lost == 0 or (lost == 1 and action in ("raises", "second ctrl-c")), moment
+        assert lost <= (action in ("raises", "second ctrl-c")), moment
         with signals.held():
             raise_signal(SIGTERM)
         assert seen[-1] == SIGTERM, moment
