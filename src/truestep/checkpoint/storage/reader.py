@@ -100,7 +100,8 @@ class Checkpoint(Source):
             state = decode(
                 record["ranks"][rank] if "ranks" in record else record["state"], self.tensor
             )
-            entry = Entry(record["kind"], state, record["type"], record.get("files"))
+            files, about = record.get("files"), record.get("about")
+            entry = Entry(record["kind"], state, record["type"], files, about)
             check_layout(entry)
         return entry
 

@@ -1,7 +1,7 @@
 """What any checkpoint is to its readers, whatever its format: a set of named entries."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -33,6 +33,8 @@ class Entry:
     """The saved object's class, for people and for error messages. It is never imported."""
     files: dict[str, str] | None = None
     """Text files that belong beside a module's exported weights, such as its `config.json`."""
+    about: dict[str, Any] | None = None
+    """What else an export needs to know of a module, as plain JSON. See docs/format.md."""
 
     @property
     def is_imported(self) -> bool:
@@ -54,6 +56,8 @@ class Source(ABC):
     format: str
     created: int | None = None
     """The time of saving in nanoseconds, if the format records it."""
+    unread: Mapping[str, str] = {}
+    """The files and keys of another tool's checkpoint that are in no entry, each with why."""
 
     @abstractmethod
     def kinds(self) -> dict[str, EntryKind]:
@@ -105,6 +109,7 @@ def check_layout(entry: Entry) -> None:
     """Raise unless the entry is as docs/format.md says, so that its readers may rely on that."""
     state = entry.state
     _require(type(entry.type) is str)
+    _require(entry.about is None or type(entry.about) is dict)
     for name, text in (entry.files or {}).items():
         _require(name in EXPORTED_FILES and type(text) is str)
     if entry.kind == "module":

@@ -50,6 +50,8 @@ class Writer:
         record: dict[str, Any] = {"kind": entry.kind, "type": entry.type}
         if entry.files:
             record["files"] = entry.files
+        if entry.about:
+            record["about"] = entry.about
         self._is_per_rank = per_rank
         if per_rank:
             shared, self._keys = self._keys, {}  # Its tensors are no other rank's.
