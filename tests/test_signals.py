@@ -102,6 +102,20 @@ def test_a_second_ctrl_c_acts_at_once(seen):
     assert seen and getsignal(SIGINT) is stop
 
 
+def test_an_interruptible_hold_lets_only_a_plain_ctrl_c_through(seen):
+    with signals.held(interruptible=True):
+        raise_signal(SIGINT)
+        assert not seen
+    signal.signal(SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt), signals.held(interruptible=True):
+        raise_signal(SIGINT)
+        seen.append("too late")
+    with pytest.raises(KeyboardInterrupt), signals.held(), signals.held(interruptible=True):
+        raise_signal(SIGINT)
+        seen.append("whole")
+    assert seen == [SIGINT, "whole"]
+
+
 def test_another_thread_neither_holds_nor_releases(seen):
     def enter(context):
         thread = threading.Thread(target=context.__enter__)

@@ -23,30 +23,36 @@ _Action = ctypes.c_uint64 * 32  # room for any system's `struct sigaction`, whic
 _sigaction: Any = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *_: 0
 
 _holding = False
+_interruptible = False
 _replaced: list["_Deferring"] = []
 _pending: dict[int, tuple[Handler, FrameType | None]] = {}  # repeats merge, as in the kernel
 
 
-def held() -> AbstractContextManager[None]:
-    """Handlers wait until the outermost of these contexts ends. A second Ctrl-C does not wait."""
-    return _Context(True)
+def held(interruptible: bool = False) -> AbstractContextManager[None]:
+    """Handlers wait until the outermost of these contexts ends. A second Ctrl-C does not wait.
+
+    Nor does the first, if all open contexts are `interruptible` and it raises `KeyboardInterrupt`.
+    """
+    return _Context(True, interruptible)
 
 
 def released() -> AbstractContextManager[None]:
     """Inside `held`: the handlers that wait run now, and others as their signals arrive."""
-    return _Context(False)
+    return _Context(False, True)
 
 
 class _Context:
-    __slots__ = ("_before", "_wanted")
+    __slots__ = ("_before", "_interruptible", "_wanted", "_was_interruptible")
 
-    def __init__(self, wanted: bool) -> None:
-        self._wanted = wanted
+    def __init__(self, wanted: bool, interruptible: bool) -> None:
+        self._wanted, self._interruptible = wanted, interruptible
 
     def __enter__(self) -> None:
+        global _interruptible
         on_main = threading.current_thread() is threading.main_thread()
-        self._before = _holding if on_main else None
+        self._before, self._was_interruptible = _holding if on_main else None, _interruptible
         if on_main:
+            _interruptible = self._interruptible and (_interruptible or not _holding)
             try:
                 _hold() if self._wanted else _let_go()
             except BaseException:
@@ -54,9 +60,13 @@ class _Context:
                 raise
 
     def __exit__(self, *exception: object) -> None:
-        if self._before is False:
+        global _interruptible
+        if self._before is None:
+            return
+        _interruptible = self._was_interruptible
+        if not self._before:
             _let_go()
-        elif self._before and not _holding:
+        elif not _holding:
             try:
                 _hold()
             except BaseException:
@@ -74,9 +84,10 @@ class _Deferring:
         _sigaction(number, None, self.action)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
+        cannot_wait = _interruptible and self.handler is _signal.default_int_handler
         if not _holding:
             self.handler(number, frame)
-        elif number == _signal.SIGINT and number in _pending:
+        elif cannot_wait or (number == _signal.SIGINT and number in _pending):
             try:
                 _restore()  # an exception from here may cut the context's exit short
                 handler, first = _pending.pop(number, (self.handler, frame))

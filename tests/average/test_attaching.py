@@ -130,17 +130,11 @@ class Wrapper(torch.optim.Optimizer):
 
 
 @pytest.mark.filterwarnings("ignore:The gradient norm")
-def test_a_wrapper_without_hooks_is_fused_first_and_its_skipped_steps_do_not_count():
+def test_a_wrapper_without_hooks_may_be_fused_later_and_its_skipped_steps_do_not_count():
     model = Tied()
     optimizer = Wrapper(torch.optim.SGD(model.parameters(), lr=0.05))
     attached, manual = ts.EMA(model, 0.5).attach(optimizer), ts.EMA(model, 0.5)
     ts.fuse(optimizer, skip_nonfinite=True)
-    before = copied(dict(model.named_parameters()))
-    with pytest.raises(ts.TruestepError, match=r"attached after ts\.fuse"):
-        train(model, optimizer, [0])
-    assert_same(model.named_parameters(), before)
-    attached.detach()
-    attached.attach(optimizer)
     for step, finite in enumerate([True, False, True]):
         backward(model, step)
         model.scale.grad.fill_(1 if finite else torch.nan)

@@ -1,10 +1,12 @@
 import torch
 
 from truestep.torch_internals.operators import (
+    TorchDispatchMode,
     has_one_user,
     is_operator,
     results_in_place,
     traits_of,
+    without_dispatch_modes,
     written_by,
 )
 
@@ -47,3 +49,12 @@ def test_a_view_is_a_second_user():
 def test_operators_are_told_from_functions():
     assert is_operator(aten.add) and is_operator(aten.add.Tensor)
     assert not is_operator(torch.add) and not is_operator(torch.Tensor.add)
+
+
+def test_dispatch_modes_can_be_left_out_while_function_modes_stay():
+    class Refusing(TorchDispatchMode):
+        def __torch_dispatch__(self, *_, **__):
+            raise AssertionError
+
+    with Refusing(), without_dispatch_modes(), torch.device("meta"):
+        assert torch.zeros(2).is_meta

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from truestep import names
+from truestep import names, signals
 from truestep.errors import TruestepError
 from truestep.torch_internals.modules import reshard
 
@@ -52,9 +52,10 @@ def restoring(
     try:
         yield
     finally:
-        _open[:] = [other for other in _open if other is not block]
-        hook.remove()
-        _restore(model, slots, backups)
+        with signals.held():
+            _open[:] = [other for other in _open if other is not block]
+            hook.remove()
+            _restore(model, slots, backups)
 
 
 def _refuse_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:

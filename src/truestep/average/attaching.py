@@ -2,11 +2,10 @@
 
 On any optimizer, a step pre-hook does all that can refuse and a post-hook updates. An optimizer
 of ours also calls `join` and `finish` from inside its step, and the hooks then have nothing to do.
+Where other code stands around the step, or in its place, the engine calls `open` and `close`.
 """
 
-import functools
-import inspect
-from types import MethodType
+import weakref
 from typing import Any
 
 from torch import Tensor
@@ -14,49 +13,71 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from truestep.average.updating import Updater
-from truestep.engine import Job, Stepper, behind_proxies, stepper_of
-from truestep.errors import TruestepError
+from truestep.engine import Job, is_own_step, is_watched, stepper_of, watch
+from truestep.errors import warn
 from truestep.torch_internals.dynamo import not_compiled
-from truestep.torch_internals.step_hooks import is_nested_step, is_priming_step, runs_hooks
+from truestep.torch_internals.step_hooks import (
+    is_nested_step,
+    is_priming_step,
+    runs_hooks,
+    without_hook_calls,
+)
 
 
 class Attachment:
-    """One EMA's hooks on one optimizer."""
+    """One EMA's hooks on one optimizer, which holds them."""
 
     def __init__(self, updater: Updater, optimizer: Optimizer) -> None:
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(f"expected a torch.optim.Optimizer, but got {type(optimizer).__name__}")
-        self._updater, self._optimizer = updater, behind_proxies(optimizer)
-        self._active = True
+        self._updater, self._reference = updater, weakref.ref(optimizer)
         self._handles: list[RemovableHandle] = []
-        self._is_extended = _extends_a_built_in_step(self._optimizer)
         self._in_step = False  # Whether the last `join` began the update, for `finish` to end.
         self._had_jobs = False  # Whether it also had jobs.
-        self._deferred: list[Tensor | None] = []  # The argument of a `finish` with no update begun.
-        if runs_hooks(self._optimizer):
-            self._handles.append(self._optimizer.register_step_pre_hook(self._before))
-            self._handles.append(self._optimizer.register_step_post_hook(self._after))
-            self.connect()
-        else:
-            self._wrap_step()
+        self._owed: list[Tensor | None] = []  # For a step not averaged yet, whether it was skipped.
+        self._is_averaged = False  # Whether the step of the watched call is.
+        if runs_hooks(optimizer):
+            self._handles.append(optimizer.register_step_pre_hook(self._before))
+            self._handles.append(optimizer.register_step_post_hook(self._after))
+        watch(optimizer).followers.append(self)
+        self.connect()
 
-    def is_to(self, optimizer: Optimizer) -> bool:
-        return behind_proxies(optimizer) is self._optimizer
+    @property
+    def _optimizer(self) -> Optimizer:
+        optimizer = self._reference()
+        assert optimizer is not None  # The EMA holds it, and so does whoever steps.
+        return optimizer
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Some optimizers are pickled with all their attributes, and so with their hooks."""
+        return vars(self) | {"_reference": self._optimizer}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        optimizer = state.pop("_reference", None) or state.pop("_optimizer")
+        vars(self).update({"_owed": []} | state, _reference=weakref.ref(optimizer))
 
     def connect(self) -> bool:
         """Whether the step will call `join`. `ts.fuse` and `ts.shard` can come at any time."""
-        if (stepper := stepper_of(self._optimizer)) is None:
+        optimizer = self._optimizer
+        if not is_watched(optimizer):
+            step = type(optimizer).step
+            if not (is_own_step(step) if stepper_of(optimizer) else without_hook_calls(step)):
+                warn(
+                    f"{type(optimizer).__name__}.step was replaced on the class after an EMA was "
+                    "attached. A step since then may have been averaged too early or not at all; "
+                    "later ones are right. Change the class first, and then attach."
+                )
+            watch(optimizer)
+        if (stepper := stepper_of(optimizer)) is None:
             return False
-        if self._handles and self not in stepper.extensions:
+        if self not in stepper.extensions:
             stepper.extensions.append(self)
         if stepper.share is not None:
             self._updater.store.shard(stepper.share)
-        return bool(self._handles)
+        return True
 
     def remove(self) -> None:
-        self._active = False
         for handle in self._handles:
             handle.remove()
+        watch(self._optimizer).followers.remove(self)
         if (stepper := stepper_of(self._optimizer)) and self in stepper.extensions:
             stepper.extensions.remove(self)
 
@@ -78,8 +99,9 @@ class Attachment:
         skipped = _either(skipped, self._found_inf())
         if self._in_step:
             self._updater.finish(skipped)
-        else:
-            self._deferred = [skipped]
+            self._is_averaged = True
+        elif not is_priming_step():
+            self._owe(skipped)
 
     def describe(self) -> str:
         """Equal on ranks whose EMAs would update alike. A function shows in the decays it gave."""
@@ -95,69 +117,66 @@ class Attachment:
     @not_compiled
     def _before(self, *_: Any) -> None:
         # A step with jobs calls `join` before it changes anything, so one check is enough.
-        if not self._active or (self.connect() and self._had_jobs):
+        if self.connect() and self._had_jobs:
             return
-        if not is_nested_step(self._optimizer):
-            self._deferred = []
-            self._updater.begin(self._is_capturable())
+        if not (watch(self._optimizer).is_open or is_nested_step(self._optimizer)):
+            self.open()
 
     @not_compiled
     def _after(self, *_: Any) -> None:
-        if not self._active:
-            return
-        steps = self._deferred if self.connect() else [self._skip_flag()]
-        if steps and not (is_nested_step(self._optimizer) or is_priming_step()):
-            self._deferred = []
-            self._updater.update(steps[0], self._is_capturable())
+        watched = watch(self._optimizer)
+        if not self.connect():
+            watched.hooked_steps += 1
+            if not is_priming_step():
+                self._owe(self._found_inf())
+        if self._owed and not (watched.is_last or is_nested_step(self._optimizer)):
+            self._pay()
 
-    def _wrap_step(self) -> None:
-        """For an optimizer that runs no hooks."""
-        step, kind = self._optimizer.step, type(self._optimizer)
-        was_ours = stepper_of(self._optimizer) is not None
+    # What the engine calls around a step that is not only ours or torch's.
 
-        @functools.wraps(step)
-        def step_and_average(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            if self._active and not was_ours and type(self._optimizer) is not kind:
-                raise TruestepError(
-                    f"{kind.__name__} runs no step hooks, so its EMA must be attached after "
-                    "ts.fuse or ts.shard. Call ema.detach(), and then ema.attach(optimizer)."
-                )
-            self._before()
-            loss = step(*args, **kwargs)
-            self._after()
-            return loss
+    def open(self) -> None:
+        self.connect()
+        self._owed, self._is_averaged = [], False
+        self._updater.begin(self._is_capturable())
 
-        self._optimizer.step = MethodType(step_and_average, self._optimizer)
+    def close(self, has_stepped: bool) -> None:
+        if has_stepped and not (self._is_averaged or is_priming_step()):
+            self._owe(self._found_inf())
+        if self._owed:
+            self._pay()
+
+    def follows_a_hook(self) -> bool:
+        for own in self._handles[-1:]:
+            for key, hook in (own.hooks_dict_ref() or {}).items():
+                if key == own.id:
+                    break
+                if not isinstance(getattr(hook, "__self__", None), Attachment):
+                    return True
+        return False
+
+    def _owe(self, skipped: Tensor | None) -> None:
+        """A call that takes several steps counts once, unless all of them are skipped."""
+        for before in self._owed:
+            skipped = None if before is None or skipped is None else before.logical_and(skipped)
+        self._owed = [skipped]
+
+    def _pay(self) -> None:
+        self._is_averaged = True
+        self._updater.update(self._owed.pop(), self._is_capturable())
 
     def _weights_may_change_later(self) -> bool:
-        """By a subclass after `super().step()`, or by a post-hook whose turn is before ours."""
-        own = self._handles[-1]
-        for key, hook in (own.hooks_dict_ref() or {}).items():
-            if key == own.id:
-                break
-            if not isinstance(getattr(hook, "__self__", None), Attachment):
-                return True
-        return self._is_extended or is_nested_step(self._optimizer)
+        """By a subclass or a wrapper after our step, or by a post-hook before ours."""
+        optimizer = self._optimizer
+        is_wrapped = watch(optimizer).is_open or not is_own_step(type(optimizer).step)
+        return is_wrapped or self.follows_a_hook()
 
     def _found_inf(self) -> Tensor | None:
         """GradScaler calls a fused optimizer even on a step to skip, and tells it by this."""
         found = getattr(self._optimizer, "found_inf", None)
         return found if isinstance(found, Tensor) else None
 
-    def _skip_flag(self) -> Tensor | None:
-        """After a step that has not called `finish`."""
-        found_inf, stepper = self._found_inf(), stepper_of(self._optimizer)
-        skips = stepper is not None and stepper.skip_nonfinite
-        return _either(getattr(self._optimizer, "skipped", None) if skips else None, found_inf)
-
     def _is_capturable(self) -> bool:
         return any(group.get("capturable") for group in self._optimizer.param_groups)
-
-
-def _extends_a_built_in_step(optimizer: Optimizer) -> bool:
-    """A fused step is recorded to its end, but a built-in one knows nothing of its subclass's."""
-    step = inspect.unwrap(type(optimizer).step)
-    return type(stepper_of(optimizer)) is Stepper and not step.__module__.startswith("truestep.")
 
 
 def _either(first: Tensor | None, second: Tensor | None) -> Tensor | None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from truestep import names
+from truestep import names, signals
 from truestep.average.adoption import Adoption
 from truestep.average.applying import refuse_if_applied, restoring
 from truestep.average.attaching import Attachment
@@ -18,6 +18,7 @@ from truestep.average.packing import pack, require_fit, unpack, values_by_entry
 from truestep.average.schedule import Clock, Decay, Schedule, checked_count
 from truestep.average.store import Store, outside_inference_mode
 from truestep.average.updating import Updater
+from truestep.engine import behind_proxies
 from truestep.errors import TruestepError, warn
 from truestep.ranks import Communicator
 from truestep.torch_internals.dynamo import not_compiled
@@ -81,6 +82,7 @@ class EMA:
         self._clock = Clock(schedule)
         self._updater = Updater(self._store, self._clock, capturable)
         self._attachment: Attachment | None = None
+        self._optimizer: Optimizer | None = None
         _all.add(self)
 
     @property
@@ -109,9 +111,12 @@ class EMA:
 
         With an optimizer from `ts.optim` or `ts.fuse`, that happens in the step's own pass.
         """
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"expected a torch.optim.Optimizer, but got {type(optimizer).__name__}")
+        optimizer = behind_proxies(optimizer)
         if self._attachment is None:
-            self._attachment = Attachment(self._updater, optimizer)
-        elif not self._attachment.is_to(optimizer):
+            self._attachment, self._optimizer = Attachment(self._updater, optimizer), optimizer
+        elif optimizer is not self._optimizer:
             raise TruestepError(
                 "This EMA is attached to another optimizer, and would count each step twice. "
                 "Attach it only to the one that steps last, or call ema.detach() first."
@@ -122,7 +127,7 @@ class EMA:
         """Stop following the optimizer."""
         if self._attachment is not None:
             self._attachment.remove()
-            self._attachment = None
+            self._attachment = self._optimizer = None
 
     @contextmanager
     def applied(self, index: int = 0) -> Iterator[None]:
@@ -145,7 +150,8 @@ class EMA:
         self._refuse_if_applied("copy the averages into the model")
         if self.updates:
             self._wait_for_ranks("ema.copy_to_model()")
-        self._write_to_model(index)
+        with signals.held():
+            self._write_to_model(index)
 
     def adopt(self) -> Adoption:
         """Accept a deliberate change of the model's names, shapes or trainable parameters.
@@ -215,12 +221,12 @@ class EMA:
                 "constant decay that changes no result. Set ema.updates first to keep it."
             )
         self._store.allocate()
-        with outside_inference_mode():
+        with signals.held(), outside_inference_mode():
             # Backwards, so that a copy, which serves every decay, ends with the first's values.
             for index, incoming in reversed(list(enumerate(values))):
                 for entry, value in zip(self._store.entries, incoming):
                     entry.average(index).copy_(entry.shard_of(value))
-        self._checkpoint_commit(counts)
+            self._checkpoint_commit(counts)
 
     def __repr__(self) -> str:
         decays = ", ".join(getattr(d, "__name__", repr(d)) for d in self._clock.schedule.decays)
@@ -228,7 +234,7 @@ class EMA:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is not attached, as a copied optimizer has no hooks."""
-        return vars(self) | {"_attachment": None}
+        return vars(self) | {"_attachment": None, "_optimizer": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

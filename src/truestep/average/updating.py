@@ -91,9 +91,9 @@ class Updater:
         return Updater, (self.store, self.clock, self.capturable)
 
     def update(self, skipped: Tensor | None = None, capturable: bool = False) -> None:
-        self.begin(capturable or (skipped is not None and not skipped.is_cpu))
-        self.join([])
         with signals.held():
+            self.begin(capturable or (skipped is not None and not skipped.is_cpu))
+            self.join([])
             self.finish(skipped)
 
     def begin(self, count_on_device: bool) -> None:

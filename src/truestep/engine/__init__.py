@@ -4,12 +4,15 @@ A `job` is a program with a column of tensors for each of its slots, and a row f
 `stepper` joins clipping and weight averages to an optimizer's jobs, and hands them to the `engine`.
 That takes a `survey` of each tensor's `layout`, and finds or makes the `plan` for those layouts:
 `rows` groups equal rows, `binding` checks a group against the program, `unit` gives the groups to
-a back end, and `overlap` checks the addresses. The other files each serve one option.
+a back end, and `overlap` checks the addresses. `changes` knows which tensors a step has
+half updated, and `watching` sees when other code has taken the place of `optimizer.step`. The other
+files each serve one option.
 """
 
 from truestep.backends import GENERATED
 from truestep.engine.binding import BadTensor, Refused
 from truestep.engine.capture import WARM_UP, is_capturing, refuse_capture
+from truestep.engine.changes import Changing, why_not_whole
 from truestep.engine.engine import Engine, Prepared, forced_backend
 from truestep.engine.job import Chain, Job, Outcome, Pieces, Template
 from truestep.engine.layout import PLAIN_TYPES, Layout, describe
@@ -24,6 +27,16 @@ from truestep.engine.optimizers import (
 )
 from truestep.engine.share import Combining, Share
 from truestep.engine.stepper import Step, Stepper, grad_norm, stepper_of
+from truestep.engine.subclasses import one_for_each_class
+from truestep.engine.watching import (
+    StepAttribute,
+    forwarding,
+    is_own_step,
+    is_watched,
+    own_step,
+    unwatched,
+    watch,
+)
 
 __all__ = [
     "GENERATED",
@@ -31,6 +44,7 @@ __all__ = [
     "WARM_UP",
     "BadTensor",
     "Chain",
+    "Changing",
     "Combining",
     "Engine",
     "Job",
@@ -41,19 +55,28 @@ __all__ = [
     "Refused",
     "Share",
     "Step",
+    "StepAttribute",
     "Stepped",
     "Stepper",
     "Template",
     "behind_proxies",
     "describe",
     "forced_backend",
+    "forwarding",
     "grad_norm",
     "is_capturing",
+    "is_own_step",
+    "is_watched",
     "name_in",
+    "one_for_each_class",
+    "own_step",
     "parameter_names",
     "refuse_aliases",
     "refuse_capture",
     "stepped_groups",
     "stepper_of",
+    "unwatched",
+    "watch",
+    "why_not_whole",
     "with_inner",
 ]

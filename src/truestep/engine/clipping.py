@@ -16,8 +16,9 @@ from truestep.program import Kind, Program, compute_dtype
 from truestep.program.evaluate import to_device
 from truestep.trace import Graph, Value
 
-NORM = "grad_norm"
-THRESHOLD = "clip_grad_norm"
+# With a dot, so that no hyperparameter can have these names.
+NORM = "clipping.norm"
+THRESHOLD = "clipping.threshold"
 
 
 def checked_threshold(threshold: float | None) -> float | None:

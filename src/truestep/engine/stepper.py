@@ -9,9 +9,9 @@ from typing import Any, Protocol
 import torch
 from torch.optim import Optimizer
 
-from truestep import signals
 from truestep.engine import clipping
 from truestep.engine.capture import refuse_capture
+from truestep.engine.changes import Changing
 from truestep.engine.engine import Engine, Prepared
 from truestep.engine.job import Job, Outcome
 from truestep.engine.optimizers import (
@@ -48,9 +48,16 @@ class Extension(Protocol):
 class Stepper:
     """What an optimizer of ours keeps as `_truestep`. A copy has its options and no extensions."""
 
-    def __init__(self, clip_grad_norm: float | None = None, skip_nonfinite: bool = False) -> None:
+    def __init__(
+        self,
+        clip_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        strict: bool = False,
+    ) -> None:
         self.clip_grad_norm = clipping.checked_threshold(clip_grad_norm)
         self.skip_nonfinite = skip_nonfinite
+        self.strict = strict  # whether a step that cannot be a program is an error
+        self.steps_begun = 0
         self.extensions: list[Extension] = []
         self.share: Share | None = None  # set by `ts.shard`
         self.engine = Engine()
@@ -59,7 +66,7 @@ class Stepper:
         self.notes: list[str] = []  # further lines for `explain`
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stepper, (self.clip_grad_norm, self.skip_nonfinite)
+        return Stepper, (self.clip_grad_norm, self.skip_nonfinite, self.strict)
 
     @property
     def needs_norm(self) -> bool:
@@ -86,6 +93,7 @@ class Step:
     def __init__(
         self, optimizer: Optimizer, stepper: Stepper, norm: torch.Tensor | float | None = None
     ) -> None:
+        stepper.steps_begun += 1
         if stepper.share is not None:
             stepper.share.begin()
         if norm is not None and not stepper.needs_norm:
@@ -188,7 +196,7 @@ class Step:
     ) -> None:
         """Run the jobs, between the caller's own changes, whose `outcomes` join the report."""
         assert self._prepared is not None
-        with signals.held():
+        with Changing(self._optimizer, may_refuse=before is not None):
             if before:
                 before()
             with named_range("truestep::update"):

@@ -10,7 +10,16 @@ from typing import Any, SupportsIndex, TypeVar
 import torch
 from torch.optim import Optimizer
 
-from truestep.engine import Stepper, behind_proxies, stepper_of
+from truestep.engine import (
+    StepAttribute,
+    Stepper,
+    behind_proxies,
+    one_for_each_class,
+    own_step,
+    stepper_of,
+    unwatched,
+    watch,
+)
 from truestep.errors import TruestepError
 from truestep.fuse.closures import StepCall
 from truestep.fuse.planner import StepPlanner
@@ -63,10 +72,10 @@ def fuse(
         stepper = _install(optimizer)
     stepper.clip_grad_norm = given.clip_grad_norm or stepper.clip_grad_norm
     stepper.skip_nonfinite |= skip_nonfinite
-    if isinstance(stepper, FusedStepper):
-        stepper.strict |= strict
-        if record_in_full and not stepper.record_in_full:
-            stepper.record_in_full, stepper.planner = True, StepPlanner(always_in_full=True)
+    stepper.strict |= strict
+    if isinstance(stepper, FusedStepper) and record_in_full and not stepper.record_in_full:
+        stepper.record_in_full, stepper.planner = True, StepPlanner(always_in_full=True)
+    _keep_watch(optimizer, stepper)
     return optimizer
 
 
@@ -90,12 +99,17 @@ def _install(optimizer: Optimizer) -> FusedStepper:
     if patch is not None:
         # It holds the unfused step. A scheduler's can be made anew; another becomes the original.
         is_schedulers = step_hooks.is_schedulers_wrapper(patch)
-        if not (is_schedulers and getattr(patch, "__wrapped__", None) is unfused.step):
+        if not (is_schedulers and unwatched(patch.__wrapped__) is unfused.step):
             stepper.instance_step = patch
-        if is_schedulers:
+        if step_hooks.has_schedulers_mark(patch):
             step = step_hooks.as_schedulers_wrapper(type(optimizer).step, weakref.ref(optimizer))
             vars(optimizer)["step"] = step
     return stepper
+
+
+def _keep_watch(optimizer: Optimizer, stepper: Stepper) -> None:
+    if stepper.needs_norm or "_truestep_watch" in vars(optimizer):
+        watch(optimizer)
 
 
 def _attach(optimizer: Optimizer, stepper: FusedStepper) -> None:
@@ -103,9 +117,10 @@ def _attach(optimizer: Optimizer, stepper: FusedStepper) -> None:
     for name in _REPORTS:
         if name not in vars(optimizer) and not hasattr(type(optimizer), name):
             vars(optimizer)[name] = None
+    _keep_watch(optimizer, stepper)
 
 
-@functools.cache
+@one_for_each_class
 def _fused_class(unfused: Any) -> Any:
     calls_hooks = step_hooks.without_hook_calls(unfused.step) is not None
     takes_norm = "grad_norm" in inspect.signature(unfused.step).parameters
@@ -126,6 +141,7 @@ def _fused_class(unfused: Any) -> Any:
     # Within `torch.compile`, the step breaks the graph and runs as it does outside.
     uncompiled = torch.compiler.disable(step)
 
+    @own_step
     @functools.wraps(unfused.step, updated=())
     def entry(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
         # A fallback takes a short cut, because the whole step of a small model is short.
@@ -175,13 +191,15 @@ def _keep_form(own: dict[str, Any], loaded: dict[str, Any], states: dict[Any, An
                 state["step"] = step.to(*place)
 
 
-@functools.cache
+@one_for_each_class
 def _forwarding(metaclass: Any) -> Any:
     """So that `type(self).count += 1` reaches the optimizer's own class, as it did."""
 
     def __setattr__(cls: Any, name: str, value: Any) -> None:
         ours = cls.__mro__[: cls.__mro__.index(cls._unfused)]
         if name.startswith(("__", "_abc_")) or any(name in vars(each) for each in ours):
+            if name == "step" and type(vars(cls).get(name)) is StepAttribute:
+                value = StepAttribute(cls, value)
             metaclass.__setattr__(cls, name, value)
         else:
             setattr(cls._unfused, name, value)

@@ -88,7 +88,8 @@ class _Converter:
         old: torch.dtype | None = param.dtype
         new: torch.dtype | None = dtype
         if isinstance(self._optimizer, RuleOptimizer):
-            old, new = (self._optimizer._state_dtype(group, key, d) for d in (param.dtype, dtype))
+            state_dtype = partial(self._optimizer._state_dtype, group, param, key)
+            old, new = state_dtype(param.dtype), state_dtype(dtype)
         return new if tensor.dtype == old and (tensor.dim() > 0 or param.dim() == 0) else None
 
     def _convert(

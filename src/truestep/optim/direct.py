@@ -7,6 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from truestep.engine import Job, Template
+from truestep.optim.precision import state_dtype
 from truestep.optim.rule import RuleCall, hyperparameters_of, plain
 from truestep.optim.traced import check_dtypes, slot_of
 from truestep.program import Builder, Kind, Program
@@ -175,16 +176,17 @@ class _LikeKernels(TorchFunctionMode):
 def checking_job(call: RuleCall, columns: dict[str, list[torch.Tensor]]) -> Job:
     """A job that is prepared and never run, so that the loop refuses what the kernels refuse."""
     cells = frozenset(map(slot_of, call.counters))
-    recipe = Template(_checking_program, tuple(columns), (tuple(columns), cells, call))
+    options = tuple(columns), cells, call.master_weights
+    recipe = Template(_checking_program, tuple(columns), options)
     return Job(recipe, columns, backend="loop")
 
 
 def _checking_program(
-    slots: tuple[str, ...], cells: frozenset[str], call: RuleCall, *found: torch.dtype
+    slots: tuple[str, ...], cells: frozenset[str], master_weights: bool, *found: torch.dtype
 ) -> Program:
     dtypes = dict(zip(slots, found))
     check_dtypes(dtypes["param"], dtypes.get("grad", dtypes["param"]))
-    state_dtype = call.state_dtype(dtypes["param"])
+    stored = state_dtype(dtypes["param"], master_weights)
     builder = Builder()
     stores = {}
     results = []
@@ -193,7 +195,7 @@ def _checking_program(
             results.append(builder.reduce("sum", builder.load(name, dtype)))
         elif name == "param" or name.startswith("state["):
             kind = Kind.CELL if name in cells else Kind.ELEMENTS
-            builder.declare(name, dtype if name in cells or name == "param" else state_dtype, kind)
+            builder.declare(name, dtype if name in cells or name == "param" else stored, kind)
             stores[name] = builder.constant(0)
         else:
             results.append(builder.load(name, dtype, Kind.SHARED))

@@ -9,7 +9,6 @@ import torch
 
 from truestep.errors import TruestepError
 from truestep.optim.planner import Planner
-from truestep.optim.precision import STREAM
 from truestep.optim.state import Entries, counter
 from truestep.torch_internals.distributed import is_dtensor
 from truestep.torch_internals.optimizers import FORM_OPTIONS
@@ -85,21 +84,22 @@ def fitted_state(
 
     With `in_pieces`, the caller has checked the shapes and then cut the tensors.
     """
-    call, required, _ = planner.setting(group)
     state: dict[torch.Tensor, Entries] = {}
     problems = []
     for number, param in params.items():
+        setting = planner.setting(group, param)
+        call, required = setting.call, setting.required
         entries = {key: value for key, value in saved.get(number, {}).items() if value is not None}
         if entries and (lacking := [key for key in required if key not in entries]):
             problems.append(f"{name(param)}: the state lacks {lacking}")
-        unused = planner.unused_keys(group, tuple(entries))
+        unused = planner.unused_keys(setting, group, tuple(entries))
         for key, value in entries.items():
             is_tensor = isinstance(value, torch.Tensor)
             if key in unused and is_tensor and not _like_weights(value, param, in_pieces):
                 entries[key] = value.detach().to(param.device if value.ndim else None, copy=True)
             elif key in call.counters and (not is_tensor or value.numel() == 1):
                 exact = is_tensor and value.dtype in (torch.float32, torch.float64)
-                dtype = torch.int64 if key == STREAM else value.dtype if exact else None
+                dtype = torch.int64 if key == call.extra else value.dtype if exact else None
                 entries[key] = counter(value, param, group, dtype)
             elif is_tensor and value.ndim and is_dtensor(param) and not is_dtensor(value):
                 problems.append(f"{name(param)}: {key!r} is whole, but the parameter is a DTensor")

@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+from truestep import signals
 from truestep.engine import (
     WARM_UP,
     Engine,
@@ -18,8 +19,10 @@ from truestep.engine import (
     Stepper,
     is_capturing,
     name_in,
+    own_step,
     refuse_capture,
     stepped_groups,
+    watch,
 )
 from truestep.optim import limits, loading
 from truestep.optim.direct import differentiable_norm, step_directly
@@ -27,6 +30,7 @@ from truestep.optim.planner import Planner, Work
 from truestep.optim.rule import hyperparameters_of
 from truestep.optim.state import Entries
 from truestep.torch_internals.dynamo import not_compiled
+from truestep.torch_internals.optimizers import FORM_OPTIONS
 
 
 class Options(TypedDict, total=False):
@@ -71,6 +75,7 @@ class RuleOptimizer(Optimizer):
     rule: ClassVar[Callable[..., torch.Tensor]]
     _limits: ClassVar[Mapping[str, limits.Limit]] = limits.LEARNING_RATE
     _takes_sparse: ClassVar[bool] = False
+    _reserved: frozenset[str] = frozenset()
 
     @staticmethod
     def _stateless(param: torch.Tensor) -> Entries:
@@ -89,34 +94,64 @@ class RuleOptimizer(Optimizer):
     ) -> None:
         for key in options.keys() - Options.__annotations__.keys():
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {key!r}")
+        self._reserved = self._names_taken(defaults, options)
         defaults = defaults | options
         self._check_new(defaults)
         self._truestep = Stepper(clip_grad_norm, skip_nonfinite)
         self._set_up()
         super().__init__(params, defaults)
+        self._keep_watch()
+
+    def _names_taken(self, defaults: dict[str, Any], options: dict[str, Any]) -> frozenset[str]:
+        """The names of options that this rule has for hyperparameters of its own."""
+        asked = hyperparameters_of(type(self).rule) + hyperparameters_of(type(self).initial_state)
+        taken = defaults.keys() & asked & Options.__annotations__.keys()
+        for name in taken & options.keys():
+            raise TypeError(f"{name} is a hyperparameter of this rule, so it is not an option too.")
+        for name in taken.intersection(FORM_OPTIONS):
+            if not isinstance(defaults[name], bool | None):
+                raise TypeError(
+                    f"torch reads {name!r} in a parameter group as a flag, so it cannot hold "
+                    f"{defaults[name]!r}. Give this hyperparameter another name."
+                )
+        return frozenset(taken.difference(FORM_OPTIONS))
+
+    def _keep_watch(self) -> None:
+        if self._truestep.needs_norm:
+            watch(self)
+
+    def _options_of(self, group: Mapping[str, Any]) -> Mapping[str, Any]:
+        reserved = self._reserved
+        return {k: v for k, v in group.items() if k not in reserved} if reserved else group
 
     def _set_up(self) -> None:
-        self._planner = Planner(type(self).rule, type(self).initial_state, self._takes_sparse)
+        kind = type(self)
+        self._planner = Planner(kind.rule, kind.initial_state, self._takes_sparse, self._reserved)
         self._checker = Engine()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_truestep": self._truestep}
+        return super().__getstate__() | {"_truestep": self._truestep, "_reserved": self._reserved}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_planner" not in self.__dict__:
             self._set_up()
+        self._keep_watch()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._keep_watch()  # An assignment to the class's `step` ends the watch, unseen.
+        super().zero_grad(set_to_none)
 
     def _check_new(self, group: Mapping[str, Any]) -> None:
         """Raise what torch raises for the options of a new group."""
-        limits.check(group, self._limits, is_new=True)
+        limits.check(self._options_of(group), self._limits, is_new=True)
         for function in (type(self).rule, type(self).initial_state):
             if lacking := [name for name in hyperparameters_of(function) if name not in group]:
                 raise TypeError(f"The rule asks for {lacking}, which the defaults do not have.")
 
     def _check_again(self, number: int, group: Mapping[str, Any]) -> None:
         try:
-            limits.check(group, self._limits, is_new=False)
+            limits.check(self._options_of(group), self._limits, is_new=False)
         except ValueError as error:
             raise ValueError(f"{error} (in param_groups[{number}])") from None
 
@@ -124,16 +159,20 @@ class RuleOptimizer(Optimizer):
         """Whether a gradient of 0 changes nothing, so a sparse one need touch only its rows."""
         return False
 
-    def _state_dtype(self, group: Any, key: Any, param_dtype: torch.dtype) -> torch.dtype | None:
+    def _state_dtype(
+        self, group: Any, param: torch.Tensor, key: Any, param_dtype: torch.dtype
+    ) -> torch.dtype | None:
         """For `ts.move`: the dtype of `state[key]` beside such a parameter; None for a counter."""
-        call = self._planner.setting(group).call
+        call = self._planner.setting(group, param).call
         if key in call.counters:
             return None
         return call.state_dtype(param_dtype)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
-            for key in param_group.keys() & {"clip_grad_norm", "skip_nonfinite"}:
+            for key in (
+                param_group.keys() & {"clip_grad_norm", "skip_nonfinite"} - self.defaults.keys()
+            ):
                 raise ValueError(f"{key} works on all groups together; give it to the optimizer.")
             self._check_new(self.defaults | param_group)
         super().add_param_group(param_group)
@@ -144,6 +183,7 @@ class RuleOptimizer(Optimizer):
             # The caller's own tensor moves, so that its `fill_` still reaches the step.
             torch.utils.swap_tensors(lr, lr.to(device))
 
+    @own_step
     @not_compiled
     def step(
         self,
@@ -154,13 +194,13 @@ class RuleOptimizer(Optimizer):
         """Take one step. `grad_norm` stands in for the norm of this optimizer's own gradients."""
         loss = None
         if closure is not None:
-            with torch.enable_grad():
+            with signals.released(), torch.enable_grad():
                 loss = closure()
         stepper, share = self._truestep, self._truestep.share
         if grad_norm is None and stepper.needs_norm:  # noqa: SIM102
             if any(group.get("differentiable") for group in self.param_groups):
                 grad_norm = differentiable_norm([g for _, own in stepped_groups(self) for g in own])
-        with torch.set_grad_enabled(False):
+        with signals.held(), torch.set_grad_enabled(False):
             if share is None:
                 step = Step(self, stepper, grad_norm)
                 self._run(step, self._plan(step.groups))
@@ -170,7 +210,7 @@ class RuleOptimizer(Optimizer):
         return loss
 
     def _plan(self, stepped: list[Stepped], share: Share | None = None, direct: str = "") -> Work:
-        work = Work(self, share, direct)
+        work = Work(self, share, self._truestep.strict, direct)
         for number, (group, (params, grads)) in enumerate(zip(self.param_groups, stepped)):
             self._check_again(number, group)
             if params:

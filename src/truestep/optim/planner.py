@@ -1,21 +1,30 @@
 """From a parameter group to the work of one step: jobs for the engine, or calls of the rule."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import cached_property
 from itertools import repeat
 from operator import attrgetter, is_, itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
 from truestep.engine import Job, Refused, Share, forced_backend, name_in
-from truestep.errors import warn
-from truestep.optim.direct import arguments_of, checking_job
+from truestep.errors import TruestepError, warn
+from truestep.optim.direct import checking_job
 from truestep.optim.limits import check_numbers
-from truestep.optim.precision import MASTER, STREAM, first_stream
+from truestep.optim.precision import extra_key, first_stream
 from truestep.optim.rule import Rule, RuleCall, hyperparameters_of
-from truestep.optim.state import Entries, Group, InitialState, counter, first_state, is_counter
+from truestep.optim.state import (
+    Entries,
+    Group,
+    InitialState,
+    Outline,
+    common_outline,
+    counter,
+    first_state,
+    outline_for,
+)
 from truestep.optim.traced import FLOATS, NEEDS_FLOATS, Hyperparameters, TracedRule, slot_of
 from truestep.program import HALF_DTYPES
 from truestep.torch_internals.modes import unobserved
@@ -24,6 +33,7 @@ Columns = dict[str, list[torch.Tensor]]
 Keys = tuple[str, ...]
 
 _FLAGS = ("maximize", "master_weights", "stochastic_rounding")
+_kind = attrgetter("shape", "dtype")
 _is_sparse = attrgetter("is_sparse")
 
 
@@ -44,8 +54,10 @@ class Work:
     reason, it is calls of the rule.
     """
 
-    def __init__(self, optimizer: Optimizer, share: Share | None, direct: str = "") -> None:
-        self.optimizer, self.share, self.direct = optimizer, share, direct
+    def __init__(
+        self, optimizer: Optimizer, share: Share | None, strict: bool, direct: str = ""
+    ) -> None:
+        self.optimizer, self.share, self.strict, self.direct = optimizer, share, strict, direct
         self.jobs: list[Job] = []
         self.calls: list[DirectCall] = []
         self.checks: list[Job] = []  # of the tensors of those calls
@@ -76,35 +88,63 @@ class Setting(NamedTuple):
 
     call: RuleCall
     required: Keys  # those of `initial_state`
+    is_elementwise: bool  # whether `initial_state` can be called on a piece of a parameter
     traces: dict[Keys, list[TracedRule]]
 
 
-class Planner:
-    """Keeps one optimizer's traced rules."""
+class _Settings:
+    """A group's one setting, or one for each outline that `initial_state` gives its parameters."""
 
-    def __init__(self, rule: Rule, initial_state: InitialState, takes_sparse: bool) -> None:
+    def __init__(self, rule: Rule, flags: tuple[bool, ...], common: Outline | None) -> None:
+        self._rule, self._flags = rule, flags
+        self._by_outline: dict[Outline, Setting] = {}
+        self.by_kind: dict[object, Setting] = {}  # by shape and dtype
+        self.common = None if common is None else self.of(common, is_elementwise=True)
+
+    def of(self, outline: Outline, is_elementwise: bool = False) -> Setting:
+        maximize, masters, rounding = self._flags
+        extra = extra_key(masters, rounding, outline.keys)
+        counters = outline.counters | {extra} if extra and rounding else outline.counters
+        call = RuleCall(self._rule, counters, maximize, masters, rounding, extra)
+        return self._by_outline.setdefault(outline, Setting(call, outline.keys, is_elementwise, {}))
+
+
+class Planner:
+    """Keeps one optimizer's traced rules. The `reserved` names are the rule's, and no options."""
+
+    def __init__(
+        self, rule: Rule, initial_state: InitialState, takes_sparse: bool, reserved: Container[str]
+    ) -> None:
         self._rule = rule
         self._initial_state = initial_state
         self._takes_sparse = takes_sparse
         self._names = tuple(
             dict.fromkeys(hyperparameters_of(rule) + hyperparameters_of(initial_state))
         )
-        self._settings: dict[object, Setting] = {}
+        self._flags: list[Any] = [None if name in reserved else name for name in _FLAGS]
+        self._reads_seed = "rounding_seed" not in reserved
+        self._settings: dict[object, _Settings] = {}
         self._warned: set[str] = set()
 
-    def setting(self, group: Group, hyperparameters: Hyperparameters | None = None) -> Setting:
-        hyperparameters = hyperparameters or Hyperparameters(group, self._names)
-        flags = tuple(map(bool, map(group.get, _FLAGS)))
+    def setting(self, group: Group, param: torch.Tensor) -> Setting:
+        settings = self._settings_of(group, Hyperparameters(group, self._names))
+        return settings.common or self._setting_for(settings, group, param)
+
+    def _settings_of(self, group: Group, hyperparameters: Hyperparameters) -> _Settings:
+        flags = tuple(map(bool, map(group.get, self._flags)))
         key = (hyperparameters.structure, flags, *map(bool, hyperparameters.numbers.values()))
-        setting = self._settings.get(key)
+        settings = self._settings.get(key)
+        if settings is None:
+            common = common_outline(self._initial_state, group)
+            settings = self._settings[key] = _Settings(self._rule, flags, common)
+        return settings
+
+    def _setting_for(self, settings: _Settings, group: Group, param: torch.Tensor) -> Setting:
+        setting = settings.by_kind.get(_kind(param))
         if setting is None:
             with unobserved():
-                device = next((t.device for (t,) in hyperparameters.tensors.values()), "cpu")
-                arguments = arguments_of(self._initial_state, group)
-                probe = self._initial_state(torch.zeros(2, device=device), **arguments)
-            counters = {key for key, value in probe.items() if is_counter(value)} | {STREAM}
-            call = RuleCall(self._rule, frozenset(counters), *flags)
-            setting = self._settings[key] = Setting(call, tuple(probe), {})
+                outline = outline_for(self._initial_state, param, group)
+            setting = settings.by_kind[_kind(param)] = settings.of(outline)
         return setting
 
     def plan(
@@ -113,7 +153,28 @@ class Planner:
         """Add a group's parameters that have gradients to `work`."""
         hyperparameters = Hyperparameters(group, self._names)
         check_numbers(hyperparameters.numbers)
-        setting = self.setting(group, hyperparameters)
+        settings = self._settings_of(group, hyperparameters)
+        if settings.common:
+            self._plan_alike(work, group, hyperparameters, settings.common, params, grads)
+            return
+        alike: dict[int, tuple[Setting, list[torch.Tensor], list[torch.Tensor]]] = {}
+        for param, grad in zip(params, grads):
+            setting = self._setting_for(settings, group, param)
+            _, own_params, own_grads = alike.setdefault(id(setting), (setting, [], []))
+            own_params.append(param)
+            own_grads.append(grad)
+        for part in alike.values():
+            self._plan_alike(work, group, hyperparameters, *part)
+
+    def _plan_alike(
+        self,
+        work: Work,
+        group: Group,
+        hyperparameters: Hyperparameters,
+        setting: Setting,
+        params: list[torch.Tensor],
+        grads: list[torch.Tensor],
+    ) -> None:
         states = self._states(work, group, params, setting)
         backend, reason = _backend(group)
         sparse = self._takes_sparse and any(map(_is_sparse, grads))
@@ -132,7 +193,7 @@ class Planner:
                     _fit_to_trace(work, setting.call, traced, columns)
                     work.jobs.append(Job(traced, columns, hyperparameters.numbers, backend, reason))
                     continue
-                why_direct = self._untraceable(traced.obstacle)
+                why_direct = self._untraceable(work, traced.obstacle, columns["param"][0])
             self._plan_calls(work, setting, group, keys, columns, why_direct)
 
     def _states(
@@ -141,21 +202,35 @@ class Planner:
         """Each parameter's entries, with those that this step would add."""
         states = work.states(params)
         call, share = setting.call, work.share
-        extra = MASTER if call.master_weights else STREAM if call.stochastic_rounding else None
+        extra = call.extra
         if not extra and (not setting.required or all(states)):
             return states
         for row, (param, entries) in enumerate(zip(params, states)):
-            new = {} if entries else first_state(self._initial_state, param, group, share)
+            new = {} if entries else self._first_state(setting, group, param, share)
             if extra and extra not in entries and param.dtype in HALF_DTYPES:
-                if extra == MASTER:
-                    new[MASTER] = (share.piece(param) if share else param).detach().float()
+                if call.master_weights:
+                    new[extra] = (share.piece(param) if share else param).detach().float()
                 else:
-                    stream = first_stream(group.get("rounding_seed", 0), work.positions[id(param)])
-                    new[STREAM] = counter(stream, param, group, torch.int64)
+                    seed = group.get("rounding_seed", 0) if self._reads_seed else 0
+                    stream = first_stream(seed, work.positions[id(param)])
+                    new[extra] = counter(stream, param, group, torch.int64)
             if new:
                 states[row] = entries | new
                 work.new_state.append((param, new))
         return states
+
+    def _first_state(
+        self, setting: Setting, group: Group, param: torch.Tensor, share: Share | None
+    ) -> Entries:
+        """With `share`, that of this rank's piece."""
+        masters = setting.call.master_weights
+        if not setting.required:
+            return {}
+        if share is None or setting.is_elementwise:
+            like = param if share is None else share.piece(param)
+            return first_state(self._initial_state, like, group, masters)
+        whole = first_state(self._initial_state, param, group, masters)
+        return {key: share.own_part(param, tensor) for key, tensor in whole.items()}
 
     def _traced(self, setting: Setting, hyperparameters: Hyperparameters, keys: Keys) -> TracedRule:
         for traced in setting.traces.get(keys, ()):
@@ -165,8 +240,13 @@ class Planner:
         setting.traces.setdefault(keys, []).append(traced)
         return traced
 
-    def _untraceable(self, obstacle: str) -> str:
+    def _untraceable(self, work: Work, obstacle: str, param: torch.Tensor) -> str:
         """The reason to give for a rule that cannot be traced. It warns the first time."""
+        if work.strict:
+            raise TruestepError(
+                f"{self._rule.__qualname__} cannot be fused, for {work.name(param)}: {obstacle}. "
+                "No step was taken; leave out strict=True to run it as a plain loop."
+            )
         if obstacle not in self._warned:
             self._warned.add(obstacle)
             warn(f"{self._rule.__qualname__} runs as a plain loop, because {obstacle}.")
@@ -191,21 +271,19 @@ class Planner:
                 )
         if self._takes_sparse and columns["grad"][0].is_sparse:
             del columns["grad"]
-        unused = self.unused_keys(group, keys)
+        unused = self.unused_keys(setting, group, keys)
         for key in set(keys).difference(setting.required):
             if key in unused or not isinstance(columns[slot_of(key)][0], torch.Tensor):
                 del columns[slot_of(key)]
         work.calls += [DirectCall(setting.call, group, *pair, reason) for pair in pairs]
         work.checks.append(checking_job(setting.call, columns))
 
-    def unused_keys(self, group: Group, keys: Keys) -> set[str]:
+    def unused_keys(self, setting: Setting, group: Group, keys: Keys) -> set[str]:
         """Those state keys that the rule is known not to touch: users keep their own there."""
-        hyperparameters = Hyperparameters(group, self._names)
-        setting = self.setting(group, hyperparameters)
-        others = set(keys).difference(setting.required, (MASTER, STREAM))
+        others = set(keys).difference(setting.required, [setting.call.extra])
         if not others or not set(keys).issuperset(setting.required):
             return set()
-        traced = self._traced(setting, hyperparameters, keys)
+        traced = self._traced(setting, Hyperparameters(group, self._names), keys)
         return set() if traced.obstacle else others.intersection(traced.unused)
 
 

@@ -1,16 +1,27 @@
 """Two ways to keep the updates that are too small for a 16-bit weight."""
 
 import hashlib
+from collections.abc import Container
 from typing import Any
 
 import torch
 
-from truestep.program import OPERATIONS
+from truestep.program import HALF_DTYPES, OPERATIONS
 from truestep.program.noise import noise, places
 from truestep.trace import Priority, Value
 
 MASTER = "master"  # the state key of the float32 weights
 STREAM = "rounding_stream"  # the state key of the seed for the next stochastic rounding
+
+
+def state_dtype(param_dtype: torch.dtype, master_weights: bool) -> torch.dtype:
+    return torch.float32 if master_weights and param_dtype in HALF_DTYPES else param_dtype
+
+
+def extra_key(master_weights: bool, stochastic_rounding: bool, taken: Container[str]) -> str | None:
+    """Where the option that is on keeps its state, given the keys of the rule's own."""
+    key = MASTER if master_weights else STREAM if stochastic_rounding else None
+    return f"truestep.{key}" if key is not None and key in taken else key
 
 
 def first_stream(seed: int, position: int) -> int:

@@ -1,20 +1,23 @@
 """What a rule sees, and the one place where it is called: on tensors, or on traced values."""
 
 import inspect
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from truestep.optim.precision import MASTER, STREAM, round_stochastically
-from truestep.program import HALF_DTYPES, compute_dtype
+from truestep.errors import TruestepError
+from truestep.optim.precision import round_stochastically, state_dtype
+from truestep.program import compute_dtype
 from truestep.trace import Priority, Value
 
 # A float, or a 0-d float64 tensor where the optimizer was given a tensor.
 Scalar = Any
 Rule = Callable[..., torch.Tensor]
+
+_hyperparameters: "weakref.WeakKeyDictionary[Any, tuple[str, ...]]" = weakref.WeakKeyDictionary()
 
 
 def is_set(hyperparameter: Scalar) -> bool:
@@ -34,11 +37,13 @@ def plain(hyperparameter: Any) -> Any:
     return hyperparameter
 
 
-@cache
 def hyperparameters_of(function: Callable[..., Any]) -> tuple[str, ...]:
     """The keys of a parameter group that a function asks for, as keyword-only arguments."""
-    parameters = inspect.signature(function).parameters.values()
-    return tuple(p.name for p in parameters if p.kind is inspect.Parameter.KEYWORD_ONLY)
+    key = getattr(function, "__func__", function)
+    if key not in _hyperparameters:
+        parameters = inspect.signature(function).parameters.values()
+        _hyperparameters[key] = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+    return _hyperparameters[key]
 
 
 class State:
@@ -85,9 +90,10 @@ class RuleCall(NamedTuple):
     maximize: bool
     master_weights: bool
     stochastic_rounding: bool
+    extra: str | None  # the state key of the masters or of the rounding's seeds, if either is on
 
     def state_dtype(self, param_dtype: torch.dtype) -> torch.dtype:
-        return torch.float32 if self.master_weights and param_dtype in HALF_DTYPES else param_dtype
+        return state_dtype(param_dtype, self.master_weights)
 
     def __call__(
         self, param: Any, grad: Any, stored: Mapping[str, Any], hyperparameters: Mapping[str, Any]
@@ -96,22 +102,28 @@ class RuleCall(NamedTuple):
         wide = compute_dtype(param.dtype)
         weights, grad = param.to(wide), grad.to(wide)
         state = State(stored, self.counters)
-        has_master = self.master_weights and MASTER in state
-        if has_master:
+        extra = self.extra if self.extra and self.extra in state else ""
+        if extra and self.master_weights:
             # Whatever else wrote the parameter, such as a load, wins over its master.
-            weights = torch.where(state[MASTER].to(param.dtype) == param, state[MASTER], weights)
+            weights = torch.where(state[extra].to(param.dtype) == param, state[extra], weights)
         new = self.rule(weights, -grad if self.maximize else grad, state, **hyperparameters)
+        if self.extra in state.changed:
+            raise TruestepError(
+                f"The rule assigns state[{self.extra!r}], where master_weights or "
+                "stochastic_rounding keeps a tensor. Create that key in initial_state, and the "
+                "option takes another."
+            )
         if not isinstance(new, (torch.Tensor, Value)):
             raise TypeError(f"A rule returns the new parameter, not {type(new).__name__}.")
         # An entry that was only read may have been changed in place, as by `average *= beta`.
         state.changed = state.read | state.changed
-        if has_master:
-            state[MASTER] = new
-        if self.stochastic_rounding and STREAM in state and wide != param.dtype:
-            stream = state[STREAM]
+        if extra and self.master_weights:
+            state[extra] = new
+        if extra and self.stochastic_rounding and wide != param.dtype:
+            stream = state[extra]
             tensors = sorted(state.changed.keys() - self.counters)
             new = round_stochastically(new.to(wide), param, stream)
             for offset, key in enumerate(tensors, 1):
                 state[key] = round_stochastically(state[key].to(wide), param, stream + offset)
-            state[STREAM] = stream + (len(tensors) + 1)
+            state[extra] = stream + (len(tensors) + 1)
         return new, state.changed

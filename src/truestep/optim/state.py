@@ -1,15 +1,15 @@
 """Creating a parameter's state."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from truestep.engine import Share
 from truestep.optim.direct import arguments_of, as_real, shaped_like
 from truestep.optim.traced import FLOATS
 from truestep.program import compute_dtype
+from truestep.torch_internals.operators import without_dispatch_modes
 from truestep.torch_internals.optimizers import counters_on_device
 
 Group = Mapping[str, Any]
@@ -20,19 +20,48 @@ _ELEMENTWISE = {"zeros_like", "ones_like", "full_like", "clone", "detach", "abs"
 _ELEMENTWISE |= {"add", "sub", "mul", "div", "neg"}
 
 
+class Outline(NamedTuple):
+    """The keys that `initial_state` gives a parameter."""
+
+    keys: tuple[str, ...]
+    counters: frozenset[str]
+
+    @classmethod
+    def of(cls, entries: Entries) -> "Outline":
+        return cls(tuple(entries), frozenset(k for k, v in entries.items() if is_counter(v)))
+
+
+def common_outline(initial_state: InitialState, group: Group) -> Outline | None:
+    """That of all parameters. None if it looks at a tensor's shape, or across its elements."""
+    arguments = arguments_of(initial_state, group)
+    devices = (value.device for value in arguments.values() if isinstance(value, torch.Tensor))
+    try:
+        with without_dispatch_modes():
+            probe = torch.zeros(2, device=next(devices, "cpu"))
+            with _OnlyElementwise():
+                entries = initial_state(probe, **arguments)
+    except _NotElementwise:
+        return None
+    return Outline.of(entries)
+
+
+def outline_for(initial_state: InitialState, param: torch.Tensor, group: Group) -> Outline:
+    like, arguments = as_real(param.detach()), arguments_of(initial_state, group)
+    try:  # Without data, it takes no memory and draws no random numbers.
+        nothing = torch.empty(like.shape, dtype=like.dtype, device="meta")
+        return Outline.of(initial_state(nothing, **arguments))
+    except (RuntimeError, TypeError):  # It reads the values.
+        return Outline.of(initial_state(like, **arguments))
+
+
 def first_state(
-    initial_state: InitialState, param: torch.Tensor, group: Group, share: Share | None = None
+    initial_state: InitialState, param: torch.Tensor, group: Group, may_have_masters: bool = True
 ) -> Entries:
-    """The state before the first step; with `share`, that of this rank's piece."""
-    if share is not None:
-        if _is_elementwise(initial_state, group):
-            return first_state(initial_state, share.piece(param), group)
-        whole = first_state(initial_state, param, group)
-        return {key: share.own_part(param, tensor) for key, tensor in whole.items()}
+    """The state before the first step."""
     like = as_real(param.detach())
     if like.dtype not in FLOATS:
         return {}
-    if group.get("master_weights"):
+    if may_have_masters and group.get("master_weights"):
         like = like.to(compute_dtype(like.dtype))
     # State may start from a hyperparameter that is being learned.
     with torch.set_grad_enabled(bool(group.get("differentiable"))):
@@ -58,19 +87,11 @@ def counter(
     return torch.full((), value, dtype=dtype, device=device)
 
 
-def _is_elementwise(initial_state: InitialState, group: Group) -> bool:
-    """Whether it looks neither at its tensor's shape nor across its elements."""
-    probe = torch.zeros(2, device="cpu")
-    with _CallNames() as called:
-        initial_state(probe, **arguments_of(initial_state, group))
-    return called.names <= _ELEMENTWISE
+class _NotElementwise(BaseException):
+    pass
 
 
-class _CallNames(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.names: set[str] = set()
-
+class _OnlyElementwise(TorchFunctionMode):
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -78,5 +99,6 @@ class _CallNames(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        self.names.add(func.__name__)
+        if func.__name__ not in _ELEMENTWISE:
+            raise _NotElementwise
         return func(*args, **(kwargs or {}))

@@ -33,7 +33,7 @@ class Hyperparameters:
     def __init__(self, group: Mapping[str, Any], names: Iterable[str]) -> None:
         self.numbers: dict[str, float] = {}
         self.tensors: dict[str, list[torch.Tensor]] = {}
-        self.structure = tuple([(name, self._take(name, group[name])) for name in names])
+        self.structure = tuple([(name, self._take(_input_of(name), group[name])) for name in names])
 
     def _take(self, name: str, value: Any) -> Any:
         if value is None or type(value) is bool:
@@ -51,6 +51,11 @@ class Hyperparameters:
         if isinstance(value, _CONSTANTS) and not getattr(value, "__closure__", None):
             return value
         return object if (same := plain(value)) is value else self._take(name, same)
+
+
+def _input_of(name: str) -> str:
+    """A hyperparameter's name in a program, where some names stand for other things."""
+    return f"group[{name!r}]" if name in ("param", "grad", "state") else name
 
 
 @cache
@@ -130,7 +135,7 @@ class TracedRule:
                 graph.tensor("param", dtypes["param"]),
                 graph.tensor("grad", dtypes["grad"]),
                 {key: entry(key) for key in self._keys},
-                {name: symbol(name, kind) for name, kind in self._structure.items()},
+                {name: symbol(_input_of(name), kind) for name, kind in self._structure.items()},
             )
         except TypeError as error:  # Python's answer to `a @ b`, `a[0]` or `range(a)`
             raise Untraceable(f"it does what a program cannot represent ({error})") from error

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from types import MethodType
@@ -12,7 +13,15 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from truestep.checkpoint import refuse_wrapped_share, share_of
-from truestep.engine import behind_proxies, stepper_of
+from truestep.engine import (
+    behind_proxies,
+    forwarding,
+    is_own_step,
+    one_for_each_class,
+    stepper_of,
+    unwatched,
+    watch,
+)
 from truestep.errors import TruestepError
 from truestep.fuse import fuse
 from truestep.optim import RuleOptimizer
@@ -21,6 +30,7 @@ from truestep.shard import facts, state_dicts
 from truestep.shard.gather_on_use import replicating_if_read, with_whole_state
 from truestep.shard.sharding import Sharding, require_shardable
 from truestep.torch_internals.dynamo import not_compiled
+from truestep.torch_internals.step_hooks import as_schedulers_wrapper, is_schedulers_wrapper
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
@@ -65,9 +75,14 @@ def shard(
     optimizer._truestep.share = sharding  # type: ignore[attr-defined]
     base: Any = type(optimizer)
     optimizer.__class__ = _sharded_class(base)
-    if patched := vars(optimizer).get("step"):  # A scheduler's patch calls the old class's step.
-        step = _sharded_step(lambda _, *args, **kwargs: patched(*args, **kwargs))
-        optimizer.step = MethodType(functools.wraps(patched)(step), optimizer)  # type: ignore[method-assign]
+    if "_truestep_watch" in vars(optimizer):
+        watch(optimizer)
+    patched = vars(optimizer).get("step")  # It calls the old class's step.
+    if is_schedulers_wrapper(patched) and unwatched(patched.__wrapped__) is base.step:
+        optimizer.step = as_schedulers_wrapper(type(optimizer).step, weakref.ref(optimizer))  # type: ignore[method-assign]
+    elif patched is not None:
+        step = _sharded_step(lambda _, *args, **kwargs: patched(*args, **kwargs), patched)
+        optimizer.step = MethodType(step, optimizer)  # type: ignore[method-assign]
     return optimizer
 
 
@@ -111,11 +126,11 @@ class _Methods:
         )
 
 
-@functools.cache
+@one_for_each_class
 def _sharded_class(base: Any) -> Any:
     """It has its base's name, because checkpoints and profiles go by that."""
     members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members["step"] = functools.wraps(base.step)(_sharded_step(base.step))
+    members["step"] = _sharded_step(base.step, base.step)
     members |= {"_unsharded": base, "__slots__": ()}
     for name in dir(base):
         method = inspect.getattr_static(base, name)
@@ -126,18 +141,15 @@ def _sharded_class(base: Any) -> Any:
     return type(base)(base.__name__, (base,), members)
 
 
-def _sharded_step(step: Callable[..., Any]) -> Callable[..., Any]:
+def _sharded_step(step: Callable[..., Any], wrapped: Callable[..., Any]) -> Callable[..., Any]:
+    """`step` calls `wrapped`, which may be bound already."""
+    is_ours = is_own_step(wrapped)
+
     @not_compiled
     def sharded_step(self: Any, *args: Any, **kwargs: Any) -> Any:
         sharding = _sharding(self)
-        may_read = _extends_a_built_in_step(type(sharding.optimizer))  # type: ignore[arg-type]
+        may_read = not is_ours and isinstance(self, RuleOptimizer)
         with sharding.stepping(), replicating_if_read(sharding) if may_read else nullcontext():
             return step(self, *args, **kwargs)
 
-    return sharded_step
-
-
-@functools.cache
-def _extends_a_built_in_step(sharded: Any) -> bool:
-    own = inspect.unwrap(RuleOptimizer.step)
-    return issubclass(sharded, RuleOptimizer) and inspect.unwrap(sharded.step) is not own
+    return forwarding(functools.wraps(wrapped)(sharded_step))

@@ -261,13 +261,13 @@ class Sharding:
         self.state.partition, self._planned_for = Partition(replicated_because=reason), None
         self._warn_of_replication()
 
-    def state_dict_for_save(self) -> Any:
-        """The plain optimizer's dict, with a `CutTensor` for each piece."""
+    def state_dict_for_save(self, read: Callable[[Any], Any] | None = None) -> Any:
+        """The plain optimizer's dict, or `read(optimizer)`, with a `CutTensor` for each piece."""
         self.prepare_to_read()
         rank = self.comm.rank
         with self.raw(), self.state.showing(lambda t, cut: CutTensor(t, cut, rank) if cut else t):
             try:
-                return self.optimizer.state_dict()
+                return read(self.optimizer) if read else self.optimizer.state_dict()
             except (AttributeError, TypeError) as error:
                 if CutTensor.__name__ not in str(error):
                     raise

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 
 __all__ = [
     "TorchDispatchMode",
@@ -14,6 +15,7 @@ __all__ = [
     "is_operator",
     "results_in_place",
     "traits_of",
+    "without_dispatch_modes",
     "written_by",
 ]
 

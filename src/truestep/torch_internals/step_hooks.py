@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from truestep.torch_internals.callers import is_called_from
@@ -72,6 +73,13 @@ def step_hooks_hidden(optimizer: Optimizer) -> Iterator[None]:
 
 
 def is_schedulers_wrapper(step: object) -> bool:
+    """By where it was written, since `functools.wraps` passes its mark on to any wrapper."""
+    module = getattr(step, "__globals__", {}).get("__name__")
+    return module in (LRScheduler.__module__, __name__) and hasattr(step, "_wrapped_by_lr_sched")
+
+
+def has_schedulers_mark(step: object) -> bool:
+    """Whether a scheduler takes this for its own wrapper, or for one around that."""
     return hasattr(step, "_wrapped_by_lr_sched")
 
 
