@@ -136,12 +136,21 @@ class Watch:
 
 
 def watch(optimizer: Optimizer) -> Watch:
-    """Watch an optimizer's steps from now on. Call it again if its class has changed."""
+    """Watch an optimizer's steps from now on."""
     if not is_watched(optimizer):
         kind: Any = type(optimizer)
         type.__setattr__(kind, "step", StepAttribute(kind, vars(kind).get("step")))
-    found: Watch | None = vars(optimizer).get("_truestep_watch")
-    return found or vars(optimizer).setdefault("_truestep_watch", Watch())
+    if "_truestep_watch" not in vars(optimizer):
+        vars(optimizer).update({"_truestep_watch": Watch()})
+    found: Watch = vars(optimizer)["_truestep_watch"]
+    return found
+
+
+def keep_watching(optimizer: Optimizer) -> None:
+    """After a change of its class or its options: watch it, if it clips or has been watched."""
+    stepper = stepper_of(optimizer)
+    if (stepper and stepper.needs_norm) or "_truestep_watch" in vars(optimizer):
+        watch(optimizer)
 
 
 def is_watched(optimizer: Optimizer) -> bool:

@@ -14,11 +14,11 @@ from truestep.engine import (
     StepAttribute,
     Stepper,
     behind_proxies,
+    keep_watching,
     one_for_each_class,
     own_step,
     stepper_of,
     unwatched,
-    watch,
 )
 from truestep.errors import TruestepError
 from truestep.fuse.closures import StepCall
@@ -75,7 +75,7 @@ def fuse(
     stepper.strict |= strict
     if isinstance(stepper, FusedStepper) and record_in_full and not stepper.record_in_full:
         stepper.record_in_full, stepper.planner = True, StepPlanner(always_in_full=True)
-    _keep_watch(optimizer, stepper)
+    keep_watching(optimizer)
     return optimizer
 
 
@@ -107,17 +107,12 @@ def _install(optimizer: Optimizer) -> FusedStepper:
     return stepper
 
 
-def _keep_watch(optimizer: Optimizer, stepper: Stepper) -> None:
-    if stepper.needs_norm or "_truestep_watch" in vars(optimizer):
-        watch(optimizer)
-
-
 def _attach(optimizer: Optimizer, stepper: FusedStepper) -> None:
     vars(optimizer)["_truestep"] = stepper
     for name in _REPORTS:
         if name not in vars(optimizer) and not hasattr(type(optimizer), name):
             vars(optimizer)[name] = None
-    _keep_watch(optimizer, stepper)
+    keep_watching(optimizer)
 
 
 @one_for_each_class

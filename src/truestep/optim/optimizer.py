@@ -18,11 +18,11 @@ from truestep.engine import (
     Stepped,
     Stepper,
     is_capturing,
+    keep_watching,
     name_in,
     own_step,
     refuse_capture,
     stepped_groups,
-    watch,
 )
 from truestep.optim import limits, loading
 from truestep.optim.direct import differentiable_norm, step_directly
@@ -100,7 +100,7 @@ class RuleOptimizer(Optimizer):
         self._truestep = Stepper(clip_grad_norm, skip_nonfinite)
         self._set_up()
         super().__init__(params, defaults)
-        self._keep_watch()
+        keep_watching(self)
 
     def _names_taken(self, defaults: dict[str, Any], options: dict[str, Any]) -> frozenset[str]:
         """The names of options that this rule has for hyperparameters of its own."""
@@ -115,10 +115,6 @@ class RuleOptimizer(Optimizer):
                     f"{defaults[name]!r}. Give this hyperparameter another name."
                 )
         return frozenset(taken.difference(FORM_OPTIONS))
-
-    def _keep_watch(self) -> None:
-        if self._truestep.needs_norm:
-            watch(self)
 
     def _options_of(self, group: Mapping[str, Any]) -> Mapping[str, Any]:
         reserved = self._reserved
@@ -136,10 +132,10 @@ class RuleOptimizer(Optimizer):
         super().__setstate__(state)
         if "_planner" not in self.__dict__:
             self._set_up()
-        self._keep_watch()
+        keep_watching(self)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._keep_watch()  # An assignment to the class's `step` ends the watch, unseen.
+        keep_watching(self)  # An assignment to the class's `step` ends the watch, unseen.
         super().zero_grad(set_to_none)
 
     def _check_new(self, group: Mapping[str, Any]) -> None:

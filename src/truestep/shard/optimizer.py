@@ -17,10 +17,10 @@ from truestep.engine import (
     behind_proxies,
     forwarding,
     is_own_step,
+    keep_watching,
     one_for_each_class,
     stepper_of,
     unwatched,
-    watch,
 )
 from truestep.errors import TruestepError
 from truestep.fuse import fuse
@@ -75,9 +75,8 @@ def shard(
     optimizer._truestep.share = sharding  # type: ignore[attr-defined]
     base: Any = type(optimizer)
     optimizer.__class__ = _sharded_class(base)
-    if "_truestep_watch" in vars(optimizer):
-        watch(optimizer)
-    patched = vars(optimizer).get("step")  # It calls the old class's step.
+    keep_watching(optimizer)
+    patched: Any = vars(optimizer).get("step")  # It calls the old class's step.
     if is_schedulers_wrapper(patched) and unwatched(patched.__wrapped__) is base.step:
         optimizer.step = as_schedulers_wrapper(type(optimizer).step, weakref.ref(optimizer))  # type: ignore[method-assign]
     elif patched is not None:
