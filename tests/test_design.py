@@ -19,7 +19,7 @@ API_PAGE = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
 
 # Private names that are not torch's, or that files written by torch hold for good.
 NOT_TORCHS_API = {
-    *("_make", "_replace", "_asdict", "_fields", "_exit"),  # of the standard library
+    *("_make", "_replace", "_asdict", "_fields", "_exit", "_register_atexit"),  # Python's
     *("_FabricOptimizer", "_load_optimizer_and_scheduler"),  # of Lightning and transformers
     *("_core", "_reconstruct"),  # numpy's, in pickles
     *("_extra_state", "_StorageInfo", "_MEM_FORMAT_ENCODING", "_get_layout"),  # in checkpoints

@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +59,13 @@ def mutate_bytes(content, draw):
     )
 
 
+def meaning(content):
+    """White space and the spelling of a number are no part of a manifest's."""
+    with suppress(ValueError):
+        return repr(json.loads(content))
+    return content
+
+
 def mutate_tree(fields, draw):
     node = fields[draw.choice(["entries", "entries", "tensors", "files"])]
     while True:
@@ -85,7 +93,7 @@ def test_mutated_bytes(tmp_path, seed, count):
     for _ in range(count):
         path = draw.choice(list(originals))
         mutated = mutate_bytes(originals[path], draw)
-        if mutated != originals[path]:
+        if meaning(mutated) != meaning(originals[path]):
             path.write_bytes(mutated)
             with pytest.raises(ts.TruestepError, match=path.name):
                 ts.load(tmp_path, run)
@@ -162,15 +170,55 @@ def test_a_data_file_of_another_save(tmp_path):
         ts.load(tmp_path / "one")
 
 
-@pytest.mark.parametrize("value", [1, torch.ones(1)])
-@pytest.mark.parametrize(
-    "edit", [lambda text: text + "\r\n", lambda text: json.dumps(json.loads(text), indent=2)]
-)
-def test_a_manifest_that_an_editor_has_saved(tmp_path, value, edit):
-    ts.save(tmp_path, {"v": value})
-    path = tmp_path / "manifest.json"
-    path.write_text(edit(path.read_text()))
-    with pytest.raises(DamagedCheckpointError, match=r"manifest\.json is damaged: .*edit"):
+def pretty(text, **options):
+    return json.dumps(json.loads(text), indent=4, **options)
+
+
+EDITS = {
+    "a final newline": lambda text: (text + "\n").encode(),
+    "git on Windows": lambda text: (pretty(text) + "\n").replace("\n", "\r\n").encode(),
+    "a byte order mark": lambda text: text.encode("utf-8-sig"),
+    "UTF-16": lambda text: pretty(text).encode("utf-16"),
+    "unescaped": lambda text: pretty(text, ensure_ascii=False).encode(),
+    "a formatter": lambda text: (" \n" + text.replace("1e-08", "1e-8")).encode(),
+}
+
+
+@pytest.mark.parametrize("value", [1, torch.ones(1)], ids=["plain", "tensor"])
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_what_an_editor_does_to_a_manifest_is_no_damage_but_a_changed_value_is(
+    tmp_path, value, edit
+):
+    values = {"v": value, "eps": 1e-8, "lr": 2.0, "note": "caf\xe9 au lait"}
+    ts.save(tmp_path / "step-1", {})
+    ts.save(folder := tmp_path / "step-2", values)
+    path = folder / "manifest.json"
+    text = path.read_text()
+    for old, new in [("2.0", "2"), ("1e-08", "1e-07"), (" au ", " au  "), ('"eps"', '"Eps"')]:
+        path.write_bytes(edit(text.replace(old, new)))
+        with pytest.raises(DamagedCheckpointError, match=r"manifest\.json is damaged: .*edit"):
+            ts.load(folder)
+    path.write_bytes(edit(text))
+    assert ts.latest(tmp_path) == folder
+    assert_identical(dict(ts.load(folder)), values)
+    ts.save(folder, {})
+    assert os.listdir(folder) == ["manifest.json"]
+    path.write_bytes(edit(path.read_text()))
+    ts.save(tmp_path / "step-3", {}, keep=1)
+    assert os.listdir(tmp_path) == ["step-3"]
+
+
+def test_a_manifest_with_sorted_keys_has_lost_the_order_of_its_dicts(tmp_path):
+    ts.save(tmp_path, {"v": torch.ones(1)})
+    (path := tmp_path / "manifest.json").write_text(pretty(path.read_text(), sort_keys=True))
+    with pytest.raises(DamagedCheckpointError, match="keys were sorted"):
+        ts.load(tmp_path)
+
+
+def test_a_data_file_that_git_lfs_has_not_fetched(tmp_path):
+    ts.save(tmp_path, {"t": torch.ones(2)})
+    next(tmp_path.glob("*.safetensors")).write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(DamagedCheckpointError, match="git lfs pull"):
         ts.load(tmp_path)
 
 

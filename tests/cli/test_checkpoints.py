@@ -3,6 +3,7 @@
 import json
 import runpy
 import sys
+import time
 
 import pytest
 import torch
@@ -166,6 +167,17 @@ def test_long_work_shows_progress_on_stderr(run, tmp_path, capsys, monkeypatch):
     main(["check", str(tmp_path / "run"), "--json"])
     out, err = capsys.readouterr()
     assert json.loads(out)["ok"] and err.startswith("Checking 100% of ")
+
+
+def test_a_phase_that_reports_no_bytes_shows_that_it_goes_on(capsys, monkeypatch):
+    monkeypatch.setattr(display, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(display, "_TICK_SECONDS", 0.01)
+    shown, deadline = "", time.monotonic() + 60
+    with display.progress("Reading"):
+        while not shown.endswith("\n") and time.monotonic() < deadline:
+            time.sleep(0.01)
+            shown += capsys.readouterr().err
+    assert shown.startswith("Reading, ")
 
 
 def test_the_package_runs_as_a_module(monkeypatch, capsys):

@@ -7,7 +7,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from functools import cache
 
 from truestep.errors import TruestepError
 
@@ -15,7 +15,7 @@ from truestep.errors import TruestepError
 class PendingSave:
     """A save that is being written in the background."""
 
-    def __init__(self, path: Path, write: Callable[[], None]) -> None:
+    def __init__(self, path: object, write: Callable[[], None]) -> None:
         self._path = path
         self._error: BaseException | None = None
         self._reported = False
@@ -48,16 +48,31 @@ class PendingSave:
 _pending: list[PendingSave] = []
 
 
-def start_in_background(path: Path, write: Callable[[], None]) -> PendingSave:
+def start_in_background(path: object, write: Callable[[], None]) -> PendingSave:
     pending = PendingSave(path, write)
     pending._thread.start()
     _pending.append(pending)
+    _join_before_pools_close()
     if "multiprocessing" in sys.modules and sys.modules["multiprocessing"].parent_process():
         from multiprocessing.util import Finalize
 
         # Such a process leaves without running atexit hooks.
         Finalize(None, _finish_at_exit, exitpriority=0)
     return pending
+
+
+@cache
+def _join_before_pools_close() -> None:
+    """An object store's client needs thread pools, which close before `atexit` hooks run."""
+    import concurrent.futures.thread  # noqa: F401  # Its hook comes first, and so runs after ours.
+
+    with suppress(RuntimeError):  # The interpreter is exiting already.
+        threading._register_atexit(_join_pending)  # type: ignore[attr-defined]
+
+
+def _join_pending() -> None:
+    for pending in list(_pending):
+        pending._thread.join()
 
 
 def finish_pending() -> None:

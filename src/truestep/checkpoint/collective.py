@@ -1,10 +1,8 @@
 """Saves and loads that all ranks make together, because each holds a part of something."""
 
 import time
-import zlib
 from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch.distributed as dist
@@ -13,14 +11,14 @@ from torch.optim import Optimizer
 
 from truestep import names
 from truestep.checkpoint.run import kind_of
-from truestep.checkpoint.storage.folder import own_files, transaction
-from truestep.checkpoint.storage.memory import stream, why_unsupported
+from truestep.checkpoint.storage.folder import saving_to, transaction
 from truestep.checkpoint.storage.nested import children, tensors_in
+from truestep.checkpoint.storage.places import Place
 from truestep.checkpoint.storage.source import Entry
 from truestep.checkpoint.storage.writer import Fragment, Writer, commit
 from truestep.engine import behind_proxies, stepper_of, with_inner
-from truestep.errors import TruestepError, warn
-from truestep.ranks import Communicator, CutTensor, Rendezvous, digest
+from truestep.errors import TruestepError
+from truestep.ranks import Communicator, CutTensor, Rendezvous
 from truestep.torch_internals.distributed import is_dtensor, is_flat_parameter
 from truestep.torch_internals.modules import is_fsdp1, reshard
 
@@ -33,7 +31,7 @@ class ShardedOptimizer(Protocol):
     optimizer: Any
     comm: Communicator
 
-    def state_dict_for_save(self) -> Any:
+    def state_dict_for_save(self, read: Callable[[Any], Any] | None = None) -> Any:
         """The plain optimizer's state dict, with a `CutTensor` for each piece."""
 
     def plan_load(
@@ -97,7 +95,7 @@ def rank_and_size(rendezvous: Rendezvous | None) -> tuple[int, int]:
 def require_same_entries(
     rendezvous: Rendezvous, entries: Mapping[str, Entry], facts: Mapping[str, object]
 ) -> None:
-    """Raise unless all ranks save the same names and shapes. Only rank 0's values are kept."""
+    """Raise unless all ranks save the same names and shapes."""
     shapes = {
         path: f"{leaf.dtype} {tuple(leaf.shape)}"
         for key, entry in entries.items()
@@ -110,50 +108,41 @@ def require_same_entries(
             shapes[f"{key}/{label}"] = f"{record['dtype']} {tuple(record['shape'])}"
     kinds = {key: entry.kind for key, entry in entries.items()}
     rendezvous.require_same({**facts, **kinds, **shapes})
-    _warn_of_unlike_values(rendezvous, entries)
 
 
-def _warn_of_unlike_values(rendezvous: Rendezvous, entries: Mapping[str, Entry]) -> None:
-    fingerprints = {
-        key: digest([(path, _fingerprint(leaf)) for path, leaf in _leaves(entry.state, key)])
-        for key, entry in entries.items()
-        if entry.kind in ("object", "value")
-    }
-    unlike = rendezvous.exchange(
-        fingerprints, lambda all: [k for k in fingerprints if len({m[k] for m in all}) > 1]
-    )
-    if unlike and rendezvous.rank == 0:
-        message = f"The ranks differ in {', '.join(map(repr, unlike))}, and only rank 0's is saved."
-        message += f" To save each rank's own, pass per_rank={unlike}."
-        warn(message)
-
-
-def write_together(rendezvous: Rendezvous, writer: Writer, folder: Path) -> None:
+def write_together(rendezvous: Rendezvous, writer: Writer, folder: Place, after: int) -> None:
     """Each rank writes its files, and rank 0 commits once it has heard from all."""
     if rendezvous.rank == 0:
-        with transaction(folder) as current:
+        with transaction(folder, after) as current:
             rendezvous.exchange(answer=lambda _: current.save_id)
-            fragment = _write(rendezvous, writer, folder, current.save_id)
-            rendezvous.exchange(fragment, lambda fragments: commit(current, fragments))
+            fragments: list[Fragment] = []
+
+            def collect(found: list[Fragment]) -> None:
+                fragments.extend(found)
+                current.await_files([file["name"] for part in found for file in part["files"]])
+
+            rendezvous.exchange(_write(rendezvous, writer, folder, current.save_id), collect)
+            rendezvous.exchange(answer=lambda _: commit(current, fragments))
         return
     save_id = rendezvous.exchange()
-    try:
-        fragment = _write(rendezvous, writer, folder, save_id)
-    except BaseException as error:
-        with suppress(OSError):  # Without this rank's fragment, the save cannot be committed.
-            for name in own_files(folder):
-                if name.startswith(f"truestep-{save_id}-{rendezvous.rank:05}-"):
-                    (folder / name).unlink()
-        if isinstance(error, OSError):
-            raise TruestepError(
-                f"Could not save {folder}: {error.strerror or error}. All ranks must be able to "
-                "write to that one folder. If it held a checkpoint, it still holds a whole one."
-            ) from error
-        raise
-    rendezvous.exchange(fragment)
+    with ExitStack() as undo, saving_to(folder, "All ranks must be able to write to it. "):
+        # The mount of an object store shows a folder to other machines only once it has a file.
+        for new in reversed(folder.make()):
+            undo.callback(new.remove_if_empty)
+        undo.callback(_delete_own_files, folder, save_id, rendezvous.rank)
+        rendezvous.exchange(_write(rendezvous, writer, folder, save_id))
+        undo.pop_all()  # Until this rank has entered the next exchange, nothing can be committed.
+    rendezvous.exchange()
 
 
-def _write(rendezvous: Rendezvous, writer: Writer, folder: Path, save_id: str) -> Fragment:
+def _delete_own_files(folder: Place, save_id: str, rank: int) -> None:
+    with suppress(OSError):
+        for name, file in folder.children().items():
+            if name.startswith(f"truestep-{save_id}-{rank:05}-"):
+                file.unlink()
+
+
+def _write(rendezvous: Rendezvous, writer: Writer, folder: Place, save_id: str) -> Fragment:
     last = time.monotonic()
 
     def check_others(*_: int) -> None:
@@ -186,11 +175,11 @@ def _process_groups(key: str, obj: Any) -> Iterator[Any]:
         if (share := share_of(obj)) is not None:
             yield share.comm.group
         tensors = [p for group in obj.param_groups for p in group["params"]]
-        if any(map(is_flat_parameter, tensors)):
-            raise _fsdp1_error(key)
     elif kind == "value":
         with suppress(RecursionError):  # The save explains what is wrong with such a value.
             tensors = [tensor for _, tensor in tensors_in(obj)]
+    if any(map(is_flat_parameter, tensors)):  # A module inside the wrapper shows it only so.
+        raise _fsdp1_error(key)
     for tensor in filter(is_dtensor, tensors):
         mesh = tensor.device_mesh
         if not all(placement.is_replicate() for placement in tensor.placements):
@@ -227,11 +216,3 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield path, value
     for key, item in items:
         yield from _leaves(item, f"{path}/{key}")
-
-
-def _fingerprint(leaf: Any) -> object:
-    if isinstance(leaf, Tensor):
-        return None if why_unsupported(leaf) else [zlib.crc32(view) for view in stream(leaf)]
-    if isinstance(leaf, set | frozenset):
-        return sorted(map(repr, leaf))
-    return zlib.crc32(leaf.tobytes()) if hasattr(leaf, "tobytes") else leaf

@@ -1,10 +1,11 @@
 """`ts.load`."""
 
-import os
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
+from truestep import signals
 from truestep.checkpoint import collective
 from truestep.checkpoint.background import finish_pending
 from truestep.checkpoint.foreign.optimizers import Order
@@ -23,12 +24,17 @@ from truestep.checkpoint.restore.weights import (
 )
 from truestep.checkpoint.run import flatten, kind_of
 from truestep.checkpoint.storage.nested import materialize
-from truestep.checkpoint.storage.source import Found
+from truestep.checkpoint.storage.places import StrPath
+from truestep.checkpoint.storage.source import Found, Source
+from truestep.errors import DamagedCheckpointError, TruestepError
 from truestep.torch_internals.profiler import named_range
+
+_ATTEMPTS = 5
+_is_loading = ContextVar("is_loading", default=False)
 
 
 def load(
-    source: str | os.PathLike[str] | Mapping[str, Any],
+    source: StrPath | Mapping[str, Any],
     run: Mapping[str, Any] | None = None,
     *,
     names: Names | None = None,
@@ -37,13 +43,15 @@ def load(
     cast: bool = False,
     keys: Mapping[str, str] | None = None,
     order: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Loaded:
     """Restore the objects in `run` in place, by name, or raise and change nothing.
 
     If any of them is sharded, all ranks must call this, and each reads only its part.
 
     Args:
-        source: A checkpoint of truestep or of another tool, or a dict that is already loaded.
+        source: The path or fsspec URL of a checkpoint, truestep's or another tool's, or a dict
+            that is already loaded.
         run: The objects to restore, under the keys that they were saved with. Saved entries that
             are not passed are left alone.
         names: Names for the optimizers' parameters that no model in `run` has, as in `save`.
@@ -53,13 +61,14 @@ def load(
         keys: From keys of `run` to keys of the checkpoint, where they differ. "a/b" is nested.
         order: For another tool's optimizer state that has no names: the parameters' names in the
             order that the saving optimizer had them. A dict gives one order for each key.
+        storage_options: Arguments for the URL's file system, such as credentials.
 
     Returns:
         A dict of the checkpoint's plain values, with a `.report`.
     """
     objects = flatten({} if run is None else run)
     rendezvous = collective.rendezvous_for("ts.load", objects)
-    with named_range("truestep::load"), rendezvous or nullcontext():
+    with _loading(), named_range("truestep::load"), rendezvous or nullcontext():
         for option, mapping in (("keys", keys), ("order", order)):
             if isinstance(mapping, Mapping) and (
                 unknown := [k for k in mapping if k not in objects]
@@ -68,7 +77,8 @@ def load(
                     f"{option}= maps {unknown}, but the objects to restore are {list(objects)}"
                 )
         finish_pending()
-        with open_source(source) as opened:
+
+        def prepare(opened: Source) -> tuple[LoadPlan, Loaded]:
             plan = LoadPlan(opened, Naming(objects, names), renamer(rename), partial, cast)
             plan.rank, plan.ranks = collective.rank_and_size(rendezvous)
             found = locate(plan, objects, keys or {})
@@ -77,12 +87,42 @@ def load(
             plan.check()
             loaded = Loaded(materialize(values))
             loaded.report = plan.report
-            if rendezvous:
-                saved_at = opened.created or opened.format
-                facts = {"the checkpoint's time": saved_at, "its steps": plan.action_keys}
-                rendezvous.require_same(facts)
-            plan.execute(rendezvous.exchange if rendezvous else lambda: None)
-    return loaded
+            return plan, loaded
+
+        for _ in range(1 if rendezvous else _ATTEMPTS):
+            with open_source(source, storage_options) as opened:
+                try:
+                    plan, loaded = prepare(opened)
+                except DamagedCheckpointError:
+                    if opened.has_changed():  # On a URL, no open file outlives its name.
+                        continue
+                    raise
+                if rendezvous:
+                    saved_at = opened.created or opened.format
+                    facts = {"the checkpoint's time": saved_at, "its steps": plan.action_keys}
+                    rendezvous.require_same(facts)
+                plan.execute(rendezvous.exchange if rendezvous else lambda: None)
+                return loaded
+        raise TruestepError(
+            f"Nothing was loaded, because another process replaced or deleted {opened.name} while "
+            "it was being read. Load again, or have that process save to a new folder each time."
+        )
+
+
+def is_loading() -> bool:
+    """Whether a load is under way further up this thread's stack, as for a signal handler."""
+    return _is_loading.get()
+
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    """Handlers wait: one that saves would put half-restored state in the checkpoint's place."""
+    with signals.held():
+        token = _is_loading.set(True)
+        try:
+            yield
+        finally:
+            _is_loading.reset(token)
 
 
 def _plan_restoring(

@@ -1,53 +1,102 @@
 """Opening a checkpoint of any format, by its content."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from truestep.checkpoint.foreign import distributed, files, trainer
 from truestep.checkpoint.foreign.imported import Imported
-from truestep.checkpoint.storage import manifest
-from truestep.checkpoint.storage.disk import damaged
-from truestep.checkpoint.storage.folder import holds_checkpoint, own_files
+from truestep.checkpoint.storage import manifest, transfers
+from truestep.checkpoint.storage.disk import damaged, reading
+from truestep.checkpoint.storage.folder import holds_checkpoint
+from truestep.checkpoint.storage.places import Local, Place, StrPath, place_of
 from truestep.checkpoint.storage.reader import Checkpoint
-from truestep.checkpoint.storage.source import Source
-from truestep.errors import NoCheckpointError
+from truestep.checkpoint.storage.saves import saves_in
+from truestep.checkpoint.storage.source import Progress, Source
+from truestep.errors import NoCheckpointError, TruestepError
 
 
-def open_source(source: str | os.PathLike[str] | Mapping[str, Any]) -> Source:
-    if isinstance(source, Mapping):
-        return Imported("the dict", "a dict", dict(source))
-    if not isinstance(source, str | os.PathLike):
-        raise TypeError(
-            f"expected a path or a loaded dict, but got {type(source).__name__}; "
-            "ts.latest gives None when there is no checkpoint yet"
-        )
-    path = Path(source)
-    if not path.exists():
-        raise NoCheckpointError(
-            f"There is no checkpoint at {path}: the path does not exist. To resume only if there "
-            "is one, ask ts.latest."
-        )
-    if path.name == manifest.NAME and holds_checkpoint(path.parent):
-        path = path.parent
+@contextmanager
+def open_source(
+    source: StrPath | Place | Mapping[str, Any],
+    storage_options: Mapping[str, Any] | None = None,
+    progress: Progress | None = None,
+) -> Iterator[Source]:
+    """`progress` is told of the download, if another tool's checkpoint needs one."""
+    with ExitStack() as stack:
+        if isinstance(source, Mapping):
+            opened: Source = Imported("the dict", "a dict", dict(source))
+        elif isinstance(source, str | os.PathLike | Place):
+            opened = _open(place_of(source, storage_options), stack, progress)
+        else:
+            raise TypeError(
+                f"expected a path or a loaded dict, but got {type(source).__name__}; "
+                "ts.latest gives None when there is no checkpoint yet"
+            )
+        yield stack.enter_context(opened)
+
+
+def _open(place: Place, stack: ExitStack, progress: Progress | None) -> Source:
+    if place.name == manifest.NAME and holds_checkpoint(place.parent):
+        return Checkpoint(place.parent)
+    if holds_checkpoint(place):  # first, because a web server may have files and no folders
+        return Checkpoint(place)
+    with reading(place):
+        if not place.exists():
+            raise NoCheckpointError(
+                f"There is no checkpoint at {place}: the path does not exist. To resume only if "
+                "there is one, ask ts.latest."
+            )
+    if isinstance(place, Local):
+        opened = _open_foreign(place.path)
+    else:
+        opened = _download_foreign(place, stack, progress)
+    if opened is None:
+        with reading(place):
+            raise _why_none(place)
+    return opened
+
+
+def _is_foreign(folder: Path) -> bool:
+    return (folder / distributed.METADATA).exists() or trainer.is_folder(folder)
+
+
+def _open_foreign(path: Path) -> Source | None:
     if not path.is_dir():
         return files.ImportedFile(path)
-    if holds_checkpoint(path):
-        return Checkpoint(path)
     if (path / distributed.METADATA).exists():
         return distributed.open_folder(path)
-    if trainer.is_folder(path):
-        return trainer.TrainerFolder(path)
-    if (path / manifest.NAME).exists():  # A checkpoint without tensors has no other file.
-        raise damaged(path / manifest.NAME, "it has been edited, or is not truestep's")
-    if own_files(path):
-        raise NoCheckpointError(
-            f"There is no checkpoint at {path}: {manifest.NAME} is missing, so the save never "
+    return trainer.TrainerFolder(path) if trainer.is_folder(path) else None
+
+
+def _download_foreign(place: Place, stack: ExitStack, progress: Progress | None) -> Source | None:
+    """Other tools' files are mapped into memory, so they are read from a temporary copy."""
+    copy = stack.enter_context(transfers.downloaded(place, _is_foreign, progress))
+    if copy is None:
+        return None
+    try:
+        opened = _open_foreign(copy)
+    except TruestepError as error:
+        raise type(error)(str(error).replace(str(copy), str(place))) from error.__cause__
+    if opened is not None:
+        opened.name = str(place)
+    return opened
+
+
+def _why_none(folder: Place) -> TruestepError:
+    if (folder / manifest.NAME).exists():  # A checkpoint without tensors has no other file.
+        return damaged(folder / manifest.NAME, "it has been edited, or is not truestep's")
+    if saves_in(folder):
+        return NoCheckpointError(
+            f"There is no checkpoint at {folder}: {manifest.NAME} is missing, so the save never "
             "finished or the copy is incomplete. ts.latest finds the last complete one."
         )
-    inside = any(holds_checkpoint(child) for child in path.iterdir())
-    hint = "It holds checkpoints, though: ts.latest finds the last one." if inside else ""
-    raise NoCheckpointError(
-        f"There is no checkpoint at {path}: it has no {manifest.NAME}. {hint or 'Check the path.'}"
+    hint = "Check the path."
+    with suppress(TruestepError):
+        if any(map(holds_checkpoint, folder.children().values())):
+            hint = "It holds checkpoints, though: ts.latest finds the last one."
+    return NoCheckpointError(
+        f"There is no checkpoint at {folder}: it has no {manifest.NAME}. {hint}"
     )

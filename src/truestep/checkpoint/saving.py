@@ -1,22 +1,22 @@
 """`ts.save`."""
 
-import os
 from collections.abc import Collection, Mapping
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any, Literal, overload
 
-from truestep.checkpoint import collective
+from truestep import signals
+from truestep.checkpoint import collective, replicas
 from truestep.checkpoint.background import PendingSave, finish_pending, start_in_background
 from truestep.checkpoint.capture import capture
-from truestep.checkpoint.history import check_series, prune
+from truestep.checkpoint.history import check_series, prune, time_to_follow
+from truestep.checkpoint.loading import is_loading
 from truestep.checkpoint.naming import Names, Naming
 from truestep.checkpoint.run import flatten
-from truestep.checkpoint.storage.folder import check_destination
-from truestep.checkpoint.storage.writer import Writer
+from truestep.checkpoint.storage.folder import check_destination, transaction
+from truestep.checkpoint.storage.places import Place, StrPath, place_of
+from truestep.checkpoint.storage.writer import Writer, commit
+from truestep.errors import TruestepError
 from truestep.torch_internals.profiler import named_range
-
-StrPath = str | os.PathLike[str]
 
 
 @overload
@@ -28,6 +28,7 @@ def save(
     keep: int | None = None,
     per_rank: Collection[str] = (),
     background: Literal[False] = False,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> None: ...
 @overload
 def save(
@@ -38,6 +39,7 @@ def save(
     keep: int | None = None,
     per_rank: Collection[str] = (),
     background: Literal[True],
+    storage_options: Mapping[str, Any] | None = None,
 ) -> PendingSave: ...
 def save(
     path: StrPath,
@@ -47,13 +49,14 @@ def save(
     keep: int | None = None,
     per_rank: Collection[str] = (),
     background: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> PendingSave | None:
     """Save a run to the folder `path`, atomically and durably, without pickling anything.
 
     If anything in it is sharded or `per_rank`, all ranks must call this, and each writes its part.
 
     Args:
-        path: The folder. A checkpoint in it is replaced, and other files stay.
+        path: The folder, or an fsspec URL. A checkpoint in it is replaced, and other files stay.
         run: Models, optimizers, averages, random generators, anything else with `state_dict()`,
             and plain values, under keys of your choice.
         names: Names for the optimizers' parameters that no model in `run` has: a module, or a
@@ -63,44 +66,76 @@ def save(
         per_rank: The keys of entries that differ from rank to rank, such as a data loader or a
             random generator. Each rank saves its own, and gets it back from `load`.
         background: Return once the tensors have been copied, and write them on a thread.
+        storage_options: Arguments for the URL's file system, such as credentials.
 
     Returns:
         With `background`, a handle with `wait()` and `done()`. Otherwise None.
     """
-    folder = Path(path).absolute()
+    folder = place_of(path, storage_options).absolute()
     objects = flatten(run)
     own = _per_rank_keys(objects, per_rank)
+    _require_whole_step(objects)
     rendezvous = collective.rendezvous_for("ts.save", objects, own)
-    writer = Writer(rendezvous.rank if rendezvous else 0)
-    with rendezvous.reporting_errors() if rendezvous else nullcontext():
+    writer, peers = Writer(rendezvous.rank if rendezvous else 0), None
+
+    def prepare() -> None:
+        nonlocal peers
         check_series(folder, keep)
         finish_pending()
-        check_destination(folder)
+        if not writer.rank:  # Another rank's client would remember that there is no such folder.
+            check_destination(folder)
         naming = Naming(objects, names)
         entries = {key: capture(key, obj, naming) for key, obj in objects.items()}
         for key, entry in entries.items():
             writer.add(key, entry, per_rank=key in own)
         writer.check()
+        common = {key: entry for key, entry in entries.items() if key not in own}
         if rendezvous:
-            common = {key: entry for key, entry in entries.items() if key not in own}
             facts = {"the folder": folder.name, "per_rank": own, "background": background}
             collective.require_same_entries(rendezvous, common, facts)
+            replicas.compare(rendezvous, common, replicas.fingerprints(writer, common, objects))
+        elif replicas.has_peers():
+            peers = replicas.Peers(folder, replicas.fingerprints(writer, common, objects))
         if background:
             writer.detach()
 
     def write() -> None:
         with named_range("truestep::save"), rendezvous or nullcontext():
+            after = 0 if writer.rank else time_to_follow(folder)
             if rendezvous:
-                collective.write_together(rendezvous, writer, folder)
+                collective.write_together(rendezvous, writer, folder, after)
             else:
-                writer.save(folder)
+                _write_alone(writer, folder, after, peers)
             if keep is not None and not writer.rank:
                 prune(folder, keep)
 
-    if not background:
+    # A handler that saves waits for this save, so the later of the two is the one that stays.
+    with signals.held():
+        with rendezvous.reporting_errors() if rendezvous else nullcontext():
+            prepare()
+        if background:
+            return start_in_background(folder, write)
         write()
-        return None
-    return start_in_background(folder, write)
+    return None
+
+
+def _require_whole_step(objects: Mapping[str, Any]) -> None:
+    if is_loading():
+        raise TruestepError(
+            "Nothing was saved, because this call has interrupted a ts.load, and the run is not "
+            "yet restored. The checkpoint that is being loaded still stands."
+        )
+
+
+def _write_alone(writer: Writer, folder: Place, after: int, peers: replicas.Peers | None) -> None:
+    with transaction(folder, after) as current:
+        if peers:
+            peers.announce(current)
+            peers.check(current)
+        fragment = writer.write(folder, current.save_id)
+        if peers:
+            peers.check(current)
+        commit(current, [fragment])
 
 
 def _per_rank_keys(objects: Mapping[str, Any], per_rank: Collection[str]) -> list[str]:

@@ -2,16 +2,18 @@
 
 import argparse
 import datetime
-import os
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from truestep.checkpoint.opening import open_source
 from truestep.checkpoint.storage.memory import DTYPES
+from truestep.checkpoint.storage.places import Place, place_of
 from truestep.checkpoint.storage.reader import Checkpoint
-from truestep.checkpoint.storage.source import EXPORTED_FILES
+from truestep.checkpoint.storage.source import EXPORTED_FILES, Source
+from truestep.checkpoint.storage.transfers import uploading
 from truestep.checkpoint.tools import comparison, conversion, exporting, summary
 from truestep.cli import display
 from truestep.errors import DamagedCheckpointError, TruestepError
@@ -26,9 +28,14 @@ def register(commands: Any) -> None:
             run.__name__, help=run.__doc__, description=run.__doc__
         )
         for name in paths:
-            parser.add_argument(
-                name, type=Path, help="where to write" if name == "output" else _ANY
-            )
+            what = "where to write" if name == "output" else _ANY
+            parser.add_argument(name, help=f"{what}: a path, or a URL such as s3://bucket/key")
+        parser.add_argument(
+            "--storage-options",
+            type=_json_object,
+            metavar="JSON",
+            help="""for the URLs' file system, such as '{"profile": "lab"}'""",
+        )
         parser.add_argument("--json", action="store_true", help="print JSON, for programs")
         if "output" in paths:
             parser.add_argument("--force", action="store_true", help="replace what is there")
@@ -56,7 +63,7 @@ def register(commands: Any) -> None:
 
 def inspect(arguments: argparse.Namespace) -> int:
     """List what a checkpoint holds."""
-    with open_source(arguments.checkpoint) as source:
+    with _opened(arguments) as source:
         entries = summary.summarize(source)
     saved = None if source.created is None else _time(source.created)
     total = sum(entry.bytes for entry in entries)
@@ -103,15 +110,15 @@ def inspect(arguments: argparse.Namespace) -> int:
 def check(arguments: argparse.Namespace) -> int:
     """Check a checkpoint's integrity. Exits with 1 if it is damaged."""
     problems: list[str] = []
-    is_complete = False
+    is_complete, place = False, _place(arguments, "checkpoint")
     try:
-        with open_source(arguments.checkpoint) as source, display.progress("Checking") as progress:
+        with _opened(arguments) as source, display.progress("Checking") as progress:
             summary.check(source, progress)
             is_complete = isinstance(source, Checkpoint)
     except DamagedCheckpointError as error:
         problems = str(error).split("\n")
     if arguments.json:
-        facts = {"path": str(arguments.checkpoint), "ok": not problems, "problems": problems}
+        facts = {"path": str(place), "ok": not problems, "problems": problems}
         display.print_json(facts | {"every_byte_checked": is_complete})
     elif not problems:
         verdict = (
@@ -119,7 +126,7 @@ def check(arguments: argparse.Namespace) -> int:
             if is_complete
             else f"can be read, but its format ({source.format}) has no checksum for every byte"
         )
-        print(display.text(f"{arguments.checkpoint} {verdict}."))
+        print(display.text(f"{place} {verdict}."))
     for line in () if arguments.json else problems:
         print(display.text(line))
     return 1 if problems else 0
@@ -128,8 +135,8 @@ def check(arguments: argparse.Namespace) -> int:
 def diff(arguments: argparse.Namespace) -> int:
     """Compare two checkpoints by name. Exits with 1 if they differ."""
     with (
-        open_source(arguments.first) as first,
-        open_source(arguments.second) as second,
+        _opened(arguments, "first") as first,
+        _opened(arguments, "second") as second,
         display.progress("Comparing") as progress,
     ):
         found = comparison.differences(first, second, progress)
@@ -151,12 +158,16 @@ def diff(arguments: argparse.Namespace) -> int:
 
 def convert(arguments: argparse.Namespace) -> int:
     """Convert a checkpoint to or from a plain torch file."""
-    output = arguments.output
-    if not (output.is_dir() and not any(output.iterdir())):
+    output = _place(arguments, "output")
+    if not (output.is_folder() and not output.children()):
         _check_free(output, arguments.force)
-    with open_source(arguments.checkpoint) as source, display.progress("Converting") as progress:
+    with _opened(arguments) as source, display.progress("Converting") as progress:
         to = arguments.to or ("torch" if isinstance(source, Checkpoint) else "truestep")
-        (conversion.to_torch if to == "torch" else conversion.to_truestep)(source, output, progress)
+        if to == "truestep":
+            conversion.to_truestep(source, output, progress)
+        else:
+            with uploading(output, progress) as path:
+                conversion.to_torch(source, path, progress)
     if arguments.json:
         display.print_json({"path": str(output), "format": to, "from": source.format})
     else:
@@ -166,13 +177,17 @@ def convert(arguments: argparse.Namespace) -> int:
 
 def export(arguments: argparse.Namespace) -> int:
     """Write the live or the averaged weights to a folder, for from_pretrained."""
-    output = arguments.output
+    output = _place(arguments, "output")
     for name in (*_EXPORTED, *EXPORTED_FILES):
         _check_free(output / name, arguments.force)
     dtype = DTYPES.get(arguments.dtype)
-    with open_source(arguments.checkpoint) as source, display.progress("Exporting") as progress:
+    with (
+        _opened(arguments) as source,
+        display.progress("Exporting") as progress,
+        uploading(output, progress) as path,
+    ):
         files = exporting.export(
-            source, output, arguments.entry, arguments.averaged, arguments.index, dtype, progress
+            source, path, arguments.entry, arguments.averaged, arguments.index, dtype, progress
         )
     if arguments.json:
         display.print_json({"path": str(output), "files": files})
@@ -181,8 +196,28 @@ def export(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _check_free(path: Path, force: bool) -> None:
-    if os.path.lexists(path) and not force:
+def _place(arguments: argparse.Namespace, name: str) -> Place:
+    return place_of(getattr(arguments, name), arguments.storage_options)
+
+
+@contextmanager
+def _opened(arguments: argparse.Namespace, name: str = "checkpoint") -> Iterator[Source]:
+    with ExitStack() as stack:
+        with display.progress("Reading") as progress:
+            source = stack.enter_context(open_source(_place(arguments, name), None, progress))
+        yield source
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    """The text may hold a secret, so the error does not repeat it."""
+    with suppress(ValueError):
+        if isinstance(options := json.loads(text), dict):
+            return options
+    raise argparse.ArgumentTypeError("""expected a JSON object, such as '{"anon": true}'""")
+
+
+def _check_free(path: Place, force: bool) -> None:
+    if path.exists() and not force:
         raise TruestepError(f"{path} exists. Pass --force to replace it.")
 
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 _QUIET_SECONDS = 1.0
+_TICK_SECONDS = 1.0
 
 
 def text(value: object) -> str:
@@ -55,21 +56,34 @@ def print_error(message: str) -> None:
 
 @contextmanager
 def progress(label: str) -> Iterator[Callable[[int, int], None]]:
-    """Shows bytes done on stderr, once the work has lasted a second. A log gets fewer lines."""
-    is_terminal = sys.stderr.isatty()
-    due, shown = time.monotonic() + _QUIET_SECONDS, False
-    lock = threading.Lock()
+    """Shows on stderr how work is going, once it has lasted a second. A log gets fewer lines.
+
+    The seconds go on counting through a phase that reports no bytes, such as `torch.load`.
+    """
+    is_terminal, start = sys.stderr.isatty(), time.monotonic()
+    due, shown, last = start + _QUIET_SECONDS, False, (0, 0)
+    lock, is_over = threading.Lock(), threading.Event()
 
     def show(done: int, total: int) -> None:
-        nonlocal due, shown
+        nonlocal due, shown, last
         with lock:
-            if time.monotonic() >= due and total:
-                due, shown = time.monotonic() + (0.2 if is_terminal else 10), True
-                line = f"{label} {done / total:4.0%} of {size(total)}"
+            last = (done, total) if done < total else (0, 0)
+            if (now := time.monotonic()) >= due:
+                due, shown = now + (0.2 if is_terminal else 10), True
+                share = f" {done / total:4.0%} of {size(total)}" if total else ""
+                line = f"{label}{share}, {now - start:.0f} s"
                 print(f"{line:<50}\r" if is_terminal else f"{line}\n", end="", file=sys.stderr)
 
+    def tick() -> None:
+        while not is_over.wait(_TICK_SECONDS):
+            show(*last)
+
+    ticker = threading.Thread(target=tick, daemon=True)
+    ticker.start()
     try:
         yield show
     finally:
+        is_over.set()
+        ticker.join()
         if shown and is_terminal:
             print(" " * 50, end="\r", file=sys.stderr)

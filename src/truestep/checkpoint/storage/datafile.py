@@ -1,27 +1,28 @@
-"""One safetensors file: streamed out with a checksum for each block, and read back by range."""
+"""One safetensors file, streamed out with a checksum for each block."""
 
 import json
-import os
 import threading
-import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from truestep.checkpoint.storage.disk import damaged, open_regular
 from truestep.checkpoint.storage.memory import CHUNK, stream
+from truestep.checkpoint.storage.places import Place, place_of
 from truestep.checkpoint.storage.source import Progress
 from truestep.checkpoint.storage.stored import StoredTensor
 
+try:
+    from zlib_ng.zlib_ng import crc32
+except ImportError:  # `make gpu` installs nothing. These are the same sums, four times as slow.
+    from zlib import crc32
+
 BLOCK = 1 << 20
-_WRITE_BEHIND = 16 << 20
 
 _CODES = {
     torch.float64: "F64",
@@ -43,7 +44,9 @@ _CODES = {
 
 
 def write(
-    path: Path, tensors: Mapping[str, Tensor | StoredTensor], progress: Progress | None = None
+    path: Path | Place,
+    tensors: Mapping[str, Tensor | StoredTensor],
+    progress: Progress | None = None,
 ) -> tuple[dict[str, Any], dict[str, int]]:
     """Write a new file durably. Returns its record for the manifest, and each tensor's offset."""
     # The format allows no gaps, so the widest elements go first and all stay aligned.
@@ -61,30 +64,16 @@ def write(
 
     values = (tensors[key] for key in keys)
     views = (stream(t.read() if isinstance(t, StoredTensor) else t) for t in values)
-    written = 0
-    with open(path, "xb") as file, _Checksums(len(prefix) + end) as checksums:
+    written, size = 0, len(prefix) + end
+    with place_of(path).create(size) as append, _Checksums(size) as checksums:
         for view in _joined(chain([memoryview(prefix)], chain.from_iterable(views))):
             checksums.add(view)
-            before, written = written, written + file.write(view)
-            if before // _WRITE_BEHIND != written // _WRITE_BEHIND:
-                _write_behind(file)
+            append(view)
+            written += len(view)
             if progress:
-                progress(written, len(prefix) + end)
-        file.flush()
-        os.fsync(file.fileno())
-    record = {"size": len(prefix) + end, "crc32": checksums.text()}
+                progress(written, size)
+    record = {"size": size, "crc32": checksums.text()}
     return record, {key: len(prefix) + header[key]["data_offsets"][0] for key in keys}
-
-
-def _write_behind(file: BinaryIO) -> None:
-    """Start writing out what is cached, and release the pages that have been written out.
-
-    The same few pages then serve the whole file. Otherwise a save claims its own size in page
-    cache, which takes longer than the writing and pushes the training data out.
-    """
-    if hasattr(os, "posix_fadvise"):
-        with suppress(OSError):
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def has_code(dtype: torch.dtype) -> bool:
@@ -157,71 +146,5 @@ class _Checksums:
                 self._sums.append(0)
                 self._room = BLOCK
             part, view = view[: self._room], view[self._room :]
-            self._sums[-1] = zlib.crc32(part, self._sums[-1])
+            self._sums[-1] = crc32(part, self._sums[-1])
             self._room -= len(part)
-
-
-class DataFile:
-    """Reads byte ranges of a data file, and hands out none whose blocks have not been verified."""
-
-    def __init__(self, path: Path, size: int, crc32: str) -> None:
-        self.path, self.size = path, size
-        self._sums = bytes.fromhex(crc32)
-        if type(size) is not int or len(self._sums) != 4 * -(-size // BLOCK):
-            raise ValueError(f"{path.name} has not one checksum for each block")
-        self.expected: set[int] = set()
-        self._verified: set[int] = set()
-        self._file: BinaryIO | None = None
-        self._lock = threading.Lock()
-
-    def open(self) -> BinaryIO:
-        with self._lock:
-            if self._file is None:
-                self._file = open_regular(self.path)
-                if (size := os.fstat(self._file.fileno()).st_size) != self.size:
-                    raise damaged(self.path, f"it has {size:,} bytes instead of {self.size:,}")
-            return self._file
-
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-            self._file = None
-
-    def unverified(self, offset: int, length: int) -> set[int]:
-        blocks = range(offset // BLOCK, -(-(offset + length) // BLOCK)) if length else ()
-        return set(blocks) - self._verified
-
-    def expect(self, offset: int, length: int) -> None:
-        self.expected |= self.unverified(offset, length)
-
-    def verify(self, blocks: Iterable[int]) -> None:
-        buffer = memoryview(bytearray(min(BLOCK, self.size)))
-        for block in blocks:
-            start = block * BLOCK
-            view = buffer[: self.size - start]
-            self._fill(view, start)
-            if zlib.crc32(view).to_bytes(4, "big") != self._sums[4 * block : 4 * block + 4]:
-                where = f"bytes {start:,} to {start + len(view):,}"
-                raise damaged(self.path, f"{where} do not match their checksum")
-            self._verified.add(block)
-
-    def read_into(self, view: memoryview, offset: int) -> None:
-        if blocks := self.unverified(offset, len(view)):
-            self.verify(sorted(blocks))
-        self._fill(view, offset)
-
-    def _fill(self, view: memoryview, offset: int) -> None:
-        file = self._file or self.open()
-        while view:
-            try:
-                if hasattr(os, "preadv"):
-                    count = os.preadv(file.fileno(), [view[: 1 << 30]], offset)
-                else:
-                    with self._lock:
-                        file.seek(offset)
-                        count = file.readinto(view[: 1 << 30])  # type: ignore[attr-defined]
-            except OSError as error:
-                raise damaged(self.path, f"reading it failed ({error.strerror})") from error
-            if not count:
-                raise damaged(self.path, f"it ends at byte {offset:,} of {self.size:,}")
-            view, offset = view[count:], offset + count

@@ -1,8 +1,9 @@
-"""Opening, syncing and locking files and folders, as far as the operating system allows."""
+"""Opening, syncing and replacing local files, as far as the file system allows."""
 
 import errno
 import os
 import secrets
+import shutil
 import stat
 import sys
 from collections.abc import Iterator
@@ -12,74 +13,82 @@ from typing import BinaryIO
 
 from truestep.errors import DamagedCheckpointError, TruestepError
 
-if sys.platform != "win32":
+if sys.platform == "darwin":
     import fcntl
 
-_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF)
+_NO_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF)
+_NO_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV)
 
 
 def open_regular(path: Path) -> BinaryIO:
     """Open a file of a checkpoint, and never wait on a pipe or a device that stands in for it."""
-    try:
+    with reading(path):
         descriptor = os.open(
             path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
         )
-    except FileNotFoundError:
-        raise damaged(path, "it is missing") from None
-    except OSError as error:
-        raise TruestepError(
-            f"Cannot read {path}: {error.strerror}. Check the path and its permissions."
-        ) from error
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
         raise damaged(path, "it is not a regular file")
     return open(descriptor, "rb", buffering=0)
 
 
-def damaged(path: Path, cause: str) -> DamagedCheckpointError:
+def damaged(path: object, cause: str) -> DamagedCheckpointError:
     return DamagedCheckpointError(
         f"{path} is damaged: {cause}. Restore it from a copy, or use an earlier checkpoint."
     )
 
 
+@contextmanager
+def reading(path: object) -> Iterator[None]:
+    """Tells a file that is missing, which is damage, from one that is out of reach for now."""
+    try:
+        yield
+    except TruestepError:
+        raise
+    except FileNotFoundError:
+        raise damaged(path, "it is missing") from None
+    except OSError as error:
+        raise TruestepError(
+            f"Cannot read {path}: {cause_of(error)}. Check the path and its permissions."
+        ) from error
+
+
+def cause_of(error: OSError) -> str:
+    return str(error.strerror or error).rstrip(".")
+
+
+def make_durable(descriptor: int) -> None:
+    """Send a file, or a folder's list of names, to the disk, where the system has a way to."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _NO_SYNC:
+            raise
+    if sys.platform == "darwin":  # There fsync stops at the drive's cache.
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
 def sync(folder: Path) -> None:
-    """Make the folder's list of names durable, where the system has a way to."""
-    with _descriptor(folder) as descriptor:
-        if descriptor is not None:
-            try:
-                os.fsync(descriptor)
-            except OSError as error:
-                if error.errno not in _UNSUPPORTED:
-                    raise
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Make saves to one folder take turns, or each would clear away the other's files."""
-    with _descriptor(folder) as descriptor:
-        if descriptor is None:
-            yield
-            return
-        with suppress(OSError):  # Some network file systems have no locks.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:  # Closing is not enough: a forked data loader holds the descriptor too.
-            with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
-
-
-@contextmanager
-def _descriptor(folder: Path) -> Iterator[int | None]:
     try:
         descriptor = os.open(folder, os.O_RDONLY)
     except PermissionError:  # Always so on Windows.
-        descriptor = None
+        return
     try:
-        yield descriptor
+        make_durable(descriptor)
     finally:
-        if descriptor is not None:
-            os.close(descriptor)
+        os.close(descriptor)
+
+
+def rename(source: Path, target: Path) -> bool:
+    """False if the file system has no rename, as the mount of an object store may not."""
+    try:
+        os.replace(source, target)
+    except OSError as error:
+        if error.errno not in _NO_RENAME:
+            raise
+        return False
+    return True
 
 
 @contextmanager
@@ -90,12 +99,13 @@ def replacing(path: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield draft
-            os.replace(draft, path)
+            if not rename(draft, path):
+                shutil.copyfile(draft, path)
         finally:
             draft.unlink(missing_ok=True)
         sync(path.parent)
     except OSError as error:
         raise TruestepError(
-            f"Could not write {path}: {error.strerror or error}. Check the folder's permissions "
+            f"Could not write {path}: {cause_of(error)}. Check the folder's permissions "
             "and its free space."
         ) from error

@@ -1,48 +1,108 @@
-"""A checkpoint's folder: which files are ours, and how a new save replaces an old one at once."""
+"""A checkpoint's folder: how a new save replaces an old one at once, and what may be deleted.
 
-import os
-import re
-import secrets
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+Nothing here takes a lock, or relies on seeing another client's writes promptly. One rule keeps the
+folder whole: a save commits at most once, so the files of a save that was past committing *before*
+our commit are needed by no manifest *after* it. A view that lags only leaves files for later.
+"""
+
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
+from typing import Any
 
-from truestep.checkpoint.storage import manifest
-from truestep.checkpoint.storage.disk import locked, sync
-from truestep.errors import TruestepError
+from truestep.checkpoint.storage import manifest, places
+from truestep.checkpoint.storage.disk import cause_of, reading
+from truestep.checkpoint.storage.places import Local, Place, Write, place_of, polling
+from truestep.checkpoint.storage.saves import (
+    DATA_FILE,
+    Save,
+    has_ended,
+    new_id,
+    saves_among,
+    saves_in,
+)
+from truestep.errors import DamagedCheckpointError, TruestepError
 
-DATA_FILE = re.compile(r"truestep-([0-9a-f]{16})-[0-9]{5,9}-[0-9]{3,9}\.safetensors")
-_DRAFT = re.compile(r"truestep-([0-9a-f]{16})\.draft")
-
-
-def data_file_name(save_id: str, rank: int, number: int) -> str:
-    return f"truestep-{save_id}-{rank:05}-{number:03}.safetensors"
-
-
-def own_files(folder: Path) -> dict[str, str]:
-    """The names of the data files and drafts in a folder, each with the id of its save."""
-    with os.scandir(folder) as listing:
-        names = [item.name for item in listing if not item.is_dir(follow_symlinks=False)]
-    matches = (DATA_FILE.fullmatch(name) or _DRAFT.fullmatch(name) for name in names)
-    return {match[0]: match[1] for match in matches if match}
+_COMMIT_SECONDS = 2.0  # how long to wait for another save that is in the midst of its commit
+_SLOW_UPLOAD = 10.0  # seconds after which an upload may have timed out and been sent again
+_ATTEMPTS = 5
 
 
-def holds_checkpoint(folder: Path) -> bool:
+def holds_checkpoint(folder: Path | Place) -> bool:
     """Whether a checkpoint was ever committed here. It may be damaged now."""
-    path = folder / manifest.NAME
-    return os.path.lexists(path) and (manifest.is_ours(path) or bool(own_files(folder)))
+    place = place_of(folder)
+    file = place / manifest.NAME
+    with reading(place):
+        if not file.exists():
+            return False
+        start = manifest.head(file)
+        if manifest.is_ours(start) or saves_in(place):
+            return True
+        # A crash can leave a manifest empty, and a save may have written it a moment ago.
+        return not file.is_folder() and (not start or manifest.is_ours(manifest.head(file)))
 
 
-def check_destination(folder: Path) -> None:
-    if os.path.lexists(folder) and not folder.is_dir():
+def check_destination(folder: Place) -> None:
+    with saving_to(folder):
+        if folder.exists() and not folder.is_folder() and folder.exists():
+            raise TruestepError(
+                f"{folder} is a file, and a checkpoint is a folder. Move the file, or save "
+                "elsewhere."
+            )
+        file = folder / manifest.NAME
+        if file.exists() and not holds_checkpoint(folder) and file.exists():
+            raise TruestepError(
+                f"{file} belongs to something else, and a save would replace it. "
+                "Move the file, or save elsewhere."
+            )
+
+
+@contextmanager
+def saving_to(folder: Place, advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
         raise TruestepError(
-            f"{folder} is a file, and a checkpoint is a folder. Move the file, or save elsewhere."
-        )
-    if os.path.lexists(folder / manifest.NAME) and not holds_checkpoint(folder):
-        raise TruestepError(
-            f"{folder / manifest.NAME} belongs to something else, and a save would replace it. "
-            "Move the file, or save elsewhere."
-        )
+            f"Could not save {folder}: {cause_of(error)}. {advice}"
+            "If it held a checkpoint, it still holds a whole one."
+        ) from error
+
+
+class Commits:
+    """What the manifests that we have read in a folder tell, however stale they were."""
+
+    def __init__(self, folder: Place) -> None:
+        self._file = folder / manifest.NAME
+        self._head = b""
+        self.current: str | None = None
+        """The id of the save in the last of them, if that could be read."""
+        self.made: set[str] = set()
+        self.replaced: set[str] = set()
+        self.created = 0
+
+    def look(self) -> bool:
+        """Read the manifest, and say whether it has changed."""
+        if (start := manifest.head(self._file)) == self._head:
+            return False
+        self._head, self.current = start, None
+        with suppress(DamagedCheckpointError, LookupError, TypeError):
+            if manifest.created(start) is not None:
+                self.note(manifest.read(self._file), start)
+        return True
+
+    def note(self, fields: dict[str, Any], start: bytes) -> None:
+        names = (DATA_FILE.fullmatch(record["name"]) for record in fields["files"])
+        self._head = start
+        self.current = fields.get("save") or next((name[1] for name in names if name), "")
+        self.made.add(self.current)
+        self.replaced.update(fields.get("replaces", ()))
+        self.created = max(self.created, manifest.created(start) or 0)
+
+    def has_finished(self, save: Save) -> bool:
+        """While a copy is there, the upload of the manifest may be sent once more."""
+        return (save.id in self.made or save.id in self.replaced) and not (save.draft or save.copy)
 
 
 class Transaction:
@@ -52,89 +112,232 @@ class Transaction:
     the manifest has been replaced. Whatever is left uncommitted is removed on the way out.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.save_id = secrets.token_hex(8)
-        self._committed = False
+    _fill_draft: Write
 
-    def commit(self, content: bytes, files: Collection[str]) -> None:
-        """Make `content` the manifest. The `files` that it names must be on disk already."""
-        if missing := sorted(set(files) - own_files(self.folder).keys()):
-            raise TruestepError(
-                f"Cannot complete {self.folder}: it lacks {', '.join(missing)}. "
-                "All ranks must write to one shared folder, and only one job may save to it."
-            )
-        draft = self.folder / f"truestep-{self.save_id}.draft"
-        with open(draft, "xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        sync(self.folder)
+    def __init__(self, folder: Place, save_id: str, after: int) -> None:
+        self.folder, self.save_id = folder, save_id
+        self._after = after
+        self._draft = folder / f"truestep-{save_id}.draft"
+        self._manifest = folder / manifest.NAME
+        self._now = cache(self._draft.modified)
+        self._commits = Commits(folder)
+        self._may_be_committed = False
+
+    def begin(self, cleanup: ExitStack) -> None:
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            try:
+                for new in reversed(self.folder.make()):
+                    cleanup.callback(self._remove_if_unused, new)
+                cleanup.callback(self._abandon)
+                self._fill_draft = cleanup.enter_context(self._draft.reserve())
+                break
+            except FileNotFoundError:  # Another process has pruned the empty folder.
+                if not attempts_left:
+                    raise
+        # Free the space of killed saves first, or a job that keeps being killed fills the disk.
+        for save in self._others():
+            if save.id == self._commits.current:
+                continue
+            is_replaced = save.id in self._commits.replaced and not save.copy
+            if is_replaced or (save.is_over(self._now) and _take_draft(save)):
+                save.delete()
+
+    def neighbours(self) -> tuple[str | None, set[str]]:
+        """The id of the save that the folder holds now, and those of all the others in it."""
+        ids = {save.id for save in self._others()}
+        return self._commits.current, ids - {self._commits.current}
+
+    def await_files(self, names: Collection[str]) -> None:
+        """Wait until this client sees the files that other ranks say they have written."""
+        for _ in polling(places.PATIENCE):
+            if not (missing := self._missing(names)):
+                return
+        raise TruestepError(
+            f"Cannot complete {self.folder}: it lacks {', '.join(missing)}. "
+            "All ranks must write to one shared folder."
+        )
+
+    def commit(self, body: dict[str, Any]) -> None:
+        """Make `body` the manifest. The files that it names must be durable already."""
+        over = self._end_others()
+        fields = {**body, "save": self.save_id, "replaces": sorted(over)}
+        # `ts.latest` goes by this time, which must not run backwards with a machine's clock.
+        created = max(time.time_ns(), self._after + 1, self._commits.created + 1)
+        content = manifest.dump(fields, created)
+        names = [record["name"] for record in body["files"]]
+
+        def last_look() -> None:
+            if self._missing([self._draft.name, *names]):
+                raise TruestepError(
+                    f"Cannot complete {self.folder}: something has deleted this save's files. "
+                    "A save that writes nothing for an hour is taken for a killed one."
+                )
+            if self._commits.look():
+                over.update(s.id for s in self._others() if self._commits.has_finished(s))
+
+        is_settled = self._rename(content, last_look) or self._upload(content, last_look)
+        self.folder.sync()
+        with suppress(OSError, TruestepError):  # The save has succeeded, whatever happens here.
+            self._commits.note(fields, manifest.head_of(content))
+            self._clear(over, is_settled)
+
+    def _others(self) -> list[Save]:
+        self._commits.look()  # first, so that the listing is no older than the manifest
+        return [save for save in saves_in(self.folder).values() if save.id != self.save_id]
+
+    def _missing(self, names: Collection[str]) -> list[str]:
+        unlisted = set(names) - self.folder.children().keys()
+        return sorted(name for name in unlisted if not (self.folder / name).exists())
+
+    def _end_others(self) -> set[str]:
+        """The saves that cannot commit any more. One that only seemed dead loses its draft."""
+        others = self._others()
+        over = [s for s in others if self._commits.has_finished(s) or s.is_over(self._now)]
+        if stopped := [save for save in over if save.draft and not save.copy]:
+            for save in stopped:
+                _take_draft(save)
+            awake = {save.id for save in self._others() if save.draft or save.copy}
+            over = [save for save in over if save not in stopped or save.id not in awake]
+        return {save.id for save in over}
+
+    def _rename(self, content: bytes, last_look: Callable[[], None]) -> bool:
+        if not self.folder.can_rename:
+            return False
+        self._fill_draft(content)
+        self.folder.sync()
+        last_look()
+        self._may_be_committed = True  # A KeyboardInterrupt after the rename must not undo it.
         try:
-            os.replace(draft, self.folder / manifest.NAME)
-        finally:  # A KeyboardInterrupt just after the rename must not undo the save.
-            self._committed = not draft.exists()
-        sync(self.folder)
-        _unlink(self.folder, [name for name in own_files(self.folder) if name not in files])
-
-    def abandon(self) -> None:
-        if not self._committed:
+            self._may_be_committed = self._draft.rename(self._manifest)
+        except BaseException as error:
             with suppress(OSError):
-                saves = own_files(self.folder)
-                _unlink(self.folder, [name for name in saves if saves[name] == self.save_id])
+                self._may_be_committed = not self._draft.unlink()
+            # A network file system can report the failure of a rename that it has carried out.
+            if not (isinstance(error, OSError) and self._shows(content)):
+                raise
+        return self._may_be_committed
+
+    def _upload(self, content: bytes, last_look: Callable[[], None]) -> bool:
+        """Commit without a rename. False if a request for it may still be on its way.
+
+        A mount publishes an empty file if the process dies between opening and writing it.
+        Readers then take the copy.
+        """
+        copy = self.folder / f"truestep-{self.save_id}.copy"
+        copy.upload(content)
+        last_look()
+        with suppress(PermissionError):  # Deleting may be forbidden where writing is not.
+            self._draft.unlink()
+        self._may_be_committed, start = True, time.monotonic()
+        try:
+            self._manifest.upload(content)
+        except OSError as error:
+            if self._shows(content):
+                return False
+            self._may_be_committed = not isinstance(error, PermissionError)
+            raise
+        if isinstance(self.folder, Local):
+            self._mend(content)
+        elif time.monotonic() - start > _SLOW_UPLOAD:
+            return False
+        with suppress(OSError):
+            copy.unlink()
+        return True
+
+    def _mend(self, content: bytes) -> None:
+        """A file system that is no object store may have mixed our writing with another save's."""
+        for _ in range(_ATTEMPTS):
+            with suppress(DamagedCheckpointError):
+                manifest.read(self._manifest)
+                return
+            self._manifest.upload(content)
+
+    def _shows(self, content: bytes) -> bool:
+        with suppress(TruestepError):
+            return self._manifest.read() == content
+        return False
+
+    def _clear(self, over: set[str], is_settled: bool) -> None:
+        saves = saves_in(self.folder)
+        for save_id in over & saves.keys():
+            saves[save_id].delete()
+        # A save that commits at the same moment has not seen ours, and so leaves our files to us.
+        for _ in polling(_COMMIT_SECONDS):
+            if not any(s.id != self.save_id and self._is_committing(s) for s in saves.values()):
+                break
+            saves = saves_in(self.folder)
+        earlier = self._commits.made | self._commits.replaced | over
+        self._commits.look()
+        if is_settled and self._commits.current not in (None, *earlier) and self.save_id in saves:
+            saves[self.save_id].delete()
+
+    def _is_committing(self, save: Save) -> bool:
+        marker = save.copy or save.draft
+        with suppress(OSError):
+            if marker and marker.size() and not has_ended(save.id):
+                return self._manifest.modified() - marker.modified() < _SLOW_UPLOAD
+        return False
+
+    def _abandon(self) -> None:
+        if not self._may_be_committed:
+            with suppress(OSError):
+                saves_in(self.folder).get(self.save_id, Save(self.save_id)).delete()
+
+    def _remove_if_unused(self, new: Place) -> None:
+        if not self._may_be_committed:
+            new.remove_if_empty()
 
 
 @contextmanager
-def transaction(folder: Path) -> Iterator[Transaction]:
-    """Create and lock the folder for a save. If the save fails, the disk is left as it was."""
-    check_destination(folder)
-    created = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for path in created:
-            sync(path.parent)
-        with locked(folder):
-            _remove_unfinished(folder)
-            current = Transaction(folder)
-            try:
-                yield current
-            finally:
-                current.abandon()
-    except BaseException as error:
-        for path in created:
-            with suppress(OSError):
-                path.rmdir()
-        if isinstance(error, OSError):
-            raise TruestepError(
-                f"Could not save {folder}: {error.strerror or error}. "
-                "If it held a checkpoint, it still holds a whole one."
-            ) from error
-        raise
+def transaction(folder: Path | Place, after: int = 0) -> Iterator[Transaction]:
+    """Begin a save that is dated `after` a time. If it fails, the folder is left as it was."""
+    place = place_of(folder).absolute()
+    check_destination(place)
+    with saving_to(place), new_id() as save_id, ExitStack() as cleanup:
+        current = Transaction(place, save_id, after)
+        current.begin(cleanup)
+        yield current
 
 
-def remove(folder: Path) -> None:
+def remove(folder: Path | Place) -> None:
     """Delete a checkpoint's own files, the manifest first, and the folder if that empties it."""
-    if not holds_checkpoint(folder):
-        return
-    with suppress(FileNotFoundError), locked(folder):
-        (folder / manifest.NAME).unlink(missing_ok=True)
-        _unlink(folder, own_files(folder))
+    place = place_of(folder)
+    if holds_checkpoint(place):
+        _remove(place, saves_in(place).values())
+
+
+def retire(folder: Place, created: int, now: Callable[[], float]) -> None:
+    """As `remove`, if it is still the checkpoint of that time and nobody is saving over it."""
+    commits = Commits(folder)
+    commits.look()
+    saves = saves_in(folder).values()
+    is_idle = all(commits.has_finished(save) or save.is_over(now) for save in saves)
+    if is_idle and manifest.created(manifest.head(folder / manifest.NAME)) == created:
+        _remove(folder, saves)
+
+
+def remove_remains(folder: Place, now: Callable[[], float]) -> None:
+    """Delete what killed saves and killed deletions have left in a folder without a manifest."""
+    over = [save for save in saves_in(folder).values() if save.is_over(now)]
+    for save in over:
+        _take_draft(save)
+    # Only now does the lack of a manifest prove that none of them has committed.
+    if over and manifest.NAME not in (children := folder.children()):
+        for save in saves_among(children).values():
+            if any(save.id == dead.id and bool(save.copy) == bool(dead.copy) for dead in over):
+                save.delete()
+        folder.remove_if_empty()
+
+
+def _remove(folder: Place, saves: Collection[Save]) -> None:
+    (folder / manifest.NAME).unlink()
+    for save in saves:
+        save.delete()
+    folder.remove_if_empty()
+
+
+def _take_draft(save: Save) -> bool:
+    """Delete a save's draft. True proves that it has not committed, and now never will."""
     with suppress(OSError):
-        folder.rmdir()
-
-
-def _remove_unfinished(folder: Path) -> None:
-    """Free the space of killed saves first, or a job that keeps being killed fills the disk."""
-    saves = own_files(folder)
-    if not os.path.lexists(folder / manifest.NAME):
-        _unlink(folder, saves)
-    elif len(set(saves.values())) > 1:
-        with suppress(TruestepError, KeyError, TypeError):
-            live = {record["name"] for record in manifest.read(folder / manifest.NAME)["files"]}
-            _unlink(folder, saves.keys() - live)
-
-
-def _unlink(folder: Path, names: Collection[str]) -> None:
-    for name in names:
-        with suppress(OSError):  # What cannot be removed now is removed by the next save.
-            (folder / name).unlink()
+        return save.draft is not None and save.draft.unlink() and save.copy is None
+    return False

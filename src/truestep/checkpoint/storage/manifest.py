@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-import os
 import re
-from pathlib import Path
 from typing import Any
 
-from truestep.checkpoint.storage.disk import damaged, open_regular
-from truestep.errors import TruestepError
+from truestep.checkpoint.storage.disk import damaged, reading
+from truestep.checkpoint.storage.places import Place
+from truestep.errors import DamagedCheckpointError, TruestepError
 
 NAME = "manifest.json"
 VERSION = 1
@@ -19,7 +18,7 @@ _MAGIC = re.compile(rb'\{"format":"truestep","version":(\d{1,9}),')
 _HEAD = re.compile(
     _MAGIC.pattern + rb'"sha256":"([0-9a-f]{64})",("created":(\d{1,20}),"count":(\d{1,20}),)'
 )
-_HEAD_BYTES = 256
+_HEAD_BYTES = 2048  # room for indented UTF-16
 _SPLIT = "Save the run as several checkpoints."
 
 
@@ -32,58 +31,78 @@ def check_count(count: int, subject: object) -> None:
 
 def dump(body: dict[str, Any], created: int) -> bytes:
     check_count(len(body["tensors"]), "The checkpoint")
-    fields = {"created": created, "count": len(body["tensors"]), **body}
-    signed = json.dumps(fields, separators=(",", ":"), allow_nan=False)[1:].encode()
+    signed = _compact({"created": created, "count": len(body["tensors"]), **body})[1:]
     digest = hashlib.sha256(signed).hexdigest()
     content = f'{{"format":"truestep","version":{VERSION},"sha256":"{digest}",'.encode() + signed
     _check_size(len(content), "The manifest")
     return content
 
 
-def is_ours(path: Path) -> bool:
-    """Whether the file begins as a manifest of any version does."""
-    return _MAGIC.match(_head(path)) is not None
+def head(file: Place) -> bytes:
+    """The start of the file, which tells one manifest from another. Empty if it is missing."""
+    try:
+        return head_of(file.read(_HEAD_BYTES))
+    except DamagedCheckpointError:
+        return b""
 
 
-def created(path: Path) -> int | None:
-    """When the checkpoint was saved, in nanoseconds, if this version can tell."""
-    head = _HEAD.match(_head(path))
-    return int(head[4]) if head and int(head[1]) == VERSION else None
+def head_of(content: bytes) -> bytes:
+    """In ASCII and without white space, whatever an editor has made of it."""
+    text = content[:_HEAD_BYTES].decode(json.detect_encoding(content), "replace")
+    return "".join(text.split()).encode("ascii", "replace")[:256]
 
 
-def read(path: Path) -> dict[str, Any]:
+def is_ours(start: bytes) -> bool:
+    """Whether a `head` is that of a manifest of any version."""
+    return _MAGIC.match(start) is not None
+
+
+def created(start: bytes) -> int | None:
+    """When the checkpoint with this `head` was saved, in nanoseconds, if this version can tell."""
+    found = _HEAD.match(start)
+    return int(found[4]) if found and int(found[1]) == VERSION else None
+
+
+def read(file: Place) -> dict[str, Any]:
     """The manifest's fields, once its version, its limits and its checksum have been checked."""
-    with open_regular(path) as file:
-        start = file.read(_HEAD_BYTES)
-        if (magic := _MAGIC.match(start)) and int(magic[1]) > VERSION:
-            raise TruestepError(
-                f"{path} has format version {int(magic[1])}, and this truestep reads up to "
-                f"version {VERSION}. Upgrade truestep to open it."
-            )
-        head = _HEAD.match(start)
-        if not head or head[1] != b"%d" % VERSION:
-            raise damaged(path, "it does not begin as a manifest does, or an editor has saved it")
-        _check_size(os.fstat(file.fileno()).st_size, path)
-        check_count(int(head[5]), path)
-        file.seek(0)
+    content = file.read(_HEAD_BYTES)
+    start = head_of(content)
+    if (magic := _MAGIC.match(start)) and int(magic[1]) > VERSION:
+        raise TruestepError(
+            f"{file} has format version {int(magic[1])}, and this truestep reads up to "
+            f"version {VERSION}. Upgrade truestep to open it."
+        )
+    found = _HEAD.match(start)
+    if not found or found[1] != b"%d" % VERSION:
+        cause = "it does not begin as a manifest does, so it was edited or its keys were sorted"
+        raise damaged(file, cause if content else "it is empty")
+    check_count(int(found[5]), file)
+    if len(content) == _HEAD_BYTES:
+        with reading(file):
+            _check_size(file.size(), file)
         content = file.read()
-    if hashlib.sha256(memoryview(content)[head.start(3) :]).hexdigest().encode() != head[2]:
-        raise damaged(path, "its checksum does not match, so it was cut short, edited or corrupted")
+    is_as_written = _matches_checksum(content)
     try:
         fields: dict[str, Any] = json.loads(content)
+        # An editor or git may change white space, line ends and the encoding, but no value.
+        if is_as_written or _matches_checksum(_compact(fields)):
+            return fields
     except RecursionError:
-        raise damaged(path, "it is nested too deeply") from None
+        raise damaged(file, "it is nested too deeply") from None
     except ValueError as error:
-        raise damaged(path, f"it is not JSON ({error})") from None
-    return fields
+        if is_as_written:
+            raise damaged(file, f"it is not JSON ({error})") from None
+    raise damaged(file, "its checksum does not match, so it was cut short, edited or corrupted")
 
 
-def _head(path: Path) -> bytes:
-    try:
-        with open_regular(path) as file:
-            return file.read(_HEAD_BYTES)
-    except (TruestepError, OSError):
-        return b""
+def _compact(fields: dict[str, Any]) -> bytes:
+    return json.dumps(fields, separators=(",", ":"), allow_nan=False).encode()
+
+
+def _matches_checksum(content: bytes) -> bool:
+    if not (found := _HEAD.match(content)):
+        return False
+    return hashlib.sha256(memoryview(content)[found.start(3) :]).hexdigest().encode() == found[2]
 
 
 def _check_size(size: int, subject: object) -> None:

@@ -1,19 +1,21 @@
 """Reading a checkpoint: any entry, and any region of any tensor, whichever ranks wrote it."""
 
 import math
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from truestep.checkpoint.storage import manifest
-from truestep.checkpoint.storage.datafile import BLOCK, DataFile
-from truestep.checkpoint.storage.disk import damaged
-from truestep.checkpoint.storage.folder import DATA_FILE
+from truestep.checkpoint.storage import manifest, places
+from truestep.checkpoint.storage.blocks import DataFile, LocalFile, RemoteFile, Spool
+from truestep.checkpoint.storage.datafile import BLOCK
+from truestep.checkpoint.storage.disk import damaged, reading
 from truestep.checkpoint.storage.memory import CHUNK, DTYPES, bytes_of, is_addressable, is_flat
+from truestep.checkpoint.storage.places import Local, Place, place_of, polling
 from truestep.checkpoint.storage.regions import (
     Box,
     Region,
@@ -25,6 +27,7 @@ from truestep.checkpoint.storage.regions import (
     decode_region,
     fits,
 )
+from truestep.checkpoint.storage.saves import DATA_FILE, saves_in
 from truestep.checkpoint.storage.source import (
     KINDS,
     Entry,
@@ -46,25 +49,57 @@ _MAX_DIMENSIONS = 64
 class Checkpoint(Source):
     """A folder in truestep's format. Opening it checks the manifest and the size of each file."""
 
-    def __init__(self, folder: Path) -> None:
-        self.name = str(folder)
-        self._manifest = folder / manifest.NAME
+    def __init__(self, folder: Path | Place) -> None:
+        self._folder = place_of(folder)
+        self.name = str(self._folder)
+        self._manifest = self._folder / manifest.NAME
         self._tensors: dict[str, OnDisk] = {}
+        self.files: list[DataFile] = []
+        self._spool = Spool()
+        waiting, failed_at = polling(places.PATIENCE), None
         while True:
-            self.files: list[DataFile] = []
-            created = manifest.created(self._manifest)
+            self._head = manifest.head(self._manifest)
             try:
-                self._open(folder)
+                self._open_newest()
                 return
-            except BaseException as error:
-                self.close()
+            except DamagedCheckpointError:
                 # A save that has just replaced the checkpoint takes the old files away.
-                is_damage = isinstance(error, DamagedCheckpointError)
-                if not is_damage or manifest.created(self._manifest) == created:
+                is_lasting = failed_at == self._head and not self.has_changed()
+                if is_lasting and not (self._is_view_late() and next(waiting, True) is None):
                     raise
+                failed_at = self._head
 
-    def _open(self, folder: Path) -> None:
-        fields = manifest.read(self._manifest)
+    def has_changed(self) -> bool:
+        return manifest.head(self._manifest) != self._head
+
+    def _is_view_late(self) -> bool:
+        """Whether another client has just committed, and this one still shows the old manifest."""
+        with suppress(OSError):
+            named = {file.place.name for file in self.files}
+            for save in saves_in(self._folder).values() if isinstance(self._folder, Local) else ():
+                if not save.draft and named.isdisjoint(file.name for file in save.data):
+                    written = max(file.modified() for file in save.files())
+                    if written > max(self._manifest.modified(), time.time() - places.PATIENCE):
+                        return True
+        return False
+
+    def _open_newest(self) -> None:
+        self.files = []
+        try:
+            fields = manifest.read(self._manifest)
+        except DamagedCheckpointError:
+            # On a mount without a rename, a save may have been killed as it wrote the manifest.
+            with reading(self._folder):
+                copies = [save.copy for save in saves_in(self._folder).values() if save.copy]
+            for copy in sorted(copies, key=lambda c: -(manifest.created(manifest.head(c)) or 0)):
+                with suppress(DamagedCheckpointError):
+                    self._open(manifest.read(copy))
+                    return
+            raise
+        self._open(fields)
+
+    def _open(self, fields: dict[str, Any]) -> None:
+        self.files = []
         with self._well_formed():
             self.format = f"truestep, version {fields['version']}"
             self.created = fields["created"]
@@ -79,13 +114,22 @@ class Checkpoint(Source):
             for record in fields["files"]:
                 if not DATA_FILE.fullmatch(record["name"]):
                     raise ValueError(f"{record['name']!r} is not the name of a data file")
+                arguments = self._folder / record["name"], record["size"], record["crc32"]
+                is_local = isinstance(self._folder, Local)
                 self.files.append(
-                    DataFile(folder / record["name"], record["size"], record["crc32"])
+                    LocalFile(*arguments) if is_local else RemoteFile(*arguments, self._spool)
                 )
-        for file in self.files:
+
+        def open_file(file: DataFile) -> None:
             file.open()  # An open file outlives its name, should a save replace the checkpoint.
             if len(self.files) > _FILES_HELD_OPEN:
                 file.close()
+
+        try:
+            run_all(open_file, self.files, self._folder.requests)
+        except BaseException:
+            self.close()
+            raise
 
     def kinds(self) -> dict[str, EntryKind]:
         return self._kinds
@@ -119,25 +163,26 @@ class Checkpoint(Source):
                 jobs.append((file, blocks[start : start + _BLOCKS_PER_JOB]))
         total = sum(len(blocks) for _, blocks in jobs) * BLOCK
         done: list[None] = []
-        errors: dict[Path, DamagedCheckpointError] = {}
+        errors: dict[str, DamagedCheckpointError] = {}
 
         def check(job: tuple[DataFile, list[int]]) -> None:
             file, blocks = job
             try:
-                file.verify(blocks)
+                file.verify(blocks, will_read=not everything)
             except DamagedCheckpointError as error:
-                errors.setdefault(file.path, error)
+                errors.setdefault(file.place.name, error)
             done.append(None)
             if progress:
                 progress(total * len(done) // len(jobs), total)
 
-        run_all(check, jobs)
+        run_all(check, jobs, None if isinstance(self._folder, Local) else self._folder.requests)
         if errors:
             raise DamagedCheckpointError("\n".join(str(errors[path]) for path in sorted(errors)))
 
     def close(self) -> None:
         for file in self.files:
             file.close()
+        self._spool.close()
 
     @contextmanager
     def _well_formed(self) -> Iterator[None]:

@@ -95,6 +95,10 @@ class Source(ABC):
     def verify(self, everything: bool = False, progress: Progress | None = None) -> None:  # noqa: B027
         """Check the bytes of every read that `StoredTensor.expect` has announced, or all bytes."""
 
+    def has_changed(self) -> bool:
+        """Whether a save has replaced it since it was opened."""
+        return False
+
     def close(self) -> None:  # noqa: B027
         """Release the files."""
 

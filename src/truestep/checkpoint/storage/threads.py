@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import TypeVar
 
 import torch
@@ -11,7 +12,7 @@ T = TypeVar("T")
 _MAX_THREADS = 8
 
 
-def run_all(work: Callable[[T], object], items: Iterable[T]) -> None:
+def run_all(work: Callable[[T], object], items: Iterable[T], threads: int | None = None) -> None:
     """Call `work` on every item, in any order. The first error stops the rest, and is raised."""
     waiting = deque(items)
     errors: list[BaseException] = []
@@ -27,10 +28,13 @@ def run_all(work: Callable[[T], object], items: Iterable[T]) -> None:
             except BaseException as error:
                 errors.append(error)
 
-    count = min(torch.get_num_threads(), _MAX_THREADS, len(waiting))
-    helpers = [threading.Thread(target=drain, daemon=True) for _ in range(count - 1)]
-    for helper in helpers:
-        helper.start()
+    count = min(threads or torch.get_num_threads(), _MAX_THREADS, len(waiting))
+    helpers = []
+    with suppress(RuntimeError):  # From Python 3.12 on, no thread starts once the exit has begun.
+        for _ in range(count - 1):
+            helper = threading.Thread(target=drain, daemon=True)
+            helper.start()
+            helpers.append(helper)
     drain()
     for helper in helpers:
         helper.join()

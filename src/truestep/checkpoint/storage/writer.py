@@ -1,7 +1,6 @@
 """Writing a checkpoint: each rank encodes and writes its part, and one rank commits them all."""
 
 import math
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from truestep.checkpoint.storage import datafile, manifest
-from truestep.checkpoint.storage.folder import Transaction, data_file_name, transaction
+from truestep.checkpoint.storage.folder import Transaction, transaction
 from truestep.checkpoint.storage.memory import DTYPE_NAMES, flat_copy, identity, memory_order
 from truestep.checkpoint.storage.pieces import Piece
+from truestep.checkpoint.storage.places import Place, place_of
 from truestep.checkpoint.storage.regions import Region, cover_exactly, decode_region, encode_region
+from truestep.checkpoint.storage.saves import data_file_name
 from truestep.checkpoint.storage.source import Entry, Progress
 from truestep.checkpoint.storage.stored import StoredTensor
 from truestep.checkpoint.storage.values import Encoder
@@ -37,6 +38,8 @@ class Writer:
     def __init__(self, rank: int = 0) -> None:
         self.rank = rank
         self._entries: dict[str, dict[str, Any]] = {}
+        self._states: dict[str, Any] = {}  # of the entries that all ranks have, written or not
+        self._whole: dict[str, Tensor] = {}  # the tensors among them that are no pieces
         self._data: dict[str, Tensor | StoredTensor] = {}  # what this rank writes
         self._records: dict[str, dict[str, Any]] = {}
         self._regions: dict[str, dict[str, Any]] = {}
@@ -58,9 +61,17 @@ class Writer:
             record["ranks"] = [self._encoder.encode(entry.state, f"{key}@{self.rank}")]
             self._keys = shared
         else:
-            record["state"] = self._encoder.encode(entry.state, key)
+            record["state"] = self._states[key] = self._encoder.encode(entry.state, key)
         if per_rank or self.rank == 0:
             self._entries[key] = record
+
+    def encoded(self, key: str) -> Any:
+        """The state of an entry that is not `per_rank`, as the manifest would hold it."""
+        return self._states[key]
+
+    def whole_tensor(self, key: str) -> Tensor | None:
+        """The tensor that an encoded state refers to, unless this rank has only a piece of it."""
+        return self._whole.get(key)
 
     def check(self) -> None:
         """Raise if anything that was added cannot be stored."""
@@ -75,8 +86,11 @@ class Writer:
             k: flat_copy(t) if isinstance(t, Tensor) else t for k, t in self._data.items()
         }
         self._keys.clear()
+        self._whole.clear()
 
-    def write(self, folder: Path, save_id: str, progress: Progress | None = None) -> Fragment:
+    def write(
+        self, folder: Path | Place, save_id: str, progress: Progress | None = None
+    ) -> Fragment:
         """Write this rank's data files durably. They mean nothing until they are committed."""
         self.check()
         files: list[dict[str, Any]] = []
@@ -84,18 +98,18 @@ class Writer:
         for keys in self._batches():
             name = data_file_name(save_id, self.rank, len(files))
             batch = {key: self._data[key] for key in keys}
-            record, offsets = datafile.write(folder / name, batch, progress)
+            record, offsets = datafile.write(place_of(folder) / name, batch, progress)
             for key in keys:
                 piece = {"file": len(files), "offset": offsets[key], **self._regions.get(key, {})}
                 tensors[key] = {**self._records[key], "pieces": [piece]}
             files.append({"name": name, **record})
         return {"entries": self._entries, "files": files, "tensors": tensors}
 
-    def save(self, folder: Path, progress: Progress | None = None) -> None:
+    def save(self, folder: Path | Place, progress: Progress | None = None) -> None:
         """Write and commit a checkpoint that has no other part."""
         self.check()
         with transaction(folder) as current:
-            commit(current, [self.write(folder, current.save_id, progress)])
+            commit(current, [self.write(current.folder, current.save_id, progress)])
 
     def _batches(self) -> Iterator[list[str]]:
         """The keys for each data file, by an upper bound on the size of its header."""
@@ -122,6 +136,8 @@ class Writer:
         self._records[key] = {"dtype": DTYPE_NAMES[data.dtype], "shape": list(value.shape)}
         if order := memory_order(value) if isinstance(value, Tensor) else value.order:
             self._records[key]["order"] = list(order)
+        if isinstance(value, Tensor):
+            self._whole[key] = value
         if isinstance(value, Piece):
             if data.numel() != math.prod(value.region.sizes):
                 raise ValueError(f"{path}: {data.numel()} elements for {value.region}")
@@ -147,8 +163,7 @@ def commit(current: Transaction, fragments: Sequence[Fragment]) -> None:
             problems.append(f"\n  {key}: its pieces do not make up the shape {record['shape']}")
     if problems:
         raise TruestepError(f"Nothing was saved:{''.join(problems)}\n{_SAME_ON_ALL}")
-    names = [record["name"] for record in body["files"]]
-    current.commit(manifest.dump(body, time.time_ns()), names)
+    current.commit(body)
 
 
 def _join(body: Fragment, fragment: Fragment) -> None:
@@ -168,9 +183,9 @@ def _join(body: Fragment, fragment: Fragment) -> None:
         body["entries"][key]["ranks"] += record["ranks"]
 
 
-def save_values(folder: Path, values: Mapping[str, Any]) -> None:
+def save_values(folder: Path | Place, values: Mapping[str, Any]) -> None:
     """Save plain values from this process alone. A module or the like among them is refused."""
     writer = Writer()
     for key, value in values.items():
         writer.add(key, Entry("value", value))
-    writer.save(folder.absolute())
+    writer.save(folder)

@@ -9,17 +9,18 @@ from truestep.average import pack
 from truestep.checkpoint.state_dicts import state_dict_of
 from truestep.checkpoint.storage.disk import replacing
 from truestep.checkpoint.storage.nested import materialize
+from truestep.checkpoint.storage.places import Place
 from truestep.checkpoint.storage.source import Progress, Source
 from truestep.checkpoint.storage.writer import Writer
 
 
-def to_truestep(source: Source, path: Path, progress: Progress | None = None) -> None:
+def to_truestep(source: Source, path: Path | Place, progress: Progress | None = None) -> None:
     """Another tool's state is kept as it is, and gets its names when it is loaded."""
     source.verify(everything=True, progress=progress)
     writer = Writer()
     for key, entry in source.every_entry():
         writer.add(key, entry)
-    writer.save(path.absolute(), progress)
+    writer.save(path, progress)
 
 
 def to_torch(source: Source, path: Path, progress: Progress | None = None) -> None:

@@ -1,0 +1,230 @@
+"""What is saved once for all ranks must be the same on all, or one rank's would stand for the rest.
+
+Ranks that save together compare fingerprints. Ranks that each save alone, as they do when nothing
+is sharded, cannot wait for each other: `if rank == 0: ts.save(...)` looks just the same. So each
+leaves its fingerprints in the job's key-value store, and checks those of the saves that it meets.
+"""
+
+import json
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from truestep import names
+from truestep.checkpoint.storage.datafile import crc32
+from truestep.checkpoint.storage.folder import Transaction
+from truestep.checkpoint.storage.memory import chunks, stream
+from truestep.checkpoint.storage.places import Place, polling
+from truestep.checkpoint.storage.source import Entry
+from truestep.checkpoint.storage.writer import Writer
+from truestep.errors import TruestepError, warn
+from truestep.ranks import Rendezvous, digest
+from truestep.torch_internals.distributed import store_of
+
+_SAME_OCCASION = 300.0  # seconds after which another rank's save counts as an earlier one
+_GRACE = 2.0  # seconds for that rank to begin a newer save, which is then the one to compare with
+
+Fingerprints = dict[str, list[int]]
+"""For each entry, one number for all but its buffers, and one for those."""
+
+
+def fingerprints(
+    writer: Writer, entries: Mapping[str, Entry], objects: Mapping[str, Any]
+) -> Fingerprints:
+    """Taken from the entries as they are encoded, so they cover just what would be written."""
+    mark = cache(lambda key: _mark(writer.whole_tensor(key)))
+
+    def walk(node: Any, buffers: dict[str, list[Any]]) -> Any:
+        match node:
+            case list():
+                return [walk(item, buffers) for item in node]
+            case {"tensor": str(key)} if len(node) == 1:
+                return mark(key) or key
+            case {"set": list(items)} | {"frozenset": list(items)} if len(node) == 1:
+                return sorted(map(repr, items))  # Their order differs from process to process.
+            case {"device": str(device)} if len(node) == 1:
+                return device.partition(":")[0]
+            case dict():
+                found = {name: walk(item, buffers) for name, item in node.items()}
+                for name in found.keys() & buffers.keys():
+                    buffers[name].append(found.pop(name))
+                return sorted(found.items())
+        return node
+
+    result = {}
+    for key, entry in entries.items():
+        model = objects[key]._checkpoint_model() if entry.kind == "average" else objects[key]
+        is_model = isinstance(model, nn.Module)
+        buffers: dict[str, list[Any]] = {
+            name: [] for name in (names.named_tensors(model, parameters=False) if is_model else ())
+        }
+        rest = walk(writer.encoded(key), buffers)
+        result[key] = [digest(rest), 0 if is_model and _broadcasts(model) else digest(buffers)]
+    return result
+
+
+def _broadcasts(model: nn.Module) -> bool:
+    """DDP replaces every rank's buffers by rank 0's before each forward, so nothing is lost."""
+    kind = nn.parallel.DistributedDataParallel
+    return any(isinstance(m, kind) and m.broadcast_buffers for m in model.modules())
+
+
+def _mark(tensor: Tensor | None) -> object:
+    if tensor is None:
+        return None
+    if tensor.is_cuda and tensor.is_floating_point() and tensor.itemsize > 1:
+        sums = [_row_sums(chunk) for chunk in chunks(tensor.detach())]  # Only these leave the GPU.
+        return tensor.dtype, tuple(tensor.shape), torch.stack(sums).tolist()
+    return tensor.dtype, tuple(tensor.shape), [crc32(view) for view in stream(tensor)]
+
+
+def _row_sums(chunk: Tensor) -> Tensor:
+    """The sum of the bits, each element weighted by its position so that their order counts."""
+    bits = chunk.reshape(-1).contiguous().view(torch.int16)
+    return (bits * torch.arange(1, len(bits) + 1, device=bits.device)).sum()
+
+
+def _unlike(all: list[Fingerprints], part: int) -> list[str]:
+    shared = [key for key in all[0] if not any(key not in marks for marks in all)]
+    return [key for key in shared if len({marks[key][part] for marks in all}) > 1]
+
+
+def _listed(keys: list[str]) -> str:
+    return ", ".join(map(repr, keys))
+
+
+def _warn_of_buffers(keys: list[str], whose: str) -> None:
+    warn(
+        f"The ranks differ in the buffers of {_listed(keys)}, and only {whose} are saved. "
+        f"To save each rank's own, pass per_rank={keys} on all ranks."
+    )
+
+
+def compare(rendezvous: Rendezvous, entries: Mapping[str, Entry], own: Fingerprints) -> None:
+    """For ranks that save together. Of a value or an object, such as a loss, rank 0's is taken."""
+    unlike, buffers = rendezvous.exchange(own, lambda all: [_unlike(all, 0), _unlike(all, 1)])
+    if trained := [key for key in unlike if entries[key].kind not in ("value", "object")]:
+        raise TruestepError(
+            f"Nothing was saved, because the ranks differ in {_listed(trained)}, and one rank's "
+            f"would stand for all. To save each rank's own, pass per_rank={unlike}."
+        )
+    if unlike and rendezvous.rank == 0:
+        message = f"The ranks differ in {_listed(unlike)}, and only rank 0's is saved."
+        warn(f"{message} To save each rank's own, pass per_rank={unlike}.")
+    if buffers and rendezvous.rank == 0:
+        _warn_of_buffers(buffers, "rank 0's")
+
+
+class _Post(NamedTuple):
+    rank: int
+    number: int  # of this rank's saves to the folder
+    time: float
+    marks: Fingerprints
+
+
+_last_posts: "WeakKeyDictionary[Any, dict[str, _Post]]" = WeakKeyDictionary()
+_inherited: "WeakSet[Any]" = WeakSet()  # A forked child must not use its parent's connection.
+
+
+def has_peers() -> bool:
+    """Whether other ranks of this job may be saving too."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return False
+    return dist.get_world_size() > 1 and dist.group.WORLD not in _inherited
+
+
+class Peers:
+    """The other ranks, as one that saves alone sees them. A store that has gone stops no save."""
+
+    def __init__(self, folder: Place, marks: Fingerprints) -> None:
+        group: Any = dist.group.WORLD
+        posts = _last_posts.setdefault(group, {})
+        self._previous = posts.get(str(folder))
+        number = self._previous.number + 1 if self._previous else 1
+        self._own = posts[str(folder)] = _Post(dist.get_rank(), number, time.time(), marks)
+        self._folder, self._store = folder, store_of(group)
+        self._prefix = f"truestep/saves/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/"
+        self._has_warned = False
+
+    def announce(self, current: Transaction) -> None:
+        with suppress(RuntimeError):
+            self._store.set(self._prefix + current.save_id, json.dumps(self._own))
+
+    def check(self, current: Transaction) -> None:
+        """Raise if another rank is saving other state to this folder, or has just done so."""
+        for _ in polling(_GRACE):
+            committed, under_way = current.neighbours()
+            rivals = self._rivals(under_way | {committed} if committed else under_way)
+            unlike = {id: keys for id, post in rivals.items() if (keys := self._differ(post, 0))}
+            if unlike.keys() != {committed}:
+                break
+        for id, keys in unlike.items():
+            if id == committed and self._own.time - rivals[id].time > _SAME_OCCASION:
+                self._warn(f"This replaces what rank {rivals[id].rank} saved to {self._folder}.")
+                continue
+            message = self._refusal(rivals[id].rank, keys)
+            with suppress(RuntimeError):  # The other rank stops too, if it has not yet committed.
+                self._store.set(f"{self._prefix}{id}/refused", message)
+            raise TruestepError(message)
+        if refusal := self._get(f"{current.save_id}/refused"):
+            raise TruestepError(refusal)
+        buffers = sorted({key for post in rivals.values() for key in self._differ(post, 1)})
+        if buffers and not self._has_warned:
+            self._has_warned = True
+            _warn_of_buffers(buffers, "one rank's")
+
+    def _rivals(self, ids: set[str]) -> dict[str, _Post]:
+        """Each other rank's last save, unless it belongs with one that we have made before."""
+        posts = {id: _Post(*json.loads(text)) for id in ids if (text := self._get(id))}
+        last = {posts[id].rank: id for id in sorted(posts, key=lambda id: posts[id].number)}
+        return {
+            id: posts[id]
+            for rank, id in last.items()
+            if rank != self._own.rank
+            and posts[id].number >= self._own.number
+            and not (self._previous and self._is_like(self._previous, posts[id]))
+        }
+
+    @staticmethod
+    def _is_like(one: _Post, other: _Post) -> bool:
+        return one.marks.keys() == other.marks.keys() and not _unlike([one.marks, other.marks], 0)
+
+    def _differ(self, other: _Post, part: int) -> list[str]:
+        on_one_side = sorted(self._own.marks.keys() ^ other.marks.keys()) if part == 0 else []
+        return _unlike([self._own.marks, other.marks], part) + on_one_side
+
+    def _refusal(self, rank: int, keys: list[str]) -> str:
+        first, second = sorted([rank, self._own.rank])
+        return (
+            f"Ranks {first} and {second} both save to {self._folder}, but they differ in "
+            f"{_listed(keys)}, and one rank's would stand for all. To save each rank's own, pass "
+            f"per_rank={keys} on all ranks. If rank 0's is enough, save on rank 0 only."
+        )
+
+    def _warn(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(message)
+
+    def _get(self, key: str) -> str:
+        with suppress(RuntimeError):
+            if self._store.check([self._prefix + key]):
+                return self._store.get(self._prefix + key).decode()
+        return ""
+
+
+def _note_fork() -> None:
+    if dist.is_available() and dist.is_initialized():
+        _inherited.add(dist.group.WORLD)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
