@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms import Joinable
 
 import truestep as ts
 
@@ -23,6 +24,7 @@ NOT_TORCHS_API = {
     *("_FabricOptimizer", "_load_optimizer_and_scheduler"),  # of Lightning and transformers
     *("_core", "_reconstruct"),  # numpy's, in pickles
     *("_extra_state", "_StorageInfo", "_MEM_FORMAT_ENCODING", "_get_layout"),  # in checkpoints
+    *("_diffusers_version", "_stable_baselines3_version"),  # in those libraries' files
     "_like",  # the end of a public name, such as zeros_like
 }
 
@@ -156,7 +158,8 @@ def test_the_optimizers_have_only_the_attributes_on_the_page(monkeypatch):
         sharded = ts.shard(torch.optim.SGD(params()))
     finally:
         dist.destroy_process_group()
-    assert public(sharded, plain) == reports | names_in(rows("`ts.shard(")[0][1])
+    listed = reports | names_in(rows("`ts.shard(")[0][1])
+    assert public(sharded, plain) - public(Joinable) == listed
 
 
 def test_the_averages_have_only_the_attributes_on_the_page():

@@ -106,7 +106,8 @@ def _choose(folders: list[_Folder]) -> tuple[Place | None, list[str]]:
         place = folder.place
         if folder.error and not (best and _is_older(place, best)):
             if folder.has_manifest or folder is folders[0] or not _is_forbidden(folder.error):
-                raise folder.error
+                with reading(place):
+                    raise folder.error
             complaint = f"Passing over {place}, which may hold a later checkpoint: no permission."
         elif not complaint and not folder.error and best and _are_in_series(place, best):
             complaint = f"Passing over {place}: its {manifest.NAME} is damaged, or not truestep's."

@@ -29,6 +29,7 @@ from truestep.errors import TruestepError, warn
 from truestep.ranks import Rendezvous, digest
 from truestep.torch_internals.distributed import store_of
 
+_PREFIX = "truestep/saves/"
 _SAME_OCCASION = 300.0  # seconds after which another rank's save counts as an earlier one
 _GRACE = 2.0  # seconds for that rank to begin a newer save, which is then the one to compare with
 
@@ -131,6 +132,7 @@ class _Post(NamedTuple):
 
 
 _last_posts: "WeakKeyDictionary[Any, dict[str, _Post]]" = WeakKeyDictionary()
+_started = time.time()  # After a restart by torchrun, the store still has the earlier posts.
 _inherited: "WeakSet[Any]" = WeakSet()  # A forked child must not use its parent's connection.
 
 
@@ -151,12 +153,11 @@ class Peers:
         number = self._previous.number + 1 if self._previous else 1
         self._own = posts[str(folder)] = _Post(dist.get_rank(), number, time.time(), marks)
         self._folder, self._store = folder, store_of(group)
-        self._prefix = f"truestep/saves/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/"
         self._has_warned = False
 
     def announce(self, current: Transaction) -> None:
         with suppress(RuntimeError):
-            self._store.set(self._prefix + current.save_id, json.dumps(self._own))
+            self._store.set(_PREFIX + current.save_id, json.dumps(self._own))
 
     def check(self, current: Transaction) -> None:
         """Raise if another rank is saving other state to this folder, or has just done so."""
@@ -172,7 +173,7 @@ class Peers:
                 continue
             message = self._refusal(rivals[id].rank, keys)
             with suppress(RuntimeError):  # The other rank stops too, if it has not yet committed.
-                self._store.set(f"{self._prefix}{id}/refused", message)
+                self._store.set(f"{_PREFIX}{id}/refused", message)
             raise TruestepError(message)
         if refusal := self._get(f"{current.save_id}/refused"):
             raise TruestepError(refusal)
@@ -189,6 +190,7 @@ class Peers:
             id: posts[id]
             for rank, id in last.items()
             if rank != self._own.rank
+            and posts[id].time > _started
             and posts[id].number >= self._own.number
             and not (self._previous and self._is_like(self._previous, posts[id]))
         }
@@ -216,12 +218,14 @@ class Peers:
 
     def _get(self, key: str) -> str:
         with suppress(RuntimeError):
-            if self._store.check([self._prefix + key]):
-                return self._store.get(self._prefix + key).decode()
+            if self._store.check([_PREFIX + key]):
+                return self._store.get(_PREFIX + key).decode()
         return ""
 
 
 def _note_fork() -> None:
+    global _started
+    _started = time.time()
     if dist.is_available() and dist.is_initialized():
         _inherited.add(dist.group.WORLD)
 

@@ -168,10 +168,7 @@ class Transaction:
 
         def last_look() -> None:
             if self._missing([self._draft.name, *names]):
-                raise TruestepError(
-                    f"Cannot complete {self.folder}: something has deleted this save's files. "
-                    "A save that writes nothing for an hour is taken for a killed one."
-                )
+                raise self._taken_for_dead()
             if self._commits.look():
                 over.update(s.id for s in self._others() if self._commits.has_finished(s))
 
@@ -227,7 +224,8 @@ class Transaction:
         copy.upload(content)
         last_look()
         with suppress(PermissionError):  # Deleting may be forbidden where writing is not.
-            self._draft.unlink()
+            if not self._draft.unlink() and isinstance(self.folder, Local):
+                raise self._taken_for_dead()
         self._may_be_committed, start = True, time.monotonic()
         try:
             self._manifest.upload(content)
@@ -243,6 +241,12 @@ class Transaction:
         with suppress(OSError):
             copy.unlink()
         return True
+
+    def _taken_for_dead(self) -> TruestepError:
+        return TruestepError(
+            f"Cannot complete {self.folder}: something has deleted this save's files. "
+            "A save that writes nothing for an hour is taken for a killed one."
+        )
 
     def _mend(self, content: bytes) -> None:
         """A file system that is no object store may have mixed our writing with another save's."""

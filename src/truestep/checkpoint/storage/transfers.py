@@ -3,6 +3,8 @@
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import reduce
+from operator import truediv
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +82,8 @@ def uploading(place: Place, progress: Progress | None = None) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory(prefix="truestep-") as root:
         yield (copy := Path(root, place.name or "upload"))
-        files = {copy: place} if copy.is_file() else {p: place / p.name for p in copy.iterdir()}
+        paths = [path for path in (copy, *copy.rglob("*")) if path.is_file()]
+        files = {path: reduce(truediv, path.relative_to(copy).parts, place) for path in paths}
         done, total = 0, sum(path.stat().st_size for path in files)
         for path, target in files.items():
             try:
