@@ -40,7 +40,7 @@ class Bucket:
         client.invalidate_cache()
         return client
 
-    def keys(self):
+    def files(self):
         return sorted(key.partition("/")[2] for key in self.client().find(self.url))
 
     def spoil(self, *faults):

@@ -59,7 +59,7 @@ def test_a_series_on_s3(bucket):
     assert latest(bucket, "runs/") == f"{bucket.url}/runs/step-3"
     assert restore(bucket, "runs/step-3", fresh) == {"step": 3}
     assert_identical(snapshot(fresh), snapshot(run))
-    assert [key.split("/")[1] for key in bucket.keys()] == ["step-2"] * 2 + ["step-3"] * 2
+    assert [key.split("/")[1] for key in bucket.files()] == ["step-2"] * 2 + ["step-3"] * 2
     assert os.listdir() == []
     with pytest.raises(FileNotFoundError, match=r"It holds checkpoints"):
         restore(bucket, "runs")
@@ -76,7 +76,7 @@ def test_the_commit_is_one_upload_after_the_data(bucket):
     assert kinds.count("PUT json") == 1
     assert kinds.index("PUT safetensors") < kinds.index("PUT json")
     assert kinds.index("PUT json") < kinds.index("DELETE safetensors")
-    assert len(bucket.keys()) == 2 and restore(bucket, "last")["t"].sum() == 3
+    assert len(bucket.files()) == 2 and restore(bucket, "last")["t"].sum() == 3
 
 
 def test_a_bucket_that_does_not_exist_is_not_created(bucket):
@@ -100,10 +100,10 @@ def test_a_failed_request_leaves_the_old_checkpoint(bucket, monkeypatch, fault, 
     with pytest.raises(ts.TruestepError, match=f"Could not save {bucket.url}/last"):
         save(bucket, "last", {"t": torch.ones(3)})
     bucket.spoil()
-    assert restore(bucket, "last")["t"].sum() == 0 and len(bucket.keys()) == files
+    assert restore(bucket, "last")["t"].sum() == 0 and len(bucket.files()) == files
     monkeypatch.setattr(saves, "ABANDONED", -1)
     save(bucket, "last", {"t": torch.ones(3)})
-    assert len(bucket.keys()) == 2
+    assert len(bucket.files()) == 2
 
 
 def test_a_commit_whose_answer_is_lost_has_succeeded(bucket):
@@ -141,7 +141,7 @@ def test_a_failed_upload_in_parts_is_called_off(bucket):
     with pytest.raises(ts.TruestepError, match="AccessDenied"):
         save(bucket, "last", {"t": torch.zeros(14 << 20)})
     uploads = bucket.client().call_s3("list_multipart_uploads", Bucket=bucket.url[5:])
-    assert bucket.keys() == [] and not uploads.get("Uploads")
+    assert bucket.files() == [] and not uploads.get("Uploads")
 
 
 def test_a_load_whose_last_request_fails_or_is_damaged_changes_nothing(bucket, monkeypatch):
@@ -161,7 +161,7 @@ def test_a_load_whose_last_request_fails_or_is_damaged_changes_nothing(bucket, m
 
     bucket.spoil()
     save(bucket, "last", {"model": nn.Linear(800, 900)})
-    client, path = bucket.client(), f"{bucket.url}/{bucket.keys()[1]}"
+    client, path = bucket.client(), f"{bucket.url}/{bucket.files()[1]}"
     client.pipe_file(path, client.cat_file(path)[:-4] + b"oops")
     with pytest.raises(DamagedCheckpointError, match="do not match their checksum"):
         restore(bucket, "last", {"model": model})
@@ -194,7 +194,7 @@ def sharded(group, bucket, is_saving):
 
 def test_each_rank_writes_its_share_and_downloads_only_its_new_one(bucket):
     on_ranks(sharded, 2, bucket, True)
-    assert len(bucket.keys()) == 3
+    assert len(bucket.files()) == 3
     bucket.spoil()
     on_ranks(sharded, 3, bucket, False)
     reads = [r for r in bucket.spoil() if r["line"].endswith(".safetensors") and r["sent"]]
