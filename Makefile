@@ -48,7 +48,7 @@ XLA_VENV ?= .venv-xla
 xla:
 	test -x $(XLA_VENV)/bin/pip || $(PYTHON) -m venv $(XLA_VENV)
 	$(XLA_VENV)/bin/pip install -q torch==2.9.0 torch-xla==2.9.0 transformers==5.27.1 \
-		llvmlite safetensors pytest pytest-timeout
+		bytecode llvmlite safetensors pytest pytest-timeout
 	$(XLA_VENV)/bin/python -m pytest -q -s -m slow tests/move/test_xla.py
 
 # Long random training scripts, 100,000 steps, and a tensor of more than 2**31 elements (9 GB).

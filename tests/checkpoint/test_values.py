@@ -117,7 +117,8 @@ def test_everything_that_cannot_be_stored_is_listed_and_nothing_is_written(tmp_p
         deep = [deep]
     bad = {
         "function": lambda: 0,
-        "enum": enum.IntEnum("Kind", "a").a,
+        "enum": enum.Enum("Kind", {"a": object()}).a,
+        "dimensions": torch.ones([1] * 65),
         "record": namedtuple("Record", "x")(1),
         "objects": np.array([None]),
         "meta": torch.empty(2, device="meta"),

@@ -1,16 +1,18 @@
 """Live objects as entries. Tensors are referred to, never copied, and nothing is changed."""
 
-import enum
 import inspect
-import json
 from collections import Counter
 from typing import Any
 
 from torch import Tensor, nn
 
 from truestep import names
+from truestep.checkpoint import frozen, inner
 from truestep.checkpoint.collective import share_of
-from truestep.checkpoint.naming import Naming, labels, spans_modules
+from truestep.checkpoint.foreign.exports import describe
+from truestep.checkpoint.foreign.roles import role_of_key
+from truestep.checkpoint.instances import take_apart
+from truestep.checkpoint.naming import Naming, is_place, labels, spans_modules
 from truestep.checkpoint.run import accessors, kind_of, type_name
 from truestep.checkpoint.state_dicts import has_standard_layout, options_of, split_state
 from truestep.checkpoint.storage.memory import DTYPE_NAMES, memory_order
@@ -18,27 +20,57 @@ from truestep.checkpoint.storage.source import Entry
 from truestep.errors import TruestepError
 
 
-def capture(key: str, obj: Any, naming: Naming) -> Entry:
-    kind = kind_of(obj)
-    if kind == "value":
-        return Entry(kind, obj)
-    if kind == "module":
-        state = live_state(obj)
-        name_of = names.state_dict_names(obj, state)
-        inner = names.unwrap(obj)
-        named = {name_of[name]: value for name, value in state.items()}
-        return Entry(kind, named, type_name(inner), _configuration(inner))
-    if kind == "average":
-        state = obj._checkpoint_state()
-        averages = [dict(average) for average in state["averages"]]
-        content = {"averages": averages, "values": dict(state["values"])}
-        return Entry(kind, content, type_name(obj), _configuration(names.unwrap(state["model"])))
-    if kind == "optimizer" and (share := share_of(obj)):
-        state = _by_name(key, share.optimizer, share.state_dict_for_save(), naming)
-        return Entry(kind, state, type_name(share.optimizer))
-    if kind == "optimizer":
-        return Entry(kind, _by_name(key, obj, obj.state_dict(), naming), type_name(obj))
-    return Entry(kind, accessors(obj)[0](), type_name(obj))
+def capture(key: str, obj: Any, naming: Naming, trainable_only: bool = False) -> Entry:
+    match kind_of(obj):
+        case "value":
+            return Entry("value", obj)
+        case "module":
+            return _module(key, obj, trainable_only)
+        case "average":
+            return _average(obj, trainable_only)
+        case "optimizer":
+            return _optimizer(key, obj, naming)
+    return Entry("object", accessors(obj)[0](), type_name(obj))
+
+
+def _module(key: str, module: nn.Module, trainable_only: bool) -> Entry:
+    state = live_state(module)
+    name_of = names.state_dict_names(module, state)
+    named = {name_of[name]: value for name, value in state.items()}
+    # A copy of the model that serves as its average changes, though it needs no gradient.
+    is_average = role_of_key(key) == "ema" or hasattr(module, "n_averaged")
+    if trainable_only and (not is_average or any(p.requires_grad for p in module.parameters())):
+        named = frozen.without_frozen(named, module)
+    model = names.unwrap(module)
+    return Entry("module", named, type_name(model), **describe(model))
+
+
+def _average(average: Any, trainable_only: bool) -> Entry:
+    state = average._checkpoint_state()
+    model, averages = state["model"], [dict(each) for each in state["averages"]]
+    fields = describe(names.unwrap(model))
+    if names.named_tensors(model, buffers=False).keys() - averages[0].keys():
+        fields["about"] = (fields.get("about") or {}) | {"partial": True}
+    if trainable_only:
+        averages = frozen.without_frozen_averages(averages, model)
+    content = {"averages": averages, "values": dict(state["values"])}
+    return Entry("average", content, type_name(average), **fields)
+
+
+def _optimizer(key: str, optimizer: Any, naming: Naming) -> Entry:
+    if share := share_of(optimizer):
+        optimizer = share.optimizer
+    own, others = (
+        share.state_dict_for_save(inner.state_dicts) if share else inner.state_dicts(optimizer)
+    )
+    state = _by_name(key, optimizer, own, naming)
+    for name, each in inner.inner_optimizers(optimizer).items():
+        found = others[name] and _by_name(f"{key}/{name}", each, others[name], naming, False)
+        state.setdefault("inner", {})[name] = found and found | {"type": type_name(each)}
+    # A schedule-free wrapper leaves out of its state dict at which point it has left the weights.
+    if type(mode := getattr(optimizer, "__dict__", {}).get("train_mode")) is bool:
+        state["train_mode"] = mode
+    return Entry("optimizer", state, type_name(optimizer))
 
 
 def live_state(module: nn.Module) -> dict[str, Any]:
@@ -49,10 +81,12 @@ def live_state(module: nn.Module) -> dict[str, Any]:
     return module.state_dict()
 
 
-def _by_name(key: str, optimizer: Any, state_dict: Any, naming: Naming) -> dict[str, Any]:
+def _by_name(
+    key: str, optimizer: Any, state_dict: Any, naming: Naming, needs_names: bool = True
+) -> dict[str, Any]:
     """An optimizer's state dict, with names in the place of positions."""
     live = optimizer.param_groups
-    named = naming.of(key, live)
+    named = naming.of(key, live, needs_names)
     label_of = {p: group[0] for p, group in labels(named, spans_modules(named)).items()}
     if repeated := [label for label, count in Counter(label_of.values()).items() if count > 1]:
         raise TruestepError(
@@ -70,19 +104,21 @@ def _by_name(key: str, optimizer: Any, state_dict: Any, naming: Naming) -> dict[
             for p, (module, group) in named.items()
         },
         "groups": [
-            {"parameters": [label_of[p] for p in members["params"]], "options": _storable(group)}
+            {"parameters": [label_of[p] for p in members["params"]], "options": options_of(group)}
             for members, group in zip(live, groups)
         ],
         "hyperparameters": hyperparameters(optimizer),
     }
+    if copies := {label_of[p]: p for p, item in named.items() if is_place(item)}:
+        result["weights"] = copies  # An inner optimizer steps these, and no model would save them.
     if not is_standard:
-        return result | {"opaque": state_dict}
+        return result | take_apart(key, {"opaque": state_dict}, optimizer)
     label_at = {
         position: label_of[p]
         for members, group in zip(live, groups)
         for p, position in zip(members["params"], group["params"])
     }
-    return result | split_state(state_dict, label_at)
+    return result | take_apart(key, split_state(state_dict, label_at), optimizer)
 
 
 def hyperparameters(optimizer: Any) -> list[str]:
@@ -96,29 +132,7 @@ def hyperparameters(optimizer: Any) -> list[str]:
     ]
 
 
-def _storable(group: dict[str, Any]) -> dict[str, Any]:
-    """An enum is saved as its value. The optimizer that loads it knows the class."""
-    return {n: v.value if isinstance(v, enum.Enum) else v for n, v in options_of(group).items()}
-
-
 def _describe(parameter: Tensor) -> dict[str, Any]:
     record = {"shape": list(parameter.shape), "dtype": DTYPE_NAMES[parameter.dtype]}
     order = memory_order(parameter)
     return record | ({"order": list(order)} if order else {})
-
-
-def _configuration(module: nn.Module) -> dict[str, str] | None:
-    """What `from_pretrained` needs beside the weights, for models of transformers and peft."""
-    adapters = getattr(module, "peft_config", None)
-    if isinstance(adapters, dict) and hasattr(adapters.get("default"), "to_dict"):
-        fields = adapters["default"].to_dict() | {"inference_mode": True}
-        text = json.dumps(
-            fields, indent=2, default=lambda v: sorted(v) if type(v) is set else str(v)
-        )
-        return {"adapter_config.json": text}
-    config: Any = getattr(module, "config", None)
-    if hasattr(module, "save_pretrained") and hasattr(config, "to_json_string"):
-        fields = json.loads(config.to_json_string())
-        fields["architectures"] = fields.get("architectures") or [type(module).__name__]
-        return {"config.json": json.dumps(fields, indent=2)}
-    return None

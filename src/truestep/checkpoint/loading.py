@@ -5,6 +5,8 @@ from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
+from torch import nn
+
 from truestep import signals
 from truestep.checkpoint import collective
 from truestep.checkpoint.background import finish_pending
@@ -34,13 +36,14 @@ _is_loading = ContextVar("is_loading", default=False)
 
 
 def load(
-    source: StrPath | Mapping[str, Any],
+    source: StrPath | Mapping[str, Any] | nn.Module,
     run: Mapping[str, Any] | None = None,
     *,
     names: Names | None = None,
     rename: Rename | None = None,
     partial: bool = False,
     cast: bool = False,
+    grow: bool = False,
     keys: Mapping[str, str] | None = None,
     order: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -50,14 +53,15 @@ def load(
     If any of them is sharded, all ranks must call this, and each reads only its part.
 
     Args:
-        source: The path or fsspec URL of a checkpoint, truestep's or another tool's, or a dict
-            that is already loaded.
+        source: The path or fsspec URL of a checkpoint, truestep's or another tool's, or what
+            `torch.load` has given.
         run: The objects to restore, under the keys that they were saved with. Saved entries that
             are not passed are left alone.
         names: Names for the optimizers' parameters that no model in `run` has, as in `save`.
         rename: From saved names to new ones: a dict of names and dotted prefixes, or a function.
         partial: Load what matches, and list the rest in `.report.left` instead of raising.
         cast: Convert tensors whose dtype differs instead of raising.
+        grow: Give a tensor that has grown, such as an embedding, the saved values at its start.
         keys: From keys of `run` to keys of the checkpoint, where they differ. "a/b" is nested.
         order: For another tool's optimizer state that has no names: the parameters' names in the
             order that the saving optimizer had them. A dict gives one order for each key.
@@ -79,7 +83,7 @@ def load(
         finish_pending()
 
         def prepare(opened: Source) -> tuple[LoadPlan, Loaded]:
-            plan = LoadPlan(opened, Naming(objects, names), renamer(rename), partial, cast)
+            plan = LoadPlan(opened, Naming(objects, names), renamer(rename), partial, cast, grow)
             plan.rank, plan.ranks = collective.rank_and_size(rendezvous)
             found = locate(plan, objects, keys or {})
             _plan_restoring(plan, objects, found, order)

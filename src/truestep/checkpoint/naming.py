@@ -1,5 +1,6 @@
 """The names of an optimizer's parameters, and the ways in which saved names are translated."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from truestep import names
 from truestep.checkpoint.run import kind_of
+from truestep.checkpoint.storage.nested import tensors_in
 from truestep.errors import TruestepError
 from truestep.torch_internals.modules import PRIVATE_CHILD_NAMES
 
@@ -26,7 +28,7 @@ class Named(NamedTuple):
 
 
 class Naming:
-    """Finds parameters' names in the caller's `names`, the run's modules, or the groups."""
+    """Finds parameters' names in the caller's `names`, the run, or the groups."""
 
     def __init__(self, run: Mapping[str, Any], given: Names | None) -> None:
         self._run = run
@@ -48,21 +50,16 @@ class Naming:
         parameters = {id(p): p for group in groups for p in group["params"]}
         found: dict[int, Named] = {}
         for owners in self._sources:
-            # The owner with most of the parameters comes first, so that passing a part of the
-            # model as well does not change any name.
-            ranked = sorted(
-                owners, key=lambda o: (-len(owners[o].keys() & parameters), -len(owners[o]), o)
-            )
-            for owner in ranked:
-                for mark in (owners[owner].keys() & parameters) - found.keys():
-                    found[mark] = Named(owner, owners[owner][mark])
+            _take_names(owners, parameters, found)
+        for group in groups:
+            for p, name in zip(group["params"], group.get("param_names", ())):
+                found.setdefault(id(p), Named("", (without_wrappers(name),)))
+        if len(found) < len(parameters):
+            _take_names(self._containers, parameters, found)
         unnamed = []
         for number, group in enumerate(groups):
-            listed = group.get("param_names", ())
             for index, p in enumerate(group["params"]):
-                if id(p) not in found and index < len(listed):
-                    found[id(p)] = Named("", (without_wrappers(listed[index]),))
-                elif id(p) not in found:
+                if id(p) not in found:
                     found[id(p)] = Named("", (f"group {number}, position {index}",))
                     unnamed.append(f"\n  {found[id(p)].names[0]}, shape {tuple(p.shape)}")
         if unnamed and required:
@@ -91,6 +88,26 @@ class Naming:
             if kind_of(obj) == "average"
         }
         return [_owners(objects) for objects in (self._given, self._run, averaged)]
+
+    @cached_property
+    def _containers(self) -> _Owners:
+        """The last source: the run's dicts and lists of parameters, which count as modules do."""
+        values = {key: obj for key, obj in self._run.items() if kind_of(obj) == "value"}
+        return _by_id({key: _parameters_in(obj) for key, obj in values.items()})
+
+
+def _take_names(owners: _Owners, wanted: Collection[int], found: dict[int, Named]) -> None:
+    # The owner with most of the parameters comes first, so that passing a part of the model as
+    # well does not change any name.
+    ranked = sorted(owners, key=lambda o: (-len(owners[o].keys() & wanted), -len(owners[o]), o))
+    for owner in ranked:
+        for mark in (owners[owner].keys() & wanted) - found.keys():
+            found[mark] = Named(owner, owners[owner][mark])
+
+
+def is_place(item: Named) -> bool:
+    """Whether a parameter has no name, and is called after its place in its optimizer."""
+    return not item.module and re.fullmatch(r"group \d+, position \d+", item.names[0]) is not None
 
 
 def labels(named: Mapping[Any, Named], qualified: bool) -> dict[Any, tuple[str, ...]]:
@@ -158,6 +175,17 @@ def _owners(objects: Mapping[str, Any]) -> _Owners:
     for key, obj in objects.items():
         if isinstance(obj, nn.Module):
             tables[key] = tables.get(key, {}) | names.named_tensors(obj)
+    return _by_id(tables)
+
+
+def _parameters_in(value: Any) -> dict[str, Tensor]:
+    try:
+        return {".".join(map(str, path)): tensor for path, tensor in tensors_in(value) if path}
+    except RecursionError:  # A save names the container that contains itself.
+        return {}
+
+
+def _by_id(tables: Mapping[str, Mapping[str, Tensor]]) -> _Owners:
     return {
         owner: {id(tensor): group for group, tensor in names.distinct(table)}
         for owner, table in tables.items()

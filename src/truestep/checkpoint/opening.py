@@ -6,8 +6,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from truestep.checkpoint.foreign import distributed, files, trainer
+from torch import nn
+
 from truestep.checkpoint.foreign.imported import Imported
+from truestep.checkpoint.foreign.readers import is_foreign_folder, open_loaded, open_path
 from truestep.checkpoint.storage import manifest, transfers
 from truestep.checkpoint.storage.disk import damaged, reading
 from truestep.checkpoint.storage.folder import holds_checkpoint
@@ -20,14 +22,14 @@ from truestep.errors import NoCheckpointError, TruestepError
 
 @contextmanager
 def open_source(
-    source: StrPath | Place | Mapping[str, Any],
+    source: StrPath | Place | Mapping[str, Any] | nn.Module,
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> Iterator[Source]:
     """`progress` is told of the download, if another tool's checkpoint needs one."""
     with ExitStack() as stack:
-        if isinstance(source, Mapping):
-            opened: Source = Imported("the dict", "a dict", dict(source))
+        if isinstance(source, Mapping | nn.Module):
+            opened: Source = open_loaded(source)
         elif isinstance(source, str | os.PathLike | Place):
             opened = _open(place_of(source, storage_options), stack, progress)
         else:
@@ -59,21 +61,13 @@ def _open(place: Place, stack: ExitStack, progress: Progress | None) -> Source:
     return opened
 
 
-def _is_foreign(folder: Path) -> bool:
-    return (folder / distributed.METADATA).exists() or trainer.is_folder(folder)
+def _open_foreign(path: Path) -> Imported | None:
+    return open_path(path) if not path.is_dir() or is_foreign_folder(path) else None
 
 
-def _open_foreign(path: Path) -> Source | None:
-    if not path.is_dir():
-        return files.ImportedFile(path)
-    if (path / distributed.METADATA).exists():
-        return distributed.open_folder(path)
-    return trainer.TrainerFolder(path) if trainer.is_folder(path) else None
-
-
-def _download_foreign(place: Place, stack: ExitStack, progress: Progress | None) -> Source | None:
+def _download_foreign(place: Place, stack: ExitStack, progress: Progress | None) -> Imported | None:
     """Other tools' files are mapped into memory, so they are read from a temporary copy."""
-    copy = stack.enter_context(transfers.downloaded(place, _is_foreign, progress))
+    copy = stack.enter_context(transfers.downloaded(place, is_foreign_folder, progress))
     if copy is None:
         return None
     try:
@@ -81,7 +75,7 @@ def _download_foreign(place: Place, stack: ExitStack, progress: Progress | None)
     except TruestepError as error:
         raise type(error)(str(error).replace(str(copy), str(place))) from error.__cause__
     if opened is not None:
-        opened.name = str(place)
+        opened.rename(str(place))
     return opened
 
 

@@ -55,11 +55,14 @@ class LoadPlan:
         rename: Callable[[str], str],
         partial: bool,
         cast: bool,
+        grow: bool,
     ) -> None:
         self.source, self.naming, self.rename = source, naming, rename
-        self.partial, self.cast = partial, cast
+        self.partial, self.cast, self.grow = partial, cast, grow
+        self.grown: dict[int, tuple[int, ...]] = {}
+        """By their ids, the saved shapes of the live tensors that have grown."""
         self.rank, self.ranks = 0, 1
-        self.report = LoadReport(source.name, source.format)
+        self.report = LoadReport(source.name, source.format, _unread=dict(source.unread))
         self.models: dict[str, str] = {}
         """From the key of each saved module to the key of the module that it is loaded into."""
         self.regrouped: dict[int, tuple[int, list[list[int]]]] = {}

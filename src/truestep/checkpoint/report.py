@@ -17,7 +17,11 @@ class LoadReport:
     unused: list[str] = field(default_factory=list)
     """The keys of saved entries that nothing was passed for."""
     notes: list[str] = field(default_factory=list)
-    """What was cast, and what had to be assumed about another tool's file."""
+    """What was cast or has grown, and what was assumed or left unread in another tool's files."""
+    _unread: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.notes += [f"{name}: not read; {reason}" for name, reason in self._unread.items()]
 
     def __str__(self) -> str:
         lines = [f"Loaded {self._source} ({self._format})"]
@@ -34,6 +38,8 @@ class Loaded(dict[str, Any]):
     report: LoadReport
 
     def __missing__(self, key: str) -> Any:
+        if key in self.report._unread:
+            raise KeyError(f"{key!r} was not read; {self.report._unread[key]}")
         if key in self.report.restored or key in self.report.unused:
             raise KeyError(f"{key!r} is not a plain value: pass its object to ts.load")
         raise KeyError(f"{key!r} is not in {self.report._source}, whose values are {list(self)}")

@@ -49,20 +49,21 @@ def flatten(run: Mapping[str, Any]) -> dict[str, Any]:
         raise TypeError(f'expected a dict such as {{"model": model}}, but got {type(run).__name__}')
     flat: dict[str, Any] = {}
 
-    def add(key: str, obj: Any) -> None:
-        if kind_of(obj) == "value" and _holds_state(obj):
-            for name, item in obj.items() if isinstance(obj, dict) else enumerate(obj):
-                add(f"{key}/{name}", item)
-        elif key in flat:
-            raise ValueError(f"two entries have the key {key!r}; rename one")
-        else:
-            flat[key] = behind_proxies(obj)
-
     for key, obj in run.items():
         if not isinstance(key, str):
             raise TypeError(f"the keys of a checkpoint are strings, but got {key!r}")
-        add(str.__str__(key), obj)
+        _add(flat, str.__str__(key), obj)
     return flat
+
+
+def _add(flat: dict[str, Any], key: str, obj: Any) -> None:
+    if kind_of(obj) == "value" and _holds_state(obj):
+        for name, item in obj.items() if isinstance(obj, dict) else enumerate(obj):
+            _add(flat, f"{key}/{name}", item)
+    elif key in flat:
+        raise ValueError(f"two entries have the key {key!r}; rename one")
+    else:
+        flat[key] = behind_proxies(obj)
 
 
 class _Cycle(Exception):

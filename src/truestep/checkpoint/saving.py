@@ -25,6 +25,7 @@ def save(
     run: Mapping[str, Any],
     *,
     names: Names | None = None,
+    trainable_only: bool = False,
     keep: int | None = None,
     per_rank: Collection[str] = (),
     background: Literal[False] = False,
@@ -36,6 +37,7 @@ def save(
     run: Mapping[str, Any],
     *,
     names: Names | None = None,
+    trainable_only: bool = False,
     keep: int | None = None,
     per_rank: Collection[str] = (),
     background: Literal[True],
@@ -46,6 +48,7 @@ def save(
     run: Mapping[str, Any],
     *,
     names: Names | None = None,
+    trainable_only: bool = False,
     keep: int | None = None,
     per_rank: Collection[str] = (),
     background: bool = False,
@@ -61,6 +64,8 @@ def save(
             and plain values, under keys of your choice.
         names: Names for the optimizers' parameters that no model in `run` has: a module, or a
             dict from names to tensors or modules.
+        trainable_only: Leave out the parameters that need no gradient. Each gets a fingerprint,
+            so that `load` refuses a model in which it has other values.
         keep: Afterwards, delete all but the last `keep` checkpoints of this series: those beside
             `path` whose names differ from it only in their last number.
         per_rank: The keys of entries that differ from rank to rank, such as a data loader or a
@@ -85,7 +90,7 @@ def save(
         if not writer.rank:  # Another rank's client would remember that there is no such folder.
             check_destination(folder)
         naming = Naming(objects, names)
-        entries = {key: capture(key, obj, naming) for key, obj in objects.items()}
+        entries = {key: capture(key, obj, naming, trainable_only) for key, obj in objects.items()}
         for key, entry in entries.items():
             writer.add(key, entry, per_rank=key in own)
         writer.check()

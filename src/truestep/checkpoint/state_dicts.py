@@ -7,6 +7,9 @@ import torch
 from truestep.checkpoint.storage.source import Entry
 from truestep.checkpoint.storage.stored import InMemory
 
+INNER = "<inner optimizers>"
+"""The key of a state dict under which only `ts.load` looks."""
+
 
 def state_dict_of(entry: Entry, index: int = 0) -> Any:
     """What the object's own `state_dict()` would give, with names added to an optimizer's groups.
@@ -21,8 +24,14 @@ def state_dict_of(entry: Entry, index: int = 0) -> Any:
         return result
     if entry.kind != "optimizer":
         return state
+    inner = {name: each for name, each in state.get("inner", {}).items() if each}
+    beside = {INNER: inner} if inner else {}
     if "opaque" in state:
-        return state["opaque"]
+        return (
+            state["opaque"] | beside
+            if beside and type(state["opaque"]) is dict
+            else state["opaque"]
+        )
     position = {label: number for number, label in enumerate(state["parameters"])}
     groups = [
         group["options"]
@@ -31,7 +40,12 @@ def state_dict_of(entry: Entry, index: int = 0) -> Any:
         for group in state["groups"]
     ]
     by_position = {position[label]: value for label, value in state["state"].items()}
-    return {"state": by_position | state["shared"], "param_groups": groups, **state["extra"]}
+    return {
+        "state": by_position | state["shared"],
+        "param_groups": groups,
+        **state["extra"],
+        **beside,
+    }
 
 
 def has_standard_layout(state_dict: Any) -> bool:

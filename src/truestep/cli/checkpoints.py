@@ -3,7 +3,7 @@
 import argparse
 import datetime
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
@@ -12,14 +12,13 @@ from truestep.checkpoint.opening import open_source
 from truestep.checkpoint.storage.memory import DTYPES
 from truestep.checkpoint.storage.places import Place, place_of
 from truestep.checkpoint.storage.reader import Checkpoint
-from truestep.checkpoint.storage.source import EXPORTED_FILES, Source
+from truestep.checkpoint.storage.source import Source
 from truestep.checkpoint.storage.transfers import uploading
 from truestep.checkpoint.tools import comparison, conversion, exporting, summary
 from truestep.cli import display
 from truestep.errors import DamagedCheckpointError, TruestepError
 
-_ANY = "a checkpoint of truestep, torch, Trainer, Lightning or torch.distributed.checkpoint"
-_EXPORTED = ("model.safetensors", "adapter_model.safetensors")
+_ANY = "a checkpoint of truestep or of another tool: a file, a folder or a URL"
 
 
 def register(commands: Any) -> None:
@@ -72,7 +71,7 @@ def inspect(arguments: argparse.Namespace) -> int:
         for record in () if arguments.tensors else records:
             del record["tensors"]
         facts = {"path": source.name, "format": source.format, "saved": saved, "bytes": total}
-        display.print_json(facts | {"entries": records})
+        display.print_json(facts | {"entries": records, "unread": dict(source.unread)})
         return 0
     when = f", saved {saved}" if saved else ""
     print(display.text(f"{source.name}: {source.format}, {display.size(total)}{when}"), end="\n\n")
@@ -104,22 +103,24 @@ def inspect(arguments: argparse.Namespace) -> int:
             for tensor in entry.tensors
         ]
         display.print_table(["tensor", "dtype", "shape", "size", "same as"], listed, ["size"])
+    _print_notes(source.unread)
     return 0
 
 
 def check(arguments: argparse.Namespace) -> int:
     """Check a checkpoint's integrity. Exits with 1 if it is damaged."""
     problems: list[str] = []
+    unread: Mapping[str, str] = {}
     is_complete, place = False, _place(arguments, "checkpoint")
     try:
         with _opened(arguments) as source, display.progress("Checking") as progress:
             summary.check(source, progress)
-            is_complete = isinstance(source, Checkpoint)
+            is_complete, unread = isinstance(source, Checkpoint), source.unread
     except DamagedCheckpointError as error:
         problems = str(error).split("\n")
     if arguments.json:
         facts = {"path": str(place), "ok": not problems, "problems": problems}
-        display.print_json(facts | {"every_byte_checked": is_complete})
+        display.print_json(facts | {"every_byte_checked": is_complete, "unread": dict(unread)})
     elif not problems:
         verdict = (
             "is whole: every byte matches its checksum"
@@ -127,6 +128,7 @@ def check(arguments: argparse.Namespace) -> int:
             else f"can be read, but its format ({source.format}) has no checksum for every byte"
         )
         print(display.text(f"{place} {verdict}."))
+        _print_notes(unread)
     for line in () if arguments.json else problems:
         print(display.text(line))
     return 1 if problems else 0
@@ -140,9 +142,12 @@ def diff(arguments: argparse.Namespace) -> int:
         display.progress("Comparing") as progress,
     ):
         found = comparison.differences(first, second, progress)
+    unread = {f"{s.name}: {name}": why for s in (first, second) for name, why in s.unread.items()}
     if arguments.json:
-        display.print_json({"same": not found, "differences": [asdict(item) for item in found]})
-    elif found:
+        listed = [asdict(item) for item in found]
+        display.print_json({"same": not found, "differences": listed, "unread": unread})
+        return 1 if found else 0
+    if found:
         rows = [
             (item.name, item.first or "absent", item.second or "absent", item.detail)
             if item.first != item.second
@@ -153,6 +158,7 @@ def diff(arguments: argparse.Namespace) -> int:
         print(f"\n{len(found):,} difference{'s' * (len(found) > 1)}.")
     else:
         print("The checkpoints hold the same values, bit for bit.")
+    _print_notes(unread)
     return 1 if found else 0
 
 
@@ -163,37 +169,49 @@ def convert(arguments: argparse.Namespace) -> int:
         _check_free(output, arguments.force)
     with _opened(arguments) as source, display.progress("Converting") as progress:
         to = arguments.to or ("torch" if isinstance(source, Checkpoint) else "truestep")
+        notes = []
         if to == "truestep":
             conversion.to_truestep(source, output, progress)
         else:
             with uploading(output, progress) as path:
-                conversion.to_torch(source, path, progress)
+                notes = conversion.to_torch(source, path, progress)
     if arguments.json:
-        display.print_json({"path": str(output), "format": to, "from": source.format})
+        facts = {"path": str(output), "format": to, "from": source.format}
+        display.print_json(facts | {"unread": dict(source.unread), "notes": notes})
     else:
         print(display.text(f"Wrote {output} in {to}'s format."))
+        _print_notes(source.unread, notes)
     return 0
 
 
 def export(arguments: argparse.Namespace) -> int:
     """Write the live or the averaged weights to a folder, for from_pretrained."""
     output = _place(arguments, "output")
-    for name in (*_EXPORTED, *EXPORTED_FILES):
+    for name in exporting.READ_BY_LOADERS:
         _check_free(output / name, arguments.force)
-    dtype = DTYPES.get(arguments.dtype)
-    with (
-        _opened(arguments) as source,
-        display.progress("Exporting") as progress,
-        uploading(output, progress) as path,
-    ):
-        files = exporting.export(
-            source, path, arguments.entry, arguments.averaged, arguments.index, dtype, progress
-        )
+    choice = arguments.entry, arguments.averaged, arguments.index, DTYPES.get(arguments.dtype)
+    with _opened(arguments) as source, display.progress("Exporting") as progress:
+        result = exporting.prepare(source, *choice)
+        for name in result.files:
+            _check_free(output / name, arguments.force)
+        with uploading(output, progress) as path:
+            result.write(path, progress)
+    notes = result.notes + [
+        f"{output / name} is no part of this export, but from_pretrained may read it."
+        for name in exporting.READ_BY_LOADERS
+        if name not in result.files and (output / name).exists()
+    ]
     if arguments.json:
-        display.print_json({"path": str(output), "files": files})
+        display.print_json({"path": str(output), "files": result.files, "notes": notes})
     else:
-        print(display.text(f"Wrote {' and '.join(files)} to {output}."))
+        print(display.text(f"Wrote {' and '.join(result.files)} to {output}."))
+        _print_notes({}, notes)
     return 0
+
+
+def _print_notes(unread: Mapping[str, str], notes: Sequence[str] = ()) -> None:
+    for line in [*(f"Not read: {name}: {reason}" for name, reason in unread.items()), *notes]:
+        print(display.text(line))
 
 
 def _place(arguments: argparse.Namespace, name: str) -> Place:

@@ -52,22 +52,24 @@ def named_modules(root: nn.Module) -> list[tuple[str, nn.Module]]:
     if not isinstance(root, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, but got {type(root).__name__}")
     found = [("", root)]
-    ancestors: set[int] = set()
-
-    def descend(prefix: str, module: nn.Module) -> None:
-        ancestors.add(id(module))
-        for name, child in children_of(module).items():
-            if child is None or id(child) in ancestors:
-                continue
-            wrapped = name in WRAPPED_CHILD_NAMES and name == wrapped_child(module)
-            path = prefix if wrapped else f"{prefix}{name}."
-            found.append((path, child))
-            if children_of(child):
-                descend(path, child)
-        ancestors.remove(id(module))
-
-    descend("", root)
+    _descend("", root, found, set())
     return found
+
+
+def _descend(
+    prefix: str, module: nn.Module, found: list[tuple[str, nn.Module]], ancestors: set[int]
+) -> None:
+    # As an inner function this would be a reference cycle, and keep the model alive.
+    ancestors.add(id(module))
+    for name, child in children_of(module).items():
+        if child is None or id(child) in ancestors:
+            continue
+        wrapped = name in WRAPPED_CHILD_NAMES and name == wrapped_child(module)
+        path = prefix if wrapped else f"{prefix}{name}."
+        found.append((path, child))
+        if children_of(child):
+            _descend(path, child, found, ancestors)
+    ancestors.remove(id(module))
 
 
 def slots(module: nn.Module) -> list[Registration]:

@@ -1,7 +1,9 @@
 """Other tools' checkpoints.
 
-`files`, `trainer` and `distributed` read each format into plain dicts, and `imported` makes
-entries of those. A plain dict does not say what it is, so the object that it is loaded into
-decides: `weights` reads it as a model's or an average's, and `optimizers` (with `fairscale`) as an
-optimizer's.
+- `readers` is the table of formats, each of which is one file here. They add entries to an
+  `imported` source, which accounts for what they leave. `files` and `pickles` open single files.
+- A plain dict does not say what it is. `roles` guesses from its key, and the object that it is
+  loaded into decides: `weights` reads it as a model's or an average's, and `optimizers` (with
+  `fairscale`) as an optimizer's.
+- `pretrained` and `adapters` ask transformers and peft what a model's tensors are called in files.
 """

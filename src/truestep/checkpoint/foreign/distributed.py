@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from truestep.checkpoint.foreign import files
+from truestep.checkpoint.foreign import dicts, files
 from truestep.checkpoint.foreign.imported import Imported
+from truestep.checkpoint.foreign.pickles import as_plain
+from truestep.checkpoint.instances import CLASS, is_record
 from truestep.checkpoint.storage.disk import damaged, open_regular
 from truestep.checkpoint.storage.memory import DTYPES
 from truestep.checkpoint.storage.regions import Box, cover_exactly
-from truestep.errors import TruestepError
+from truestep.errors import DamagedCheckpointError, TruestepError
 
 METADATA = ".metadata"
 
@@ -65,22 +66,29 @@ class _Unpickler(pickle.Unpickler):
         return type(name, (_Record,), {})
 
 
-def open_folder(folder: Path) -> Imported:
+def recognises(folder: Path) -> bool:
+    return (folder / METADATA).exists()
+
+
+def read(source: Imported, folder: Path) -> None:
+    source.format = "torch.distributed.checkpoint"
+    source.paths[folder / METADATA] = set()
     try:
-        content = _read(folder, _Unpickler(folder / METADATA).load())
+        content = _read(source, folder, _Unpickler(folder / METADATA).load())
     except (TruestepError, MemoryError):
         raise
     except Exception as error:
         cause = f"it does not follow the format ({type(error).__name__}: {error})"
         raise damaged(folder / METADATA, cause) from error
-    return Imported(str(folder), "torch.distributed.checkpoint", content)
+    dicts.read(source, content)
 
 
-def _read(folder: Path, metadata: Any) -> dict[Any, Any]:
+def _read(source: Imported, folder: Path, metadata: Any) -> dict[Any, Any]:
     places = {
         (index.fqn, getattr(index, "offset", None)): place
         for index, place in metadata.storage_data.items()
     }
+    source.paths |= {_path(folder, place): set() for place in places.values()}
     paths = getattr(metadata, "planner_data", None) or {}
     root: dict[Any, Any] = {}
     for name, item in metadata.state_dict_metadata.items():
@@ -91,7 +99,15 @@ def _read(folder: Path, metadata: Any) -> dict[Any, Any]:
             parts = [(box, _item(folder, places[name, box.offsets])) for box in chunks]
             value = _assemble(parts, item.size)
         else:
-            value = _item(folder, places[name, None])
+            try:
+                value = _item(folder, places[name, None])
+            except DamagedCheckpointError:
+                raise
+            except (
+                TruestepError
+            ) as error:  # What holds this is refused as one that holds an object.
+                source.leave(name, str(error))
+                value = {CLASS: "object that could not be read"}
         *parents, last = paths.get(name, (name,))
         node = root
         for parent in parents:
@@ -100,10 +116,14 @@ def _read(folder: Path, metadata: Any) -> dict[Any, Any]:
     return {key: _with_lists(value) for key, value in root.items()}
 
 
-def _item(folder: Path, place: Any) -> Any:
+def _path(folder: Path, place: Any) -> Path:
     if Path(place.relative_path).name != place.relative_path:
         raise ValueError(f"{place.relative_path!r} is not a file in the folder")
-    path = folder / place.relative_path
+    return Path(folder, place.relative_path)
+
+
+def _item(folder: Path, place: Any) -> Any:
+    path = _path(folder, place)
     if getattr(place, "transform_descriptors", None):
         raise TruestepError(f"{path} is compressed or encrypted. Save it again without extensions.")
     with open_regular(path) as file:
@@ -111,13 +131,14 @@ def _item(folder: Path, place: Any) -> Any:
             raise damaged(path, "it is shorter than its metadata says")
         file.seek(place.offset)
         content = io.BytesIO(io.BufferedReader(file).read(place.length))  # type: ignore[type-var]
-    files.check_records(content, path)
-    content.seek(0)
-    return files.read_torch(content, path)
+    return files.read_item(content, path)
 
 
-def _assemble(parts: list[tuple[Box, Tensor]], shape: tuple[int, ...]) -> Tensor:
-    if any(tensor.shape != box.sizes for box, tensor in parts):
+def _assemble(parts: list[tuple[Box, Any]], shape: tuple[int, ...]) -> Any:
+    parts = [(box, as_plain(tensor, deep=False)) for box, tensor in parts]
+    if len(parts) > 1 and any(is_record(part) for _, part in parts):
+        return {CLASS: "tensor subclass in several chunks"}
+    if not is_record(parts[0][1]) and any(tensor.shape != box.sizes for box, tensor in parts):
         raise ValueError("a chunk has another shape than its metadata says")
     if len(parts) == 1:
         return parts[0][1]

@@ -1,57 +1,93 @@
-"""Another tool's checkpoint, once it has been read into plain dicts."""
+"""Another tool's checkpoint, in which every file and key is an entry or is listed as unread."""
 
-import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from truestep.checkpoint.state_dicts import has_groups
+from truestep.checkpoint.foreign import files, pickles
+from truestep.checkpoint.foreign.roles import kind_of_value
+from truestep.checkpoint.instances import CLASS, is_record
 from truestep.checkpoint.storage.memory import identity, why_unsupported
 from truestep.checkpoint.storage.nested import KeyPath, map_with_path, path_text
-from truestep.checkpoint.storage.source import Entry, EntryKind, Source
+from truestep.checkpoint.storage.source import Entry, EntryKind, Found, Progress, Source
 from truestep.checkpoint.storage.stored import InMemory, StoredTensor
-from truestep.errors import TruestepError
-
-# The keys under which training scripts and frameworks commonly keep each thing.
-_STEMS = {
-    "model": ["model", "net", "network", "module", "weights", "params", "raw_model", ""],
-    "optimizer": ["optimizer", "optimiser", "optim", "opt", "last_optimizer"],
-    "scheduler": ["scheduler", "lr_scheduler", "sched", "lr_sched"],
-    "scaler": ["scaler", "grad_scaler", "amp_scaler", "loss_scaler", "MixedPrecision"],
-    "ema": [
-        "ema",
-        "model_ema",
-        "ema_model",
-        "params_ema",
-        "swa",
-        "swa_model",
-        "average",
-        "averaged_model",
-    ],
-}
-_ROLES = {stem.replace("_", "").lower(): role for role, stems in _STEMS.items() for stem in stems}
+from truestep.errors import DamagedCheckpointError, TruestepError
 
 
 class Imported(Source):
-    """The entries are the dict's own keys. A bare state dict gets the key that suits it."""
+    """A reader adds the entries. One that fails is an error only for whoever asks for it."""
 
-    def __init__(self, name: str, format: str, content: Any) -> None:
+    def __init__(self, name: str, format: str = "") -> None:
         self.name, self.format = name, format
-        if not isinstance(content, dict):
-            raise TruestepError(
-                f"{name} holds a {type(content).__name__}, not a dict of state. Read it with "
-                'torch.load, and pass ts.load a dict such as {"model": state_dict}.'
-            )
+        self.unread: dict[str, str] = {}
+        self.whole: dict[Any, Any] | None = None
+        """The one dict that a file holds, which may be the state of a single object."""
+        self.bare_key: str | None = None
+        """The key that `whole` was given, if it is plainly such a state."""
+        self.errors: dict[str, TruestepError] = {}
+        """By key, why an entry could not be read."""
+        self.paths: dict[Path, set[str]] = {}
+        """The files that are accounted for, each with the keys of the entries that need it."""
+        self._entries: dict[str, Entry] = {}
+        self._asked: set[str] = set()
+        self._stored: dict[object, StoredTensor] = {}
+        self._parts: list[Source] = []
+        self._open = ExitStack()
+
+    def add(self, key: str, value: Any, *paths: Path, **fields: Any) -> None:
+        """Add what was read from `paths` as an entry, with further `fields` of `Entry`."""
+        with self.reading(key, *paths):
+            state = self.with_stored_tensors(value, key)
+            if is_record(state):
+                raise TruestepError(f"{key} in {self.name} {files.pickled(state[CLASS])}")
+            self._entries[key] = Entry(kind_of_value(key, state), state, **fields)
+
+    def include(self, part: Source) -> None:
+        """Add the entries of a checkpoint in truestep's format, which lies inside this one."""
+        self._parts.append(self._open.enter_context(part))
+        self._entries.update(part.every_entry())
+
+    @contextmanager
+    def reading(self, key: str, *paths: Path) -> Iterator[None]:
+        """In here, an error concerns only the entry `key`, which comes from `paths`."""
+        for path in paths:
+            self.paths.setdefault(path, set()).add(key)
         try:
-            self.whole = self._with_stored_tensors(content)
+            yield
+        except TruestepError as error:
+            self.errors[key], self.unread[key] = error, str(error)
+
+    def leave(self, name: str, reason: str, path: Path | None = None) -> None:
+        """List a file or a key that is in no entry."""
+        self.unread[name] = reason
+        if path is not None:
+            self.paths.setdefault(path, set())
+
+    def rename(self, name: str) -> None:
+        """Have messages speak of the place that these files were copied from."""
+        for key, error in self.errors.items():
+            self.errors[key] = type(error)(str(error).replace(self.name, name))
+        self.unread = {key: text.replace(self.name, name) for key, text in self.unread.items()}
+        self.name = name
+
+    def with_stored_tensors(self, value: Any, key: str) -> Any:
+        def wrap(path: KeyPath, tensor: Any) -> Any:
+            if not isinstance(tensor, Tensor) or tensor.is_sparse:
+                return tensor
+            if reason := why_unsupported(tensor):
+                raise TruestepError(f"{path_text(path)} in {self.name} is {reason}.")
+            return self._stored.setdefault(identity(tensor), InMemory(tensor))
+
+        try:
+            return map_with_path(pickles.as_plain(value), wrap, (key,))
         except RecursionError:
             raise TruestepError(
-                f"{name} is nested too deeply, or contains itself. Pass ts.load a dict of just the "
-                "parts that you need."
+                f"{key} in {self.name} is nested too deeply, or contains itself. If you trust it, "
+                "read it with torch.load(path, weights_only=False)."
             ) from None
-        self.bare_key = _bare_key(self.whole)
-        values = {self.bare_key: self.whole} if self.bare_key else _unpack(self.whole)
-        self._entries = {key: Entry(_kind(key, value), value) for key, value in values.items()}
 
     def kinds(self) -> dict[str, EntryKind]:
         return {key: entry.kind for key, entry in self._entries.items()}
@@ -59,72 +95,47 @@ class Imported(Source):
     def entry(self, key: str, rank: int = 0) -> Entry:
         return self._entries[key]
 
-    def _with_stored_tensors(self, content: dict[Any, Any]) -> dict[Any, Any]:
-        stored: dict[object, StoredTensor] = {}
+    def find(self, path: str, rank: int = 0) -> Found | None:
+        for key in (path, path.partition("/")[0]):
+            if isinstance(error := self.errors.get(key), DamagedCheckpointError):
+                raise error
+        if found := super().find(path, rank):
+            self._asked.add(found.key)
+        return found
 
-        def wrap(path: KeyPath, tensor: Any) -> Any:
-            if not isinstance(tensor, Tensor) or tensor.is_sparse:
-                return tensor
-            if reason := why_unsupported(tensor):
-                raise TruestepError(f"{path_text(path)} in {self.name} is {reason}.")
-            return stored.setdefault(identity(tensor), InMemory(tensor))
+    def verify(self, everything: bool = False, progress: Progress | None = None) -> None:
+        """Without `everything`: the files of the values, and of the entries that `find` gave."""
+        needed = self._asked | {key for key, kind in self.kinds().items() if kind == "value"}
+        paths = [path for path, keys in self.paths.items() if everything or keys & needed]
+        sizes = {path: path.stat().st_size for path in paths if path.is_file()}
+        errors = [str(e) for e in self.errors.values() if isinstance(e, DamagedCheckpointError)]
+        errors = errors if everything else []
+        for path, report in _shares(sizes, progress):
+            try:
+                if not any(str(path) in error for error in errors):
+                    files.check(path, report)
+            except DamagedCheckpointError as error:
+                errors.append(str(error))
+        if errors:
+            raise DamagedCheckpointError("\n".join(dict.fromkeys(errors)))
+        for part in self._parts:
+            part.verify(everything, progress)
 
-        return map_with_path(content, wrap)
-
-
-def role_of_key(key: str) -> str | None:
-    """What a key such as "optimizer_state_dict" or "optimizer_states/0" suggests that it holds."""
-    head, slash, index = key.partition("/")
-    if not head or (slash and not index.isdigit()):
-        return None
-    stem = re.sub(r"states?|dicts?|_sd$|(?<=model)_(weights|params)$|[_ -]", "", head.lower())
-    return _ROLES.get(stem) or (_ROLES.get(stem.removesuffix("s")) if len(stem) > 1 else None)
-
-
-def is_weights(value: Any) -> bool:
-    """Whether it looks like a module's state dict."""
-    return (
-        isinstance(value, dict)
-        and bool(value)
-        and all(
-            type(name) is str
-            and (isinstance(item, StoredTensor | Tensor) or "_extra_state" in name)
-            for name, item in value.items()
-        )
-    )
+    def close(self) -> None:
+        self._open.close()
 
 
-def _bare_key(content: dict[Any, Any]) -> str | None:
-    """The key for a dict that is one object's state, and no collection of them."""
-    if has_groups(content):
-        return "optimizer"
-    if "shadow_params" in content or (is_weights(content) and "n_averaged" in content):
-        return "ema"
-    return "model" if is_weights(content) else None
+def _shares(
+    sizes: dict[Path, int], progress: Progress | None
+) -> Iterator[tuple[Path, Callable[[int], None]]]:
+    """Each file, with a function that is told how many of its bytes are done."""
+    before, total = 0, sum(sizes.values())
 
+    def report(done: int) -> None:
+        if progress:
+            progress(min(before + done, total), total)
 
-def _unpack(content: dict[Any, Any]) -> dict[str, Any]:
-    entries = {str(key): value for key, value in content.items()}
-    if len(entries) == 1:  # One stateful object around all the others, as in torch's recipes.
-        ((key, inner),) = entries.items()
-        parts = inner.items() if isinstance(inner, dict) and not role_of_key(key) else ()
-        if any(_kind(str(name), value) != "value" for name, value in parts):
-            return _unpack(inner)
-    if "current_model_state" in entries and is_weights(entries.get("state_dict")):
-        # Lightning's WeightAveraging puts the average where the weights usually are.
-        average = {f"module.{name}": value for name, value in entries["state_dict"].items()}
-        entries["ema"] = average | entries.pop("averaging_state", {})
-        entries["state_dict"] = entries.pop("current_model_state")
-    return entries
-
-
-def _kind(key: str, value: Any) -> EntryKind:
-    role = role_of_key(key)
-    if is_weights(value) and (role in ("model", "ema") or any("." in name for name in value)):
-        return "module"
-    first = value[0] if isinstance(value, list) and value else value
-    if has_groups(first) or (
-        isinstance(first, dict) and role in ("optimizer", "scheduler", "scaler")
-    ):
-        return "object"
-    return "object" if isinstance(value, dict) and "shadow_params" in value else "value"
+    for path, size in sizes.items():
+        yield path, report
+        report(size)
+        before += size

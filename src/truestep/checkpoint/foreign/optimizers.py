@@ -6,14 +6,24 @@ from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from truestep import names
 from truestep.checkpoint.foreign import fairscale
-from truestep.checkpoint.foreign.weights import describe
+from truestep.checkpoint.foreign.weights import describe, masters_in
 from truestep.checkpoint.naming import Named, labels, spans_modules, unprefixed
 from truestep.checkpoint.plan import LoadPlan
-from truestep.checkpoint.state_dicts import has_groups, has_standard_layout, options_of, split_state
+from truestep.checkpoint.state_dicts import (
+    INNER,
+    has_groups,
+    has_standard_layout,
+    options_of,
+    split_state,
+)
+from truestep.checkpoint.storage.nested import materialize
 from truestep.checkpoint.storage.source import TRAINER, Entry
+from truestep.optim import RuleOptimizer
+from truestep.optim.precision import MASTER
 
 Order = Sequence[str] | None
 Groups = list[list[str]]
@@ -41,6 +51,64 @@ def as_optimizer(
     if not entry.is_imported or not isinstance(raw, dict) or entry.kind == "module":
         plan.mismatch(f"{key}: the checkpoint has {describe(entry)} here, not an optimizer's state")
         return None
+    found = _named(
+        plan, key, optimizer, named, entry, {k: v for k, v in raw.items() if k != INNER}, order
+    )
+    if found is None:
+        return None
+    _add_masters(plan, optimizer, named, found)
+    return found | ({"inner": raw[INNER]} if INNER in raw else {})
+
+
+def with_own_steps(
+    plan: LoadPlan, key: str, optimizer: Any, saved: dict[str, Any]
+) -> dict[str, Any]:
+    """apex and others count steps for a group, where torch's and ours count for each parameter."""
+    kinds = set(type(optimizer).__mro__) - {Optimizer}
+    is_ours = any(kind.__module__.startswith(("torch.optim.", "truestep.optim.")) for kind in kinds)
+    if not is_ours or "state" not in saved:
+        return saved
+    states, groups = dict(saved["state"]), []
+    for group in saved["groups"]:
+        options = dict(group["options"])
+        held = [n for n in group["parameters"] if isinstance(states.get(n), dict) and states[n]]
+        if (
+            options.get("bias_correction") is False
+            and "betas" in optimizer.defaults
+            and "bias_correction" not in optimizer.defaults
+        ):
+            plan.mismatch(f"{key}: saved with bias_correction=False, which this optimizer has not")
+        if "step" in options and not any("step" in states[label] for label in held):
+            step = int(materialize(options.pop("step")))
+            states |= {n: states[n] | {"step": step} for n in held if "exp_avg_sq" in states[n]}
+        groups.append(group | {"options": options})
+    return saved | {"state": states, "groups": groups}
+
+
+def _add_masters(
+    plan: LoadPlan, optimizer: Any, named: dict[Tensor, Named], saved: dict[str, Any]
+) -> None:
+    """A built-in optimizer with `master_weights` takes those that a trainer has kept."""
+    if not isinstance(optimizer, RuleOptimizer) or plan.models.get("model") is None:
+        return
+    masters = {plan.rename(name): tensor for name, tensor in masters_in(plan.source).items()}
+    for group in optimizer.param_groups:
+        for p in group["params"] if masters and group.get("master_weights") else ():
+            module, aliases = named[p]
+            label = next((name for name in aliases if saved["state"].get(name)), None)
+            if label in masters and module == plan.models["model"] and p.itemsize < 4:
+                saved["state"][label] = saved["state"][label] | {MASTER: masters[label]}
+
+
+def _named(
+    plan: LoadPlan,
+    key: str,
+    optimizer: Any,
+    named: dict[Tensor, Named],
+    entry: Entry,
+    raw: dict[str, Any],
+    order: Order,
+) -> dict[str, Any] | None:
     names_of = labels(named, spans_modules(named))
     by_name = {name: p for p, group in names_of.items() for name in group}
     live = [[names_of[p][0] for p in group["params"]] for group in optimizer.param_groups]

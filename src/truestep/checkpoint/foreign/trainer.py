@@ -1,85 +1,129 @@
-"""A folder written by transformers: a Trainer checkpoint, or the output of `save_pretrained`."""
+"""A folder written by `save_pretrained`, by transformers' Trainer, or by accelerate's `save_state`.
 
+Each file is an entry under its own name without the suffix. accelerate numbers every model,
+optimizer and scheduler but the first: "model", "model_1".
+"""
+
+import re
 from pathlib import Path
 from typing import Any
 
 from truestep.checkpoint.foreign import files
+from truestep.checkpoint.foreign.exports import ADAPTER_CONFIG, CONFIGS, described
 from truestep.checkpoint.foreign.imported import Imported
 from truestep.checkpoint.storage.disk import damaged
 from truestep.checkpoint.storage.folder import holds_checkpoint
 from truestep.checkpoint.storage.reader import Checkpoint
-from truestep.checkpoint.storage.source import ADAPTER, EXPORTED_FILES, TRAINER, Progress
+from truestep.checkpoint.storage.source import ADAPTER, TRAINER
+from truestep.errors import TruestepError
 
 TRAINER_EMA = "ema"
 """The subfolder in which the EMA callback keeps its average, and the key of that entry."""
 
-_WEIGHTS = [
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-    "diffusion_pytorch_model.safetensors",
-    "adapter_model.safetensors",
-    "adapter_model.bin",
-]
-# training_args.bin is a pickled class, so it stays unread. accelerate writes the .bin names.
-_OTHERS = {
-    "optimizer": ["optimizer.pt", "optimizer.bin"],
-    "scheduler": ["scheduler.pt", "scheduler.bin"],
-    "scaler": ["scaler.pt"],
-    "rng_state": ["rng_state.pth"],
-}
+_FAMILIES = ["model", "pytorch_model", "diffusion_pytorch_model", "adapter_model"]
+_WEIGHTS = re.compile(
+    rf"(?P<family>{'|'.join(_FAMILIES)})(?P<number>_\d+)?(?P<variant>\.\w+)??"
+    r"\.(?P<suffix>safetensors|bin)(?P<index>\.index(?P<late_variant>\.\w+)?\.json)?"
+)
+_STATES = re.compile(
+    r"((optimizer|scheduler|scaler|sampler|dl_state_dict|rng_state|random_states|"
+    r"custom_checkpoint|training_args)(_\d+)?)\.(pt|pth|bin|pkl)"
+)
 
 
-def is_folder(folder: Path) -> bool:
-    return _first(folder, _WEIGHTS + _OTHERS["optimizer"]) is not None
+def recognises(folder: Path) -> bool:
+    names = [path.name for path in folder.iterdir()]
+    states = [found[2] for found in map(_STATES.fullmatch, names) if found]
+    return bool(
+        any(map(_WEIGHTS.fullmatch, names))
+        or {"optimizer", "random_states"} & {*states}
+        or "trainer_state.json" in names
+        or _named_adapters(folder)
+    )
 
 
-class TrainerFolder(Imported):
-    def __init__(self, folder: Path) -> None:
-        content: dict[str, Any] = {}
-        weights, state = _first(folder, _WEIGHTS), _first(folder, ["trainer_state.json"])
-        self._paths = _shards(weights) if weights else []
-        for shard in self._paths:
-            tensors = files.read(shard)[1]
+def read(source: Imported, folder: Path) -> None:
+    names = sorted(path.name for path in folder.iterdir())
+    is_trainer = "trainer_state.json" in names
+    is_accelerate = any(name.startswith("random_states") for name in names)
+    origin = "Trainer" if is_trainer else "accelerate" if is_accelerate else "transformers"
+    source.format = source.format or origin
+
+    chosen = _weight_files(folder)
+    if named := _named_adapters(folder):
+        chosen.setdefault("model", [])
+    for key, paths in chosen.items():
+        with source.reading(key, *paths):
+            _read_model(source, key, folder, paths, named if key == "model" else [])
+    for found in filter(None, map(_STATES.fullmatch, names)):
+        key, path = found[1], folder / found[0]
+        if key in source.kinds():
+            source.leave(found[0], f"{key!r} was read from another file", path)
+            continue
+        with source.reading(key, path):
+            origin = TRAINER if is_trainer and key == "optimizer" else ""
+            source.add(key, files.read_part(path), type=origin)
+    if is_trainer:
+        with source.reading("trainer_state", path := folder / "trainer_state.json"):
+            source.add("trainer_state", files.read_json(path))
+    if holds_checkpoint(path := folder / TRAINER_EMA):
+        with source.reading(TRAINER_EMA, path):
+            source.include(Checkpoint(path))
+
+
+def _weight_files(folder: Path) -> dict[str, list[Path]]:
+    """For each model's key, the file that `from_pretrained` would take; or the variants of it."""
+    ranked: dict[str, list[tuple[Any, Path]]] = {}
+    for path in folder.iterdir():
+        if found := _WEIGHTS.fullmatch(path.name):
+            is_variant = bool(found["variant"] or found["late_variant"])
+            is_bin, family = found["suffix"] == "bin", _FAMILIES.index(found["family"])
+            rank = is_variant, family, is_bin, bool(found["index"])
+            ranked.setdefault(f"model{found['number'] or ''}", []).append((rank, path))
+    return {
+        key: sorted(path for rank, path in found if rank == min(found)[0])
+        for key, found in sorted(ranked.items())
+    }
+
+
+def _named_adapters(folder: Path) -> list[Path]:
+    """peft writes each adapter but the default one into a subfolder of its name."""
+    is_own = (folder / ADAPTER_CONFIG).exists() or (folder / "README.md").exists()
+    found = folder.glob(f"*/{ADAPTER_CONFIG}") if is_own else ()
+    return sorted(
+        path.parent
+        for path in found
+        if "model" in _weight_files(path.parent) and not path.parent.name.startswith("checkpoint-")
+    )
+
+
+def _read_model(
+    source: Imported, key: str, folder: Path, paths: list[Path], adapters: list[Path]
+) -> None:
+    if len(paths) > 1:
+        raise TruestepError(
+            f"{folder} has several variants of the weights: {', '.join(p.name for p in paths)}. "
+            "Pass the file that you mean."
+        )
+    is_adapter = all(path.name.startswith("adapter") for path in paths)
+    parts = {"": paths[0]} if paths else {}
+    parts |= {f"{each.name}/": _weight_files(each)["model"][0] for each in adapters if is_adapter}
+    weights: dict[str, Any] = {}
+    texts, used = {}, []
+    for prefix, path in parts.items():
+        shards = _shards(path)
+        source.paths |= {each: {key} for each in (path, *shards)}
+        for shard in shards:
+            tensors = files.read_part(shard)
             if not isinstance(tensors, dict):
                 raise damaged(shard, "it does not hold named tensors")
-            content.setdefault("model", {}).update(tensors)
-        for key, candidates in _OTHERS.items():
-            if path := _first(folder, candidates):
-                content[key] = files.read(path)[1]
-                self._paths.append(path)
-        if state:
-            content["trainer_state"] = files.read_json(state)
-        super().__init__(str(folder), "Trainer" if state else "transformers", content)
-
-        if weights and (model := self._entries.get("model")):
-            model.type = ADAPTER if "adapter" in weights.name else ""
-            model.files = {
-                name: (folder / name).read_text("utf-8-sig", errors="replace")
-                for name in EXPORTED_FILES
-                if (folder / name).is_file()
-            }
-        if state and "optimizer" in self._entries:
-            self._entries["optimizer"].type = TRAINER
-        self._average = None
-        if holds_checkpoint(folder / TRAINER_EMA):
-            self._average = Checkpoint(folder / TRAINER_EMA)
-            self._entries.update(self._average.every_entry())
-
-    def verify(self, everything: bool = False, progress: Progress | None = None) -> None:
-        for path in self._paths:
-            files.check_zip(path, progress)
-        if self._average:
-            self._average.verify(everything, progress)
-
-    def close(self) -> None:
-        if self._average:
-            self._average.close()
-
-
-def _first(folder: Path, names: list[str]) -> Path | None:
-    return next((folder / name for name in names if (folder / name).exists()), None)
+            weights |= {f"{prefix}{name}": tensor for name, tensor in tensors.items()}
+        for name in [ADAPTER_CONFIG] if is_adapter else CONFIGS:
+            if key == "model" and (config := path.parent / name).is_file():
+                texts[prefix + name] = files.read_text(config)
+                used.append(config)
+    source.paths |= {config: set() for config in used}  # Only an export and a check need them.
+    source.add(key, weights, type=ADAPTER if is_adapter else "", **described(texts))
 
 
 def _shards(weights: Path) -> list[Path]:

@@ -1,17 +1,20 @@
-"""Other tools' weights and averages: AveragedModel, timm, diffusers, Lightning and peft."""
+"""Other tools' weights and averages: transformers, peft, AveragedModel, timm and diffusers."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from truestep import names
 from truestep.average import unpack
-from truestep.checkpoint.foreign.imported import is_weights
+from truestep.checkpoint.foreign import adapters, pretrained
+from truestep.checkpoint.foreign.roles import MASTERS, is_weights
+from truestep.checkpoint.naming import unprefixed
 from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.storage.nested import materialize
-from truestep.checkpoint.storage.source import Entry
+from truestep.checkpoint.storage.source import ADAPTER, Entry, Source
 from truestep.checkpoint.storage.stored import InMemory, StoredTensor
+from truestep.errors import TruestepError
 
 
 def as_weights(plan: LoadPlan, key: str, entry: Entry) -> dict[str, Any] | None:
@@ -50,20 +53,89 @@ def as_average(
     return {"averages": [weights], "values": {}}
 
 
-def place_adapter(
+def for_module(
+    plan: LoadPlan, key: str, entry: Entry, module: nn.Module, target: Mapping[str, Any]
+) -> tuple[dict[str, Any], Collection[str]] | None:
+    """The saved tensors as this module calls them, and the names of `target` that they may lack."""
+    if (saved := as_weights(plan, key, entry)) is None:
+        return None
+    module = names.unwrap(module)
+    optional: Collection[str] = ()
+    if entry.type == ADAPTER:
+        saved, optional = _from_adapter(plan, key, saved, module, target)
+    elif entry.is_imported and pretrained.has_conversions(module):
+        saved = _from_pretrained(plan, key, entry, module, target)
+    if entry.is_imported and plan.models.get("model") == key:
+        saved = _with_masters(plan, key, saved, target)
+    return saved, optional
+
+
+def masters_in(source: Source) -> dict[str, Any]:
+    """The float32 weights that another tool has saved beside its 16-bit model, if any."""
+    found = source.find(MASTERS)
+    is_usable = found and found.entry.is_imported and isinstance(found.entry.state, dict)
+    return found.entry.state if found and is_usable else {}
+
+
+def _with_masters(
     plan: LoadPlan, key: str, saved: dict[str, Any], target: Mapping[str, Any]
+) -> dict[str, Any]:
+    wanted = {
+        name: master
+        for name, master in masters_in(plan.source).items()
+        if isinstance(master, StoredTensor) and isinstance(saved.get(name), StoredTensor)
+        if getattr(target.get(plan.rename(name)), "dtype", None)
+        == master.dtype
+        != saved[name].dtype
+    }
+    if wanted:
+        plan.report.notes.append(f"{key}: {len(wanted)} tensors are taken from {MASTERS!r}")
+    return saved | wanted
+
+
+def _from_pretrained(
+    plan: LoadPlan, key: str, entry: Entry, model: nn.Module, target: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A file beside a config.json is `save_pretrained`'s. Any other is if its names say so."""
+    saved: dict[str, Any] = entry.state
+    is_own = "config.json" in (entry.files or ())
+
+    def matches(tensors: Collection[str]) -> int:
+        return len(target.keys() & unprefixed(tensors, target, plan.rename).values())
+
+    if not is_own and matches(saved) == len(saved):
+        return saved
+    try:
+        converted = pretrained.from_file(model, saved)
+    except TruestepError as error:
+        plan.mismatch(f"{key}: {error}")
+        return saved
+    if matches(converted) + is_own <= matches(saved):
+        return saved
+    if converted.keys() != saved.keys():
+        plan.report.notes.append(f"{key}: its names are converted as from_pretrained converts them")
+    return converted
+
+
+def _from_adapter(
+    plan: LoadPlan, key: str, saved: dict[str, Any], model: nn.Module, target: Mapping[str, Any]
 ) -> tuple[dict[str, Any], set[str]]:
-    """peft saves only the adapter, and drops its name. Returns it, and the names it may lack."""
-    name_of = {short: name for name in target if (short := adapter_name(name))}
+    name_of = adapters.file_names(model) or adapters.guessed_file_names(target)
+    theirs, ours = ({name.rpartition("/")[0] for name in each} for each in (saved, name_of))
+    if len(theirs) == 1 and ours == {""}:  # One adapter goes to the only one, whatever its name.
+        saved = {name.rpartition("/")[2]: value for name, value in saved.items()}
+        theirs = ours
     plan.report.notes.append(f"{key}: the checkpoint holds an adapter, not the base model")
-    placed = {name_of.get(name, name): value for name, value in saved.items()}
-    return placed, target.keys() - name_of.values()
-
-
-def adapter_name(name: str) -> str | None:
-    """What peft calls a tensor of the default adapter in its files; None for any other tensor."""
-    head, found, tail = f"{name}.".replace(".modules_to_save.", ".").rpartition(".default.")
-    return f"{head}.{tail}".rstrip(".") if found else None
+    if others := ours - theirs:
+        listed = ", ".join(sorted(name or "default" for name in others))
+        plan.report.notes.append(f"{key}: it does not hold the adapters {listed}")
+    if (unused := theirs - ours) and theirs & ours:
+        listed = ", ".join(sorted(name or "default" for name in unused))
+        plan.report.notes.append(f"{key}: the model does not have the saved adapters {listed}")
+        saved = {name: v for name, v in saved.items() if name.rpartition("/")[0] in ours}
+    placed = {name_of.get(n) or adapters.own_name(n, model): value for n, value in saved.items()}
+    needed = {name for short, name in name_of.items() if short.rpartition("/")[0] in theirs}
+    return placed, target.keys() - needed
 
 
 def describe(entry: Entry) -> str:

@@ -3,4 +3,5 @@
 `keys` finds each object's entry. `weights`, `optimizers` and `objects` each handle their kinds.
 For an optimizer, `pairing` matches parameters and groups, `state` checks the saved tensors,
 `groups` merges the hyperparameters, and `loaders` knows what `load_state_dict` will do.
+`fingerprints`, `growth` and `quantized` serve tensors that are frozen, have grown, or have 4 bits.
 """

@@ -1,11 +1,11 @@
 """The hyperparameters of an optimizer's group after a load: the saved ones, in the live form."""
 
-import enum
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from truestep.checkpoint.instances import shaped_like
 from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.state_dicts import options_of
 from truestep.checkpoint.storage.nested import map_tensors, materialize, tensors_in
@@ -37,10 +37,8 @@ def merge_options(
     lasting = {*FORM_OPTIONS, *_SCHEDULER_OPTIONS, *getattr(optimizer, "defaults", {})}
     kept = {n: v for n, v in live.items() if n not in saved and (n in lasting or not has_stepped)}
     for name in [name for name in live if name in saved]:
-        if isinstance(live[name], enum.Enum):
-            members = (member for member in type(live[name]) if member.value == saved[name])
-            saved[name] = next(members, saved[name])
-        elif name in _TENSOR_OPTIONS and any(tensors_in(live[name])):
+        saved[name] = shaped_like(saved[name], live[name])
+        if name in _TENSOR_OPTIONS and any(tensors_in(live[name])):
             kept[name] = _filled(plan, f"{label}/{name}", live[name], saved[name])
         elif name in ("lr", "betas"):
             saved[name] = map_tensors(saved[name], _as_number)

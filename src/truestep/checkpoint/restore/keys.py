@@ -1,16 +1,22 @@
 """Which saved entry goes to which of the caller's objects."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
-from truestep.checkpoint.foreign.imported import Imported, is_weights, role_of_key
+from truestep.checkpoint.foreign.imported import Imported
+from truestep.checkpoint.foreign.roles import MASTERS, is_average, is_weights, role_of_key
+from truestep.checkpoint.instances import CLASS, records_in
+from truestep.checkpoint.naming import without_wrappers
 from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.run import kind_of
+from truestep.checkpoint.state_dicts import has_groups
 from truestep.checkpoint.storage.source import Entry, Found, Source
 
 _KEYS = 'To say which saved entry is meant, pass keys={"your key": "saved key"}.'
+_AVERAGE = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?)(?![a-z])", re.IGNORECASE)
 
 
 def locate(plan: LoadPlan, objects: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Found]:
@@ -28,6 +34,7 @@ def locate(plan: LoadPlan, objects: Mapping[str, Any], keys: Mapping[str, str]) 
             here = "this is one process" if plan.ranks == 1 else f"there are {plan.ranks} now"
             plan.mismatch(f"{key}: each of {count} ranks saved its own, but {here}")
             del found[key]
+    _note_records(plan)
     return found
 
 
@@ -42,15 +49,29 @@ def _by_role(
     for key in missing:
         role = roles.get(key)
         options = [path for path in _paths_with_role(source, role) if path not in taken]
+        options += [other for other in _lookalikes(source, role, options) if other not in taken]
         has_rivals = list(roles.values()).count(role) > 1
         if has_rivals and len(options) > 1:  # "optimizers/1" takes "optimizer_states/1".
             index, has_rivals = key.partition("/")[2], False
             options = [path for path in options if index and path.partition("/")[2] == index]
-        if len(options) == 1 and not has_rivals and (hit := source.find(options[0])):
-            plan.report.notes.append(f"{key}: taken from {options[0]!r}")
+        if (
+            len(options) == 1
+            and role_of_key(key)
+            and _number(key) not in (None, _number(options[0]))
+        ):
+            options = []  # "model_2" is not "model_1", even if no other is left.
+        meant = options[0] if len(options) == 1 and not has_rivals else None
+        wanted = keys.get(key, key).partition("/")[0]
+        if wanted not in source.unread and meant and (hit := source.find(meant)):
+            plan.report.notes.append(f"{key}: taken from {meant!r}")
             guessed[key] = hit
+        elif reason := source.unread.get(wanted) or source.unread.get(meant or ""):
+            plan.mismatch(f"{key}: {reason}")
         elif isinstance(source, Imported) and _is_bare_for(source, objects, keys, role):
-            guessed[key] = Found(source.bare_key or "", Entry("value", source.whole))
+            for part in source.kinds():
+                source.find(part)
+            whole = source.with_stored_tensors(source.whole, key)
+            guessed[key] = Found(source.bare_key or "", Entry("value", whole))
         else:
             held = ", ".join(options or source.kinds()) or "nothing"
             line = "could be any of" if options else "not in the checkpoint, which has"
@@ -62,8 +83,7 @@ def _role(key: str, obj: Any) -> str | None:
     """The role of a live object, in the terms of `role_of_key`."""
     kind = kind_of(obj)
     if kind == "module":
-        is_average = role_of_key(key) == "ema" or hasattr(obj, "n_averaged")
-        return "ema" if is_average else "model"
+        return "ema" if role_of_key(key) == "ema" or hasattr(obj, "n_averaged") else "model"
     if kind == "object":
         if isinstance(obj, torch.optim.lr_scheduler.LRScheduler):
             return "scheduler"
@@ -72,9 +92,13 @@ def _role(key: str, obj: Any) -> str | None:
 
 
 def _paths_with_role(source: Source, role: str | None) -> list[str]:
-    paths = []
-    for key in source.kinds():
-        if role and role_of_key(key) == role and (entry := source.entry(key)).is_imported:
+    """The entries that their keys make candidates. One that could not be read still is one."""
+    paths = [key for key in source.unread if role and role_of_key(key) == role]
+    for key, kind in source.kinds().items():
+        if not role or (role_of_key(key) != role and (role != "ema" or kind == "optimizer")):
+            continue
+        entry = source.entry(key)
+        if entry.is_imported and (role_of_key(key) == role or is_average(entry.state)):
             if isinstance(entry.state, list):
                 paths += [f"{key}/{n}" for n, item in enumerate(entry.state) if type(item) is dict]
             elif is_weights(entry.state) if role == "model" else isinstance(entry.state, dict):
@@ -82,11 +106,52 @@ def _paths_with_role(source: Source, role: str | None) -> list[str]:
     return paths
 
 
+def _lookalikes(source: Source, role: str | None, options: list[str]) -> list[str]:
+    """Entries under keys that say nothing, which would load as well as the only candidate."""
+    if len(options) != 1 or options[0] not in source.kinds():
+        return []
+    state = source.entry(options[0]).state
+
+    def is_alike(key: str, other: Any) -> bool:
+        if role in ("model", "ema"):
+            seems_average = is_average(other) or bool(_AVERAGE.search(key))
+            if seems_average != (role == "ema") or not (is_weights(state) and is_weights(other)):
+                return False
+            return _bare_names(other) == _bare_names(state)
+        if role == "optimizer" and has_groups(state):
+            return has_groups(other)
+        return isinstance(other, dict) and isinstance(state, dict) and other.keys() == state.keys()
+
+    others = [k for k in source.kinds() if k not in (options[0], MASTERS) and not role_of_key(k)]
+    return [k for k in others if (e := source.entry(k)).is_imported and is_alike(k, e.state)]
+
+
+def _bare_names(weights: Mapping[str, Any]) -> set[str]:
+    return {without_wrappers(name).removeprefix("module.") for name in weights} - {"n_averaged"}
+
+
+def _number(key: str) -> int | None:
+    found = re.search(r"(?<![\d/])\d{1,9}$", key)
+    return int(found[0]) or None if found else None
+
+
+def _note_records(plan: LoadPlan) -> None:
+    """Say which of the values that the load returns have dicts in the place of objects."""
+    source = plan.source
+    for key, kind in source.kinds().items() if isinstance(source, Imported) else ():
+        if kind == "value" and (found := next(records_in(source.entry(key).state), None)):
+            plan.report.notes.append(
+                f"{key}: its objects, such as a {found[1][CLASS]}, are dicts of their attributes"
+            )
+
+
 def _is_bare_for(
     source: Imported, objects: Mapping[str, Any], keys: Mapping[str, str], role: str | None
 ) -> bool:
     """Whether the whole file is the state of the one object that was passed."""
     if len(objects) != 1 or keys or kind_of(*objects.values()) == "value":
+        return False
+    if source.whole is None or source.errors:
         return False
     if source.bare_key:
         return source.bare_key in ("model", "ema") and role in ("model", "ema")

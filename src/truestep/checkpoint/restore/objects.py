@@ -2,11 +2,15 @@
 
 import copy
 from contextlib import ExitStack, suppress
-from itertools import islice
+from functools import partial
+from itertools import islice, zip_longest
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 
+from truestep.checkpoint.foreign.files import pickled
+from truestep.checkpoint.instances import CLASS, records_in, shaped_like
 from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.run import accessors, type_name
 from truestep.checkpoint.state_dicts import state_dict_of
@@ -36,12 +40,21 @@ def restore_object(plan: LoadPlan, key: str, obj: Any, entry: Entry) -> bool:
     current = get_state()
     groups = getattr(getattr(obj, "optimizer", None), "param_groups", None)
     is_scheduler = isinstance(groups, list)
+    if record := next((record for _, record in records_in(saved)), None):
+        plan.mismatch(f"{key}: it {pickled(record[CLASS])}")
+        return False
+    # torchtitan saves no more of a schedule than its count.
+    is_count = entry.is_imported and isinstance(saved, dict) and saved.keys() == {"last_epoch"}
+    if is_count and isinstance(obj, LRScheduler) and SCHEDULER_CHILDREN not in current:
+        plan.report.notes.append(f"{key}: the checkpoint has only its count of steps")
+        plan.action(key, partial(_set_count, obj, current, saved), saved)
+        return True
     if reason := _other_class(obj, entry, saved, current, is_scheduler):
         plan.mismatch(f"{key}: {reason}")
         return False
     if isinstance(groups, list) and isinstance(saved, dict):
         try:
-            saved = _for_groups(plan, saved, groups)
+            saved = _for_groups(plan, key, saved, current, groups)
         except _CannotRegroup as reason:
             plan.mismatch(f"{key}: {reason}")
             return False
@@ -49,11 +62,19 @@ def restore_object(plan: LoadPlan, key: str, obj: Any, entry: Entry) -> bool:
     def load(undo: ExitStack) -> None:
         with suppress(TypeError, RuntimeError):  # State that cannot be copied cannot be put back.
             undo.callback(set_state, copy.deepcopy(current))
-        set_state(_on_devices(saved, current))
+        set_state(shaped_like(_on_devices(saved, current), current))
 
     plan.needs_weights |= _holds_weights(obj)
     plan.action(key, load, saved)
     return True
+
+
+def _set_count(scheduler: Any, before: Any, saved: Any, undo: ExitStack) -> None:
+    undo.callback(scheduler.load_state_dict, copy.deepcopy(before))
+    rates = [copy.deepcopy(group["lr"]) for group in scheduler.optimizer.param_groups]
+    scheduler.load_state_dict(
+        copy.deepcopy(before) | materialize(saved) | {SCHEDULER_LAST_LR: rates}
+    )
 
 
 def _holds_weights(obj: Any) -> bool:
@@ -92,14 +113,17 @@ class _CannotRegroup(Exception):
 
 
 def _for_groups(
-    plan: LoadPlan, saved: dict[str, Any], groups: list[dict[str, Any]]
+    plan: LoadPlan, key: str, saved: dict[str, Any], current: Any, groups: list[dict[str, Any]]
 ) -> dict[str, Any]:
     """A scheduler's state, with its lists in the order of the live optimizer's groups."""
     if id(groups) in plan.regrouped:
         count, origins = plan.regrouped[id(groups)]
         if count == len(groups) and origins == [[number] for number in range(count)]:
             return saved
-        return _regroup(saved, count, origins)
+        result = _regroup(saved, current, count, origins)
+        for number in (number for number, sources in enumerate(origins) if not sources):
+            plan.report.notes.append(f"{key}: group {number} is new, and joins the schedule")
+        return result
     rates = saved.get("base_lrs", saved.get(SCHEDULER_LAST_LR))
     if isinstance(rates, list):
         if len(rates) != len(groups):
@@ -112,20 +136,30 @@ def _for_groups(
     return saved
 
 
-def _regroup(saved: dict[str, Any], count: int, origins: list[list[int]]) -> dict[str, Any]:
+def _regroup(
+    saved: dict[str, Any], current: Any, count: int, origins: list[list[int]]
+) -> dict[str, Any]:
+    """A group that is new keeps the items that the live scheduler has for it."""
     result = dict(saved)
     for name, items in saved.items():
+        own = current.get(name) if isinstance(current, dict) else None
+        own = own if type(own) is list else []
         if name == SCHEDULER_CHILDREN:
-            result[name] = [_regroup(inner, count, origins) for inner in items]
+            pairs = zip_longest(items, own[: len(items)])
+            result[name] = [_regroup(inner, live, count, origins) for inner, live in pairs]
         elif type(items) is list and len(items) == count and name not in SCHEDULER_OTHER_LISTS:
-            if name not in SCHEDULER_GROUP_LISTS:
+            # Where the number of groups has changed, the live list shows whether it follows them.
+            if name not in SCHEDULER_GROUP_LISTS and len(own) == count != len(origins):
+                continue
+            if name not in SCHEDULER_GROUP_LISTS and not len(own) == len(origins) != count:
                 raise _CannotRegroup(
                     f"the groups have changed, and {name} may have one item for each"
                 )
             for number, sources in enumerate(origins):
-                if not sources or not all(identical(items[sources[0]], items[s]) for s in sources):
+                is_single = all(identical(items[sources[0]], items[s]) for s in sources)
+                if not is_single or not (sources or len(own) == len(origins)):
                     raise _CannotRegroup(f"it has no single {name} for what is now group {number}")
-            result[name] = [items[sources[0]] for sources in origins]
+            result[name] = [items[s[0]] if s else own[n] for n, s in enumerate(origins)]
     return result
 
 

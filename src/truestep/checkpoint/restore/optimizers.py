@@ -9,12 +9,22 @@ import torch
 from torch import Tensor
 
 from truestep.checkpoint.collective import share_of
-from truestep.checkpoint.foreign.optimizers import Order, as_optimizer, is_positional
+from truestep.checkpoint.foreign.optimizers import (
+    Order,
+    as_optimizer,
+    is_positional,
+    with_own_steps,
+)
+from truestep.checkpoint.inner import inner_optimizers, sharing
+from truestep.checkpoint.instances import obstacles, rebuild
+from truestep.checkpoint.naming import Named
 from truestep.checkpoint.plan import Action, Fill, LoadPlan
 from truestep.checkpoint.restore.groups import merge_options
+from truestep.checkpoint.restore.growth import grow_state
 from truestep.checkpoint.restore.loaders import has_built_in_loader, has_plain_loader, undo_casts
 from truestep.checkpoint.restore.pairing import Pairing, pair
 from truestep.checkpoint.restore.state import check_dtypes, check_shapes
+from truestep.checkpoint.restore.weights import restore_tensors
 from truestep.checkpoint.state_dicts import options_of
 from truestep.checkpoint.storage.memory import is_addressable, memory_order, why_unsupported
 from truestep.checkpoint.storage.nested import (
@@ -28,7 +38,7 @@ from truestep.checkpoint.storage.nested import (
 )
 from truestep.checkpoint.storage.pieces import local_piece, region_of
 from truestep.checkpoint.storage.regions import Region, Shape
-from truestep.checkpoint.storage.source import Entry
+from truestep.checkpoint.storage.source import Entry, check_layout
 from truestep.checkpoint.storage.stored import StoredTensor
 from truestep.optim import RuleOptimizer
 from truestep.ranks import Cut
@@ -43,16 +53,70 @@ def restore_optimizer(plan: LoadPlan, key: str, optimizer: Any, entry: Entry, or
     is_native = entry.kind == "optimizer"
     saved = entry.state if is_native else as_optimizer(plan, key, optimizer, named, entry, order)
     saved_type = entry.type if is_native else ""
-    if saved is None or (pairing := pair(plan, key, optimizer, named, saved, saved_type)) is None:
+    if saved is None or (load := _checked(plan, key, optimizer, named, saved, saved_type)) is None:
         return False
-    plan.regrouped[id(optimizer.param_groups)] = len(saved["groups"]), pairing.origins
+    plan.needs_weights |= not has_plain_loader(optimizer)
+    load.schedule(saved_type, _inner_loads(plan, key, optimizer, saved))
+    if "train_mode" in saved and "train_mode" in getattr(optimizer, "__dict__", ()):
+        plan.afterwards.append(partial(setattr, optimizer, "train_mode", bool(saved["train_mode"])))
+    return True
+
+
+def _checked(
+    plan: LoadPlan,
+    key: str,
+    optimizer: Any,
+    named: dict[Tensor, Named],
+    saved: Any,
+    saved_type: str,
+) -> "_OptimizerLoad | None":
+    """The load of all that matches, once the rest has been reported."""
+    if (pairing := pair(plan, key, optimizer, named, saved, saved_type)) is None:
+        return None
+    parts = [saved.get(part) for part in ("state", "opaque", "shared", "extra", "groups")]
+    if found := [each for part in parts for each in obstacles(part, optimizer)]:
+        for path, reason in found:
+            plan.mismatch(f"{path_text((key, *path))}: {reason}")
+        return None
+    saved = with_own_steps(plan, key, optimizer, saved)
+    if plan.grow and (saved := grow_state(plan, key, optimizer, saved, pairing.label_of)) is None:
+        return None
+    plan.regrouped.setdefault(id(optimizer.param_groups), (len(saved["groups"]), pairing.origins))
     casts = {}
     if "opaque" not in saved:
-        check_shapes(plan, key, optimizer, saved, pairing, is_native)
+        check_shapes(plan, key, optimizer, saved, pairing, is_native=bool(saved_type))
         casts = check_dtypes(plan, key, optimizer, saved, pairing, saved_type)
-    plan.needs_weights |= not has_plain_loader(optimizer)
-    _OptimizerLoad(plan, key, optimizer, saved, pairing, casts).schedule(saved_type)
-    return True
+    return _OptimizerLoad(plan, key, optimizer, saved, pairing, casts)
+
+
+def _inner_loads(
+    plan: LoadPlan, key: str, optimizer: Any, saved: dict[str, Any]
+) -> list["_OptimizerLoad"]:
+    """Those of the optimizers inside this one, whose state is not in its own state dict."""
+    live, loads = inner_optimizers(optimizer), []
+    states = saved.get("inner", {})
+    for name in [name for name, state in states.items() if state and name not in live]:
+        plan.mismatch(f"{key}/{name}: an inner optimizer that is only in the checkpoint")
+    is_empty = not any(tensors_in([saved.get(p) for p in ("state", "opaque", "shared", "extra")]))
+    for name, inner in live.items():
+        label, state = f"{key}/{name}", states.get(name)
+        if name not in states and is_empty:
+            plan.report.notes.append(f"{label}: the checkpoint has no state for it")
+        if state:
+            try:
+                check_layout(Entry("optimizer", state, state["type"]))
+            except (KeyError, TypeError, ValueError):
+                plan.refuse(f"{label}: its state does not follow truestep's format")
+                continue
+            named = plan.naming.of(label, inner.param_groups, required=False)
+            if load := _checked(plan, label, inner, named, state, state["type"]):
+                loads.append(load)
+                for p, own in load.label_of.items():
+                    if own in state.get("weights", ()):
+                        restore_tensors(
+                            plan, f"{label}/{own}", p, Entry("value", state["weights"][own])
+                        )
+    return loads
 
 
 class _OptimizerLoad:
@@ -86,7 +150,7 @@ class _OptimizerLoad:
         self.share = share_of(optimizer)
         self.cuts: Mapping[tuple[Tensor, int], Cut] = {}
 
-    def schedule(self, saved_type: str) -> None:
+    def schedule(self, saved_type: str, inner: list["_OptimizerLoad"]) -> None:
         is_plain = "opaque" not in self.saved and has_plain_loader(self.optimizer)
         incoming = None
         if self.share and is_plain:
@@ -104,10 +168,23 @@ class _OptimizerLoad:
             for p, state in self.states.items():
                 for _, stored in tensors_in(state):
                     self.plan.expect(stored, self._region(stored, p))
+        if inner:
+            action = partial(self._load_with_inner, action, inner)
+            self.plan.expect([load.saved for load in inner])
         if self.share:
             action = partial(self.share.load, plan=incoming, work=action)
         rest = [self.saved.get(part) for part in ("opaque", "shared", "extra")]
         self.plan.action(self.key, action, [rest, [options.saved for options in self.options]])
+
+    def _load_with_inner(self, own: Action, inner: list["_OptimizerLoad"], undo: ExitStack) -> None:
+        """The inner ones come last, because a wrapper's loader may hand them its own state."""
+        share_groups = [sharing(self.optimizer, load.optimizer) for load in inner]
+        for restore in share_groups:
+            undo.callback(restore)
+        own(undo)
+        for load, restore in zip(inner, share_groups):
+            load._load_filled(undo)
+            restore()
 
     def _needs_adapting(self, saved_type: str) -> bool:
         """Whether a built-in optimizer must see the values, to bring them into its own form."""
@@ -198,18 +275,19 @@ class _OptimizerLoad:
             return _layout(old) == _layout(p)
         return _layout(old) == _layout(self._empty(stored, p, "meta"))
 
-    def _state_dict(self, state: dict[Any, Any]) -> dict[str, Any]:
+    def _state_dict(self, state: dict[Any, Any]) -> Any:
         groups, start = [], 0
         for group, (saved, kept) in zip(self.groups, self.options):
             positions = _Positions(range(start, start + len(group["params"])))
             options = map_tensors(kept, Tensor.detach) | materialize(saved, self.device)
             groups.append(options | {"params": positions})
             start += len(positions)
-        return {
+        state_dict = {
             "state": state | materialize(self.saved["shared"], self.device),
             "param_groups": groups,
             **materialize(self.saved["extra"], self.device),
         }
+        return rebuild(state_dict, self.optimizer)
 
     def _load_unfilled(self, loaded: dict[Tensor, Any], undo: ExitStack) -> None:
         optimizer, state = self.optimizer, self.optimizer.state
@@ -237,6 +315,7 @@ class _OptimizerLoad:
             for path, tensor in tensors_in(state_dict):
                 if path[-1:] == ("step",) and not tensor.is_cpu:
                     tensor.data = tensor.cpu()
+            state_dict = rebuild(state_dict, self.optimizer)
         else:
             position: dict[Tensor, int] = {}
             for number, p in enumerate(self.parameters):

@@ -9,6 +9,7 @@ from torch import Tensor
 from truestep.checkpoint.capture import hyperparameters
 from truestep.checkpoint.naming import Named, labels, spans_modules
 from truestep.checkpoint.plan import LoadPlan
+from truestep.checkpoint.restore.growth import accepts_shape
 from truestep.checkpoint.restore.weights import RENAME
 from truestep.checkpoint.run import type_name
 from truestep.checkpoint.storage.memory import DTYPES
@@ -92,11 +93,9 @@ def _pair_parameters(
             plan.mismatch(f"{where}: one parameter here, but saved apart as {' and '.join(found)}")
         elif found[0] in taken:
             plan.mismatch(f"{where}: saved as one parameter with {taken[found[0]]}, but apart here")
-        elif tuple(record.get("shape", shape)) != shape:
-            plan.mismatch(
-                f"{where}: shape {tuple(record['shape'])} in the checkpoint, but {shape} here"
-            )
-        elif "dtype" not in record or plan.accepts_dtype(where, DTYPES[record["dtype"]], p.dtype):
+        elif accepts_shape(plan, where, record.get("shape", shape), shape) and (
+            "dtype" not in record or plan.accepts_dtype(where, DTYPES[record["dtype"]], p.dtype)
+        ):
             label_of[p] = found[0]
         taken.update(dict.fromkeys(found, group[0]))
     for label, record in records.items():

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from truestep.checkpoint.instances import records_in
 from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.restore.loaders import has_built_in_loader
 from truestep.checkpoint.restore.pairing import Pairing, group_holder, is_first_party
@@ -64,7 +65,10 @@ def check_dtypes(
     casts = {}
     for p, label in list(pairing.label_of.items()):
         saved_dtype = DTYPES.get(saved["parameters"][label].get("dtype"))
+        objects = [path for path, _ in records_in(saved["state"].get(label), (key, label))]
         for path, stored in tensors_in(saved["state"].get(label), (key, label)):
+            if any(path[: len(start)] == start for start in objects):
+                continue  # An object knows best what it keeps.
             is_counter = not stored.shape and path[-1] in COUNTERS
             is_like = stored.shape == p.shape or (is_torch and bool(stored.shape))
             is_float = stored.dtype.is_complex if p.is_complex() else stored.dtype.is_floating_point

@@ -13,11 +13,17 @@ from truestep import names
 from truestep.average import refuse_if_applied
 from truestep.checkpoint.capture import live_state
 from truestep.checkpoint.foreign import weights as foreign
+from truestep.checkpoint.foreign.files import pickled
+from truestep.checkpoint.frozen import is_fingerprint
+from truestep.checkpoint.instances import CLASS, is_record, records_in, shaped_like
 from truestep.checkpoint.naming import unprefixed
 from truestep.checkpoint.plan import Fill, LoadPlan
+from truestep.checkpoint.restore.fingerprints import without_fingerprints
+from truestep.checkpoint.restore.growth import Grown, accepts_shape
+from truestep.checkpoint.restore.quantized import restore_scales, scales_of
 from truestep.checkpoint.storage.nested import materialize, path_text, tensors_in
 from truestep.checkpoint.storage.pieces import is_sharded
-from truestep.checkpoint.storage.source import ADAPTER, Entry
+from truestep.checkpoint.storage.source import Entry
 from truestep.checkpoint.storage.stored import StoredTensor
 from truestep.ranks import CutTensor
 from truestep.torch_internals.state_dicts import (
@@ -32,22 +38,25 @@ RENAME = 'If parameters were renamed, pass rename={"saved.name": "new.name"}.'
 
 def restore_module(plan: LoadPlan, key: str, module: nn.Module, entry: Entry) -> bool:
     """Tensors are filled directly, but for those that only the module's own loader can place."""
-    saved = foreign.as_weights(plan, key, entry)
-    if saved is None:
-        return False
     current = live_state(module)
-    refuse_if_applied(current.values(), "load the model")
     key_of = {name: own for own, name in names.state_dict_names(module, current).items()}
     target = {name: current[own] for name, own in key_of.items()}
-    optional: Collection[str] = ()
-    if entry.type == ADAPTER:
-        saved, optional = foreign.place_adapter(plan, key, saved, target)
+    if (found := foreign.for_module(plan, key, entry, module, target)) is None:
+        return False
+    saved, optional = found
+    refuse_if_applied(current.values(), "load the model")
     registered = {id(tensor) for tensor in names.named_tensors(module).values()}
     customised, resizable = _customised(module)
+    scales = scales_of(module, target)
+    resizable |= {id(target[name]) for name in scales if ".quant_state." in name}
 
     pairs = _match(plan, key, saved, target, entry.is_imported, resizable, optional)
+    pairs = without_fingerprints(plan, key, pairs, target)
+    skipped = scales.keys() | restore_scales(plan, key, pairs, scales)
     handed_over = {}
     for name, value in pairs.items():
+        if name in skipped:
+            continue
         live = target[name]
         is_direct = id(live) in registered and (id(live) not in customised or is_sharded(live))
         if isinstance(value, StoredTensor) and is_direct:
@@ -62,14 +71,16 @@ def restore_module(plan: LoadPlan, key: str, module: nn.Module, entry: Entry) ->
         return True
 
     def through_the_module(values: dict[str, Any]) -> None:
-        whole = OrderedDict(current) | values
+        whole = (
+            OrderedDict((own, target[n]) for n, own in key_of.items() if n not in scales) | values
+        )
         set_module_versions(whole, module_versions(current))
         module.load_state_dict(whole)
 
     def load(undo: ExitStack) -> None:
         before = {own: _copy(current[own]) for own in handed_over}
         undo.callback(through_the_module, before)
-        through_the_module(materialize(handed_over))
+        through_the_module(shaped_like(materialize(handed_over), current))
 
     plan.action(key, load, handed_over)
     return True
@@ -95,6 +106,10 @@ def restore_average(plan: LoadPlan, key: str, average: Any, entry: Entry) -> boo
         label = f"{key}/{number}" if number else key
         imported = entry.kind != "average"
         pairs = _match(plan, label, stored, target, imported, optional=optional, widen=True)
+        if frozen := {name for name, value in pairs.items() if is_fingerprint(value)}:
+            model = names.named_tensors(live["model"])
+            pairs = without_fingerprints(plan, label, pairs, model)
+            optional = {*optional, *frozen}
         for name, value in pairs.items():
             _fill(plan, f"{label}/{name}", target[name], value)
             filled.add(id(target[name]))
@@ -121,9 +136,9 @@ def is_filled_in_place(value: Any) -> bool:
 def restore_tensors(plan: LoadPlan, key: str, target: Any, entry: Entry) -> bool:
     """A tensor, a dict of tensors or a container of parameters is filled as a module is."""
     if isinstance(target, Tensor):
-        if is_compatible := _compatible(plan, key, entry.state, target):
-            _fill(plan, key, target, entry.state)
-        return is_compatible
+        if (value := _fitted(plan, key, entry.state, target)) is not None:
+            _fill(plan, key, target, value)
+        return value is not None
     if _is_named_tensors(target):
         if (saved := foreign.as_weights(plan, key, entry)) is None:
             return False
@@ -131,7 +146,8 @@ def restore_tensors(plan: LoadPlan, key: str, target: Any, entry: Entry) -> bool
         saved, target = (
             {path_text(at): t for at, t in tensors_in(v)} for v in (entry.state, target)
         )
-    for name, value in _match(plan, key, saved, target, imported=True).items():
+    pairs = _match(plan, key, saved, target, imported=True)
+    for name, value in without_fingerprints(plan, key, pairs, target).items():
         _fill(plan, f"{key}/{name}", target[name], value)
     return True
 
@@ -181,31 +197,43 @@ def _match(
     for name, value in target.items():
         if name not in found and id(value) not in covered and name not in optional:
             plan.mismatch(f"{key}/{name}: not in the checkpoint{_shape(value)}", RENAME)
-    return {
-        name: found[name]
-        for name, live in target.items()
-        if name in found
-        and (
-            not isinstance(live, Tensor | CutTensor)
-            or name.endswith("_extra_state")
-            or _compatible(plan, f"{key}/{name}", found[name], live, id(live) in resizable, widen)
-        )
-    }
+    pairs = {}
+    for name in filter(found.__contains__, target):
+        label, value, live = f"{key}/{name}", found[name], target[name]
+        if isinstance(live, Tensor | CutTensor) and not name.endswith("_extra_state"):
+            if not is_fingerprint(value):
+                value = _fitted(plan, label, value, live, id(live) in resizable, widen)
+            if value is None:
+                continue
+        elif record := next((record for _, record in records_in(value)), None):
+            plan.mismatch(f"{label}: it {pickled(record[CLASS])}")
+            continue
+        pairs[name] = value
+    return pairs
 
 
-def _compatible(
+def _fitted(
     plan: LoadPlan, label: str, value: Any, live: Any, resizable: bool = False, widen: bool = False
-) -> bool:
+) -> Any:
+    """What to load into a live tensor. None after reporting why the saved value does not fit."""
     if not isinstance(value, StoredTensor | Tensor):
-        plan.mismatch(f"{label}: a {type(value).__name__} in the checkpoint, but a tensor here")
-        return False
-    if not (resizable or nn.parameter.is_lazy(live)) and tuple(value.shape) != live.shape:
-        shapes = tuple(value.shape), tuple(live.shape)
-        plan.mismatch("{}: shape {} in the checkpoint, but {} here".format(label, *shapes))
-        return False
-    if widen and value.dtype in (torch.bfloat16, torch.float16) and live.dtype == torch.float32:
-        return True
-    return plan.accepts_dtype(label, value.dtype, live.dtype)
+        kind = value[CLASS] if is_record(value) else type(value).__name__
+        plan.mismatch(f"{label}: a {kind} in the checkpoint, but a tensor here")
+        return None
+    is_fixed = not (resizable or nn.parameter.is_lazy(live))
+    if is_fixed and not accepts_shape(plan, label, value.shape, live.shape):
+        return None
+    is_narrow = value.dtype in (torch.bfloat16, torch.float16) and live.dtype == torch.float32
+    if not (widen and is_narrow) and not plan.accepts_dtype(label, value.dtype, live.dtype):
+        return None
+    if not is_fixed or tuple(value.shape) == live.shape:
+        return value
+    if not isinstance(value, StoredTensor) or hasattr(live, "quant_state"):
+        plan.mismatch(f"{label}: a sparse or quantized tensor cannot grow")
+        return None
+    plan.grown[id(live)] = value.shape
+    plan.report.notes.append(f"{label}: grown from {value.shape} to {tuple(live.shape)}")
+    return Grown(value, live.shape, live.dtype, live)
 
 
 def _fill(plan: LoadPlan, label: str, live: Any, value: Any) -> None:

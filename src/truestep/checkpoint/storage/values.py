@@ -2,12 +2,14 @@
 
 import argparse
 import base64
+import dataclasses
 import datetime
+import enum
 import math
 import pathlib
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,7 @@ from truestep.checkpoint.storage.stored import StoredTensor
 from truestep.torch_internals.state_dicts import module_versions, set_module_versions
 
 MAX_NESTING = 100
+MAX_DIMENSIONS = 64
 _INLINE_BYTES = 1024
 
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
@@ -96,9 +99,15 @@ class Encoder:
             return {"dict": self._mapping(value, path)}
         if kind is list:
             return self._items(value, path)
+        if isinstance(value, enum.Enum):
+            return self.encode(value.value, path)
+        if (fields := fields_of(value)) is not None:
+            return {"dict": self._mapping(fields, path)}
         if kind in _SEQUENCES.values():
             if kind in (set, frozenset) and any(tensors_in(list(value))):
                 return self._refuse(path, "a set of tensors; use a list")
+            if kind in (set, frozenset) and not all(map(_stays_hashable, value)):
+                return self._refuse(path, "a set whose items become dicts or lists; use a list")
             return {_TAGS[kind]: self._items(value, path)}
         if kind is OrderedDict:
             versions = module_versions(value)
@@ -132,6 +141,9 @@ class Encoder:
             return {key: self.encode(item, f"{path}/{key}") for key, item in mapping.items()}
         if any(tensors_in(list(mapping))):
             return self._refuse(path, "a dict with tensors for keys; key it by name")
+        keys = [key.value if isinstance(key, enum.Enum) else key for key in mapping]
+        if not all(map(_stays_hashable, keys)) or len(set(keys)) < len(keys):
+            return self._refuse(path, "a dict whose keys are no distinct keys as plain values")
         return [
             [self.encode(key, f"{path}/<key>"), self.encode(item, f"{path}/{key}")]
             for key, item in mapping.items()
@@ -155,6 +167,10 @@ class Encoder:
                 return self._refuse(path, reason)
             data = data.detach().coalesce()
             return {"sparse": self._items([data.indices(), data.values(), data.shape], path)}
+        if (count := len(value.shape)) > MAX_DIMENSIONS:
+            return self._refuse(
+                path, f"a tensor of {count} dimensions; the limit is {MAX_DIMENSIONS}"
+            )
         return {"tensor": self.store(value, path)}
 
     def _refuse(self, path: str, reason: str) -> None:
@@ -216,6 +232,22 @@ def decode(node: Any, find: Callable[[str], StoredTensor], depth: int = 0) -> An
             parts = indices.read(), values.read(), shape
             return torch.sparse_coo_tensor(*parts, check_invariants=True).coalesce()
     raise ValueError(f"{tag!r} is not a kind of value")
+
+
+def fields_of(value: Any) -> dict[str, Any] | None:
+    """The fields of a dataclass's instance, by name. None for any other value."""
+    if isinstance(value, type) or not dataclasses.is_dataclass(value):
+        return None
+    names = (field.name for field in dataclasses.fields(value))
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}
+
+
+def _stays_hashable(value: Any) -> bool:
+    if isinstance(value, enum.Enum):
+        return _stays_hashable(value.value)
+    if isinstance(value, tuple | frozenset):
+        return all(map(_stays_hashable, value))
+    return isinstance(value, Hashable) and fields_of(value) is None
 
 
 def _is_storable(dtype: np.dtype[Any]) -> bool:

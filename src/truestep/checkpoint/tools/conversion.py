@@ -6,9 +6,12 @@ from pathlib import Path
 import torch
 
 from truestep.average import pack
+from truestep.checkpoint.foreign.exports import texts_of
+from truestep.checkpoint.frozen import is_fingerprint
+from truestep.checkpoint.instances import records_in
 from truestep.checkpoint.state_dicts import state_dict_of
 from truestep.checkpoint.storage.disk import replacing
-from truestep.checkpoint.storage.nested import materialize
+from truestep.checkpoint.storage.nested import children, materialize
 from truestep.checkpoint.storage.places import Place
 from truestep.checkpoint.storage.source import Progress, Source
 from truestep.checkpoint.storage.writer import Writer
@@ -23,17 +26,29 @@ def to_truestep(source: Source, path: Path | Place, progress: Progress | None = 
     writer.save(path, progress)
 
 
-def to_torch(source: Source, path: Path, progress: Progress | None = None) -> None:
-    """An average's further decays get keys of their own, such as "ema/1"."""
+def to_torch(source: Source, path: Path, progress: Progress | None = None) -> list[str]:
+    """Returns notes on what is lost. An average's further decays get keys such as "ema/1"."""
     source.verify(everything=True, progress=progress)
-    content, averages = {}, {}
+    content, averages, notes = {}, {}, []
     for key, entry in source.every_entry():
         content[key] = state_dict_of(entry)
+        if entry.kind == "optimizer" and (
+            any(records_in(entry.state)) or any(entry.state.get("inner", {}).values())
+        ):
+            notes.append(f"{key!r} holds objects or inner optimizers, which only ts.load restores.")
+        if any(is_fingerprint(item) for _, item in children(content[key])):
+            notes.append(
+                f"{key!r} was saved with trainable_only=True. Its frozen parameters are left out."
+            )
+            content[key] = {n: t for n, t in content[key].items() if not is_fingerprint(t)}
         if entry.kind == "average":
             indices = range(1, len(entry.state["averages"]))
             others = {f"{key}/{index}": state_dict_of(entry, index) for index in indices}
+            others = {k: {name: each[name] for name in content[key]} for k, each in others.items()}
             content |= others
             averages[key] = [key, *others], entry.state["values"]
+        if entry.is_imported and (texts := texts_of(entry)):
+            notes.append(f"A torch file has no place for the {' and '.join(texts)} of {key!r}.")
     content = materialize(content)
     for key, (keys, counts) in averages.items():  # So that a ts.EMA finds all its decays again.
         content[key] = pack([content[each] for each in keys], 0, counts)
@@ -41,3 +56,4 @@ def to_torch(source: Source, path: Path, progress: Progress | None = None) -> No
         torch.save(content, file)
         file.flush()
         os.fsync(file.fileno())
+    return notes

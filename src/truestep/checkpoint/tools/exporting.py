@@ -2,181 +2,241 @@
 
 import json
 from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from truestep.checkpoint.foreign.imported import is_weights, role_of_key
-from truestep.checkpoint.foreign.weights import adapter_name
-from truestep.checkpoint.naming import unprefixed, without_wrappers
+from truestep import names
+from truestep.checkpoint.foreign import adapters, pretrained
+from truestep.checkpoint.foreign.exports import ADAPTER_CONFIG, CONFIG, CONFIGS, texts_of
+from truestep.checkpoint.frozen import is_fingerprint
+from truestep.checkpoint.naming import unprefixed
 from truestep.checkpoint.storage import datafile
 from truestep.checkpoint.storage.disk import replacing
 from truestep.checkpoint.storage.memory import DTYPE_NAMES
-from truestep.checkpoint.storage.regions import Region
 from truestep.checkpoint.storage.source import ADAPTER, Entry, Progress, Source
 from truestep.checkpoint.storage.stored import StoredTensor
+from truestep.checkpoint.tools import choosing, schedule_free
+from truestep.checkpoint.tools.derived import Derived
 from truestep.errors import TruestepError
 
+Weights = dict[str, Any]
+Tell = Callable[[str], object]
+"""Is given each thing that the user should know of the result."""
 
-def export(
+_MODEL, _ADAPTER = "model.safetensors", "adapter_model.safetensors"
+_DIFFUSERS = "diffusion_pytorch_model.safetensors"
+READ_BY_LOADERS = (
+    _MODEL,
+    _ADAPTER,
+    _DIFFUSERS,
+    f"{_DIFFUSERS}.index.json",
+    *CONFIGS,
+    ADAPTER_CONFIG,
+)
+_WITH_THE_MODEL = "Load the checkpoint into its model with ts.load, and save that."
+
+
+@dataclass
+class Export:
+    """The files of a folder, by their names in it, and what the user should know of them."""
+
+    weights: dict[str, Weights]
+    texts: dict[str, str]
+    notes: list[str]
+
+    @property
+    def files(self) -> list[str]:
+        return [*self.weights, *self.texts]
+
+    def write(self, folder: Path, progress: Progress | None = None) -> None:
+        for name, tensors in self.weights.items():
+            with replacing(folder / name) as draft:
+                datafile.write(draft, tensors, progress)
+        for name, text in self.texts.items():
+            with replacing(folder / name) as draft:
+                draft.write_text(text, encoding="utf-8")
+
+
+def prepare(
     source: Source,
-    path: Path,
     key: str | None = None,
     averaged: bool = False,
     index: int = 0,
     dtype: torch.dtype | None = None,
-    progress: Progress | None = None,
-) -> list[str]:
-    """Write one model's weights under its own names. Returns the names of the files."""
-    key = key or _only(source, averaged)
-    if (found := source.find(key)) is None:
-        raise TruestepError(
-            f"{source.name} has no {key!r}. It has {', '.join(source.kinds())}. "
-            "Choose one with --entry."
-        )
-    entry = found.entry
-    if averaged and not _is_average(key, entry) and entry.kind != "module":
-        raise TruestepError(f"{key!r} in {source.name} is not an average. Leave out --averaged.")
-    weights, files = _weights(key, entry, index), entry.files or {}
-    if _is_average(key, entry) and (model := _model_of(source, key, weights)):
-        # An average may leave out what is frozen.
-        live = _weights(key, model, 0)
-        name_of = unprefixed(weights, live, str) if entry.is_imported else {}
-        weights = live | {name_of.get(name, name): tensor for name, tensor in weights.items()}
-        files = files or model.files or {}
+) -> Export:
+    """One model's weights as its library would write them, checked but not yet read."""
+    notes: list[str] = []
+    tell = notes.append
+    key, entry = choosing.choose(source, key, averaged)
+    weights, skeleton = choosing.weights_of(key, entry, index), cache(pretrained.skeleton)
+    if choosing.is_average(key, entry):
+        weights, entry = _with_its_model(source, key, entry, weights, skeleton, tell)
+    else:
+        weights = schedule_free.for_evaluation(source, key, weights, tell)
 
-    name = "model.safetensors"
-    if "adapter_config.json" in files:
-        name = "adapter_model.safetensors"
-        if entry.type != ADAPTER:
-            weights = {short: t for full, t in weights.items() if (short := adapter_name(full))}
-    if odd := [
-        n
-        for n, t in weights.items()
-        if not isinstance(t, StoredTensor) or not datafile.has_code(t.dtype)
-    ]:
-        raise TruestepError(f"A file of weights cannot hold {', '.join(odd)}. Use convert instead.")
-    if dtype is not None:
-        weights = {
-            n: _Cast(t, dtype) if t.dtype.is_floating_point else t for n, t in weights.items()
-        }
-    if "config.json" in files:
-        files = files | {"config.json": _with_dtype(files["config.json"], weights, source.name)}
+    texts = texts_of(entry)
+    if any(name.endswith(ADAPTER_CONFIG) for name in texts) or entry.type == ADAPTER:
+        weights = weights if entry.type == ADAPTER else _as_adapters(entry, weights, tell)
+        files: dict[str, Weights] = {}
+        for name, tensor in _storable(weights, dtype).items():
+            folder, slash, short = name.rpartition("/")
+            if folder and f"{folder}/{ADAPTER_CONFIG}" not in texts:
+                raise TruestepError(
+                    f"The adapter {folder!r} has no configuration. {_WITH_THE_MODEL}"
+                )
+            files.setdefault(folder + slash + _ADAPTER, {})[short] = tensor
+    elif CONFIG not in texts:
+        files = {_MODEL: _storable(weights, dtype)}
+    elif "_diffusers_version" in (fields := _fields(texts[CONFIG], source.name)):
+        files = {_DIFFUSERS: _storable(weights, dtype)}
+    else:
+        if dtype is not None and "quantization_config" in fields:
+            raise TruestepError("A quantized model cannot change its dtype. Leave out --dtype.")
+        weights = _storable(weights, dtype)
+        texts[CONFIG] = json.dumps(_with_dtype(fields, weights), indent=2)
+        if not entry.is_imported:
+            weights = _as_transformers_writes(skeleton(texts[CONFIG]), weights, tell)
+        files = {_MODEL: weights}
 
     source.verify()  # Another tool's file is checked here, and truestep's as it is read.
-    with replacing(path / name) as draft:
-        datafile.write(draft, weights, progress)
-    for text_name, text in files.items():
-        with replacing(path / text_name) as draft:
-            draft.write_text(text, encoding="utf-8")
-    return [name, *files]
+    return Export(files, texts, notes)
 
 
-def _with_dtype(config: str, weights: dict[str, Any], origin: str) -> str:
+def _with_its_model(
+    source: Source, key: str, entry: Entry, averages: Weights, skeleton: Any, tell: Tell
+) -> tuple[Weights, Entry]:
+    """An average may leave out what is frozen. Returns the whole, and its entry."""
+    models = choosing.candidates(source, averaged=False)
+    own = {
+        name: _own_names(name, model, entry, averages, skeleton) for name, model in models.items()
+    }
+    if (owner := choosing.owner(key, averages, own)) is None:
+        if (entry.about or {}).get("partial") and not (entry.about or {}).get("adapter"):
+            lack = f"{key!r} leaves out some of its model, and {source.name} does not hold that."
+            if texts_of(entry):
+                raise TruestepError(f"{lack} Save the model and the average together.")
+            tell(lack)
+        return averages, entry
+    source.find(owner)
+    model, name_of = (
+        models[owner],
+        unprefixed(averages, own[owner], str) if entry.is_imported else {},
+    )
+    whole = own[owner] | {name_of.get(name, name): tensor for name, tensor in averages.items()}
+    if model.type == ADAPTER:  # Its file may hold more than the average, such as an embedding.
+        short = _file_names(entry, averages)
+        whole = choosing.weights_of(owner, model) | {
+            s: whole[n] for s, n in short.items() if n in whole
+        }
+        return whole, model
+    described = entry if texts_of(entry) else model
+    files = (model.files or {}) | (described.files or {})
+    return whole, Entry(
+        "module", whole, "live", files, (model.about or {}) | (described.about or {})
+    )
+
+
+def _own_names(key: str, model: Entry, average: Entry, averages: Weights, skeleton: Any) -> Weights:
+    """A saved model's weights under its own names, which a file of transformers or peft lacks."""
+    weights, config = choosing.weights_of(key, model), (model.files or {}).get(CONFIG)
+    if model.type == ADAPTER:
+        name_of = _file_names(average, averages)
+        # The average of a whole model has the base too, which the adapter's file does not need.
+        found = {name_of.get(short, short): tensor for short, tensor in weights.items()}
+        return averages | found if found.keys() & averages.keys() else found
+    if model.is_imported and config and (empty := skeleton(config)) is not None:
+        return pretrained.from_file(empty, weights)
+    return weights
+
+
+def _file_names(entry: Entry, weights: Weights) -> dict[str, str]:
+    found = (entry.about or {}).get("adapter", adapters.guessed_file_names(weights))
+    if type(found) is not dict or not all(type(name) is str for name in found.values()):
+        raise TruestepError(
+            "peft computes the file of this kind of adapter from the model. Load the checkpoint "
+            "into its model with ts.load, and call save_pretrained."
+        )
+    return found
+
+
+def _as_adapters(entry: Entry, weights: Weights, tell: Tell) -> Weights:
+    name_of = _file_names(entry, weights)
+    if lacking := [name for name in name_of.values() if name not in weights]:
+        raise TruestepError(f"The adapter needs {_some(lacking)}. {_WITH_THE_MODEL}")
+    found = {short: weights[name] for short, name in name_of.items()}
+    # A resized embedding that was frozen is no part of the adapter, but of the base that it needs.
+    if base := [
+        s for s, tensor in found.items() if is_fingerprint(tensor) and s.endswith(name_of[s])
+    ]:
+        tell(f"The checkpoint does not hold {_some(base)}, which the base model must bring.")
+    return {short: tensor for short, tensor in found.items() if short not in base}
+
+
+def _storable(weights: Weights, dtype: torch.dtype | None) -> Weights:
+    if frozen := [name for name, tensor in weights.items() if is_fingerprint(tensor)]:
+        raise TruestepError(
+            f"The checkpoint was saved with trainable_only=True, so it does not hold "
+            f"{_some(frozen)}. {_WITH_THE_MODEL}"
+        )
+    if odd := [
+        name
+        for name, tensor in weights.items()
+        if not isinstance(tensor, StoredTensor) or not datafile.has_code(tensor.dtype)
+    ]:
+        raise TruestepError(f"A file of weights cannot hold {_some(odd)}. Use convert instead.")
+    return {
+        name: Derived(t.shape, dtype, t.read) if dtype and t.dtype.is_floating_point else t
+        for name, t in weights.items()
+    }
+
+
+def _as_transformers_writes(model: Any, weights: Weights, tell: Tell) -> Weights:
+    if model is None:
+        tell("transformers could not build this model, so its tensors keep the model's own names.")
+        return weights
+    parameters = names.distinct(names.named_tensors(model, buffers=False))
+    if lacking := [group[0] for group, _ in parameters if weights.keys().isdisjoint(group)]:
+        tell(f"The model of this config.json has {_some(lacking)}, which the checkpoint has not.")
+    return pretrained.for_file(model, weights)
+
+
+def _fields(config: str, origin: str) -> dict[str, Any]:
+    try:
+        fields: dict[str, Any] = json.loads(config) | {}
+    except (ValueError, TypeError, RecursionError):
+        raise TruestepError(
+            f"The config.json of {origin} is not a JSON object. Correct it, or remove it."
+        ) from None
+    return fields
+
+
+def _with_dtype(fields: dict[str, Any], weights: Weights) -> dict[str, Any]:
     """`from_pretrained` casts to the configuration's dtype, so it gets that of most elements."""
     sizes: Counter[str] = Counter()
     for tensor in weights.values():
         if tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1:  # No model is float8.
             sizes[DTYPE_NAMES[tensor.dtype]] += tensor.numel()
-    if not sizes:
-        return config
+    if not sizes or "quantization_config" in fields:
+        return fields
     ((dtype, _),) = sizes.most_common(1)
-    try:
-        fields = json.loads(config) | {"dtype": dtype}
-    except (ValueError, TypeError, RecursionError):
-        raise TruestepError(
-            f"The config.json of {origin} is not a JSON object. Correct it, or remove it."
-        ) from None
-    return json.dumps(
-        fields | ({"torch_dtype": dtype} if "torch_dtype" in fields else {}), indent=2
-    )
+
+    def stated(part: Any) -> Any:
+        if type(part) is not dict:
+            return part
+        return {
+            name: dtype if name in ("dtype", "torch_dtype") and value else stated(value)
+            for name, value in part.items()
+        }
+
+    return dict(stated(fields), dtype=dtype)
 
 
-def _is_average(key: str, entry: Entry) -> bool:
-    if entry.kind == "average":
-        return True
-    return isinstance(entry.state, dict) and (
-        role_of_key(key) == "ema" or "n_averaged" in entry.state or "shadow_params" in entry.state
-    )
-
-
-def _candidates(source: Source, averaged: bool) -> dict[str, Entry]:
-    entries = {
-        key: source.entry(key) for key, kind in source.kinds().items() if kind != "optimizer"
-    }
-    return {
-        key: entry
-        for key, entry in entries.items()
-        if _is_average(key, entry) == averaged
-        and (averaged or entry.kind == "module" or (role_of_key(key) and is_weights(entry.state)))
-    }
-
-
-def _only(source: Source, averaged: bool) -> str:
-    keys, what = list(_candidates(source, averaged)), "average" if averaged else "model"
-    if len(keys) != 1:
-        count, listed = ("more than one", keys) if keys else ("no", source.kinds())
-        raise TruestepError(
-            f"{source.name} has {count} {what}. Choose with --entry from: {', '.join(listed)}."
-        )
-    return keys[0]
-
-
-def _model_of(source: Source, key: str, averages: dict[str, Any]) -> Entry | None:
-    """The saved model that an average belongs to, if there is one."""
-    fitting = {
-        name: entry
-        for name, entry in _candidates(source, averaged=False).items()
-        if _is_part(averages, _weights(name, entry, 0))
-    }
-    if len(fitting) < 2:
-        return next(iter(fitting.values()), None)
-    if all(len(entry.state) == len(averages) for entry in fitting.values()):
-        return None  # The average is whole, so it does not matter whose it is.
-    raise TruestepError(
-        f"{key!r} is part of a model, which could be any of {', '.join(fitting)}. "
-        "Load the right one with it, save those two alone, and export from there."
-    )
-
-
-def _is_part(averages: dict[str, Any], live: dict[str, Any]) -> bool:
-    """One name of a tied tensor is enough, for Trainer saves no other."""
-    name_of = unprefixed(averages, live, str)
-    known = {id(tensor) for name, tensor in averages.items() if name_of[name] in live}
-    return all(id(tensor) in known for tensor in averages.values())
-
-
-def _weights(key: str, entry: Entry, index: int) -> dict[str, Any]:
-    sets = entry.state["averages"] if entry.kind == "average" else [entry.state]
-    if not 0 <= index < len(sets):
-        raise TruestepError(
-            f"{key!r} has {len(sets)} set(s) of weights, so no index {index}. "
-            f"Choose --index from 0 to {len(sets) - 1}."
-        )
-    weights: dict[str, Any] = sets[index]
-    if isinstance(weights, dict) and "shadow_params" in weights:
-        raise TruestepError(
-            f"{key!r} has no names, so its order cannot be known without the model. "
-            "Load it into a ts.EMA with ts.load, save that, and export from there."
-        )
-    if entry.kind not in ("module", "average") and not is_weights(weights):
-        raise TruestepError(f"{key!r} does not hold the weights of a model. See truestep inspect.")
-    if entry.kind == "average" or not (entry.is_imported or _is_average(key, entry)):
-        return weights
-    weights = {without_wrappers(n): t for n, t in weights.items() if n != "n_averaged"}
-    while weights and all(name.startswith("module.") for name in weights):
-        weights = {name.removeprefix("module."): tensor for name, tensor in weights.items()}
-    return weights
-
-
-class _Cast(StoredTensor):
-    """A stored tensor that is read in another dtype."""
-
-    def __init__(self, stored: StoredTensor, dtype: torch.dtype) -> None:
-        super().__init__(stored.shape, dtype)
-        self._stored = stored
-
-    def read_into(self, out: Tensor, region: Region | None = None) -> None:
-        self._stored.read_into(out, region)
+def _some(listed: Iterable[str]) -> str:
+    first, *others = listed
+    more = f" and {len(others) - 4:,} more" if len(others) > 4 else ""
+    return ", ".join([first, *others[:4]]) + more

@@ -1,0 +1,64 @@
+"""The optimizers inside a wrapper such as SAM, whose state its own state dict may leave out."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from truestep.checkpoint.storage.nested import children
+from truestep.engine import with_inner
+from truestep.ranks import CutTensor
+
+
+def inner_optimizers(optimizer: Any) -> dict[str, Optimizer]:
+    """Each under the attribute that leads to it, and a number if that leads to several."""
+    found: dict[str, Optimizer] = {}
+    for name, value in getattr(optimizer, "__dict__", {}).items():
+        if name not in ("state", "param_groups"):
+            known = {id(optimizer), *map(id, found.values())}
+            new = [each for each in with_inner([value]) if id(each) not in known]  # type: ignore[arg-type]
+            found |= {name + f"/{number}" * bool(number): each for number, each in enumerate(new)}
+    return found
+
+
+def state_dicts(optimizer: Any) -> tuple[Any, dict[str, Any]]:
+    """The optimizer's state dict, and each inner one's: None if an earlier dict has its state."""
+    own = optimizer.state_dict()
+    inner = inner_optimizers(optimizer)
+    saved = {id(leaf): leaf for leaf in _tensors(own)} if inner else {}
+    others = {}
+    for name, each in inner.items():
+        held = [id(leaf) for leaf in _tensors(getattr(each, "state", None))]
+        is_saved = bool(held) and all(mark in saved for mark in held)
+        others[name] = None if is_saved else each.state_dict()
+        saved |= {id(leaf): leaf for leaf in _tensors(others[name])}
+    return own, others
+
+
+def sharing(outer: Any, inner: Optimizer) -> Callable[[], None]:
+    """A function that makes the two share again the groups that they share now.
+
+    torch's loader replaces an optimizer's groups, and a schedule would then reach only one of them.
+    """
+    is_one_list = inner.param_groups is outer.param_groups
+    place = {id(group): number for number, group in enumerate(outer.param_groups)}
+    places = [place.get(id(group)) for group in inner.param_groups]
+
+    def restore() -> None:
+        if inner.param_groups is outer.param_groups:
+            return
+        if is_one_list:
+            inner.param_groups = outer.param_groups
+        for number, other in enumerate(places):
+            if other is not None:
+                inner.param_groups[number] = outer.param_groups[other]
+
+    return restore
+
+
+def _tensors(value: Any) -> Iterator[Any]:
+    if isinstance(value, Tensor | CutTensor):
+        yield value
+    for _, item in children(value):
+        yield from _tensors(item)
