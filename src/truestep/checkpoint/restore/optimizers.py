@@ -179,8 +179,9 @@ class _OptimizerLoad:
     def _load_with_inner(self, own: Action, inner: list["_OptimizerLoad"], undo: ExitStack) -> None:
         """The inner ones come last, because a wrapper's loader may hand them its own state."""
         share_groups = [sharing(self.optimizer, load.optimizer) for load in inner]
-        for restore in share_groups:
+        for load, restore in zip(inner, share_groups):
             undo.callback(restore)
+            undo.callback(load._load_exactly, copy_containers(load.optimizer.state_dict()))
         own(undo)
         for load, restore in zip(inner, share_groups):
             load._load_filled(undo)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.checkpoint.instances import records_in
+from truestep.checkpoint.instances import TENSOR, records_in
 from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.restore.loaders import has_built_in_loader
 from truestep.checkpoint.restore.pairing import Pairing, group_holder, is_first_party
@@ -39,6 +39,15 @@ def check_shapes(
     }
     stacked = {group_holder(group["parameters"], saved) for group in saved["groups"]}
     suspects = {p for p in states if not is_native and pairing.label_of[p] not in stacked}
+    for p in list(suspects):
+        label = pairing.label_of[p]
+        if any(records_in(state := saved["state"][label])):
+            suspects.remove(p)  # Beside a projector, a moment may have any shape.
+            if not _objects_fit(state, tuple(p.shape)):
+                del pairing.label_of[p], states[p]
+                plan.mismatch(
+                    f"{key}/{label}: its saved state is not for the shape {tuple(p.shape)}"
+                )
     for p, wrong in wrong_shapes(optimizer, states, suspects).items():
         label = pairing.label_of.pop(p)
         for name in wrong:
@@ -46,6 +55,14 @@ def check_shapes(
                 f"{key}/{label}/{name}: shape {states[p][name].shape} in the checkpoint, "
                 f"but the parameter has {tuple(p.shape)}"
             )
+
+
+def _objects_fit(state: Any, shape: Shape) -> bool:
+    """A quantized tensor has its parameter's shape, and a projector one of its sizes."""
+    if hollow := [record[TENSOR] for _, record in records_in(state) if TENSOR in record]:
+        return all(tuple(each["shape"]) == shape for each in hollow)
+    sizes = {size for _, t in tensors_in(state) if t.numel() > 1 for size in t.shape}
+    return not sizes or not sizes.isdisjoint({*shape, math.prod(shape)})
 
 
 def check_dtypes(
