@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: random-steps stress census test lint demo bench xla endurance gpu kernels frameworks install-test ranks
+.PHONY: random-steps stress census test lint demo bench xla endurance gpu kernels frameworks trainers install-test ranks
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile
@@ -64,8 +64,19 @@ ranks: $(READY)
 	$(BIN)/pytest -q -m slow --timeout 1800 tests/shard
 
 # Every optimizer in every framework on two ranks, inductor, and a killed fine-tune of distilgpt2.
-frameworks: $(READY)
+frameworks: $(READY) trainers
 	$(BIN)/pytest -q -m slow tests/integrations --ignore tests/integrations/test_install.py
+
+# Checkpoints that the other trainers and libraries really write. Offline, or bitsandbytes would
+# look for kernels on the hub.
+TRAINERS := $(VENV)/trainers
+trainers: $(TRAINERS)/.ready
+	HF_HUB_OFFLINE=1 PYTHONPATH=$(abspath $(TRAINERS)) $(BIN)/pytest -q -m slow tests/trainers
+
+$(TRAINERS)/.ready: requirements-trainers.txt | $(READY)
+	rm -rf $(TRAINERS)
+	DS_BUILD_OPS=0 $(BIN)/pip install -q --no-deps --target $(TRAINERS) -r requirements-trainers.txt
+	touch $@
 
 # A wheel of the working tree, and the last commit by its git URL, each into a clean environment.
 install-test: $(READY)

@@ -82,7 +82,7 @@ def take_apart(key: str, state: Any, optimizer: Any) -> Any:
 
     def change(path: KeyPath, part: Any) -> Any:
         is_enum = isinstance(part, enum.Enum)
-        if isinstance(part, dict | list | tuple) and not is_enum:
+        if (isinstance(part, dict | list | tuple) and not is_enum) or is_sharded(part):
             return part
         if _find(type_name(part), packages) is not type(part):
             if not is_enum and fields_of(part) is None:

@@ -35,8 +35,9 @@ def load(file: pathlib.Path | IO[bytes], mmap: bool) -> Any:
             return _load(file, mmap, stand_ins)
         except pickle.UnpicklingError as error:
             refused, filled = _REFUSED.search(str(error)), _NO_CONTAINER.search(str(error))
-            if refused and refused[1] not in stand_ins and len(stand_ins) < _MAX_STAND_INS:
-                stand_ins[refused[1]] = None
+            name = refused and (refused[1] if "." in refused[1] else f"builtins.{refused[1]}")
+            if name and name not in stand_ins and len(stand_ins) < _MAX_STAND_INS:
+                stand_ins[name] = None
             elif filled and not stand_ins.get(filled[2]):
                 stand_ins[filled[2]] = OrderedDict if "SETITEM" in filled[1] else list
             else:

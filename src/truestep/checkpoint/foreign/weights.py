@@ -50,7 +50,11 @@ def as_average(
     if isinstance(count, StoredTensor) and count.numel() == 1:
         return {"averages": [_tensors(weights)], "values": {"updates": int(count.read())}}
     plan.report.notes.append(f"{key}: the checkpoint does not say how many updates it has had")
-    return {"averages": [weights], "values": {}}
+    buffers = names.named_tensors(live["model"], parameters=False).keys() & live["averages"][0]
+    if not buffers or not buffers.isdisjoint(unprefixed(weights, buffers, plan.rename).values()):
+        return {"averages": [weights], "values": {}}
+    plan.report.notes.append(f"{key}: the checkpoint has no buffers, so the model's are taken")
+    return {"averages": [weights], "values": {}, "optional": buffers}
 
 
 def for_module(

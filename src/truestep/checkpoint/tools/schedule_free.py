@@ -65,7 +65,7 @@ def _moved(state: Any, model_key: str, weights: dict[str, Any]) -> dict[str, Any
         momentum = materialize(
             options["betas"][0] if "betas" in options else options.get("momentum")
         )
-        for label in own.intersection(group["parameters"], state["state"]):
+        for label in filter(state["state"].get, own.intersection(group["parameters"])):
             held, aliases = state["state"][label], records[label]["names"]
             y, z = weights.get(aliases[0]), held.get("z")
             is_known = "weight_sum" in options and not held.keys() & {"x", "y"} and momentum
