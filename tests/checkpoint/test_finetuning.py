@@ -1,6 +1,7 @@
 """Saves without the frozen parameters, and loads into tensors and optimizers that have grown."""
 
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +10,13 @@ from torch.optim import lr_scheduler, swa_utils
 
 import truestep as ts
 from tests.checkpoint.runs import Net, assert_identical, make_run, snapshot, train
-from tests.checkpoint.test_objects import Sharing, assert_continues_alike, tracing
+from tests.checkpoint.test_objects import (
+    OnCopies,
+    Sharing,
+    Tracing,
+    assert_continues_alike,
+    tracing,
+)
 from tests.checkpoint.test_optimizers import third_party, wrapped
 from truestep.cli import main
 
@@ -83,6 +90,26 @@ def test_tools_say_that_the_frozen_parameters_are_not_there(tmp_path, capsys, mo
     assert "frozen parameters are left out" in capsys.readouterr().out
     lacking = Net().load_state_dict(torch.load("run.pt")["model"], strict=False).missing_keys
     assert lacking == ["embed.weight", "b.weight", "b.bias", "head.weight"]
+
+
+def sample_run(steps):
+    """What `samples/version-1-finetuning` was saved from, with `trainable_only`, after one step."""
+    model = nn.Linear(2, 1)
+    model.load_state_dict({"weight": torch.tensor([[1.0, 2.0]]), "bias": torch.tensor([3.0])})
+    model.bias.requires_grad_(False)
+    run = {"model": model, "copies": OnCopies([model.weight]), "traces": Tracing([model.weight])}
+    run["copies"].train_mode = bool(steps)
+    for _ in range(steps):
+        model.weight.grad = torch.tensor([[0.5, -4.0]])
+        run["copies"].step(), run["traces"].step()
+    return run | {"ema": ts.EMA(model, trainable_only=True)}
+
+
+def test_the_sample_of_a_fine_tuning_run_opens():
+    ts.load(Path(__file__).parent / "samples" / "version-1-finetuning", run := sample_run(0))
+    assert run["copies"].train_mode and run["copies"].inner.state_dict()["state"][0]["step"] == 1
+    assert run["traces"].state[run["model"].weight]["trace"].total.tolist() == [[0.25, -2.0]]
+    torch.testing.assert_close(run["model"].weight, sample_run(1)["model"].weight)
 
 
 class Words(nn.Module):

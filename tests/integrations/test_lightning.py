@@ -1,4 +1,5 @@
 import copy
+import enum
 import pickle
 from types import SimpleNamespace
 
@@ -239,6 +240,9 @@ def test_the_learning_rate_finder_leaves_no_trace_in_the_average(tmp_path):
 def test_what_cannot_work_is_said(tmp_path):
     with pytest.raises(ts.TruestepError, match=r"hyper_parameters/body: a torch\.nn"):
         content = {"hyper_parameters": {"body": torch.nn.Tanh()}}
+        CheckpointIO().save_checkpoint(content, tmp_path / "a.ckpt")
+    with pytest.raises(ts.TruestepError, match="enum or dataclass at lr_schedulers/0/mode"):
+        content = {"lr_schedulers": [{"mode": enum.Enum("Mode", "up").up}]}
         CheckpointIO().save_checkpoint(content, tmp_path / "a.ckpt")
     with pytest.raises(ts.TruestepError, match="writes to folders"):
         CheckpointIO().save_checkpoint({}, "memory://a.ckpt")

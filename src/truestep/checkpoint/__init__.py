@@ -3,7 +3,8 @@
 A checkpoint is a set of named entries (`storage/source.py`), as docs/format.md specifies.
 
 - `saving` sorts the caller's objects by kind (`run`), turns each into an entry (`capture`, with
-  `naming` for an optimizer's parameters), and has `storage/` write the entries.
+  `naming`, `inner` and `instances` for an optimizer, and `frozen` for `trainable_only`), and has
+  `storage/` write the entries.
 - `loading` opens a source of entries (`opening`), has `restore/` check each entry and add its
   work to a `plan`, and executes the plan if nothing is amiss.
 - `foreign/` reads other tools' files as entries, and `tools/` serves the command line.
@@ -15,6 +16,7 @@ Read them in that order. Higher layers import only from here.
 from truestep.checkpoint.collective import is_collective, refuse_wrapped_share, share_of
 from truestep.checkpoint.foreign.trainer import TRAINER_EMA
 from truestep.checkpoint.history import latest
+from truestep.checkpoint.instances import made_plain
 from truestep.checkpoint.loading import load
 from truestep.checkpoint.restore.loaders import has_plain_loader
 from truestep.checkpoint.restore.state import wrong_shapes
@@ -33,6 +35,7 @@ __all__ = [
     "is_collective",
     "latest",
     "load",
+    "made_plain",
     "map_tensors",
     "map_with_path",
     "refuse_wrapped_share",

@@ -48,6 +48,14 @@ def records_in(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, dict[s
             yield from records_in(item, (*path, key))
 
 
+def made_plain(value: Any, path: KeyPath = ()) -> Iterator[KeyPath]:
+    """Where the enums and dataclasses are, which a save turns into plain values."""
+    if isinstance(value, enum.Enum) or (fields_of(value) is not None and not is_sharded(value)):
+        yield path
+    for key, item in children(value):
+        yield from made_plain(item, (*path, key))
+
+
 def is_hollow(value: Any) -> bool:
     """Whether it is a tensor whose values are in its attributes, as torchao's quantized ones."""
     return (

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from truestep.average import EMA, Decay, refuse_if_applied
-from truestep.checkpoint import load, remove, save_values
+from truestep.checkpoint import load, made_plain, remove, save_values
 from truestep.errors import TruestepError, warn
 from truestep.integrations import _requiring
 from truestep.integrations.options import EMAOptions
@@ -186,6 +186,12 @@ class CheckpointIO(TorchCheckpointIO):
         if "://" in os.fspath(path):
             raise TruestepError(
                 f"truestep's CheckpointIO writes to folders, not to {path}. Give a local path."
+            )
+        states = {k: v for k, v in checkpoint.items() if not k.endswith("hyper_parameters")}
+        if paths := ["/".join(map(str, each)) for each in made_plain(states)]:
+            raise TruestepError(
+                f"Nothing was saved, because Lightning would not get the enum or dataclass at "
+                f"{', '.join(paths)} back. Turn it into dicts, lists, numbers and strings."
             )
         # All of it is plain values. `ts.save` would take a module among the hyperparameters for
         # something to restore in place, and a load would come back without it.
