@@ -1,14 +1,12 @@
 """`ts.load`."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from torch import nn
 
-from truestep import signals
-from truestep.checkpoint import collective
+from truestep.checkpoint import collective, moment
 from truestep.checkpoint.background import finish_pending
 from truestep.checkpoint.foreign.optimizers import Order
 from truestep.checkpoint.naming import Names, Naming, Rename, renamer
@@ -32,7 +30,6 @@ from truestep.errors import DamagedCheckpointError, TruestepError
 from truestep.torch_internals.profiler import named_range
 
 _ATTEMPTS = 5
-_is_loading = ContextVar("is_loading", default=False)
 
 
 def load(
@@ -72,7 +69,7 @@ def load(
     """
     objects = flatten({} if run is None else run)
     rendezvous = collective.rendezvous_for("ts.load", objects)
-    with _loading(), named_range("truestep::load"), rendezvous or nullcontext():
+    with moment.loading(), named_range("truestep::load"), rendezvous or nullcontext():
         for option, mapping in (("keys", keys), ("order", order)):
             if isinstance(mapping, Mapping) and (
                 unknown := [k for k in mapping if k not in objects]
@@ -111,22 +108,6 @@ def load(
             f"Nothing was loaded, because another process replaced or deleted {opened.name} while "
             "it was being read. Load again, or have that process save to a new folder each time."
         )
-
-
-def is_loading() -> bool:
-    """Whether a load is under way further up this thread's stack, as for a signal handler."""
-    return _is_loading.get()
-
-
-@contextmanager
-def _loading() -> Iterator[None]:
-    """Handlers wait: one that saves would put half-restored state in the checkpoint's place."""
-    with signals.held():
-        token = _is_loading.set(True)
-        try:
-            yield
-        finally:
-            _is_loading.reset(token)
 
 
 def _plan_restoring(

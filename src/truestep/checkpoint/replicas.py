@@ -82,12 +82,13 @@ def _mark(tensor: Tensor | None) -> object:
     if tensor is None:
         return None
     if tensor.is_cuda and tensor.is_floating_point() and tensor.itemsize > 1:
-        sums = [_row_sums(chunk) for chunk in chunks(tensor.detach())]  # Only these leave the GPU.
+        # Only these sums leave the GPU.
+        sums = [_weighted_sum(chunk) for chunk in chunks(tensor.detach())]
         return tensor.dtype, tuple(tensor.shape), torch.stack(sums).tolist()
     return tensor.dtype, tuple(tensor.shape), [crc32(view) for view in stream(tensor)]
 
 
-def _row_sums(chunk: Tensor) -> Tensor:
+def _weighted_sum(chunk: Tensor) -> Tensor:
     """The sum of the bits, each element weighted by its position so that their order counts."""
     bits = chunk.reshape(-1).contiguous().view(torch.int16)
     return (bits * torch.arange(1, len(bits) + 1, device=bits.device)).sum()

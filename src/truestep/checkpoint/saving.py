@@ -5,17 +5,15 @@ from contextlib import nullcontext
 from typing import Any, Literal, overload
 
 from truestep import signals
-from truestep.checkpoint import collective, replicas
+from truestep.checkpoint import collective, moment, replicas
 from truestep.checkpoint.background import PendingSave, finish_pending, start_in_background
 from truestep.checkpoint.capture import capture
 from truestep.checkpoint.history import check_series, prune, time_to_follow
-from truestep.checkpoint.loading import is_loading
 from truestep.checkpoint.naming import Names, Naming
 from truestep.checkpoint.run import flatten
 from truestep.checkpoint.storage.folder import check_destination, transaction
 from truestep.checkpoint.storage.places import Place, StrPath, place_of
 from truestep.checkpoint.storage.writer import Writer, commit
-from truestep.errors import TruestepError
 from truestep.torch_internals.profiler import named_range
 
 
@@ -79,7 +77,7 @@ def save(
     folder = place_of(path, storage_options).absolute()
     objects = flatten(run)
     own = _per_rank_keys(objects, per_rank)
-    _require_whole_step(objects)
+    moment.require_whole(objects)  # before the ranks meet, for one of them may be dead
     rendezvous = collective.rendezvous_for("ts.save", objects, own)
     writer, peers = Writer(rendezvous.rank if rendezvous else 0), None
 
@@ -122,14 +120,6 @@ def save(
             return start_in_background(folder, write)
         write()
     return None
-
-
-def _require_whole_step(objects: Mapping[str, Any]) -> None:
-    if is_loading():
-        raise TruestepError(
-            "Nothing was saved, because this call has interrupted a ts.load, and the run is not "
-            "yet restored. The checkpoint that is being loaded still stands."
-        )
 
 
 def _write_alone(writer: Writer, folder: Place, after: int, peers: replicas.Peers | None) -> None:

@@ -1,0 +1,125 @@
+"""Whether this is a moment to save: no step and no load has left the run half changed.
+
+truestep's own steps hold signal handlers back, and keep a record when they fail. The step of a
+plain optimizer does neither, so it is looked for on the stack and in the exception being handled.
+"""
+
+import inspect
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from itertools import zip_longest
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from truestep import signals
+from truestep.checkpoint.run import kind_of
+from truestep.checkpoint.storage.nested import path_text, tensors_in
+from truestep.engine import stepper_of, why_not_whole
+from truestep.errors import TruestepError, warn
+from truestep.torch_internals.conversion import storage_id
+
+_is_loading = ContextVar("is_loading", default=False)
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    """Handlers wait: one that saves would put half-restored state in the checkpoint's place."""
+    with signals.held():
+        token = _is_loading.set(True)
+        try:
+            yield
+        finally:
+            _is_loading.reset(token)
+
+
+def require_whole(objects: Mapping[str, Any]) -> None:
+    if _is_loading.get():
+        raise TruestepError(
+            "Nothing was saved, because this call has interrupted a ts.load, and the run is not "
+            "yet restored. The checkpoint that is being loaded still stands."
+        )
+    if doubt := why_not_whole(tensor for _, tensor in _tensors(objects)):
+        raise TruestepError(
+            f"Nothing was saved, because {doubt}. Resume from the last checkpoint, or save once a "
+            "whole step has been taken."
+        )
+    if doubt := _doubt(_interrupted_frames(), objects):
+        raise TruestepError(
+            f"Nothing was saved, because a signal has interrupted {doubt}. Have the handler set a "
+            "flag, and save after the step; or use ts.optim or ts.fuse, whose steps finish first."
+        )
+    error, seen = sys.exc_info()[1], set()
+    while error is not None and error not in seen:
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if doubt := _doubt(frames, objects):
+            warn(f"A {type(error).__name__} has stopped {doubt}. It is saved as it is.")
+            return
+        seen.add(error)
+        error = error.__context__
+
+
+def _interrupted_frames() -> list[FrameType]:
+    """What the running signal handler has interrupted, outermost first, if this is in one."""
+    stack = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    if any(_is_step(frame) for frame in stack):
+        for depth, frame in enumerate(stack):
+            # A handler is the one function that is called with its caller's frame.
+            names = inspect.getargvalues(frame)
+            arguments = [names.locals.get(name) for name in names.args]
+            rest = names.locals.get(names.varargs or "")
+            arguments += rest if isinstance(rest, tuple) else ()
+            if frame.f_back and any(argument is frame.f_back for argument in arguments):
+                return stack[:depth:-1]
+    return []
+
+
+def _is_step(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "step" and isinstance(frame.f_locals.get("self"), Optimizer)
+
+
+def _doubt(frames: list[FrameType], objects: Mapping[str, Any]) -> str:
+    """Names a plain step among these calls, and a tensor of the run that it changes."""
+    for frame, callee in zip_longest(frames, frames[1:]):
+        if not _is_step(frame) or stepper_of(optimizer := frame.f_locals["self"]):
+            continue
+        # But for LBFGS, torch's own steps call the closure before they change anything.
+        if (
+            callee
+            and _is_torchs(frame)
+            and not (_is_torchs(callee) or isinstance(optimizer, LBFGS))
+        ):
+            continue
+        stepped = {_memory(p) for group in optimizer.param_groups for p in group["params"]}
+        for name, tensor in _tensors(objects):
+            if _memory(tensor) in stepped:
+                return f"a step of {type(optimizer).__name__}, so {name} may be half updated"
+    return ""
+
+
+def _is_torchs(frame: FrameType) -> bool:
+    return bool(frame.f_globals.get("__name__", "").startswith("torch."))
+
+
+def _memory(tensor: Tensor) -> int:
+    return storage_id(tensor) or id(tensor)
+
+
+def _tensors(objects: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    for key, obj in objects.items():
+        match kind_of(obj):
+            case "module":
+                yield from ((f"{key}/{name}", p) for name, p in obj.named_parameters())
+            case "optimizer":
+                state = getattr(obj, "state", None)
+                states = state.values() if isinstance(state, Mapping) else ()
+                held = [[g["params"] for g in obj.param_groups], *states]
+                yield from ((repr(key), tensor) for _, tensor in tensors_in(held))
+            case "value":
+                with suppress(RecursionError):  # The save explains what is wrong with such a value.
+                    yield from ((path_text(path), t) for path, t in tensors_in(obj, (key,)))
