@@ -258,6 +258,7 @@ def stranger(monkeypatch):
 @pytest.mark.parametrize("is_zip", [True, False])
 def test_unknown_classes_are_not_run_and_block_nothing(tmp_path, stranger, is_zip, capsys):
     thing, loop = stranger.Thing(), stranger.Thing()
+    loop.method = fractions.Fraction.limit_denominator  # It is pickled as a call of getattr.
     thing.size, thing.table, loop.again = 3, stranger.Table(a=torch.ones(2)), loop
     containers = {
         "row": stranger.Row([1, 2]),

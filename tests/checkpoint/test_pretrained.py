@@ -104,6 +104,7 @@ def adapted(name, seed):
         "heads": peft.LoraConfig(**lora, modules_to_save=["lm_head"], use_dora=True),
         "embedding": peft.LoraConfig(r=2, target_modules=["embed_tokens", "v_proj"]),
         "tokens": peft.LoraConfig(**lora, trainable_token_indices=[4, 5]),
+        "OFT": peft.OFTConfig(r=0, oft_block_size=4, target_modules=["q_proj"]),
         "IA3": peft.IA3Config(),
         "prompt": peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"),
     }
@@ -117,7 +118,7 @@ def adapted(name, seed):
     return shake(model)
 
 
-ADAPTERS = ["heads", "embedding", "tokens", "IA3", "prompt", "injected", "named", "unfrozen"]
+ADAPTERS = ["heads", "embedding", "tokens", "OFT", "IA3", "prompt", "injected", "named", "unfrozen"]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -136,6 +137,8 @@ def test_adapters_are_read_and_written(tmp_path, capsys, name):
     sources = [tmp_path / "ours", out]
     if name not in ("injected", "unfrozen"):
         saved.save_pretrained(tmp_path / "theirs")
+        state_dict = peft.get_peft_model_state_dict(saved, adapter_name=saved.active_adapter)
+        sources[1:1] = [state_dict, out / "adapter_model.safetensors"]
         sources.append(tmp_path / "theirs")
     for source in sources:
         ts.load(source, {"model": (model := adapted(name, 1))})

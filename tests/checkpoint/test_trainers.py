@@ -263,3 +263,29 @@ def test_a_zip_of_stable_baselines3_and_one_of_something_else(tmp_path):
         archive.writestr("readme.txt", "")
     with pytest.raises(FileNotFoundError, match="it is a zip archive, but"):
         ts.load(path)
+
+
+def test_a_count_of_the_users_own_stays_in_its_group():
+    saved, fresh = (
+        make_run(n, 1, lambda m: torch.optim.SGD(m.parameters(), 0.1, 0.9)) for n in (0, 1)
+    )
+    saved["optimizer"].param_groups[0]["step"] = 5
+    ts.load(snapshot(saved), fresh)
+    assert fresh["optimizer"].param_groups[0]["step"] == 5
+
+
+def test_a_shard_that_lacks_what_its_index_lists_is_damaged(tmp_path):
+    save_model(Net().a, tmp_path / "part.safetensors")
+    index = {"weight_map": dict.fromkeys(["weight", "bias", "gain"], "part.safetensors")}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(DamagedCheckpointError, match="it lacks gain"):
+        ts.load(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_torchscript_program_is_not_called_damaged(tmp_path):
+    torch.jit.trace(Net(0).a, torch.ones(5)).save(tmp_path / "program")
+    with pytest.raises(ts.TruestepError, match=r"TorchScript .* torch\.jit\.load"):
+        ts.load(tmp_path / "program")
+    ts.load(torch.jit.load(tmp_path / "program"), {"model": (layer := Net(1).a)})
+    assert torch.equal(layer.weight, Net(0).a.weight)

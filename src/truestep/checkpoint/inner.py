@@ -4,22 +4,28 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
 
+from truestep.checkpoint.run import kind_of
 from truestep.checkpoint.storage.nested import children
-from truestep.engine import with_inner
 from truestep.ranks import CutTensor
 
 
-def inner_optimizers(optimizer: Any) -> dict[str, Optimizer]:
-    """Each under the attribute that leads to it, and a number if that leads to several."""
-    found: dict[str, Optimizer] = {}
-    for name, value in getattr(optimizer, "__dict__", {}).items():
-        if name not in ("state", "param_groups"):
-            known = {id(optimizer), *map(id, found.values())}
-            new = [each for each in with_inner([value]) if id(each) not in known]  # type: ignore[arg-type]
-            found |= {name + f"/{number}" * bool(number): each for number, each in enumerate(new)}
-    return found
+def inner_optimizers(optimizer: Any) -> dict[str, Any]:
+    """Those at any depth, outermost first, each under the attributes and keys that lead to it."""
+    waiting, seen, found = [("", optimizer)], {id(optimizer)}, {}
+    for path, holder in waiting:
+        if kind_of(holder) == "optimizer":
+            attributes = getattr(holder, "__dict__", {}).items()
+            parts = [item for item in attributes if item[0] not in ("state", "param_groups")]
+            found[path.removeprefix("/")] = holder
+        else:  # A key may be a parameter, so only text and numbers name a place.
+            items = enumerate(children(holder))
+            parts = [(k if isinstance(k, str | int) else n, item) for n, (k, item) in items]
+        for name, part in parts:
+            if id(part) not in seen and not isinstance(part, Tensor | str | int | float):
+                seen.add(id(part))
+                waiting.append((f"{path}/{name}", part))
+    return {path: each for path, each in found.items() if each is not optimizer}
 
 
 def state_dicts(optimizer: Any) -> tuple[Any, dict[str, Any]]:
@@ -36,7 +42,7 @@ def state_dicts(optimizer: Any) -> tuple[Any, dict[str, Any]]:
     return own, others
 
 
-def sharing(outer: Any, inner: Optimizer) -> Callable[[], None]:
+def sharing(outer: Any, inner: Any) -> Callable[[], None]:
     """A function that makes the two share again the groups that they share now.
 
     torch's loader replaces an optimizer's groups, and a schedule would then reach only one of them.
@@ -48,7 +54,7 @@ def sharing(outer: Any, inner: Optimizer) -> Callable[[], None]:
     def restore() -> None:
         if inner.param_groups is outer.param_groups:
             return
-        if is_one_list:
+        if is_one_list and "param_groups" in vars(inner):
             inner.param_groups = outer.param_groups
         for number, other in enumerate(places):
             if other is not None:

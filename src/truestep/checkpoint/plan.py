@@ -59,8 +59,8 @@ class LoadPlan:
     ) -> None:
         self.source, self.naming, self.rename = source, naming, rename
         self.partial, self.cast, self.grow = partial, cast, grow
-        self.grown: dict[int, tuple[int, ...]] = {}
-        """By their ids, the saved shapes of the live tensors that have grown."""
+        self.grown: dict[int, StoredTensor] = {}
+        """By their ids, the saved values of the live tensors that have grown."""
         self.rank, self.ranks = 0, 1
         self.report = LoadReport(source.name, source.format, _unread=dict(source.unread))
         self.models: dict[str, str] = {}

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from truestep import names
 
 CONFIG = "adapter_config.json"
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
 """What a PeftModel puts before its model's names. Files have it even without that wrapper."""
 
 
@@ -35,8 +35,8 @@ def file_names(model: nn.Module, for_export: bool = False) -> dict[str, str] | N
 
     An export also needs what has changed in the base model, which peft's loader takes as well.
     """
-    tensors = names.named_tensors(model)
-    prefix = "" if hasattr(model, "get_base_model") else _PREFIX
+    tensors = {slot.name: slot.tensor for slot in names.slots(model) if slot.persistent}
+    prefix = "" if hasattr(model, "get_base_model") else PREFIX
     found: dict[str, str] = {}
     for adapter, folder in _folders(model).items():
         if (own := _ask_peft(model, adapter, tensors, for_export and _is_resized(model))) is None:
@@ -56,7 +56,7 @@ def guessed_file_names(own_names: Collection[str]) -> dict[str, str]:
     for name in own_names:
         head, mark, tail = f"{name}.".replace(".modules_to_save.", ".").rpartition(".default.")
         if mark:
-            prefix = "" if name.startswith("base_model.") else _PREFIX
+            prefix = "" if name.startswith("base_model.") else PREFIX
             found[prefix + f"{head}.{tail}".rstrip(".")] = name
     return found
 
@@ -64,7 +64,7 @@ def guessed_file_names(own_names: Collection[str]) -> dict[str, str]:
 def own_name(short: str, model: nn.Module) -> str:
     """The model's name for a tensor of the base model that an adapter's file holds."""
     name = short.rpartition("/")[2]
-    return name if hasattr(model, "get_base_model") else name.removeprefix(_PREFIX)
+    return name if hasattr(model, "get_base_model") else name.removeprefix(PREFIX)
 
 
 def _folders(model: nn.Module) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
@@ -28,9 +29,10 @@ def describe(model: nn.Module) -> dict[str, Any]:
         fields["architectures"] = [type(model).__name__.removeprefix("FSDP")]
         texts = {CONFIG: json.dumps(fields, indent=2)}
         if (generation := getattr(model, "generation_config", None)) is not None:
-            fields = json.loads(generation.to_json_string())
-            fields.pop("compile_config", None)  # It is a setting of this process.
-            texts[GENERATION_CONFIG] = json.dumps(fields, indent=2)
+            with suppress(TypeError):  # A setting that JSON cannot hold must not stop a save.
+                fields = json.loads(generation.to_json_string())
+                fields.pop("compile_config", None)  # It is a setting of this process.
+                texts[GENERATION_CONFIG] = json.dumps(fields, indent=2)
         return described(texts)
     to_json = getattr(model, "to_json_string", None)  # A model of diffusers is its configuration.
     return described({CONFIG: to_json()}) if callable(to_json) else {}

@@ -16,6 +16,8 @@ from truestep.checkpoint.storage.source import Entry, EntryKind, Found, Progress
 from truestep.checkpoint.storage.stored import InMemory, StoredTensor
 from truestep.errors import DamagedCheckpointError, TruestepError
 
+UNKNOWN = "it is not a file of this format's state"
+
 
 class Imported(Source):
     """A reader adds the entries. One that fails is an error only for whoever asks for it."""
@@ -42,7 +44,8 @@ class Imported(Source):
         with self.reading(key, *paths):
             state = self.with_stored_tensors(value, key)
             if is_record(state):
-                raise TruestepError(f"{key} in {self.name} {files.pickled(state[CLASS])}")
+                where = paths[0] if paths else self.name
+                raise TruestepError(f"{key!r} in {where} {files.pickled(state[CLASS])}")
             self._entries[key] = Entry(kind_of_value(key, state), state, **fields)
 
     def include(self, part: Source) -> None:

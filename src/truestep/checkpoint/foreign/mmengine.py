@@ -3,6 +3,10 @@ weights are in `ema_state_dict`, beside the average's count of `steps`."""
 
 from typing import Any
 
+from truestep.checkpoint.state_dicts import has_groups
+
+_OF_THE_WRAPPER = ("base_param_settings", "loss_scaler")
+
 
 def recognises(entries: dict[str, Any]) -> bool:
     return _is_swapped(entries) or {"meta", "message_hub"} <= entries.keys()
@@ -16,6 +20,10 @@ def arranged(entries: dict[str, Any]) -> dict[str, Any]:
                 live[own], average[name] = average[name], live[own]
         average["n_averaged"] = average.pop("steps")
         entries |= {"state_dict": live, "ema_state_dict": average}
+    optimizer: Any = entries.get("optimizer")
+    if has_groups(optimizer):  # Its wrapper adds state of its own.
+        added = {k: optimizer[k] for k in _OF_THE_WRAPPER if k in optimizer and k not in entries}
+        entries |= {"optimizer": {k: v for k, v in optimizer.items() if k not in added}} | added
     return entries
 
 

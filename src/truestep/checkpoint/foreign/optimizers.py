@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from truestep import names
 from truestep.checkpoint.foreign import fairscale
+from truestep.checkpoint.foreign.roles import MASTERS
 from truestep.checkpoint.foreign.weights import describe, masters_in
 from truestep.checkpoint.naming import Named, labels, spans_modules, unprefixed
 from truestep.checkpoint.plan import LoadPlan
@@ -71,16 +72,15 @@ def with_own_steps(
     states, groups = dict(saved["state"]), []
     for group in saved["groups"]:
         options = dict(group["options"])
-        held = [n for n in group["parameters"] if isinstance(states.get(n), dict) and states[n]]
-        if (
-            options.get("bias_correction") is False
-            and "betas" in optimizer.defaults
-            and "bias_correction" not in optimizer.defaults
-        ):
+        if options.get("bias_correction") is False and "bias_correction" not in optimizer.defaults:
             plan.mismatch(f"{key}: saved with bias_correction=False, which this optimizer has not")
-        if "step" in options and not any("step" in states[label] for label in held):
+        held = {n: states[n] for n in group["parameters"] if isinstance(states.get(n), dict)}
+        uncounted = [
+            n for n, state in held.items() if "exp_avg_sq" in state and "step" not in state
+        ]
+        if uncounted and "step" in options:
             step = int(materialize(options.pop("step")))
-            states |= {n: states[n] | {"step": step} for n in held if "exp_avg_sq" in states[n]}
+            states |= {label: held[label] | {"step": step} for label in uncounted}
         groups.append(group | {"options": options})
     return saved | {"state": states, "groups": groups}
 
@@ -97,6 +97,7 @@ def _add_masters(
             module, aliases = named[p]
             label = next((name for name in aliases if saved["state"].get(name)), None)
             if label in masters and module == plan.models["model"] and p.itemsize < 4:
+                plan.source.find(MASTERS)
                 saved["state"][label] = saved["state"][label] | {MASTER: masters[label]}
 
 

@@ -10,6 +10,7 @@ import functools
 import pathlib
 import pickle
 import re
+import threading
 import types
 import warnings
 from collections import OrderedDict, defaultdict, deque
@@ -23,6 +24,7 @@ from truestep.checkpoint.instances import ARGUMENTS, CLASS, OTHER, is_hollow, re
 from truestep.checkpoint.storage.nested import KeyPath
 
 _MAX_STAND_INS = 200
+_allowing = threading.RLock()  # torch has one list of allowed classes for all threads.
 _REFUSED = re.compile(r"Unsupported global: GLOBAL (\S+)")
 _NO_CONTAINER = re.compile(r"Can only (\w+) .* but got <class '([^']+)'>")
 
@@ -32,7 +34,8 @@ def load(file: pathlib.Path | IO[bytes], mmap: bool) -> Any:
     stand_ins: dict[str, type | None] = {}  # by name, the container that its objects must be
     while True:
         try:
-            return _load(file, mmap, stand_ins)
+            with _allowing:
+                return _load(file, mmap, stand_ins)
         except pickle.UnpicklingError as error:
             refused, filled = _REFUSED.search(str(error)), _NO_CONTAINER.search(str(error))
             name = refused and (refused[1] if "." in refused[1] else f"builtins.{refused[1]}")

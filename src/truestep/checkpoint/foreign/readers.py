@@ -16,7 +16,7 @@ from truestep.checkpoint.foreign import (
     stable_baselines,
     trainer,
 )
-from truestep.checkpoint.foreign.imported import Imported
+from truestep.checkpoint.foreign.imported import UNKNOWN, Imported
 from truestep.checkpoint.instances import CLASS, is_record
 from truestep.checkpoint.run import kind_of
 from truestep.errors import NoCheckpointError, TruestepError
@@ -68,7 +68,9 @@ def _read_folder(source: Imported, folder: Path) -> None:
     for path in sorted({path for each in entered for path in each.iterdir()} - entered):
         if path not in source.paths:
             name = path.relative_to(folder).as_posix() + "/" * path.is_dir()
-            source.leave(name, "it holds no state that truestep knows", path)
+            source.leave(
+                name, "if it is a checkpoint, pass its own path" if path.is_dir() else UNKNOWN, path
+            )
 
 
 def _read_file(source: Imported, path: Path) -> None:
@@ -81,6 +83,11 @@ def _read_file(source: Imported, path: Path) -> None:
         raise NoCheckpointError(
             f"{path} is not a checkpoint: it is a zip archive, but neither torch's nor "
             "Stable-Baselines3's. If it holds a checkpoint, unpack it."
+        )
+    if any(name.endswith("/constants.pkl") for name in members):
+        raise TruestepError(
+            f"{path} is a TorchScript program, and opening that could run code. If you trust the "
+            "file, pass ts.load what torch.jit.load(path) gives."
         )
     source.format, content = files.read(path)
     if not isinstance(content, dict):

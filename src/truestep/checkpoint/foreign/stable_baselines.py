@@ -5,7 +5,7 @@ import zipfile
 from pathlib import Path
 
 from truestep.checkpoint.foreign import files
-from truestep.checkpoint.foreign.imported import Imported
+from truestep.checkpoint.foreign.imported import UNKNOWN, Imported
 from truestep.checkpoint.storage.disk import damaged
 
 _VERSION = "_stable_baselines3_version"
@@ -20,7 +20,7 @@ def read(source: Imported, path: Path) -> None:
     with zipfile.ZipFile(path) as archive:
         for name in archive.namelist():
             if name != "data" and not name.endswith(".pth"):
-                source.leave(name, "it holds no state that truestep knows")
+                source.leave(name, UNKNOWN)
                 continue
             key, where = name.removesuffix(".pth"), path / name
             with source.reading(key, path):

@@ -55,14 +55,16 @@ def read(source: Imported, folder: Path) -> None:
     for key, paths in chosen.items():
         with source.reading(key, *paths):
             _read_model(source, key, folder, paths, named if key == "model" else [])
-    for found in filter(None, map(_STATES.fullmatch, names)):
+    for found in filter(
+        None, map(_STATES.fullmatch, sorted(names, key=lambda n: n.endswith("bin")))
+    ):
         key, path = found[1], folder / found[0]
-        if key in source.kinds():
+        if key in source.kinds() or key in source.errors:
             source.leave(found[0], f"{key!r} was read from another file", path)
             continue
         with source.reading(key, path):
             origin = TRAINER if is_trainer and key == "optimizer" else ""
-            source.add(key, files.read_part(path), type=origin)
+            source.add(key, files.read_part(path), path, type=origin)
     if is_trainer:
         with source.reading("trainer_state", path := folder / "trainer_state.json"):
             source.add("trainer_state", files.read_json(path))
@@ -113,10 +115,12 @@ def _read_model(
     for prefix, path in parts.items():
         shards = _shards(path)
         source.paths |= {each: {key} for each in (path, *shards)}
-        for shard in shards:
+        for shard, listed in shards.items():
             tensors = files.read_part(shard)
             if not isinstance(tensors, dict):
                 raise damaged(shard, "it does not hold named tensors")
+            if lacking := [name for name in listed if name not in tensors]:
+                raise damaged(shard, f"it lacks {lacking[0]}, which {path.name} says that it holds")
             weights |= {f"{prefix}{name}": tensor for name, tensor in tensors.items()}
         for name in [ADAPTER_CONFIG] if is_adapter else CONFIGS:
             if key == "model" and (config := path.parent / name).is_file():
@@ -126,13 +130,17 @@ def _read_model(
     source.add(key, weights, type=ADAPTER if is_adapter else "", **described(texts))
 
 
-def _shards(weights: Path) -> list[Path]:
+def _shards(weights: Path) -> dict[Path, list[str]]:
+    """The files of the weights, each with the names that an index lists for it."""
     if weights.suffix != ".json":
-        return [weights]
+        return {weights: []}
     index = files.read_json(weights)
     names = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(names, dict) or not all(
         type(name) is str and Path(name).name == name for name in names.values()
     ):
         raise damaged(weights, "its weight_map does not name files in this folder")
-    return [weights.parent / name for name in sorted(set(names.values()))]
+    shards: dict[Path, list[str]] = {}
+    for name, file in names.items():
+        shards.setdefault(weights.parent / file, []).append(name)
+    return shards

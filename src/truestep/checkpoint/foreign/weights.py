@@ -65,6 +65,15 @@ def for_module(
         return None
     module = names.unwrap(module)
     optional: Collection[str] = ()
+    if entry.type != ADAPTER and entry.is_imported and not saved.keys() <= target.keys():
+        # What `get_peft_model_state_dict` gives is an adapter too, wherever a script has put it.
+        short = adapters.file_names(module) or {}
+        prefixed = {name if name in short else adapters.PREFIX + name: name for name in saved}
+        if short and short.keys() <= prefixed.keys() and not short.keys() <= target.keys():
+            saved = {
+                full if full in short else name: saved[name] for full, name in prefixed.items()
+            }
+            entry = Entry("module", saved, ADAPTER)
     if entry.type == ADAPTER:
         saved, optional = _from_adapter(plan, key, saved, module, target)
     elif entry.is_imported and pretrained.has_conversions(module):
@@ -75,10 +84,12 @@ def for_module(
 
 
 def masters_in(source: Source) -> dict[str, Any]:
-    """The float32 weights that another tool has saved beside its 16-bit model, if any."""
-    found = source.find(MASTERS)
-    is_usable = found and found.entry.is_imported and isinstance(found.entry.state, dict)
-    return found.entry.state if found and is_usable else {}
+    """The float32 weights that another tool has saved beside its 16-bit model, if any.
+
+    Whoever takes some must `find` their entry, so that its files are verified.
+    """
+    entry = source.entry(MASTERS) if MASTERS in source.kinds() else None
+    return entry.state if entry and entry.is_imported and entry.kind == "module" else {}
 
 
 def _with_masters(
@@ -92,7 +103,7 @@ def _with_masters(
         == master.dtype
         != saved[name].dtype
     }
-    if wanted:
+    if wanted and plan.source.find(MASTERS):
         plan.report.notes.append(f"{key}: {len(wanted)} tensors are taken from {MASTERS!r}")
     return saved | wanted
 

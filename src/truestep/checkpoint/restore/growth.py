@@ -2,7 +2,6 @@
 
 import math
 import re
-from functools import cache, partial
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ _GROW = "To keep the saved values at the start of a tensor that has grown, pass 
 
 # What a new element of an optimizer's state starts as, by the state's key. Zero in a copy of the
 # weights would wipe the new rows, so a key that is not here is refused.
-_COPIES_OF_WEIGHTS = re.compile(r"master.*|slow_(buffer|params?)|ax|z|p0|x0")
+_COPIES_OF_WEIGHTS = re.compile(r"(truestep\.)?master.*|slow_(buffer|params?)|ax|z|p0|x0")
 _ZEROS = re.compile(
     r"(max_)?exp_avg.*|exp_inf|momentum(_buffer)?|square_avg|grad_avg|acc_delta|prev(ious_grad)?|"
     r"(row|col)_var|variance|kahan_comp|compensation"
@@ -84,57 +83,75 @@ def grow_state(
     for group in optimizer.param_groups:
         for p in filter(label_of.__contains__, group["params"]):
             label, record = label_of[p], saved["parameters"][label_of[p]]
-            old = tuple(record["shape"]) if "dtype" in record else plan.grown.get(id(p), p.shape)
+            weights = plan.grown.get(id(p))
+            old = tuple(record["shape"] if "dtype" in record or weights is None else weights.shape)
             if old == p.shape:
                 continue
             if "opaque" in saved or any(t.shape == old for _, t in tensors_in(beside)):
                 plan.mismatch(f"{key}: {label} has grown, but its state has a layout of its own")
                 return None
-            problems = [path for path, _ in records_in(states.get(label))]
-            first = cache(partial(_first_state, optimizer, p, group))
-            grow = partial(_grown, p, old, group, first, problems)
-            if label in states:
-                states[label] = map_with_path(states[label], grow)
-            if problems:
+            if label not in states:
+                continue
+            growth = _Growth(optimizer, group, p, old, weights)
+            unknown = [path for path, _ in records_in(states[label])]
+            if not unknown:
+                states[label], unknown = map_with_path(states[label], growth.of), growth.unknown
+            if unknown:
                 del label_of[p]
                 plan.mismatch(
                     f"{key}/{label}: it has grown from {old} to {tuple(p.shape)}, but what its "
-                    f"{', '.join(map(path_text, problems))} should hold there is not known"
+                    f"{', '.join(map(path_text, unknown))} should hold there is not known"
                 )
     return saved | {"state": states} if "state" in saved else saved
 
 
-def _first_state(optimizer: Any, p: Tensor, group: dict[str, Any]) -> dict[str, Any]:
-    is_rule = isinstance(optimizer, RuleOptimizer)
-    return first_state(optimizer.initial_state, p, group) if is_rule else {}
+class _Growth:
+    """Works out what the state of one parameter holds where the parameter is new."""
 
+    def __init__(
+        self,
+        optimizer: Any,
+        group: dict[str, Any],
+        p: Tensor,
+        old: Shape,
+        weights: StoredTensor | None,
+    ) -> None:
+        self.group, self.p, self.old, self.weights = group, p, old, weights
+        self.is_rule = isinstance(optimizer, RuleOptimizer)
+        self.first = first_state(optimizer.initial_state, p, group) if self.is_rule else {}
+        self.unknown: list[KeyPath] = []
 
-def _grown(
-    p: Tensor,
-    old: Shape,
-    group: dict[str, Any],
-    first: Any,
-    problems: list[KeyPath],
-    path: KeyPath,
-    stored: Any,
-) -> Any:
-    name = str(path[-1]) if path else ""
-    shape = _new_shape(name, tuple(stored.shape), old, tuple(p.shape))
-    if shape == stored.shape:
+    def of(self, path: KeyPath, stored: Any) -> Any:
+        name = str(path[-1]) if path else ""
+        shape = _new_shape(name, tuple(stored.shape), self.old, tuple(self.p.shape))
+        if shape == stored.shape:
+            return stored
+        is_dense = isinstance(stored, StoredTensor)
+        if is_dense and shape and (rest := self._rest(name, stored, shape)) is not None:
+            return Grown(stored, shape, stored.dtype, rest)
+        self.unknown.append(path)
         return stored
-    rest: Any = None
-    if _COPIES_OF_WEIGHTS.fullmatch(name):
-        rest = p if shape == p.shape else None
-    elif getattr(first().get(name), "shape", None) == shape and shape is not None:
-        rest = first()[name]
-    elif _ZEROS.fullmatch(name) and (stored.dtype.is_floating_point or stored.dtype.is_complex):
-        rest = 0
-    elif _FROM_OPTIONS.get(name) in group:
-        rest = float(group[_FROM_OPTIONS[name]])
-    if shape is None or rest is None or not isinstance(stored, StoredTensor):
-        problems.append(path)
-        return stored
-    return Grown(stored, shape, stored.dtype, rest)
+
+    def _rest(self, name: str, stored: StoredTensor, shape: Shape) -> Any:
+        # ASGD's average would never forget the zeros that it starts with.
+        if name != "ax" and getattr(self.first.get(name), "shape", None) == shape:
+            return self.first[name]
+        if _COPIES_OF_WEIGHTS.fullmatch(name) or self._is_like_weights(name, stored):
+            return self.p if shape == self.p.shape else None
+        if _ZEROS.fullmatch(name) and (stored.dtype.is_floating_point or stored.dtype.is_complex):
+            return 0
+        option = self.group.get(_FROM_OPTIONS.get(name, ""))
+        return None if option is None else float(option)
+
+    def _is_like_weights(self, name: str, stored: StoredTensor) -> bool:
+        """Some optimizers keep a copy of the weights, and call it their momentum."""
+        if self.is_rule or "momentum" not in name or stored.shape != self.old:
+            return False
+        if self.weights is None and is_sharded(self.p):
+            return False
+        live = self.p.detach()
+        weights = self.weights.read() if self.weights else live[tuple(map(slice, self.old))].cpu()
+        return bool((stored.read() - weights).norm() < weights.norm() / 2)
 
 
 def _new_shape(name: str, shape: Shape, old: Shape, new: Shape) -> Shape | None:

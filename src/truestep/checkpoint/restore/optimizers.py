@@ -25,6 +25,7 @@ from truestep.checkpoint.restore.loaders import has_built_in_loader, has_plain_l
 from truestep.checkpoint.restore.pairing import Pairing, pair
 from truestep.checkpoint.restore.state import check_dtypes, check_shapes
 from truestep.checkpoint.restore.weights import restore_tensors
+from truestep.checkpoint.run import type_name
 from truestep.checkpoint.state_dicts import options_of
 from truestep.checkpoint.storage.memory import is_addressable, memory_order, why_unsupported
 from truestep.checkpoint.storage.nested import (
@@ -78,7 +79,8 @@ def _checked(
         for path, reason in found:
             plan.mismatch(f"{path_text((key, *path))}: {reason}")
         return None
-    saved = with_own_steps(plan, key, optimizer, saved)
+    if saved_type != type_name(optimizer):
+        saved = with_own_steps(plan, key, optimizer, saved)
     if plan.grow and (saved := grow_state(plan, key, optimizer, saved, pairing.label_of)) is None:
         return None
     plan.regrouped.setdefault(id(optimizer.param_groups), (len(saved["groups"]), pairing.origins))

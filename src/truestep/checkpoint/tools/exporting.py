@@ -12,7 +12,13 @@ import torch
 
 from truestep import names
 from truestep.checkpoint.foreign import adapters, pretrained
-from truestep.checkpoint.foreign.exports import ADAPTER_CONFIG, CONFIG, CONFIGS, texts_of
+from truestep.checkpoint.foreign.exports import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    CONFIGS,
+    GENERATION_CONFIG,
+    texts_of,
+)
 from truestep.checkpoint.frozen import is_fingerprint
 from truestep.checkpoint.naming import unprefixed
 from truestep.checkpoint.storage import datafile
@@ -100,7 +106,11 @@ def prepare(
         weights = _storable(weights, dtype)
         texts[CONFIG] = json.dumps(_with_dtype(fields, weights), indent=2)
         if not entry.is_imported:
-            weights = _as_transformers_writes(skeleton(texts[CONFIG]), weights, tell)
+            weights = _as_transformers_writes(model := skeleton(texts[CONFIG]), weights, tell)
+            if model is not None and model.can_generate() and GENERATION_CONFIG not in texts:
+                tell(
+                    f"The checkpoint has no {GENERATION_CONFIG}, so its settings are the defaults."
+                )
         files = {_MODEL: weights}
 
     source.verify()  # Another tool's file is checked here, and truestep's as it is read.
