@@ -13,6 +13,7 @@ from benchmarks import ROUNDS, ms, table
 from truestep.cli.measure import WORKLOADS, interleave, workload
 from truestep.fuse.planner import CHECK_INTERVAL
 
+INTERVAL = max(CHECK_INTERVAL, 1000)  # on many, which has that many tensors
 OPTIMIZERS = {
     "`torch_optimizer.Lamb`": torch_optimizer.Lamb,
     "`pytorch_optimizer.AdaBelief`": pytorch_optimizer.AdaBelief,
@@ -70,7 +71,7 @@ def checks():
     """The medians above leave out the full recording that comes once in an interval."""
     for label, kind in OPTIMIZERS.items():
         fused = ts.fuse(kind(workload("many").parameters()))
-        times = sorted([seconds(fused.step) for _ in range(CHECK_INTERVAL + 3)][3:])
+        times = sorted([seconds(fused.step) for _ in range(INTERVAL + 3)][3:])
         yield label, ms(times[len(times) // 2]), ms(times[-1]), ms(sum(times) / len(times))
 
 
@@ -82,7 +83,7 @@ def main() -> None:
     rows = (row for name in ("large", "many") for row in steady(name))
     table("One step; AdamW is torch's fused one", header, rows)
     header = ["Optimizer", "Median", "With the check", "Mean"]
-    table(f"{CHECK_INTERVAL} steps on many, in ms", header, checks())
+    table(f"{INTERVAL} steps on many, in ms", header, checks())
     header = ["Optimizer", "Workload", "Original, ms", "Through `ts.fuse`, over that"]
     table("Fallbacks", header, (row for name in ("many", "mlp") for row in fallbacks(name)))
 

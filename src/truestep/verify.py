@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from truestep.engine import with_inner
 from truestep.explain import Report, explain
-from truestep.fuse import fuse, use_plain_form
+from truestep.fuse import fuse, use_kernels_at_any_cost, use_plain_form
 from truestep.torch_internals.optimizers import FORM_OPTIONS
 
 Factory = Callable[[list[torch.nn.Parameter]], Optimizer]
@@ -163,7 +163,8 @@ class _Trial(NamedTuple):
                 raise TypeError(f"The factory must return an Optimizer, but gave {optimizer!r}.")
             getattr(optimizer, "train", lambda: None)()
             if fused:
-                return fuse(optimizer)
+                use_kernels_at_any_cost(fuse(optimizer))
+                return optimizer
             for each in with_inner(optimizer):
                 use_plain_form(each)
             return optimizer

@@ -78,14 +78,15 @@ def test_a_counter_on_another_class(monkeypatch):
 
 
 @pytest.mark.parametrize("read", [torch.Tensor.item, torch.Tensor.clone])
-def test_data_that_goes_out_of_reach_is_reported(read):
-    outbox = queue.SimpleQueue()
-    optimizer = ts.fuse(per_parameter(lambda _, p, __: outbox.put(read(p.norm())))(weights()))
-    (message,) = run(optimizer)
-    assert "stand-ins without data" in message
-    before = outbox.qsize()
-    run(optimizer)
-    assert outbox.qsize() - before == 16
+def test_data_that_is_sent_away_is_the_real_data_once(read):
+    sent = []
+    for prepare in (lambda optimizer: optimizer, ts.fuse):
+        outbox = queue.SimpleQueue()
+        kind = per_parameter(lambda _, p, __, outbox=outbox: outbox.put(read(p.norm())))
+        run(prepare(kind(weights())))
+        sent.append([outbox.get() for _ in range(outbox.qsize())])
+    assert len(sent[0]) == 16
+    assert_alike(sent[1], sent[0], 0)
 
 
 @pytest.mark.parametrize("verb", ["prints", "warns", "logs"])

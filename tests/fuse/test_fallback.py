@@ -277,7 +277,7 @@ def test_a_differentiable_step_keeps_its_graph():
     assert torch.autograd.grad(p.sum(), lr)[0] == -3
 
 
-def test_attempts_become_rare_and_fusing_resumes():
+def test_each_step_is_fused_if_it_can_be_whatever_came_before():
     def update(self, p, state):
         p.sub_(p.grad.flip(0) if self.awkward else p.grad)
 
@@ -289,7 +289,7 @@ def test_attempts_become_rare_and_fusing_resumes():
             optimizer.awkward = step < 40
             optimizer.step()
             backends.append(ts.explain(optimizer).backend)
-    assert backends == ["original"] * 63 + ["cpu"] * 7
+    assert backends == ["original"] * 40 + ["cpu"] * 30
 
 
 def test_a_counter_inside_a_function_that_the_optimizer_holds():
@@ -308,22 +308,6 @@ def test_a_counter_inside_a_function_that_the_optimizer_holds():
         return optimizer
 
     assert_fuses(factory)
-
-
-def test_state_out_of_reach_is_reported_and_recorded_no_more(tmp_path):
-    def update(self, p, state):
-        with open(self.path, "a") as file:
-            p.sub_(file.write(".") + file.tell())
-
-    optimizer = ts.fuse(per_parameter(update)(params := weights()))
-    optimizer.path = str(log := tmp_path / "log")
-    set_gradients(params, 0)
-    with pytest.warns(ts.TruestepWarning, match="may now be a few steps ahead"):
-        optimizer.step()
-    before = log.stat().st_size
-    for _ in range(4):
-        optimizer.step()
-    assert log.stat().st_size == before + 4 * len(params)
 
 
 def test_two_optimizers_on_two_threads():

@@ -8,6 +8,7 @@ from tests.fuse.twins import (
     assert_alike,
     assert_fuses,
     everything,
+    our_warnings,
     params_of,
     per_parameter,
     take_steps,
@@ -16,6 +17,7 @@ from tests.fuse.twins import (
 )
 from tests.sameness import set_gradients
 from truestep.fuse import planner
+from truestep.fuse.watch.loops import Loops
 
 SPECIAL = 2  # neither the first nor the last of its shape, nor of all
 
@@ -129,44 +131,53 @@ def late(self, place, p):
     return 1 + (self.param_groups[0]["step"] > 6 and id(p) in self.ids)
 
 
-def test_the_periodic_check_names_the_steps_in_doubt(monkeypatch):
-    monkeypatch.setattr(planner, "CHECK_INTERVAL", 4)
-    optimizer = ts.fuse(scaled_by(late)(params := weights()))
+def test_a_late_use_of_identity_pays_from_that_step_on():
+    pair = twins(scaled_by(late), strict=True)
+    for step in range(8):
+        take_steps(pair, 1, first=step)
+        assert bool(ts.explain(pair[1]).notes) == (step >= 6)
+    (note,) = ts.explain(pair[1]).notes
+    assert f"test_planner.py:{late.__code__.co_firstlineno + 1}" in note and "group of" in note
+
+
+def test_the_periodic_check_is_a_net_under_the_watching(monkeypatch):
+    monkeypatch.setattr(planner, "CHECK_INTERVAL", 9)
+    monkeypatch.setattr(Loops, "pay", lambda *_: None)
+    optimizer = ts.fuse(scaled_by(late)(params := weights()), strict=True)
     set_gradients(params, 0)
     for _ in range(8):
         optimizer.step()
     before = everything(optimizer)
-    with pytest.raises(ts.TruestepError, match="steps 6 to 8"):
+    with pytest.raises(ts.TruestepError, match="up to 8 steps"):
         optimizer.step()
     assert_alike(everything(optimizer), before, 0)
     optimizer.step()
     assert_alike(params[SPECIAL].data, before["data"][SPECIAL] - 0.2 * params[SPECIAL].grad)
 
 
-def test_a_check_of_only_some_paths_leaves_its_steps_in_doubt(monkeypatch):
-    monkeypatch.setattr(planner, "CHECK_INTERVAL", 2)
-    monkeypatch.setattr(planner, "CHECK_BUDGET", 1)
-    optimizer = ts.fuse(scaled_by(WAYS["on one branch"])(params := weights()))
-    set_gradients(params, 0)
-    with pytest.raises(ts.TruestepError, match="steps 1 to 2"):
-        for _ in range(3):
-            optimizer.step()
-
-
 def test_recording_in_full_assumes_nothing():
     assert_fuses(scaled_by(late), steps=8, record_in_full=True)
 
 
-def test_recording_in_full_checks_the_branches_that_were_taken():
+@pytest.mark.parametrize("options", [{}, {"record_in_full": True}])
+def test_a_count_of_the_branches_that_were_taken(options):
     class Picky(torch.optim.SGD):
         def step(self):
             if sum([bool(p.norm() == 0) for p in params_of(self)]) != 1:
                 super().step()
 
-    optimizer = ts.fuse(Picky(params := weights()), record_in_full=True)
-    set_gradients(params, 0)
-    with pytest.raises(ts.TruestepError, match="This step may differ"):
-        optimizer.step()
+    with our_warnings():
+        take_steps(twins(Picky, **options), 2)
+
+
+def test_a_filter_by_the_data_is_confirmed_on_the_real_branches():
+    class Filtering(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            if live := [p for p in params_of(self) if p.norm() > 0]:
+                torch._foreach_sub_(live, [p.grad for p in live])
+
+    assert "through a branch" in str(ts.explain(assert_fuses(Filtering)[1]))
 
 
 def test_the_quick_recording_does_not_grow_with_the_parameters(monkeypatch):
@@ -189,6 +200,4 @@ def test_a_late_count_of_parameters_in_shared_state():
             self.param_groups[0]["resets"] = self.param_groups[0].get("resets", 0) + 1
         return 1
 
-    pair = twins(scaled_by(counting), strict=True)
-    with pytest.warns(ts.TruestepWarning, match="steps 2 to 3"):
-        take_steps(pair, 5)
+    assert_fuses(scaled_by(counting), steps=5)

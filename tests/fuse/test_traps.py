@@ -10,6 +10,7 @@ from tests.fuse.twins import (
     assert_alike,
     assert_fuses,
     everything,
+    next_tasks,
     our_warnings,
     params_of,
     per_parameter,
@@ -177,5 +178,4 @@ def test_an_error_that_the_step_catches_is_a_branch(name):
 )
 def test_nothing_is_read_twice_where_the_signs_rule_the_error_out(scale, prechecks):
     _, fused = assert_fuses(scaled_by(scale), steps=2, make_weights=few)
-    recorded = fused._truestep.planner.plan(fused, lambda: fused._unfused.step(fused))
-    assert [task.update.precheck is not None for task in recorded.tasks] == [prechecks]
+    assert [task.update.precheck is not None for task in next_tasks(fused)] == [prechecks]

@@ -10,6 +10,8 @@ import torch
 
 import truestep as ts
 from tests.sameness import largest, parameters, set_gradients
+from truestep.fuse.closures import StepCall
+from truestep.fuse.watch.effects import Effects
 
 SHAPES = [(5, 7), (5, 7), (5, 7), (5, 7), (19,), (19,), (19,), (2, 3, 5)]
 
@@ -125,3 +127,9 @@ def assert_falls_back(factory, reason, steps=4):
     assert reason in messages[0]
     assert ts.explain(pair[1]).backend == "original"
     return pair
+
+
+def next_tasks(fused):
+    """Those that the optimizer's next step would run."""
+    call = StepCall(fused._unfused.step, fused, (), {}, True)
+    return fused._truestep.planner.plan(fused, lambda: call, Effects(False)).tasks

@@ -27,12 +27,11 @@ def test_the_guard_sees_operations_unless_they_are_unguarded():
 
 
 def test_the_names_of_what_a_function_mode_is_given():
-    names, hooked = [], []
+    names = []
 
     class Naming(TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
             names.append(recording.function_name(func))
-            hooked.append(recording.starts_hooked_step(names[-1], args))
             return func(*args, **kwargs or {})
 
     optimizer = torch.optim.SGD([p := torch.ones(2)], foreach=True)
@@ -41,7 +40,6 @@ def test_the_names_of_what_a_function_mode_is_given():
         optimizer.step()
     assert names[:2] == ["torch.ops.aten.neg.default", "grad="]
     assert {*recording.BOOKKEEPING, "grad", f"{recording.FOREACH}add_"} <= set(names)
-    assert sum(hooked) == 1
     assert recording.function_name(torch.ops.aten.lift_fresh.default) == recording.LIFT_FRESH
     assert hasattr(torch, f"{recording.FUSED}adam_")
 
@@ -54,3 +52,26 @@ def test_tensors_that_something_else_holds():
     held = [column[1], column[2].detach()]
     assert (recording.held_elsewhere(column, False), recording.shares_storage(column)) == ({1}, {2})
     del held
+
+
+def test_the_wrappers_of_torch_compile():
+    def plain():
+        pass
+
+    assert recording.is_compiled(torch.compile(plain, backend="eager"))
+    for wrapper in (torch.compiler.disable(plain), torch._disable_dynamo(plain)):
+        assert not recording.is_compiled(wrapper)
+        assert recording.kept_from_compiling(wrapper) is plain
+    assert recording.kept_from_compiling(plain) is None
+
+
+def test_which_functions_are_operators_and_which_only_answer():
+    operators = (torch.add, torch.norm, torch.linalg.norm, torch.special.erf, torch.nn.init.zeros_)
+    assert {each.__module__ for each in operators} <= recording.OPERATOR_MODULES
+    for each in (torch.no_grad, torch.autocast, torch.autograd.profiler.record_function):
+        assert each.__module__.startswith(recording.PURE_MODULES)
+    answers = [torch.is_grad_enabled, torch.get_default_dtype, torch.compiler.is_compiling]
+    others = [torch.is_complex, torch.get_rng_state, torch.manual_seed, torch.save]
+    for each in (*answers, *others):
+        is_python = hasattr(each, "__code__")
+        assert recording.is_query(each.__module__, each.__name__, is_python) == (each in answers)

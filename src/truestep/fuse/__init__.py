@@ -5,10 +5,10 @@ them becomes a program. To follow a step, read from the top:
 
     fusing     `ts.fuse`, which gives the optimizer a subclass with our `step`
     stepper    runs the recorded step, or else the original; `closures` handles the closure
-    planner    records the step, and checks on the real parameters that stand-ins can be trusted
+    planner    records the step on a sample of the parameters, or where that will not do, on all
     buckets    sorts the parameters into buckets of alike ones, by their state's `structure`
     paths      runs the step once for each outcome of its branches on the data
-    sandbox    is one such run. It undoes the run's `changes` with a `snapshot`, and guards `output`
+    sandbox    is one such run. `watch` keeps its Python from changing anything, and judges it
     recorder   turns the run's torch `calls` into nodes of a `graph`. Tensors are `symbols`, what
                `.item()` gives are `numbers`, and `traps` says where those would make Python raise
     traces     reads what the run has done to each parameter
@@ -17,6 +17,6 @@ them becomes a program. To follow a step, read from the top:
     errors     are the ways in which a recording ends early
 """
 
-from truestep.fuse.fusing import fuse, use_plain_form
+from truestep.fuse.fusing import fuse, use_kernels_at_any_cost, use_plain_form
 
-__all__ = ["fuse", "use_plain_form"]
+__all__ = ["fuse", "use_kernels_at_any_cost", "use_plain_form"]

@@ -3,6 +3,7 @@
 This runs at every step on all parameters, so it works on whole columns, in `map` and `zip`.
 """
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -27,6 +28,7 @@ from truestep.fuse.structure import (
     Leaf,
     StateStructure,
     TensorSpec,
+    containers,
     keys_of,
     pick,
     slot_name,
@@ -60,7 +62,7 @@ class Bucket:
     requires_grad: tuple[bool, bool]  # of the parameters, and of their gradients
     places: list[int]  # of each row in the group
     columns: list[list[Any]]  # for each field
-    states: list[list[State | None]]  # for each optimizer, each row's dict
+    containers: Table  # of the state, by their `origin`
 
     @property
     def parameters(self) -> list[torch.Tensor]:
@@ -71,7 +73,7 @@ class Bucket:
             self,
             places=pick(self.places, rows),
             columns=[pick(column, rows) for column in self.columns],
-            states=[pick(column, rows) for column in self.states],
+            containers={path: pick(column, rows) for path, column in self.containers.items()},
         )
 
 
@@ -97,6 +99,9 @@ class Bucketer:
         # Where the step keeps floats, and one-element tensors, that it computes from data.
         self.float_paths: set[KeyPath] = set()
         self.cell_paths: set[KeyPath] = set()
+        self.opened: set[KeyPath] = set()  # the containers inside the state that it looks into
+        self.container_ids: set[int] = set()  # of all in the buckets of the last `sort`
+        self._shared: set[int] = set()  # those of them that are in several places
         self._graphs: dict[tuple[Any, ...], SharedGraph] = {}
         self._layout_groups: dict[tuple[Any, ...], list[_LayoutGroup]] = {}
 
@@ -105,6 +110,23 @@ class Bucketer:
         return sum(len(graph.nodes) + 100 for graph in self._graphs.values()) > MOST_NODES
 
     def sort(
+        self, groups: Sequence[list[torch.Tensor]], states: Sequence[State], share: Share | None
+    ) -> list[Bucket]:
+        """A container that is in several places is no part of any, but a value that they share."""
+        self._shared = set()
+        while True:
+            buckets = self._sort(groups, states, share)
+            columns = [column for bucket in buckets for column in bucket.containers.values()]
+            ids = list(map(id, chain.from_iterable(columns)))
+            self.container_ids = set(ids)
+            if len(ids) == len(self.container_ids):
+                return buckets
+            self._shared.update(key for key, count in Counter(ids).items() if count > 1)
+
+    def _is_closed(self, path: KeyPath, item: Any) -> bool:
+        return type(item) is not tuple and len(path) > 1 and path not in self.opened
+
+    def _sort(
         self, groups: Sequence[list[torch.Tensor]], states: Sequence[State], share: Share | None
     ) -> list[Bucket]:
         buckets: list[Bucket] = []
@@ -138,7 +160,8 @@ class Bucketer:
                     yield from self._split(part, list(pending))
                 return
             pending.pop()
-            if type(column[0]) in CONTAINERS:
+            is_own = type(column[0]) in CONTAINERS and id(column[0]) not in self._shared
+            if is_own and not self._is_closed(path, column[0]):
                 contents = map(dict.values, column) if type(column[0]) is dict else column
                 cells, names = list(chain.from_iterable(contents)), keys_of(column[0])
                 for place, name in enumerate(names):
@@ -158,6 +181,10 @@ class Bucketer:
             return _tensor_keys(path, column)
         if kind in FLOATS and path in self.float_paths:
             return None
+        if self._shared and not self._shared.isdisjoint(map(id, column)):
+            return [key if key in self._shared else 0 for key in map(id, column)]
+        if kind in CONTAINERS and self._is_closed(path, column[0]):
+            return None
         if kind is dict:
             alike = list(chain.from_iterable(column)) == list(column[0]) * len(column)
             return None if alike else map(tuple, column)
@@ -175,6 +202,8 @@ class Bucketer:
         parameter, grad = table[PARAM][0], table[GRAD][0]
         if any(type(table[root][0]) not in (dict, type(None)) for root in roots):
             raise Unfusable("a parameter's state is not a dict", parameter=parameter)
+        if any(id(table[root][0]) in self._shared for root in roots):
+            raise Unfusable("two parameters have one dict as their state", parameter=parameter)
         paths: list[KeyPath] = [PARAM] if grad is None else [PARAM, GRAD]
         values: list[Any] = []
         trees = tuple(
@@ -193,7 +222,7 @@ class Bucketer:
                 (parameter.requires_grad, grad is not None and grad.requires_grad),
                 table[PLACE],
                 [table[path] for path in paths],
-                [table[root] for root in roots],
+                {each.origin: table[each.origin] for each in containers(trees)},
             )
             yield bucket if rows is None else bucket.select(rows)
 
@@ -206,11 +235,15 @@ class Bucketer:
         """The first row's tree at `path`. Its fields are added to `paths`, the rest to `values`."""
         item = table[path][0]
         kind = type(item)
-        if kind in CONTAINERS:
-            keys = keys_of(item)
+        if kind in CONTAINERS and id(item) not in self._shared:
+            if self._is_closed(path, item):
+                return Container(kind, (), (), None, path, True)
+            keys, origin = keys_of(item), None if kind is tuple else path
             children = tuple([self._tree(table, (*path, key), paths, values) for key in keys])
-            return Container(kind, keys, children, getattr(item, "maxlen", None))
-        if kind in PLAIN and not (kind in FLOATS and path in self.float_paths):
+            return Container(kind, keys, children, getattr(item, "maxlen", None), origin)
+        if kind in CONTAINERS or (
+            kind in PLAIN and not (kind in FLOATS and path in self.float_paths)
+        ):
             values.append(item)
             return Leaf("value", len(values) - 1)
         paths.append(path)

@@ -1,12 +1,15 @@
 """One call of `step`, whose closure must run just as often as it would unfused."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
+from truestep import signals
 from truestep.fuse.errors import Pause
+from truestep.torch_internals.step_hooks import step_hooks_hidden
 
 Closure = Callable[..., Any]
 
@@ -19,9 +22,11 @@ class StepCall:
     optimizer: torch.optim.Optimizer
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    has_called_hooks: bool
 
     def __call__(self) -> Any:
-        return self.original(self.optimizer, *self.args, **self.kwargs)
+        with step_hooks_hidden(self.optimizer) if self.has_called_hooks else nullcontext():
+            return self.original(self.optimizer, *self.args, **self.kwargs)
 
     @property
     def closures(self) -> list[Closure]:
@@ -38,14 +43,10 @@ class StepCall:
         unused = [closure]
         return self.wrapping(lambda given: unused.pop() if unused else given)
 
-    def replaying(self, loss: Any, later: Closure) -> Callable[[], Any]:
-        """The step, given `loss` at the first call of its closure, which has been made already."""
-
-        def step() -> Any:
-            losses = [loss]
-            return self.with_closure(lambda *a, **k: losses.pop() if losses else later(*a, **k))()
-
-        return step
+    def replaying(self, loss: Any, later: Closure) -> "StepCall":
+        """Good for one call, which gets `loss` from its closure's first: that has been made."""
+        losses = [loss]
+        return self.with_closure(lambda *a, **k: losses.pop() if losses else later(*a, **k))
 
 
 @dataclass
@@ -67,3 +68,13 @@ class FirstCall:
 
 def pause(*_: Any, **__: Any) -> None:
     raise Pause
+
+
+def with_signals(closure: Closure) -> Closure:
+    """Handlers do not wait for a closure, which may be long, or wait for other ranks."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with signals.released():
+            return closure(*args, **kwargs)
+
+    return call

@@ -14,8 +14,39 @@ _SANDBOX = os.path.join(os.path.dirname(__file__), "sandbox.py")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD = sysconfig.get_paths()["stdlib"]
 
+Place = tuple[str, int] | None  # a file and a line's number
+
 BETWEEN_PARAMETERS = "one parameter's update depends on another's data"
 WITH_AUTOGRAD = "it computes with autograd on; step under torch.no_grad()"
+RANDOM = "it draws random numbers"
+COLLECTIVE = "it calls a collective"
+FUSED_ALREADY = "it calls a kernel that is fused already"
+EFFECT = "it calls {}, which has an effect that can be neither repeated nor put off"
+
+# Why a sample of the parameters cannot stand for all of them.
+IDENTITY = "it tells parameters apart by their identity"
+POSITION = "it tells parameters apart by their position or number"
+NEIGHBOUR = "it tells parameters apart, by reaching for one outside of its turn in the loop"
+CARRIES = "it tells parameters apart, by carrying a value from one to the next"
+LEAVES_EARLY = "it tells parameters apart, by leaving a loop over them early"
+ATTRIBUTES = "it tells parameters apart by an attribute of a gradient or of the state"
+KEEPS_PARAMETERS = "it keeps parameters or their state outside of its groups"
+EFFECT_IN_LOOP = "it prints, warns, logs or writes for each parameter"
+COUPLED = f"{BETWEEN_PARAMETERS}, through a branch"
+
+_MARK = "give such parameters a group of their own, or mark them with an attribute such as p.scale"
+_ADVICE = {
+    CARRIES: "change shared values before or after the loop, and keep counters in state[p]",
+    ATTRIBUTES: "put the attribute on the parameter",
+    KEEPS_PARAMETERS: "take the parameters from param_groups at each step",
+    EFFECT_IN_LOOP: "do that once, before or after the loop",
+    COUPLED: "use torch.where in place of the branch, or pass skip_nonfinite=True to ts.fuse",
+    **dict.fromkeys([IDENTITY, POSITION, NEIGHBOUR, LEAVES_EARLY], _MARK),
+}
+
+
+def advice_for(reason: str) -> str:
+    return _ADVICE.get(reason, "rewrite that part of the step")
 
 
 class Stop(BaseException):
@@ -27,7 +58,7 @@ class Pause(BaseException):
 
 
 class Paused(Exception):
-    """The step has called its closure, and the run has been undone."""
+    """The step has called its closure, which ends the run."""
 
     def __init__(self, at_start: bool) -> None:
         self.at_start = at_start  # whether the step had yet to look at or change anything
@@ -48,15 +79,11 @@ class Unfusable(Exception):
 
 
 class NeedsRealParameters(Unfusable):
-    """The step may only have failed because it met stand-ins in place of its parameters."""
+    """A sample will not do. The step pays: it is recorded on all parameters, or runs as it is."""
 
 
 class StepRaised(NeedsRealParameters):
     """The original step raises `__cause__` too: no guess about the data has led there."""
-
-
-class Unrepeatable(Unfusable):
-    """Each further recording would disturb the step further."""
 
 
 def optimizers_frame() -> FrameType | None:
@@ -67,9 +94,13 @@ def optimizers_frame() -> FrameType | None:
     return frame
 
 
-def current_line() -> str:
+def current_place() -> Place:
     frame = optimizers_frame()
-    return "" if frame is None else _line(frame.f_code.co_filename, frame.f_lineno)
+    return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)
+
+
+def line_at(place: Place) -> str:
+    return "" if place is None else _line(*place)
 
 
 def line_of_error(error: BaseException) -> str:

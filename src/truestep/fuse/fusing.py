@@ -10,6 +10,7 @@ from typing import Any, SupportsIndex, TypeVar
 import torch
 from torch.optim import Optimizer
 
+from truestep import signals
 from truestep.engine import (
     StepAttribute,
     Stepper,
@@ -22,7 +23,6 @@ from truestep.engine import (
 )
 from truestep.errors import TruestepError
 from truestep.fuse.closures import StepCall
-from truestep.fuse.planner import StepPlanner
 from truestep.fuse.stepper import FusedStepper
 from truestep.torch_internals import step_hooks
 from truestep.torch_internals.optimizers import FORM_OPTIONS, counters_on_device
@@ -50,8 +50,8 @@ def fuse(
         clip_grad_norm: scale the gradients, inside the step, to at most this global norm.
             `optimizer.grad_norm` then holds the last step's norm before clipping.
         skip_nonfinite: take no step when that norm is not finite; see `optimizer.skipped`.
-        record_in_full: record the step on every parameter each time, which is slower, in place
-            of checking from time to time that it treats alike parameters alike.
+        record_in_full: record the step on every parameter each time, which is slower, and not
+            only where it tells parameters apart.
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"ts.fuse takes a torch.optim.Optimizer, not {type(optimizer).__name__}.")
@@ -73,8 +73,8 @@ def fuse(
     stepper.clip_grad_norm = given.clip_grad_norm or stepper.clip_grad_norm
     stepper.skip_nonfinite |= skip_nonfinite
     stepper.strict |= strict
-    if isinstance(stepper, FusedStepper) and record_in_full and not stepper.record_in_full:
-        stepper.record_in_full, stepper.planner = True, StepPlanner(always_in_full=True)
+    if isinstance(stepper, FusedStepper):
+        stepper.planner.always_in_full |= record_in_full
     keep_watching(optimizer)
     return optimizer
 
@@ -87,6 +87,12 @@ def use_plain_form(optimizer: Optimizer) -> None:
     elif stepper is not None:
         for group in optimizer.param_groups:
             group.update(foreach=False, fused=False)
+
+
+def use_kernels_at_any_cost(optimizer: Optimizer) -> None:
+    """For a check on small tensors, of what a fused optimizer does with large ones."""
+    if isinstance(stepper := stepper_of(optimizer), FusedStepper):
+        stepper.wants_kernels = True
 
 
 def _install(optimizer: Optimizer) -> FusedStepper:
@@ -127,11 +133,7 @@ def _fused_class(unfused: Any) -> Any:
         original = step_hooks.without_hook_calls(unfused.step) or unfused.step
         if stepper.instance_step is not None:
             original = _unbound(stepper.instance_step)
-        call = StepCall(original, self, args, kwargs)
-        if not calls_hooks:
-            return stepper.step(call, norm)
-        with step_hooks.step_hooks_hidden(self):
-            return stepper.step(call, norm)
+        return stepper.step(StepCall(original, self, args, kwargs, calls_hooks), norm)
 
     # Within `torch.compile`, the step breaks the graph and runs as it does outside.
     uncompiled = torch.compiler.disable(step)
@@ -139,11 +141,18 @@ def _fused_class(unfused: Any) -> Any:
     @own_step
     @functools.wraps(unfused.step, updated=())
     def entry(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        # A fallback takes a short cut, because the whole step of a small model is short.
+        # torch's own fused step takes a short cut, because it is short.
         if not (torch.compiler.is_compiling() or kwargs or step_hooks.has_step_hooks(self)):
             stepper = stepper_of(self)
-            if isinstance(stepper, FusedStepper) and stepper.count_bare_fallback():
-                return (step_hooks.without_hook_calls(unfused.step) or unfused.step)(self, *args)
+            if (
+                isinstance(stepper, FusedStepper)
+                and not any(map(callable, args))
+                and stepper.is_bare(self)
+            ):
+                with signals.held():
+                    return (step_hooks.without_hook_calls(unfused.step) or unfused.step)(
+                        self, *args
+                    )
         return uncompiled(self, *args, **kwargs)
 
     def __reduce_ex__(self: Optimizer, protocol: SupportsIndex) -> Any:

@@ -26,6 +26,7 @@ class SharedGraph(Graph):
         self.infos: dict[tuple[Any, ...], Any] = {}  # of the fields, for each parameter shape
         self.updates: dict[tuple[Any, ...], Any] = {}  # each merger of traces
         self.caught: dict[tuple[Any, ...], bool] = {}  # whether the step catches a trap's error
+        self.limits: dict[tuple[int, torch.dtype], Any] = {}  # the trap for each integer
         self.items: dict[int, int] = {}  # for each node that `.item()` has read, the number's
 
         self.varying: set[int] = set()  # the nodes with a value for each element

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +19,7 @@ from truestep.fuse.structure import (
     slot_name,
 )
 from truestep.fuse.traces import Effects
-from truestep.fuse.traps import Failure
+from truestep.fuse.traps import INEXACT, Failure
 from truestep.program import Kind, Program, compute_dtype
 
 Branches = tuple[tuple[int, bool], ...]
@@ -48,7 +47,8 @@ class Update:
     leaves_old_data: bool  # on every path; see `Effects`
     finals: tuple[FinalState, ...]  # for each path
     path_result: int | None  # which result says the path, where the program has to
-    # Where Python may raise: a program that stores nothing, and has a result for each failure.
+    # A program that stores nothing. It has a result for each failure, which says whether Python
+    # would raise; and then, if that was asked for, one that says the path.
     precheck: Program | None
     failures: tuple[Failure, ...]
     arguments: tuple[tuple[str, int, int], ...]  # each one's name, path and place in its scalars
@@ -56,24 +56,23 @@ class Update:
     cell_paths: frozenset[KeyPath]  # and one-element tensors that do, or may have
     keeps_grad: bool  # whether the state holds the gradient itself
 
-    @cached_property
-    def identity(self) -> int:
-        """Equal for updates that do the same, though from states of other structures."""
-        return hash((self.program, *(final.states for final in self.finals)))
-
     @property
     def is_idle(self) -> bool:
         return not self.program.stores and not self.program.results
 
 
 def merge(
-    graph: SharedGraph, structure: StateStructure, paths: tuple[Effects, ...], reports_path: bool
+    graph: SharedGraph,
+    structure: StateStructure,
+    paths: tuple[Effects, ...],
+    reports_path: bool,
+    foresees_path: bool,
 ) -> Update:
     """The program reports each row's path if asked to, or if the structure depends on it."""
-    key = (structure.states, paths, reports_path)
-    update: Update | None = graph.updates.get(key)
-    if update is None:
-        update = graph.updates[key] = _Merger(graph, structure, paths).update(reports_path)
+    key = (structure.states, paths, reports_path, foresees_path)
+    if (update := graph.updates.get(key)) is None:
+        merger = _Merger(graph, structure, paths)
+        update = graph.updates[key] = merger.update(reports_path, foresees_path)
     return update
 
 
@@ -91,7 +90,7 @@ class _Merger:
         self._numbers: list[dict[int, int]] = []  # for each path, the node of each result
         self._selections: dict[tuple[int, int, int], int] = {}
 
-    def update(self, reports_path: bool) -> Update:
+    def update(self, reports_path: bool, foresees_path: bool) -> Update:
         graph = self._graph
         finals = tuple(map(self._final_state, self._paths))
         names = self._declare_columns()
@@ -102,15 +101,16 @@ class _Merger:
             stores[names[column]] = self._merged([s.get(column, old) for s in self._stores], held)
         results = [self._merged([n.get(r) for n in self._numbers]) for r in self._results.values()]
         reports_path = reports_path or any(final != finals[0] for final in finals)
-        if reports_path:
-            results.append(self._merged([graph.constant(path) for path in range(len(finals))]))
+        path = self._merged([graph.constant(path) for path in range(len(finals))])
+        results += [path] * reports_path
         program = graph.finish(stores, results)
 
         failures = tuple(dict.fromkeys(trap.failure for p in self._paths for trap in p.traps))
+        failures = tuple(sorted(failures, key=INEXACT.__eq__))  # Python's own errors first
         tests = [
             self._merged([self._fails(p, failure) for p in self._paths]) for failure in failures
         ]
-        precheck = graph.finish({}, tests)
+        precheck = graph.finish({}, tests + [path] * foresees_path)
 
         kept = [found for final in finals for found in leaves(final.states)]
         tensors = [(path, place) for path, (tag, place) in kept if tag in ("column", "alias")]
@@ -127,7 +127,7 @@ class _Merger:
             leaves_old_data=all(effects.leaves_old_data for effects in self._paths),
             finals=finals,
             path_result=len(results) - 1 if reports_path else None,
-            precheck=precheck if failures else None,
+            precheck=precheck if precheck.results else None,
             failures=failures,
             arguments=tuple(map(self._source, program.arguments + precheck.arguments)),
             float_paths=frozenset(self._results),

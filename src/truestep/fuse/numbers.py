@@ -1,19 +1,14 @@
 """Python numbers that come from a tensor's data, as `.item()` gives them, and so are not known.
 
-`math.sqrt`, `float` and `type` insist on a real number. Where a step passes them one of these, the
-names in its module are patched, while it is recorded, with versions that take both.
+`float`, `int` and the functions of `math` insist on a real number, so a step that is being recorded
+calls the versions here, which take both.
 """
 
-import builtins
-import dis
-import inspect
 import math
 import numbers
 import operator
-import types
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import lru_cache, partial
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -27,8 +22,6 @@ from truestep.trace import LOWERINGS, POWERS
 
 if TYPE_CHECKING:
     from truestep.fuse.recorder import Recorder
-
-Namespace = dict[str, Any]
 
 _PYTHON_NUMBERS = (float, int, bool)
 _STALE = "a number that stood for data while ts.fuse recorded a step"
@@ -79,7 +72,7 @@ def _arithmetic(op: str, reflected: bool = False) -> Callable[..., Any]:
         if divides and type(right) is not Number and right == 0:
             raise ZeroDivisionError("float division by zero")
         if op == "pow" and self.kind is int and kind is not float and right < 0:
-            return _Float(left) ** right
+            return convert(float, left) ** right
         return _in_python(self.recorder, op, op, operands)
 
     return method
@@ -108,7 +101,7 @@ def _rounding(op: str) -> Callable[..., Any]:
     def method(self: "Number", digits: int | None = None) -> Any:
         if digits is not None:
             _need_value(self)
-        return _Int(self.recorder.number(self.recorder.apply(op, (self,))))
+        return convert(int, self.recorder.number(self.recorder.apply(op, (self,))))
 
     return method
 
@@ -121,7 +114,7 @@ def _need_value(number: "Number", *_: Any) -> NoReturn:
 class Number:
     """Stands for a value of the type `kind`: float, int or numpy's float64."""
 
-    __slots__ = ("__weakref__", "kind", "recorder", "symbol")
+    __slots__ = ("kind", "recorder", "symbol")
 
     def __init__(self, recorder: "Recorder", symbol: Symbol, kind: type) -> None:
         self.recorder = recorder
@@ -163,7 +156,7 @@ class Number:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self.kind, name):
             raise AttributeError(f"{self.kind.__name__!r} object has no attribute {name!r}")
-        return partial(_Float, self) if name == "item" else _need_value(self)
+        return partial(convert, float, self) if name == "item" else _need_value(self)
 
     def __repr__(self) -> str:
         if not self.recorder.is_closed:
@@ -193,56 +186,19 @@ class Number:
     __float__ = __int__ = __index__ = __hash__ = __format__ = __str__ = __array__ = _need_value
 
 
-# What a step's module gets in place of `float`, `int`, `type` and `math`.
-
-
 def _item(value: Any) -> Any:
     return value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
 
 
-class _Conversion(type):
-    """Of the classes that stand for `float` and `int`, and compare and test as those do."""
-
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        real = cls.__mro__[1]
-        if len(args) != 1 or kwargs:
-            return real(*args, **kwargs)
-        if type(value := _item(args[0])) is not Number:
-            return real(value)
-        recorder = value.recorder
-        result = recorder.apply("to", (value, torch.float64 if real is float else torch.int64))
-        if real is int and result.memory.node in result.owner.graph.from_data:
-            note_traps(recorder, "int", result, (value,))
-        return recorder.number(result)
-
-    def __instancecheck__(cls, instance: Any) -> bool:
-        return isinstance(instance, cls.__mro__[1])
-
-    def __subclasscheck__(cls, subclass: type) -> bool:
-        return issubclass(subclass, cls.__mro__[1])
-
-    def __eq__(cls, other: object) -> bool:
-        return other is cls or other is cls.__base__
-
-    def __hash__(cls) -> int:
-        return hash(cls.__base__)
-
-
-_Float = _Conversion("float", (float,), {})
-_Int = _Conversion("int", (int,), {})
-
-
-class _Typing(_Conversion):
-    """Of the class that stands for `type`, and answers with those two in place of their bases."""
-
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        kind = type(*args, **kwargs)
-        kind = args[0].kind if kind is Number else kind
-        return _Float if kind is float else _Int if kind is int else kind
-
-
-# Patched all together, so that `type(x) is float` holds.
-_BUILTINS = {"float": _Float, "int": _Int, "type": _Typing("type", (type,), {})}
+def convert(kind: type, value: Any) -> Any:
+    """`float(value)` or `int(value)`."""
+    if type(value := _item(value)) is not Number:
+        return kind(value)
+    recorder = value.recorder
+    result = recorder.apply("to", (value, torch.float64 if kind is float else torch.int64))
+    if kind is int and result.memory.node in result.owner.graph.from_data:
+        note_traps(recorder, "int", result, (value,))
+    return recorder.number(result)
 
 
 def _math_function(name: str) -> Callable[..., Any]:
@@ -254,8 +210,8 @@ def _math_function(name: str) -> Callable[..., Any]:
         if recorder is None or name in _ROUNDINGS:
             return real(*operands)
         if name == "log" and len(operands) == 2:
-            return _MATH.log(operands[0]) / _MATH.log(operands[1])
-        operands = tuple(map(_Float, operands))
+            return function(operands[0]) / function(operands[1])
+        operands = tuple([convert(float, each) for each in operands])
         if name in _PREDICATES:
             return recorder.decide(recorder.apply(name, operands))
         return _in_python(recorder, f"math.{name}", "abs" if name == "fabs" else name, operands)
@@ -268,75 +224,9 @@ _PREDICATES = ("isnan", "isinf", "isfinite")
 # The functions that Python and numpy name as torch does.
 _SHARED_NAMES = [*(name for name in OPERATIONS if name in LOWERINGS), "hypot", *_PREDICATES]
 
-_FUNCTIONS = {n: _math_function(n) for n in (*_SHARED_NAMES, "fabs") if hasattr(math, n)}
-_MATH = types.SimpleNamespace(**vars(math) | _FUNCTIONS)
-_BY_ID = {id(getattr(math, name)): f for name, f in _FUNCTIONS.items()} | {id(math): _MATH}
+MATH = {getattr(math, n): _math_function(n) for n in (*_SHARED_NAMES, "fabs") if hasattr(math, n)}
 
 _NUMPY_NAMES = "absolute arctan arctan2 divide floor_divide fmax fmin greater greater_equal less "
 _NUMPY_NAMES += "less_equal multiply negative not_equal remainder square subtract"
 _UFUNCS = {name: name for name in (*_SHARED_NAMES, *_NUMPY_NAMES.split())}
 _UFUNCS |= {"fabs": "abs", "power": "pow", "equal": "eq"}
-
-
-def _module_calls_type(namespace: Namespace) -> bool:
-    own = [x for x in list(namespace.values()) if type(x) is types.FunctionType]
-    for kind in list(namespace.values()):
-        if issubclass(type(kind), type) and kind.__module__ == namespace.get("__name__"):
-            own += [getattr(member, "__func__", member) for member in vars(kind).values()]
-    functions = (inspect.unwrap(x) for x in own if type(x) is types.FunctionType)
-    return any(
-        _calls_type(function.__code__)
-        for function in functions
-        if getattr(function, "__globals__", None) is namespace
-    )
-
-
-@lru_cache(maxsize=1024)
-def _calls_type(code: types.CodeType) -> bool:
-    if "type" in code.co_names:
-        for instruction in dis.get_instructions(code):
-            if (instruction.opname, instruction.argval) == ("LOAD_GLOBAL", "type"):
-                return True
-    return any(_calls_type(each) for each in code.co_consts if isinstance(each, types.CodeType))
-
-
-class Patches:
-    """The names that a step's modules need patched. The new values serve any thread as before."""
-
-    def __init__(self) -> None:
-        self._names: dict[tuple[int, str], tuple[Namespace, Any, Any]] = {}
-
-    def learn(self, frame: types.FrameType, *more: str) -> bool:
-        """Add those that a frame's code uses; whether any is new."""
-        namespace, before = frame.f_globals, len(self._names)
-        names = (*frame.f_code.co_names, *more)
-        for name in names if _BUILTINS.keys().isdisjoint(names) else (*names, *_BUILTINS):
-            value = namespace.get(name, builtins)
-            if value is builtins:
-                replacement: Any = _BUILTINS.get(name)
-            else:
-                replacement = _BY_ID.get(id(value))
-            if replacement is not None:
-                self._names[id(namespace), name] = (namespace, value, replacement)
-        return len(self._names) > before
-
-    def learn_type(self, frame: types.FrameType | None) -> bool:
-        """The same for a frame whose module calls `type` anywhere."""
-        if frame is None or not (_calls_type(frame.f_code) or _module_calls_type(frame.f_globals)):
-            return False
-        return self.learn(frame, *_BUILTINS)
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        names = [(name, *rest) for (_, name), rest in self._names.items()]
-        names = [each for each in names if each[1].get(each[0], builtins) is each[2]]
-        for name, namespace, _, replacement in names:
-            namespace[name] = replacement
-        try:
-            yield
-        finally:
-            for name, namespace, value, _ in names:
-                if value is builtins:
-                    namespace.pop(name, None)
-                else:
-                    namespace[name] = value

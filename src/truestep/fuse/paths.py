@@ -4,11 +4,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from truestep.fuse.buckets import Member
-from truestep.fuse.changes import Changes
-from truestep.fuse.errors import BETWEEN_PARAMETERS, Unfusable
+from truestep.fuse.errors import (
+    BETWEEN_PARAMETERS,
+    COUPLED,
+    NeedsRealParameters,
+    Unfusable,
+    line_at,
+)
 from truestep.fuse.sandbox import Sandbox
 from truestep.fuse.symbols import Choices
 from truestep.fuse.traces import Trace
+from truestep.fuse.watch.changes import Changes
 
 MOST_PATHS = 32
 
@@ -24,15 +30,17 @@ def explore(sandbox: Sandbox, members: Sequence[Member], real: bool) -> Recordin
     """Run the step until each member has taken each of its paths, depth first."""
     paths: list[Paths] = [[] for _ in members]
     untried: list[list[Choices]] = [[()] for _ in members]
-    changes = None
-    while changes is None or any(untried):
+    first = None
+    while first is None or any(untried):
         fresh = [todo.pop() if todo else None for todo in untried]
         # A member that is done repeats its first path, which must not depend on the others'.
         choices = [p[0].effects.choices if new is None else new for new, p in zip(fresh, paths)]
         run = sandbox.run(members, choices, real)
-        if changes is not None and not changes.equals(run.changes):
-            raise Unfusable("a branch on one parameter's data changes what all of them share")
-        changes = run.changes
+        first = first or run
+        if not first.changes.equals(run.changes):
+            raise _shares_a_branch(first.changes, run.changes, line_at(sandbox.branch_place))
+        if first.log != run.log:
+            raise NeedsRealParameters(COUPLED, line_at(sandbox.branch_place))
         for new, trace, taken, todo in zip(fresh, run.traces, paths, untried):
             if not (trace.equals(taken[0]) if new is None else _follows(trace, new, taken)):
                 raise Unfusable(BETWEEN_PARAMETERS)
@@ -42,7 +50,14 @@ def explore(sandbox: Sandbox, members: Sequence[Member], real: bool) -> Recordin
                 todo += [(*made[:depth], True) for depth in range(len(new), len(made))]
                 if len(taken) + len(todo) > MOST_PATHS:
                     raise Unfusable(f"it has more than {MOST_PATHS} paths that depend on the data")
-    return Recording(paths, changes)
+    return Recording(paths, first.changes)
+
+
+def _shares_a_branch(one: Changes, other: Changes, line: str) -> Unfusable:
+    if not Changes([], one.output, None).equals(Changes([], other.output, None)):
+        verb = max(one.output, other.output, key=len)[-1].verb
+        return Unfusable(f"it {verb} after a branch on the data", line)
+    return Unfusable("a branch on one parameter's data changes what all of them share", line)
 
 
 def _follows(trace: Trace, choices: Choices, taken: Paths) -> bool:
@@ -54,17 +69,12 @@ def _follows(trace: Trace, choices: Choices, taken: Paths) -> bool:
     return any(earlier.effects.branches[:depth] == expected for earlier in taken)
 
 
-def confirm(sandbox: Sandbox, members: Sequence[Member], expected: Recording, turns: range) -> bool:
-    """Whether the real parameters, with neighbours on different paths, end as expected.
-
-    At each turn every member moves on to its next path.
-    """
-    for turn in turns:
-        wanted = [paths[(i + turn) % len(paths)] for i, paths in enumerate(expected.paths)]
-        run = sandbox.run(members, [trace.effects.choices for trace in wanted], real=True)
-        if not (agree(run.traces, wanted) and run.changes.equals(expected.changes)):
-            return False
-    return True
+def confirm(
+    sandbox: Sandbox, members: Sequence[Member], wanted: Sequence[Trace], changes: Changes
+) -> bool:
+    """Whether the real parameters end as expected, with each on a path of its own."""
+    run = sandbox.run(members, [trace.effects.choices for trace in wanted], real=True)
+    return agree(run.traces, wanted) and run.changes.equals(changes)
 
 
 def agree(left: Sequence[Trace], right: Sequence[Trace]) -> bool:

@@ -5,7 +5,7 @@ so their usual way is kept short.
 """
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -14,15 +14,16 @@ from torch.overrides import TorchFunctionMode
 from truestep.engine import PLAIN_TYPES
 from truestep.fuse.errors import (
     BETWEEN_PARAMETERS,
+    NEIGHBOUR,
     WITH_AUTOGRAD,
     NeedsRealParameters,
-    Restart,
+    Place,
     Stop,
     Unfusable,
-    current_line,
-    optimizers_frame,
+    current_place,
+    line_at,
 )
-from truestep.fuse.numbers import Number, Patches
+from truestep.fuse.numbers import Number
 from truestep.fuse.symbols import (
     CPU,
     Memory,
@@ -34,8 +35,8 @@ from truestep.fuse.symbols import (
     number_info,
     tensor_info,
 )
-from truestep.fuse.traps import Probe
-from truestep.torch_internals.recording import is_stand_in, unguarded
+from truestep.fuse.traps import INEXACT, Probe, largest_exact, note_integer_limits, unsure_integers
+from truestep.torch_internals.recording import is_stand_in, natively, unguarded
 from truestep.trace import REDUCING, Priority, Untraceable, Value, category, lower
 
 Arguments = tuple[Any, ...]
@@ -43,6 +44,7 @@ Keywords = dict[str, Any]
 
 MOST_BRANCHES = 12  # in a row
 NO_KEYWORDS: Keywords = {}
+EVERY_OWNER: Any = object()
 
 _STATIC_TYPES = frozenset({type(None), bool, str, torch.dtype, Static})
 _MAYBE_A_COPY = "it writes through a reshaped tensor, which may or may not be a copy"
@@ -51,22 +53,26 @@ _MAYBE_A_COPY = "it writes through a reshaped tensor, which may or may not be a 
 class Recorder(TorchFunctionMode):
     """Stand-ins and real tensors alike are known by their `id`. `calls` completes the mode."""
 
-    def __init__(self, patches: Patches, hooks_exist: bool, keeps_numbers: bool) -> None:
+    def __init__(self, is_some_parameters: Callable[[torch.Tensor], bool]) -> None:
         super().__init__()
-        self.patches = patches
-        self.keeps_numbers = keeps_numbers  # in `alive`, to see later whether any has escaped
+        self.is_some_parameters = is_some_parameters  # whether a real scalar is in such memory
         self.is_closed = False
-        self.hooks_exist = hooks_exist
+        self.focus: Owner | None = EVERY_OWNER  # who may be computed on now; see `watch/loops.py`
+        self.computed = 0  # rises with each change to a parameter or its state
+        self.on_scalar_write: Callable[[Owner | None], object] | None = None  # given `made[...]`
         self.known: dict[int, Symbol] = {}
         self.stacks: dict[int, list[Any]] = {}  # see `calls/stacks.py`
-        self.made: set[int] = set()  # real one-element tensors that nothing but the step holds
-        self.changed: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # others, and old values
+        # Real one-element tensors: the step's own, each with the focus as it was made; and by their
+        # memory those from outside that it writes to, each with the copy that takes the writes.
+        self.made: dict[int, Owner | None] = {}
+        self.drafts: dict[tuple[int, torch.dtype], tuple[torch.Tensor, torch.Tensor]] = {}
         self.alive: list[Any] = []  # so that no id is used twice
         self.alias_groups: list[list[Memory]] = []
         self.owner: Owner | None = None  # the last that the step has touched
         self.shape_use = ShapeUse.NONE
         self.has_guessed = False  # whether the step has got a `Number`, or a branch's outcome
         self.has_branched = False
+        self.branch_place: Place = None  # of the first branch on the data
         self.probe: Probe | None = None
         self.failure: tuple[type[Exception], str, str] | None = None  # with reason and line
 
@@ -76,30 +82,31 @@ class Recorder(TorchFunctionMode):
 
     def close(self) -> None:
         """Break all reference cycles."""
-        tables: list[Any] = [self.known, self.stacks, self.changed, self.alive, *self.alias_groups]
+        tables: list[Any] = [self.known, self.stacks, self.drafts, self.alive, *self.alias_groups]
         for table in tables:
             table.clear()
-        self.owner = self.probe = None
+        self.owner = self.probe = self.on_scalar_write = None
         self.is_closed = True
 
     # Ending the run.
 
-    def stop(self, reason: str, kind: type[Exception] = Unfusable) -> NoReturn:
-        """The failure is kept, because the step may swallow the `Stop`."""
+    def fail(self, reason: str, kind: type[Exception] = Unfusable) -> None:
+        """The failure is kept, because the step may swallow a `Stop`."""
         if self.failure is None:
-            self.failure = (kind, reason, current_line())
+            self.failure = (kind, reason, line_at(current_place()))
+
+    def stop(self, reason: str, kind: type[Exception] = Unfusable) -> NoReturn:
+        self.fail(reason, kind)
         raise Stop
 
-    def before_output(self, verb: str) -> None:
-        if self.has_branched or self.probe is not None:
-            self.stop(f"it {verb} after a branch on the data")
-
     def need_value(self) -> NoReturn:
-        """Python asks for a real number. That may be avoided by patching the caller's module."""
-        frame = optimizers_frame()
-        kind = Restart if frame is not None and self.patches.learn(frame) else Unfusable
-        del frame
-        self.stop("it needs a number from the data in plain Python", kind)
+        self.stop("it needs a number from the data in plain Python")
+
+    def attend(self, owner: Owner, changes: bool = True) -> None:
+        """The step computes with a parameter's tensors, or changes one."""
+        if owner is not self.focus and self.focus is not EVERY_OWNER:
+            self.stop(NEIGHBOUR, NeedsRealParameters)
+        self.computed += changes
 
     # Stand-ins.
 
@@ -116,10 +123,7 @@ class Recorder(TorchFunctionMode):
 
     def number(self, symbol: Symbol, kind: type | None = None) -> Number:
         self.has_guessed = True
-        number = Number(self, symbol, kind or symbol.info.python_type)
-        if self.keeps_numbers:
-            self.alive.append(number)
-        return number
+        return Number(self, symbol, kind or symbol.info.python_type)
 
     def symbol_of(self, thing: object) -> Symbol | None:
         """Of a stand-in or a `Number`."""
@@ -171,22 +175,26 @@ class Recorder(TorchFunctionMode):
             key.append(symbol.memory.node)
             key.append(symbol.info)
         assert owner is not None
+        self.attend(owner, False)
         if scalars:
             key += (owner.path, len(owner.scalars))
         result = owner.graph.calls.get(call := tuple(key))
         if result is None:
             result = owner.graph.calls[call] = self._lower(owner, op, args, kwargs)
-        node, info, broadcast = result
+        node, info, broadcast, integers = result
         if broadcast is not None:
             self.note_shape_use(broadcast, ShapeUse.DIMENSIONS)
         owner.scalars += scalars
         self.owner = owner
+        if integers:
+            note_integer_limits(owner, integers)
         return Symbol(owner, Memory(node), info)
 
     def _lower(
         self, owner: Owner, op: str, args: Arguments, kwargs: Keywords
-    ) -> tuple[int, TensorInfo, TensorInfo | None]:
-        """The result's node and description, and the operand whose dimensions mattered, if any."""
+    ) -> tuple[int, TensorInfo, TensorInfo | None, list[tuple[int, torch.dtype]]]:
+        """The result's node and description; the operand whose dimensions mattered, if any; and
+        the integers that must be in range for the result to be torch's."""
         graph, count, reduces = owner.graph, len(owner.scalars), op in REDUCING
         values, infos = [], []
         for operand in (*args, *kwargs.values()):
@@ -216,7 +224,8 @@ class Recorder(TorchFunctionMode):
             requires_grad=requires_grad and value.dtype.is_floating_point,
         )
         has_unit_dimensions = any(info.is_single and len(info.shape) > 1 for info in infos)
-        return value.node, result, widest if has_unit_dimensions else None
+        integers = unsure_integers(op, values, value)
+        return value.node, result, widest if has_unit_dimensions else None, integers
 
     def _broadcast(self, infos: Sequence[TensorInfo]) -> TensorInfo:
         """The operand whose shape and device the result has."""
@@ -254,6 +263,7 @@ class Recorder(TorchFunctionMode):
         target = self.known.get(id(tensor)) or self.adopt(result.owner, tensor)
         if target.owner is not result.owner:
             self.stop(BETWEEN_PARAMETERS)
+        self.attend(target.owner)
         if result.info is not target.info or result.info.requires_grad:
             result = self._fitted(result, target, casts)
         memory = target.memory
@@ -287,6 +297,18 @@ class Recorder(TorchFunctionMode):
             self.stop("it uses a tensor that cannot be read")
         if tensor.numel() != 1 or tensor.is_complex():
             self.stop("it uses a tensor that is in no parameter's state", NeedsRealParameters)
+        if id(tensor) not in self.made and self.is_some_parameters(tensor):
+            self.stop(
+                "it uses a parameter that it did not take from param_groups", NeedsRealParameters
+            )
+
+    def present(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A real tensor as the step's writes have left it."""
+        if not self.drafts or type(tensor) not in PLAIN_TYPES:
+            return tensor
+        with natively():
+            draft = tensor.numel() == 1 and self.drafts.get((tensor.data_ptr(), tensor.dtype))
+            return draft[1].view(tensor.shape) if draft else tensor
 
     def constant(self, owner: Owner, tensor: torch.Tensor) -> Symbol:
         """A real tensor's present value, as an argument of the program."""
@@ -296,11 +318,13 @@ class Recorder(TorchFunctionMode):
             if tensor.requires_grad and torch.is_grad_enabled():
                 self.stop(WITH_AUTOGRAD, NeedsRealParameters)
             info = tensor_info(tensor.dtype, tensor.device, tensor.shape)
-            return self.filled(owner, tensor.item(), info)
+            return self.filled(owner, self.present(tensor).item(), info)
 
     def filled(self, owner: Owner, value: float, info: TensorInfo) -> Symbol:
         kind = bool if info.dtype == torch.bool else info.python_type
         node = owner.argument(kind(value))
+        if kind is int and not abs(value) <= largest_exact(info.dtype):
+            self.stop(INEXACT.message)
         return Symbol(owner, Memory(owner.graph.convert(node, info.dtype)), info)
 
     def adopt(self, owner: Owner, tensor: torch.Tensor) -> Symbol:
@@ -323,12 +347,14 @@ class Recorder(TorchFunctionMode):
         return self.branch(symbol.owner, node)
 
     def branch(self, owner: Owner, condition: int) -> bool:
+        self.attend(owner, False)
         if condition not in owner.branches:
             depth = len(owner.branches)
             if depth == MOST_BRANCHES:
                 self.stop("it loops or branches on the data too often")
             owner.branches[condition] = taken = depth < len(owner.choices) and owner.choices[depth]
             owner.path += "y" if taken else "n"
+            self.branch_place = self.branch_place or current_place()
             self.has_guessed = self.has_branched = True
         return owner.branches[condition]
 
@@ -340,8 +366,5 @@ class Recorder(TorchFunctionMode):
         graph, source = symbol.owner.graph, self.node_of(symbol)
         if source not in graph.items:
             graph.items[source] = graph.convert(graph.as_scalar(source), torch.float64)
-            # `type(number)` cannot be intercepted, so `type` is patched wherever it may be called.
-            if self.patches.learn_type(optimizers_frame()):
-                self.stop("it asks for the type of a number from the data", Restart)
         dtype = torch.float64 if symbol.info.dtype.is_floating_point else torch.int64
         return self.number(Symbol(symbol.owner, Memory(graph.items[source]), number_info(dtype)))

@@ -1,34 +1,32 @@
-"""Running a step on some of its parameters, or on stand-ins, and undoing all that it did."""
+"""Running a step on a sample of its parameters, or on all, so that it changes nothing."""
 
-import gc
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
-from truestep.engine import stepper_of
+from truestep.engine import PLAIN_TYPES, stepper_of
 from truestep.fuse.buckets import Bucket, Bucketer, Member
 from truestep.fuse.calls import RecordingMode
-from truestep.fuse.changes import Changes
+from truestep.fuse.closures import StepCall
 from truestep.fuse.errors import (
+    LEAVES_EARLY,
+    NEIGHBOUR,
     NeedsRealParameters,
     Pause,
     Paused,
+    Place,
     Restart,
     StepRaised,
     Stop,
     Unfusable,
-    Unrepeatable,
     line_of_error,
 )
-from truestep.fuse.numbers import Number, Patches
-from truestep.fuse.output import intercept_output
-from truestep.fuse.recorder import Recorder
-from truestep.fuse.snapshot import Snapshot
-from truestep.fuse.structure import GRAD_FIELD, PARAM_FIELD, Container, Leaf, identical
+from truestep.fuse.structure import GRAD_FIELD, PARAM_FIELD, Container, KeyPath, Leaf, identical
 from truestep.fuse.symbols import (
     Choices,
     Memory,
@@ -40,14 +38,18 @@ from truestep.fuse.symbols import (
     tensor_info,
 )
 from truestep.fuse.traces import Trace, TraceReader
+from truestep.fuse.watch import Run
+from truestep.fuse.watch.changes import Changes, changes_of, edits_of
+from truestep.fuse.watch.effects import Effects
+from truestep.fuse.watch.notes import Closed, Note, Owned, Parameters, States
 from truestep.program import HALF_DTYPES
-from truestep.torch_internals.recording import OperatorGuard, is_stand_in, stand_in_factory
-from truestep.torch_internals.step_hooks import has_step_hooks
+from truestep.torch_internals.recording import OperatorGuard, stand_in_factory, storages_of
 
 
-class Run(NamedTuple):
+class Observed(NamedTuple):
     traces: list[Trace]  # for each member
     changes: Changes
+    log: list[Any]  # see `Loops.log`
 
 
 class _Inputs(NamedTuple):
@@ -55,96 +57,98 @@ class _Inputs(NamedTuple):
 
     member: Member
     owner: Owner
-    parameter: torch.Tensor  # or its stand-in
     fields: list[Any]  # the object for each
     states: list[Any]  # in each optimizer
-    attributes: dict[str, Any]  # of the parameter
 
 
 class Sandbox:
-    """The optimizer as it is before one step."""
+    """The optimizer as it is before one step. `make_call` gives that step anew for each run."""
 
     def __init__(
-        self, optimizer: Optimizer, step: Callable[[], Any], bucketer: Bucketer, patches: Patches
+        self,
+        optimizer: Optimizer,
+        make_call: Callable[[], StepCall],
+        bucketer: Bucketer,
+        inner: list["weakref.ref[Optimizer]"],
+        effects: Effects,
     ) -> None:
         if getattr(optimizer, "defaults", {}).get("differentiable"):
             raise Unfusable("it is differentiable, and autograd cannot follow a kernel")
-        self._step = step
-        self._bucketer = bucketer
-        self._patches = patches
-        self._share = getattr(stepper_of(optimizer), "share", None)
-        self.snapshot = Snapshot(optimizer)
-        self.fingerprint = self.snapshot.fingerprint()
-        self.states = self.snapshot.states
-        self.groups: list[list[torch.Tensor]] = [g["params"] for g in optimizer.param_groups]
-        self.shape_use = ShapeUse.NONE  # the most that a run on stand-ins has looked at
-        self._lists = list(self._parameter_lists())
-        self._extras: list[dict[Any, Any]] = []  # for each state, its items that are no parameter's
-        self._stand_ins: list[Any] = []  # of all runs so far, but those of the parameters
-
-    def _parameter_lists(self) -> Iterator[tuple[list[Any], int]]:
-        """Each list of parameters in any of the optimizers, and the group that it is or copies."""
+        state, groups = getattr(optimizer, "state", None), getattr(optimizer, "param_groups", None)
+        if not isinstance(state, dict) or not isinstance(groups, list):
+            raise Unfusable("its state or param_groups is not of the usual kind")
+        self.groups: list[list[torch.Tensor]] = [group["params"] for group in groups]
         if not all(type(parameters) is list for parameters in self.groups):
             raise Unfusable("a group's params is not a list")
-        yield from ((parameters, group) for group, parameters in enumerate(self.groups))
-        seen = set(map(id, self.groups))
-        for inner in self.snapshot.optimizers[1:]:
-            for parameters in (group["params"] for group in inner.param_groups):
-                if id(parameters) not in seen:
-                    equal = [g for g, each in enumerate(self.groups) if identical(each, parameters)]
-                    if not equal:
-                        raise Unfusable("the optimizer that it wraps has other groups")
-                    seen.add(id(parameters))
-                    yield parameters, equal[0]
+        self.copies: dict[int, tuple[Any, Any]] = {}
+        self.shape_use = ShapeUse.NONE  # the most that a run on a sample has looked at
+        self.branch_place: Place = None  # of a branch on the data
+        self.change_place: Place = None  # of a turn's change to something shared
+        self.runs = 0  # over all members
+        self.states: list[dict[Any, Any]] = [state]
+        self._inner = inner  # the other optimizers whose state earlier runs have used
+        for other in filter(None, (reference() for reference in inner)):
+            if not any(other.state is known for known in self.states):
+                self.states.append(other.state)
+        self._optimizer, self._make_call = optimizer, make_call
+        self._bucketer, self._effects = bucketer, effects
+        self._buckets: list[Bucket] = []
+        self._extras: list[Any] = []  # for each state, its items that are no parameter's
+        self._run: Any = None
+        self._inputs: list[_Inputs] = []
 
     def buckets(self) -> list[Bucket]:
-        buckets = self._bucketer.sort(self.groups, self.states, self._share)
+        share = getattr(stepper_of(self._optimizer), "share", None)
+        buckets = self._buckets = self._bucketer.sort(self.groups, self.states, share)
         if any(map(_is_autocast, buckets)):
             raise Unfusable("it runs under autocast, which changes what is done to 16-bit tensors")
-        if not self._extras:
-            self._extras = [self._extras_of(which, buckets) for which in range(len(self.states))]
-            held = [item for bucket in buckets for item in vars(bucket.parameters[0]).values()]
-            self.snapshot.watch([*self._extras, *held])
+        self._extras = list(map(self._extras_of, range(len(self.states))))
+        vars(self).pop("_storages", None)
         return buckets
 
-    def _extras_of(self, which: int, buckets: list[Bucket]) -> dict[Any, Any]:
+    def _extras_of(self, which: int) -> dict[Any, Any]:
         state = self.states[which]
-        if len(state) == sum(len(b.places) for b in buckets if b.structure.states[which]):
+        if len(state) == sum(len(b.places) for b in self._buckets if b.structure.states[which]):
             return {}
-        own = {id(p) for parameters in self.groups for p in parameters}
-        return {key: item for key, item in state.items() if id(key) not in own}
+        own = set(map(id, chain.from_iterable(self.groups)))
+        return {key: item for key, item in list(state.items()) if id(key) not in own}
 
-    def run(self, members: Sequence[Member], choices: Sequence[Choices], real: bool) -> Run:
-        """With `real`, the step sees the parameters and their state, and otherwise stand-ins.
+    def run(self, members: Sequence[Member], choices: Sequence[Choices], real: bool) -> Observed:
+        """With `real`, the step sees all parameters and their state, and otherwise stand-ins.
 
         It computes on neither. Raises `Unfusable`, `Restart` or `Paused`.
         """
-        hooks_exist = any(map(has_step_hooks, self.snapshot.optimizers))
-        recorder = RecordingMode(self._patches, hooks_exist, keeps_numbers=not real)
-        inputs = [_inputs(recorder, *each, real) for each in zip(members, choices)]
-        tensors = holders = None
+        recorder = RecordingMode(self._is_some_parameters)
+        run = self._run = Run(recorder, self, self._effects, not real)
+        self.runs += len(members)
         try:
-            try:
-                with self._installed(inputs):
-                    result = self._call_step(recorder)
-                    traces = [self._read(recorder, each) for each in inputs]
-            finally:
-                tensors = _undo_tensors(recorder)
-                holders = self.snapshot.undo()
-            changes = Changes(holders, tensors, result)
-            parameters = {each.owner.parameter_id for each in inputs}
-            _refuse_leaks(recorder, changes, parameters, real)
+            inputs = [self._inputs_of(*each, real) for each in zip(members, choices)]
+            self._inputs = sorted(inputs, key=lambda each: each.member.position)
             if not real:
-                self._stand_ins += [x for x in recorder.alive if id(x) not in parameters]
-            return Run(traces, changes)
+                _pair(inputs)
+            tables = list(map(self._state_table, range(len(self.states))))
+            result, seen = self._call_step(run), set[int]()
+            traces = [
+                TraceReader(run, seen, owner, member.bucket, fields).read(
+                    [table.get(fields[PARAM_FIELD]) for table in tables]
+                )
+                for member, owner, fields, _ in inputs
+            ]
+            return Observed(traces, changes_of(run, result, seen), run.loops.log)
         except Pause:
-            raise Paused(recorder.owner is None and not holders and not tensors) from None
+            raise Paused(recorder.owner is None and not any(edits_of(run))) from None
         except Stop:
             assert recorder.failure is not None
             kind, reason, line = recorder.failure
             raise kind(reason, line) from None
         finally:
+            self.branch_place = recorder.branch_place or self.branch_place
+            self.change_place = run.loops.change_place or self.change_place
+            for each in self._inputs:
+                each.owner.twin = None  # a reference cycle
+            self._run, self._inputs = None, []
             recorder.close()
+            run.close()
             if not real:
                 self.shape_use = max(self.shape_use, recorder.shape_use)
                 # However the run has ended, its buckets were too coarse.
@@ -152,59 +156,17 @@ class Sandbox:
                     self._bucketer.shape_use = self.shape_use
                     raise Restart
 
-    @contextmanager
-    def _installed(self, inputs: list[_Inputs]) -> Iterator[None]:
-        """The optimizer with only these in its groups and state. All is changed in place."""
-        ordered = sorted(inputs, key=lambda each: each.member.position)
-        groups: list[list[torch.Tensor]] = [[] for _ in self.groups]
-        for each in ordered:
-            groups[each.member.bucket.group].append(each.parameter)
-        old_lists = [(parameters, parameters[:]) for parameters, _ in self._lists]
-        old_states = [dict(state) for state in self.states]
+    def _call_step(self, run: Run) -> Any:
+        recorder, call, grad_enabled = run.recorder, self._make_call(), torch.is_grad_enabled()
+        run.optimizer = call.optimizer if call.has_called_hooks else None
+        guard = OperatorGuard(lambda name: recorder.stop(f"native or compiled code calls {name}"))
         try:
-            for parameters, group in self._lists:
-                parameters[:] = groups[group]
-            for which, state in enumerate(self.states):
-                state.clear()
-                state.update(self._extras[which])
-                for each in ordered:
-                    if each.states[which] is not None:
-                        state[each.parameter] = each.states[which]
-            yield
-            if not all(identical(parameters, groups[group]) for parameters, group in self._lists):
-                raise Unfusable("it changes a group's list of parameters")
-            for state, extras in zip(self.states, self._extras):
-                extras.clear()
-                extras.update(state)
-        finally:
-            for parameters, old in old_lists:
-                parameters[:] = old
-            for state, contents in zip(self.states, old_states):
-                state.clear()
-                state.update(contents)
-            for each in inputs:
-                if (attributes := vars(each.parameter)) or each.attributes:
-                    attributes.clear()
-                    attributes.update(each.attributes)
-
-    def _call_step(self, recorder: Recorder) -> Any:
-        def stop(operator: str) -> None:
-            recorder.stop(f"native or compiled code calls {operator}")
-
-        grad_enabled = torch.is_grad_enabled()
-        try:
-            with (
-                torch.compiler.set_stance("fail_on_recompile"),
-                self._patches.applied(),
-                intercept_output(recorder.before_output),
-                OperatorGuard(stop),
-                recorder,
-            ):
-                result = self._step()
+            with guard, recorder:
+                result = run.call(call.original, (call.optimizer, *call.args), call.kwargs)
         except Exception as error:
             if recorder.probe is not None:
                 recorder.probe.note_escaped(error)
-            elif recorder.failure is None:
+            elif recorder.failure is None or recorder.failure[1] == LEAVES_EARLY:
                 raise _explained(error, recorder.has_guessed) from error
         except (Stop, Pause):
             if recorder.probe is None:
@@ -218,70 +180,128 @@ class Sandbox:
             raise Stop
         return result
 
-    def _read(self, recorder: Recorder, inputs: _Inputs) -> Trace:
-        now, before = vars(inputs.parameter), inputs.attributes
-        if (now or before) and not identical([*now.values()], [*before.values()]):
-            recorder.stop("it sets an attribute of a parameter")
-        reader = TraceReader(
-            recorder, self.snapshot, inputs.owner, inputs.member.bucket, inputs.fields
+    # What the step sees in the place of the parameters and their state.
+
+    def _inputs_of(self, member: Member, choices: Choices, real: bool) -> _Inputs:
+        recorder, (bucket, row) = self._run.recorder, member
+        structure = bucket.structure
+        owner = Owner(bucket.graph, tuple(bucket.parameters[row].shape), choices)
+        fields: list[Any] = []
+        for index, info in enumerate(_field_infos(bucket, owner.shape)):
+            memory, item = Memory(owner.graph.loads[index], index), bucket.columns[index][row]
+            owner.memories.append(memory)
+            symbol = Symbol(owner, memory, info)
+            if info.is_number:
+                fields.append(recorder.number(symbol, type(item)))
+                continue
+            is_grad = index == GRAD_FIELD and structure.has_grad
+            if not real or is_grad or id(item) in recorder.known:
+                original, make = item, info.new_stand_in
+                if index == PARAM_FIELD:
+                    kind: Any = type(item)
+                    make = stand_in_factory(info.dtype, info.device, bool(info.shape), kind)
+                item = make()
+                if (real or index == PARAM_FIELD) and vars(original):
+                    vars(item).update(vars(original))
+            fields.append(recorder.bind(item, symbol))
+        owner.parameter_id = id(fields[PARAM_FIELD])
+        owner.grad = fields[GRAD_FIELD] if structure.has_grad else None
+        inputs = _Inputs(member, owner, fields, [])
+        inputs.states.extend([tree and self._build(tree, inputs) for tree in structure.states])
+        return inputs
+
+    def _build(self, tree: Container, inputs: _Inputs) -> Any:
+        run, (bucket, row) = self._run, inputs.member
+        real = tree.origin and bucket.containers[tree.origin][row]
+        if tree.origin and tree.is_closed:
+            return run.shadow.add(Closed(run.loops, real, inputs.owner, tree.origin, self._open))
+        built = tree.make(
+            [
+                (inputs.fields if child.tag == "field" else bucket.values)[child.place]
+                if isinstance(child, Leaf)
+                else self._build(child, inputs)
+                for child in tree.children
+            ]
         )
-        return reader.read([state.pop(inputs.parameter, None) for state in self.states])
+        if tree.origin is not None:
+            run.shadow.add(Owned(run.loops, built, inputs.owner, tree.origin, real))
+            if not run.loops.is_sample:
+                run.notes[id(real)] = run.notes[id(built)]
+        return built
 
-    def refuse_escaped_stand_ins(self) -> None:
-        """Look at what became of the stand-ins so far, in places that no snapshot reaches."""
-        things = [x for x in self._stand_ins if type(x) is Number or is_stand_in(x)]
-        self._stand_ins.clear()
-        if any(vars(thing) for thing in things if type(thing) is not Number):
-            raise Unfusable("it sets an attribute of a tensor")
-        references = list(map(weakref.ref, things))
-        del things
-        # Young cycles first, because a collection of all generations is slow.
-        for generation in range(3):
-            if all(reference() is None for reference in references):
-                return
-            gc.collect(generation)
-        if any(reference() is not None for reference in references):
-            raise Unrepeatable(
-                "it hands a parameter's data to something that a recording cannot undo, which "
-                "now holds a few stand-ins without data"
+    def _open(self, path: KeyPath) -> None:
+        self._bucketer.opened.add(path)
+        self._run.recorder.stop("it looks into a container of the state", Restart)
+
+    def _state_table(self, which: int) -> dict[Any, Any]:
+        note = States(self._run.loops, self.states[which], self._extras[which])
+        note.view = table = self._extras[which].copy()
+        for each in self._inputs:
+            if each.states[which] is not None:
+                table[each.fields[PARAM_FIELD]] = each.states[which]
+        self._run.shadow.add(note)
+        self._run.shadow.drafts.append(note)
+        return table
+
+    # The `Surroundings` of a run.
+
+    def recognise(self, container: Any) -> Note | None:
+        run = self._run
+        if id(container) in self._bucketer.container_ids:
+            run.loops.pay(NEIGHBOUR)
+        if type(container) not in (list, tuple):
+            return None
+        is_group = [container is parameters for parameters in self.groups]
+        if not (any(is_group) or run.loops.is_sample):
+            return None
+        groups = [is_group.index(True)] if any(is_group) else self._groups_in(container)
+        if not groups:
+            return None
+        inputs = [each for each in self._inputs if each.member.bucket.group in groups]
+        view = type(container)([each.fields[PARAM_FIELD] for each in inputs])
+        owners = [each.owner for each in inputs] if run.loops.is_sample else None
+        return Parameters(run.loops, run.recorder, container, view, owners)  # type: ignore[arg-type]
+
+    def _groups_in(self, items: Sequence[Any]) -> list[int]:
+        """Those of which a list is a copy: one, or all."""
+        if not items or not isinstance(items[0], torch.Tensor):
+            return []
+        equal = [g for g, parameters in enumerate(self.groups) if identical(parameters, items)]
+        is_all = not equal and identical(list(chain.from_iterable(self.groups)), items)
+        return list(range(len(self.groups))) if is_all else equal
+
+    def meet(self, optimizer: Optimizer, state: Any) -> None:
+        if isinstance(state, dict) and not any(state is known for known in self.states):
+            if self._run.shadow.is_fresh(optimizer) or optimizer.state is not state:
+                self._run.recorder.stop("it makes an optimizer, or gives one another state")
+            self.states.append(state)
+            self._inner[:] = [*(each for each in self._inner if each()), weakref.ref(optimizer)]
+            self._run.recorder.stop("it uses another optimizer's state", Restart)
+
+    def has_attributes(self) -> bool:
+        columns = (column for bucket in self._buckets for column in bucket.columns[1:])
+        return any(any(map(vars, c)) for c in columns if isinstance(c[0], torch.Tensor))
+
+    def _is_some_parameters(self, scalar: torch.Tensor) -> bool:
+        return not storages_of([scalar]).isdisjoint(self._storages)
+
+    @cached_property
+    def _storages(self) -> set[int]:
+        """Where a real tensor of one element may be a parameter or a part of its state."""
+        columns = (column for bucket in self._buckets for column in bucket.columns)
+        return storages_of(chain.from_iterable(c for c in columns if type(c[0]) in PLAIN_TYPES))
+
+
+def _pair(inputs: list[_Inputs]) -> None:
+    """The first and the last of a bucket follow each other."""
+    for first, last in pairwise(inputs):
+        if first.member.bucket is last.member.bucket:
+            first.owner.twin, last.owner.twin, last.owner.first = (
+                last.owner,
+                first.owner,
+                first.owner,
             )
-
-    def commit(self, changes: Changes) -> None:
-        """Do for good what a run did outside of the parameters' state."""
-        before = [list(extras) for extras in self._extras]
-        changes.apply()
-        for state, extras, keys in zip(self.states, self._extras, before):
-            for key in keys:
-                if key not in extras:
-                    del state[key]
-            state.update(extras)
-
-
-def _inputs(recorder: Recorder, member: Member, choices: Choices, real: bool) -> _Inputs:
-    bucket, row = member
-    parameter, structure = bucket.parameters[row], bucket.structure
-    owner = Owner(bucket.graph, tuple(parameter.shape), choices)
-    fields: list[Any] = []
-    for index, info in enumerate(_field_infos(bucket, owner.shape)):
-        memory, item = Memory(owner.graph.loads[index], index), bucket.columns[index][row]
-        owner.memories.append(memory)
-        symbol = Symbol(owner, memory, info)
-        if info.is_number:
-            fields.append(recorder.number(symbol, type(item)))
-            continue
-        if not real or id(item) in recorder.known or (index == GRAD_FIELD and structure.has_grad):
-            original, make = item, info.new_stand_in
-            if index == PARAM_FIELD:
-                kind: Any = type(item)
-                make = stand_in_factory(info.dtype, info.device, bool(info.shape), kind)
-            item = make()
-            if (real or index == PARAM_FIELD) and vars(original):
-                vars(item).update(vars(original))
-        fields.append(recorder.bind(item, symbol))
-    owner.parameter_id = id(fields[PARAM_FIELD])
-    owner.grad = fields[GRAD_FIELD] if structure.has_grad else None
-    states = [tree and _build(tree, fields, bucket.values) for tree in structure.states]
-    return _Inputs(member, owner, fields[PARAM_FIELD], fields, states, dict(vars(parameter)))
+            last.owner.stands_for = len(last.member.bucket.places) - 1
 
 
 def _field_infos(bucket: Bucket, shape: tuple[int, ...]) -> list[TensorInfo]:
@@ -298,17 +318,6 @@ def _field_infos(bucket: Bucket, shape: tuple[int, ...]) -> list[TensorInfo]:
     return infos
 
 
-def _build(tree: Container, fields: list[Any], values: list[Any]) -> Any:
-    return tree.make(
-        [
-            (fields if child.tag == "field" else values)[child.place]
-            if isinstance(child, Leaf)
-            else _build(child, fields, values)
-            for child in tree.children
-        ]
-    )
-
-
 def _is_autocast(bucket: Bucket) -> bool:
     dtype, device, _, _ = bucket.structure.fields[PARAM_FIELD].spec
     known = dtype in HALF_DTYPES and torch.amp.is_autocast_available(device.type)
@@ -317,26 +326,7 @@ def _is_autocast(bucket: Bucket) -> bool:
 
 def _explained(error: Exception, has_guessed: bool) -> Unfusable:
     line, text = line_of_error(error), str(error).split("\n")[0]
-    if "torch.compile" in text and "stance" in text:
-        return Unfusable("it calls a compiled function", line)
     if "Cannot access data pointer" in text:
         return Unfusable("it passes a tensor to native code", line)
     kind = NeedsRealParameters if has_guessed else StepRaised
     return kind(f"it raised {type(error).__name__} while it was recorded: {text}", line)
-
-
-def _undo_tensors(recorder: Recorder) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Put back the real tensors that the step wrote to. Returns each with what it held."""
-    changed = [(tensor, tensor.detach().clone()) for tensor, _ in recorder.changed.values()]
-    for tensor, old in reversed(recorder.changed.values()):
-        tensor.detach().copy_(old)
-    return changed
-
-
-def _refuse_leaks(recorder: Recorder, changes: Changes, parameters: set[int], real: bool) -> None:
-    for thing in changes.things():
-        if id(thing) in parameters:
-            if not real:
-                raise NeedsRealParameters("it keeps its parameters outside of its groups")
-        elif id(thing) in recorder.known or id(thing) in recorder.stacks or type(thing) is Number:
-            raise Unfusable("it keeps a parameter's data outside of that parameter's state")

@@ -1,9 +1,8 @@
 """A fused optimizer's step: on the engine where it can be recorded, and otherwise the original."""
 
 import enum
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import count
 from typing import Any
@@ -11,7 +10,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from truestep import signals
 from truestep.engine import (
+    Changing,
     Outcome,
     Prepared,
     Refused,
@@ -23,22 +24,29 @@ from truestep.engine import (
     refuse_capture,
 )
 from truestep.errors import TruestepError, warn
-from truestep.fuse.closures import Closure, FirstCall, StepCall, pause
-from truestep.fuse.errors import Paused, StepRaised, Unfusable, Unrepeatable, line_of_function
-from truestep.fuse.planner import RecordedStep, StepPlanner
+from truestep.fuse.closures import Closure, FirstCall, StepCall, pause, with_signals
+from truestep.fuse.errors import (
+    COLLECTIVE,
+    FUSED_ALREADY,
+    NeedsRealParameters,
+    Paused,
+    StepRaised,
+    Unfusable,
+    advice_for,
+    line_of_function,
+)
+from truestep.fuse.planner import RecordedStep, StepPlanner, is_a_loss
 from truestep.fuse.tasks import Scratch, Task, write_states
+from truestep.fuse.watch.effects import Effects
 from truestep.torch_internals.conversion import storage_id
 from truestep.torch_internals.modes import tracing
 from truestep.torch_internals.profiler import named_range
 
-LONGEST_BACKOFF = 1024  # steps between attempts to record a step that could not be
+_LOSS_JUDGED_AT = 10  # the step; the first ones learn and compile
 
 _MID_STEP = "it calls its closure in the middle of the step, or more than once"
-_IN_FULL = "Each step is recorded in full, because "
-_FAILED_AUDIT = (
-    "This step may differ from the original's: the branch that one parameter took changes what is "
-    "done to another, which showed only once the step had run. Use this optimizer unfused."
-)
+_IN_FULL = "The last step was recorded on all parameters, which is slower, because "
+_ORIGINAL = "The original step ran, for recording all parameters is slower. To avoid that, "
 
 Norm = torch.Tensor | float | None
 
@@ -61,34 +69,41 @@ class FusedStepper(Stepper):
         strict: bool = False,
         record_in_full: bool = False,
     ) -> None:
-        super().__init__(clip_grad_norm, skip_nonfinite)
-        self.strict = strict
-        self.record_in_full = record_in_full
+        super().__init__(clip_grad_norm, skip_nonfinite, strict)
         self.is_enabled = True
-        self.planner = StepPlanner(record_in_full)
+        self.wants_kernels = False
+        self.planner = StepPlanner()
+        self.planner.always_in_full = record_in_full
         self.instance_step: Callable[..., Any] | None = None  # a patch from before `ts.fuse`
         self._scratch = Scratch()
-        self._reason = ""  # why the last attempt that failed did
+        self._reason = ""  # why the last attempt failed
+        self._advice = ""
         self._warned = False
-        self._failures = 0  # in a row
-        self._backoff = 0  # steps until the next attempt
+        self._fused_steps = 0
         self._closure_use = _ClosureUse.OTHER
 
     def __reduce__(self) -> tuple[Any, ...]:
-        options = (self.clip_grad_norm, self.skip_nonfinite, self.strict, self.record_in_full)
-        return FusedStepper, options
+        options = (self.clip_grad_norm, self.skip_nonfinite, self.strict)
+        return FusedStepper, (*options, self.planner.always_in_full)
 
-    def count_bare_fallback(self) -> bool:
-        """Count a step that is the original and nothing else, if this is one."""
-        if not self._backoff or not self._warned or self.strict:
-            return False
+    def is_bare(self, optimizer: Optimizer) -> bool:
+        """Whether the next step is known to be the original, and nothing else."""
         if self.extensions or self.needs_norm or self.share or self.instance_step:
             return False
-        self._backoff -= 1
-        self.planner.count_original_step()
-        return True
+        return self._warned and self._is_fused_already(optimizer)
+
+    def _is_fused_already(self, optimizer: Optimizer) -> bool:
+        """Any other step is recorded anew each time, so that a resumed run takes the same way."""
+        was = self._reason.startswith(FUSED_ALREADY) and not self.strict
+        return was and all(group.get("fused") for group in optimizer.param_groups)
 
     def step(self, call: StepCall, norm: Norm) -> Any:
+        self.planner.always_pays = self.strict or self.wants_kernels or self.share is not None
+        effects = Effects(may_perform=self.strict or self.planner.always_in_full)
+        with signals.held(), effects.locks:
+            return self._step(call.wrapping(with_signals), norm, effects)
+
+    def _step(self, call: StepCall, norm: Norm, effects: Effects) -> Any:
         optimizer = call.optimizer
         refuse_capture(
             "ts.fuse runs the optimizer's Python at every step, which a replay leaves out. Use an "
@@ -100,31 +115,34 @@ class FusedStepper(Stepper):
             return self._fall_back(call, norm, reason, warns=False)
         if self.extensions and getattr(optimizer, "found_inf", None):
             return self._fall_back(call, norm, "GradScaler skips this step", warns=False)
-        if self._backoff and not self.strict:
-            self._backoff -= 1
+        if self._is_fused_already(optimizer):
             return self._fall_back(call, norm, self._reason)
 
         loss = None
-        to_record: Callable[[], Any] = call
-        original: Callable[[], Any] = call
+        to_record: Callable[[], StepCall] = partial(call.with_closure, pause)
+        original = call
         if closures := call.closures:
             first = FirstCall()
-            self._closure_use = self._find_closure_use(call, first)
+            self._closure_use = self._find_closure_use(call, first, effects)
+            effects.release()
             if self._closure_use is _ClosureUse.OTHER:
                 return self._fall_back(call, norm, self._reason)
-            to_record = call.with_closure(pause)
             if self._closure_use is _ClosureUse.FIRST:
                 loss = first.make(closures[0])
                 later = self._outside(partial(self._call_and_clip, optimizer, closures[0]))
-                to_record, original = call.replaying(loss, pause), call.replaying(loss, later)
+                to_record, original = (
+                    partial(call.replaying, loss, pause),
+                    call.replaying(loss, later),
+                )
 
         step = self._begin(optimizer, norm)
         if step.is_skipped():
             return loss
         try:
-            recorded = self._record(optimizer, to_record)
-            ready = self._prepare(step, recorded.tasks)
+            recorded = self._record(optimizer, to_record, effects)
+            ready = self._prepare(step, recorded)
         except Unfusable as unfusable:
+            effects.release()
             self._fail(call, unfusable)
         else:
             return self._run(optimizer, step, recorded, ready)
@@ -141,11 +159,11 @@ class FusedStepper(Stepper):
             return "TRUESTEP_BACKEND is loop"
         return "its operations are being traced" if tracing() else ""
 
-    def _find_closure_use(self, call: StepCall, first: FirstCall) -> _ClosureUse:
+    def _find_closure_use(self, call: StepCall, first: FirstCall, effects: Effects) -> _ClosureUse:
         try:
             if len(call.closures) > 1:
                 raise Unfusable("it is given several functions to call")
-            at_start = self.planner.pauses_at_start(call.optimizer, call.with_closure(first))
+            at_start = self.planner.pauses_at_start(call.with_closure(first), effects)
             if at_start is False:
                 raise Unfusable(_MID_STEP)
         except Unfusable as unfusable:
@@ -163,10 +181,12 @@ class FusedStepper(Stepper):
 
     # The fused step.
 
-    def _record(self, optimizer: Optimizer, step: Callable[[], Any]) -> RecordedStep:
+    def _record(
+        self, optimizer: Optimizer, step: Callable[[], StepCall], effects: Effects
+    ) -> RecordedStep:
         try:
             with named_range("truestep::record"):
-                recorded = self.planner.plan(optimizer, step)
+                recorded = self.planner.plan(optimizer, step, effects)
                 if any(task.update.keeps_grad for task in recorded.tasks):
                     keeps = "it keeps the gradient itself in its state"
                     if self.share is not None:
@@ -174,14 +194,14 @@ class FusedStepper(Stepper):
                     if self.clip_grad_norm is not None:
                         raise Unfusable(f"{keeps}, which must be clipped")
                 if self.share is not None and self.share.use_pieces():
-                    return self.planner.plan(optimizer, step)
+                    return self.planner.plan(optimizer, step, effects)
                 return recorded
         except Paused:
             raise Unfusable(_MID_STEP) from None
 
-    def _prepare(self, step: Step, tasks: list[Task]) -> Prepared:
+    def _prepare(self, step: Step, recorded: RecordedStep) -> Prepared:
         """Check the tensors, and that Python would raise for none of them."""
-        scratch = self._scratch
+        scratch, tasks = self._scratch, recorded.tasks
         scratch.clear()
         for task in tasks:
             task.bind(None if self.share is None else self.share.piece)
@@ -194,46 +214,67 @@ class FusedStepper(Stepper):
             raise Unfusable(str(refusal)[0].lower() + str(refusal)[1:].rstrip(".")) from None
         if query is not None:
             query.run()  # only now, when the ranks of a sharded step have agreed
-            for number, task in enumerate(prechecks):
-                _refuse_failures(task, query.results(number))
+            tables = {task: query.results(number).cpu() for number, task in enumerate(prechecks)}
+            for task, table in tables.items():
+                _refuse_failures(task, table[:, : len(task.update.failures)])
+            if any(task.foresees_path for task in tasks):
+                taken = [
+                    tables[t][:, -1].int().tolist()
+                    if t.foresees_path
+                    else [0] * len(t.bucket.places)
+                    for t in tasks
+                ]
+                self.planner.confirm_paths(recorded, taken)
         return ready
 
     def _run(
         self, optimizer: Optimizer, step: Step, recorded: RecordedStep, ready: Prepared
     ) -> Any:
-        passed_audit = True
-
         def do_python_part() -> None:
-            nonlocal passed_audit
             jobs = count()
             numbered = [(t.update, -1 if t.update.is_idle else next(jobs)) for t in recorded.tasks]
             results = [ready.results(job) if u.program.results else None for u, job in numbered]
-            passed_audit = self.planner.audit(recorded, results)
-            self.planner.commit(recorded)
+            recorded.changes.apply()
             write_states(recorded.tasks, results, recorded.sandbox)
 
         step.run(after=do_python_part)
-        self.planner.note_end_of_step(optimizer)
-        self._failures = 0
-        if self.planner.in_full and not any(note.startswith(_IN_FULL) for note in self.notes):
-            self.notes.append(f"{_IN_FULL}{self.planner.in_full}.")
-        if not passed_audit:
-            raise TruestepError(_FAILED_AUDIT)
+        self._reason = ""
+        self._note_cost(recorded.paid_for)
+        for output in recorded.changes.output:
+            output()
+        self._fused_steps += 1
+        is_judged = self._fused_steps == _LOSS_JUDGED_AT and not self.planner.always_pays
+        if is_judged and not self.planner.always_in_full and is_a_loss(recorded):
+            warn(
+                f"{type(optimizer).__name__}.step is slower fused than unfused: its tensors are "
+                "so few and so small that recording takes longer than the kernels save. The "
+                "result is right; leave out ts.fuse for this model."
+            )
         return recorded.changes.result
+
+    def _note_cost(self, paid_for: tuple[str, str] | None) -> None:
+        self.notes.clear()
+        if paid_for is not None:
+            reason, line = paid_for
+            where = f" ({line})" if line else ""
+            self.notes.append(f"{_IN_FULL}{reason}{where}. To avoid that, {advice_for(reason)}.")
+        elif self.planner.always_in_full:
+            self.notes.append(f"{_IN_FULL}it was asked for.")
 
     # The original step.
 
     def _fail(self, call: StepCall, unfusable: Unfusable) -> None:
-        """Note why a recording failed, and when to try again. With `strict`, raise."""
+        """Note why a recording failed. With `strict`, raise."""
         optimizer, parameter = call.optimizer, unfusable.parameter
-        _refuse_aliases(optimizer)
+        if not self._reason:
+            _refuse_aliases(optimizer)
         name = "" if parameter is None else f", for {name_in(optimizer, parameter)}"
         line = unfusable.line or line_of_function(call.original)
         self._reason = unfusable.reason + name + (f" ({line})" if line else "")
-        self._backoff = min(2**self._failures, LONGEST_BACKOFF) - 1
-        if isinstance(unfusable, Unrepeatable):
-            self._backoff = sys.maxsize
-        self._failures = min(self._failures + 1, LONGEST_BACKOFF.bit_length())
+        self._advice = advice_for(unfusable.reason)
+        self.notes.clear()
+        if type(unfusable) is NeedsRealParameters and not self.planner.always_pays:
+            self.notes.append(f"{_ORIGINAL}{self._advice}.")
         if not self.strict:
             return
         cause = unfusable.__cause__
@@ -304,11 +345,14 @@ class FusedStepper(Stepper):
     def _outside(self, closure: Closure) -> Closure:
         return closure if self.share is None else self.share.outside(closure)
 
-    def _run_original(self, step: Callable[[], Any], reason: str) -> Any:
-        return step() if self.share is None else self.share.run_whole(step, reason)
+    def _run_original(self, step: StepCall, reason: str) -> Any:
+        if self.share is not None:
+            return self.share.run_whole(step, reason)
+        waits = signals.released() if reason.startswith(COLLECTIVE) else nullcontext()
+        with Changing(step.optimizer, may_refuse=True), waits:
+            return step()
 
     def _finish_original(self, optimizer: Optimizer, step: Step, reason: str, warns: bool) -> None:
-        self.planner.count_original_step()
         overflowed = getattr(optimizer, "found_inf", None) if self.extensions else None
         if (self.extensions or self.needs_norm) and not overflowed:
             step.prepare([])
@@ -319,7 +363,7 @@ class FusedStepper(Stepper):
             self._warned = True
             warn(
                 f"{type(optimizer).__name__}.step runs unfused: {reason}. The result is right, but "
-                "no faster; rewrite that part of the step, or leave out ts.fuse."
+                f"no faster; {self._advice}, or leave out ts.fuse."
             )
 
 

@@ -57,10 +57,14 @@ class Leaf(NamedTuple):
 
 
 class Container(NamedTuple):
+    """One that is closed has not been looked into. Its children are what was appended to it."""
+
     kind: type
     keys: tuple[Any, ...]
     children: tuple["Leaf | Container", ...]
     maxlen: int | None = None  # of a deque
+    origin: KeyPath | None = None  # where this very object was before the step; never a tuple's
+    is_closed: bool = False
 
     def make(self, children: Iterable[Any]) -> Any:
         if self.kind is dict:
@@ -96,6 +100,15 @@ def _leaves(tree: Tree | None, path: KeyPath) -> Iterator[tuple[KeyPath, Leaf]]:
     elif tree is not None:
         for key, child in zip(tree.keys, tree.children):
             yield from _leaves(child, (*path, key))
+
+
+def containers(trees: Iterable[Any]) -> Iterator[Any]:
+    """All in some trees that have an origin."""
+    for tree in trees:
+        if type(tree) is Container:
+            if tree.origin is not None:
+                yield tree
+            yield from containers(tree.children)
 
 
 def slot_name(path: KeyPath) -> str:

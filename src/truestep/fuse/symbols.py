@@ -111,6 +111,10 @@ class Owner:
         self.memories: list[Memory] = []  # for each field
         self.parameter_id = 0  # of the parameter, or of its stand-in
         self.grad: torch.Tensor | None = None
+        # In a sample: the other of its bucket's two, which is `first` too if it comes earlier.
+        self.twin: Owner | None = None
+        self.first: Owner | None = None
+        self.stands_for = 1  # how many parameters
         self.has_views = False
         self.has_set_data = False  # whether `.data` has been assigned on any of its tensors
         self.traps: list[Any] = []

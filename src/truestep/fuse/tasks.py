@@ -20,10 +20,12 @@ from truestep.fuse.structure import (
     FLOATS,
     GRAD_FIELD,
     PARAM_FIELD,
+    PLAIN,
     Container,
     Leaf,
     TensorSpec,
     Tree,
+    containers,
     pick,
     same,
 )
@@ -61,12 +63,15 @@ class Scratch:
 class Task:
     """`bind` it, have the engine run its `job`, and then `write_states`."""
 
-    def __init__(self, bucket: Bucket, paths: Paths, reports_path: bool = False) -> None:
+    def __init__(self, bucket: Bucket, paths: Paths, foresees_path: bool = False) -> None:
         self.bucket = bucket
         self.paths = paths
-        reports_path = any(reports_path or not same(t.values, paths[0].values) for t in paths[1:])
+        self.foresees_path = foresees_path and len(paths) > 1
+        reports_path = any(not same(t.values, paths[0].values) for t in paths[1:])
         effects = tuple([trace.effects for trace in paths])
-        self.update = merge(bucket.graph, bucket.structure, effects, reports_path)
+        self.update = merge(
+            bucket.graph, bucket.structure, effects, reports_path, self.foresees_path
+        )
         self.arguments = {
             name: paths[path].scalars[place] for name, path, place in self.update.arguments
         }
@@ -149,44 +154,61 @@ class _StateWriter:
         self._final = task.update.finals[path]
         self._values = task.paths[path].values
         self._copied = task.copied
+        self._old = {each.origin: each for each in containers(task.bucket.structure.states)}
 
     def write(self, states: Sequence[State]) -> None:
         bucket = self._bucket
-        trees = zip(bucket.structure.states, self._final.states)
-        for state, dicts, (old, new) in zip(states, bucket.states, trees):
+        for state, old, new in zip(states, bucket.structure.states, self._final.states):
             if new is None:
                 if old is not None:
                     _exhaust(map(state.__delitem__, bucket.parameters))
-            elif old is None:
-                _exhaust(map(state.__setitem__, bucket.parameters, self._items(new)))
+            elif old is not None and self._stays(old, new):
+                self._edit(new)
             else:
-                self._edit(dicts, old, new)
+                _exhaust(map(state.__setitem__, bucket.parameters, self._items(new)))
         if self._final.drops_grad:
             _exhaust(map(setattr, bucket.parameters, repeat("grad"), repeat(None)))
 
-    def _edit(self, dicts: list[Any], old: Container, new: Container) -> None:
-        kept = old.children
-        if new.keys[: len(old.keys)] != old.keys:
-            _exhaust(map(dict.clear, dicts))
-            kept = ()
+    def _edit(self, new: Container) -> None:
+        """Give the containers from before the step, which others may hold, their new contents."""
+        kept = new.children
+        if new.origin is not None:
+            old, column = self._old[new.origin], self._bucket.containers[new.origin]
+            kept = old.children
+            is_prefix = new.keys[: len(old.keys)] == old.keys
+            if not is_prefix or (
+                new.kind is not dict and not all(map(self._stays, kept, new.children))
+            ):
+                _exhaust(map(new.kind.clear, column))  # type: ignore[attr-defined]
+                kept = ()
         for place, (key, tree) in enumerate(zip(new.keys, new.children)):
-            if place >= len(kept) or not self._is_unchanged(kept[place], tree):
-                _exhaust(map(setitem, dicts, repeat(key), self._items(tree)))
+            if place < len(kept) and (new.origin is None or self._stays(kept[place], tree)):
+                if isinstance(tree, Container):
+                    self._edit(tree)
+            elif new.kind is dict:
+                _exhaust(map(setitem, column, repeat(key), self._items(tree)))
+            else:
+                _exhaust(map(new.kind.append, column, self._items(tree)))  # type: ignore[attr-defined]
 
-    def _is_unchanged(self, old: Tree, new: Tree) -> bool:
+    def _stays(self, old: Tree, new: Tree) -> bool:
+        """Whether the object that was in a place is still the one for it."""
         if isinstance(old, Leaf) and isinstance(new, Leaf):
             if old.tag == new.tag == "value":
-                return same(self._bucket.values[old.place], self._values[new.place])
+                before, after = self._bucket.values[old.place], self._values[new.place]
+                return before is after or (type(before) in PLAIN and same(before, after))
             held = (old.tag, new.tag) == ("field", "column") and old.place == new.place
             return held and new.place not in self._copied
-        if isinstance(old, Leaf) or isinstance(new, Leaf):
+        if isinstance(old, Leaf) or isinstance(new, Leaf) or old.origin != new.origin:
             return False
-        alike = (old.kind, old.keys, old.maxlen) == (new.kind, new.keys, new.maxlen)
-        return alike and all(map(self._is_unchanged, old.children, new.children))
+        is_alike = (old.kind, old.keys) == (new.kind, new.keys)
+        return bool(old.origin) or (is_alike and all(map(self._stays, old.children, new.children)))
 
     def _items(self, tree: Tree) -> Iterable[Any]:
         """What a tree stands for in each row."""
         count = len(self._bucket.places)
+        if isinstance(tree, Container) and tree.origin is not None:
+            self._edit(tree)
+            return self._bucket.containers[tree.origin]
         if isinstance(tree, Container):
             parts = zip(*map(self._items, tree.children)) if tree.children else repeat((), count)
             return map(tree.make, parts)

@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from truestep.fuse.buckets import Bucket
-from truestep.fuse.errors import BETWEEN_PARAMETERS, WITH_AUTOGRAD
+from truestep.fuse.errors import BETWEEN_PARAMETERS, POSITION, WITH_AUTOGRAD, NeedsRealParameters
 from truestep.fuse.numbers import Number
-from truestep.fuse.recorder import Recorder
-from truestep.fuse.snapshot import Snapshot
 from truestep.fuse.structure import (
     CONTAINERS,
     GRAD_FIELD,
@@ -25,6 +23,9 @@ from truestep.fuse.structure import (
 )
 from truestep.fuse.symbols import Memory, Owner, Symbol
 from truestep.fuse.traps import Trap
+from truestep.fuse.watch import Run
+from truestep.fuse.watch.loops import Position
+from truestep.fuse.watch.notes import Closed, Owned
 from truestep.program import Kind
 
 _leaf = cache(Leaf)
@@ -65,13 +66,18 @@ class Trace(NamedTuple):
 
 
 class TraceReader:
-    """Serves one `read`. `given` are the objects that stood for the owner's fields."""
+    """Serves one `read`. `given` are the objects that stood for the owner's fields.
+
+    `seen` gets the ids of the containers in the state, and serves all readers of one run.
+    """
 
     def __init__(
-        self, recorder: Recorder, snapshot: Snapshot, owner: Owner, bucket: Bucket, given: list[Any]
+        self, run: Run, seen: set[int], owner: Owner, bucket: Bucket, given: list[Any]
     ) -> None:
-        self._recorder = recorder
-        self._snapshot = snapshot
+        self._recorder = run.recorder
+        self._shadow = run.shadow
+        self._seen = seen
+        self._shared = bucket.values
         self._owner = owner
         self._structure = bucket.structure
         self._given = given
@@ -124,10 +130,15 @@ class TraceReader:
         recorder = self._recorder
         symbol = recorder.symbol_of(thing)
         if symbol is None:
+            if type(thing) is Position:
+                recorder.stop(POSITION, NeedsRealParameters)
             if not isinstance(thing, torch.Tensor):
                 recorder.stop(f"it keeps a {type(thing).__name__} in a parameter's state")
             if id(thing) not in recorder.made:
-                recorder.stop("it puts something into a parameter's state that is not its own")
+                recorder.stop(
+                    "it puts something into a parameter's state that is not its own",
+                    NeedsRealParameters,
+                )
             symbol = recorder.adopt(self._owner, thing)
         if symbol.owner is not self._owner:
             recorder.stop(BETWEEN_PARAMETERS)
@@ -162,13 +173,7 @@ class TraceReader:
             self._values.append(item)
             return _leaf("value", len(self._values) - 1)
         if kind in CONTAINERS:
-            if self._snapshot.is_shared(item):
-                self._recorder.stop(f"a parameter's state shares a {kind.__name__} with others")
-            children = tuple(map(self._tree, item.values() if kind is dict else item))
-            keys = keys_of(item)
-            if not PLAIN.issuperset(map(type, keys)):
-                self._recorder.stop("it has unusual keys in a parameter's state")
-            return Container(kind, keys, children, getattr(item, "maxlen", None))
+            return self._container(item)
         symbol = self._symbol(item)
         field = symbol.memory.field
         if symbol.memory in self._taken:
@@ -186,6 +191,29 @@ class TraceReader:
         if symbol.info.shape != (self._owner.shape if shape is None else shape):
             self._recorder.stop(_OTHER_SHAPE)
         return _leaf("alias", field)
+
+    def _container(self, item: Any) -> Tree:
+        kind, note, origin = type(item), self._shadow.notes.get(id(item)), None
+        if kind is not tuple:
+            if any(item is value for value in self._shared):
+                self._values.append(item)
+                return _leaf("value", len(self._values) - 1)
+            is_own = isinstance(note, Owned) and note.owner is self._owner
+            if id(item) in self._seen or not (is_own or self._shadow.is_fresh(item)):
+                self._recorder.stop(f"a parameter's state shares a {kind.__name__} with others")
+            self._seen.add(id(item))
+        if note is not None and note.owners and note.born is None:
+            self._recorder.stop(POSITION, NeedsRealParameters)
+        if isinstance(note, Closed):
+            added = tuple(map(self._tree, note.added))
+            return Container(kind, keys_of(added), added, None, note.path, True)
+        if isinstance(note, Owned):
+            item, origin = note.view, note.path
+        children = tuple(map(self._tree, item.values() if kind is dict else item))
+        keys = keys_of(item)
+        if not PLAIN.issuperset(map(type, keys)):
+            self._recorder.stop("it has unusual keys in a parameter's state")
+        return Container(kind, keys, children, getattr(item, "maxlen", None), origin)
 
     def _new_tensor(self, symbol: Symbol) -> Leaf:
         recorder, owner, info = self._recorder, self._owner, symbol.info

@@ -3,6 +3,8 @@
 Each such place in a step is a trap. If the step catches the error, the trap is a branch like any
 other. If not, it is tested before anything is stored. That costs a read of the tensors, so a trap
 is left out where the signs of its operands rule the error out, as in `x / (norm + eps)`.
+
+A program holds integers as float64, so an integer that would wrap or be rounded is a trap too.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +17,7 @@ import torch
 from truestep.errors import TruestepError
 from truestep.fuse.graph import SharedGraph
 from truestep.fuse.symbols import Owner, Symbol
-from truestep.trace import Priority, Value
+from truestep.trace import Priority, Value, category
 
 if TYPE_CHECKING:
     from truestep.fuse.recorder import Recorder
@@ -73,6 +75,12 @@ _INF = Failure(OverflowError, "cannot convert float infinity to integer", lambda
 # Python does not raise here, so no step can catch this one.
 _COMPLEX = Failure(TruestepError, "a fractional power of a negative number is complex", _makes_nan)
 
+INEXACT = Failure(
+    TruestepError,
+    "an integer leaves the range in which kernels compute as torch does",
+    lambda is_out: is_out != 0,
+)
+
 _OVERFLOWING = {"math.exp", "math.expm1", "math.hypot"}
 _NEVER_RAISING = {"tanh", "atan", "atan2", "erf", "copysign", "fabs"}
 
@@ -125,3 +133,33 @@ def _add_trap(recorder: "Recorder", owner: Owner, trap: Trap) -> None:
         owner.traps.append(trap)
     elif recorder.branch(owner, trap.condition(graph)):
         raise failure.error(failure.message)
+
+
+def largest_exact(dtype: torch.dtype) -> int:
+    return min(torch.iinfo(dtype).max, 2**53 - 1)
+
+
+def unsure_integers(op: str, operands: list[Any], result: Value) -> list[tuple[int, torch.dtype]]:
+    """The nodes of an operation, and their dtypes, that are not known to be exact integers."""
+    values, graph = [x for x in operands if isinstance(x, Value)], result.graph
+    # What comes from outside may have been rounded, or may not fit the type of the operation.
+    inputs = [x for x in values if x.dtype == torch.int64 and not graph.nodes[x.node].inputs]
+    if category(result.dtype) != 1:
+        loads = [x for x in inputs if graph.nodes[x.node].op == "load"]
+        return [(x.node, x.dtype) for x in loads if result.dtype == torch.bool]
+    is_count = op in ("to", "sum", "count_nonzero") and values[0].dtype == torch.bool
+    return [(x.node, x.dtype) for x in (inputs if is_count else (*inputs, result))]
+
+
+def note_integer_limits(owner: Owner, integers: list[tuple[int, torch.dtype]]) -> None:
+    graph = owner.graph
+    for node, dtype in integers:
+        op, _, _, name = graph.nodes[node]
+        if op == "argument" and abs(owner.scalars[int(name.partition("#")[2])]) < 2**53:
+            continue
+        if (node, dtype) not in graph.limits:
+            value = Value(graph, node, torch.float64, Priority.NUMBER)
+            fits = (value.abs() <= largest_exact(dtype)) & (value == value.trunc())
+            is_out = graph.as_scalar((~fits).node)
+            graph.limits[node, dtype] = Trap(INEXACT, (graph.convert(is_out, torch.float64),))
+        owner.traps.append(graph.limits[node, dtype])

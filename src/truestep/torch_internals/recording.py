@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -17,6 +18,25 @@ from truestep.torch_internals.operators import has_one_user, is_operator
 FOREACH, FUSED = "_foreach_", "_fused_"
 BOOKKEEPING = ("_set_grad_enabled", "_record_function_enter_new", "_record_function_exit")
 LIFT_FRESH = "torch.ops.aten.lift_fresh.default"
+
+# Where the functions are that a function mode sees, and those that only set a mode of one thread.
+OPERATOR_MODULES = frozenset(
+    {"torch", "torch._tensor", "torch.functional", "torch._ops", "torch._VF"}
+    | {"torch.nn.functional", "torch.nn.init", "torch.nn.parameter"}
+    | {f"torch._C._{name}" for name in ("nn", "linalg", "special", "fft")}
+)
+PURE_MODULES = ("torch.autograd.grad_mode", "torch.autograd.profiler", "torch.amp.autocast_mode")
+_INERT = (
+    "graph_break",
+    "finfo",
+    "iinfo",
+    "device",
+    "Size",
+    "typename",
+    "_log_api_usage_once",
+)
+
+group_by_device_and_dtype = torch._C._group_tensors_by_device_and_dtype
 
 # A context in which real operations get past an `OperatorGuard`.
 unguarded = torch._C._DisableTorchDispatch
@@ -37,9 +57,34 @@ def function_name(func: Any) -> str:
     return name
 
 
-def starts_hooked_step(name: str, args: tuple[Any, ...]) -> bool:
-    """Whether a call is the first of the wrapper that runs an optimizer's step hooks."""
-    return name == "_record_function_enter_new" and args[0].startswith("Optimizer.step#")
+@contextmanager
+def natively() -> Iterator[None]:
+    """Real operations, past a recording's function mode and its guard."""
+    with unguarded(), torch._C.DisableTorchFunction():
+        yield
+
+
+def is_query(module: str, name: str, is_python: bool) -> bool:
+    """Whether one of torch's functions only answers a question about the process or a type."""
+    if "rng" in name or "seed" in name:
+        return False
+    if not is_python and module == "torch" and name in dir(torch._C._VariableFunctions):
+        return False
+    asks = name.lstrip("_").startswith(("is_", "get_", "has_", "current_", "are_", "device_count"))
+    return (asks and not module.startswith(("torch.nn", "torch.optim"))) or name in _INERT
+
+
+def is_compiled(function: Any) -> bool:
+    is_dynamos = function.__globals__.get("__name__") == "torch._dynamo.eval_frame"
+    return is_dynamos and not getattr(function, "_torchdynamo_disable", False)
+
+
+def kept_from_compiling(function: Any) -> Any:
+    """The function inside a wrapper that only hides it from `torch.compile`, or else None."""
+    module = function.__globals__.get("__name__")
+    if module == "torch._compile":
+        return getattr(function, "__wrapped__", None)
+    return function._torchdynamo_orig_callable if module == "torch._dynamo.eval_frame" else None
 
 
 @cache
@@ -61,7 +106,7 @@ def stand_in_factory(
 
     def make() -> torch.Tensor:
         if not spare:  # `.data` is three times as quick, but the modes must be off for it
-            with unguarded(), torch._C.DisableTorchFunction():
+            with natively():
                 spare.extend([template.data for _ in range(128)])
         return spare.pop()
 
@@ -85,6 +130,11 @@ class OperatorGuard(TorchDispatchMode):
         if func.namespace != "profiler" and func is not torch.ops.aten.lift_fresh.default:
             self._stop(str(func))
         return func(*args, **kwargs or {})
+
+
+def storages_of(tensors: Iterable[torch.Tensor]) -> set[int]:
+    """A number for each storage, without making its Python object."""
+    return set(map(_storage_address, tensors))
 
 
 def shares_storage(tensors: list[torch.Tensor]) -> set[int]:

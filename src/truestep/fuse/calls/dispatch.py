@@ -13,7 +13,14 @@ from truestep.fuse.calls.copies import convert, full, resolved, size_and_value
 from truestep.fuse.calls.queries import DESCRIPTIONS
 from truestep.fuse.calls.stacks import call_on_stacks, join
 from truestep.fuse.calls.table import HANDLERS, Handler
-from truestep.fuse.errors import BETWEEN_PARAMETERS, WITH_AUTOGRAD, NeedsRealParameters
+from truestep.fuse.errors import (
+    BETWEEN_PARAMETERS,
+    COLLECTIVE,
+    FUSED_ALREADY,
+    RANDOM,
+    WITH_AUTOGRAD,
+    NeedsRealParameters,
+)
 from truestep.fuse.recorder import NO_KEYWORDS, Arguments, Keywords, Recorder
 from truestep.fuse.symbols import ShapeUse, Symbol, tensor_info
 from truestep.torch_internals.recording import (
@@ -22,7 +29,6 @@ from truestep.torch_internals.recording import (
     FUSED,
     LIFT_FRESH,
     function_name,
-    starts_hooked_step,
     unguarded,
 )
 
@@ -33,12 +39,12 @@ _FIRST_KEYWORDS = {"self": 0, "tensor1": 1, "tensors1": 1, "tensor2": 2}  # of a
 _HARMLESS = {*BOOKKEEPING, *DESCRIPTIONS, "promote_types", "can_cast", "__repr__", "__format__"}
 # By how a function's name begins.
 _REASONS = {
-    "it draws random numbers": "rand normal uniform bernoulli multinomial dropout exponential",
+    RANDOM: "rand normal uniform bernoulli multinomial dropout exponential",
     "it multiplies or factorises matrices": "mm bmm __rmatmul__ addmm baddbmm mv "
     "outer einsum tensordot linalg_ svd",
-    "it calls a collective": "all_ broadcast reduce_scatter gather scatter send recv isend irecv",
+    COLLECTIVE: "all_ broadcast reduce_scatter gather scatter send recv isend irecv",
     "it takes a tensor's memory": "data_ptr numpy __array__ untyped_storage storage __dlpack__",
-    "it calls a kernel that is fused already": FUSED,
+    FUSED_ALREADY: FUSED,
 }
 
 
@@ -178,13 +184,13 @@ def _run_for_real(
 ) -> Any:
     """Work on single numbers that belong to no parameter, such as a tensor `lr`, is just done."""
     with unguarded():
-        if recorder.hooks_exist and starts_hooked_step(name, args):
-            recorder.stop("a step inside the step would call hooks")
+        if name in ("__repr__", "__format__"):
+            return func(recorder.present(args[0]), *args[1:], **kwargs)
         if name in _HARMLESS:
             return func(*args, **kwargs)
         if name == LIFT_FRESH:
-            recorder.require_scalar(args[0])
-            return _note_made(recorder, args[0])
+            recorder.require_scalar(_note_made(recorder, args[0]))
+            return args[0]
         if name in ("grad", "grad=", "data="):
             reason = "it uses a parameter that it did not take from param_groups"
             recorder.stop(reason, NeedsRealParameters)
@@ -197,24 +203,62 @@ def _run_for_real(
             recorder.require_scalar(tensor)
         in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         target = args[0] if in_place else kwargs.get("out")
-        if target is not None and id(target) not in recorder.made:
-            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-                recorder.stop(WITH_AUTOGRAD, NeedsRealParameters)
-            recorder.changed.setdefault(id(target), (target, target.detach().clone()))
-        result = func(*args, **kwargs)
+        if target is not None:
+            _prepare_write(recorder, target, tensors)
+        result = (
+            func(*args, **kwargs)
+            if not recorder.drafts
+            else _on_drafts(recorder, func, args, kwargs)
+        )
         # A tensor that has a view can no longer be given to a parameter.
         if type(result) is tuple:
-            recorder.made.difference_update(map(id, tensors))
+            _forget_made(recorder, tensors)
         elif isinstance(result, torch.Tensor) and not any(result is x for x in tensors):
-            recorder.require_scalar(result)
             viewed = [x for x in tensors if x.data_ptr() == result.data_ptr()]
-            recorder.made.difference_update(map(id, viewed))
-            if not viewed:
-                _note_made(recorder, result)
+            _forget_made(recorder, viewed)
+            recorder.require_scalar(result if viewed else _note_made(recorder, result))
         return result
 
 
+def _prepare_write(recorder: Recorder, target: torch.Tensor, operands: list[torch.Tensor]) -> None:
+    if recorder.on_scalar_write is not None:
+        recorder.on_scalar_write(recorder.made.get(id(target)))
+    if id(target) not in recorder.made:
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands):
+            recorder.stop(WITH_AUTOGRAD, NeedsRealParameters)
+        key = (target.data_ptr(), target.dtype)
+        recorder.drafts.setdefault(key, (target, target.detach().clone()))
+
+
+def _on_drafts(recorder: Recorder, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """The step holds only real tensors, so a draft or a view of one is given as that."""
+    pairs = []
+
+    def present(operand: Any) -> Any:
+        if type(operand) in (list, tuple):
+            return type(operand)(map(present, operand))
+        if not isinstance(operand, torch.Tensor):
+            return operand
+        pairs.append((operand, recorder.present(operand)))
+        return pairs[-1][1]
+
+    def real(result: Any) -> Any:
+        if type(result) is tuple:
+            return tuple(map(real, result))
+        for tensor, draft in pairs if isinstance(result, torch.Tensor) else ():
+            if draft is not tensor and result.data_ptr() == draft.data_ptr():
+                return tensor if result is draft else tensor.detach().view(result.shape)
+        return result
+
+    return real(func(*present(args), **{name: present(x) for name, x in kwargs.items()}))
+
+
+def _forget_made(recorder: Recorder, tensors: list[torch.Tensor]) -> None:
+    for tensor in tensors:
+        recorder.made.pop(id(tensor), None)
+
+
 def _note_made(recorder: Recorder, tensor: torch.Tensor) -> torch.Tensor:
-    recorder.made.add(id(tensor))
+    recorder.made[id(tensor)] = recorder.focus
     recorder.alive.append(tensor)
     return tensor

@@ -123,6 +123,7 @@ def set_data(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -
         recorder.stop(BETWEEN_PARAMETERS)
     if (new.dtype, new.device, new.shape) != (old.dtype, old.device, old.shape):
         recorder.stop("it gives a tensor data of another dtype, device or shape")
+    recorder.attend(symbol.owner)
     symbol.memory, symbol.info = source.memory, old.replace(contiguous=new.contiguous)
     symbol.owner.has_set_data = True
 
@@ -138,4 +139,5 @@ def set_grad(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -
     owner = subject(recorder, args).owner
     if id(args[0]) != owner.parameter_id:
         recorder.stop("it gives a gradient to a tensor that is no parameter")
+    recorder.attend(owner)
     owner.grad = args[1]

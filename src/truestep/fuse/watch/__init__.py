@@ -1,0 +1,19 @@
+"""Running a step's Python so that it changes nothing, and seeing how it treats its parameters.
+
+Each function that the step calls is run from rewritten bytecode, in which loads, stores, calls and
+loops go through hooks. So nothing is done and then undone, and no other thread sees a thing.
+
+    rewriting   puts the hooks in; `carried` says which local variables need them
+    run         is what the hooks share during one run of the step
+    shadow      holds the step's writes to objects from outside, in `notes` and `arrays`
+    changes     are those writes and the step's output, to be made once, after the kernels
+    loops       watches the loops over parameters, for whatever tells one from another
+    items, attributes, operators, calling
+                are the hooks. `iteration` and `library` stand in for Python's own functions
+    natives     says which functions can be called as they are, and `effects` deals with the rest
+"""
+
+from truestep.fuse.watch import calling  # noqa: F401  It brings in all hooks.
+from truestep.fuse.watch.run import Run
+
+__all__ = ["Run"]

@@ -1,0 +1,313 @@
+"""The hooks on attributes and variables. They follow Python's own rules, through the shadow."""
+
+import builtins
+import sys
+import threading
+import types
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+
+from truestep.fuse.errors import ATTRIBUTES
+from truestep.fuse.numbers import Number
+from truestep.fuse.structure import PLAIN
+from truestep.fuse.watch import calling, effects, items
+from truestep.fuse.watch.loops import Position, Variable, is_same
+from truestep.fuse.watch.notes import BASES, Note
+from truestep.fuse.watch.run import Run, hook
+
+# Objects whose attributes and operators are native code, or our own.
+NATIVE = frozenset(
+    {*PLAIN, *BASES, tuple, frozenset, range, slice, np.ndarray, Number, Position}
+    | {types.GeneratorType, types.MethodType, types.BuiltinFunctionType}
+)
+_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_NOWHERE: Any = object()
+
+
+def look_up(run: Run, kind: type, name: str, after: type | None = None) -> Any:
+    """In a class and its bases, or in those that follow `after`."""
+    bases, shadow = kind.__mro__, run.shadow
+    for base in bases if after is None else bases[bases.index(after) + 1 :]:
+        value = base.__dict__.get(name, _NOWHERE)
+        if shadow.has_changed_classes and (id(base), name) in shadow.places:
+            value = shadow.places[id(base), name][1]
+        if value is not _NOWHERE and value is not items.MISSING:
+            return value
+    return _NOWHERE
+
+
+def python_method(run: Run, thing: Any, name: str) -> Any:
+    """The method of that name, if it is written in Python and has to be watched."""
+    kind = type(thing)
+    if kind in NATIVE or issubclass(kind, torch.Tensor) or calling.is_ours(kind):
+        return None
+    method = getattr(kind, name, None)
+    return method if type(method) is types.FunctionType else None
+
+
+def _bound(run: Run, member: Any, thing: Any, kind: type, name: str) -> Any:
+    """What a member of a class gives to an instance, or with None to the class."""
+    sort = type(member)
+    if sort is types.FunctionType:
+        return member if thing is None else types.MethodType(member, thing)
+    if method := python_method(run, member, "__get__"):
+        return calling.invoke(run, method, (member, thing, kind))
+    if thing is not None and issubclass(sort, property) and member.fget is not None:
+        return calling.invoke(run, member.fget, (thing,))
+    if name == "__dict__" and thing is not None and not isinstance(thing, type):
+        return attributes_of(run, thing).thing  # type: ignore[union-attr]
+    if sort is types.MemberDescriptorType and thing is not None:
+        _touch(run, thing)
+        if place := run.shadow.places.get((id(thing), name)):
+            return _present(place[1], thing, name)
+    return sort.__get__(member, thing, kind) if hasattr(sort, "__get__") else member
+
+
+def _touch(run: Run, thing: Any) -> None:
+    if (note := run.notes.get(id(thing))) and type(note) is Note:
+        note.read()
+
+
+def _present(value: Any, thing: Any, name: str) -> Any:
+    if value is items.MISSING or value is _NOWHERE:
+        raise AttributeError(f"{type(thing).__name__!r} object has no attribute {name!r}")
+    return value
+
+
+def attributes_of(run: Run, thing: Any) -> Note | None:
+    """The note on an object's `__dict__`, which is as new as the object."""
+    if isinstance(thing, threading.local):
+        table = thing.__dict__
+    elif type(thing).__dictoffset__:
+        table = object.__getattribute__(thing, "__dict__")
+    else:
+        return None
+    note = run.notes.get(id(table))
+    if note is None and run.shadow.is_fresh(thing):
+        run.shadow.fresh(table)
+        note, own = run.notes[id(table)], run.notes[id(thing)]
+        note.born, note.written_in = own.born, own.written_in
+    return note or run.shadow.note(table)
+
+
+@hook
+def get_attribute(run: Run, name: str, thing: Any) -> Any:
+    kind = type(thing)
+    if kind in _TENSORS:
+        try:
+            return getattr(thing, name) if name != "__dict__" else _of_tensor(run, thing)
+        except AttributeError:
+            _of_tensor(run, thing)
+            raise
+    if kind in NATIVE or calling.is_ours(kind):
+        return getattr(thing, name)
+    if kind is types.ModuleType:
+        note = run.notes.get(id(thing.__dict__))
+        value = items.MISSING if note is None else items.find(run, note, name)
+        return getattr(thing, name) if value is items.MISSING else value
+    if kind is super:
+        return get_from_super(run, name, super, thing.__thisclass__, thing.__self__)
+    if kind in weakref.ProxyTypes:
+        return get_attribute(run, name, thing.__repr__.__self__)
+    try:
+        if method := python_method(run, thing, "__getattribute__"):
+            return calling.invoke(run, method, (thing, name))
+        return get_plainly(run, thing, name)
+    except AttributeError:
+        if not (method := python_method(run, thing, "__getattr__")):
+            raise
+    return calling.invoke(run, method, (thing, name))
+
+
+def _of_tensor(run: Run, tensor: torch.Tensor) -> dict[str, Any]:
+    """Only a parameter's stand-in has the attributes of its tensor."""
+    symbol = run.recorder.known.get(id(tensor))
+    if symbol and symbol.owner.parameter_id != id(tensor) and run.surroundings.has_attributes():
+        run.loops.pay(ATTRIBUTES)
+    return vars(tensor)
+
+
+def get_plainly(run: Run, thing: Any, name: str) -> Any:
+    """As `object.__getattribute__`, or that of `type`."""
+    kind = type(thing)
+    member = look_up(run, kind, name)
+    if not hasattr(type(member), "__set__"):
+        if issubclass(kind, type):
+            if (own := look_up(run, thing, name)) is not _NOWHERE:
+                return _bound(run, own, None, thing, name)
+        elif note := attributes_of(run, thing):
+            if (value := items.find(run, note, name)) is not items.MISSING:
+                return _met(run, thing, name, value)
+        elif member is _NOWHERE and not hasattr(kind, "__getattr__"):
+            return getattr(thing, name)
+    return _met(run, thing, name, _bound(run, _present(member, thing, name), thing, kind, name))
+
+
+def _met(run: Run, thing: Any, name: str, value: Any) -> Any:
+    if name == "state" and isinstance(thing, torch.optim.Optimizer):
+        run.surroundings.meet(thing, value)
+    return value
+
+
+@hook
+def set_attribute(run: Run, name: str, value: Any, thing: Any) -> None:
+    if type(thing) in weakref.ProxyTypes:
+        thing = thing.__repr__.__self__
+    if value is items.MISSING and (method := python_method(run, thing, "__delattr__")):
+        calling.invoke(run, method, (thing, name))
+    elif value is not items.MISSING and (method := python_method(run, thing, "__setattr__")):
+        calling.invoke(run, method, (thing, name, value))
+    else:
+        set_plainly(run, thing, name, value)
+
+
+@hook
+def delete_attribute(run: Run, name: str, thing: Any) -> None:
+    set_attribute(run, name, items.MISSING, thing)
+
+
+def set_plainly(run: Run, thing: Any, name: str, value: Any = _NOWHERE) -> None:
+    """As `object.__setattr__`, or without a value `__delattr__`."""
+    deletes = value is _NOWHERE or value is items.MISSING
+    function: Any = delattr if deletes else setattr
+    value, operands = (items.MISSING, (thing,)) if deletes else (value, (thing, value))
+    member = look_up(run, type(thing), name)
+    is_data = hasattr(type(member), "__set__")
+    if isinstance(thing, torch.Tensor):
+        if not is_data:
+            run.recorder.stop("it sets an attribute of a tensor")
+        function(thing, name, *operands[1:])
+    elif method := python_method(run, member, "__delete__" if deletes else "__set__"):
+        calling.invoke(run, method, (member, *operands))
+    elif isinstance(member, property) and (method := member.fdel if deletes else member.fset):
+        calling.invoke(run, method, operands)
+    elif type(member) is types.MemberDescriptorType or (isinstance(thing, type) and not is_data):
+        run.shadow.has_changed_classes |= isinstance(thing, type)
+        _set_place(run, thing, name, value)
+    elif not is_data and (note := attributes_of(run, thing)):
+        if deletes:
+            _present(items.find(run, note, name), thing, name)
+        items.put(run, note, name, value)
+    elif not is_data or isinstance(member, property) or run.shadow.is_fresh(thing):
+        function(thing, name, *operands[1:])  # raises, but for a new object
+    else:
+        effects.outside_call(run, function, (thing, name, *operands[1:]), {}, True)
+
+
+def _set_place(run: Run, thing: Any, name: str, value: Any) -> None:
+    place = run.shadow.places.get((id(thing), name))
+    changes = not is_same(place[1] if place else getattr(thing, name, items.MISSING), value)
+    if run.shadow.is_fresh(thing):
+        run.notes[id(thing)].write(changes, value)
+        store(thing, name, value)
+        return
+    run.shadow.places[id(thing), name] = thing, value
+    if changes:
+        run.loops.changed(run.loops.turn, value)
+        run.loops.note_computing()
+
+
+def store(thing: Any, name: str, value: Any) -> None:
+    """For good, and past any `__setattr__`."""
+    base: Any = type if isinstance(thing, type) else object
+    if value is items.MISSING:
+        base.__delattr__(thing, name)
+    else:
+        base.__setattr__(thing, name, value)
+
+
+class Super:
+    """`super` in a method, which cannot find that method's frame from inside a hook."""
+
+    def __init__(self, kind: type, thing: Any) -> None:
+        self._arguments = kind, thing
+
+    def __call__(self, *args: Any) -> Any:
+        return super(*(args or self._arguments))
+
+
+@hook
+def get_super(run: Run, kind: type, thing: Any) -> Super:
+    return Super(kind, thing)
+
+
+@hook
+def get_from_super(run: Run, name: str, _: Any, after: type, thing: Any) -> Any:
+    is_class = isinstance(thing, type) and issubclass(thing, after)
+    kind = thing if is_class else type(thing)
+    member = _present(look_up(run, kind, name, after), thing, name)
+    return _bound(run, member, None if is_class else thing, kind, name)
+
+
+# Variables. A hook's caller is a `Site`, and that one's is the step's own code.
+
+
+@hook
+def get_global(run: Run, name: str) -> Any:
+    return _global(run, sys._getframe(2).f_globals, name)
+
+
+@hook
+def get_name(run: Run, name: str) -> Any:
+    frame = sys._getframe(2)
+    value = items.find(run, run.shadow.note(frame.f_locals), name)
+    return _global(run, frame.f_globals, name) if value is items.MISSING else value
+
+
+def _global(run: Run, namespace: dict[str, Any], name: str) -> Any:
+    note = run.notes.get(id(namespace))
+    value = namespace.get(name, items.MISSING) if note is None else items.find(run, note, name)
+    if value is items.MISSING and (value := vars(builtins).get(name, value)) is items.MISSING:
+        raise NameError(f"name {name!r} is not defined")
+    return value
+
+
+@hook
+def set_global(run: Run, name: str, value: Any) -> None:
+    items.put(run, run.shadow.note(sys._getframe(2).f_globals), name, value)
+
+
+@hook
+def delete_global(run: Run, name: str) -> None:
+    items.put(run, run.shadow.note(sys._getframe(2).f_globals), name, items.MISSING)
+
+
+def _variable(run: Run, cell: Any) -> Variable:
+    return (run.cells.get(id(cell)) or run.cells.setdefault(id(cell), (cell, Variable())))[1]
+
+
+@hook
+def get_cell(run: Run, name: str, cell: Any) -> Any:
+    try:
+        place = run.shadow.places.get((id(cell), "cell_contents"))
+        value = cell.cell_contents if place is None else place[1]
+    except ValueError:
+        raise NameError(f"variable {name!r} is not associated with a value") from None
+    if run.loops.is_sample and id(cell) not in run.outside_cells:
+        run.loops.read(_variable(run, cell), value)
+    return value
+
+
+@hook
+def set_cell(run: Run, value: Any, cell: Any) -> None:
+    if id(cell) in run.outside_cells:
+        _set_place(run, cell, "cell_contents", value)
+        return
+    cell.cell_contents = value
+    if run.loops.is_sample:
+        run.loops.wrote(_variable(run, cell), value)
+
+
+@hook
+def read_local(run: Run, name: str, value: Any, variables: dict[str, Variable]) -> None:
+    if run.loops.is_sample:
+        run.loops.read(variables.get(name) or variables.setdefault(name, Variable()), value)
+
+
+@hook
+def wrote_local(run: Run, name: str, value: Any, variables: dict[str, Variable]) -> None:
+    if run.loops.is_sample:
+        run.loops.wrote(variables.get(name) or variables.setdefault(name, Variable()), value)

@@ -1,0 +1,368 @@
+"""The hooks on calls. Python code is watched in turn, and native code gets what it may see."""
+
+import functools
+import inspect
+import sys
+import types
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from truestep.fuse.errors import COLLECTIVE, POSITION, RANDOM
+from truestep.fuse.numbers import Number
+from truestep.fuse.recorder import EVERY_OWNER, NO_KEYWORDS, Keywords
+from truestep.fuse.structure import PLAIN
+from truestep.fuse.watch import arrays, attributes, effects, items, iteration, library, operators
+from truestep.fuse.watch.loops import Position
+from truestep.fuse.watch.natives import Sort, sort_of
+from truestep.fuse.watch.notes import BASES, Note, copy_of
+from truestep.fuse.watch.rewriting import NOTHING, UnknownInstructionError, rewrite
+from truestep.fuse.watch.run import Run, Site, hook
+from truestep.torch_internals import recording, step_hooks
+
+_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_INERT = PLAIN | {Number, *_TENSORS}
+_BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
+_UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)
+_MUTABLE_BUILTINS = (bytearray, memoryview)
+
+# By the id of a code object, for as long as that lives.
+_rewritten: dict[int, types.CodeType] = {}
+
+
+def is_ours(kind: type) -> bool:
+    return str(kind.__module__).startswith("truestep.fuse.watch")
+
+
+@hook
+def call(run: Run, is_unused: bool, keywords: tuple[str, ...], *operands: Any) -> Any:
+    if operands[0] is NOTHING:
+        function, args = operands[1], operands[2:]
+    else:
+        function = operands[0]
+        args = operands[2:] if len(operands) > 1 and operands[1] is NOTHING else operands[1:]
+    if not keywords:
+        return invoke(run, function, args, NO_KEYWORDS, is_unused)
+    split = len(args) - len(keywords)
+    return invoke(run, function, args[:split], dict(zip(keywords, args[split:])), is_unused)
+
+
+@hook
+def call_with_keywords(run: Run, is_unused: bool, *operands: Any) -> Any:
+    return call(run, is_unused, operands[-1], *operands[:-1])
+
+
+@hook
+def call_unpacked(run: Run, is_unused: bool, *operands: Any) -> Any:
+    function, args, *rest = (each for each in operands if each is not NOTHING)
+    if function is zip and (columns := operators.transposed(run, args)) is not None:
+        return columns
+    kwargs = dict(items.contents(run, rest[0])) if rest else NO_KEYWORDS
+    return invoke(run, function, tuple(iteration.unpack(run, args)), kwargs, is_unused)
+
+
+@hook
+def invoke(
+    run: Run,
+    function: Any,
+    args: tuple[Any, ...],
+    kwargs: Keywords = NO_KEYWORDS,
+    is_unused: bool = False,
+) -> Any:
+    """Call something as the step would."""
+    kind = type(function)
+    if kind is types.BuiltinMethodType and type(function.__self__) in _TENSORS:
+        return torch_call(run, function, args, kwargs, function.__self__)
+    if kind is types.MethodType:
+        return invoke(run, function.__func__, (function.__self__, *args), kwargs, is_unused)
+    if handler := library.HANDLERS.get(id(function)):
+        return handler(run, *args, **kwargs)
+    if kind is types.FunctionType:
+        return call_python(run, function, args, kwargs, is_unused)
+    if kind in _BOUND or kind in _UNBOUND:
+        return _call_builtin(run, function, args, kwargs, is_unused)
+    if kind is functools.partial:
+        options = function.keywords | kwargs
+        return invoke(run, function.func, (*function.args, *args), options, is_unused)
+    if method := attributes.python_method(run, function, "__call__"):
+        return invoke(run, method, (function, *args), kwargs, is_unused)
+    if issubclass(kind, type):
+        return instantiate(run, function, args, kwargs, is_unused)
+    if handler := library.BY_TYPE.get(kind):
+        return handler(run, function, *args, **kwargs)
+    if not callable(function):
+        return function(*args, **kwargs)  # raises
+    module = "numpy" if kind is np.ufunc else str(getattr(function, "__module__", kind.__module__))
+    sort = sort_of(module, str(getattr(function, "__name__", kind.__name__)), False)
+    return _call_natively(run, sort, function, args, kwargs, is_unused)
+
+
+def call_python(run: Run, function: Any, args: Any, kwargs: Keywords, is_unused: bool) -> Any:
+    code = function.__code__
+    rewritten = _rewritten.get(id(code))
+    if rewritten is None:
+        if (inner := _unwrapped(run, function, args)) is not None:
+            return invoke(run, inner, args, kwargs, is_unused)
+        sort = sort_of(str(function.__globals__.get("__name__")), code.co_name, True)
+        if sort is not Sort.WATCHED:
+            return _call_natively(run, sort, function, args, kwargs, is_unused)
+        rewritten = rewritten_code(run, code)
+    cells = function.__closure__
+    if cells and id(function) not in run.notes:
+        run.outside_cells.update(id(cell) for cell in cells if id(cell) not in run.cells)
+    watched = types.FunctionType(
+        rewritten, function.__globals__, None, function.__defaults__, cells
+    )
+    watched.__kwdefaults__ = function.__kwdefaults__
+    result = watched(*args, **kwargs)
+    return run.made_iterator(result) if code.co_flags & inspect.CO_GENERATOR else result
+
+
+def _unwrapped(run: Run, function: Any, args: Any) -> Any:
+    """The function inside one of torch's wrappers, where the wrapper has nothing to do."""
+    if inner := step_hooks.without_hook_calls(function):
+        if args[0] is not run.optimizer and step_hooks.has_step_hooks(args[0]):
+            run.recorder.stop("a step inside the step would call hooks")
+        return inner
+    if recording.is_compiled(function):
+        run.recorder.stop("it calls a compiled function")
+    return recording.kept_from_compiling(function)
+
+
+def rewritten_code(run: Run, code: types.CodeType) -> types.CodeType:
+    if id(code) in _rewritten:
+        return _rewritten[id(code)]
+    try:
+        rewritten = _rewritten[id(code)] = rewrite(code, Site)
+    except UnknownInstructionError as error:
+        run.recorder.stop(f"{code.co_name} has an instruction that cannot be watched, {error}")
+    weakref.finalize(code, _rewritten.pop, id(code), None).atexit = False
+    return rewritten
+
+
+def _call_builtin(run: Run, function: Any, args: Any, kwargs: Keywords, is_unused: bool) -> Any:
+    name, is_bound = function.__name__, type(function) in _BOUND
+    thing = function.__self__ if is_bound else args[0]
+    rest, kind = args if is_bound else args[1:], type(thing)
+    if thing is None or issubclass(kind, types.ModuleType):
+        module = function.__module__ if is_bound else "builtins"
+    elif name in library.PLAIN_METHODS:
+        return library.PLAIN_METHODS[name](run, thing, *rest, **kwargs)
+    elif issubclass(kind, BASES):
+        return items.call_method(run, thing, name, rest, kwargs)
+    elif issubclass(kind, torch.Tensor):
+        return torch_call(run, function, args, kwargs, thing)
+    elif issubclass(kind, np.ndarray):
+        module, function, args = "numpy", getattr(np.ndarray, name), (thing, *rest)
+    elif name in ("__next__", "send", "throw", "close") and hasattr(kind, "__iter__"):
+        if not hasattr(kind, "write"):
+            iteration.advancing(run, thing)
+            return function(*args, **kwargs)
+        module = "io"
+    elif issubclass(kind, _MUTABLE_BUILTINS):
+        module = "buffers"
+    else:
+        if issubclass(kind, tuple) and name != "__getnewargs__":
+            lend(run, thing), items.key(run, rest)
+        bases = (thing if issubclass(kind, type) and hasattr(type(thing), "mro") else kind).__mro__
+        owner = next((base for base in bases if name in vars(base)), type)
+        module = getattr(function, "__module__", None) or owner.__module__
+        if name == "fromkeys":
+            items.key(run, args[0])
+    return _call_natively(run, sort_of(str(module), name, False), function, args, kwargs, is_unused)
+
+
+def instantiate(run: Run, kind: Any, args: Any, kwargs: Keywords, is_unused: bool = False) -> Any:
+    is_python = (
+        type(kind.__init__) is types.FunctionType or type(kind.__new__) is types.FunctionType
+    )
+    is_python = is_python or not (kind.__flags__ & _IMMUTABLE_TYPE or "__new__" in vars(kind))
+    sort = sort_of(str(kind.__module__), kind.__name__, is_python)
+    if sort is not Sort.WATCHED:
+        sort = Sort.PURE if issubclass(kind, BaseException) else sort
+        return _call_natively(run, sort, kind, args, kwargs, is_unused)
+    if kind.__new__ is object.__new__:
+        thing = run.shadow.fresh(object.__new__(kind))
+    else:
+        thing = invoke(run, kind.__new__, (kind, *args), kwargs)
+    if isinstance(thing, kind) and kind.__init__ is not object.__init__:
+        invoke(run, kind.__init__, (thing, *args), kwargs)
+    return thing
+
+
+_IMMUTABLE_TYPE = 1 << 8
+
+
+def _call_natively(
+    run: Run, sort: Sort, function: Any, args: Any, kwargs: Keywords, is_unused: bool
+) -> Any:
+    if sort is Sort.DIRECT:
+        return function(*args, **kwargs)
+    if sort is Sort.TORCH:
+        return torch_call(run, function, args, kwargs)
+    if sort is Sort.PURE:
+        return call_purely(run, function, args, kwargs)
+    if sort is Sort.NUMPY:
+        return arrays.call(run, function, args, kwargs, arrays.written_by(function, args, kwargs))
+    if sort is Sort.CLOCK:
+        return effects.read_clock(run, function, args, kwargs)
+    if sort is Sort.RANDOM:
+        return _draw(run, function, args, kwargs)
+    if sort is Sort.COLLECTIVE:
+        run.recorder.stop(f"{COLLECTIVE}, with {function.__name__}")
+    if sort is Sort.STEPPER:
+        run.recorder.stop("it calls an optimizer or another part of truestep, which runs by itself")
+    return effects.outside_call(run, function, args, kwargs, is_unused and sort is Sort.OUTPUT)
+
+
+def call_purely(run: Run, function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
+    options = {name: lend(run, value) for name, value in kwargs.items()}
+    return noted(run, function(*[lend(run, each) for each in args], **options))
+
+
+def _draw(run: Run, function: Any, args: Any, kwargs: Keywords) -> Any:
+    """Only from a generator that the step itself has made from a seed."""
+    source = getattr(function, "__self__", args[0] if args else None)
+    if run.shadow.is_fresh(source) and hasattr(source, function.__name__):
+        run.notes[id(source)].write()
+        if function.__name__ == "shuffle" or "out" in kwargs:
+            run.recorder.stop(RANDOM)
+        return call_purely(run, function, args, kwargs)
+    is_maker = isinstance(function, type) or function.__name__ == "default_rng"
+    if not is_maker or (*args, *kwargs.values(), None)[0] is None:
+        run.recorder.stop(RANDOM)
+    return run.shadow.fresh(call_purely(run, function, args, kwargs))
+
+
+# What native code gets, and what it gives.
+
+
+def lend(run: Run, thing: Any, deeply: bool = True) -> Any:
+    """An argument for native code that only reads it."""
+    kind = type(thing)
+    if kind in _INERT:
+        if run.recorder.stacks and (stack := run.notes.get(id(thing))) and stack.owners:
+            run.loops.pay(POSITION)
+        return thing
+    if issubclass(kind, (*BASES, tuple)):
+        note = run.shadow.note(thing)
+        if iteration.owners_of(run, note):
+            run.loops.pay(POSITION)
+        view = run.shadow.lend(note)
+        return _lend_inside(run, view) if deeply else view
+    if kind is Position:
+        run.loops.pay(POSITION)
+    if issubclass(kind, np.ndarray):
+        return arrays.current(run, thing)
+    if issubclass(kind, type) and thing not in (float, int):
+        return thing
+    if hasattr(kind, "__next__") or attributes.python_method(run, thing, "__iter__"):
+        return iteration.without_turns(run, iteration.iterate(run, thing))
+    if callable(thing) and not issubclass(kind, type):
+        return lambda *args, **kwargs: invoke(run, thing, args, kwargs)
+    return thing
+
+
+def _lend_inside(run: Run, view: Any) -> Any:
+    values = list(view.values() if isinstance(view, dict) else view)
+    if isinstance(view, set) or _INERT.issuperset(map(type, values)):
+        return view
+    holders = (*BASES, tuple, np.ndarray, Position)
+    lent = [lend(run, each) if isinstance(each, holders) else each for each in values]
+    return view if all(a is b for a, b in zip(lent, values)) else _refilled(view, lent)
+
+
+def _refilled(container: Any, values: list[Any]) -> Any:
+    if isinstance(container, tuple):
+        return tuple.__new__(type(container), values)
+    copy = copy_of(container)
+    for place, value in zip(list(copy) if isinstance(copy, dict) else range(len(copy)), values):
+        copy[place] = value
+    return copy
+
+
+def frozen(run: Run, thing: Any) -> Any:
+    """A value as it is now, for a call that is made later or outside of the shadow."""
+    if run.recorder.symbol_of(thing) or id(thing) in run.recorder.stacks:
+        if type(thing) is Number:
+            run.recorder.need_value()
+        run.recorder.stop("it passes a tensor to native code")
+    if isinstance(thing, torch.Tensor):
+        now = run.recorder.present(thing)
+        with recording.natively():
+            return now.clone() if now.numel() == 1 else now
+    if isinstance(thing, np.ndarray):
+        return arrays.current(run, thing).copy()
+    if type(thing) is not Position and not isinstance(thing, (*BASES, tuple)):
+        return thing
+    view = lend(run, thing, deeply=False)
+    if isinstance(view, set):
+        return set(view)
+    values = view.values() if isinstance(view, dict) else view
+    return _refilled(view, [frozen(run, each) for each in values])
+
+
+def noted(run: Run, result: Any, may_be_new: bool = True) -> Any:
+    """What native code has returned. If nothing else holds it, it is new."""
+    kind = type(result)
+    if kind in _INERT or kind is tuple:
+        return result
+    if id(result) in run.notes:
+        return run.notes[id(result)].thing
+    if may_be_new and sys.getrefcount(result) <= _SOLE_REFERENCE:
+        return run.made_iterator(result) if hasattr(kind, "__next__") else run.shadow.fresh(result)
+    return result
+
+
+def _references(run: None, result: Any) -> int:
+    return sys.getrefcount(result)
+
+
+_SOLE_REFERENCE = _references(None, [])
+
+
+def torch_call(
+    run: Run, function: Any, args: Sequence[Any], kwargs: Keywords, subject: Any = None
+) -> Any:
+    """The recorder sees it. Lists with owners must all have the same, and so has the result."""
+    recorder, operands = run.recorder, (*args, *kwargs.values()) if kwargs else args
+    if _INERT.issuperset(map(type, operands)) and not recorder.stacks:
+        return function(*args, **kwargs)
+    notes = [_note_of(run, each) for each in (*operands, subject)]
+    found = [owners for note in notes if note and (owners := iteration.owners_of(run, note))]
+    if not found:
+        options = {name: lend(run, value) for name, value in kwargs.items()}
+        return noted(run, function(*[lend(run, each) for each in args], **options))
+    owners, loops = found[0], run.loops
+    if loops.turn or any(other != owners for other in found):
+        loops.pay(POSITION)
+    loops.require_whole_buckets(owners)
+    lent = list(operands)
+    for place, note in enumerate(notes[:-1]):
+        if note is not None and not note.owners and not items.is_uniform(run, note.read(), owners):
+            loops.pay(POSITION)
+        if note is not None and not isinstance(note.view, torch.Tensor):
+            lent[place] = note.view[: len(owners)]
+    recorder.focus = EVERY_OWNER
+    try:
+        result = function(*lent[: len(args)], **dict(zip(kwargs, lent[len(args) :])))
+    finally:
+        recorder.focus = None
+    for given, passed in zip((*operands, subject), (*lent, subject)):
+        if result is passed:
+            return given
+    is_list = type(result) in (list, tuple) and len(result) == len(owners)
+    if is_list or id(result) in recorder.stacks:
+        return run.shadow.fresh(result, owners[:])
+    if type(result) not in (torch.dtype, torch.device) and function.__name__ != "dim":
+        loops.pay(POSITION)
+    return result
+
+
+def _note_of(run: Run, operand: Any) -> Note | None:
+    return (
+        run.shadow.note(operand) if type(operand) in (list, tuple) else run.notes.get(id(operand))
+    )

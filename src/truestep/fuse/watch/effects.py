@@ -1,0 +1,140 @@
+"""Calls that no shadow can hold back, which must happen exactly once however often a step is run.
+
+Output waits until the step is taken. Any other such call is a reason to run the original step. If
+the kernels are required, the first run on all parameters makes it, and later ones get its result.
+"""
+
+import sys
+import threading
+import types
+from contextlib import ExitStack, nullcontext
+from typing import Any, NamedTuple
+
+from truestep.fuse.errors import CARRIES, EFFECT, EFFECT_IN_LOOP, Restart
+from truestep.fuse.recorder import Keywords
+from truestep.fuse.watch import calling, operators
+from truestep.fuse.watch.files import LaterFile
+from truestep.fuse.watch.run import Run
+from truestep.torch_internals.modes import unobserved
+
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+
+
+_RELAY = (lambda function, args, kwargs: function(*args, **kwargs)).__code__  # all on one line
+
+
+class Deferred(NamedTuple):
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: Keywords
+    code: types.CodeType  # of the step's function that has called it
+    line: int
+    namespace: dict[str, Any]
+
+    @property
+    def verb(self) -> str:
+        if getattr(self.function, "__module__", None) == "logging":
+            return "logs"
+        return {"print": "prints", "warn": "warns"}.get(self.function.__name__, "writes")
+
+    def __call__(self) -> Any:
+        """From a frame like the step's own, which a warning or a log record names."""
+        code = _RELAY.replace(
+            co_filename=self.code.co_filename, co_name=self.code.co_name, co_firstlineno=self.line
+        )
+        return types.FunctionType(code, self.namespace)(self.function, self.args, self.kwargs)
+
+
+class Effects:
+    """Serves all runs of one step. Leave `locks` once the step is taken, or is given up."""
+
+    def __init__(self, may_perform: bool) -> None:
+        self.may_perform = may_perform
+        self.performs = False  # whether a call has been met that cannot wait
+        self.performed: list[tuple[Any, Any, Exception | None]] = []  # site, result and error
+        self.times: list[Any] = []
+        self.locks = ExitStack()
+        self._held: set[Any] = set()
+
+    def release(self) -> None:
+        self.locks.close()
+        self._held.clear()
+
+    def hold(self, manager: Any) -> Any:
+        """A lock is kept until the step's changes are made. The context to use in its place."""
+        if type(manager) not in _LOCKS:
+            return None
+        if manager not in self._held:
+            self.locks.enter_context(manager)
+            self._held.add(manager)
+        return nullcontext(True)
+
+
+def outside_call(run: Run, function: Any, args: Any, kwargs: Keywords, can_wait: bool) -> Any:
+    frame: Any = sys._getframe()
+    while frame.f_globals.get("__name__", "").startswith("truestep.fuse.watch"):
+        frame = frame.f_back
+    options = {name: calling.frozen(run, value) for name, value in kwargs.items()}
+    given = tuple([calling.frozen(run, each) for each in args])
+    call = Deferred(function, given, options, frame.f_code, frame.f_lineno, frame.f_globals)
+    del frame
+    effects, recorder = run.effects, run.recorder
+    if can_wait and (recorder.has_branched or not effects.performs):
+        if run.loops.turn:
+            run.loops.pay(EFFECT_IN_LOOP)
+        run.deferred.append(call)
+        return None
+    reason = EFFECT.format(getattr(function, "__name__", type(function).__name__))
+    if recorder.has_branched or not effects.may_perform:
+        recorder.stop(reason)
+    run.loops.pay(reason)
+    if not effects.performs:
+        effects.performs = True
+        recorder.stop(reason, Restart)
+    return _perform(run, call, reason)
+
+
+def _perform(run: Run, call: Deferred, reason: str) -> Any:
+    performed, site = run.effects.performed, (call.code, call.line)
+    if run.performed == len(performed):
+        before = repr([x for x in call.args if type(x) in (list, dict, set)])
+        try:
+            with unobserved():
+                performed.append((site, call(), None))
+        except Exception as error:
+            performed.append((site, None, error))
+        if before != repr([x for x in call.args if type(x) in (list, dict, set)]):
+            run.recorder.stop(reason)
+    known, result, failure = performed[run.performed]
+    run.performed += 1
+    if known != site:
+        run.recorder.stop(reason)
+    if failure is not None:
+        raise failure
+    return result
+
+
+def print_later(run: Run, args: Any, kwargs: Keywords) -> None:
+    outside_call(run, print, [str(operators.show(run, each)) for each in args], kwargs, True)
+
+
+def open_later(run: Run, args: Any, kwargs: Keywords) -> Any:
+    mode = args[1] if len(args) > 1 else kwargs.get("mode", "r")
+    if "r" in mode or "+" in mode or (run.effects.performs and not run.recorder.has_branched):
+        return outside_call(run, open, args, kwargs, False)
+    file = run.shadow.fresh(LaterFile())
+    outside_call(run, LaterFile.open, (file, *args), kwargs, True)
+    return file
+
+
+def read_clock(run: Run, function: Any, args: Any, kwargs: Keywords) -> Any:
+    """All runs of a step get the same times."""
+    if run.loops.turn:
+        run.loops.pay(CARRIES)
+    times = run.effects.times
+    run.timed += 1
+    if run.timed > len(times):
+        times.append(None)
+    if times[run.timed - 1] is None or times[run.timed - 1][0] != function:
+        times[run.timed - 1] = function, calling.call_purely(run, function, args, kwargs)
+    return times[run.timed - 1][1]

@@ -1,0 +1,394 @@
+"""The hooks on containers: their items, their methods, and what is made from them."""
+
+import operator
+from collections import defaultdict, deque
+from typing import Any
+
+import numpy as np
+import torch
+
+from truestep.fuse.errors import IDENTITY, NEIGHBOUR, POSITION
+from truestep.fuse.structure import PLAIN
+from truestep.fuse.watch import arrays, attributes, calling, effects, iteration
+from truestep.fuse.watch.loops import Owners, Position, is_same, summary
+from truestep.fuse.watch.notes import BASES, Closed, Draft, Note, Owned, States, base_of
+from truestep.fuse.watch.run import Run, hook
+
+MISSING: Any = object()
+
+_READERS = frozenset(
+    {"index", "count", "keys", "values", "items", "union", "intersection", "difference"}
+    | {"symmetric_difference", "isdisjoint", "issubset", "issuperset", "__reversed__"}
+    | {"__repr__", "__eq__", "__ne__", "__reduce__", "__reduce_ex__", "__sizeof__"}
+)
+
+
+@hook
+def key(run: Run, value: Any) -> Any:
+    """A value is about to be hashed, or compared with others by identity."""
+    if type(value) not in PLAIN and run.loops.is_sample:
+        if isinstance(value, torch.Tensor) or type(run.notes.get(id(value))) in (Owned, Closed):
+            run.loops.pay(IDENTITY)
+        if isinstance(value, (tuple, list, set, frozenset)):
+            for item in calling.lend(run, value):
+                key(run, item)
+    return value
+
+
+@hook
+def made(run: Run, thing: Any) -> Any:
+    if thing and type(thing) in (set, dict) and not PLAIN.issuperset(map(type, thing)):
+        for each in thing:
+            key(run, each)
+    return run.shadow.fresh(thing)
+
+
+# Dicts.
+
+
+def _table(run: Run, note: Note, name: Any, writes: bool = False) -> Any:
+    """Where a dict's item is, if it is a parameter's state. None for any other item."""
+    if type(note) is not States or not isinstance(name, torch.Tensor):
+        key(run, name)
+        return None
+    loops, symbol = run.loops, run.recorder.known.get(id(name))
+    if symbol is None or symbol.owner.parameter_id != id(name):
+        loops.pay(IDENTITY)
+    elif symbol.owner is not loops.owner and (writes or loops.turn):
+        loops.pay(NEIGHBOUR)
+    if writes:
+        loops.note_computing()
+    return note.view
+
+
+def find(run: Run, note: Note, name: Any) -> Any:
+    if type(name) is not str and (table := _table(run, note, name)) is not None:
+        return dict.get(table, name, MISSING)
+    if isinstance(note, Draft):
+        return (
+            note.added[name] if name in (note.added or ()) else dict.get(note.view, name, MISSING)
+        )
+    return dict.get(note.read(), name, MISSING)
+
+
+def put(run: Run, note: Note, name: Any, value: Any) -> None:
+    """Set a dict's item, or with `MISSING` delete it."""
+    table = None if type(name) is str else _table(run, note, name, writes=True)
+    if table is None and type(note) is Owned:
+        table = note.write()
+    elif table is None:
+        changes = run.loops.turn != 0 and not is_same(find(run, note, name), value)
+        table = note.view if type(note) is States else None
+        if table is None and value is not MISSING:
+            table = note.additions()
+        if table is None:
+            table = note.write(changes, (name, value))
+        elif changes:
+            _note_addition(run, (name, value))
+    if value is MISSING:
+        base_of(table).__delitem__(table, name)
+    else:
+        base_of(table).__setitem__(table, name, value)
+
+
+def _note_addition(run: Run, value: Any) -> None:
+    run.loops.changed(run.loops.turn, value)
+    run.loops.note_computing()
+
+
+def _missing(run: Run, thing: Any, note: Note, name: Any) -> Any:
+    if method := attributes.python_method(run, thing, "__missing__"):
+        return calling.invoke(run, method, (thing, name))
+    if not isinstance(thing, defaultdict) or thing.default_factory is None:
+        raise KeyError(name)
+    put(run, note, name, value := calling.invoke(run, thing.default_factory, ()))
+    return value
+
+
+# Lists whose items have owners.
+
+
+def is_uniform(run: Run, items: Any, owners: Owners) -> bool:
+    """Whether a plain list has one value for each of the parameters that these stand for."""
+    count = sum([1 if owner is None else owner.stands_for for owner in owners])
+    return len(items) == count and all(is_same(items[0], item) for item in items)
+
+
+def _place(run: Run, note: Note, index: Any, writes: bool) -> Any:
+    """The index into a sequence's view."""
+    loops, owners = run.loops, iteration.owners_of(run, note)
+    if type(index) is Position:
+        if index.owners[index.place] is not loops.owner:
+            loops.pay(NEIGHBOUR)
+        if owners == index.owners:
+            return index.place
+        if owners or not is_uniform(run, note.read(), index.owners):
+            loops.pay(POSITION)
+        if not writes:
+            return 0
+        if type(note) is not Note or note.born is not None:
+            loops.pay(POSITION)
+        del note.view[len(index.owners) :]  # as made by `[None] * len(params)`
+        note.owners = index.owners[:]
+        return index.place
+    # The first and the last are in the sample, and a look at their dtype or device is harmless.
+    is_end = type(index) is int and index in (0, -1)
+    if owners and (writes or not (is_end and isinstance(note.view[index], (torch.Tensor, int)))):
+        loops.pay(POSITION)
+    if owners:
+        loops.log.append(summary(note.view[index]))
+    return index
+
+
+def _get_from_sequence(run: Run, thing: Any, note: Note, index: Any) -> Any:
+    if type(index) is slice and (owners := iteration.owners_of(run, note)):
+        if index.start is not None or index.stop is not None or index.step not in (None, 1, -1):
+            run.loops.pay(POSITION)
+        return run.shadow.fresh(note.view[index], owners[index])
+    if type(note) is Draft and note.added and type(index) is int and -len(note.added) <= index < 0:
+        return note.added[index]
+    if type(index) is Position or note.owners or note.born is not run.loops.owner:
+        index = _place(run, note, index, False)
+    base = tuple if isinstance(thing, tuple) else base_of(thing)
+    item = base.__getitem__(note.read(), index)
+    return run.shadow.fresh(item) if type(index) is slice and type(item) is list else item
+
+
+@hook
+def append(run: Run, value: Any, thing: Any) -> None:
+    _add(run, run.shadow.note(thing), [value], None)
+
+
+@hook
+def extend(run: Run, values: Any, thing: Any) -> None:
+    _add(run, run.shadow.note(thing), *iteration.collect(run, values))
+
+
+def _add(run: Run, note: Note, values: list[Any], owners: Owners | None) -> None:
+    loops = run.loops
+    if type(note) is Note and type(note.read()) is list and note.born is None:
+        if owners or note.owners or loops.owner is not None:
+            known: Owners = note.owners or [None] * len(note.view)
+            note.owners = known + (owners or [loops.owner] * len(values))
+            note.appended_in = loops.turn
+            loops.note_computing()
+        note.view.extend(values)
+    elif owners:
+        loops.pay(POSITION)
+    elif (added := note.additions()) is not None:
+        if type(note) is Draft:
+            _note_addition(run, values)
+        added.extend(values)
+    else:
+        view = note.write(True, values)
+        base_of(view).extend(view, values)
+
+
+@hook
+def as_tuple(run: Run, items: Any) -> tuple[Any, ...]:
+    values, owners = iteration.collect(run, items)
+    return run.shadow.fresh(tuple(values), owners) if owners else tuple(values)
+
+
+# Subscripts.
+
+
+@hook
+def get_item(run: Run, thing: Any, index: Any) -> Any:
+    if type(thing) is not dict and (method := attributes.python_method(run, thing, "__getitem__")):
+        return calling.invoke(run, method, (thing, index))
+    return _get_item(run, thing, index)
+
+
+def _get_item(run: Run, thing: Any, index: Any) -> Any:
+    kind = type(thing)
+    if issubclass(kind, dict):
+        value = find(run, note := run.shadow.note(thing), index)
+        return _missing(run, thing, note, index) if value is MISSING else value
+    if issubclass(kind, (list, tuple, deque)):
+        return _get_from_sequence(run, thing, run.shadow.note(thing), index)
+    if kind is np.ndarray:
+        return arrays.call(run, operator.getitem, (thing, index), {})
+    if issubclass(kind, torch.Tensor) and (note := run.notes.get(id(thing))) and note.owners:  # type: ignore[assignment]
+        return run.recorder.stacks[id(thing)][_place_in_stack(run, note.owners, index)]
+    return thing[index if issubclass(kind, torch.Tensor) else key(run, index)]
+
+
+def _place_in_stack(run: Run, owners: Owners, index: Any) -> int:
+    if type(index) is not Position or index.owners != owners:
+        run.loops.pay(POSITION)
+    return int(index.place)
+
+
+@hook
+def set_item(run: Run, value: Any, thing: Any, index: Any) -> None:
+    name = "__delitem__" if value is MISSING else "__setitem__"
+    if type(thing) is not dict and (method := attributes.python_method(run, thing, name)):
+        calling.invoke(run, method, (thing, index) if value is MISSING else (thing, index, value))
+    else:
+        _set_item(run, thing, index, value)
+
+
+@hook
+def delete_item(run: Run, thing: Any, index: Any) -> None:
+    set_item(run, MISSING, thing, index)
+
+
+def _set_item(run: Run, thing: Any, index: Any, value: Any = MISSING) -> None:
+    function: Any = operator.delitem if value is MISSING else operator.setitem
+    operands = (thing, index) if value is MISSING else (thing, index, value)
+    if isinstance(thing, dict):
+        put(run, run.shadow.note(thing), index, value)
+    elif isinstance(thing, (list, deque)):
+        note = run.shadow.note(thing)
+        if value is MISSING or type(index) is slice:
+            call_method(run, thing, f"__{function.__name__}__", operands[1:], {}, False)
+            return
+        place = _place(run, note, index, True)
+        if iteration.owners_of(run, note) and type(note) is Note:
+            run.loops.note_computing()
+            note.view[place] = value
+        else:
+            old = base_of(thing).__getitem__(note.read(), place)
+            base_of(thing).__setitem__(note.write(not is_same(old, value), value), place, value)
+    elif isinstance(thing, torch.Tensor):
+        calling.torch_call(run, function, operands, {})
+    elif isinstance(thing, np.ndarray):
+        arrays.call(run, function, operands, {}, [thing])
+    elif type(thing) in PLAIN or isinstance(thing, tuple):
+        function(*operands)  # raises
+    else:
+        effects.outside_call(run, function, operands, {}, True)
+
+
+@hook
+def contains(run: Run, is_negated: bool, value: Any, thing: Any) -> bool:
+    if type(thing) is not dict and (method := attributes.python_method(run, thing, "__contains__")):
+        return bool(calling.invoke(run, method, (thing, value))) != is_negated
+    return _contains(run, thing, value) != is_negated
+
+
+def _contains(run: Run, thing: Any, value: Any) -> bool:
+    if not isinstance(thing, (*BASES, tuple)):
+        return key(run, value) in calling.lend(run, thing)
+    note = run.shadow.note(thing)
+    if isinstance(thing, dict):
+        is_empty = type(note) is Draft and not (note.view or note.added)
+        return not is_empty and find(run, note, value) is not MISSING
+    if iteration.owners_of(run, note):
+        run.loops.pay(POSITION)
+    view = note.read()
+    base = tuple if isinstance(view, tuple) else base_of(view)
+    return base.__len__(view) > 0 and bool(base.__contains__(view, key(run, value)))
+
+
+def length(run: Run, thing: Any, is_exact: bool = True) -> int:
+    """Of a container. Without `is_exact`, only whether it is 0 counts."""
+    note, loops = run.shadow.note(thing), run.loops
+    if type(note) is States and loops.is_sample and not loops.turn:
+        symbols = map(run.recorder.symbol_of, note.view)
+        return loops.count([symbol.owner if symbol else None for symbol in symbols])
+    if type(note) is Draft and type(note.added) is list and type(thing) is list:
+        return len(thing) + len(note.added)
+    view = note.read()
+    if owners := iteration.owners_of(run, note):
+        if is_exact:
+            return loops.count(owners)
+        loops.log.append(True)
+    return int((tuple if isinstance(view, tuple) else base_of(view)).__len__(view))
+
+
+# Methods.
+
+
+def call_method(
+    run: Run, thing: Any, name: str, args: Any, kwargs: dict[str, Any], is_plain: bool = True
+) -> Any:
+    """One of the built-in type's own. Without `is_plain`, none that is served above."""
+    note = run.shadow.note(thing)
+    if isinstance(thing, dict) and name in _DICT_METHODS:
+        return _DICT_METHODS[name](run, note, *args, **kwargs)
+    if is_plain and name in _METHODS:
+        return _METHODS[name](run, thing, *args)
+    if name == "copy":
+        owners, view = iteration.owners_of(run, note), note.read()
+        return run.shadow.fresh(base_of(view).copy(view), owners and owners[:])
+    if iteration.owners_of(run, note):
+        run.loops.pay(POSITION)
+    if name == "add":
+        return _add_to_set(run, note, *args)
+    if name == "__setitem__" and type(args[0]) is slice:
+        args = (args[0], calling.lend(run, collect_plain(run, args[1]), deeply=False))
+    elif name not in ("insert", "appendleft"):
+        args = [key(run, calling.lend(run, each)) for each in args]
+        kwargs = {keyword: calling.lend(run, each) for keyword, each in kwargs.items()}
+    view = run.shadow.lend(note) if name in _READERS else note.write()
+    return calling.noted(run, getattr(base_of(view), name)(view, *args, **kwargs), name != "pop")
+
+
+def collect_plain(run: Run, values: Any) -> list[Any]:
+    items, owners = iteration.collect(run, values)
+    if owners:
+        run.loops.pay(POSITION)
+    return run.shadow.fresh(items)
+
+
+def _add_to_set(run: Run, note: Note, value: Any) -> None:
+    if (added := note.additions()) is None:
+        set.add(note.write(key(run, value) not in note.read(), value), value)
+    elif key(run, value) not in added and value not in note.thing:
+        _note_addition(run, value)
+        added.add(value)
+
+
+def _get(run: Run, note: Note, name: Any, default: Any = None) -> Any:
+    is_empty = type(note) is Draft and not (note.view or note.added)
+    value = MISSING if is_empty else find(run, note, name)
+    return default if value is MISSING else value
+
+
+def _setdefault(run: Run, note: Note, name: Any, default: Any = None) -> Any:
+    if (value := find(run, note, name)) is MISSING:
+        put(run, note, name, value := default)
+    return value
+
+
+def _pop(run: Run, note: Note, name: Any, default: Any = MISSING) -> Any:
+    if (value := find(run, note, name)) is not MISSING:
+        put(run, note, name, MISSING)
+    elif (value := default) is MISSING:
+        raise KeyError(name)
+    return value
+
+
+@hook
+def contents(run: Run, thing: Any) -> Any:
+    """A mapping or a sequence for native code that only takes its items out."""
+    if isinstance(thing, dict) and not attributes.python_method(run, thing, "__iter__"):
+        return run.shadow.note(thing).read()
+    if attributes.python_method(run, thing, "keys"):
+        names = collect_plain(run, calling.invoke(run, type(thing).keys, (thing,)))
+        return {name: get_item(run, thing, name) for name in names}
+    return (
+        calling.lend(run, thing, deeply=False) if isinstance(thing, (list, tuple, deque)) else thing
+    )
+
+
+def _update(run: Run, note: Note, other: Any = (), /, **more: Any) -> None:
+    pairs = contents(run, other) if hasattr(other, "keys") else collect_plain(run, other)
+    for name, value in dict(pairs, **more).items():
+        put(run, note, name, value)
+
+
+_DICT_METHODS: dict[str, Any] = {"get": _get, "setdefault": _setdefault, "pop": _pop}
+_DICT_METHODS |= {"update": _update}
+_METHODS: dict[str, Any] = {
+    "__getitem__": _get_item,
+    "__setitem__": _set_item,
+    "__delitem__": _set_item,
+    "__contains__": _contains,
+    "__len__": length,
+    "__iter__": lambda run, thing: iteration.iterate(run, thing, is_native=True),
+    "append": lambda run, thing, value: append(run, value, thing),
+    "extend": lambda run, thing, values: extend(run, values, thing),
+}

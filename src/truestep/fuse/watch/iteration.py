@@ -1,0 +1,134 @@
+"""Iterating while a step is watched: a list whose items have owners gives each its turn."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from truestep.fuse.errors import CARRIES, POSITION
+from truestep.fuse.watch import arrays, attributes, calling
+from truestep.fuse.watch.loops import Owners
+from truestep.fuse.watch.notes import BASES, Note, base_of
+from truestep.fuse.watch.run import Run, hook
+
+
+class Walk:
+    """An iterator over items with owners. Until it starts, `zip` and `enumerate` can take it."""
+
+    __slots__ = ("_turns", "items", "owners", "run")
+
+    def __init__(self, run: Run, items: Iterable[Any], owners: Owners) -> None:
+        self.run, self.items, self.owners = run, items, owners
+        self._turns: Iterator[Any] | None = None
+        run.made_iterator(self)
+
+    def __iter__(self) -> "Walk":
+        return self
+
+    def __next__(self) -> Any:
+        if self._turns is None:
+            self._turns = self.run.made_iterator(self.run.loops.over(self.items, self.owners))
+        return next(self._turns)
+
+    def take(self) -> Iterable[Any]:
+        """Its items without their turns. It is used up."""
+        items, self._turns = self.items if self._turns is None else (), iter(())
+        return items
+
+
+def owners_of(run: Run, note: Note) -> Owners | None:
+    """For a look at a list as a whole, which the loop that fills it may not take."""
+    loop = run.loops.loop
+    if type(note) is Note:
+        note.read()
+    if note.owners and loop is not None and note.appended_in >= loop.first_turn:
+        run.loops.pay(CARRIES)
+    return note.owners
+
+
+@hook
+def iterate(run: Run, thing: Any, is_native: bool = False) -> Any:
+    kind = type(thing)
+    if kind is not list and not is_native:
+        if method := attributes.python_method(run, thing, "__iter__"):
+            return advancing(run, calling.invoke(run, method, (thing,)))
+        if not hasattr(kind, "__iter__") and attributes.python_method(run, thing, "__getitem__"):
+            return run.made_iterator(_by_index(run, thing))
+    if issubclass(kind, torch.Tensor) and id(thing) in run.recorder.stacks:
+        thing, kind = calling.torch_call(run, torch.Tensor.unbind, (thing,), {}), tuple
+    if issubclass(kind, (*BASES, tuple)):
+        note = run.shadow.note(thing)
+        if owners := owners_of(run, note):
+            return Walk(run, iter(note.view), owners)
+        base = tuple if issubclass(kind, tuple) else base_of(thing)
+        return run.made_iterator(base.__iter__(note.live()))
+    if kind is np.ndarray:
+        return run.made_iterator(arrays.rows(run, thing))
+    if hasattr(kind, "__next__"):
+        return advancing(run, thing)
+    return run.made_iterator(iter(thing))
+
+
+def advancing(run: Run, iterator: Any) -> Any:
+    """An iterator that the step is about to advance."""
+    if method := attributes.python_method(run, iterator, "__next__"):
+        return run.made_iterator(_by_calls(run, method, iterator))
+    born = run.iterators.get(id(iterator))
+    if born is None:
+        name = type(iterator).__name__
+        run.recorder.stop(f"it advances a {name} from outside, which cannot be wound back")
+    if run.loops.turn not in (0, born):
+        run.loops.pay(CARRIES)
+    return iterator
+
+
+def _by_calls(run: Run, method: Any, iterator: Any) -> Iterator[Any]:
+    while True:
+        try:
+            yield calling.invoke(run, method, (iterator,))
+        except StopIteration:
+            return
+
+
+def _by_index(run: Run, thing: Any) -> Iterator[Any]:
+    index = 0
+    while True:
+        try:
+            yield calling.invoke(run, type(thing).__getitem__, (thing, index))
+        except IndexError:
+            return
+        index += 1
+
+
+def without_turns(run: Run, iterator: Iterator[Any]) -> Iterator[Any]:
+    """For native code, which may count the items or pair them with others."""
+    loops, turn = run.loops, run.loops.turn
+    for item in iterator:
+        if loops.turn != turn:
+            loops.pay(POSITION)
+        yield item
+        turn = loops.turn
+
+
+@hook
+def unpack(run: Run, thing: Any) -> Any:
+    if type(thing) is tuple and id(thing) not in run.notes and len(thing) < 4:
+        return thing
+    iterator = iterate(run, thing)
+    return without_turns(run, iterator) if run.loops.is_sample else iterator
+
+
+def collect(run: Run, thing: Any) -> tuple[list[Any], Owners | None]:
+    """All items, and their owners if they have any."""
+    iterator, loops = iterate(run, thing), run.loops
+    if type(iterator) is Walk:
+        items = list(iterator.take())
+        return items, iterator.owners[: len(items)]
+    if loops.turn or not loops.is_sample:
+        return list(iterator), None
+    items, owners = [], []
+    for item in iterator:
+        items.append(item)
+        owners.append(loops.owner)
+    return items, owners if any(owners) else None

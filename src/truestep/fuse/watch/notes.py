@@ -1,0 +1,192 @@
+"""What a run knows about an object: where it comes from, and what reading or writing it means.
+
+A container is never used directly. `read` and `write` give the one to use in its place, which is
+of the built-in type that it derives from, so no method of a subclass runs unseen.
+"""
+
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+from truestep.fuse.errors import NEIGHBOUR, POSITION
+from truestep.fuse.recorder import Recorder
+from truestep.fuse.structure import KeyPath
+from truestep.fuse.symbols import Owner
+from truestep.fuse.watch.loops import Loops, Owners
+
+BASES: tuple[Any, ...] = (OrderedDict, defaultdict, dict, list, set, deque)
+LONG = 1024  # items, above which a container is not copied until it has to be
+
+
+def base_of(thing: Any) -> Any:
+    kind = type(thing)
+    return kind if kind in BASES else next(base for base in BASES if issubclass(kind, base))
+
+
+def copy_of(thing: Any) -> Any:
+    base = base_of(thing)
+    if base is type(thing):
+        return thing.copy()
+    if base is defaultdict:
+        return defaultdict(thing.default_factory, dict.items(thing))
+    if base is deque:
+        return deque(deque.__iter__(thing), thing.maxlen)
+    return base(base.items(thing) if issubclass(base, dict) else base.__iter__(thing))
+
+
+class Note:
+    """Of an object that the step has made. One that a parameter's turn has made is its own."""
+
+    __slots__ = ("appended_in", "born", "loops", "owners", "thing", "view", "written_in")
+
+    def __init__(self, loops: Loops, thing: Any, owners: Owners | None = None) -> None:
+        self.loops = loops
+        self.thing = self.view = thing
+        self.owners = owners  # of the items, where they are parameters' things
+        self.born: Owner | None = loops.owner
+        self.written_in = loops.turn
+        self.appended_in = 0
+
+    def read(self) -> Any:
+        if self.born is not None and self.born is not self.loops.owner:
+            self._share()
+        return self.view
+
+    def write(self, changes: bool = True, value: Any = None) -> Any:
+        view, loops = self.read(), self.loops
+        if changes and loops.turn:
+            if self.born is None:
+                loops.changed(loops.turn, value)
+            if self.written_in != loops.turn:
+                loops.note_computing()
+            self.written_in = loops.turn
+        return view
+
+    def live(self) -> Any:
+        """For an iterator, which must see later writes."""
+        return self.read()
+
+    def additions(self) -> Any:
+        """An empty container that takes what is added, where `write` would have to copy much."""
+        return None
+
+    def _share(self) -> None:
+        owner, self.born = self.born, None
+        if type(self.view) is list and self.view:
+            self.owners = [owner] * len(self.view)
+            self.appended_in = self.written_in
+        else:
+            self.loops.changed(self.written_in)
+
+
+class Draft(Note):
+    """Of a container from outside. All runs of one step start from one copy of it, the `base`."""
+
+    __slots__ = ("added", "base")
+
+    def __init__(self, loops: Loops, thing: Any, base: Any) -> None:
+        super().__init__(loops, thing)
+        self.born, self.written_in = None, 0
+        self.base = base  # None while it is long and has not been copied
+        self.view = thing if base is None else base
+        self.added: Any = None
+
+    def read(self) -> Any:
+        return self.view if not self.added else self.copied()
+
+    def write(self, changes: bool = True, value: Any = None) -> Any:
+        self.copied()
+        return super().write(changes, value)
+
+    def live(self) -> Any:
+        return self.read() if self.base is None else self.copied()
+
+    def additions(self) -> Any:
+        if self.base is None and self.added is None:
+            base = base_of(self.thing)
+            self.added = {} if issubclass(base, dict) else set() if base is set else []
+        return self.added
+
+    def copied(self) -> Any:
+        if self.base is None:
+            self.view = self.base = copy_of(self.thing)
+        if self.view is self.base:
+            view = self.view = self.base.copy()
+            (view.update if isinstance(view, (dict, set)) else view.extend)(self.added or ())
+            self.added = None
+        return self.view
+
+
+class Parameters(Note):
+    """Of a list of parameters from outside, which the step sees with the run's own in it."""
+
+    __slots__ = ("recorder",)
+
+    def __init__(
+        self, loops: Loops, recorder: Recorder, thing: Any, view: Any, owners: Owners | None
+    ) -> None:
+        super().__init__(loops, thing, owners)
+        self.view, self.born, self.recorder = view, None, recorder
+
+    def write(self, changes: bool = True, value: Any = None) -> Any:
+        self.recorder.stop("it changes a list of parameters")
+
+
+class States(Draft):
+    """Of an optimizer's `state`. Its base has only the items that are no parameter's."""
+
+    __slots__ = ()
+
+    def read(self) -> Any:
+        self.loops.pay(POSITION)
+        return self.view
+
+    def write(self, changes: bool = True, value: Any = None) -> Any:
+        return self.read()
+
+
+class Owned(Note):
+    """Of a container in a parameter's state. `thing` is a copy with stand-ins in it."""
+
+    __slots__ = ("owner", "path", "real")
+
+    def __init__(self, loops: Loops, thing: Any, owner: Owner, path: KeyPath, real: Any) -> None:
+        super().__init__(loops, thing)
+        self.born = self.owner = owner
+        self.path, self.real = path, real
+
+    def read(self) -> Any:
+        if self.loops.turn and self.loops.owner is not self.owner:
+            self.loops.pay(NEIGHBOUR)
+        return self.view
+
+    def write(self, changes: bool = True, value: Any = None) -> Any:
+        if self.loops.owner is not self.owner:
+            self.loops.pay(NEIGHBOUR)
+        self.loops.note_computing()
+        return self.view
+
+
+class Closed(Owned):
+    """Of such a container that no run has looked into, so that its length costs nothing."""
+
+    __slots__ = ("added", "open")
+
+    def __init__(
+        self, loops: Loops, thing: Any, owner: Owner, path: KeyPath, open: Callable[[KeyPath], Any]
+    ) -> None:
+        super().__init__(loops, thing, owner, path, thing)
+        self.open = open  # which ends the run
+        self.added: list[Any] = []
+
+    def read(self) -> Any:
+        return self.open(self.path)
+
+    def write(self, changes: bool = True, value: Any = None) -> Any:
+        return self.open(self.path)
+
+    def additions(self) -> Any:
+        if type(self.thing) not in (list, deque):
+            return None
+        super().write()
+        return self.added

@@ -1,0 +1,170 @@
+"""The hooks on operators, truth, formatting and `with`."""
+
+import operator
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+
+from truestep.fuse.errors import IDENTITY, POSITION
+from truestep.fuse.numbers import Number
+from truestep.fuse.structure import PLAIN
+from truestep.fuse.watch import arrays, attributes, calling, items, iteration
+from truestep.fuse.watch.loops import Position
+from truestep.fuse.watch.notes import BASES, Closed, Owned
+from truestep.fuse.watch.run import Run, hook
+
+_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor".split()  # noqa: SIM905
+_MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
+_MIRRORED |= {name: f"r{name}" for name in _ARITHMETIC}
+_IN_PLACE = {f"i{name}": name for name in _ARITHMETIC}
+BINARY = {name: getattr(operator, f"__{name}__") for name in (*_MIRRORED, *_IN_PLACE)}
+
+_SIMPLE = (PLAIN - {str, bytes}) | {Number, torch.Tensor, torch.nn.Parameter}
+
+
+@hook
+def binary(run: Run, name: str, left: Any, right: Any) -> Any:
+    function = BINARY[name]
+    if type(left) in _SIMPLE and type(right) in _SIMPLE:
+        if run.recorder.stacks:
+            return calling.torch_call(run, function, (left, right), {})
+        return function(left, right)
+    if type(left) is Position or type(right) is Position:
+        run.loops.pay(POSITION)
+    plain = _IN_PLACE.get(name, name)
+    tries = [(name, left, right), (plain, left, right), (_MIRRORED[plain], right, left)]
+    for special, first, second in tries[name == plain :]:
+        if method := attributes.python_method(run, first, f"__{special}__"):
+            result = calling.invoke(run, method, (first, second))
+            if result is not NotImplemented:
+                return result
+    if isinstance(left, np.ndarray) or isinstance(right, np.ndarray):
+        written = [left] if name != plain and isinstance(left, np.ndarray) else []
+        return arrays.call(run, function, (left, right), {}, written)
+    if name != plain and isinstance(left, BASES):
+        if name == "iadd":
+            items.extend(run, right, left)
+        else:
+            method = "update" if isinstance(left, dict) else f"__{name}__"
+            items.call_method(run, left, method, (right,), {})
+        return left
+    if plain == "add" and type(left) is type(right) and type(left) in (list, tuple):
+        joined = run.shadow.fresh([])
+        for part in (left, right):
+            items.extend(run, part, joined)
+        return joined if type(left) is list else items.as_tuple(run, joined)
+    is_deep = plain in ("eq", "ne", "lt", "le", "gt", "ge", "mod")
+    if is_deep and isinstance(left, (*BASES, tuple)) and isinstance(right, (*BASES, tuple)):
+        items.key(run, left), items.key(run, right)
+    return calling.noted(
+        run, function(calling.lend(run, left, is_deep), calling.lend(run, right, is_deep))
+    )
+
+
+@hook
+def unary(run: Run, name: str, operand: Any) -> Any:
+    if method := attributes.python_method(run, operand, f"__{name}__"):
+        return calling.invoke(run, method, (operand,))
+    if isinstance(operand, torch.Tensor):
+        return calling.torch_call(run, getattr(operator, name), (operand,), {})
+    return calling.noted(run, getattr(operator, name)(calling.lend(run, operand)))
+
+
+@hook
+def truth(run: Run, value: Any) -> bool:
+    if type(value) in _SIMPLE:
+        return bool(value)
+    for name in ("__bool__", "__len__"):
+        if method := attributes.python_method(run, value, name):
+            return bool(calling.invoke(run, method, (value,)))
+    if isinstance(value, BASES) or (type(value) is tuple and id(value) in run.notes):
+        return items.length(run, value, is_exact=False) > 0
+    return bool(calling.lend(run, value) if type(value) is np.ndarray else value)
+
+
+@hook
+def identical(run: Run, is_negated: bool, left: Any, right: Any) -> bool:
+    if left is None or right is None:
+        return (left is right) != is_negated
+    if run.loops.is_sample:
+        if Position in (type(left), type(right)):
+            run.loops.pay(POSITION)
+        if _may_be_one(left, right) and _owner(run, left) is not _owner(run, right):
+            run.loops.pay(IDENTITY)
+    return (run.shadow.real(left) is run.shadow.real(right)) != is_negated
+
+
+def _may_be_one(left: Any, right: Any) -> bool:
+    kinds = (torch.Tensor, dict, list, deque)
+    return any(isinstance(left, kind) and isinstance(right, kind) for kind in kinds)
+
+
+def _owner(run: Run, thing: Any) -> Any:
+    note, symbol = run.notes.get(id(thing)), run.recorder.known.get(id(thing))
+    if isinstance(note, (Owned, Closed)):
+        return note.owner
+    if symbol is None and (id(thing) in run.recorder.made or run.shadow.is_fresh(thing)):
+        return run.loops.owner
+    return symbol and symbol.owner
+
+
+class _Shown:
+    """An object in a formatted string, whose own methods must be watched."""
+
+    def __init__(self, run: Run, thing: Any) -> None:
+        self._run, self._thing = run, thing
+
+    def _text(self, names: str, *args: str) -> str:
+        for name in names.split():
+            if method := attributes.python_method(self._run, self._thing, name):
+                return calling.invoke(
+                    self._run, method, (self._thing, *args[: name == "__format__"])
+                )
+        thing = calling.lend(self._run, self._thing)
+        return format(thing, *args) if args else repr(thing) if names == "__repr__" else str(thing)
+
+    def __format__(self, spec: str) -> str:
+        return self._text("__format__ __str__ __repr__", spec)
+
+    def __str__(self) -> str:
+        return self._text("__str__ __repr__")
+
+    def __repr__(self) -> str:
+        return self._text("__repr__")
+
+
+@hook
+def show(run: Run, value: Any) -> Any:
+    return value if type(value) in PLAIN else _Shown(run, value)
+
+
+class _Managed:
+    def __init__(self, run: Run, manager: Any) -> None:
+        self._run, self._manager = run, manager
+
+    def __enter__(self) -> Any:
+        return calling.invoke(
+            self._run, attributes.get_attribute(self._run, "__enter__", self._manager), ()
+        )
+
+    def __exit__(self, *error: Any) -> Any:
+        method = attributes.get_attribute(self._run, "__exit__", self._manager)
+        return calling.invoke(self._run, method, error, is_unused=error[0] is None)
+
+
+@hook
+def manage(run: Run, manager: Any) -> Any:
+    return run.effects.hold(manager) or _Managed(run, manager)
+
+
+def transposed(run: Run, rows: Any) -> Any:
+    """`zip(*rows)` of rows with owners, or None."""
+    note = run.notes.get(id(rows))
+    if note is None or not iteration.owners_of(run, note):
+        return None
+    values, owners = iteration.collect(run, rows)
+    if not all(type(row) is tuple and len(row) == len(values[0]) for row in values):
+        return None
+    return run.made_iterator(iter([run.shadow.fresh(column, owners) for column in zip(*values)]))

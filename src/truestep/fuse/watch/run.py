@@ -1,0 +1,97 @@
+"""One run of a step: what its hooks share, and how rewritten code finds them."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from types import GeneratorType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from truestep.fuse.errors import Stop
+from truestep.fuse.recorder import Recorder
+from truestep.fuse.watch.loops import Loops, Variable
+from truestep.fuse.watch.shadow import Shadow, Surroundings
+
+if TYPE_CHECKING:
+    from truestep.fuse.watch.arrays import ArrayDraft
+    from truestep.fuse.watch.effects import Deferred, Effects
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_HOOKS: dict[str, Callable[..., Any]] = {}
+
+
+class _Current(threading.local):
+    run: "Run | None" = None
+
+
+_current = _Current()
+
+
+def hook(function: Function) -> Function:
+    """It takes the run, the details that `rewriting` gives, and the instruction's operands."""
+    _HOOKS[function.__name__] = function
+    return function
+
+
+class Site:
+    """The constant through which an instruction calls its hook."""
+
+    __slots__ = ("details", "function")
+
+    def __init__(self, name: str, *details: Any) -> None:
+        self.function, self.details = _HOOKS[name], details
+
+    def __getitem__(self, operands: tuple[Any, ...]) -> Any:
+        run = _current.run
+        if run is None:  # a generator of a run that is over is being collected
+            raise GeneratorExit
+        return self.function(run, *self.details, *operands)
+
+
+class Run:
+    def __init__(
+        self, recorder: Recorder, surroundings: Surroundings, effects: "Effects", is_sample: bool
+    ) -> None:
+        self.recorder = recorder
+        self.surroundings = surroundings
+        self.effects = effects
+        self.loops = Loops(recorder, is_sample)
+        self.shadow = Shadow(recorder, self.loops, surroundings)
+        self.notes = self.shadow.notes
+        self.optimizer: Any = None  # whose hooks have been called already
+        self.arrays: dict[int, ArrayDraft] = {}
+        self.deferred: list[Deferred] = []
+        self.performed = self.timed = 0  # how far it has come in the logs of `effects`
+        self.iterators: dict[int, int] = {}  # the step's own, and the turn that made each
+        self.cells: dict[int, tuple[Any, Variable]] = {}
+        self.outside_cells: set[int] = set()
+        self._generators: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def made_iterator(self, iterator: Any) -> Any:
+        """It is not kept, for a loop is known to be left when its iterator is dropped."""
+        self.iterators[id(iterator)] = self.loops.turn
+        if type(iterator) is GeneratorType:
+            self._generators.add(iterator)
+        return iterator
+
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outer, _current.run = _current.run, self
+        try:
+            return _HOOKS["invoke"](self, function, args, kwargs)
+        finally:
+            try:
+                self._close_generators()
+            finally:
+                _current.run = outer
+
+    def _close_generators(self) -> None:
+        for generator in list(self._generators):
+            try:
+                generator.close()
+            except Stop:
+                continue
+
+    def close(self) -> None:
+        """Break all reference cycles, since `tasks` counts the references to tensors."""
+        for table in (self.notes, self.cells, self.shadow.drafts, self.loops.counted):
+            table.clear()

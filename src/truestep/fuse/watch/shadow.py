@@ -1,0 +1,77 @@
+"""The world as one run of the step sees it: the real one, under the step's own writes."""
+
+from typing import Any, Protocol
+
+import torch
+
+from truestep.fuse.recorder import Recorder
+from truestep.fuse.watch.loops import Loops, Owners
+from truestep.fuse.watch.notes import BASES, LONG, Draft, Note, base_of, copy_of
+
+
+class Surroundings(Protocol):
+    """What the sandbox knows about the optimizer, and keeps from one run of a step to the next."""
+
+    copies: dict[int, tuple[Any, Any]]  # by id: a container and its contents as first seen
+
+    def recognise(self, container: Any) -> Note | None:
+        """The note for a list of parameters or a part of their state."""
+
+    def meet(self, optimizer: torch.optim.Optimizer, state: Any) -> None:
+        """The step has read an optimizer's `state`."""
+
+    def has_attributes(self) -> bool:
+        """Whether any gradient or tensor of the state has attributes of its own."""
+
+
+class Shadow:
+    """Whatever has no note is from outside. To take a new object for such is safe."""
+
+    def __init__(self, recorder: Recorder, loops: Loops, surroundings: Surroundings) -> None:
+        self.notes: dict[int, Note] = {}
+        self.drafts: list[Draft] = []
+        # Values that live in no dict: in slots, cells and classes. By the holder's id and a name.
+        self.places: dict[tuple[int, str], tuple[Any, Any]] = {}
+        self.has_changed_classes = False
+        self._loops = loops
+        self._surroundings = surroundings
+
+    def add(self, note: Note) -> Any:
+        self.notes[id(note.thing)] = note
+        return note.thing
+
+    def fresh(self, thing: Any, owners: Owners | None = None) -> Any:
+        self.notes[id(thing)] = Note(self._loops, thing, owners)
+        return thing
+
+    def note(self, container: Any) -> Note:
+        return self.notes.get(id(container)) or self._meet(container)
+
+    def is_fresh(self, thing: Any) -> bool:
+        return type(self.notes.get(id(thing))) is Note
+
+    def _meet(self, container: Any) -> Note:
+        note = self._surroundings.recognise(container)
+        if note is None and not isinstance(container, BASES):
+            note = Note(self._loops, container)  # a tuple
+            note.born = None
+        elif note is None:
+            copies, base = self._surroundings.copies, None
+            if id(container) in copies:
+                base = copies[id(container)][1]
+            elif base_of(container).__len__(container) <= LONG:
+                copies[id(container)] = container, (base := copy_of(container))
+            self.drafts.append(note := Draft(self._loops, container, base))
+        self.notes[id(container)] = note
+        return note
+
+    def lend(self, note: Note) -> Any:
+        """A container's view for native code, which may hand it back to the step."""
+        view = note.live()
+        self.notes[id(view)] = note
+        return view
+
+    def real(self, thing: Any) -> Any:
+        """The object that a view or a copy stands for."""
+        note = self.notes.get(id(thing))
+        return thing if note is None else getattr(note, "real", note.thing)
