@@ -122,7 +122,9 @@ def call_python(run: Run, function: Any, args: Any, kwargs: Keywords, is_unused:
 
 
 def _unwrapped(run: Run, function: Any, args: Any) -> Any:
-    """The function inside one of torch's wrappers, where the wrapper has nothing to do."""
+    """The function inside a wrapper of torch's or of ours, which has nothing to do in a step."""
+    if function.__globals__.get("__name__") == "truestep.shard.gather_on_use":
+        return function.__wrapped__
     if inner := step_hooks.without_hook_calls(function):
         if args[0] is not run.optimizer and step_hooks.has_step_hooks(args[0]):
             run.recorder.stop("a step inside the step would call hooks")

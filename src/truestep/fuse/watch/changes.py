@@ -20,7 +20,7 @@ from truestep.fuse.watch.attributes import store
 from truestep.fuse.watch.effects import Deferred, outside_call
 from truestep.fuse.watch.files import LaterFile
 from truestep.fuse.watch.loops import Position
-from truestep.fuse.watch.notes import BASES, Draft, Note, Owned, States, base_of
+from truestep.fuse.watch.notes import Draft, Note, Owned, States, base_of
 from truestep.fuse.watch.run import Run
 
 Edit = tuple[Callable[..., Any], tuple[Any, ...]]  # its first argument is what it changes
@@ -174,8 +174,10 @@ def _hidden_parts(thing: Any) -> Iterator[Any]:
 
 
 def _parts(thing: Any) -> list[Any] | None:
-    if isinstance(thing, (*BASES, tuple, frozenset)):
-        return [*thing, *thing.values()] if isinstance(thing, dict) else list(thing)
+    if isinstance(thing, dict):
+        return [*thing, *thing.values()]
+    if isinstance(thing, (list, tuple, deque, set, frozenset)):
+        return list(thing)
     if type(thing) is types.FunctionType:
         return [thing.__code__, *_hidden_parts(thing)]
     if type(thing) is types.BuiltinMethodType:
