@@ -62,12 +62,7 @@ def is_one_of(found, *allowed):
     return False
 
 
-UNTIL_FUSED_STEPS_HOLD = pytest.mark.xfail(reason="a fused step does not hold signals yet")
-
-
-@pytest.mark.parametrize(
-    "kind", ["built in", pytest.param("fused", marks=UNTIL_FUSED_STEPS_HOLD), "plain"]
-)
+@pytest.mark.parametrize("kind", ["built in", "fused", "plain"])
 def test_a_handler_during_a_step(tmp_path, kind):
     run, draw, outcomes = make_run(0, 3, OPTIMIZERS[kind]), random.Random(0), []
 
@@ -145,7 +140,6 @@ class Failing(torch.optim.Optimizer):
                 raise MemoryError("out of memory")
 
 
-@UNTIL_FUSED_STEPS_HOLD
 def test_weights_that_a_failed_step_has_left_are_refused_until_a_load(tmp_path):
     with pytest.warns(ts.TruestepWarning):
         run = make_run(0, 1, lambda model: ts.fuse(Failing(model.parameters())))
