@@ -1,19 +1,25 @@
-"""A sharded AdamW step on two ranks, beside torch's ZeroRedundancyOptimizer."""
+"""A sharded AdamW step: on two ranks beside ZeroRedundancyOptimizer, and on many imitated ones."""
 
 import os
 import tempfile
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import truestep as ts
-from truestep.cli.measure import interleave, workload
+from truestep.backends.cpu import threads
+from truestep.cli.measure import WORKLOADS, interleave, workload
+from truestep.ranks import gathering
 
 RANKS = 2
-ROUNDS = {"large": 11, "many": 21}
+ROUNDS = {"large": 11, "many": 101}
+IMITATED = (8, 64, 1024)
+HOST = ["Ranks", "Host's time a step, ms", "All-gathers", "Copies", "Buffer, MB"]
 SPEED = [f"AdamW step on {RANKS} ranks", "`ts.shard`, ms", "ZeroRedundancyOptimizer, ms"]
 SPEED += ["With `parameters_as_bucket_view`, ms", "Ratio", "Ratio to the bucket form"]
 SIZE = ["Bytes of the busiest rank", "Held, formula", "Held, measured"]
@@ -73,13 +79,51 @@ def on_each_rank(rank: int, folder: str) -> None:
     dist.destroy_process_group()
     if rank == 0:
         for header, rows in [(SPEED, speeds), (SIZE, sizes)]:
-            print(f"| {' | '.join(header)} |", "|---" * len(header) + "|", *rows, "", sep="\n")
+            show(header, rows)
+
+
+def show(header: list[str], rows: list[str]) -> None:
+    print(f"| {' | '.join(header)} |", "|---" * len(header) + "|", *rows, "", sep="\n")
+
+
+def host_time(ranks: int) -> str:
+    """One of many ranks of torch's fake process group, without the work that a device would do.
+
+    The kernel and the all-gathers do nothing, and each copy moves one element.
+    """
+    params = [torch.empty(shape) for shape in WORKLOADS["large"]]
+    for p in params:
+        p.grad = torch.empty_like(p)
+    numbers = list(torch.zeros(2000).split(1))
+    copy_all, copies, gathers = gathering.copy_all, [], []
+
+    def copy_numbers(targets: list[torch.Tensor], _: object) -> None:
+        copies.append(len(targets))
+        copy_all(numbers[: len(targets)], numbers[-len(targets) :])
+
+    def step() -> None:
+        copies.clear()
+        gathers.clear()
+        optimizer.step()
+
+    dist.init_process_group("fake", store=FakeStore(), rank=ranks // 2, world_size=ranks)
+    with (
+        mock.patch.object(threads, "run", lambda *_: None),
+        mock.patch.object(gathering, "copy_all", copy_numbers),
+        mock.patch.object(gathering, "all_gather", lambda table, *_: gathers.append(table.nbytes)),
+    ):
+        optimizer = ts.shard(ts.optim.AdamW(params))
+        seconds = interleave({"step": step}, 101)["step"]
+    dist.destroy_process_group()
+    counts = f"{len(gathers)} | {sum(copies)} | {max(gathers) / 1e6:.0f}"
+    return f"| {ranks:,} | {seconds * 1e3:.2f} | {counts} |"
 
 
 def main() -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if Path("/proc").exists() else "lo0")
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(on_each_rank, (folder,), nprocs=RANKS)
+    show(HOST, list(map(host_time, IMITATED)))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ FOLDS = ["add", "minimum", "add", "maximum"]
 def test_each_column_is_folded_with_the_other_ranks(monkeypatch):
     own = torch.tensor([[1, 2, 3, 4], [5, 6, 7, math.nan]], dtype=torch.float64)
     other = torch.tensor([[10, -2, 30, 9], [50, 8, 70, 0]], dtype=torch.float64)
-    comm, sent = Communicator(None, 0, 2, torch.device("cpu")), []
+    comm, sent = Communicator(None, 0, 2, ("cpu",), None), []
     monkeypatch.setattr(dist, "all_reduce", lambda part, *_: sent.append(part.clone()))
     comm.combine(other, FOLDS)
 
@@ -39,7 +39,7 @@ def test_combining_on_a_device_takes_no_tensor_from_the_host(monkeypatch):
     monkeypatch.setattr(dist, "all_reduce", lambda part, op, group: calls.append(op))
     totals = torch.empty(3, 4, dtype=torch.float64, device="meta")
     with OnlyMeta():
-        Communicator(None, 0, 2, totals.device).combine(totals, FOLDS)
+        Communicator(None, 0, 2, ("meta",), None).combine(totals, FOLDS)
     assert calls == [dist.ReduceOp.SUM, dist.ReduceOp.MAX]
 
 
@@ -47,5 +47,5 @@ def test_combining_on_a_device_takes_no_tensor_from_the_host(monkeypatch):
 def test_reductions_combine_as_over_one_tensor(group):
     rank = group.rank()
     totals = torch.tensor([[rank + 1.0] * 3, [math.nan if rank == 1 else rank] * 3]).double()
-    Communicator.of(group, torch.device("cpu")).combine(totals, ["maximum", "add", "minimum"])
+    Communicator.of(group).combine(totals, ["maximum", "add", "minimum"])
     assert totals[0].tolist() == [3, 6, 1] and totals[1].isnan().all()

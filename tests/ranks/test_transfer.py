@@ -15,12 +15,10 @@ from truestep.ranks import (
     transfer,
 )
 
-CPU = torch.device("cpu")
-
 
 @on_ranks(3)
 def test_any_dtype_and_strides_travel_packed_or_in_place_over_many_rounds(group):
-    comm, generator = Communicator.of(group, CPU), torch.Generator().manual_seed(0)
+    comm, generator = Communicator.of(group), torch.Generator().manual_seed(0)
     dtypes = [torch.float32, torch.int16, torch.bfloat16, torch.bool, torch.complex128]
     expected, bases, segments = [], [], []
     for index in range(40):
@@ -46,7 +44,7 @@ def test_any_dtype_and_strides_travel_packed_or_in_place_over_many_rounds(group)
 
 @on_ranks(4)
 def test_pieces_go_from_any_cut_to_any_other_with_no_whole_tensor_between(group):
-    comm, whole = Communicator.of(group, CPU), torch.arange(23.0 * 7).view(23, 7)
+    comm, whole = Communicator.of(group), torch.arange(23.0 * 7).view(23, 7)
     for tensor in (whole, whole.t()):
         cuts = [cut_evenly([torch.empty(before), tensor], 4)[1] for before in (2, 50, 600)]
         cuts.append(Cut.whole(tensor, 1))

@@ -131,3 +131,14 @@ def on_ranks(*sizes):
 def _close():
     while _shared:
         _shared.pop().close()
+
+
+def like_nccl(group):
+    """The same ranks on a back end that is not called gloo, so that it is used as NCCL would be."""
+    key = "like nccl", group.size()
+    if "device" not in dist.Backend.backend_list:
+        dist.Backend.register_backend("device", dist.ProcessGroupGloo, devices=["cpu"])
+    if key not in _groups:
+        assert group is dist.group.WORLD, "all ranks must make a group"
+        _groups[key] = dist.new_group(backend="device", timeout=timedelta(seconds=TIMEOUT))
+    return _groups[key]

@@ -103,9 +103,11 @@ class Attachment:
         elif not is_priming_step():
             self._owe(skipped)
 
-    def describe(self) -> str:
+    def describe(self, may_wait: bool = True) -> str:
         """Equal on ranks whose EMAs would update alike. A function shows in the decays it gave."""
         clock, weights = self._updater.clock, self._updater.weights
+        if not may_wait and clock.device is not None and clock.device.type != "cpu":
+            return str(clock.schedule)
         steps, updates = clock.read()
         text = f"{clock.schedule}, after {steps} steps and {updates} updates"
         if weights and any(map(callable, clock.schedule.decays)):

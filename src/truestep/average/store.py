@@ -251,6 +251,7 @@ class Store:
         if cuts and (comm := self.comm):
             advice = "This EMA is sharded, as its optimizer is."
             with Rendezvous(comm.group, call, advice) as rendezvous:
+                comm.require_idle(call)
                 rendezvous.require_same(cuts)
 
     def gather(self, entries: Sequence[Entry], index: int) -> Iterator[tuple[Entry, Tensor]]:

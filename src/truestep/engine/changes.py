@@ -1,7 +1,7 @@
 """Which tensors a step is in the middle of changing, or has left half changed."""
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
 from torch import Tensor
@@ -20,12 +20,18 @@ _left: dict[int, tuple["weakref.ref[Tensor]", int, str]] = {}
 class Changing:
     """Around the part of a step that writes. Signals wait, and an exception marks the tensors.
 
-    Code that `may_refuse` can raise before its first write, and then marks nothing.
+    Code that `may_refuse` can raise before its first write, and then marks nothing. Where the
+    parameters' versions would not show that, as when another rank wrote, `has_written` tells.
     """
 
-    def __init__(self, optimizer: Optimizer, may_refuse: bool = False) -> None:
-        self._optimizer, self._hold = optimizer, signals.held()
-        self._versions = _versions(optimizer) if may_refuse else None
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        may_refuse: bool = False,
+        has_written: Callable[[], bool] | None = None,
+    ) -> None:
+        self._optimizer, self._hold, self._has_written = optimizer, signals.held(), has_written
+        self._versions = _versions(optimizer) if may_refuse or has_written else None
 
     def __enter__(self) -> None:
         self._hold.__enter__()
@@ -37,7 +43,9 @@ class Changing:
             if error is None:
                 for _, tensor in _tensors(self._optimizer) if _left else ():
                     _left.pop(id(tensor), None)
-            elif self._versions != _versions(self._optimizer):
+            elif self._versions != _versions(self._optimizer) or (
+                self._has_written and self._has_written()
+            ):
                 _mark(self._optimizer, error)
         finally:
             self._hold.__exit__(None, None, None)

@@ -70,9 +70,9 @@ class Localiser:
             return _Place(0, leader.numel() * reals, None)
         spec = spec_of(leader)
         if spec not in self._places:
-            mesh, device = leader.device_mesh, local_part(leader).device
+            mesh = leader.device_mesh
             comms = tuple(
-                Communicator.of(mesh.get_group(dim), device)
+                Communicator.of(mesh.get_group(dim))
                 for dim, placement in enumerate(leader.placements)
                 if not placement.is_replicate() and mesh.size(dim) > 1
             )

@@ -12,6 +12,9 @@ from truestep.program import Program, chain
 
 Namer = Callable[[torch.Tensor], str]
 
+# The parameters of a group that have a gradient, and those gradients.
+Stepped = tuple[list[torch.Tensor], list[torch.Tensor]]
+
 
 class Recipe(Protocol):
     """A program, up to the dtypes of its tensors. Equal recipes must give equal programs.

@@ -1,8 +1,10 @@
 """Questions about any torch optimizer: its wrappers, its gradients, and its parameters' names."""
 
+import inspect
 from collections import deque
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from functools import partial, wraps
 from itertools import compress, repeat
 from operator import attrgetter, is_not
 from typing import Any
@@ -11,14 +13,11 @@ import torch
 from torch.optim import Optimizer
 
 from truestep.engine.engine import Engine
-from truestep.engine.job import Job, Template
+from truestep.engine.job import Job, Stepped, Template
 from truestep.engine.survey import prefetch_gradients
 from truestep.program import Builder, Program
 
 _grad = attrgetter("grad")
-
-# The parameters of a group that have a gradient, and those gradients.
-Stepped = tuple[list[torch.Tensor], list[torch.Tensor]]
 
 # What training frameworks hand out in the place of an optimizer. They pass the real steps on, and
 # swallow those that only accumulate gradients.
@@ -48,6 +47,30 @@ def with_inner(optimizer: Optimizer) -> list[Optimizer]:
                 seen.add(id(item))
                 found.append(item)
     return [holder for holder in found if isinstance(holder, Optimizer)]
+
+
+def is_closure(argument: Any) -> bool:
+    """Of a step's arguments. Another object that can be called, such as a model, is not."""
+    return inspect.isroutine(argument) or isinstance(argument, partial)
+
+
+def around_closures(
+    args: Iterable[Any], kwargs: dict[str, Any], context: Callable[[], AbstractContextManager[Any]]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A step's arguments, with each closure to be called in a new `context()`."""
+
+    def wrapped(argument: Any) -> Any:
+        if not is_closure(argument):
+            return argument
+
+        @wraps(argument)
+        def closure(*args: Any, **kwargs: Any) -> Any:
+            with context():
+                return argument(*args, **kwargs)
+
+        return closure
+
+    return tuple(map(wrapped, args)), {name: wrapped(each) for name, each in kwargs.items()}
 
 
 def stepped_groups(optimizer: Optimizer) -> list[Stepped]:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from truestep.engine.job import Job
+from truestep.engine.job import Job, Stepped
 from truestep.program import REDUCTIONS
 from truestep.ranks import Communicator
 
@@ -17,7 +17,7 @@ class Share(Protocol):
 
     comm: Communicator
 
-    def begin(self) -> None:
+    def begin(self, groups: list[Stepped]) -> None:
         """The gradients exist. Afterwards `piece` holds for every parameter that has one."""
 
     def skip(self) -> None:
@@ -46,6 +46,9 @@ class Share(Protocol):
 
     def use_pieces(self) -> bool:
         """The step has jobs. True if the state had to move for that, so they must be made anew."""
+
+    def cut_edits(self) -> bool:
+        """Cut any whole tensors that the user has put into the state. True if there were some."""
 
     def run_whole(self, step: Callable[[], Any], reason: str) -> Any:
         """The step has no jobs. Call it, whatever torch code it is, as if all state were here."""

@@ -41,8 +41,8 @@ class Extension(Protocol):
     def finish(self, skipped: torch.Tensor | None) -> None:
         """The jobs have run. `skipped` is given where only the device knows if they stored."""
 
-    def describe(self) -> str:
-        """Equal on ranks whose extensions do the same."""
+    def describe(self, may_wait: bool = True) -> str:
+        """Equal on ranks whose extensions do the same. Unless it `may_wait`, no GPU is read."""
 
 
 class Stepper:
@@ -94,12 +94,12 @@ class Step:
         self, optimizer: Optimizer, stepper: Stepper, norm: torch.Tensor | float | None = None
     ) -> None:
         stepper.steps_begun += 1
-        if stepper.share is not None:
-            stepper.share.begin()
-        if norm is not None and not stepper.needs_norm:
-            raise ValueError("step(grad_norm=) needs clip_grad_norm= or skip_nonfinite=True.")
         self._optimizer = optimizer
         self._groups: list[Stepped] | None = None
+        if stepper.share is not None:
+            stepper.share.begin(self.groups)
+        if norm is not None and not stepper.needs_norm:
+            raise ValueError("step(grad_norm=) needs clip_grad_norm= or skip_nonfinite=True.")
         if norm is None and stepper.needs_norm:
             norm = stepper.measure([optimizer], self.groups)
         elif norm is not None and not isinstance(norm, torch.Tensor):

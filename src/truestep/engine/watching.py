@@ -7,7 +7,6 @@ The descriptor finds what Python would. If that is someone else's code, it puts 
 """
 
 import functools
-import inspect
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -19,6 +18,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from truestep import signals
+from truestep.engine.optimizers import around_closures
 from truestep.engine.stepper import stepper_of
 from truestep.errors import TruestepError
 from truestep.torch_internals import step_hooks
@@ -108,8 +108,7 @@ class Watch:
         # A handler must not find the weights of this step beside the averages of the one before.
         holds = stepper is not None and bool(self.followers)
         if holds:
-            args = tuple(map(_releasing, args))
-            kwargs = {name: _releasing(value) for name, value in kwargs.items()}
+            args, kwargs = around_closures(args, kwargs, signals.released)
         with signals.held() if holds else nullcontext():
             for follower in self.followers:
                 follower.open()
@@ -223,19 +222,6 @@ def _inside_forwarders(step: Any) -> Any:
         if not (_is_in(_forwarders, step) or step_hooks.is_schedulers_wrapper(step)):
             return step
         step = step.__wrapped__
-
-
-def _releasing(argument: Any) -> Any:
-    """A closure, with signals let through. Another argument of a step stays as it is."""
-    if not (inspect.isroutine(argument) or isinstance(argument, functools.partial)):
-        return argument
-
-    @functools.wraps(argument)
-    def closure(*args: Any, **kwargs: Any) -> Any:
-        with signals.released():
-            return argument(*args, **kwargs)
-
-    return closure
 
 
 class _Weights:

@@ -13,6 +13,7 @@ from truestep.engine import (
     WARM_UP,
     Engine,
     Outcome,
+    Refused,
     Share,
     Step,
     Stepped,
@@ -232,7 +233,12 @@ class RuleOptimizer(Optimizer):
     def _step_sharded(self, step: Step, share: Share) -> None:
         work = self._plan(step.groups, share)
         if not work.calls:
-            self._run(step, self._plan(step.groups, share) if share.use_pieces() else work)
+            try:
+                self._run(step, self._plan(step.groups, share) if share.use_pieces() else work)
+            except Refused:  # cheaper than looking for whole tensors in the state at every step
+                if not share.cut_edits():
+                    raise
+                self._run(step, self._plan(step.groups, share))
         elif not step.is_skipped():
             # The rule is no program, and so may need all of a tensor.
             reason = work.calls[0].reason

@@ -2,7 +2,7 @@
 
 - `cuts`: which rank holds which piece of a tensor. Nothing is communicated.
 - `communicator`: a process group, and the small collectives of a step.
-- `transfer`: sending pieces from their owners to other ranks.
+- `transfer`, `gathering`: how pieces reach other ranks, by gloo and on devices.
 - `rendezvous`: calls that users may forget on some ranks, such as a save, which must not hang.
 - `disagreement`: the wording of errors about ranks that differ.
 """
@@ -11,7 +11,7 @@ from truestep.ranks.communicator import Communicator
 from truestep.ranks.cuts import Cut, CutTensor, assign_owners, cut_evenly
 from truestep.ranks.disagreement import digest
 from truestep.ranks.rendezvous import Rendezvous
-from truestep.ranks.transfer import Transfer, assemble, recut
+from truestep.ranks.transfer import Transfer, assemble, recut, spreading
 
 __all__ = [
     "Communicator",
@@ -24,4 +24,5 @@ __all__ = [
     "cut_evenly",
     "digest",
     "recut",
+    "spreading",
 ]

@@ -1,8 +1,11 @@
-"""A process group with its device, and the small collectives of a step: checks and reductions."""
+"""A process group as a step uses it, and its small collectives: checks and reductions."""
 
 import math
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -10,25 +13,72 @@ import torch.distributed as dist
 
 from truestep.errors import TruestepError
 from truestep.ranks.disagreement import differences, disagreement, failed_elsewhere
+from truestep.torch_internals.distributed import gloo_group_beside
+
+Waiting = Callable[[], AbstractContextManager[object]]
+"""Makes the context in which a rank waits for one that is late, such as `signals.released`."""
+
+# A rank that is later than this is not about to come, so there is time for a signal handler.
+_LATE = timedelta(milliseconds=20)
+
+_hosts: "weakref.WeakKeyDictionary[Any, dist.ProcessGroup]" = weakref.WeakKeyDictionary()
+_busy: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class Communicator:
-    """A process group, as this rank sees it."""
+    """A process group, as this rank sees it. A tensor travels from the device that it is on."""
 
     group: "dist.ProcessGroup"
     rank: int
     size: int
-    device: torch.device  # where a tensor has to be for the group to send it
+    devices: tuple[str, ...]  # the kinds whose tensors `group` carries, other than by gloo
+    host: "dist.ProcessGroup | None"  # the same ranks, for what is in the host's memory
 
     @classmethod
-    def of(cls, group: "dist.ProcessGroup", near: torch.device) -> "Communicator":
-        """`near` is the device of the tensors that will travel."""
+    def of(cls, group: "dist.ProcessGroup") -> "Communicator":
         backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
-        # gloo takes CUDA tensors in collectives, but not in sends.
-        usable = [kind for kind, name in backends.items() if kind == "cpu" or name != "gloo"]
-        device = near if near.type in usable else torch.device(usable[0])
-        return cls(group, dist.get_rank(group), dist.get_world_size(group), device)
+        devices = tuple(kind for kind, name in backends.items() if name != "gloo")
+        host = group if backends.get("cpu") in ("gloo", "fake") else _hosts.get(group)
+        return cls(group, dist.get_rank(group), dist.get_world_size(group), devices, host)
+
+    def with_host(self, prefix: str) -> "Communicator":
+        """Collective. If need be a gloo group is made, under these unused keys of the store."""
+        if self.host is not None:
+            return self
+        try:
+            host = _hosts[self.group] = gloo_group_beside(self.group, prefix)
+        except RuntimeError as error:
+            raise TruestepError(
+                f"The ranks compare their steps over gloo, which could not connect them: {error}\n"
+                "Set GLOO_SOCKET_IFNAME to the network interface that joins the machines."
+            ) from error
+        return replace(self, host=host)
+
+    def carries(self, device: torch.device) -> bool:
+        """Whether the group has collectives for this device, as NCCL has for a GPU."""
+        return device.type in self.devices
+
+    def require_idle(self, call: str) -> None:
+        """Refuse a call that would put its collectives out of order with an unfinished one."""
+        if reason := _busy.get(self.group):
+            raise TruestepError(f"{call} needs the other ranks, but {reason}")
+
+    def highest(self, numbers: Sequence[int], waiting: Waiting | None = None) -> list[int]:
+        """The maximum of each number over the ranks. It does not wait for any device."""
+        values = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        work: Any = dist.all_reduce(values, dist.ReduceOp.MAX, self.host, async_op=True)
+        if waiting is not None and not _ends_soon(work):
+            _busy[self.group] = (
+                "a sharded step is waiting for them, or was interrupted in that wait. In a signal "
+                "handler, call ts.save, or set a flag for the training loop."
+            )
+            with waiting():
+                while not _ends_soon(work):  # Python runs no handler during a wait in C.
+                    pass
+            del _busy[self.group]
+        work.wait()
+        return values.tolist()
 
     def agree(
         self,
@@ -36,27 +86,29 @@ class Communicator:
         facts: Callable[[], Mapping[str, object]],
         subject: str,
         failure: BaseException | None = None,
+        waiting: Waiting | None = None,
     ) -> None:
         """Raise on every rank unless all have the same `mark`, and none has a `failure`.
 
         The error lists the `facts` that differ. A rank that has failed raises its own error.
         """
-        votes = torch.tensor([mark, -mark, failure is not None], device=self.device)
-        dist.all_reduce(votes, dist.ReduceOp.MAX, self.group)
-        highest, lowest, failed = votes.tolist()
+        highest, lowest, failed = self.highest([mark, -mark, failure is not None], waiting)
         if failed:
             failures = self.gather(failure and f"{type(failure).__name__}: {failure}")
             if failure is None:
                 raise TruestepError(failed_elsewhere(subject, dict(enumerate(failures))))
         elif highest != -lowest:
             found = self.gather({key: str(value) for key, value in facts().items()})
-            lines = differences(found) or ["they did not run the same operations"]
+            lines = differences(found) or [
+                "they did not run the same operations, as when a step branches on its rank to make "
+                "collectives of its own"
+            ]
             raise TruestepError(disagreement(subject, lines))
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""
         found = [None] * self.size
-        dist.all_gather_object(found, value, self.group)
+        dist.all_gather_object(found, value, self.host)
         return found
 
     def combine(self, totals: torch.Tensor, folds: Sequence[str]) -> None:
@@ -76,6 +128,16 @@ class Communicator:
                 column.copy_((value * sign).masked_fill(is_nan > 0, math.nan))
 
     def _reduced(self, vectors: list[torch.Tensor], op: Any) -> torch.Tensor:
-        stacked = torch.stack(vectors).to(self.device)
-        dist.all_reduce(stacked, op, self.group)
+        stacked, group = torch.stack(vectors), self.group
+        if not self.carries(stacked.device):
+            # Without a host group these are offloaded DTensors, whose mesh has chosen the device.
+            stacked = stacked.to(self.devices[0] if self.host is None else "cpu")
+            group = group if self.host is None else self.host
+        dist.all_reduce(stacked, op, group)
         return stacked.to(vectors[0].device)
+
+
+def _ends_soon(work: Any) -> bool:
+    with suppress(RuntimeError):  # The last `wait` raises a real failure again.
+        return bool(work.wait(_LATE))
+    return bool(work.is_completed())

@@ -119,8 +119,10 @@ class CutTensor:
 def cut_evenly(tensors: Sequence[Tensor], ranks: int) -> list[Cut]:
     """Lay tensors of two or more elements end to end, and give each rank an equal range."""
     total = sum(tensor.numel() for tensor in tensors)
-    borders = [total * rank // ranks for rank in range(ranks + 1)]
     grain = _ALIGNMENT if total >= ranks * _ALIGNED_SHARE else 2
+    # The longer shares come first, so that neighbours have equal pieces; see `gathering`.
+    share, longer = divmod(total // grain, ranks)
+    borders = [(rank * share + min(rank, longer)) * grain for rank in range(ranks)] + [total]
     cuts, offset = [], 0
     for tensor in tensors:
         shape, order, _, (_, length) = Cut.whole(tensor, 0)
@@ -131,7 +133,7 @@ def cut_evenly(tensors: Sequence[Tensor], ranks: int) -> list[Cut]:
         bounds = [0]
         for border in borders[first + 1 : bisect_right(borders, offset + size - 1)]:
             # A remainder of one element goes with the piece before it.
-            bound = round((border - offset) / (unit * step)) * step
+            bound = (border - offset + unit * step // 2) // (unit * step) * step
             bounds.append(length if (length - bound) * unit < 2 else bound)
         bounds.append(length)
         while bounds[1] == 0:

@@ -6,16 +6,19 @@ up without spoiling the group, and can go on in a background thread beside train
 
 import json
 import os
+import secrets
 import threading
 import time
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
 
+from truestep import signals
 from truestep.errors import DamagedCheckpointError, NoCheckpointError, TruestepError
 from truestep.ranks.disagreement import (
     differences,
@@ -36,7 +39,28 @@ _CHUNK = 1 << 22  # A TCP store refuses values of more than 8 MB.
 # A caller that handles one of these must get it on every rank.
 _ERROR_TYPES = {kind.__name__: kind for kind in (DamagedCheckpointError, NoCheckpointError)}
 
-_next_number: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
+_ATTEMPT = "truestep/attempt"
+_LATE = 0.02  # seconds after which a rank is not about to arrive, so that signal handlers may run
+
+
+@dataclass
+class _Calls:
+    """A process's calls on one group.
+
+    After a restart the store still has the keys of the earlier attempt, so all keys begin with a
+    random name that rank 0 gives this one. Another rank knows that the name it has read is the
+    present one only once rank 0 has met it there. torchrun's count of restarts would not do: it
+    differs between machines.
+    """
+
+    attempt: str = ""
+    is_usable: bool = False  # not if an earlier process in this rank's place has used the name
+    is_certain: bool = False
+    next_number: int = 0
+    waiting_at: str = ""  # the prefix of a call whose wait a signal handler may interrupt
+
+
+_calls: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Calls]" = weakref.WeakKeyDictionary()
 
 
 class Rendezvous:
@@ -49,12 +73,16 @@ class Rendezvous:
     def __init__(self, group: "dist.ProcessGroup", call: str, advice: str = "") -> None:
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self._call, self._store = call, store_of(group)
+        self._calls = _calls.setdefault(group, _Calls())
+        if dist.get_backend(group) == "fake":  # torch's imitation, in which no other rank exists
+            self.rank, self.size, self._store, self._calls = 0, 1, dist.HashStore(), _Calls()
         self._arrival_timeout = _arrival_timeout(group)
         self._heartbeat_timeout = min(HEARTBEAT_TIMEOUT, max(self._arrival_timeout, 2.0))
         self._round = 0
         self._is_over = threading.Event()
         self._last_beats: dict[int, tuple[int, float]] = {}
-        self._arrive(group, advice)
+        with signals.held():
+            self._arrive(advice)
         self._heartbeat = threading.Thread(
             target=self._send_heartbeats, name="truestep-heartbeat", daemon=True
         )
@@ -107,34 +135,88 @@ class Rendezvous:
             lines = self.exchange(texts, differences)
             self._raise_on_all(disagreement(self._call, lines))
 
-    def _arrive(self, group: "dist.ProcessGroup", advice: str) -> None:
-        """Calls are numbered. The last rank to come marks one as met, or a time-out as given up."""
-        store, deadline = self._store, time.monotonic() + self._arrival_timeout
-        outcome = b""
-        while outcome != b"met":
-            number = _next_number.get(group, 0)
-            _next_number[group] = number + 1
-            self._prefix = prefix = f"truestep/{number}/"
-            if store.check([prefix + "outcome"]):
-                continue  # The others gave that one up while this rank was elsewhere.
-            store.add(f"{prefix}beats/{self.rank}", 1)
-            if store.add(prefix + "count", 1) == self.size:
-                store.compare_set(prefix + "outcome", "", "met")
-            for _ in _polling():
-                if store.check([prefix + "outcome"]) or time.monotonic() > deadline:
-                    break
-            outcome = store.compare_set(prefix + "outcome", "", "given up")
-            absent = [] if outcome == b"met" else self._absent()
-            if absent:
-                raise TruestepError(
-                    f"{self._call} must be called on all {self.size} ranks, and "
-                    f"{name_ranks(absent)} did not come within {self._arrival_timeout:g} s. "
-                    f"{advice} To wait longer, set TRUESTEP_TIMEOUT to a number of seconds."
-                )
+    @property
+    def unused_prefix(self) -> str:
+        """Keys of the store that begin with this belong to this call alone."""
+        return self._prefix + "other"
+
+    def _arrive(self, advice: str) -> None:
+        """Calls are numbered. Each ends as met, given up after a time-out, or withdrawn."""
+        store, calls = self._store, self._calls
+        if calls.waiting_at and _settle(store, calls.waiting_at, "withdrawn") == "met":
+            raise TruestepError(
+                f"{self._call} was called from a signal handler while the other ranks are in an "
+                "earlier call. Set a flag in the handler, and call it from the training loop."
+            )
+        start, self._prefix = time.monotonic(), ""
+        try:
+            for pause in _pauses():
+                is_overdue = time.monotonic() > start + self._arrival_timeout
+                outcome = self._look(is_overdue)
+                if outcome == "met":
+                    calls.is_certain = True
+                    return
+                absent = self._absent() if outcome == "given up" else []
+                if absent:
+                    raise TruestepError(
+                        f"{self._call} must be called on all {self.size} ranks, and "
+                        f"{name_ranks(absent)} did not come within {self._arrival_timeout:g} s. "
+                        f"{advice} To wait longer, set TRUESTEP_TIMEOUT to a number of seconds."
+                    )
+                if outcome:
+                    self._prefix = ""
+                    continue
+                calls.waiting_at = self._prefix
+                with signals.released() if time.monotonic() > start + _LATE else nullcontext():
+                    time.sleep(pause)
+        except BaseException as error:
+            with suppress(RuntimeError):
+                if self._prefix and _settle(store, self._prefix, "withdrawn") == "met":
+                    self._report(error)
+            raise
+        finally:
+            calls.waiting_at = ""
+
+    def _look(self, is_overdue: bool) -> str:
+        """Enter the next call if this rank is in none. Returns its outcome, if it has one."""
+        store, calls = self._store, self._calls
+        if not calls.is_certain and self._learn_attempt():
+            self._prefix = ""
+        if not calls.is_usable:
+            return "given up" if is_overdue else ""
+        while not self._prefix:
+            prefix = f"truestep/{calls.attempt}/{calls.next_number}/"
+            calls.next_number += 1
+            if not store.check([prefix + "outcome"]):  # or it ended while this rank was elsewhere
+                self._prefix = prefix
+                store.add(f"{prefix}beats/{self.rank}", 1)
+                if store.add(prefix + "count", 1) == self.size and calls.is_certain:
+                    return _settle(store, prefix, "met")
+        may_decide = self.rank == 0 and not calls.is_certain
+        if may_decide and store.add(self._prefix + "count", 0) == self.size:
+            return _settle(store, self._prefix, "met")
+        if is_overdue or store.check([self._prefix + "outcome"]):
+            return _settle(store, self._prefix, "given up")
+        return ""
+
+    def _learn_attempt(self) -> bool:
+        """Whether its name has changed."""
+        store, calls = self._store, self._calls
+        if self.rank == 0 and not calls.attempt:
+            store.set(_ATTEMPT, secrets.token_hex(8))
+        attempt = store.get(_ATTEMPT).decode() if store.check([_ATTEMPT]) else ""
+        if attempt == calls.attempt:
+            return False
+        calls.attempt, calls.next_number = attempt, 0
+        calls.is_usable = store.add(f"truestep/{attempt}/seen/{self.rank}", 1) == 1
+        return True
 
     def _absent(self) -> list[int]:
+        if not self._prefix:
+            return [0]
         keys = (f"{self._prefix}beats/{rank}" for rank in range(self.size))
-        return [rank for rank, key in enumerate(keys) if not self._store.check([key])]
+        absent = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
+        return absent or ([] if self._calls.is_certain or self.rank == 0 else [0])
 
     def _send_heartbeats(self) -> None:
         with suppress(RuntimeError):  # If the store is gone, the waiting thread finds out too.
@@ -227,10 +309,20 @@ def _arrival_timeout(group: "dist.ProcessGroup") -> float:
     raise TruestepError(f"TRUESTEP_TIMEOUT is {given!r}; it must be a number of seconds above 0.")
 
 
-def _polling() -> Iterator[None]:
+def _settle(store: "dist.Store", prefix: str, outcome: str) -> str:
+    """Give a call this outcome unless it has one. Returns the one that it has."""
+    return store.compare_set(prefix + "outcome", "", outcome).decode()
+
+
+def _pauses() -> Iterator[float]:
     """A blocking wait would hold the store's connection, which other threads need."""
     pause = 0.0005
     while True:
+        yield pause
+        pause = min(pause * 1.3, 0.2)
+
+
+def _polling() -> Iterator[None]:
+    for pause in _pauses():
         yield
         time.sleep(pause)
-        pause = min(pause * 1.3, 0.2)

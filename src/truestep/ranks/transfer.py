@@ -1,8 +1,13 @@
-"""Sending pieces from their owners to the other ranks: large ones in place, small ones packed."""
+"""Sending pieces from their owners to other ranks by gloo: large ones in place, small ones packed.
 
-from collections.abc import Iterable, Iterator, Sequence
+Devices have `gathering` instead. NCCL would keep buffers for each pair of ranks that has sent.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -10,11 +15,12 @@ from torch import Tensor
 
 from truestep.ranks.communicator import Communicator
 from truestep.ranks.cuts import Cut, CutTensor
+from truestep.ranks.gathering import Gathering, Part
 from truestep.torch_internals.foreach import copy_all
 
 LARGE = 1 << 18
 """From this many bytes on, a piece travels by itself."""
-PACKED = 1 << 22
+PACKED = 1 << 24
 """The bytes of all ranks' packs in one round, but that each may hold `LARGE`."""
 IN_FLIGHT = 1 << 28
 """The bytes of large pieces in one round. It bounds the copies of those that need one."""
@@ -24,6 +30,12 @@ _ALIGNMENT = 16
 
 Segment = tuple[int, Tensor]
 """An owner, and the tensor that it sends or that this rank receives into, with any strides."""
+Copier = Callable[[list[Tensor], list[Tensor]], Callable[[], None]]
+"""Given targets and sources, it makes a function that copies them."""
+
+
+def plain_copier(targets: list[Tensor], sources: list[Tensor]) -> Callable[[], None]:
+    return partial(copy_all, targets, sources)
 
 
 class _Message(NamedTuple):
@@ -32,7 +44,7 @@ class _Message(NamedTuple):
     owner: int
     tensors: list[Tensor]
     buffer: Tensor | None  # the bytes sent; None for a large piece that needs a temporary copy
-    slots: list[Tensor]  # where the tensors lie in a pack
+    copy: Callable[[], None] | None  # of a pack: into the buffer for its owner, out for the others
 
 
 class Transfer:
@@ -48,8 +60,9 @@ class Transfer:
         segments: Iterable[Segment],
         receivers: Sequence[int] | None = None,
         in_flight: int = IN_FLIGHT,
+        copier: Copier = plain_copier,
     ) -> None:
-        self._in_flight = in_flight
+        self._in_flight, self._copier, self._is_for_all = in_flight, copier, receivers is None
         self._comm = comm
         everyone = range(comm.size) if receivers is None else receivers
         self._peers = [rank for rank in everyone if rank != comm.rank]
@@ -64,45 +77,59 @@ class Transfer:
             for batch in zip_longest(*per_owner, fillvalue=())
         ]
         own = by_owner.get(comm.rank, ())
+        # A copy advances its target's version, but a receive into the tensor itself does not.
+        arriving = (m for messages in self._rounds for m in messages if m.owner != comm.rank)
+        self._received = [m.tensors[0] for m in arriving if m.buffer is not None and not m.copy]
         self.bytes_sent = len(self._peers) * sum(tensor.nbytes for tensor in own)
 
     def run(self) -> None:
         """Collective among the owners and the receivers."""
-        rank = self._comm.rank
         with torch.no_grad():
             for messages in self._rounds:
-                sends, receives, arrivals = [], [], []
-                for owner, tensors, buffer, slots in messages:
-                    if buffer is None:
-                        slots = [self._staging(tensors[0])]
-                        buffer = _bytes(slots[0])
-                    if owner == rank:
-                        copy_all(slots, tensors[: len(slots)])
-                        sends += [self._operation(dist.isend, buffer, p) for p in self._peers]
-                    else:
-                        receives.append(self._operation(dist.irecv, buffer, owner))
-                        arrivals.append((tensors[: len(slots)], slots))
-                # gloo starts a send only once it has heard that the other side is ready.
-                for work in dist.batch_isend_irecv(receives + sends):
-                    work.wait()
-                for targets, sources in arrivals:
-                    copy_all(targets, sources)
+                self._run_round(messages)
+        torch.autograd.graph.increment_version(self._received)
+
+    def _run_round(self, messages: list[_Message]) -> None:
+        rank, host = self._comm.rank, self._comm.host
+        sends, receives, works, arrivals = [], [], list[Any](), []
+        for owner, _, _, copy in messages:
+            if copy and owner == rank:
+                copy()
+        for owner, tensors, buffer, copy in messages:
+            if copy and owner != rank:
+                arrivals.append(copy)
+            if buffer is None:
+                staged = torch.empty(tensors[0].shape, dtype=tensors[0].dtype, device="cpu")
+                buffer = _bytes(staged)
+                if owner == rank:
+                    staged.copy_(tensors[0])
+                else:
+                    arrivals.append(plain_copier(tensors, [staged]))
+            if copy and self._is_for_all:  # Packs that cross as sends take twice as long.
+                works.append(dist.broadcast(buffer, group=host, group_src=owner, async_op=True))
+            elif owner == rank:
+                sends += [self._operation(dist.isend, buffer, peer) for peer in self._peers]
+            else:
+                receives.append(self._operation(dist.irecv, buffer, owner))
+        # gloo starts a send only once it has heard that the other side is ready.
+        works += dist.batch_isend_irecv(receives + sends) if receives or sends else ()
+        for work in works:
+            work.wait()
+        for arrive in arrivals:
+            arrive()
 
     def _operation(self, call: object, buffer: Tensor, peer: int) -> "dist.P2POp":
-        return dist.P2POp(call, buffer, group=self._comm.group, group_peer=peer)  # type: ignore[arg-type]
-
-    def _staging(self, like: Tensor) -> Tensor:
-        return torch.empty(like.shape, dtype=like.dtype, device=self._comm.device)
+        return dist.P2POp(call, buffer, group=self._comm.host, group_peer=peer)  # type: ignore[arg-type]
 
     def _rounds_of(self, owner: int, tensors: list[Tensor]) -> Iterator[list[_Message]]:
         """One owner's messages, round by round. Its packs take turns in one buffer."""
-        size, device = self._comm.size, self._comm.device
+        size = self._comm.size
         packs = _batches([t for t in tensors if t.nbytes < LARGE], max(PACKED // size, LARGE))
         large_batches = _batches(
             [s for t in tensors if t.nbytes >= LARGE for s in _chunks(t)], self._in_flight // size
         )
         room = max((sum(map(_padded, pack)) for pack in packs), default=0)
-        buffer = torch.zeros(room, dtype=torch.uint8, device=device)
+        buffer = torch.zeros(room, dtype=torch.uint8, device="cpu")
         nothing: list[Tensor] = []
         for pack, large in zip_longest(packs, large_batches, fillvalue=nothing):
             slots, end = [], 0
@@ -111,12 +138,36 @@ class Transfer:
                     buffer[end : end + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
                 )
                 end += _padded(tensor)
-            messages = [_Message(owner, pack, buffer[:end], slots)] if pack else []
+            pair = (slots, pack) if owner == self._comm.rank else (pack, slots)
+            messages = [_Message(owner, pack, buffer[:end], self._copier(*pair))] if pack else []
             for tensor in large:
                 is_plain = not (tensor.is_conj() or tensor.is_neg())
-                in_place = _is_on(tensor, device) and tensor.is_contiguous() and is_plain
-                messages.append(_Message(owner, [tensor], _bytes(tensor) if in_place else None, []))
+                in_place = tensor.is_cpu and tensor.is_contiguous() and is_plain
+                messages.append(
+                    _Message(owner, [tensor], _bytes(tensor) if in_place else None, None)
+                )
             yield messages
+
+
+def spreading(
+    comm: Communicator,
+    parts: Sequence[Part],
+    near: Iterable[Tensor] | None = None,
+    copier: Copier = plain_copier,
+) -> Gathering | Transfer:
+    """The exchange that gives every rank all of these tensors, on the way that suits them.
+
+    `near` are the tensors whose device decides that, if not the wholes.
+    """
+    tensors = [whole for _, whole in parts] if near is None else near
+    devices = [t.device for t in tensors]
+    carried = sorted(filter(comm.carries, dict.fromkeys(devices)), key=lambda d: d.type == "cpu")
+    if carried and comm.size > 1:
+        return Gathering(comm, parts, carried[0])
+    segments = [(r, cut.in_order(cut.piece(whole, r))) for cut, whole in parts for r in cut.owners]
+    # Each round ends in a pause, and only pieces that need a copy are worth one.
+    is_near = all(whole.is_cpu for _, whole in parts)
+    return Transfer(comm, segments, in_flight=sys.maxsize if is_near else IN_FLIGHT, copier=copier)
 
 
 def assemble(
@@ -135,9 +186,14 @@ def assemble(
             continue
         whole = cut.empty(cut.shape, data.dtype, device or data.device)
         cut.piece(whole, comm.rank).copy_(data)
-        segments += [(owner, cut.in_order(cut.piece(whole, owner))) for owner in cut.owners]
         wholes.append(whole)
-    Transfer(comm, segments, receivers).run()
+        if receivers is not None:
+            segments += [(owner, cut.in_order(cut.piece(whole, owner))) for owner in cut.owners]
+    if receivers is None:
+        parts = [(tensor.cut, whole) for tensor, whole in zip(tensors, wholes)]
+        spreading(comm, parts, near=[tensor.data for tensor in tensors]).run()
+    else:
+        Transfer(comm, segments, receivers).run()
     return wholes
 
 
@@ -179,10 +235,6 @@ def _batches(tensors: list[Tensor], limit: int) -> list[list[Tensor]]:
         batches[-1].append(tensor)
         room -= _padded(tensor)
     return batches
-
-
-def _is_on(tensor: Tensor, device: torch.device) -> bool:
-    return tensor.device.type == device.type and device.index in (None, tensor.device.index)
 
 
 def _chunks(tensor: Tensor) -> Sequence[Tensor]:

@@ -10,6 +10,7 @@ and all included. Read in this order:
 - `even_shares`: a step that is a program, on pieces that cut through tensors.
 - `whole_tensors/`: any other step, with each operation on the rank that has its tensors.
 - `votes`, `facts`: how the ranks check that they are taking the same step.
+- `joining`: the steps of a rank that has run out of inputs, under torch's `Join`.
 - `state_dicts`, `gather_on_use`: the whole state, for code that knows nothing of pieces.
 """
 

@@ -1,19 +1,20 @@
 """A step that is a program: its jobs on this rank's pieces, and sending out what they write."""
 
-import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from truestep.engine import Combining, Job, Pieces, refuse_aliases
-from truestep.engine.survey import survey
-from truestep.ranks import Communicator, Cut, Transfer, digest
-from truestep.ranks.transfer import IN_FLIGHT, Segment
+from truestep.engine.copying import copier
+from truestep.engine.survey import Survey, survey
+from truestep.ranks import Cut, Transfer, digest, spreading
+from truestep.ranks.gathering import Gathering, Part
+from truestep.shard.partition import single_numbers
+from truestep.shard.state import ShardedState
 
 _kind = attrgetter("dtype", "device")
 _ROWS_KEPT = 256
@@ -28,6 +29,7 @@ class _Rows(NamedTuple):
     pieces: Pieces
     whole_rows: list[int]  # the rows that this rank has all of
     partial_rows: list[int]  # and those that it has a part of
+    empties: dict[bytes, list[Tensor]]  # the last gradients' layouts, and an empty piece for each
 
 
 class _Empties(dict[tuple[torch.dtype, torch.device], Tensor]):
@@ -40,24 +42,23 @@ class _Empties(dict[tuple[torch.dtype, torch.device], Tensor]):
 class EvenShareStep:
     """Holds for as long as the cuts and the optimizer's list of parameters do."""
 
-    def __init__(
-        self, optimizer: Optimizer, comm: Communicator, cuts: Mapping[Tensor, Cut]
-    ) -> None:
-        self._optimizer, self._comm, self._cuts = optimizer, comm, cuts
-        self._parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    def __init__(self, state: ShardedState) -> None:
+        self._state, self._comm, self._cuts = state, state.comm, state.partition.cuts
+        self._parameters = [p for group in state.optimizer.param_groups for p in group["params"]]
         self._places = {id(p): place for place, p in enumerate(self._parameters)}
         self._addresses = b""
-        self._combine = Combining((comm,))
+        self._combine = Combining((state.comm,))
         self._empties = _Empties()
         self._known: dict[tuple[int, ...], _Rows] = {}
-        self._transfer: tuple[list[int], Transfer] | None = None
+        self._transfer: tuple[list[int], Gathering | Transfer] | None = None
         self._step: list[tuple[Job, _Rows]] = []
         self._copies: dict[int, Tensor] = {}  # of gradients whose strides allow no flat piece
         self.written: Sequence[tuple[int, str]] = ()  # the jobs and slots that this step writes
 
-    def cut(self, jobs: list[Job]) -> list[Job]:
+    def cut(self, jobs: list[Job], found: Survey) -> list[Job]:
+        """`found` is this step's survey of all parameters."""
         if jobs:
-            self._check_addresses()
+            self._check_addresses(found)
         self._step, self._copies = [(job, self._rows(job.parameters)) for job in jobs], {}
         return [self._cut(job, rows) for job, rows in self._step]
 
@@ -75,36 +76,30 @@ class EvenShareStep:
         marks = [rows.mark for _, rows in steps["param"]]
         if self._transfer is None or self._transfer[0] != marks:
             self._transfer = None
-            segments = list(self._segments(steps["param"], "param"))
-            # Each round ends in a pause, and only pieces that need a copy are worth one.
-            is_near = all(piece.device.type == self._comm.device.type for _, piece in segments)
-            in_flight = sys.maxsize if is_near else IN_FLIGHT
-            self._transfer = marks, Transfer(self._comm, segments, in_flight=in_flight)
+            parts = self._parts(steps["param"], "param")
+            self._transfer = marks, spreading(self._comm, parts, copier=copier)
         transfers = [self._transfer[1]]
         if steps["grad"]:
-            transfers.append(Transfer(self._comm, self._segments(steps["grad"], "grad")))
+            transfers.append(spreading(self._comm, self._parts(steps["grad"], "grad")))
         for transfer in transfers:
             transfer.run()
         for job, _ in steps["grad"] if self._copies else ():
             for grad in job.columns["grad"]:
                 grad.detach().copy_(self._copies.get(id(grad), grad))
-        if columns := [job.columns[slot] for slot in steps for job, _ in steps[slot]]:
-            torch.autograd.graph.increment_version([t for column in columns for t in column])
         return sum(transfer.bytes_sent for transfer in transfers)
 
     def forget_jobs(self) -> None:
         """They would keep the gradients alive."""
         self._step, self._copies, self.written = [], {}, ()
 
-    def _check_addresses(self) -> None:
+    def _check_addresses(self, found: Survey) -> None:
         """The views that are kept last only until someone gives a parameter other memory."""
-        found = survey([self._parameters])
         addresses = found.addresses + found.layouts
         if addresses == self._addresses:
             return
         self._known, self._transfer = {}, None
         # The step itself would find parameters that share memory only if one rank had both.
-        refuse_aliases(self._optimizer, list(self._cuts))
+        refuse_aliases(self._state.optimizer, list(self._cuts))
         self._addresses = addresses
 
     def _rows(self, parameters: list[Tensor]) -> _Rows:
@@ -131,13 +126,18 @@ class EvenShareStep:
             pieces,
             [row for row, p in enumerate(parameters) if own[row] is p],
             [row for row, p in enumerate(parameters) if own[row] is not p and own[row].numel()],
+            {},
         )
 
     def _cut(self, job: Job, rows: _Rows) -> Job:
         columns = job.columns | {"param": rows.parameters}
         if "grad" in columns:
             grads = job.columns["grad"]
-            own = columns["grad"] = list(map(self._empties.__getitem__, map(_kind, grads)))
+            layouts = survey([grads]).layouts
+            if layouts not in rows.empties:
+                rows.empties.clear()
+                rows.empties[layouts] = list(map(self._empties.__getitem__, map(_kind, grads)))
+            own = columns["grad"] = rows.empties[layouts].copy()
             for row in rows.whole_rows:
                 own[row] = grads[row]
             for row in rows.partial_rows:
@@ -150,9 +150,7 @@ class EvenShareStep:
             self._copies[id(tensor)] = tensor.detach().contiguous()
         return self._copies.get(id(tensor), tensor)
 
-    def _segments(self, steps: list[tuple[Job, _Rows]], slot: str) -> Iterable[Segment]:
-        for job, rows in steps:
-            for tensor, cut in zip(job.columns[slot], rows.cuts):
-                if cut is not None:
-                    whole = self._viewable(tensor, cut)
-                    yield from ((r, cut.in_order(cut.piece(whole, r))) for r in cut.owners)
+    def _parts(self, steps: list[tuple[Job, _Rows]], slot: str) -> list[Part]:
+        pairs = [pair for job, rows in steps for pair in zip(rows.cuts, job.columns[slot])]
+        parts = [(cut, self._viewable(tensor, cut)) for cut, tensor in pairs if cut]
+        return parts + single_numbers(tensor for cut, tensor in pairs if not cut)

@@ -37,26 +37,24 @@ def of_gradients(optimizer: Optimizer) -> dict[str, object]:
     }
 
 
-def of_groups(optimizer: Optimizer) -> dict[str, object]:
+def of_groups(optimizer: Optimizer, may_wait: bool) -> dict[str, object]:
     """Each piece is updated with its owner's learning rate, so they had better be the same."""
     return {
-        f"{key} of group {number}": _plain(value)
+        f"{key} of group {number}": _plain(value, may_wait)
         for number, group in enumerate(optimizer.param_groups)
         for key, value in group.items()
         if key in optimizer.defaults and (_is_choice(value) or _is_numeric(value))
     }
 
 
-def of_options(optimizer: Optimizer) -> dict[str, object]:
+def of_options(optimizer: Optimizer, may_wait: bool) -> dict[str, object]:
     """Each rank averages only its own share, so all must have the same EMAs."""
     stepper = stepper_of(optimizer)
     assert stepper is not None
     return {
         "clip_grad_norm": stepper.clip_grad_norm,
         "the number of attached EMAs": len(stepper.extensions),
-    } | {
-        f"attached EMA {i}": extension.describe() for i, extension in enumerate(stepper.extensions)
-    }
+    } | {f"attached EMA {i}": each.describe(may_wait) for i, each in enumerate(stepper.extensions)}
 
 
 def of_counters(optimizer: Optimizer) -> str:
@@ -116,8 +114,10 @@ def _is_numeric(value: object) -> bool:
     return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float)
 
 
-def _plain(value: object) -> object:
+def _plain(value: object, may_wait: bool) -> object:
     """A tensor prints rounded, and with its rank's own device."""
     if isinstance(value, tuple | list):
-        return tuple(map(_plain, value))
-    return value.item() if isinstance(value, Tensor) else value
+        return tuple(_plain(each, may_wait) for each in value)
+    if isinstance(value, Tensor):
+        return value.item() if may_wait or value.is_cpu else f"a tensor on {value.device.type}"
+    return value

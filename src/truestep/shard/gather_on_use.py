@@ -18,7 +18,7 @@ def with_whole_state(method: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         sharding: Any = share_of(self)
         optimizer = sharding.optimizer
-        if sharding.is_raw:
+        if sharding.is_raw or sharding.is_stepping:
             return method(self, *args, **kwargs)
         proxy = _StateProxy(sharding, f"{type(optimizer).__name__}.{method.__name__}()")
         try:
@@ -71,11 +71,12 @@ class _StateProxy(MutableMapping[Any, Any]):
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
+        was_installed = vars(self._sharding.optimizer).get("state") is self
         self.uninstall()
         try:
             yield
         finally:
-            if not self.is_gathered:
+            if was_installed and not self.is_gathered:
                 self.install()
 
     def gather(self) -> Any:
@@ -85,6 +86,7 @@ class _StateProxy(MutableMapping[Any, Any]):
             return self._state
         if sharding.state.has_pieces():
             with Rendezvous(sharding.comm.group, self._call, "It reads sharded state.") as ranks:
+                sharding.comm.require_idle(self._call)
                 sharding.prepare_to_read()
                 ranks.require_same(sharding.state.describe_pieces())
         self.is_gathered = True

@@ -5,15 +5,17 @@ import inspect
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
+from truestep import signals
 from truestep.checkpoint import refuse_wrapped_share, share_of
 from truestep.engine import (
+    around_closures,
     behind_proxies,
     forwarding,
     is_own_step,
@@ -26,7 +28,7 @@ from truestep.errors import TruestepError
 from truestep.fuse import fuse
 from truestep.optim import RuleOptimizer
 from truestep.ranks import Communicator, Rendezvous
-from truestep.shard import facts, state_dicts
+from truestep.shard import facts, joining, state_dicts
 from truestep.shard.gather_on_use import replicating_if_read, with_whole_state
 from truestep.shard.sharding import Sharding, require_shardable
 from truestep.torch_internals.dynamo import not_compiled
@@ -69,8 +71,9 @@ def shard(
         ranks.require_same({"the class": type(optimizer).__name__} | facts.of_parameters(optimizer))
         if stepper_of(optimizer) is None:
             fuse(optimizer)
-    devices = (p.device for each in optimizer.param_groups for p in each["params"])
-    sharding = Sharding(optimizer, Communicator.of(group, next(devices, torch.device("cpu"))))
+        ranks.exchange()  # Connecting cannot be given up, so no rank may have failed.
+        comm = Communicator.of(group).with_host(ranks.unused_prefix)
+    sharding = Sharding(optimizer, comm)
     sharding.keep_own_share()
     optimizer._truestep.share = sharding  # type: ignore[attr-defined]
     base: Any = type(optimizer)
@@ -118,6 +121,18 @@ class _Methods:
         """On all ranks: take the plain optimizer's dict, and keep this rank's share of it."""
         state_dicts.load(_sharding(self), state_dict)
 
+    def join_hook(self, **kwargs: Any) -> Any:
+        """For `Join([model, optimizer])`: a rank without inputs follows the others' steps."""
+        return joining.join_hook(_sharding(self))
+
+    @property
+    def join_device(self) -> torch.device:
+        return joining.device_of(_sharding(self))
+
+    @property
+    def join_process_group(self) -> Any:
+        return _sharding(self).comm.group
+
     def __reduce_ex__(self, protocol: object) -> Any:
         raise TruestepError(
             "A sharded optimizer holds one rank's share, so it cannot be copied or pickled. Use "
@@ -136,7 +151,7 @@ def _sharded_class(base: Any) -> Any:
         is_own = inspect.isfunction(method) and not method.__module__.startswith("truestep.")
         if is_own and not name.startswith("_") and not hasattr(Optimizer, name):
             members[name] = with_whole_state(method)
-    members |= dict(inspect.getmembers(_Methods, inspect.isfunction))
+    members |= {k: v for k, v in vars(_Methods).items() if isinstance(v, FunctionType | property)}
     return type(base)(base.__name__, (base,), members)
 
 
@@ -148,7 +163,12 @@ def _sharded_step(step: Callable[..., Any], wrapped: Callable[..., Any]) -> Call
     def sharded_step(self: Any, *args: Any, **kwargs: Any) -> Any:
         sharding = _sharding(self)
         may_read = not is_ours and isinstance(self, RuleOptimizer)
-        with sharding.stepping(), replicating_if_read(sharding) if may_read else nullcontext():
-            return step(self, *args, **kwargs)
+        join = None if sharding.is_stepping else sharding.join
+        with signals.held(), sharding.stepping():
+            args, kwargs = around_closures(args, kwargs, sharding.paused)
+            if join:
+                args, kwargs = join(sharding, (args, kwargs))
+            with replicating_if_read(sharding) if may_read else nullcontext():
+                return step(self, *args, **kwargs)
 
     return forwarding(functools.wraps(wrapped)(sharded_step))

@@ -1,6 +1,6 @@
 """Which rank holds which part of an optimizer's state."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -46,6 +46,12 @@ class Partition:
 
     def _cut(self, parameter: Tensor, path: Path) -> Cut | None:
         return self.cuts.get(parameter) or self.kept.get(parameter, {}).get(path)
+
+
+def single_numbers(tensors: Iterable[Tensor]) -> list[tuple[Cut, Tensor]]:
+    """Those of one element. Every rank updates them, and takes rank 0's so that none can drift."""
+    plain = (t for t in tensors if type(t) in PLAIN_TYPES and not t.is_sparse)
+    return [(Cut.whole(tensor, 0), tensor) for tensor in plain if tensor.numel() == 1]
 
 
 def can_cut(tensor: Tensor) -> bool:

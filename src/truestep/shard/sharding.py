@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from itertools import compress, repeat
+from itertools import chain, compress, repeat
 from operator import attrgetter, is_not, or_
 from typing import Any
 
@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
-from truestep.engine import Job, name_in, refuse_capture
-from truestep.engine.survey import survey
+from truestep import signals
+from truestep.engine import Changing, Job, Stepped, name_in, refuse_capture, stepped_groups
+from truestep.engine.survey import Survey, survey
 from truestep.errors import TruestepError, warn
 from truestep.optim import RuleOptimizer
 from truestep.ranks import Communicator, CutTensor, digest
@@ -37,55 +38,75 @@ class Sharding:
     """The engine's `Share`, which documents the methods of a step."""
 
     def __init__(self, optimizer: Optimizer, comm: Communicator) -> None:
-        self.optimizer, self.comm = optimizer, comm
+        self.comm = comm
         self.state = ShardedState(optimizer, comm)
         self.votes = Votes(self.state)
         self.consolidated: dict[int, tuple[Tensor, int, Tensor]] | None = None
         self.is_raw = False  # whether the optimizer's own methods may see the state as it is
+        self.is_stepping = False
+        self.join: Callable[[Sharding, Any], Any] | None = None  # a `Join`'s part in a step
         self.around_built_in: Callable[[], AbstractContextManager[object]] = nullcontext
-        self._even_step = EvenShareStep(optimizer, comm, {})
+        self._even_step = EvenShareStep(self.state)
         self._whole_step = WholeTensorStep(self.state, self.votes.cast_checksum)
         self._active: set[Tensor] = set()  # the parameters that have a gradient or state
         self._planned_for: object = None  # all that the partition depends on
         self._elements = 0  # of the state; another number shows that it has been edited
+        self._survey = Survey(b"", b"")  # of the parameters, in this step
         self._interruption = ""  # the error that stopped a step halfway
         self._bytes_sent: int | None = None
         _all.add(self)
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self.state.optimizer
 
     # A step.
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
-        """Around the optimizer's `step`."""
+        """Around the optimizer's `step`, with signals held."""
+        votes, was_stepping = self.votes, self.is_stepping
+        self.comm.require_idle("A sharded step")
         try:
+            self.is_stepping, votes.waiting = True, self.paused
             with self.raw():
                 yield
         except Exception as error:
-            self.votes.report(error)
+            votes.report(error)
             raise
         finally:
-            self.votes.is_due = self.votes.has_closure = self.votes.has_called_closure = False
+            votes.is_due = votes.has_closure = votes.has_called_closure = False
+            self.is_stepping, votes.waiting, votes.before_first = was_stepping, None, None
             self._even_step.forget_jobs()
 
-    def begin(self) -> None:
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a step's closure or wait. Handlers run, and see the optimizer as from outside."""
+        with self.raw(False), self.around_built_in(), signals.released():
+            yield
+
+    def begin(self, groups: list[Stepped]) -> None:
         if self._whole_step.is_running:
             return
         refuse_capture("a sharded step compares the ranks on the host. Step outside the graph.")
         self.votes.is_due, self.consolidated = True, None
         self._refuse_if_interrupted()
-        tables = entries.tables(self.optimizer)
-        if entries.count_elements(tables) != self._elements:
-            self.state.cut_whole_entries()
-            self._elements = entries.count_elements(tables)
-        groups = self.optimizer.param_groups
-        parameters = [p for group in groups for p in group["params"]]
-        is_active = bytes(map(is_not, map(_grad, parameters), repeat(None)))
+        optimizer = self.optimizer
+        parameters = list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
+        is_active = b"\1" * len(parameters)
+        if sum(len(stepped) for stepped, _ in groups) < len(parameters):
+            is_active = bytes(map(is_not, map(_grad, parameters), repeat(None)))
         self.votes.note_gradients(is_active)
-        if 0 in is_active:
-            for table in tables:
-                is_active = bytes(map(or_, is_active, map(bool, map(table.get, parameters))))
-        sizes = [len(group["params"]) for group in groups]
-        key = list(map(id, parameters)), sizes, is_active, survey([parameters]).layouts
+        for table in entries.tables(optimizer) if 0 in is_active else ():
+            is_active = bytes(map(or_, is_active, map(bool, map(table.get, parameters))))
+        sizes, self._survey = (
+            [len(g["params"]) for g in optimizer.param_groups],
+            survey([parameters]),
+        )
+        key = list(map(id, parameters)), sizes, is_active, self._survey.layouts
+        # A built-in step asks for `cut_edits` once it has found a tensor that is no piece.
+        if key != self._planned_for or not isinstance(optimizer, RuleOptimizer):
+            self._cut_if_edited()
         if key == self._planned_for:
             return
         require_shardable(self.optimizer)
@@ -103,7 +124,7 @@ class Sharding:
             self.votes.cast("is skipped")
 
     def cut(self, jobs: list[Job]) -> list[Job]:
-        return self._even_step.cut(jobs)
+        return self._even_step.cut(jobs, self._survey)
 
     def agree(self, written: Sequence[tuple[int, str]]) -> None:
         self._even_step.written = written
@@ -111,8 +132,13 @@ class Sharding:
             self.votes.cast("is taken", self._even_step.digest())
 
     def exchange(self) -> None:
-        if self._even_step.written:
+        if not self._even_step.written:
+            return
+        try:
             self._bytes_sent = self._even_step.exchange()
+        except BaseException as error:
+            self._interruption = f"{type(error).__name__}: {error}"
+            raise
 
     def inside(self) -> AbstractContextManager[object]:
         return self.around_built_in()
@@ -134,7 +160,9 @@ class Sharding:
         return None
 
     def replicated(self, tensors: Sequence[Tensor]) -> list[bool]:
-        peers = [each for each in _all if each.comm.group is self.comm.group]
+        peers = [
+            each for each in _all if each.comm.group is self.comm.group and each.state.reference()
+        ]
         stepped = {id(p) for each in peers for p in each.state.parameters}
         return [
             can_cut(t) and (id(t) in stepped or (isinstance(t, Parameter) and not t.requires_grad))
@@ -147,6 +175,9 @@ class Sharding:
         self._repartition(planning.back_to_even_shares(self.state, self._active))
         return True
 
+    def cut_edits(self) -> bool:
+        return self.state.cut_whole_entries()
+
     def outside(self, closure: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             self.votes.has_called_closure = True
@@ -157,16 +188,19 @@ class Sharding:
 
     def run_whole(self, step: Callable[[], Any], reason: str) -> Any:
         if not self.votes.is_due:
-            self.begin()
+            self.begin(stepped_groups(self.optimizer))
+        self._cut_if_edited()
         self.votes.cast("has no kernel", why=reason)
         self._repartition(planning.for_step(self.state, self._active, reason))
         if self.state.partition.replicated_because:
             self.votes.is_due, self._bytes_sent = False, 0
-            return step()
+            with Changing(self.optimizer, may_refuse=True):
+                return step()
         whole_step = self._whole_step
         is_first = whole_step.is_first
         try:
-            result = whole_step.run(step)
+            with Changing(self.optimizer, has_written=lambda: whole_step.has_written):
+                result = whole_step.run(step)
         except BaseException as error:
             # A closure may hold collectives of its own, in which the others now wait.
             self.votes.is_due &= not whole_step.is_in_closure
@@ -199,12 +233,18 @@ class Sharding:
             lines.append(f"Rank {self.comm.rank} sent {self._bytes_sent:,} bytes in the last step.")
         return lines
 
+    def _cut_if_edited(self) -> None:
+        tables = entries.tables(self.optimizer)
+        if entries.count_elements(tables) != self._elements:
+            self.state.cut_whole_entries()
+            self._elements = entries.count_elements(tables)
+
     def _repartition(self, partition: Partition) -> None:
         if self.state.must_communicate(partition):
             self.votes.cast("moves the state", digest(self.state.describe_pieces()))
         self.state.repartition(partition)
         self.votes.is_due = True
-        self._even_step = EvenShareStep(self.optimizer, self.comm, partition.cuts)
+        self._even_step = EvenShareStep(self.state)
 
     def _warn_of_replication(self) -> None:
         reason = self.state.partition.replicated_because
@@ -233,9 +273,9 @@ class Sharding:
     # Between steps.
 
     @contextmanager
-    def raw(self) -> Iterator[None]:
+    def raw(self, is_raw: bool = True) -> Iterator[None]:
         """In here, the optimizer's methods are those of its unsharded class."""
-        was_raw, self.is_raw = self.is_raw, True
+        was_raw, self.is_raw = self.is_raw, is_raw
         try:
             yield
         finally:
@@ -292,6 +332,7 @@ class Sharding:
     def load(self, undo: ExitStack, plan: IncomingState | None, work: Callable[..., Any]) -> None:
         """Have `work(undo)` put in state that is cut as planned, or else whole: collectively."""
         state, votes = self.state, self.votes
+        self.comm.require_idle("A load into a sharded optimizer")
         before = state.partition, self._interruption, votes.has_loaded
         contents = list(map(dict, entries.tables(self.optimizer)))
         undo_work = ExitStack()

@@ -1,5 +1,6 @@
 """One rank's share of an optimizer's state: which entries are pieces, and moving them."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -22,8 +23,14 @@ class ShardedState:
     """`optimizer.state`, read by its `partition`. Users may edit the state at any time."""
 
     def __init__(self, optimizer: Optimizer, comm: Communicator) -> None:
-        self.optimizer, self.comm = optimizer, comm
+        self.reference, self.comm = weakref.ref(optimizer), comm  # The optimizer holds this.
         self.partition = Partition()
+
+    @property
+    def optimizer(self) -> Optimizer:
+        optimizer = self.reference()
+        assert optimizer is not None
+        return optimizer
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -89,11 +96,13 @@ class ShardedState:
                     "it, and load_state_dict() afterwards."
                 )
 
-    def cut_whole_entries(self) -> None:
+    def cut_whole_entries(self) -> bool:
         """Keep only this rank's piece of whole tensors that the user has put into the state."""
         cut_of_whole = self.partition.cut_of_whole
-        if any(not cut and cut_of_whole(p, path, t.shape) for p, path, t, cut in self.walk()):
+        found = any(not cut and cut_of_whole(p, path, t.shape) for p, path, t, cut in self.walk())
+        if found:
             self._rewrite(partial(self._moved, self.partition))
+        return found
 
     def must_communicate(self, partition: Partition) -> bool:
         """Whether `repartition` will be collective."""

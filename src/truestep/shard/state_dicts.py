@@ -32,6 +32,7 @@ def consolidate(sharding: Sharding, to: int | None) -> None:
     with Rendezvous(comm.group, "consolidate_state_dict()") as ranks:
         if to is not None and not (isinstance(to, int) and 0 <= to < comm.size):
             raise ValueError(f"to must be None or a rank from 0 to {comm.size - 1}, but is {to!r}.")
+        comm.require_idle("consolidate_state_dict()")
         sharding.prepare_to_read()
         pieces = sharding.votes.last_load() | state.describe_pieces()
         ranks.require_same({"to": to} | facts.of_parameters(sharding.optimizer) | pieces)

@@ -1,10 +1,12 @@
 """The all-reduce in which the ranks of a step compare what they are about to do."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from torch import Tensor
 
 from truestep.ranks import digest
+from truestep.ranks.communicator import Waiting
 from truestep.shard import facts
 from truestep.shard.state import ShardedState
 
@@ -22,6 +24,8 @@ class Votes:
         self.is_due = False
         self.has_loaded = False  # until the ranks have compared what they loaded
         self.has_closure = self.has_called_closure = False  # in this step
+        self.before_first: Callable[[], object] | None = None  # what `Join` has yet to announce
+        self.waiting: Waiting | None = None  # during a step
         self._has_gradient = b""
         self._parameters = 0  # a digest
         self._sampled: set[Tensor] = set()  # those whose values the ranks have compared
@@ -48,7 +52,11 @@ class Votes:
         `action` completes "the step ...". `why` is shown with it, and is not compared.
         """
         optimizer, comm = self._state.optimizer, self._state.comm
-        found = facts.of_groups(optimizer) | facts.of_options(optimizer) | self.last_load()
+        self._announce()
+        # To read a number on a GPU is to wait for all its work, which a steady step must not do.
+        may_wait = bool(self._unsampled) or self.has_loaded
+        found = facts.of_groups(optimizer, may_wait) | facts.of_options(optimizer, may_wait)
+        found |= self.last_load()
         found["whether the state is replicated"] = bool(self._state.partition.replicated_because)
         found |= facts.of_weights(optimizer, self._unsampled)
         # Until a closure's backward pass, a rank may have gradients of its own from `no_sync()`.
@@ -63,7 +71,7 @@ class Votes:
 
         mark = digest(action, detail, self._parameters, self._has_gradient, found, len(compared))
         self.is_due = False
-        comm.agree(mark, describe, _SUBJECT)
+        comm.agree(mark, describe, _SUBJECT, waiting=self.waiting)
         if compared and facts.gradients_differ(compared, comm):
             comm.agree(comm.rank, describe, _SUBJECT)  # It raises, as the marks differ.
         self._sampled.update(self._unsampled)
@@ -78,5 +86,14 @@ class Votes:
     def report(self, failure: BaseException) -> None:
         """Make the other ranks raise, if they are on their way to a vote."""
         if self.is_due:
+            self._announce()
             self.is_due = False
-            self._state.comm.agree(0, dict, _SUBJECT, failure)
+            with suppress(RuntimeError):  # If they are gone, this rank's own error says more.
+                self._state.comm.agree(0, dict, _SUBJECT, failure, self.waiting)
+
+    def _announce(self) -> None:
+        announce, self.before_first = self.before_first, None
+        if announce:
+            self.is_due = False
+            announce()
+            self.is_due = True

@@ -1,7 +1,8 @@
-"""A process group's store and time-out, a DTensor's local part, and who asks for a state dict."""
+"""A process group's store, time-out and gloo twin, a DTensor's local part, and who reads state."""
 
 import math
 import sys
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -24,6 +25,20 @@ def timeout_of(group: "dist.ProcessGroup") -> float | None:
         if timeout := getattr(options, "_timeout", None):
             return float(timeout.total_seconds())
     return None
+
+
+def gloo_group_beside(group: Any, prefix: str) -> "dist.ProcessGroup":
+    """Collective. The same ranks in the same order. `new_group` would need those outside it too."""
+    store = dist.PrefixStore(prefix, store_of(group))
+    rank, size = dist.get_rank(group), dist.get_world_size(group)
+    timeout = timedelta(seconds=timeout_of(group) or 1800)
+    host, kind = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.GLOO
+    gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+    host._set_default_backend(kind)
+    host._register_backend(torch.device("cpu"), kind, gloo)
+    known = dist.distributed_c10d._world.pg_group_ranks
+    known[host] = known[group]
+    return host
 
 
 def is_dtensor(value: object) -> bool:

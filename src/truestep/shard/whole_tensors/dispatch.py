@@ -16,7 +16,7 @@ from torch import Tensor
 
 from truestep.engine import PLAIN_TYPES
 from truestep.errors import TruestepError
-from truestep.ranks import Communicator, Transfer
+from truestep.ranks import Communicator, Cut, spreading
 from truestep.shard.whole_tensors.blocks import Block, Blocks, extent
 from truestep.torch_internals.modes import unobserved
 from truestep.torch_internals.operators import (
@@ -62,6 +62,12 @@ class RunOnOwner(TorchDispatchMode):
         self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs, traits = kwargs or {}, traits_of(func)
+        if traits.is_collective and not self.replicated_because:
+            raise TruestepError(
+                f"This optimizer's step makes collectives of its own ({traits.name}), which would "
+                "cross those of ts.shard. It divides its work among the ranks already, or expects "
+                "them to differ: leave out ts.shard, or turn its distributed mode off."
+            )
         tensors = list(tensors_among((args, kwargs)))
         if odd := [t for t in tensors if type(t) not in PLAIN_TYPES or t.layout != torch.strided]:
             kind = "sparse tensor" if type(odd[0]) in PLAIN_TYPES else type(odd[0]).__name__
@@ -86,7 +92,8 @@ class RunOnOwner(TorchDispatchMode):
             self.compare_history(
                 [(serial, b.holder, b.end - b.start) for serial, b in held.items()]
             )
-            transfer = Transfer(self.comm, [(b.holder or 0, b.as_tensor()) for b in held.values()])
+            memory = [(block.as_tensor(), block.holder or 0) for block in held.values()]
+            transfer = spreading(self.comm, [(Cut.whole(t, holder), t) for t, holder in memory])
             transfer.run()
         self.bytes_sent += transfer.bytes_sent
         for block in held.values():

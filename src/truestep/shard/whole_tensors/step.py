@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from truestep.engine import stepper_of, with_inner
-from truestep.ranks import Cut
+from truestep.ranks import Cut, spreading
 from truestep.shard import entries
-from truestep.shard.partition import Partition, can_cut
+from truestep.shard.partition import Partition, can_cut, single_numbers
 from truestep.shard.planning import choose_owners
 from truestep.shard.state import ShardedState
 from truestep.shard.whole_tensors.blocks import extent
@@ -57,6 +57,9 @@ class WholeTensorStep:
                 self._resume(mode)
                 result = step()
             self._drop_others_state(mode)
+            trained = (p for p in self._state.parameters if p.grad is not None)
+            if not mode.replicated_because and (parts := single_numbers(trained)):
+                spreading(mode.comm, parts).run()
         except BaseException:
             self._result_metas.clear()  # The ranks may have stopped at different points.
             for tensor in absent if not mode.replicated_because else ():
