@@ -243,7 +243,8 @@ def test_a_new_group_joins_the_schedule(tmp_path, name, is_first):
     model.added, groups[1]["lr"] = groups[1]["params"][0], 0.03
     optimizer = torch.optim.AdamW(groups[::-1] if is_first else groups, lr=0.01)
     fresh = {"model": model, "optimizer": optimizer, "scheduler": SCHEDULES[name](optimizer)}
-    assert "is new, and joins the schedule" in str(ts.load(tmp_path, fresh, partial=True).report)
+    source = tmp_path if is_first else snapshot(saved)
+    assert "is new, and joins the schedule" in str(ts.load(source, fresh, partial=True).report)
     del model.added
     assert_continues_alike(fresh, saved)
     rates = [group["lr"] for group in optimizer.param_groups]

@@ -62,7 +62,8 @@ def test_converted_names_are_read_and_written(tmp_path, capsys, kind):
     saved.generation_config.max_new_tokens = 7
     saved.save_pretrained(tmp_path / "theirs")
     output_of(capsys, "convert", tmp_path / "theirs", tmp_path / "converted")
-    sources = ["theirs", "theirs/model.safetensors", "converted"]
+    saved.save_pretrained(tmp_path / "own names", save_original_format=False)
+    sources = ["theirs", "own names", "theirs/model.safetensors", "converted"]
     for source in [*(tmp_path / name for name in sources), saved.state_dict()]:
         ts.load(source, {"model": (model := language_model(kind, 1))})
         assert_identical(model.state_dict(), saved.state_dict())

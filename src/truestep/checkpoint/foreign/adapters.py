@@ -104,8 +104,9 @@ def _is_resized(model: Any) -> bool:
     """Whether the vocabulary is no longer that of the base model, as far as local files tell."""
     config: Any = getattr(model, "config", None)
     base = getattr(config, "name_or_path", None)
-    if base and (size := getattr(config, "vocab_size", None)):
-        with suppress(OSError, ValueError):
+    if base and hasattr(config, "get_text_config"):
+        with suppress(OSError, ValueError, AttributeError):
             fields, _ = config.get_config_dict(base, local_files_only=True)
-            return bool(fields.get("vocab_size", size) != size)
+            size = config.get_text_config().vocab_size
+            return bool((fields.get("text_config") or fields).get("vocab_size", size) != size)
     return False

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -52,9 +53,8 @@ def as_optimizer(
     if not entry.is_imported or not isinstance(raw, dict) or entry.kind == "module":
         plan.mismatch(f"{key}: the checkpoint has {describe(entry)} here, not an optimizer's state")
         return None
-    found = _named(
-        plan, key, optimizer, named, entry, {k: v for k, v in raw.items() if k != INNER}, order
-    )
+    own = replace(entry, state={name: part for name, part in raw.items() if name != INNER})
+    found = _named(plan, key, optimizer, named, own, order)
     if found is None:
         return None
     _add_masters(plan, optimizer, named, found)
@@ -102,14 +102,9 @@ def _add_masters(
 
 
 def _named(
-    plan: LoadPlan,
-    key: str,
-    optimizer: Any,
-    named: dict[Tensor, Named],
-    entry: Entry,
-    raw: dict[str, Any],
-    order: Order,
+    plan: LoadPlan, key: str, optimizer: Any, named: dict[Tensor, Named], entry: Entry, order: Order
 ) -> dict[str, Any] | None:
+    raw = entry.state
     names_of = labels(named, spans_modules(named))
     by_name = {name: p for p, group in names_of.items() for name in group}
     live = [[names_of[p][0] for p in group["params"]] for group in optimizer.param_groups]
@@ -207,9 +202,9 @@ def _in_order(
         plan.refuse(
             f"{key}: it has {sum(sizes)} parameters, but order= has {len(given)} names", _ASK
         )
-    elif sizes == [len(members) for members in live]:
+    elif sizes == [len(members) for members in (live[: len(sizes)] if plan.partial else live)]:
         plan.report.notes.append(f"{key}: it has no names, so it follows this optimizer's order")
-        return live
+        return live[: len(sizes)]  # `add_param_group` puts a new group last.
     else:
         plan.mismatch(
             f"{key}: it has no names, and its groups hold {sizes} parameters where this "

@@ -8,11 +8,12 @@ import copy
 import json
 import sys
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from truestep.checkpoint.storage.nested import materialize
 from truestep.checkpoint.storage.stored import InMemory, StoredTensor
@@ -72,20 +73,34 @@ def from_file(model: Any, saved: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
+def would_rename(model: Any, wanted: Collection[str]) -> bool:
+    """Whether `save_pretrained` gives any of the model's tensors of these names another."""
+    own = {name: tensor for name, tensor in model.state_dict().items() if name in wanted}
+    return _reverted(model, _empty(own)).keys() != own.keys()
+
+
 def for_file(model: Any, weights: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """The model's tensors as `save_pretrained` would write them."""
-    from transformers.core_model_loading import revert_weight_conversion
-
     # A trial on empty tensors shows which are merely renamed, and need not be read yet.
-    empty = {n: torch.empty(t.shape, dtype=t.dtype, device="meta") for n, t in weights.items()}
+    empty = _empty(weights)
     name_of = {id(tensor): name for name, tensor in empty.items()}
-    trial = revert_weight_conversion(model, dict(empty))
+    trial = _reverted(model, empty)
     renamed = {new: name_of[id(t)] for new, t in trial.items() if id(t) in name_of}
     others = {name: weights[name] for name in weights.keys() - renamed.values()}
-    made = revert_weight_conversion(model, materialize(others)) if others else {}
+    made = _reverted(model, materialize(others)) if others else {}
     return {new: weights[old] for new, old in renamed.items()} | {
         new: InMemory(tensor) for new, tensor in made.items()
     }
+
+
+def _reverted(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return dict(revert_weight_conversion(model, dict(tensors)))
+
+
+def _empty(tensors: dict[str, Any]) -> dict[str, Tensor]:
+    return {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in tensors.items()}
 
 
 def _without_kernels(fields: dict[str, Any]) -> dict[str, Any]:

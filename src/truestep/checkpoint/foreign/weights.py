@@ -111,14 +111,14 @@ def _with_masters(
 def _from_pretrained(
     plan: LoadPlan, key: str, entry: Entry, model: nn.Module, target: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """A file beside a config.json is `save_pretrained`'s. Any other is if its names say so."""
+    """The names tell whether a file is `save_pretrained`'s. If they cannot, a config.json does."""
     saved: dict[str, Any] = entry.state
     is_own = "config.json" in (entry.files or ())
 
     def matches(tensors: Collection[str]) -> int:
         return len(target.keys() & unprefixed(tensors, target, plan.rename).values())
 
-    if not is_own and matches(saved) == len(saved):
+    if matches(saved) == len(saved) and (not is_own or pretrained.would_rename(model, saved)):
         return saved
     try:
         converted = pretrained.from_file(model, saved)
@@ -148,7 +148,14 @@ def _from_adapter(
         listed = ", ".join(sorted(name or "default" for name in unused))
         plan.report.notes.append(f"{key}: the model does not have the saved adapters {listed}")
         saved = {name: v for name, v in saved.items() if name.rpartition("/")[0] in ours}
-    placed = {name_of.get(n) or adapters.own_name(n, model): value for n, value in saved.items()}
+    # Exports that did not ask peft have the guessed names, and some lack its prefix.
+    known = adapters.guessed_file_names(target) | name_of
+    placed = {
+        known.get(name)
+        or known.get(adapters.PREFIX + name)
+        or adapters.own_name(name, model): value
+        for name, value in saved.items()
+    }
     needed = {name for short, name in name_of.items() if short.rpartition("/")[0] in theirs}
     return placed, target.keys() - needed
 
