@@ -138,7 +138,7 @@ GROWABLE = {
     "built-in Rprop": ts.optim.Rprop,
     "built-in Adan": lambda ps: ts.optim.Adan(ps),
     "masters": lambda ps: ts.optim.Adam(ps, master_weights=True),
-    "weights as momentum": third_party("AccSGD"),
+    "weights as momentum": third_party("AccSGD", kappa=20),
     "inner": Sharing,
 }
 
@@ -147,6 +147,7 @@ GROWABLE = {
 @pytest.mark.parametrize("is_native", [True, False])
 def test_a_grown_run_is_one_whose_new_rows_had_no_gradients(tmp_path, name, is_native):
     draw = random.Random(f"{name} {is_native}")
+    torch.manual_seed(draw.getrandbits(32))
     rows, columns = draw.randint(2, 9), draw.randint(2, 5)
     sizes = [(rows, columns), *[(rows + draw.randint(1, 4), columns + draw.randint(0, 1))] * 2]
     dtype = torch.bfloat16 if name == "masters" else torch.float32

@@ -171,6 +171,16 @@ class Overwriting(Sharing):
         self.base.load_state_dict(state_dict)
 
 
+class Forwarding(Sharing):
+    """Its state dict is the inner one's, whose loader leaves this one with the old groups."""
+
+    def state_dict(self):
+        return self.base.state_dict()
+
+    def load_state_dict(self, state_dict):
+        self.base.load_state_dict(state_dict)
+
+
 class Several(torch.optim.Optimizer):
     def __init__(self, params):
         super().__init__(params := list(params), {"lr": 0.05})
@@ -206,7 +216,7 @@ def scheduled(kind, seed, steps):
 
 
 @pytest.mark.filterwarnings("ignore:.*lr_scheduler")
-@pytest.mark.parametrize("kind", [Sharing, Overwriting, Several, OnCopies])
+@pytest.mark.parametrize("kind", [Sharing, Overwriting, Forwarding, Several, OnCopies])
 @pytest.mark.parametrize(("steps", "converted"), [(3, False), (3, True), (0, False)])
 def test_the_state_of_inner_optimizers_resumes(tmp_path, kind, steps, converted):
     saved, fresh, path = scheduled(kind, 0, steps), scheduled(kind, 1, 1), tmp_path / "run"

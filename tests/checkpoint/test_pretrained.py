@@ -68,6 +68,10 @@ def test_converted_names_are_read_and_written(tmp_path, capsys, kind):
         ts.load(source, {"model": (model := language_model(kind, 1))})
         assert_identical(model.state_dict(), saved.state_dict())
 
+    ema = ts.EMA(language_model(kind, 1))
+    ts.load(tmp_path / "theirs", {"ema": ema}, keys={"ema": "model"})
+    assert_identical(dict(ema.state_dict()), dict(saved.state_dict()))
+
     ts.save(tmp_path / "ours", {"model": saved})
     theirs = load_file(tmp_path / "theirs/model.safetensors")
     for source in ("converted", "ours"):

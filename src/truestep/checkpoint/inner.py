@@ -49,16 +49,16 @@ def sharing(outer: Any, inner: Any) -> Callable[[], None]:
     """
     is_one_list = inner.param_groups is outer.param_groups
     place = {id(group): number for number, group in enumerate(outer.param_groups)}
-    places = [place.get(id(group)) for group in inner.param_groups]
+    shared = [(n, place[id(g)], g) for n, g in enumerate(inner.param_groups) if id(g) in place]
 
     def restore() -> None:
-        if inner.param_groups is outer.param_groups:
-            return
+        for number, other, before in shared:
+            own, outers = inner.param_groups[number], outer.param_groups[other]
+            if own is not outers and own is not before:  # It has been loaded, so it is right.
+                outers.update(own)
+            inner.param_groups[number] = outers
         if is_one_list and "param_groups" in vars(inner):
             inner.param_groups = outer.param_groups
-        for number, other in enumerate(places):
-            if other is not None:
-                inner.param_groups[number] = outer.param_groups[other]
 
     return restore
 

@@ -46,6 +46,8 @@ def as_average(
             "To load just the weights, pass ts.load a plain dict of them.",
         )
         return None
+    if entry.is_imported and pretrained.has_conversions(model := names.unwrap(live["model"])):
+        weights = _from_pretrained(plan, key, entry, model, live["averages"][0])
     count = weights.get("n_averaged")
     if isinstance(count, StoredTensor) and count.numel() == 1:
         return {"averages": [_tensors(weights)], "values": {"updates": int(count.read())}}

@@ -117,8 +117,9 @@ class _Growth:
         weights: StoredTensor | None,
     ) -> None:
         self.group, self.p, self.old, self.weights = group, p, old, weights
-        self.is_rule = isinstance(optimizer, RuleOptimizer)
-        self.first = first_state(optimizer.initial_state, p, group) if self.is_rule else {}
+        is_rule = isinstance(optimizer, RuleOptimizer)
+        self.is_known = is_rule or isinstance(optimizer, torch.optim.SGD | torch.optim.RMSprop)
+        self.first = first_state(optimizer.initial_state, p, group) if is_rule else {}
         self.unknown: list[KeyPath] = []
 
     def of(self, path: KeyPath, stored: Any) -> Any:
@@ -145,7 +146,7 @@ class _Growth:
 
     def _is_like_weights(self, name: str, stored: StoredTensor) -> bool:
         """Some optimizers keep a copy of the weights, and call it their momentum."""
-        if self.is_rule or "momentum" not in name or stored.shape != self.old:
+        if self.is_known or "momentum" not in name or stored.shape != self.old:
             return False
         if self.weights is None and is_sharded(self.p):
             return False

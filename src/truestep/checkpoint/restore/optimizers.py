@@ -170,7 +170,7 @@ class _OptimizerLoad:
             for p, state in self.states.items():
                 for _, stored in tensors_in(state):
                     self.plan.expect(stored, self._region(stored, p))
-        if inner:
+        if inner_optimizers(self.optimizer):
             action = partial(self._load_with_inner, action, inner)
             self.plan.expect([load.saved for load in inner])
         if self.share:
@@ -180,13 +180,16 @@ class _OptimizerLoad:
 
     def _load_with_inner(self, own: Action, inner: list["_OptimizerLoad"], undo: ExitStack) -> None:
         """The inner ones come last, because a wrapper's loader may hand them its own state."""
-        share_groups = [sharing(self.optimizer, load.optimizer) for load in inner]
-        for load, restore in zip(inner, share_groups):
+        within = inner_optimizers(self.optimizer).values()
+        share_groups = [sharing(self.optimizer, each) for each in within]
+        for restore in share_groups:
             undo.callback(restore)
+        for load in inner:
             undo.callback(load._load_exactly, copy_containers(load.optimizer.state_dict()))
         own(undo)
-        for load, restore in zip(inner, share_groups):
+        for load in inner:
             load._load_filled(undo)
+        for restore in share_groups:
             restore()
 
     def _needs_adapting(self, saved_type: str) -> bool:
