@@ -22,7 +22,9 @@ _NUMBERS = tuple(sorted(_signal.valid_signals()))
 _Action = ctypes.c_uint64 * 32  # room for any system's `struct sigaction`, which we never look into
 _sigaction: Any = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *_: 0
 
+_main_thread = threading.main_thread().ident
 _holding = False
+_is_settled = False  # whether every handler has been replaced
 _interruptible = False
 _replaced: list["_Deferring"] = []
 _pending: dict[int, tuple[Handler, FrameType | None]] = {}  # repeats merge, as in the kernel
@@ -49,12 +51,15 @@ class _Context:
 
     def __enter__(self) -> None:
         global _interruptible
-        on_main = threading.current_thread() is threading.main_thread()
+        on_main = threading.get_ident() == _main_thread
         self._before, self._was_interruptible = _holding if on_main else None, _interruptible
         if on_main:
             _interruptible = self._interruptible and (_interruptible or not _holding)
             try:
-                _hold() if self._wanted else _let_go()
+                if not self._wanted:
+                    _let_go()
+                elif not _is_settled:
+                    _hold()
             except BaseException:
                 self.__exit__()
                 raise
@@ -113,23 +118,23 @@ class _Deferring:
 
 
 def _hold() -> None:
-    global _holding
-    _holding = True
-    settled = False
-    while not settled:
-        settled = True
+    global _holding, _is_settled
+    _holding = looks_again = True
+    while looks_again:
+        looks_again = False
         for number in compress(_NUMBERS, map(callable, map(_signal.getsignal, _NUMBERS))):
             handler = _signal.getsignal(number)
             if type(handler) is not _Deferring and callable(handler):
-                settled = False
+                looks_again |= handler is not _signal.default_int_handler  # which installs nothing
                 deferring = _Deferring(number, handler)
                 _replaced.append(deferring)
                 deferring.swap(handler, deferring)
+    _is_settled = _holding
 
 
 def _restore() -> None:
-    global _holding
-    _holding = False
+    global _holding, _is_settled
+    _is_settled = _holding = False
     while last := _replaced[-1:]:
         last[0].swap(last[0], last[0].handler)
         del _replaced[-1:]
@@ -148,7 +153,9 @@ def _let_go() -> None:
 
 
 def _forget() -> None:
-    """A child that another thread forks would never reach the end of the main thread's hold."""
+    """In a child, the thread that forked is the main one, and no hold would ever end."""
+    global _main_thread
+    _main_thread = threading.get_ident()
     _pending.clear()
     _restore()
 

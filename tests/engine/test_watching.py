@@ -160,6 +160,19 @@ def test_a_step_that_cannot_be_clipped_is_an_error(make, kind, option):
         optimizer.step()
 
 
+def test_a_wrapper_that_stops_calling_the_step_later_is_noticed():
+    net = model()
+    optimizer = KINDS["ours"](net.parameters(), clip_grad_norm=CLIP)
+    ema, inner = ts.EMA(net).attach(optimizer), optimizer.step
+    optimizer.step = lambda: inner() if ema.updates < 2 else descend(optimizer)
+    set_gradients(net, 0)
+    optimizer.step()
+    optimizer.step()
+    with pytest.raises(ts.TruestepError, match="without clip_grad_norm"):
+        optimizer.step()
+    assert ema.updates == 3
+
+
 def test_a_step_replaced_on_the_class_is_noticed_by_zero_grad():
     net = model()
     optimizer = KINDS["ours"](net.parameters(), clip_grad_norm=CLIP)

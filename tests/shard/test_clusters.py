@@ -87,6 +87,24 @@ def test_handlers_save_one_step_while_a_rank_waits_for_another(group, tmp_path):
 
 
 @on_ranks(2)
+def test_a_handler_is_told_at_once_when_the_others_have_gone_on(group, tmp_path):
+    model, refused = zeros(), []
+    optimizer = ts.shard(Counting(model.parameters()), group)
+    optimizer.step()
+
+    def handler():
+        with pytest.raises(ts.TruestepError, match="gone on") as refusal:
+            ts.save(tmp_path, {"model": model, "optimizer": optimizer})
+        refused.append(refusal)
+
+    with alarm(handler, 0 if group.rank() else 0.1):
+        time.sleep(0.3 * group.rank())
+        optimizer.step()
+    assert len(refused) == 1 - group.rank() and all(p.eq(2).all() for p in model)
+    ts.save(tmp_path, {"model": model, "optimizer": optimizer})
+
+
+@on_ranks(2)
 def test_a_handler_may_make_a_call_while_another_waits_for_its_ranks(group):
     def call(name):
         with Rendezvous(group, name) as ranks:

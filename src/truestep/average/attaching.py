@@ -126,6 +126,8 @@ class Attachment:
 
     @not_compiled
     def _after(self, *_: Any) -> None:
+        if self._in_step and not self._owed:
+            return
         watched = watch(self._optimizer)
         if not self.connect():
             watched.hooked_steps += 1

@@ -49,18 +49,16 @@ def with_inner(optimizer: Optimizer) -> list[Optimizer]:
     return [holder for holder in found if isinstance(holder, Optimizer)]
 
 
-def is_closure(argument: Any) -> bool:
-    """Of a step's arguments. Another object that can be called, such as a model, is not."""
-    return inspect.isroutine(argument) or isinstance(argument, partial)
-
-
 def around_closures(
     args: Iterable[Any], kwargs: dict[str, Any], context: Callable[[], AbstractContextManager[Any]]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A step's arguments, with each closure to be called in a new `context()`."""
+    """A step's arguments, with each closure to be called in a new `context()`.
+
+    An object that can be called, such as a model, stays as it is: the step may need its attributes.
+    """
 
     def wrapped(argument: Any) -> Any:
-        if not is_closure(argument):
+        if not (inspect.isroutine(argument) or isinstance(argument, partial)):
             return argument
 
         @wraps(argument)

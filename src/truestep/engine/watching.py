@@ -10,6 +10,7 @@ import functools
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
+from itertools import islice
 from types import FunctionType, MethodType
 from typing import Any, Protocol, TypeVar
 
@@ -18,6 +19,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from truestep import signals
+from truestep.engine.layout import PLAIN_TYPES
 from truestep.engine.optimizers import around_closures
 from truestep.engine.stepper import stepper_of
 from truestep.errors import TruestepError
@@ -80,19 +82,27 @@ class Watch:
         self.is_last = False  # whether the end of the open call is later than its post-hooks
         self.hooked_steps = 0  # counted by the followers of an optimizer that is not ours
         self._delegating: object = None  # the code that was last seen to call the real step
+        self._nature: tuple[Any, ...] = (None,)  # the last step function, and what it is like
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watch, ()
 
     def is_needed(self, optimizer: Optimizer, step: Any) -> bool:
-        stepper, inner = stepper_of(optimizer), _inside_forwarders(step)
+        stepper = stepper_of(optimizer)
         if not (self.followers or (stepper and stepper.needs_norm)):
             return False
-        if _is_in(_watching_for, inner) and _watching_for[inner] == id(type(optimizer)):
+        function = step.__func__ if isinstance(step, MethodType) else step
+        if function is not self._nature[0]:
+            inner = _inside_forwarders(function)
+            watched = _watching_for[inner] if _is_in(_watching_for, inner) else None
+            has_hooks = bool(step_hooks.without_hook_calls(inner))
+            self._nature = function, watched, is_own_step(inner), has_hooks
+        _, watched, is_own, has_hooks = self._nature
+        if watched == id(type(optimizer)):
             return False
-        if stepper is not None and not is_own_step(inner):
+        if stepper is not None and not is_own:
             return True
-        if not step_hooks.without_hook_calls(inner):
+        if not has_hooks:
             return bool(self.followers)
         return stepper is not None and any(each.follows_a_hook() for each in self.followers)
 
@@ -103,7 +113,7 @@ class Watch:
         runs_hooks = step_hooks.without_hook_calls(function)
         code = getattr(runs_hooks, "__code__", code)
         is_seen = stepper is not None or step_hooks.runs_hooks(optimizer)
-        weights = _Weights(optimizer) if is_seen and code is not self._delegating else None
+        weights = _Weights(optimizer, code is not self._delegating) if is_seen else None
         steps = stepper.steps_begun if stepper else self.hooked_steps
         # A handler must not find the weights of this step beside the averages of the one before.
         holds = stepper is not None and bool(self.followers)
@@ -147,7 +157,7 @@ def watch(optimizer: Optimizer) -> Watch:
 
 def keep_watching(optimizer: Optimizer) -> None:
     """After a change of its class or its options: watch it, if it clips or has been watched."""
-    stepper = stepper_of(optimizer)
+    stepper = vars(optimizer).get("_truestep")  # which a framework's proxy does not have itself
     if (stepper and stepper.needs_norm) or "_truestep_watch" in vars(optimizer):
         watch(optimizer)
 
@@ -227,14 +237,19 @@ def _inside_forwarders(step: Any) -> Any:
 class _Weights:
     """Tells a call that stepped by itself from one that did not step, as when it accumulates."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer, is_thorough: bool) -> None:
+        """Code that is known to call the real step gets only a glance at the first and the last."""
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        self._parameters = [p for p in parameters if not p.is_inference()]
+        if is_thorough:
+            trained = list(filter(_is_trained, parameters))
+        else:
+            ends = (filter(_is_trained, each) for each in (parameters, reversed(parameters)))
+            trained = [p for each in ends for p in islice(each, 1)]
+        self._parameters = [p for p in trained if not p.is_inference()]
         self._versions = list(map(version_of, self._parameters))
         # A write through `.data` advances no version, so some values are compared too.
-        dense = [p for p in parameters if p.layout == torch.strided and not p.is_meta]
-        trained = [p for p in dense if p.grad is not None] or [p for p in dense if p.requires_grad]
-        self._sampled = trained[:: len(trained) // _SAMPLED_TENSORS + 1]
+        with_values = list(filter(_has_values, map(local_part, trained)))
+        self._sampled = with_values[:: len(with_values) // _SAMPLED_TENSORS + 1]
         self._samples = list(map(_sample, self._sampled))
 
     def have_changed(self) -> bool:
@@ -243,6 +258,18 @@ class _Weights:
         return not all(map(torch.equal, self._samples, map(_sample, self._sampled)))
 
 
-def _sample(parameter: Tensor) -> Tensor:
-    values = local_part(parameter).detach().reshape(-1)
-    return values[:: len(values) // _SAMPLED_ELEMENTS + 1].nan_to_num()
+def _is_trained(parameter: Tensor) -> bool:
+    return parameter.requires_grad or parameter.grad is not None
+
+
+def _has_values(tensor: Tensor) -> bool:
+    is_plain = type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided
+    return is_plain and not tensor.is_meta and tensor.numel() > 0
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """The bytes of some of its elements, so that a NaN equals itself."""
+    values = tensor.detach() if tensor.is_contiguous() else tensor.detach()[0]
+    values = values.reshape(-1)
+    values = values[:: len(values) // _SAMPLED_ELEMENTS + 1]
+    return values.new_empty(values.shape).copy_(values).view(torch.uint8)

@@ -135,6 +135,7 @@ class RuleOptimizer(Optimizer):
             self._set_up()
         keep_watching(self)
 
+    @not_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         keep_watching(self)  # An assignment to the class's `step` ends the watch, unseen.
         super().zero_grad(set_to_none)

@@ -22,7 +22,8 @@ Waiting = Callable[[], AbstractContextManager[object]]
 _LATE = timedelta(milliseconds=20)
 
 _hosts: "weakref.WeakKeyDictionary[Any, dist.ProcessGroup]" = weakref.WeakKeyDictionary()
-_busy: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+# For each group, the all-reduce whose wait a signal handler may be interrupting, or has ended.
+_waits: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -61,22 +62,23 @@ class Communicator:
 
     def require_idle(self, call: str) -> None:
         """Refuse a call that would put its collectives out of order with an unfinished one."""
-        if reason := _busy.get(self.group):
-            raise TruestepError(f"{call} needs the other ranks, but {reason}")
+        if self.group in _waits:
+            raise TruestepError(
+                f"{call} needs the other ranks, but a sharded step is waiting for them, or was "
+                "interrupted in that wait. In a signal handler, call ts.save, or set a flag for "
+                "the training loop."
+            )
 
     def highest(self, numbers: Sequence[int], waiting: Waiting | None = None) -> list[int]:
         """The maximum of each number over the ranks. It does not wait for any device."""
         values = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         work: Any = dist.all_reduce(values, dist.ReduceOp.MAX, self.host, async_op=True)
         if waiting is not None and not _ends_soon(work):
-            _busy[self.group] = (
-                "a sharded step is waiting for them, or was interrupted in that wait. In a signal "
-                "handler, call ts.save, or set a flag for the training loop."
-            )
+            _waits[self.group] = work
             with waiting():
                 while not _ends_soon(work):  # Python runs no handler during a wait in C.
                     pass
-            del _busy[self.group]
+            del _waits[self.group]
         work.wait()
         return values.tolist()
 
@@ -135,6 +137,11 @@ class Communicator:
             group = group if self.host is None else self.host
         dist.all_reduce(stacked, op, group)
         return stacked.to(vectors[0].device)
+
+
+def others_have_gone_on(group: "dist.ProcessGroup") -> bool:
+    """Whether the ranks that a step was waiting for have come, while a handler keeps this one."""
+    return group in _waits and bool(_waits[group].is_completed())
 
 
 def _ends_soon(work: Any) -> bool:

@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 from truestep import signals
 from truestep.errors import DamagedCheckpointError, NoCheckpointError, TruestepError
+from truestep.ranks.communicator import others_have_gone_on
 from truestep.ranks.disagreement import (
     differences,
     digest,
@@ -82,7 +83,7 @@ class Rendezvous:
         self._is_over = threading.Event()
         self._last_beats: dict[int, tuple[int, float]] = {}
         with signals.held():
-            self._arrive(advice)
+            self._arrive(group, advice)
         self._heartbeat = threading.Thread(
             target=self._send_heartbeats, name="truestep-heartbeat", daemon=True
         )
@@ -140,7 +141,7 @@ class Rendezvous:
         """Keys of the store that begin with this belong to this call alone."""
         return self._prefix + "other"
 
-    def _arrive(self, advice: str) -> None:
+    def _arrive(self, group: "dist.ProcessGroup", advice: str) -> None:
         """Calls are numbered. Each ends as met, given up after a time-out, or withdrawn."""
         store, calls = self._store, self._calls
         if calls.waiting_at and _settle(store, calls.waiting_at, "withdrawn") == "met":
@@ -162,6 +163,11 @@ class Rendezvous:
                         f"{self._call} must be called on all {self.size} ranks, and "
                         f"{name_ranks(absent)} did not come within {self._arrival_timeout:g} s. "
                         f"{advice} To wait longer, set TRUESTEP_TIMEOUT to a number of seconds."
+                    )
+                if others_have_gone_on(group):
+                    raise TruestepError(
+                        f"{self._call} interrupts a sharded step that the other ranks have gone on "
+                        "with. Set a flag in the handler, and call it from the training loop."
                     )
                 if outcome:
                     self._prefix = ""

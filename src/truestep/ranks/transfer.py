@@ -149,6 +149,7 @@ class Transfer:
             yield messages
 
 
+@torch.inference_mode(False)  # Its buffers may serve later steps.
 def spreading(
     comm: Communicator,
     parts: Sequence[Part],

@@ -1,8 +1,11 @@
 """What all ranks must agree on, in words that an error can show."""
 
+import math
 import re
 from collections.abc import Sequence
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -84,14 +87,13 @@ def of_gradient_values(optimizer: Optimizer, parameters: Sequence[Tensor]) -> di
 
 def gradients_differ(parameters: Sequence[Tensor], comm: Communicator) -> bool:
     """Collective. Unlike devices may round the same gradients differently, as when they clip."""
-    samples = map(_gradient_sample, parameters)
-    everyones = comm.gather([(sum(values), sum(map(abs, values))) for values in samples])
-    for found in zip(*everyones):
-        totals, sizes = zip(*found)
-        tolerance = _ROUNDING * max(sizes)
-        if any(abs(total - totals[0]) > tolerance for total in totals):  # never for NaN or inf
-            return True
-    return False
+    samples = list(map(_gradient_sample, parameters))
+    rows = [(sum(values), -sum(values), sum(map(abs, values))) for values in samples]
+    found = torch.tensor(rows, dtype=torch.complex128, device="cpu")
+    found = (found.real + found.imag).nan_to_num(math.inf, math.inf, -math.inf)
+    dist.all_reduce(found, dist.ReduceOp.MAX, comm.host)
+    highest, negated_lowest, size = found.unbind(1)
+    return bool((highest + negated_lowest > _ROUNDING * size).any())  # never for NaN or inf
 
 
 def _gradient_sample(parameter: Tensor) -> list[float]:

@@ -16,7 +16,7 @@ from torch.distributed.algorithms import Join, JoinHook
 
 from truestep import signals
 from truestep.checkpoint import map_tensors, share_of
-from truestep.engine import PLAIN_TYPES, is_closure
+from truestep.engine import PLAIN_TYPES
 from truestep.errors import TruestepError
 from truestep.ranks import Communicator, Cut, spreading
 from truestep.shard.sharding import Sharding
@@ -118,9 +118,9 @@ class Channel(JoinHook):
 
             return call_and_announce
 
-        if any(map(is_closure, (*call[0], *call[1].values()))):
+        if any(map(_is_closure, (*call[0], *call[1].values()))):
             sharding.votes.before_first = lambda: self._announce(_TOO_EARLY, sharding.paused)
-            return _changed(call, lambda each: then_announce(each) if is_closure(each) else each)
+            return _changed(call, lambda each: then_announce(each) if _is_closure(each) else each)
         announce(None)
         return call
 
@@ -223,13 +223,17 @@ def _brief(sharding: Sharding, call: Call, loss: Any) -> _Briefing:
     attributes = {
         name: vars(optimizer)[name] for name in _SCALER_ATTRIBUTES if name in vars(optimizer)
     }
-    arguments = _changed(call, lambda each: ... if is_closure(each) else _portable(each))
+    arguments = _changed(call, lambda each: ... if _is_closure(each) else _portable(each))
     loss = _portable(loss) if _is_setting(loss) else None
     return _Briefing(arguments, loss, groups, gradients, _portable(attributes))
 
 
 def _changed(call: Call, change: Callable[[Any], Any]) -> Call:
     return tuple(map(change, call[0])), {name: change(each) for name, each in call[1].items()}
+
+
+def _is_closure(argument: Any) -> bool:
+    return callable(argument) and not isinstance(argument, torch.nn.Module)
 
 
 def _is_dense(tensor: Any) -> bool:

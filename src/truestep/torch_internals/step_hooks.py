@@ -24,7 +24,7 @@ def is_nested_step(optimizer: Optimizer) -> bool:
     """Whether this is `super().step()` inside `step()`, which runs the hooks once more."""
     depth, frame = 0, inspect.currentframe()
     while frame is not None:
-        depth += frame.f_code is _HOOK_RUNNER and frame.f_locals["self"] is optimizer
+        depth += frame.f_code is _HOOK_RUNNER and frame.f_locals.get("self") is optimizer
         frame = frame.f_back
     return depth > 1
 
