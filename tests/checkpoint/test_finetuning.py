@@ -138,7 +138,7 @@ GROWABLE = {
     "built-in Rprop": ts.optim.Rprop,
     "built-in Adan": lambda ps: ts.optim.Adan(ps),
     "masters": lambda ps: ts.optim.Adam(ps, master_weights=True),
-    "weights as momentum": third_party("AccSGD", kappa=20),
+    "weights as momentum": lambda ps: third_party("AccSGD")([{"params": ps, "lr": 1e-5}]),
     "inner": Sharing,
 }
 
