@@ -140,10 +140,13 @@ def test_adapters_are_read_and_written(tmp_path, capsys, name):
     assert_same_outputs(peft.PeftModel.from_pretrained(language_model("plain", 0), out), saved)
 
     sources = [tmp_path / "ours", out]
+    if name != "unfrozen":
+        state_dict = peft.get_peft_model_state_dict(
+            saved, adapter_name=next(iter(saved.peft_config))
+        )
+        sources[1:1] = [state_dict, out / "adapter_model.safetensors"]
     if name not in ("injected", "unfrozen"):
         saved.save_pretrained(tmp_path / "theirs")
-        state_dict = peft.get_peft_model_state_dict(saved, adapter_name=saved.active_adapter)
-        sources[1:1] = [state_dict, out / "adapter_model.safetensors"]
         sources.append(tmp_path / "theirs")
     for source in sources:
         ts.load(source, {"model": (model := adapted(name, 1))})

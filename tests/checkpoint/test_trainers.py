@@ -214,6 +214,15 @@ def test_the_masters_of_a_16_bit_zero_run_go_where_they_fit(tmp_path):
     assert torch.equal(model.c.weight, saved["model"].c.weight.bfloat16())
 
 
+def test_zero_inside_a_trainer_folder(tmp_path):
+    write_zero(tmp_path, saved := make_run(0, 2, busy), 2)
+    save_model(saved["model"], tmp_path / "model.safetensors")
+    (tmp_path / "trainer_state.json").write_text('{"global_step": 2}', encoding="utf-8-sig")
+    loaded = assert_restored(tmp_path, saved, make_run(1, 0, busy))
+    assert loaded["trainer_state"] == {"global_step": loaded["global_steps"]}
+    assert "module: not read; another entry holds the same" in str(loaded.report)
+
+
 def test_zero_folders_that_cannot_be_read(tmp_path):
     tag = write_zero(tmp_path, make_run(0, 2, busy), 3)
     (tag / "zero_pp_rank_2_mp_rank_00_optim_states.pt").unlink()

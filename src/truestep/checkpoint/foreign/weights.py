@@ -67,16 +67,7 @@ def for_module(
         return None
     module = names.unwrap(module)
     optional: Collection[str] = ()
-    if entry.type != ADAPTER and entry.is_imported and not saved.keys() <= target.keys():
-        # What `get_peft_model_state_dict` gives is an adapter too, wherever a script has put it.
-        short = adapters.file_names(module) or {}
-        prefixed = {name if name in short else adapters.PREFIX + name: name for name in saved}
-        if short and short.keys() <= prefixed.keys() and not short.keys() <= target.keys():
-            saved = {
-                full if full in short else name: saved[name] for full, name in prefixed.items()
-            }
-            entry = Entry("module", saved, ADAPTER)
-    if entry.type == ADAPTER:
+    if entry.type == ADAPTER or (entry.is_imported and _is_adapter(saved, module, target)):
         saved, optional = _from_adapter(plan, key, saved, module, target)
     elif entry.is_imported and pretrained.has_conversions(module):
         saved = _from_pretrained(plan, key, entry, module, target)
@@ -97,14 +88,14 @@ def masters_in(source: Source) -> dict[str, Any]:
 def _with_masters(
     plan: LoadPlan, key: str, saved: dict[str, Any], target: Mapping[str, Any]
 ) -> dict[str, Any]:
-    wanted = {
-        name: master
-        for name, master in masters_in(plan.source).items()
-        if isinstance(master, StoredTensor) and isinstance(saved.get(name), StoredTensor)
-        if getattr(target.get(plan.rename(name)), "dtype", None)
-        == master.dtype
-        != saved[name].dtype
-    }
+    wanted = {}
+    for name, master in masters_in(plan.source).items():
+        held, live = saved.get(name), target.get(plan.rename(name))
+        is_narrower = isinstance(held, StoredTensor) and held.dtype != getattr(
+            master, "dtype", None
+        )
+        if is_narrower and isinstance(live, Tensor) and live.dtype == master.dtype:
+            wanted[name] = master
     if wanted and plan.source.find(MASTERS):
         plan.report.notes.append(f"{key}: {len(wanted)} tensors are taken from {MASTERS!r}")
     return saved | wanted
@@ -134,6 +125,14 @@ def _from_pretrained(
     return converted
 
 
+def _is_adapter(saved: Collection[str], model: nn.Module, target: Mapping[str, Any]) -> bool:
+    """Whether it is what `get_peft_model_state_dict` gives, which a script may keep anywhere."""
+    if all(name in target for name in saved):
+        return False
+    short = (adapters.file_names(model) or {}).keys()
+    return bool(short - target.keys()) and short <= {*saved, *(adapters.PREFIX + n for n in saved)}
+
+
 def _from_adapter(
     plan: LoadPlan, key: str, saved: dict[str, Any], model: nn.Module, target: Mapping[str, Any]
 ) -> tuple[dict[str, Any], set[str]]:
@@ -152,12 +151,8 @@ def _from_adapter(
         saved = {name: v for name, v in saved.items() if name.rpartition("/")[0] in ours}
     # Exports that did not ask peft have the guessed names, and some lack its prefix.
     known = adapters.guessed_file_names(target) | name_of
-    placed = {
-        known.get(name)
-        or known.get(adapters.PREFIX + name)
-        or adapters.own_name(name, model): value
-        for name, value in saved.items()
-    }
+    known |= {short.removeprefix(adapters.PREFIX): name for short, name in known.items()}
+    placed = {known.get(n) or adapters.own_name(n, model): value for n, value in saved.items()}
     needed = {name for short, name in name_of.items() if short.rpartition("/")[0] in theirs}
     return placed, target.keys() - needed
 
