@@ -14,6 +14,8 @@ import psutil
 import torch
 
 import truestep as ts
+from truestep.checkpoint.storage.memory import bytes_of
+from truestep.checkpoint.storage.threads import run_all
 from truestep.cli.measure import interleave, workload
 
 ROUNDS = int(os.environ.get("ROUNDS", 11))
@@ -59,6 +61,27 @@ def bare_reads(path):
     return times
 
 
+def two_bare_passes(folder, scratch):
+    """The least work for a load that keeps no copy, and sees every byte before it writes any.
+
+    It has a load's threads, and neither checksums nor a plan. `scratch` stands for the tensors.
+    """
+    (path,) = folder.glob("*.safetensors")
+    starts, size = range(0, path.stat().st_size, 16 << 20), 1 << 20
+
+    def look(start):
+        buffer = bytearray(size)
+        for offset in range(start, start + starts.step, size):
+            os.preadv(file.fileno(), [buffer], offset)
+
+    def fill(start):
+        os.preadv(file.fileno(), [scratch[start : start + starts.step]], start)
+
+    with open(path, "rb") as file:
+        run_all(look, starts)
+        run_all(fill, starts)
+
+
 def extra_memory(call):
     """The most that the resident set grows during a call, sampled every millisecond."""
     process, done = psutil.Process(), threading.Event()
@@ -96,19 +119,26 @@ def against_torch(root, names=("large", "many")):
                 # falls on the same contender in every round, whoever made the garbage.
                 gc.collect()
                 if is_cold:
-                    evict(paths[contender])
+                    evict(paths.get(contender, paths["truestep"]))
 
             calls = {
                 "truestep": partial(our_call, ours, run),
                 "torch": partial(their_call, theirs, run),
             }
             extra = [extra_memory(call) / largest for call in calls.values()]
+            if name == "large" and task != "save" and hasattr(os, "preadv"):
+                size = sum(path.stat().st_size for path in ours.iterdir())
+                scratch = bytes_of(torch.ones(size, dtype=torch.uint8))
+                calls["floor"] = partial(two_bare_passes, ours, scratch)
             times = interleave(calls, ROUNDS, warm_up=0, before=prepare)
             memory = f"{extra[0]:.2f} (torch: {extra[1]:.2f})" if name == "large" else ""
             print(
                 f"| {name} | {task} | {times['truestep']:.3f} | {times['torch']:.3f} "
                 f"| {times['truestep'] / times['torch']:.2f} | {memory} |"
             )
+            if floor := times.get("floor"):
+                ratio = floor / times["torch"]
+                print(f"| {name} | two bare passes, the floor | {floor:.3f} | | {ratio:.2f} | |")
         if CAN_EVICT and name == "large":
             reads = bare_reads(theirs)
             spread = f"{min(reads):.3f} to {max(reads):.3f}"

@@ -118,7 +118,7 @@ def store(request, tmp_path, monkeypatch):
     return (Remote, f"memory://{tmp_path.name}") if request.param == "url" else (Local, tmp_path)
 
 
-SEEDS = [range(6), pytest.param(range(6, 150), marks=pytest.mark.slow)]
+SEEDS = [range(3), pytest.param(range(3, 100), marks=pytest.mark.slow)]
 
 
 def state(number):

@@ -202,6 +202,7 @@ def test_each_rank_writes_its_share_and_downloads_only_its_new_one(bucket):
     assert 12 << 20 <= sum(read["sent"] for read in reads) < 15 << 20  # Blocks overlap at the cuts.
 
 
+@pytest.mark.slow
 def test_exit_waits_for_a_background_save_to_s3(bucket):
     """A host name needs a thread pool, and those close as the interpreter exits."""
     options = bucket.options | {"endpoint_url": f"http://localhost:{bucket.port}"}

@@ -113,6 +113,16 @@ def test_a_collective_save_refuses_an_unlike_optimizer_and_keeps_it_on_request(g
 
 
 @on_ranks(4)
+def test_groups_that_each_save_their_own_stage_to_one_folder_are_refused(group, tmp_path):
+    stage = group.rank() // 2
+    pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][stage]
+    run = make_run(stage, 1, lambda model: ts.shard(ts.optim.AdamW(model.parameters()), pair))
+    with outcomes(group) as found:
+        ts.save(tmp_path, run)
+    assert len(found) >= 2 and all("they differ in 'model'" in text for text in found), found
+
+
+@on_ranks(4)
 def test_ranks_whose_folders_are_not_shared_are_told_so_and_leave_nothing(group, tmp_path):
     with (
         mock.patch.object(places, "PATIENCE", 0.1),

@@ -3,7 +3,6 @@
 import errno
 import os
 import shutil
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -200,26 +199,19 @@ def test_a_checkpoint_of_the_first_release_is_replaced_and_pruned(tmp_path):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGTERM")
-def test_the_manuals_recipe_resumes_a_pre_empted_job_bit_for_bit(tmp_path):
+def test_the_manuals_recipe_resumes_a_pre_empted_job_bit_for_bit(tmp_path, monkeypatch):
     page = (Path(__file__).parents[2] / "docs" / "clusters.md").read_text()
     recipe = page.partition("## Pre-emption")[2].partition("```python\n")[2].partition("```")[0]
     pre_empted = recipe.replace(
         "    optimizer.step()\n",
         "    step == 130 and signal.raise_signal(signal.SIGTERM)\n    optimizer.step()\n",
     )
-    script = f"""
-import os, torch, truestep as ts
-for folder, texts in ("whole", [{recipe!r}]), ("parts", [{pre_empted!r}] * 2):
-    os.makedirs(folder)
-    os.chdir(folder)
-    for text in texts:
-        exec(text, space := {{}})
-        print(ts.load(ts.latest("runs"))["step"], space["model"].weight.view(torch.int32).sum())
-    os.chdir("..")
-"""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    options = {"cwd": tmp_path, "env": environment, "timeout": 120, "text": True}
-    whole, first, rest = subprocess.check_output(
-        [sys.executable, "-c", script], **options
-    ).splitlines()
-    assert first.startswith("130 ") and rest == whole
+
+    def run(folder, text):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        monkeypatch.chdir(tmp_path / folder)
+        exec(text, space := {})
+        return ts.load(ts.latest("runs"))["step"], space["model"].weight.tolist()
+
+    assert run("parts", pre_empted)[0] == 130
+    assert run("parts", pre_empted) == run("whole", recipe)

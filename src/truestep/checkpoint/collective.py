@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from truestep import names
 from truestep.checkpoint.run import kind_of
-from truestep.checkpoint.storage.folder import saving_to, transaction
+from truestep.checkpoint.storage.folder import Transaction, saving_to, transaction
 from truestep.checkpoint.storage.nested import children, tensors_in
 from truestep.checkpoint.storage.places import Place
 from truestep.checkpoint.storage.source import Entry
@@ -110,16 +110,24 @@ def require_same_entries(
     rendezvous.require_same({**facts, **kinds, **shapes})
 
 
-def write_together(rendezvous: Rendezvous, writer: Writer, folder: Place, after: int) -> None:
-    """Each rank writes its files, and rank 0 commits once it has heard from all."""
+def write_together(
+    rendezvous: Rendezvous,
+    writer: Writer,
+    folder: Place,
+    after: int,
+    check: Callable[[Transaction], None],
+) -> None:
+    """Each rank writes its files. Rank 0 commits once it has heard from all, if `check` allows."""
     if rendezvous.rank == 0:
         with transaction(folder, after) as current:
+            check(current)
             rendezvous.exchange(answer=lambda _: current.save_id)
             fragments: list[Fragment] = []
 
             def collect(found: list[Fragment]) -> None:
                 fragments.extend(found)
                 current.await_files([file["name"] for part in found for file in part["files"]])
+                check(current)
 
             rendezvous.exchange(_write(rendezvous, writer, folder, current.save_id), collect)
             rendezvous.exchange(answer=lambda _: commit(current, fragments))

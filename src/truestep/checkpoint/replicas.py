@@ -137,11 +137,11 @@ _started = time.time()  # After a restart by torchrun, the store still has the e
 _inherited: "WeakSet[Any]" = WeakSet()  # A forked child must not use its parent's connection.
 
 
-def has_peers() -> bool:
-    """Whether other ranks of this job may be saving too."""
+def has_peers(together: int = 1) -> bool:
+    """Whether the job has more ranks than the number that make this save together."""
     if not (dist.is_available() and dist.is_initialized()):
         return False
-    return dist.get_world_size() > 1 and dist.group.WORLD not in _inherited
+    return dist.get_world_size() > together and dist.group.WORLD not in _inherited
 
 
 class Peers:
@@ -156,12 +156,10 @@ class Peers:
         self._folder, self._store = folder, store_of(group)
         self._has_warned = False
 
-    def announce(self, current: Transaction) -> None:
-        with suppress(RuntimeError):
-            self._store.set(_PREFIX + current.save_id, json.dumps(self._own))
-
     def check(self, current: Transaction) -> None:
         """Raise if another rank is saving other state to this folder, or has just done so."""
+        with suppress(RuntimeError):  # first, so that of two ranks at least one sees the other
+            self._store.set(_PREFIX + current.save_id, json.dumps(self._own))
         for _ in polling(_GRACE):
             committed, under_way = current.neighbours()
             rivals = self._rivals(under_way | {committed} if committed else under_way)

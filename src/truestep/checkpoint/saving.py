@@ -1,6 +1,6 @@
 """`ts.save`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from typing import Any, Literal, overload
 
@@ -11,7 +11,7 @@ from truestep.checkpoint.capture import capture
 from truestep.checkpoint.history import check_series, prune, time_to_follow
 from truestep.checkpoint.naming import Names, Naming
 from truestep.checkpoint.run import flatten
-from truestep.checkpoint.storage.folder import check_destination, transaction
+from truestep.checkpoint.storage.folder import Transaction, check_destination, transaction
 from truestep.checkpoint.storage.places import Place, StrPath, place_of
 from truestep.checkpoint.storage.writer import Writer, commit
 from truestep.torch_internals.profiler import named_range
@@ -96,19 +96,23 @@ def save(
         if rendezvous:
             facts = {"the folder": folder.name, "per_rank": own, "background": background}
             collective.require_same_entries(rendezvous, common, facts)
-            replicas.compare(rendezvous, common, replicas.fingerprints(writer, common, objects))
-        elif replicas.has_peers():
-            peers = replicas.Peers(folder, replicas.fingerprints(writer, common, objects))
+        if replicas.has_peers():
+            marks = replicas.fingerprints(writer, common, objects)
+            if rendezvous:
+                replicas.compare(rendezvous, common, marks)
+            if not writer.rank and replicas.has_peers(rendezvous.size if rendezvous else 1):
+                peers = replicas.Peers(folder, marks)
         if background:
             writer.detach()
 
     def write() -> None:
         with named_range("truestep::save"), rendezvous or nullcontext():
             after = 0 if writer.rank else time_to_follow(folder)
+            check = peers.check if peers else lambda _: None
             if rendezvous:
-                collective.write_together(rendezvous, writer, folder, after)
+                collective.write_together(rendezvous, writer, folder, after, check)
             else:
-                _write_alone(writer, folder, after, peers)
+                _write_alone(writer, folder, after, check)
             if keep is not None and not writer.rank:
                 prune(folder, keep)
 
@@ -122,14 +126,13 @@ def save(
     return None
 
 
-def _write_alone(writer: Writer, folder: Place, after: int, peers: replicas.Peers | None) -> None:
+def _write_alone(
+    writer: Writer, folder: Place, after: int, check: Callable[[Transaction], None]
+) -> None:
     with transaction(folder, after) as current:
-        if peers:
-            peers.announce(current)
-            peers.check(current)
+        check(current)
         fragment = writer.write(folder, current.save_id)
-        if peers:
-            peers.check(current)
+        check(current)
         commit(current, [fragment])
 
 

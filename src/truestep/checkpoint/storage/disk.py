@@ -45,12 +45,17 @@ def reading(path: object) -> Iterator[None]:
         yield
     except TruestepError:
         raise
-    except FileNotFoundError:
-        raise damaged(path, "it is missing") from None
     except OSError as error:
+        if is_gone(error):
+            raise damaged(path, "it is missing") from None
         raise TruestepError(
             f"Cannot read {path}: {cause_of(error)}. Check the path and its permissions."
         ) from error
+
+
+def is_gone(error: OSError) -> bool:
+    """NFS has an error of its own for what another client has deleted."""
+    return isinstance(error, FileNotFoundError) or error.errno == errno.ESTALE
 
 
 def cause_of(error: OSError) -> str:

@@ -125,14 +125,14 @@ class Local(Place):
     def exists(self) -> bool:
         """A client remembers "no such file" for some seconds, but it lists a folder afresh."""
         for _ in polling(PATIENCE):
-            with suppress(FileNotFoundError, NotADirectoryError):
+            with _unless_gone():
                 return bool(os.lstat(self.path))
             try:
                 if not self.name or self.name not in self.parent._names():
                     return False
             except PermissionError:
                 return False
-        raise OSError(errno.ESTALE, f"the file system lists {self.name}, but does not find it")
+        raise OSError(errno.EIO, f"the file system lists {self.name}, but does not find it")
 
     def is_folder(self) -> bool:
         return self.exists() and self.path.is_dir()
@@ -151,7 +151,7 @@ class Local(Place):
         return {name: self / name for name in self._names()}
 
     def _names(self) -> list[str]:
-        with suppress(FileNotFoundError, NotADirectoryError):
+        with _unless_gone():
             return os.listdir(self.path) if self.exists() else []
         return []
 
@@ -246,6 +246,15 @@ def polling(seconds: float) -> Iterator[None]:
         time.sleep(pause)
         pause = min(2 * pause, 0.25)
         yield
+
+
+@contextmanager
+def _unless_gone() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not (disk.is_gone(error) or isinstance(error, NotADirectoryError)):
+            raise
 
 
 def _finish(file: BinaryIO, content: bytes | memoryview = b"") -> None:

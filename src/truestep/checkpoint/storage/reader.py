@@ -38,12 +38,11 @@ from truestep.checkpoint.storage.source import (
 )
 from truestep.checkpoint.storage.stored import StoredTensor
 from truestep.checkpoint.storage.threads import run_all
-from truestep.checkpoint.storage.values import decode
+from truestep.checkpoint.storage.values import MAX_DIMENSIONS, decode
 from truestep.errors import DamagedCheckpointError, TruestepError
 
 _BLOCKS_PER_JOB = 16
 _FILES_HELD_OPEN = 64
-_MAX_DIMENSIONS = 64
 
 
 class Checkpoint(Source):
@@ -204,7 +203,7 @@ class OnDisk(StoredTensor):
     def __init__(self, key: str, record: dict[str, Any], files: list[DataFile]) -> None:
         shape, dtype = checked_sizes(record["shape"]), DTYPES[record["dtype"]]
         order = checked_sizes(record["order"]) if "order" in record else None
-        if len(shape) > _MAX_DIMENSIONS or math.prod(n or 1 for n in shape) >= 1 << 60:
+        if len(shape) > MAX_DIMENSIONS or math.prod(n or 1 for n in shape) >= 1 << 60:
             raise ValueError(f"{key} has an impossible shape")
         if order is not None and sorted(order) != list(range(len(shape))):
             raise ValueError(f"{key} has an impossible order of dimensions")

@@ -1,15 +1,20 @@
 """Threads for file and checksum work, which releases the GIL."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TypeVar
 
-import torch
-
 T = TypeVar("T")
 _MAX_THREADS = 8
+
+
+def _cores() -> int:
+    """Not torch's number of threads, which torchrun sets to 1. Two overlap a disk with the sums."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(usable or 1, 2)
 
 
 def run_all(work: Callable[[T], object], items: Iterable[T], threads: int | None = None) -> None:
@@ -28,7 +33,7 @@ def run_all(work: Callable[[T], object], items: Iterable[T], threads: int | None
             except BaseException as error:
                 errors.append(error)
 
-    count = min(threads or torch.get_num_threads(), _MAX_THREADS, len(waiting))
+    count = min(threads or _cores(), _MAX_THREADS, len(waiting))
     helpers = []
     with suppress(RuntimeError):  # From Python 3.12 on, no thread starts once the exit has begun.
         for _ in range(count - 1):
