@@ -91,7 +91,7 @@ def test_a_forked_child_steps_on_several_threads(thread_count):
 
 
 SPAWNING = """
-import sys, warnings, torch, truestep as ts
+import gc, sys, warnings, weakref, torch, truestep as ts
 
 def step(optimizer):
     (param,) = optimizer.param_groups[0]["params"]
@@ -101,6 +101,9 @@ def step(optimizer):
 
 if __name__ == "__main__":
     assert not {"llvmlite", "triton"} & sys.modules.keys()
+    gc.disable()  # Even the first optimizer of a process is freed at once.
+    assert weakref.ref(ts.optim.SGD([torch.ones(1)]))() is None
+    gc.enable()
     optimizer = ts.optim.SGD([torch.ones(100_000)], lr=0.25)
     with torch.multiprocessing.get_context("spawn").Pool(1) as pool:
         assert pool.apply(step, [optimizer]) == ("cpu", 0.75)

@@ -5,6 +5,7 @@ import functools
 import inspect
 import pickle
 import warnings
+from contextlib import nullcontext
 from types import MethodType
 
 import pytest
@@ -85,6 +86,19 @@ def on_class(optimizer):
     type(optimizer).step = step
 
 
+def in_a_new_class(optimizer):
+    class Clamped(type(optimizer)):
+        def step(self, closure=None):
+            super().step(closure)
+            clamp(self)
+
+    optimizer.__class__ = Clamped
+
+
+WRAPS = [on_instance, as_method, with_wraps, under_a_scheduler, over_a_scheduler]
+WRAPS += [on_class, in_a_new_class]
+
+
 def check(net, optimizer, attached, reference):
     """Against plain torch on a twin, with an EMA that is updated by hand."""
     twin = model()
@@ -102,18 +116,15 @@ def check(net, optimizer, attached, reference):
 
 @pytest.mark.parametrize("is_attached_first", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(
-    "wrap", [on_instance, as_method, with_wraps, under_a_scheduler, over_a_scheduler, on_class]
-)
+@pytest.mark.parametrize("wrap", WRAPS)
 def test_a_wrapper_that_goes_on_after_the_step(wrap, kind, is_attached_first):
     net, clip = model(), {} if kind == "torch" else {"clip_grad_norm": CLIP}
     optimizer, ema = KINDS[kind](net.parameters(), **clip), ts.EMA(net, 0.5)
     if is_attached_first:
         ema.attach(optimizer)
     wrap(optimizer)
-    if wrap is on_class and is_attached_first and kind != "fused":
-        with pytest.warns(ts.TruestepWarning, match="replaced on the class"):
-            ema.state_dict()
+    is_late = wrap is on_class and is_attached_first and kind != "fused"
+    is_late |= wrap is in_a_new_class and is_attached_first
 
     def reference(twin, _):
         nn.utils.clip_grad_norm_(twin.parameters(), CLIP if clip else torch.inf)
@@ -121,7 +132,8 @@ def test_a_wrapper_that_goes_on_after_the_step(wrap, kind, is_attached_first):
         plain.step()
         clamp(plain)
 
-    check(net, optimizer, ema.attach(optimizer), reference)
+    with pytest.warns(ts.TruestepWarning, match="on the class") if is_late else nullcontext():
+        check(net, optimizer, ema.attach(optimizer), reference)
 
 
 def replaced_on_instance(kind, params, **clip):

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import truestep as ts
+from tests.optim.test_own_names import ByShape
 from tests.shard.pool import on_ranks
 from tests.shard.runs import (
     Model,
@@ -285,3 +286,24 @@ def test_a_subclass_that_reads_the_state_gets_all_of_it(group):
         with pytest.warns(ts.TruestepWarning, match="reads the state outside of super") as caught:
             optimizer, _ = compare(group, lambda model, start=start: make(model, start))
         assert len(caught) == 1 and "not at all" in str(ts.explain(optimizer))
+
+
+@on_ranks(3)
+def test_state_that_depends_on_the_shape(group):
+    optimizer, _ = compare(group, lambda model: ByShape(model.groups(), clip_grad_norm=1.0))
+    assert "even shares" in str(ts.explain(optimizer))
+
+
+@pytest.mark.parametrize("is_sharded_first", [False, True])
+@on_ranks(2)
+def test_the_average_waits_for_a_wrapper_of_the_step(group, is_sharded_first):
+    model = Model()
+    optimizer = ts.optim.AdamW(model.groups(), lr=0.1, clip_grad_norm=1.0)
+    attached, manual = ts.EMA(model, 0.5).attach(optimizer), ts.EMA(model, 0.5)
+    inner = (ts.shard(optimizer, group) if is_sharded_first else optimizer).step
+    optimizer.step = lambda: (inner(), model.a.data.clamp_(-0.2, 0.2))
+    ts.shard(optimizer, group)
+    for step in range(3):
+        train(model, optimizer, [step])
+        manual.update()
+    assert_same(dict(attached.state_dict()), dict(manual.state_dict()))

@@ -34,6 +34,7 @@ class Attachment:
         self._had_jobs = False  # Whether it also had jobs.
         self._owed: list[Tensor | None] = []  # For a step not averaged yet, whether it was skipped.
         self._is_averaged = False  # Whether the step of the watched call is.
+        self._is_unwatched = False  # Whether a call may be under way whose end will not be seen.
         if runs_hooks(optimizer):
             self._handles.append(optimizer.register_step_pre_hook(self._before))
             self._handles.append(optimizer.register_step_post_hook(self._after))
@@ -52,7 +53,9 @@ class Attachment:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         optimizer = state.pop("_reference", None) or state.pop("_optimizer")
-        vars(self).update({"_owed": []} | state, _reference=weakref.ref(optimizer))
+        vars(self).update(
+            {"_owed": [], "_is_unwatched": False} | state, _reference=weakref.ref(optimizer)
+        )
 
     def connect(self) -> bool:
         """Whether the step will call `join`. `ts.fuse` and `ts.shard` can come at any time."""
@@ -60,9 +63,10 @@ class Attachment:
         if not is_watched(optimizer):
             step = type(optimizer).step
             if not (is_own_step(step) if stepper_of(optimizer) else without_hook_calls(step)):
+                self._is_unwatched = True
                 warn(
                     f"{type(optimizer).__name__}.step was replaced on the class after an EMA was "
-                    "attached. A step since then may have been averaged too early or not at all; "
+                    "attached. A step since then may have been averaged late or not at all; "
                     "later ones are right. Change the class first, and then attach."
                 )
             watch(optimizer)
@@ -74,7 +78,13 @@ class Attachment:
             self._updater.store.shard(stepper.share)
         return True
 
+    def catch_up(self) -> None:
+        """Take the update of a call whose end was not seen, before the next step or any reading."""
+        if self._is_unwatched and self._owed:
+            self._pay()
+
     def remove(self) -> None:
+        self.catch_up()
         for handle in self._handles:
             handle.remove()
         watch(self._optimizer).followers.remove(self)
@@ -133,12 +143,15 @@ class Attachment:
             watched.hooked_steps += 1
             if not is_priming_step():
                 self._owe(self._found_inf())
-        if self._owed and not (watched.is_last or is_nested_step(self._optimizer)):
+        if self._owed and not (
+            watched.is_last or self._is_unwatched or is_nested_step(self._optimizer)
+        ):
             self._pay()
 
     # What the engine calls around a step that is not only ours or torch's.
 
     def open(self) -> None:
+        self.catch_up()
         self.connect()
         self._owed, self._is_averaged = [], False
         self._updater.begin(self._is_capturable())
@@ -146,6 +159,7 @@ class Attachment:
     def close(self, has_stepped: bool) -> None:
         if has_stepped and not (self._is_averaged or is_priming_step()):
             self._owe(self._found_inf())
+        self._is_unwatched = False
         if self._owed:
             self._pay()
 
@@ -165,7 +179,7 @@ class Attachment:
         self._owed = [skipped]
 
     def _pay(self) -> None:
-        self._is_averaged = True
+        self._is_averaged, self._is_unwatched = True, False
         self._updater.update(self._owed.pop(), self._is_capturable())
 
     def _weights_may_change_later(self) -> bool:

@@ -88,6 +88,8 @@ class EMA:
     @property
     def updates(self) -> int:
         """How many updates there have been. Set it to go on from averages made elsewhere."""
+        if self._attachment is not None:
+            self._attachment.catch_up()
         return self._clock.read()[1]
 
     @updates.setter
@@ -281,6 +283,7 @@ class EMA:
     def _follow(self) -> None:
         if self._attachment is not None:
             self._attachment.connect()
+            self._attachment.catch_up()
         self._store.follow()
 
     def _refresh(self, name: str | None = None) -> None:

@@ -30,7 +30,7 @@ from truestep.optim.direct import differentiable_norm, step_directly
 from truestep.optim.planner import Planner, Work
 from truestep.optim.rule import hyperparameters_of
 from truestep.optim.state import Entries
-from truestep.torch_internals.dynamo import not_compiled
+from truestep.torch_internals.dynamo import import_compiler, not_compiled
 from truestep.torch_internals.optimizers import FORM_OPTIONS
 
 
@@ -95,6 +95,7 @@ class RuleOptimizer(Optimizer):
     ) -> None:
         for key in options.keys() - Options.__annotations__.keys():
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {key!r}")
+        import_compiler()
         self._reserved = self._names_taken(defaults, options)
         defaults = defaults | options
         self._check_new(defaults)

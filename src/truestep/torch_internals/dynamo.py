@@ -1,11 +1,24 @@
 """Keeping `torch.compile` out of a function, without importing the compiler up front."""
 
+import gc
+import importlib
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def import_compiler() -> None:
+    """As the first optimizer of a process does anyway.
+
+    That import leaves a reference cycle through its callers' frames, which would keep their model.
+    """
+    if "torch._dynamo" not in sys.modules:
+        importlib.import_module("torch._dynamo")
+        gc.collect()
 
 
 def not_compiled(function: Function) -> Function:
