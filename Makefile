@@ -55,9 +55,10 @@ xla:
 stress: $(READY)
 	$(BIN)/pytest -q -m slow --timeout 1800 tests/stress
 
-# Saves killed at random moments, and loads of damaged checkpoints, in full.
+# Saves killed at random moments: on a disk, from two clients (needs bindfs and FUSE) and to an S3
+# server. And loads of damaged checkpoints.
 endurance: $(READY)
-	$(BIN)/pytest -q -s -m slow tests/checkpoint/test_saving.py tests/checkpoint/test_damage.py
+	$(BIN)/pytest -q -s -m slow --timeout 1800 tests/checkpoint
 
 # Saved on N ranks and resumed on M for all pairs, every installed optimizer sharded, and torchrun.
 ranks: $(READY)
