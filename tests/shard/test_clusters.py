@@ -151,6 +151,22 @@ def test_no_parameter_drifts_when_the_gradients_differ(group, kind):
     assert_same(found[group.rank()], found[0])
 
 
+class Restarting(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            p.normal_()
+
+
+@on_ranks(2)
+def test_no_parameter_drifts_when_the_ranks_draw_other_numbers(group):
+    model = zeros()
+    torch.manual_seed(group.rank())
+    ts.shard(Restarting(model.parameters()), group).step()
+    assert_same(*everyones(group, dict(model.state_dict())))
+    assert all(p.all() for p in model)
+
+
 class Averaging(torch.optim.SGD):
     def step(self):
         for p in self.param_groups[0]["params"]:

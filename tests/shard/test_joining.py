@@ -52,6 +52,15 @@ def accumulating(model, optimizers, index, batch):
         model.zero_grad()
 
 
+def scaled(model, optimizers, index, batch):
+    """One overflow comes after all other ranks have finished."""
+    scaler = vars(model).setdefault("scaler", torch.amp.GradScaler("cpu"))
+    scaler.scale(model(batch).square().mean() * (torch.inf if index == 4 else 1)).backward()
+    scaler.step(optimizers[0])
+    scaler.update()
+    model.zero_grad()
+
+
 def with_a_closure(model, optimizers, index, batch):
     model.zero_grad()
     optimizers[0].step(lambda: backward(model, batch))
@@ -72,6 +81,7 @@ def adamw(params):
 CASES = {
     "scheduled": (adamw, scheduled_and_clamped),
     "accumulating": (adamw, accumulating),
+    "scaled": (lambda params: [torch.optim.AdamW(params, lr=0.05, fused=True)], scaled),
     "closure": (adamw, with_a_closure),
     "two optimizers": (lambda params: adamw(params[:2]) + adamw(params[2:]), with_one_norm),
     "fused": (lambda params: [ts.fuse(torch.optim.NAdam(params, lr=0.05))], with_a_closure),

@@ -30,6 +30,7 @@ class Traits(NamedTuple):
     is_over_lists: bool  # treats the items of its lists one by one
     returns_written: bool  # its results, if any, are the arguments that it writes
     has_out: bool
+    is_random: bool
     is_collective: bool  # of torch.distributed
     writes: tuple[tuple[int, str], ...]
 
@@ -55,6 +56,7 @@ def traits_of(operator: Any) -> Traits:
         is_ours and name.startswith(("_foreach_", "_fused_")),
         returns_written,
         any(argument.kwarg_only for _, argument in writes),
+        torch.Tag.nondeterministic_seeded in tags,
         "c10d" in operator.namespace,
         tuple((index, argument.name) for index, argument in writes),
     )

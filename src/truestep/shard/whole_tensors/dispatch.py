@@ -199,6 +199,10 @@ class RunOnOwner(TorchDispatchMode):
                     for block in self.blocks.within(tensor.untyped_storage())
                 ):
                     self.blocks.forget(tensor)
+        # The ranks may have drawn other numbers, so all will take the weights that the owner has.
+        for tensor in tensors_among(written_by(traits, *call)) if traits.is_random else ():
+            for block in self.blocks.of(tensor):
+                block.holder = block.owner if block.is_pinned else block.holder
         for tensor in tensors_among(results) if not traits.writes else ():
             if _is_plain(tensor) and tensor.numel() > 1 and not self.blocks.tracks(tensor):
                 self.blocks.add(tensor, None, None, is_pinned=False)
