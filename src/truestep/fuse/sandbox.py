@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
@@ -43,7 +43,12 @@ from truestep.fuse.watch.changes import Changes, changes_of, edits_of
 from truestep.fuse.watch.effects import Effects
 from truestep.fuse.watch.notes import Closed, Note, Owned, Parameters, States
 from truestep.program import HALF_DTYPES
-from truestep.torch_internals.recording import OperatorGuard, stand_in_factory, storages_of
+from truestep.torch_internals.recording import (
+    OperatorGuard,
+    call_under,
+    stand_in_factory,
+    storages_of,
+)
 
 
 class Observed(NamedTuple):
@@ -157,12 +162,12 @@ class Sandbox:
                     raise Restart
 
     def _call_step(self, run: Run) -> Any:
-        recorder, call, grad_enabled = run.recorder, self._make_call(), torch.is_grad_enabled()
+        recorder, call = run.recorder, self._make_call()
         run.optimizer = call.optimizer if call.has_called_hooks else None
         guard = OperatorGuard(lambda name: recorder.stop(f"native or compiled code calls {name}"))
         try:
-            with guard, recorder:
-                result = run.call(call.original, (call.optimizer, *call.args), call.kwargs)
+            step = partial(run.call, call.original, (call.optimizer, *call.args), call.kwargs)
+            result = call_under(recorder, guard, step)
         except Exception as error:
             if recorder.probe is not None:
                 recorder.probe.note_escaped(error)
@@ -171,8 +176,6 @@ class Sandbox:
         except (Stop, Pause):
             if recorder.probe is None:
                 raise
-        finally:
-            torch.set_grad_enabled(grad_enabled)
         if recorder.probe is not None:
             recorder.probe.error.__traceback__ = None
             raise Restart

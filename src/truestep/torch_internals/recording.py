@@ -105,10 +105,12 @@ def stand_in_factory(
     spare: list[torch.Tensor] = []
 
     def make() -> torch.Tensor:
-        if not spare:  # `.data` is three times as quick, but the modes must be off for it
+        try:
+            return spare.pop()
+        except IndexError:  # `.data` is three times as quick, but the modes must be off for it
             with natively():
                 spare.extend([template.data for _ in range(128)])
-        return spare.pop()
+                return template.data
 
     return make
 
@@ -130,6 +132,30 @@ class OperatorGuard(TorchDispatchMode):
         if func.namespace != "profiler" and func is not torch.ops.aten.lift_fresh.default:
             self._stop(str(func))
         return func(*args, **kwargs or {})
+
+
+def call_under(function_mode: Any, dispatch_mode: Any, call: Callable[[], Any]) -> Any:
+    """`with` would set flags for all threads, and a Ctrl-C inside it could leave a mode on."""
+    c = torch._C
+    functions, dispatchers = c._len_torch_function_stack(), c._len_torch_dispatch_stack()
+    grad_enabled = c.is_grad_enabled()
+
+    def restore() -> None:
+        while c._len_torch_function_stack() > functions:
+            c._pop_torch_function_stack()
+        while c._len_torch_dispatch_stack() > dispatchers:
+            c._pop_torch_dispatch_stack(None)
+        c._set_grad_enabled(grad_enabled)
+
+    try:
+        try:
+            c._push_on_torch_dispatch_stack(dispatch_mode)
+            c._push_on_torch_function_stack(function_mode)
+            return call()
+        finally:
+            restore()
+    finally:
+        restore()
 
 
 def storages_of(tensors: Iterable[torch.Tensor]) -> set[int]:

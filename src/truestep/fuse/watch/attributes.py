@@ -12,10 +12,10 @@ import torch
 
 from truestep.fuse.errors import ATTRIBUTES
 from truestep.fuse.numbers import Number
-from truestep.fuse.structure import PLAIN
+from truestep.fuse.structure import PLAIN, identical
 from truestep.fuse.watch import calling, effects, items
 from truestep.fuse.watch.loops import Position, Variable, is_same
-from truestep.fuse.watch.notes import BASES, Note
+from truestep.fuse.watch.notes import BASES, Draft, Note
 from truestep.fuse.watch.run import Run, hook
 
 # Objects whose attributes and operators are native code, or our own.
@@ -91,6 +91,14 @@ def attributes_of(run: Run, thing: Any) -> Note | None:
         note, own = run.notes[id(table)], run.notes[id(thing)]
         note.born, note.written_in = own.born, own.written_in
     return note or run.shadow.note(table)
+
+
+def has_changed(run: Run, thing: Any) -> bool:
+    """Whether native code would find other attributes in an object than the step has set."""
+    note = run.notes.get(id(getattr(thing, "__dict__", None)))
+    if isinstance(note, Draft) and (note.added or note.view is not note.base):
+        return note.base is None or not identical([*note.view.values()], [*note.base.values()])
+    return any(holder == id(thing) for holder, _ in run.shadow.places)
 
 
 @hook

@@ -254,17 +254,20 @@ def lend(run: Run, thing: Any, deeply: bool = True) -> Any:
         if iteration.owners_of(run, note):
             run.loops.pay(POSITION)
         view = run.shadow.lend(note)
-        return _lend_inside(run, view) if deeply else view
+        inside = _lend_inside(run, view) if deeply else view
+        return view if inside is view else run.shadow.lend(note, inside)
     if kind is Position:
         run.loops.pay(POSITION)
     if issubclass(kind, np.ndarray):
         return arrays.current(run, thing)
-    if issubclass(kind, type) and thing not in (float, int):
+    if issubclass(kind, type):
         return thing
     if hasattr(kind, "__next__") or attributes.python_method(run, thing, "__iter__"):
         return iteration.without_turns(run, iteration.iterate(run, thing))
-    if callable(thing) and not issubclass(kind, type):
+    if callable(thing):
         return lambda *args, **kwargs: invoke(run, thing, args, kwargs)
+    if attributes.has_changed(run, thing):
+        run.recorder.stop(f"it passes a {kind.__name__} that it has changed to native code")
     return thing
 
 
@@ -332,7 +335,8 @@ def torch_call(
     """The recorder sees it. Lists with owners must all have the same, and so has the result."""
     recorder, operands = run.recorder, (*args, *kwargs.values()) if kwargs else args
     if _INERT.issuperset(map(type, operands)) and not recorder.stacks:
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        return run.shadow.fresh(result) if type(result) is list else result
     notes = [_note_of(run, each) for each in (*operands, subject)]
     found = [owners for note in notes if note and (owners := iteration.owners_of(run, note))]
     if not found:

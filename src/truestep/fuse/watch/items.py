@@ -145,8 +145,13 @@ def _get_from_sequence(run: Run, thing: Any, note: Note, index: Any) -> Any:
         if index.start is not None or index.stop is not None or index.step not in (None, 1, -1):
             run.loops.pay(POSITION)
         return run.shadow.fresh(note.view[index], owners[index])
-    if type(note) is Draft and note.added and type(index) is int and -len(note.added) <= index < 0:
-        return note.added[index]
+    if type(note) is Draft and note.added and type(thing) is list:
+        # The end of a long history, without a copy of the rest.
+        is_tail = type(index) is slice and index.stop is None and index.step is None
+        start = index.start if is_tail else index
+        if type(start) is int and start < 0:
+            item = (thing[start:] + note.added)[index]
+            return run.shadow.fresh(item) if is_tail else item
     if type(index) is Position or note.owners or note.born is not run.loops.owner:
         index = _place(run, note, index, False)
     base = tuple if isinstance(thing, tuple) else base_of(thing)

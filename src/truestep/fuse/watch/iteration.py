@@ -33,8 +33,10 @@ class Walk:
 
     def take(self) -> Iterable[Any]:
         """Its items without their turns. It is used up."""
-        items, self._turns = self.items if self._turns is None else (), iter(())
-        return items
+        if self._turns is not None:
+            self.run.loops.pay(POSITION)
+        self._turns = iter(())
+        return self.items
 
 
 def owners_of(run: Run, note: Note) -> Owners | None:

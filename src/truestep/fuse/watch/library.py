@@ -12,6 +12,7 @@ import operator
 import sys
 import types
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -305,7 +306,10 @@ def _reversed(run: Run, thing: Any) -> Any:
 
 @serves(next)
 def _next(run: Run, iterator: Any, *default: Any) -> Any:
-    return next(iteration.advancing(run, iterator), *default)
+    turn, item = run.loops.turn, next(iteration.advancing(run, iterator), *default)
+    if not turn:
+        run.loops.leave()
+    return item
 
 
 @serves(map)
@@ -342,6 +346,8 @@ def _any_or_all(function: Any, run: Run, iterable: Any) -> bool:
         if loops.turn != turn:
             loops.log.append(outcome)
         if outcome == (function is any):
+            if not turn:
+                loops.leave()
             return outcome
     return function is all
 
@@ -363,7 +369,9 @@ def _of_distinct_values(function: Any, run: Run, *args: Any, **options: Any) -> 
         args = (run.shadow.fresh(values), *args[1:])
     if function in (set, frozenset):
         items.key(run, args)
-    return calling.call_purely(run, function, args, options)
+    if options.get("key") is None:
+        return calling.call_purely(run, function, args, options)
+    return function(*args, **options | {"key": calling.lend(run, options["key"])})
 
 
 @serves(sorted)
@@ -379,6 +387,16 @@ def _dict(run: Run, /, *args: Any, **kwargs: Any) -> Any:
     made = run.shadow.fresh({})
     items.call_method(run, made, "update", args, kwargs)
     return made
+
+
+@serves(defaultdict)
+def _defaultdict(run: Run, factory: Any = None, /, *args: Any, **kwargs: Any) -> Any:
+    return run.shadow.fresh(defaultdict(factory, _dict(run, *args, **kwargs)))
+
+
+@serves(tuple.__new__)
+def _named_tuple(run: Run, kind: type, values: Any = ()) -> Any:
+    return tuple.__new__(kind, items.collect_plain(run, values))
 
 
 @serves(types.SimpleNamespace)

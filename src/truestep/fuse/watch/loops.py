@@ -84,7 +84,7 @@ class Loops:
         if self.loop is not None:
             self.pay(POSITION)
         self.require_whole_buckets(owners)
-        recorder, is_done = self._recorder, False
+        recorder = self._recorder
         loop = self.loop = Loop(self._turns + 1, recorder.computed)
         try:
             for item, owner in zip(items, owners):
@@ -93,14 +93,25 @@ class Loops:
                 if owner is not None and owner.first is not None:
                     loop.repeats.add(self.turn)
                 yield item
-            is_done = True
+                if self.loop is not loop:
+                    self.pay(POSITION)
+            self._end()
         finally:
-            if not is_done:
-                self.log.append(self.turn - loop.first_turn)
-                if recorder.computed != loop.computed or loop.changed_in not in (0, self.turn):
-                    recorder.fail(LEAVES_EARLY, NeedsRealParameters)
-            self.loop = self.owner = recorder.focus = None
-            self.turn = 0
+            if self.loop is loop:
+                self.leave()
+
+    def leave(self) -> None:
+        """The loop is over before its last turn is."""
+        loop = self.loop
+        if loop is not None:
+            self.log.append(self.turn - loop.first_turn)
+            if self._recorder.computed != loop.computed or loop.changed_in not in (0, self.turn):
+                self._recorder.fail(LEAVES_EARLY, NeedsRealParameters)
+            self._end()
+
+    def _end(self) -> None:
+        self.loop = self.owner = self._recorder.focus = None
+        self.turn = 0
 
     def require_whole_buckets(self, owners: Owners) -> None:
         counts = Counter(owners)

@@ -129,6 +129,7 @@ class Parameters(Note):
         self.view, self.born, self.recorder = view, None, recorder
 
     def write(self, changes: bool = True, value: Any = None) -> Any:
+        self.loops.pay(POSITION)
         self.recorder.stop("it changes a list of parameters")
 
 

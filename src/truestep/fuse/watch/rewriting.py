@@ -6,6 +6,7 @@ error. A hook is called by subscripting a constant, which every version of Pytho
 """
 
 import dis
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -42,7 +43,7 @@ _REPLACED = {
 # The hook that first replaces the instruction's last operand.
 _PREPARED = {
     **dict.fromkeys(["GET_ITER", "GET_YIELD_FROM_ITER"], "iterate"),
-    **dict.fromkeys(["UNPACK_SEQUENCE", "UNPACK_EX", "SET_UPDATE"], "unpack"),
+    **dict.fromkeys(["UNPACK_SEQUENCE", "SET_UPDATE"], "unpack"),
     **dict.fromkeys(["DICT_UPDATE", "DICT_MERGE", "MATCH_SEQUENCE", "MATCH_MAPPING"], "contents"),
     **dict.fromkeys(["SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL"], "manage"),
     **dict.fromkeys(["FORMAT_SIMPLE", "CONVERT_VALUE"], "show"),
@@ -118,14 +119,28 @@ class _Rewriter:
     def run(self) -> Iterator[Any]:
         start = next((p + 1 for p, i in enumerate(self._items) if _name(i) in _STARTS), 0)
         for place, item in enumerate(self._items):
-            if place == start and self._carried:
-                yield Instr("BUILD_MAP", 0, lineno=self._code.co_firstlineno)
-                yield Instr("STORE_FAST", _VARIABLES, lineno=self._code.co_firstlineno)
+            for step in self._opening() if place == start else ():
+                yield Instr(*step, lineno=self._code.co_firstlineno)
             if not isinstance(item, Instr) or item.name in _KEPT or place in self._restoring:
                 yield item
                 continue
             for step in self._steps(place, item):
                 yield Instr(*step, location=item.location) if type(step) is tuple else step
+
+    def _opening(self) -> Steps:
+        code = self._code
+        steps: Steps = [("BUILD_MAP", 0), ("STORE_FAST", _VARIABLES)] if self._carried else []
+        if code.co_flags & inspect.CO_VARKEYWORDS:
+            count = code.co_argcount + code.co_kwonlyargcount
+            keywords = self._argument(count + bool(code.co_flags & inspect.CO_VARARGS))
+            steps += [keywords, *self._hook("made", 1, result=False)]
+        return steps
+
+    def _argument(self, place: int) -> tuple[str, Any]:
+        name = self._code.co_varnames[place]
+        return (
+            ("LOAD_DEREF", CellVar(name)) if name in self._code.co_cellvars else ("LOAD_FAST", name)
+        )
 
     def _hook(self, name: str, operands: int, *details: Any, result: bool = True) -> Steps:
         steps = [("BUILD_TUPLE", operands), ("LOAD_CONST", self._site(name, *details)), *_sink(2)]
@@ -138,6 +153,9 @@ class _Rewriter:
             replacement, operands, result = _REPLACED[name]
             details = [argument] if item.require_arg() else []
             return hook(replacement, operands, *details, result=result)
+        if name == "UNPACK_EX":
+            starred = [*_copy((argument & 0xFF) + 1), *hook("made", 1, result=False)]
+            return [*hook("unpack", 1), item, *starred]
         if name in _PREPARED:
             return [*hook(_PREPARED[name], 1), item]
         if name in _MAKING:
@@ -174,10 +192,7 @@ class _Rewriter:
         elif name != "LOAD_GLOBAL":
             steps = hook("get_attribute", 1, key)
         elif key == "super" and "__class__" in self._code.co_freevars and self._code.co_argcount:
-            first = self._code.co_varnames[0]
-            is_cell = first in self._code.co_cellvars
-            load = ("LOAD_DEREF", CellVar(first)) if is_cell else ("LOAD_FAST", first)
-            steps = [("LOAD_DEREF", FreeVar("__class__")), load, *hook("get_super", 2)]
+            steps = [("LOAD_DEREF", FreeVar("__class__")), self._argument(0), *hook("get_super", 2)]
         else:
             steps = hook("get_global", 0, key)
         if is_called and name == "LOAD_GLOBAL" and sys.version_info < (3, 13):

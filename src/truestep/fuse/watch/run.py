@@ -56,7 +56,7 @@ class Run:
         self.surroundings = surroundings
         self.effects = effects
         self.loops = Loops(recorder, is_sample)
-        self.shadow = Shadow(recorder, self.loops, surroundings)
+        self.shadow = Shadow(self.loops, surroundings)
         self.notes = self.shadow.notes
         self.optimizer: Any = None  # whose hooks have been called already
         self.arrays: dict[int, ArrayDraft] = {}
@@ -93,5 +93,11 @@ class Run:
 
     def close(self) -> None:
         """Break all reference cycles, since `tasks` counts the references to tensors."""
-        for table in (self.notes, self.cells, self.shadow.drafts, self.loops.counted):
+        for table in (
+            self.notes,
+            self.cells,
+            self.shadow.drafts,
+            self.shadow.lent,
+            self.loops.counted,
+        ):
             table.clear()

@@ -4,7 +4,6 @@ from typing import Any, Protocol
 
 import torch
 
-from truestep.fuse.recorder import Recorder
 from truestep.fuse.watch.loops import Loops, Owners
 from truestep.fuse.watch.notes import BASES, LONG, Draft, Note, base_of, copy_of
 
@@ -27,9 +26,10 @@ class Surroundings(Protocol):
 class Shadow:
     """Whatever has no note is from outside. To take a new object for such is safe."""
 
-    def __init__(self, recorder: Recorder, loops: Loops, surroundings: Surroundings) -> None:
+    def __init__(self, loops: Loops, surroundings: Surroundings) -> None:
         self.notes: dict[int, Note] = {}
         self.drafts: list[Draft] = []
+        self.lent: list[Any] = []  # so that no id is used twice
         # Values that live in no dict: in slots, cells and classes. By the holder's id and a name.
         self.places: dict[tuple[int, str], tuple[Any, Any]] = {}
         self.has_changed_classes = False
@@ -65,10 +65,11 @@ class Shadow:
         self.notes[id(container)] = note
         return note
 
-    def lend(self, note: Note) -> Any:
-        """A container's view for native code, which may hand it back to the step."""
-        view = note.live()
+    def lend(self, note: Note, copy: Any = None) -> Any:
+        """A container's view, or a copy of it, for native code, which may hand it back."""
+        view = note.live() if copy is None else copy
         self.notes[id(view)] = note
+        self.lent.append(view)
         return view
 
     def real(self, thing: Any) -> Any:
