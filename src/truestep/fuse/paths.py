@@ -1,7 +1,7 @@
 """Recording every path through a step, and checking recordings against each other."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from truestep.fuse.buckets import Member
 from truestep.fuse.errors import (
@@ -24,19 +24,21 @@ Paths = list[Trace]  # one for each way through the step's branches on the data
 class Recording(NamedTuple):
     paths: list[Paths]  # for each member
     changes: Changes
+    inserted: list[list[Any]]  # see `Observed`; from the run that has most
 
 
 def explore(sandbox: Sandbox, members: Sequence[Member], real: bool) -> Recording:
     """Run the step until each member has taken each of its paths, depth first."""
     paths: list[Paths] = [[] for _ in members]
     untried: list[list[Choices]] = [[()] for _ in members]
-    first = None
+    first, inserted = None, []
     while first is None or any(untried):
         fresh = [todo.pop() if todo else None for todo in untried]
         # A member that is done repeats its first path, which must not depend on the others'.
         choices = [p[0].effects.choices if new is None else new for new, p in zip(fresh, paths)]
         run = sandbox.run(members, choices, real)
         first = first or run
+        inserted.append(run.inserted)
         if not first.changes.equals(run.changes):
             raise _shares_a_branch(first.changes, run.changes, line_at(sandbox.branch_place))
         if first.log != run.log:
@@ -50,7 +52,7 @@ def explore(sandbox: Sandbox, members: Sequence[Member], real: bool) -> Recordin
                 todo += [(*made[:depth], True) for depth in range(len(new), len(made))]
                 if len(taken) + len(todo) > MOST_PATHS:
                     raise Unfusable(f"it has more than {MOST_PATHS} paths that depend on the data")
-    return Recording(paths, first.changes)
+    return Recording(paths, first.changes, max(inserted, key=lambda keys: sum(map(len, keys))))
 
 
 def _shares_a_branch(one: Changes, other: Changes, line: str) -> Unfusable:

@@ -7,6 +7,7 @@ way a step takes depends on that step alone, so that a resumed run takes the sam
 
 import weakref
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -49,6 +50,7 @@ class RecordedStep(NamedTuple):
     tasks: list[Task]
     changes: Changes
     sandbox: Sandbox
+    inserted: list[list[Any]]  # see `Observed`
     paid_for: tuple[str, str] | None = None  # the reason for a full recording, and its line
 
 
@@ -132,7 +134,8 @@ class StepPlanner:
                     raise self._diagnosed(sandbox, buckets, error) from None
             else:
                 self._check_now_and_then(sandbox, buckets, quick)
-                return RecordedStep(list(map(Task, buckets, quick.paths)), quick.changes, sandbox)
+                tasks = list(map(Task, buckets, quick.paths))
+                return RecordedStep(tasks, quick.changes, sandbox, quick.inserted)
         members = _all_members(buckets)
         recording = explore(sandbox, members, real=True)
         alike: dict[Any, tuple[Bucket, Paths, list[int]]] = {}
@@ -140,7 +143,7 @@ class StepPlanner:
             key = (id(bucket), *[(t.effects, repr(t.scalars), _marks(t.values)) for t in paths])
             alike.setdefault(key, (bucket, paths, []))[2].append(row)
         tasks = [Task(bucket.select(rows), paths, True) for bucket, paths, rows in alike.values()]
-        return RecordedStep(tasks, recording.changes, sandbox, paid_for)
+        return RecordedStep(tasks, recording.changes, sandbox, recording.inserted, paid_for)
 
     def _diagnosed(self, sandbox: Sandbox, buckets: list[Bucket], error: Unfusable) -> Unfusable:
         """Paying might not have helped. One full recording finds the reason to give for that."""
@@ -225,7 +228,27 @@ def _record_sample(sandbox: Sandbox, buckets: list[Bucket]) -> Recording:
         paths.append(next(found))
         if len(bucket.places) > 1 and not agree(paths[-1], next(found)):
             raise NeedsRealParameters(CARRIES, line_at(sandbox.change_place))
-    return Recording(paths, recording.changes)
+    return Recording(paths, recording.changes, list(map(_with_those_left_out, recording.inserted)))
+
+
+def _with_those_left_out(sampled: list[Any]) -> list[Any]:
+    """All parameters of the buckets, in the order that a sample has come in: stretch by stretch."""
+    keys: list[Any] = []
+    stretch: list[Member] = []
+    buckets: dict[int, Bucket] = {}
+    waiting = 0  # how many buckets of the stretch lack their second
+    for key in sampled:
+        (stretch if type(key) is Member else keys).append(key)
+        if type(key) is Member:
+            waiting += -1 if id(key.bucket) in buckets else len(key.bucket.places) > 1
+            buckets[id(key.bucket)] = key.bucket
+        if stretch and waiting <= 0:
+            descends = stretch[0].position > stretch[-1].position
+            keys += sorted(
+                _all_members([*buckets.values()]), key=attrgetter("position"), reverse=descends
+            )
+            stretch, buckets, waiting = [], {}, 0
+    return keys
 
 
 def _sample(buckets: list[Bucket]) -> list[Member]:

@@ -55,6 +55,7 @@ class Observed(NamedTuple):
     traces: list[Trace]  # for each member
     changes: Changes
     log: list[Any]  # see `Loops.log`
+    inserted: list[list[Any]]  # for each state its new keys in order; a parameter as a `Member`
 
 
 class _Inputs(NamedTuple):
@@ -135,11 +136,13 @@ class Sandbox:
             result, seen = self._call_step(run), set[int]()
             traces = [
                 TraceReader(run, seen, owner, member.bucket, fields).read(
-                    [table.get(fields[PARAM_FIELD]) for table in tables]
+                    [table.view.get(fields[PARAM_FIELD]) for table in tables]
                 )
                 for member, owner, fields, _ in inputs
             ]
-            return Observed(traces, changes_of(run, result, seen), run.loops.log)
+            by_id = {each.owner.parameter_id: each.member for each in inputs}
+            inserted = [[by_id.get(id(key), key) for key in t.inserted] for t in tables]
+            return Observed(traces, changes_of(run, result, seen), run.loops.log, inserted)
         except Pause:
             raise Paused(recorder.owner is None and not any(edits_of(run))) from None
         except Stop:
@@ -236,15 +239,14 @@ class Sandbox:
         self._bucketer.opened.add(path)
         self._run.recorder.stop("it looks into a container of the state", Restart)
 
-    def _state_table(self, which: int) -> dict[Any, Any]:
+    def _state_table(self, which: int) -> States:
         note = States(self._run.loops, self.states[which], self._extras[which])
-        note.view = table = self._extras[which].copy()
         for each in self._inputs:
             if each.states[which] is not None:
-                table[each.fields[PARAM_FIELD]] = each.states[which]
+                note.view[each.fields[PARAM_FIELD]] = each.states[which]
         self._run.shadow.add(note)
         self._run.shadow.drafts.append(note)
-        return table
+        return note
 
     # The `Surroundings` of a run.
 

@@ -235,7 +235,7 @@ class FusedStepper(Stepper):
             numbered = [(t.update, -1 if t.update.is_idle else next(jobs)) for t in recorded.tasks]
             results = [ready.results(job) if u.program.results else None for u, job in numbered]
             recorded.changes.apply()
-            write_states(recorded.tasks, results, recorded.sandbox)
+            write_states(recorded.tasks, results, recorded.sandbox.states, recorded.inserted)
 
         step.run(after=do_python_part)
         self._reason = ""

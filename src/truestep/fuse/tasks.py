@@ -11,11 +11,10 @@ import numpy as np
 import torch
 
 from truestep.engine import Job
-from truestep.fuse.buckets import Bucket, State
+from truestep.fuse.buckets import Bucket, Member, State
 from truestep.fuse.errors import Unfusable
 from truestep.fuse.merging import merge
 from truestep.fuse.paths import Paths
-from truestep.fuse.sandbox import Sandbox
 from truestep.fuse.structure import (
     FLOATS,
     GRAD_FIELD,
@@ -119,29 +118,28 @@ class Task:
 
 
 def write_states(
-    tasks: Sequence[Task], results: Sequence[torch.Tensor | None], sandbox: Sandbox
+    tasks: Sequence[Task],
+    results: Sequence[torch.Tensor | None],
+    states: Sequence[State],
+    inserted: Sequence[list[Any]],
 ) -> None:
     """Give each parameter the Python state of the path that it took."""
-    for which, state in enumerate(sandbox.states):
-        # New items go into the state in the order of the parameters, and not of the tasks.
-        starting = [
-            task.bucket
-            for task in tasks
-            if task.bucket.structure.states[which] is None
-            and all(final.states[which] for final in task.update.finals)
-        ]
-        for group, place in sorted((b.group, place) for b in starting for place in b.places):
-            state[sandbox.groups[group][place]] = {}
     for task, table in zip(tasks, results):
         table = None if table is None else table.cpu()
         taken = task.paths_taken(table)
         numbers = np.empty((len(taken), 0)) if table is None else table.numpy()
         if (taken == taken[0]).all():
-            _StateWriter(task, int(taken[0]), None, numbers).write(sandbox.states)
+            _StateWriter(task, int(taken[0]), None, numbers).write(states)
             continue
         for path in np.unique(taken).tolist():
             rows = np.flatnonzero(taken == path).tolist()
-            _StateWriter(task, path, rows, numbers[rows]).write(sandbox.states)
+            _StateWriter(task, path, rows, numbers[rows]).write(states)
+    # New items stand in the order that the step gave them, and not in that of the tasks.
+    for state, keys in zip(states, inserted):
+        for new in keys:
+            key = new.bucket.parameters[new.row] if type(new) is Member else new
+            if key in state:
+                state[key] = state.pop(key)
 
 
 class _StateWriter:

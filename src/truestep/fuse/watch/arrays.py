@@ -10,6 +10,8 @@ from truestep.fuse.watch.run import Run
 
 Write = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
+UNCOPIABLE = "it writes to a numpy array in a way that cannot be held back"
+
 _WRITING = {"fill", "put", "sort", "partition", "itemset", "setfield", "resize", "__setitem__"}
 _WRITING_FUNCTIONS = {"copyto", "put", "place", "putmask", "fill_diagonal", "put_along_axis", "at"}
 
@@ -99,8 +101,9 @@ def _write(
 ) -> Any:
     root = _root(written[0])
     is_dense = root.flags.c_contiguous or root.flags.f_contiguous
-    if len(written) > 1 or not (root.flags.owndata and is_dense) or root.dtype.hasobject:
-        run.recorder.stop("it writes to a numpy array that cannot be copied")
+    is_plain = type(written[0]) is np.ndarray and not root.dtype.hasobject
+    if len(written) > 1 or not (root.flags.owndata and is_dense and is_plain):
+        run.recorder.stop(UNCOPIABLE)
 
     def kept(thing: Any) -> Any:
         if isinstance(thing, np.ndarray):

@@ -14,6 +14,7 @@ from truestep.fuse.errors import ATTRIBUTES
 from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN, identical
 from truestep.fuse.watch import calling, effects, items
+from truestep.fuse.watch.files import LaterFile
 from truestep.fuse.watch.loops import Position, Variable, is_same
 from truestep.fuse.watch.notes import BASES, Draft, Note
 from truestep.fuse.watch.run import Run, hook
@@ -93,6 +94,23 @@ def attributes_of(run: Run, thing: Any) -> Note | None:
     return note or run.shadow.note(table)
 
 
+def is_written(run: Run, holder: Any, name: str) -> bool:
+    """Whether the step has assigned to a global variable, or to a cell."""
+    if type(holder) is not dict:
+        return (id(holder), name) in run.shadow.places
+    note = run.notes.get(id(holder))
+    return note is not None and items.find(run, note, name) is not holder[name]
+
+
+def written_names(run: Run) -> set[Any]:
+    """Of all attributes, variables and items from outside that the step has assigned to."""
+    names: set[Any] = {name for _, name in run.shadow.places}
+    for draft in run.shadow.drafts:
+        if isinstance(draft.view, dict) and draft.base is not None:
+            names.update(k for k, v in draft.view.items() if draft.base.get(k, _NOWHERE) is not v)
+    return names
+
+
 def has_changed(run: Run, thing: Any) -> bool:
     """Whether native code would find other attributes in an object than the step has set."""
     note = run.notes.get(id(getattr(thing, "__dict__", None)))
@@ -110,6 +128,8 @@ def get_attribute(run: Run, name: str, thing: Any) -> Any:
         except AttributeError:
             _of_tensor(run, thing)
             raise
+    if kind is LaterFile and not hasattr(kind, name):
+        effects.outside_call(run, open, (), {}, False)
     if kind in NATIVE or calling.is_ours(kind):
         return getattr(thing, name)
     if kind is types.ModuleType:
@@ -202,7 +222,7 @@ def set_plainly(run: Run, thing: Any, name: str, value: Any = _NOWHERE) -> None:
     elif not is_data or isinstance(member, property) or run.shadow.is_fresh(thing):
         function(thing, name, *operands[1:])  # raises, but for a new object
     else:
-        effects.outside_call(run, function, (thing, name, *operands[1:]), {}, True)
+        effects.outside_call(run, function, (thing, name, *operands[1:]), {}, False)
 
 
 def _set_place(run: Run, thing: Any, name: str, value: Any) -> None:

@@ -17,7 +17,7 @@ from truestep.fuse.recorder import EVERY_OWNER, NO_KEYWORDS, Keywords
 from truestep.fuse.structure import PLAIN
 from truestep.fuse.watch import arrays, attributes, effects, items, iteration, library, operators
 from truestep.fuse.watch.loops import Position
-from truestep.fuse.watch.natives import Sort, sort_of
+from truestep.fuse.watch.natives import WITH_RESULT, Sort, is_watched, sort_of
 from truestep.fuse.watch.notes import BASES, Note, copy_of
 from truestep.fuse.watch.rewriting import NOTHING, UnknownInstructionError, rewrite
 from truestep.fuse.watch.run import Run, Site, hook
@@ -205,7 +205,7 @@ def _call_natively(
         return function(*args, **kwargs)
     if sort is Sort.TORCH:
         return torch_call(run, function, args, kwargs)
-    if sort is Sort.PURE:
+    if sort is Sort.PURE or (sort is Sort.QUERY and not (run.deferred or run.effects.performs)):
         return call_purely(run, function, args, kwargs)
     if sort is Sort.NUMPY:
         return arrays.call(run, function, args, kwargs, arrays.written_by(function, args, kwargs))
@@ -217,7 +217,8 @@ def _call_natively(
         run.recorder.stop(f"{COLLECTIVE}, with {function.__name__}")
     if sort is Sort.STEPPER:
         run.recorder.stop("it calls an optimizer or another part of truestep, which runs by itself")
-    return effects.outside_call(run, function, args, kwargs, is_unused and sort is Sort.OUTPUT)
+    can_wait = sort is Sort.OUTPUT and (is_unused or function.__name__ not in WITH_RESULT)
+    return effects.outside_call(run, function, args, kwargs, can_wait)
 
 
 def call_purely(run: Run, function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
@@ -262,13 +263,18 @@ def lend(run: Run, thing: Any, deeply: bool = True) -> Any:
         return arrays.current(run, thing)
     if issubclass(kind, type):
         return thing
-    if hasattr(kind, "__next__") or attributes.python_method(run, thing, "__iter__"):
+    if hasattr(kind, "__next__") or _is_watched(run, thing, "__iter__"):
         return iteration.without_turns(run, iteration.iterate(run, thing))
-    if callable(thing):
+    is_routine = not attributes.python_method(run, thing, "__call__")
+    if (callable(thing) and is_routine) or _is_watched(run, thing, "__call__"):
         return lambda *args, **kwargs: invoke(run, thing, args, kwargs)
     if attributes.has_changed(run, thing):
         run.recorder.stop(f"it passes a {kind.__name__} that it has changed to native code")
     return thing
+
+
+def _is_watched(run: Run, thing: Any, name: str) -> bool:
+    return bool(method := attributes.python_method(run, thing, name)) and is_watched(method)
 
 
 def _lend_inside(run: Run, view: Any) -> Any:

@@ -8,12 +8,14 @@ import sys
 import threading
 import types
 from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from truestep.fuse.errors import CARRIES, EFFECT, EFFECT_IN_LOOP, Restart
+from truestep.fuse.errors import CARRIES, EFFECT, EFFECT_IN_LOOP, Restart, Stop
 from truestep.fuse.recorder import Keywords
-from truestep.fuse.watch import calling, operators
+from truestep.fuse.watch import attributes, calling, operators
 from truestep.fuse.watch.files import LaterFile
+from truestep.fuse.watch.rewriting import catches_errors
 from truestep.fuse.watch.run import Run
 from truestep.torch_internals.modes import unobserved
 
@@ -70,15 +72,31 @@ class Effects:
         return nullcontext(True)
 
 
-def outside_call(run: Run, function: Any, args: Any, kwargs: Keywords, can_wait: bool) -> Any:
+def steps_frames() -> list[tuple[types.CodeType, int, dict[str, Any]]]:
+    """The code, line and globals of each function of the step that is running, innermost first."""
+    found: list[Any] = []
     frame: Any = sys._getframe()
-    while frame.f_globals.get("__name__", "").startswith("truestep.fuse.watch"):
-        frame = frame.f_back
+    while frame.f_code is not Run.call.__code__:
+        if not frame.f_globals.get("__name__", "").startswith("truestep.fuse.watch"):
+            found.append((frame.f_code, frame.f_lineno, frame.f_globals))
+        if (frame := frame.f_back) is None:
+            break
+    return found or [(_RELAY, 0, {})]
+
+
+def outside_call(run: Run, function: Any, args: Any, kwargs: Keywords, can_wait: bool) -> Any:
+    effects, recorder = run.effects, run.recorder
+    if recorder.failure is not None:  # the run is being left
+        raise Stop
+    frames = steps_frames()
     options = {name: calling.frozen(run, value) for name, value in kwargs.items()}
     given = tuple([calling.frozen(run, each) for each in args])
-    call = Deferred(function, given, options, frame.f_code, frame.f_lineno, frame.f_globals)
-    del frame
-    effects, recorder = run.effects, run.recorder
+    call = Deferred(function, given, options, *frames[0])
+    if can_wait and call.verb in (
+        "writes",
+        "warns",
+    ):  # its error must reach a step that expects one
+        can_wait = not (run.suppressing or any(catches_errors(code) for code, _, _ in frames))
     if can_wait and (recorder.has_branched or not effects.performs):
         if run.loops.turn:
             run.loops.pay(EFFECT_IN_LOOP)
@@ -115,7 +133,36 @@ def _perform(run: Run, call: Deferred, reason: str) -> Any:
 
 
 def print_later(run: Run, args: Any, kwargs: Keywords) -> None:
-    outside_call(run, print, [str(operators.show(run, each)) for each in args], kwargs, True)
+    file = kwargs.get("file")
+    file = attributes.get_attribute(run, "stdout", sys) if file is None else file
+    if file is not None:
+        texts = [str(operators.show(run, each)) for each in args]
+        outside_call(run, print, texts, kwargs | {"file": file}, True)
+
+
+@dataclass
+class _Text:
+    """What an object looked like when it was logged."""
+
+    plain: str
+    exact: str
+
+    def __str__(self) -> str:
+        return self.plain
+
+    def __repr__(self) -> str:
+        return self.exact
+
+
+def log_later(run: Run, function: Any, args: Any, kwargs: Keywords) -> None:
+    def as_now(value: Any) -> Any:
+        if type(value) in attributes.NATIVE or hasattr(type(value), "__float__"):
+            return value
+        shown = operators.show(run, value)
+        return _Text(str(shown), repr(shown))
+
+    needs_stack = kwargs.get("exc_info") or kwargs.get("stack_info")
+    outside_call(run, function, (args[0], *map(as_now, args[1:])), kwargs, not needs_stack)
 
 
 def open_later(run: Run, args: Any, kwargs: Keywords) -> Any:

@@ -23,5 +23,8 @@ class LaterFile:
     def close(self) -> None:
         self._file.close()
 
+    def __enter__(self) -> "LaterFile":
+        return self
+
     def __exit__(self, *error: object) -> None:
         self._file.close()

@@ -74,6 +74,8 @@ def find(run: Run, note: Note, name: Any) -> Any:
 def put(run: Run, note: Note, name: Any, value: Any) -> None:
     """Set a dict's item, or with `MISSING` delete it."""
     table = None if type(name) is str else _table(run, note, name, writes=True)
+    if type(note) is States and name not in note.view:
+        note.inserted.append(name)
     if table is None and type(note) is Owned:
         table = note.write()
     elif table is None:
@@ -212,7 +214,7 @@ def _get_item(run: Run, thing: Any, index: Any) -> Any:
         return _missing(run, thing, note, index) if value is MISSING else value
     if issubclass(kind, (list, tuple, deque)):
         return _get_from_sequence(run, thing, run.shadow.note(thing), index)
-    if kind is np.ndarray:
+    if issubclass(kind, np.ndarray):
         return arrays.call(run, operator.getitem, (thing, index), {})
     if issubclass(kind, torch.Tensor) and (note := run.notes.get(id(thing))) and note.owners:  # type: ignore[assignment]
         return run.recorder.stacks[id(thing)][_place_in_stack(run, note.owners, index)]
@@ -263,7 +265,9 @@ def _set_item(run: Run, thing: Any, index: Any, value: Any = MISSING) -> None:
     elif type(thing) in PLAIN or isinstance(thing, tuple):
         function(*operands)  # raises
     else:
-        effects.outside_call(run, function, operands, {}, True)
+        if isinstance(thing, (np.void, np.flatiter)):
+            run.recorder.stop(arrays.UNCOPIABLE)
+        effects.outside_call(run, function, operands, {}, False)
 
 
 @hook

@@ -22,7 +22,7 @@ from truestep.fuse import numbers
 from truestep.fuse.errors import BETWEEN_PARAMETERS, COUPLED, IDENTITY, POSITION
 from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN
-from truestep.fuse.watch import attributes, calling, effects, items, iteration, operators
+from truestep.fuse.watch import attributes, calling, effects, items, iteration, natives, operators
 from truestep.fuse.watch.loops import Position, positions, summary
 from truestep.fuse.watch.notes import BASES
 from truestep.fuse.watch.run import Run
@@ -145,11 +145,28 @@ def _getter(run: Run, getter: Any, thing: Any) -> Any:
 
 
 def _cached(run: Run, function: Any, *args: Any, **kwargs: Any) -> Any:
-    """A cache of a function of plain values cannot be seen. Any other is an effect."""
-    if PLAIN.issuperset(map(type, (*args, *kwargs.values()))):
+    """Only a call tells whether a cache has the result, so its function cannot be watched."""
+    is_plain = all(map(_is_constant, (*args, *kwargs.values())))
+    places = natives.outside_names(function, set()) if is_plain else None
+    if places is not None and not any(attributes.is_written(run, *each) for each in places):
         return function(*args, **kwargs)
     items.key(run, (*args, *kwargs.values()))
+    code = getattr(function.__wrapped__, "__code__", None)
+    names = natives.names_in(code) | set(code.co_freevars) if code else set()
+    if run.effects.may_perform and not names.isdisjoint(attributes.written_names(run)):
+        run.recorder.stop("it calls a cached function that reads what it has changed")
     return effects.outside_call(run, function, args, kwargs, False)
+
+
+def _is_constant(value: Any) -> bool:
+    return all(map(_is_constant, value)) if type(value) is tuple else type(value) in PLAIN
+
+
+def _call_method(run: Run, caller: Any, thing: Any) -> Any:
+    make, args = caller.__reduce__()
+    name, *args = (*getattr(make, "args", ()), *args)
+    method = attributes.get_attribute(run, name, thing)
+    return calling.invoke(run, method, tuple(args), getattr(make, "keywords", {}))
 
 
 def _init(run: Run, thing: Any, *args: Any, **kwargs: Any) -> None:
@@ -169,6 +186,7 @@ def _is_python(member: Any) -> bool:
 
 BY_TYPE.update(dict.fromkeys([operator.itemgetter, operator.attrgetter], _getter))
 BY_TYPE[type(functools.cache(int))] = _cached
+BY_TYPE[operator.methodcaller] = _call_method
 BY_TYPE[weakref.ref] = lambda run, reference: reference()
 BY_TYPE[staticmethod] = lambda run, method, *a, **k: calling.invoke(run, method.__func__, a, k)
 PLAIN_METHODS.update(
@@ -442,7 +460,7 @@ _LEVELS = ("debug", "info", "warning", "error", "critical")
 @_each(*[getattr(logging.Logger, name) for name in _LEVELS])
 def _log(function: Any, run: Run, logger: logging.Logger, *args: Any, **kwargs: Any) -> None:
     if logger.isEnabledFor(getattr(logging, function.__name__.upper())):
-        effects.outside_call(run, function, (logger, *args), kwargs, True)
+        effects.log_later(run, function, (logger, *args), kwargs)
 
 
 @serves(group_by_device_and_dtype)

@@ -136,7 +136,12 @@ class Parameters(Note):
 class States(Draft):
     """Of an optimizer's `state`. Its base has only the items that are no parameter's."""
 
-    __slots__ = ()
+    __slots__ = ("inserted",)
+
+    def __init__(self, loops: Loops, thing: Any, base: Any) -> None:
+        super().__init__(loops, thing, base)
+        self.view = base.copy()
+        self.inserted: list[Any] = []  # the keys that the step has added, in order
 
     def read(self) -> Any:
         self.loops.pay(POSITION)

@@ -2,6 +2,7 @@
 
 import operator
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -145,11 +146,13 @@ class _Managed:
         self._run, self._manager = run, manager
 
     def __enter__(self) -> Any:
+        self._run.suppressing += isinstance(self._manager, suppress)
         return calling.invoke(
             self._run, attributes.get_attribute(self._run, "__enter__", self._manager), ()
         )
 
     def __exit__(self, *error: Any) -> Any:
+        self._run.suppressing -= isinstance(self._manager, suppress)
         method = attributes.get_attribute(self._run, "__exit__", self._manager)
         return calling.invoke(self._run, method, error, is_unused=error[0] is None)
 

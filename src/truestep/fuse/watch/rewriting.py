@@ -9,6 +9,7 @@ import dis
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from types import CodeType
 from typing import Any
 
@@ -78,6 +79,13 @@ def rewrite(code: CodeType, site: Site) -> CodeType:
     bytecode.clear()
     bytecode.extend(rewriter.run())
     return bytecode.to_code()
+
+
+@lru_cache(maxsize=256)
+def catches_errors(code: CodeType) -> bool:
+    """Whether it has an `except` clause anywhere."""
+    names = " ".join(instruction.opname for instruction in dis.get_instructions(code))
+    return any(mark in names for mark in ("EXC_MATCH", "EG_MATCH", "PUSH_EXC_INFO POP_TOP"))
 
 
 def _singly(item: Any) -> list[Any]:

@@ -60,6 +60,7 @@ class Run:
         self.notes = self.shadow.notes
         self.optimizer: Any = None  # whose hooks have been called already
         self.arrays: dict[int, ArrayDraft] = {}
+        self.suppressing = 0  # how many `contextlib.suppress` it is inside
         self.deferred: list[Deferred] = []
         self.performed = self.timed = 0  # how far it has come in the logs of `effects`
         self.iterators: dict[int, int] = {}  # the step's own, and the turn that made each
