@@ -164,13 +164,14 @@ def test_savers_that_take_each_other_for_dead(store, seeds):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("seeds", SEEDS, ids=["few", "many"])
-def test_savers_that_prune_one_series_beside_latest(store, seeds):
+@pytest.mark.parametrize("steps", [[(1, 3), (2, 4)], [(1, 2), (0, 1)]], ids=["apart", "same names"])
+def test_savers_that_prune_one_series_beside_latest(store, seeds, steps):
     kind, root = store
     for seed in seeds:
         runs, draw = f"{root}/{seed}", random.Random(seed)
 
-        def keep_saving(first, runs=runs):
-            for step in (first, first + 2):
+        def keep_saving(own, runs=runs):
+            for step in own:
                 ts.save(f"{runs}/step-{step}", state(step), keep=1)
 
         def keep_asking(runs=runs):
@@ -186,5 +187,22 @@ def test_savers_that_prune_one_series_beside_latest(store, seeds):
         ts.save(f"{runs}/best", state(0))
         ts.save(f"{runs}/step-0", state(0))
         with pytest.MonkeyPatch.context() as patch:
-            works = [lambda: keep_saving(1), lambda: keep_saving(2), keep_asking]
+            works = [lambda: keep_saving(steps[0]), lambda: keep_saving(steps[1]), keep_asking]
             assert not Cluster(patch, kind, draw).run(works, check, seed % 2 * 0.003)
+
+
+def test_a_slow_deletion_hits_a_folder_that_has_been_saved_anew(store, monkeypatch):
+    """The second saver must then not prune the first one's checkpoint, which is all there is."""
+    kind, root = store
+    unlink = kind.unlink
+
+    def late(place):
+        if place.name == manifest.NAME:
+            monkeypatch.setattr(kind, "unlink", unlink)
+            ts.save(f"{root}/step-1", state(3), keep=1)
+        return unlink(place)
+
+    ts.save(f"{root}/step-1", state(1))
+    monkeypatch.setattr(kind, "unlink", late)
+    ts.save(f"{root}/step-2", state(2), keep=1)
+    assert ts.load(ts.latest(root))["number"] == 2

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import warnings
 from contextlib import contextmanager
 from unittest import mock
@@ -13,10 +14,11 @@ from torch import nn
 
 import truestep as ts
 from tests.checkpoint.runs import make_run
+from tests.checkpoint.test_moment import handled_by
 from tests.shard.pool import on_ranks
 from tests.shard.runs import everyones
 from truestep.checkpoint import replicas
-from truestep.checkpoint.storage import places
+from truestep.checkpoint.storage import datafile, places
 
 
 @contextmanager
@@ -120,6 +122,22 @@ def test_groups_that_each_save_their_own_stage_to_one_folder_are_refused(group, 
     with outcomes(group) as found:
         ts.save(tmp_path, run)
     assert len(found) >= 2 and all("they differ in 'model'" in text for text in found), found
+
+
+@on_ranks(2)
+def test_handlers_on_all_ranks_save_a_sharded_run_after_the_save_they_interrupt(group, tmp_path):
+    run = make_run(0, 1, lambda model: ts.shard(ts.optim.AdamW(model.parameters()), group))
+    write = datafile.write
+
+    def interrupted(*arguments):
+        patch.stop()
+        signal.raise_signal(signal.SIGTERM)
+        return write(*arguments)
+
+    (patch := mock.patch.object(datafile, "write", interrupted)).start()
+    with handled_by(lambda *_: ts.save(tmp_path, run | {"by": "handler"})):
+        ts.save(tmp_path, run | {"by": "loop"})
+    assert ts.load(tmp_path, run)["by"] == "handler"
 
 
 @on_ranks(4)

@@ -15,7 +15,12 @@ from typing import Any
 from truestep.checkpoint.background import finish_pending
 from truestep.checkpoint.storage import manifest
 from truestep.checkpoint.storage.disk import reading
-from truestep.checkpoint.storage.folder import holds_checkpoint, remove_remains, retire
+from truestep.checkpoint.storage.folder import (
+    holds_checkpoint,
+    is_being_retired,
+    remove_remains,
+    retire,
+)
 from truestep.checkpoint.storage.places import Local, Place, StrPath, place_of
 from truestep.checkpoint.storage.reader import Checkpoint
 from truestep.checkpoint.storage.saves import saves_in
@@ -160,6 +165,8 @@ def prune(saved: Place, keep: int) -> None:
     None that is later than `saved` is deleted, so two savers never delete each other's last.
     """
     try:
+        if is_being_retired(saved):
+            return
         others = [p for p in _others_in_series(saved) if not _link_target(p)]
         own, *folders = _survey([saved, *others])
         doomed = list(_beyond(keep, own, folders))

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from truestep import signals
 from truestep.checkpoint import collective, moment
 from truestep.checkpoint.background import finish_pending
 from truestep.checkpoint.foreign.optimizers import Order
@@ -68,8 +69,13 @@ def load(
         A dict of the checkpoint's plain values, with a `.report`.
     """
     objects = flatten({} if run is None else run)
-    rendezvous = collective.rendezvous_for("ts.load", objects)
-    with moment.loading(), named_range("truestep::load"), rendezvous or nullcontext():
+    # A handler that saved meanwhile would put half-restored state in the checkpoint's place.
+    with (
+        signals.held(),
+        collective.rendezvous_for("ts.load", objects) or nullcontext() as rendezvous,
+        moment.loading(),
+        named_range("truestep::load"),
+    ):
         for option, mapping in (("keys", keys), ("order", order)):
             if isinstance(mapping, Mapping) and (
                 unknown := [k for k in mapping if k not in objects]

@@ -17,7 +17,6 @@ from typing import Any
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from truestep import signals
 from truestep.checkpoint.run import kind_of
 from truestep.checkpoint.storage.nested import path_text, tensors_in
 from truestep.engine import stepper_of, why_not_whole
@@ -29,13 +28,12 @@ _is_loading = ContextVar("is_loading", default=False)
 
 @contextmanager
 def loading() -> Iterator[None]:
-    """Handlers wait: one that saves would put half-restored state in the checkpoint's place."""
-    with signals.held():
-        token = _is_loading.set(True)
-        try:
-            yield
-        finally:
-            _is_loading.reset(token)
+    """A second Ctrl-C runs its handler even inside a load, and that may try to save."""
+    token = _is_loading.set(True)
+    try:
+        yield
+    finally:
+        _is_loading.reset(token)
 
 
 def require_whole(objects: Mapping[str, Any]) -> None:

@@ -8,7 +8,7 @@ leaves its fingerprints in the job's key-value store, and checks those of the sa
 import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
@@ -37,7 +37,24 @@ Fingerprints = dict[str, list[int]]
 """For each entry, one number for all but its buffers, and one for those."""
 
 
-def fingerprints(
+def require_alike(
+    rendezvous: Rendezvous | None,
+    folder: Place,
+    writer: Writer,
+    entries: Mapping[str, Entry],
+    objects: Mapping[str, Any],
+) -> Callable[[Transaction], None]:
+    """Compare the ranks that save together. Returns the check against any others of the job."""
+    if has_peers():
+        marks = _fingerprints(writer, entries, objects)
+        if rendezvous:
+            _compare(rendezvous, entries, marks)
+        if not writer.rank and has_peers(rendezvous.size if rendezvous else 1):
+            return _Peers(folder, marks).check
+    return lambda _: None
+
+
+def _fingerprints(
     writer: Writer, entries: Mapping[str, Entry], objects: Mapping[str, Any]
 ) -> Fingerprints:
     """Taken from the entries as they are encoded, so they cover just what would be written."""
@@ -110,7 +127,7 @@ def _warn_of_buffers(keys: list[str], whose: str) -> None:
     )
 
 
-def compare(rendezvous: Rendezvous, entries: Mapping[str, Entry], own: Fingerprints) -> None:
+def _compare(rendezvous: Rendezvous, entries: Mapping[str, Entry], own: Fingerprints) -> None:
     """For ranks that save together. Of a value or an object, such as a loss, rank 0's is taken."""
     unlike, buffers = rendezvous.exchange(own, lambda all: [_unlike(all, 0), _unlike(all, 1)])
     if trained := [key for key in unlike if entries[key].kind not in ("value", "object")]:
@@ -144,7 +161,7 @@ def has_peers(together: int = 1) -> bool:
     return dist.get_world_size() > together and dist.group.WORLD not in _inherited
 
 
-class Peers:
+class _Peers:
     """The other ranks, as one that saves alone sees them. A store that has gone stops no save."""
 
     def __init__(self, folder: Place, marks: Fingerprints) -> None:

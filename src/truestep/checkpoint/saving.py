@@ -77,49 +77,39 @@ def save(
     folder = place_of(path, storage_options).absolute()
     objects = flatten(run)
     own = _per_rank_keys(objects, per_rank)
-    moment.require_whole(objects)  # before the ranks meet, for one of them may be dead
-    rendezvous = collective.rendezvous_for("ts.save", objects, own)
-    writer, peers = Writer(rendezvous.rank if rendezvous else 0), None
-
-    def prepare() -> None:
-        nonlocal peers
-        check_series(folder, keep)
-        finish_pending()
-        if not writer.rank:  # Another rank's client would remember that there is no such folder.
-            check_destination(folder)
-        naming = Naming(objects, names)
-        entries = {key: capture(key, obj, naming, trainable_only) for key, obj in objects.items()}
-        for key, entry in entries.items():
-            writer.add(key, entry, per_rank=key in own)
-        writer.check()
-        common = {key: entry for key, entry in entries.items() if key not in own}
-        if rendezvous:
-            facts = {"the folder": folder.name, "per_rank": own, "background": background}
-            collective.require_same_entries(rendezvous, common, facts)
-        if replicas.has_peers():
-            marks = replicas.fingerprints(writer, common, objects)
-            if rendezvous:
-                replicas.compare(rendezvous, common, marks)
-            if not writer.rank and replicas.has_peers(rendezvous.size if rendezvous else 1):
-                peers = replicas.Peers(folder, marks)
-        if background:
-            writer.detach()
-
-    def write() -> None:
-        with named_range("truestep::save"), rendezvous or nullcontext():
-            after = 0 if writer.rank else time_to_follow(folder)
-            check = peers.check if peers else lambda _: None
-            if rendezvous:
-                collective.write_together(rendezvous, writer, folder, after, check)
-            else:
-                _write_alone(writer, folder, after, check)
-            if keep is not None and not writer.rank:
-                prune(folder, keep)
-
     # A handler that saves waits for this save, so the later of the two is the one that stays.
     with signals.held():
+        moment.require_whole(objects)  # before the ranks meet, for one of them may be dead
+        rendezvous = collective.rendezvous_for("ts.save", objects, own)
+        writer = Writer(rendezvous.rank if rendezvous else 0)
         with rendezvous.reporting_errors() if rendezvous else nullcontext():
-            prepare()
+            check_series(folder, keep)
+            finish_pending()
+            if not writer.rank:  # Another rank's client would remember that there is no folder.
+                check_destination(folder)
+            naming = Naming(objects, names)
+            entries = {k: capture(k, obj, naming, trainable_only) for k, obj in objects.items()}
+            for key, entry in entries.items():
+                writer.add(key, entry, per_rank=key in own)
+            writer.check()
+            common = {key: entry for key, entry in entries.items() if key not in own}
+            if rendezvous:
+                facts = {"the folder": folder.name, "per_rank": own, "background": background}
+                collective.require_same_entries(rendezvous, common, facts)
+            check = replicas.require_alike(rendezvous, folder, writer, common, objects)
+            if background:
+                writer.detach()
+
+        def write() -> None:
+            with named_range("truestep::save"), rendezvous or nullcontext():
+                after = 0 if writer.rank else time_to_follow(folder)
+                if rendezvous:
+                    collective.write_together(rendezvous, writer, folder, after, check)
+                else:
+                    _write_alone(writer, folder, after, check)
+                if keep is not None and not writer.rank:
+                    prune(folder, keep)
+
         if background:
             return start_in_background(folder, write)
         write()

@@ -308,16 +308,31 @@ def remove(folder: Path | Place) -> None:
     place = place_of(folder)
     if holds_checkpoint(place):
         _remove(place, saves_in(place).values())
+        place.remove_if_empty()
 
 
 def retire(folder: Place, created: int, now: Callable[[], float]) -> None:
-    """As `remove`, if it is still the checkpoint of that time and nobody is saving over it."""
-    commits = Commits(folder)
-    commits.look()
-    saves = saves_in(folder).values()
-    is_idle = all(commits.has_finished(save) or save.is_over(now) for save in saves)
-    if is_idle and manifest.created(manifest.head(folder / manifest.NAME)) == created:
-        _remove(folder, saves)
+    """As `remove`, if it is still the checkpoint of that time and nobody is saving over it.
+
+    A save may yet commit between our look and our deletion. It then finds the marker, and so
+    prunes nothing itself: see `is_being_retired`.
+    """
+    with new_id() as own, suppress(FileNotFoundError):  # Another process has been quicker.
+        marker, commits = folder / f"truestep-{own}.deleting", Commits(folder)
+        marker.upload(b"")
+        try:
+            commits.look()
+            saves = [s for s in saves_in(folder).values() if not s.deleting or s.is_over(now)]
+            is_idle = all(commits.has_finished(save) or save.is_over(now) for save in saves)
+            if is_idle and manifest.created(manifest.head(folder / manifest.NAME)) == created:
+                _remove(folder, saves)
+        finally:
+            marker.unlink()
+    folder.remove_if_empty()
+
+
+def is_being_retired(folder: Place) -> bool:
+    return any(save.deleting for save in saves_in(folder).values())
 
 
 def remove_remains(folder: Place, now: Callable[[], float]) -> None:
@@ -337,7 +352,6 @@ def _remove(folder: Place, saves: Collection[Save]) -> None:
     (folder / manifest.NAME).unlink()
     for save in saves:
         save.delete()
-    folder.remove_if_empty()
 
 
 def _take_draft(save: Save) -> bool:

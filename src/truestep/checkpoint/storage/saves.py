@@ -17,7 +17,7 @@ from pathlib import Path
 from truestep.checkpoint.storage.places import Local, Place
 
 DATA_FILE = re.compile(r"truestep-([0-9a-f]{16})-[0-9]{5,9}-[0-9]{3,9}\.safetensors")
-_MARKER = re.compile(r"truestep-([0-9a-f]{16})\.(draft|copy)")
+_MARKER = re.compile(r"truestep-([0-9a-f]{16})\.(draft|copy|deleting)")
 
 ABANDONED = 3600.0
 """Seconds without a write after which a save counts as killed."""
@@ -39,9 +39,11 @@ class Save:
     """There from the start of the save until its commit."""
     copy: Place | None = None
     """A copy of the manifest, there while that is uploaded to a store without a rename."""
+    deleting: Place | None = None
+    """There while a process prunes the folder's checkpoint. That "save" has no other file."""
 
     def files(self) -> list[Place]:
-        return [file for file in (self.draft, self.copy) if file] + self.data
+        return [file for file in (self.draft, self.copy, self.deleting) if file] + self.data
 
     def is_over(self, now: Callable[[], float]) -> bool:
         """Whether it is past committing. `now` gives the time by the store's clock."""
