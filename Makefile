@@ -51,9 +51,9 @@ xla:
 		bytecode llvmlite safetensors pytest pytest-timeout
 	$(XLA_VENV)/bin/python -m pytest -q -s -m slow tests/move/test_xla.py
 
-# Long random training scripts, 100,000 steps, and a tensor of more than 2**31 elements (9 GB).
+# Long random training scripts, 100,000 steps, a signal at every bytecode, and a 9 GB tensor.
 stress: $(READY)
-	$(BIN)/pytest -q -m slow --timeout 1800 tests/stress
+	$(BIN)/pytest -q -m slow --timeout 1800 tests/stress tests/test_signals.py
 
 # Saves killed at random moments: on a disk, from two clients (needs bindfs and FUSE) and to an S3
 # server. And loads of damaged checkpoints.
@@ -62,7 +62,7 @@ endurance: $(READY)
 
 # Saved on N ranks and resumed on M for all pairs, every installed optimizer sharded, and torchrun.
 ranks: $(READY)
-	$(BIN)/pytest -q -m slow --timeout 1800 tests/shard
+	$(BIN)/pytest -q -m slow --timeout 1800 tests/shard tests/ranks tests/gpu/test_nccl.py
 
 # Every optimizer in every framework on two ranks, inductor, and a killed fine-tune of distilgpt2.
 frameworks: $(READY) trainers

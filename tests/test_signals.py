@@ -185,7 +185,8 @@ def signal_at(moment, number, work):
 
 
 @pytest.mark.parametrize("action", ["raises", "holds", "installs", "second ctrl-c"])
-def test_a_signal_at_any_bytecode(action, seen):
+@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_signal_at_any_bytecode(action, stride, seen):
     def other(*_):
         seen.append(SIGUSR1)
 
@@ -217,7 +218,7 @@ def test_a_signal_at_any_bytecode(action, seen):
                 change()
 
     number, first = SIGINT if action == "second ctrl-c" else SIGUSR2, getsignal(SIGUSR1)
-    for moment in itertools.count():
+    for moment in itertools.count(0, stride):
         ran = []
         seen.clear()
         signal.signal(SIGUSR1, first)

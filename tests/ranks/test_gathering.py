@@ -12,7 +12,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import truestep as ts
 from tests.ranks.test_cuts import random_tensor
 from tests.shard import runs
-from tests.shard.pool import WORLD, like_nccl, on_ranks
+from tests.shard.pool import WORLD, like_nccl, on_ranks, quick_only
 from truestep.cli.measure import WORKLOADS
 from truestep.ranks import Communicator, Cut, cut_evenly, gathering
 
@@ -64,7 +64,7 @@ MAKERS = {
 }
 
 
-@pytest.mark.parametrize("kind", MAKERS)
+@pytest.mark.parametrize("kind", quick_only(MAKERS, "elementwise"))
 @on_ranks(WORLD)
 def test_a_device_group_sends_nothing_and_votes_on_the_host(group, kind):
     device_group = like_nccl(group)

@@ -133,6 +133,11 @@ def _close():
         _shared.pop().close()
 
 
+def quick_only(cases, *quick):
+    """Parameters of a test, of which `make test` takes only these."""
+    return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]
+
+
 def like_nccl(group):
     """The same ranks on a back end that is not called gloo, so that it is used as NCCL would be."""
     key = "like nccl", group.size()

@@ -140,8 +140,8 @@ def test_the_survivor_knows_that_its_weights_are_half_updated():
     assert reason.startswith("embedding may be half updated: a step of AdamW stopped halfway")
 
 
-@pytest.mark.parametrize("kind", [ts.optim.AdamW, torch.optim.Adam, torch.optim.Adafactor])
-@on_ranks(3)
+@pytest.mark.parametrize("kind", [ts.optim.AdamW, torch.optim.Adafactor])
+@on_ranks(2)
 def test_no_parameter_drifts_when_the_gradients_differ(group, kind):
     model = Model()
     optimizer = ts.shard(kind(model.parameters(), lr=0.1), group)

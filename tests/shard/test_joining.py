@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.algorithms import Join
 
 import truestep as ts
-from tests.shard.pool import WORLD, like_nccl, on_ranks
+from tests.shard.pool import WORLD, like_nccl, on_ranks, quick_only
 from tests.shard.runs import assert_same, everyones, whole_state
 
 BATCHES = [3, 6, 0, 5]  # by rank
@@ -105,12 +105,13 @@ def check(group, case):
     assert_same(found[0], everyones(group, found[1])[1])
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", quick_only(CASES, "scheduled", "accumulating", "closure"))
 @on_ranks(3)
 def test_ranks_without_inputs_follow_the_others(group, case):
     check(group, case)
 
 
+@pytest.mark.slow
 @on_ranks(WORLD)
 def test_on_a_device_group(group):
     check(like_nccl(group), "scheduled")
