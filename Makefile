@@ -26,9 +26,9 @@ bench: $(READY)
 census: $(READY)
 	$(BIN)/python -m benchmarks.census $(ONLY)
 
-# A thousand random step functions, fused against plain.
+# Thousands of random step functions, fused against plain, and of signals during steps.
 random-steps: $(READY)
-	$(BIN)/pytest -q -n 2 -m slow tests/fuse/test_random_steps.py
+	$(BIN)/pytest -q -n 2 -m slow --timeout 1800 tests/fuse
 
 # More random programs on every back end, and every built-in compiled for GPUs in every dtype.
 kernels: $(READY)

@@ -25,6 +25,20 @@ UNFUSABLE = {
 }
 
 
+class LayerwiseSGD(torch.optim.SGD):
+    """It tells parameters apart, by their position."""
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for depth, p in enumerate(group["params"]):
+                momentum = self.state[p].get("momentum")
+                if momentum is None:
+                    momentum = self.state[p]["momentum"] = torch.zeros_like(p)
+                momentum.mul_(0.9).add_(p.grad)
+                p.mul_(0.999).sub_(momentum, alpha=group["lr"] * 0.99**depth)
+
+
 def seconds(call) -> float:
     start = time.perf_counter()
     call()
@@ -49,6 +63,17 @@ def fallbacks(name: str):
             warnings.simplefilter("ignore", ts.TruestepWarning)
             times = interleave({"plain": plain.step, "ours": ts.fuse(fused).step}, ROUNDS[name])
         yield label, name, ms(times["plain"]), f"{times['ours'] / times['plain']:.2f}"
+
+
+def paying(name: str):
+    plain, chosen, strict = (LayerwiseSGD(workload(name).parameters()) for _ in range(3))
+    steps = {"plain": plain.step, "chosen": ts.fuse(chosen).step}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ts.TruestepWarning)
+        times = interleave(steps | {"strict": ts.fuse(strict, True).step}, ROUNDS[name] // 2)
+    way = "full recording" if ts.explain(chosen).fused_fraction else "original step"
+    ratios = [f"{times[key] / times['plain']:.2f}" for key in ("chosen", "strict")]
+    return name, ms(times["plain"]), way, *ratios
 
 
 def parameters(count: int) -> list[torch.nn.Parameter]:
@@ -84,6 +109,8 @@ def main() -> None:
     table("One step; AdamW is torch's fused one", header, rows)
     header = ["Optimizer", "Median", "With the check", "Mean"]
     table(f"{INTERVAL} steps on many, in ms", header, checks())
+    header = ["Workload", "Unfused, ms", "Way", "Over unfused", "With `strict=True`"]
+    table("A step that pays", header, map(paying, ("large", "many")))
     header = ["Optimizer", "Workload", "Original, ms", "Through `ts.fuse`, over that"]
     table("Fallbacks", header, (row for name in ("many", "mlp") for row in fallbacks(name)))
 

@@ -8,12 +8,13 @@ loops go through hooks. So nothing is done and then undone, and no other thread 
     shadow      holds the step's writes to objects from outside, in `notes` and `arrays`
     changes     are those writes and the step's output, to be made once, after the kernels
     loops       watches the loops over parameters, for whatever tells one from another
-    items, attributes, operators, calling
-                are the hooks. `iteration` and `library` stand in for Python's own functions
+    items, attributes, operators, iteration, calling
+                are the hooks. They call each other, as Python's own operations do
+    handlers    is the table of our versions of Python's functions, in `library` and `iterables`
     natives     says which functions can be called as they are, and `effects` deals with the rest
 """
 
-from truestep.fuse.watch import calling  # noqa: F401  It brings in all hooks.
+from truestep.fuse.watch import calling, iterables, library  # noqa: F401  They fill the tables.
 from truestep.fuse.watch.run import Run
 
 __all__ = ["Run"]

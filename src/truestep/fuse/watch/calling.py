@@ -15,7 +15,7 @@ from truestep.fuse.errors import COLLECTIVE, POSITION, RANDOM
 from truestep.fuse.numbers import Number
 from truestep.fuse.recorder import EVERY_OWNER, NO_KEYWORDS, Keywords
 from truestep.fuse.structure import PLAIN
-from truestep.fuse.watch import arrays, attributes, effects, items, iteration, library, operators
+from truestep.fuse.watch import arrays, attributes, effects, handlers, items, iteration, operators
 from truestep.fuse.watch.loops import Position
 from truestep.fuse.watch.natives import WITH_RESULT, Sort, is_watched, sort_of
 from truestep.fuse.watch.notes import BASES, Note, copy_of
@@ -78,7 +78,7 @@ def invoke(
         return torch_call(run, function, args, kwargs, function.__self__)
     if kind is types.MethodType:
         return invoke(run, function.__func__, (function.__self__, *args), kwargs, is_unused)
-    if handler := library.HANDLERS.get(id(function)):
+    if handler := handlers.HANDLERS.get(id(function)):
         return handler(run, *args, **kwargs)
     if kind is types.FunctionType:
         return call_python(run, function, args, kwargs, is_unused)
@@ -91,7 +91,7 @@ def invoke(
         return invoke(run, method, (function, *args), kwargs, is_unused)
     if issubclass(kind, type):
         return instantiate(run, function, args, kwargs, is_unused)
-    if handler := library.BY_TYPE.get(kind):
+    if handler := handlers.BY_TYPE.get(kind):
         return handler(run, function, *args, **kwargs)
     if not callable(function):
         return function(*args, **kwargs)  # raises
@@ -151,8 +151,8 @@ def _call_builtin(run: Run, function: Any, args: Any, kwargs: Keywords, is_unuse
     rest, kind = args if is_bound else args[1:], type(thing)
     if thing is None or issubclass(kind, types.ModuleType):
         module = function.__module__ if is_bound else "builtins"
-    elif name in library.PLAIN_METHODS:
-        return library.PLAIN_METHODS[name](run, thing, *rest, **kwargs)
+    elif name in handlers.PLAIN_METHODS:
+        return handlers.PLAIN_METHODS[name](run, thing, *rest, **kwargs)
     elif issubclass(kind, BASES):
         return items.call_method(run, thing, name, rest, kwargs)
     elif issubclass(kind, torch.Tensor):

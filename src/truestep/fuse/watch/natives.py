@@ -76,7 +76,10 @@ def sort_of(module: str, name: str, is_python: bool) -> Sort:
         return Sort.EFFECT if name.startswith(_IMPURE_NUMPY) else Sort.NUMPY
     if name in _OUTPUT_QUERIES and package in (*_PURE_PYTHON, *_OPAQUE, "posix", "nt"):
         return Sort.QUERY
-    if (is_python and package in _DIRECT_PYTHON) or (module, name) == ("_contextvars", "get"):
+    if (is_python and package in _DIRECT_PYTHON) or (package.lstrip("_"), name) == (
+        "contextvars",
+        "get",
+    ):
         return Sort.DIRECT
     if is_python and (package in _PURE_PYTHON or (module, name) == ("json", "dumps")):
         return Sort.PURE
@@ -129,7 +132,7 @@ def outside_names(function: Any, seen: set[int]) -> list[tuple[Any, str]] | None
         return None
     seen.add(id(function))
     names, namespace = names_in(function.__code__), function.__globals__
-    places = [(namespace, name) for name in names if name in namespace]
+    places: list[Any] = [(namespace, name) for name in names if name in namespace]
     values = [namespace[name] for _, name in places]
     places += [(cell, "cell_contents") for cell in function.__closure__ or ()]
     values += [cell.cell_contents for cell in function.__closure__ or ()]
