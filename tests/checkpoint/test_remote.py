@@ -10,6 +10,7 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
+from fsspec.implementations.local import LocalFileSystem
 from safetensors.torch import load, save_file
 from torch import nn
 
@@ -268,6 +269,19 @@ def test_other_spellings_of_a_place(root, tmp_path, monkeypatch):
     assert ts.load(ts.latest(f"{root}/runs"))["t"] == 3
     store, path = fsspec.core.url_to_fs(f"{root}/runs")
     assert [Path(file).parent.name for file in store.find(path)] == ["step-2"] * 2 + ["step-3"] * 2
+
+
+def test_a_store_with_folders_and_a_rename_commits_by_that(tmp_path, monkeypatch):
+    renamed, move = [], LocalFileSystem.mv
+    monkeypatch.setattr(LocalFileSystem, "mv", lambda *a: (renamed.append(a[2]), move(*a)))
+    options = {"path": str(tmp_path), "target_protocol": "file"}
+    for step in (1, 2, 2, 3):
+        run = {"t": torch.tensor(step)}
+        ts.save(f"dir://deep/runs/step-{step}", run, keep=1, storage_options=options)
+    url = ts.latest("dir://deep/runs", storage_options=options)
+    assert url == "dir://deep/runs/step-3" and ts.load(url, storage_options=options)["t"] == 3
+    assert [Path(path).name for path in renamed] == ["manifest.json"] * 4
+    assert len(list((tmp_path / "deep" / "runs").rglob("*"))) == 3
 
 
 def test_a_load_starts_again_if_the_checkpoint_is_replaced_under_it(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import time
 import warnings
 from contextlib import contextmanager
 from unittest import mock
@@ -84,6 +85,17 @@ def test_what_is_no_conflict(group, tmp_path):
         child.start()
     child.join(60)
     assert child.exitcode == 0
+
+
+@on_ranks(2)
+def test_a_restarted_job_is_not_compared_with_its_earlier_attempt(group, tmp_path):
+    if group.rank() == 1:
+        ts.save(tmp_path, {"step": 1})
+    everyones(group, None)
+    if group.rank() == 0:
+        with mock.patch.object(replicas, "_started", time.time()):
+            ts.save(tmp_path, {"step": 2})
+        assert ts.load(tmp_path)["step"] == 2
 
 
 def leaves_the_store_alone():

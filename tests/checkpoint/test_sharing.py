@@ -148,6 +148,16 @@ def test_pruning_spares_what_links_lead_to(tmp_path):
     assert not (runs / "step-1").exists()
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="links need privileges")
+def test_a_link_to_a_checkpoint_that_is_not_there(tmp_path):
+    ts.save(tmp_path / "step-1", state(1))
+    (tmp_path / "step-2").symlink_to("unmounted/step-2")
+    with pytest.warns(ts.TruestepWarning, match="step-2"):
+        assert ts.latest(tmp_path).name == "step-1"
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        ts.load(tmp_path / "step-2")
+
+
 def test_a_job_that_moves_to_a_machine_with_a_slow_clock_goes_forward(tmp_path, monkeypatch):
     ts.save(tmp_path / "step-9", state(9))
     monkeypatch.setattr(time, "time_ns", lambda: 10**18)

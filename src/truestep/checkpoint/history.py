@@ -79,6 +79,7 @@ def _survey(places: list[Place]) -> list[_Folder]:
         try:
             if place.exists() and not place.is_folder() and place.exists():
                 folder.created = 0  # A file raises no doubt.
+                folder.has_manifest = place.is_dangling()  # Its disk may not be mounted.
                 return
             folder.has_manifest = file.exists()
             folder.created = manifest.created(manifest.head(file)) if folder.has_manifest else None
@@ -115,7 +116,7 @@ def _choose(folders: list[_Folder]) -> tuple[Place | None, list[str]]:
                     raise folder.error
             complaint = f"Passing over {place}, which may hold a later checkpoint: no permission."
         elif not complaint and not folder.error and best and _are_in_series(place, best):
-            complaint = f"Passing over {place}: its {manifest.NAME} is damaged, or not truestep's."
+            complaint = f"Passing over {place}: it has no {manifest.NAME} that truestep can read."
         complaints += [complaint] if complaint else []
     return best, complaints
 

@@ -46,7 +46,7 @@ def _open(place: Place, stack: ExitStack, progress: Progress | None) -> Source:
     if holds_checkpoint(place):  # first, because a web server may have files and no folders
         return Checkpoint(place)
     with reading(place):
-        if not place.exists():
+        if not place.exists() or place.is_dangling():
             raise NoCheckpointError(
                 f"There is no checkpoint at {place}: the path does not exist. To resume only if "
                 "there is one, ask ts.latest."

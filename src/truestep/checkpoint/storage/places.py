@@ -53,6 +53,10 @@ class Place(ABC):
     @abstractmethod
     def is_folder(self) -> bool: ...
 
+    def is_dangling(self) -> bool:
+        """Whether it is a link to nothing."""
+        return False
+
     @abstractmethod
     def size(self) -> int: ...
 
@@ -136,6 +140,9 @@ class Local(Place):
 
     def is_folder(self) -> bool:
         return self.exists() and self.path.is_dir()
+
+    def is_dangling(self) -> bool:
+        return (target := self.link_target()) is not None and not Local(target).exists()
 
     def link_target(self) -> Path | None:
         """Where it leads in the end, if it is a symbolic link."""
