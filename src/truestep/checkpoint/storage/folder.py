@@ -124,6 +124,8 @@ class Transaction:
         self._may_be_committed = False
 
     def begin(self, cleanup: ExitStack) -> None:
+        if isinstance(self.folder, Local):  # A full disk has no room even for the draft.
+            self._sweep(lambda: 0.0)
         for attempts_left in reversed(range(_ATTEMPTS)):
             try:
                 for new in reversed(self.folder.make()):
@@ -134,12 +136,15 @@ class Transaction:
             except FileNotFoundError:  # Another process has pruned the empty folder.
                 if not attempts_left:
                     raise
-        # Free the space of killed saves first, or a job that keeps being killed fills the disk.
+        self._sweep(self._now)
+
+    def _sweep(self, now: Callable[[], float]) -> None:
+        """Free the space of killed saves first, or a job that keeps being killed fills the disk."""
         for save in self._others():
             if save.id == self._commits.current:
                 continue
             is_replaced = save.id in self._commits.replaced and not save.copy
-            if is_replaced or (save.is_over(self._now) and _take_draft(save)):
+            if is_replaced or (save.is_over(now) and (save.deleting or _take_draft(save))):
                 save.delete()
 
     def neighbours(self) -> tuple[str | None, set[str]]:
@@ -355,7 +360,12 @@ def _remove(folder: Place, saves: Collection[Save]) -> None:
 
 
 def _take_draft(save: Save) -> bool:
-    """Delete a save's draft. True proves that it has not committed, and now never will."""
+    """Take a save's draft away. True proves that it has not committed, and now never will."""
     with suppress(OSError):
-        return save.draft is not None and save.draft.unlink() and save.copy is None
+        if isinstance(draft := save.draft, Local):  # The new name keeps the proof, should we die.
+            marker = draft.parent / f"truestep-{save.id}.deleting"
+            if draft.rename(marker):
+                save.deleting = marker
+                return True
+        return draft is not None and draft.unlink() and save.copy is None
     return False

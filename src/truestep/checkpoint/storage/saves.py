@@ -40,10 +40,10 @@ class Save:
     copy: Place | None = None
     """A copy of the manifest, there while that is uploaded to a store without a rename."""
     deleting: Place | None = None
-    """There while a process prunes the folder's checkpoint. That "save" has no other file."""
+    """What becomes of a killed save's draft; or the only file of a process that prunes here."""
 
     def files(self) -> list[Place]:
-        return [file for file in (self.draft, self.copy, self.deleting) if file] + self.data
+        return [file for file in (self.draft, self.copy, *self.data, self.deleting) if file]
 
     def is_over(self, now: Callable[[], float]) -> bool:
         """Whether it is past committing. `now` gives the time by the store's clock."""
