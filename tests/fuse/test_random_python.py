@@ -16,7 +16,8 @@ CHOICES = {
         *("(q for q in ps if {kind:q})", "filter(lambda q: {kind:q}, ps)", "tuple(live) + ()"),
         *("(ps[1:] if {late} else ps)", "(ps[::2] if {late} else ps)", "ps[::-1]", "[*live]"),
         *("(sorted(ps, key=torch.numel) if {late} else ps)", "itertools.chain(live, live)"),
-        "(itertools.islice(ps, 4) if {late} else ps)",
+        *("(itertools.islice(ps, 4) if {late} else ps)", "list(by)", "dict.fromkeys(live)"),
+        "[q for q in self.state if torch.is_tensor(q)]",
     ],
     "loop": [
         *["for p in {list}:"] * 4,
@@ -34,6 +35,7 @@ CHOICES = {
         *("previous == p.ndim", "any(p is q for q in self.marked)", "self.rates[i] > 1"),
         *("len(self.table) % 2", "self.cell > 2", "TOTAL % 2", "self.array.sum() % 2 > 0"),
         *("self.state[ps[0]].get('count', 0) % 2", "len(self.log) % 2", "p.ndim in kinds"),
+        *("p in by", "len(by) % 2", "by.get(ps[0])", "len(self.state) % 2", "len(kinds) > 1"),
     ],
     "rate": [
         *("lr", "lr", "lr * (2 if {test} else 1)", "lr / (1 + n)", "lr / len(ps)", "lr / self.t"),
@@ -48,7 +50,7 @@ CHOICES = {
     "local": [
         *("n += 1", "n = min(n + 1, 2)", "flag = True", "flag = not flag", "other = flag"),
         *("other = True", "previous = p.ndim", "done.append(p)", "lr *= 0.9", "flag |= {kind}"),
-        *("kinds.add(p.ndim)", "n = p.ndim"),
+        *("kinds.add(p.ndim)", "n = p.ndim", "by[p] = n", "by.pop(p, 0)", "by.setdefault(p, lr)"),
     ],
     "own": [
         *("self.state[p]['count'] = self.state[p].get('count', 0) + 1", "self.state.pop(p, None)"),
@@ -71,7 +73,18 @@ CHOICES = {
         *("print('step', self.t, n)", "self.rates.reverse()", "group['lr'] *= 0.9"),
         *("self.log.clear()", "self.state['all'] = self.state.get('all', 0) + 1"),
     ],
+    "whole": [
+        *("ps", "done", "by", "by.keys()", "by.values()", "by.items()", "self.state", "live"),
+        *("self.state.values()", "self.state.items()", "dict(self.state)", "copy.copy(by)"),
+    ],
+    "summary": [
+        "[q.ndim for q in self.state if torch.is_tensor(q)][-4:].count(2)",
+        *("len({whole})", "len(list({whole}))", "sum(1 for _ in {whole})", "bool({whole})"),
+        *("len([*{whole}])", "len(collections.deque({whole}))", "len(dict(enumerate({whole})))"),
+        *("len(list(zip({whole}, itertools.count())))", "len(tuple(map(type, {whole})))"),
+    ],
     "between": [
+        *("self.n += {summary}", "self.log.append({summary})", "n = {summary}"),
         *("{effect}", "{effect}", "if {late}: {effect}", "if flag: {effect}", "self.n += n"),
         *(
             "if {late}: descend(ps[{k} % len(ps)], lr)",
@@ -87,6 +100,7 @@ CHOICES = {
 START = """
 live = [q for q in ps if q.grad is not None]
 n, i, flag, other, previous, done, kinds, p = 0, 0, False, False, None, [], set(), ps[0]
+by = dict()
 """
 
 

@@ -54,6 +54,22 @@ QUICK = {
         kinds = collections.defaultdict(list)
         for p in ps: kinds[p.dtype].append(p)
         for part in kinds.values(): torch._foreach_sub_(part, [p.grad for p in part])""",
+    "the state as a whole": """
+        for p in ps: self.state[p]["n"] = self.state[p].get("n", 0) + 1
+        for p, state in self.state.items(): descend(p, lr * state["n"])
+        self.log.append((len(self.state.values()), len(list(self.state))))""",
+    "a dict by parameter": """
+        old = {p: p.clone() for p in ps}
+        for p in ps: descend(p, lr); p.lerp_(old[p], 0.25)
+        for p, before in old.items(): p.lerp_(before, 0.5 / len(old))""",
+    "a range of that length by chance": """
+        self.n = len(ps)
+        for _ in range(11): torch._foreach_mul_(ps, 0.99)""",
+    "a total": "n = sum(p.numel() for p in ps)\nfor p in ps: descend(p, lr / n)",
+    "copies of what it has changed": """
+        self.deep.t = self.t
+        self.log.append([copy.copy(self.deep).t, copy.deepcopy(self.deep).t])
+        for p in ps: descend(p, lr)""",
     "keywords": "for p in ps: (lambda **given: descend(p, given.pop('lr')))(lr=lr)",
     "effects beside the loop": """
         for p in ps: descend(p, lr * (1 if p.sum() > 0 else 2))

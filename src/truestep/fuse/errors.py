@@ -30,6 +30,7 @@ NEIGHBOUR = "it tells parameters apart, by reaching for one outside of its turn 
 CARRIES = "it tells parameters apart, by carrying a value from one to the next"
 LEAVES_EARLY = "it tells parameters apart, by leaving a loop over them early"
 ATTRIBUTES = "it tells parameters apart by an attribute of a gradient or of the state"
+FROM_OUTSIDE = "it uses a parameter that it did not take from param_groups"
 KEEPS_PARAMETERS = "it keeps parameters or their state outside of its groups"
 EFFECT_IN_LOOP = "it prints, warns, logs or writes for each parameter"
 COUPLED = f"{BETWEEN_PARAMETERS}, through a branch"
@@ -38,7 +39,7 @@ _MARK = "give such parameters a group of their own, or mark them with an attribu
 _ADVICE = {
     CARRIES: "change shared values before or after the loop, and keep counters in state[p]",
     ATTRIBUTES: "put the attribute on the parameter",
-    KEEPS_PARAMETERS: "take the parameters from param_groups at each step",
+    **dict.fromkeys([FROM_OUTSIDE, KEEPS_PARAMETERS], "loop over param_groups at each step"),
     EFFECT_IN_LOOP: "do that once, before or after the loop",
     COUPLED: "use torch.where in place of the branch, or pass skip_nonfinite=True to ts.fuse",
     **dict.fromkeys([IDENTITY, POSITION, NEIGHBOUR, LEAVES_EARLY], _MARK),
@@ -96,7 +97,11 @@ def optimizers_frame() -> FrameType | None:
 
 def current_place() -> Place:
     frame = optimizers_frame()
-    return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)
+    return (
+        None
+        if frame is None
+        else (frame.f_code.co_filename, frame.f_lineno or frame.f_code.co_firstlineno)
+    )
 
 
 def line_at(place: Place) -> str:
@@ -107,7 +112,7 @@ def line_of_error(error: BaseException) -> str:
     line, trace = "", error.__traceback__
     while trace is not None:
         if _is_optimizers(trace.tb_frame):
-            line = _line(trace.tb_frame.f_code.co_filename, trace.tb_lineno)
+            line = _line(trace.tb_frame.f_code.co_filename, trace.tb_lineno or 0)
         trace = trace.tb_next
     return line
 
@@ -126,7 +131,8 @@ def _is_optimizers(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
     if file.startswith(_TORCH):
         return file.startswith(_TORCH + "optim") and os.path.basename(file) != "optimizer.py"
-    return not file.startswith(_OURS) and os.path.dirname(file) != _STANDARD
+    is_standard = file.startswith((_STANDARD, "<frozen")) and "-packages" not in file
+    return not (file.startswith(_OURS) or is_standard)
 
 
 def _line(file: str, number: int) -> str:

@@ -222,7 +222,16 @@ def _learning(sandbox: Sandbox, attempt: Callable[[Sandbox, list[Bucket]], Resul
 
 def _record_sample(sandbox: Sandbox, buckets: list[Bucket]) -> Recording:
     """The paths of each bucket, whose first and last must agree."""
-    recording = explore(sandbox, _sample(buckets), real=False)
+    try:
+        recording = explore(sandbox, _sample(buckets), real=False)
+    except NeedsRealParameters as error:
+        if not sandbox.has_taken_a_range:
+            raise
+        sandbox.takes_ranges = False  # it may have been that long by chance
+        try:
+            recording = explore(sandbox, _sample(buckets), real=False)
+        except NeedsRealParameters:
+            raise error from None
     found, paths = iter(recording.paths), []
     for bucket in buckets:
         paths.append(next(found))

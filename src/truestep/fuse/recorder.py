@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from truestep.engine import PLAIN_TYPES
 from truestep.fuse.errors import (
     BETWEEN_PARAMETERS,
+    FROM_OUTSIDE,
     NEIGHBOUR,
     WITH_AUTOGRAD,
     NeedsRealParameters,
@@ -55,7 +56,7 @@ class Recorder(TorchFunctionMode):
 
     def __init__(self, is_some_parameters: Callable[[torch.Tensor], bool]) -> None:
         super().__init__()
-        self.is_some_parameters = is_some_parameters  # whether a real scalar is in such memory
+        self.is_some_parameters = is_some_parameters  # whether a real tensor is in such memory
         self.is_closed = False
         self.focus: Owner | None = EVERY_OWNER  # who may be computed on now; see `watch/loops.py`
         self.computed = 0  # rises with each change to a parameter or its state
@@ -73,6 +74,7 @@ class Recorder(TorchFunctionMode):
         self.has_guessed = False  # whether the step has got a `Number`, or a branch's outcome
         self.has_branched = False
         self.branch_place: Place = None  # of the first branch on the data
+        self.blamed: Place = None  # for a failure that is found after the step has returned
         self.probe: Probe | None = None
         self.failure: tuple[type[Exception], str, str] | None = None  # with reason and line
 
@@ -93,7 +95,7 @@ class Recorder(TorchFunctionMode):
     def fail(self, reason: str, kind: type[Exception] = Unfusable) -> None:
         """The failure is kept, because the step may swallow a `Stop`."""
         if self.failure is None:
-            self.failure = (kind, reason, line_at(current_place()))
+            self.failure = (kind, reason, line_at(current_place() or self.blamed))
 
     def stop(self, reason: str, kind: type[Exception] = Unfusable) -> NoReturn:
         self.fail(reason, kind)
@@ -295,12 +297,11 @@ class Recorder(TorchFunctionMode):
             self.stop(BETWEEN_PARAMETERS)
         if type(tensor) not in PLAIN_TYPES or is_stand_in(tensor):
             self.stop("it uses a tensor that cannot be read")
+        is_dense = tensor.layout == torch.strided
+        if id(tensor) not in self.made and is_dense and self.is_some_parameters(tensor):
+            self.stop(FROM_OUTSIDE, NeedsRealParameters)
         if tensor.numel() != 1 or tensor.is_complex():
             self.stop("it uses a tensor that is in no parameter's state", NeedsRealParameters)
-        if id(tensor) not in self.made and self.is_some_parameters(tensor):
-            self.stop(
-                "it uses a parameter that it did not take from param_groups", NeedsRealParameters
-            )
 
     def present(self, tensor: torch.Tensor) -> torch.Tensor:
         """A real tensor as the step's writes have left it."""

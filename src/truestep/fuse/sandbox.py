@@ -90,6 +90,8 @@ class Sandbox:
         self.shape_use = ShapeUse.NONE  # the most that a run on a sample has looked at
         self.branch_place: Place = None  # of a branch on the data
         self.change_place: Place = None  # of a turn's change to something shared
+        self.takes_ranges = True  # for positions, where they are as long as a list with owners
+        self.has_taken_a_range = False
         self.runs = 0  # over all members
         self.states: list[dict[Any, Any]] = [state]
         self._inner = inner  # the other optimizers whose state earlier runs have used
@@ -244,6 +246,13 @@ class Sandbox:
         for each in self._inputs:
             if each.states[which] is not None:
                 note.view[each.fields[PARAM_FIELD]] = each.states[which]
+        if self._extras[which] or not self._run.loops.is_sample:
+            shown = {
+                id(x.member.bucket.parameters[x.member.row]): x.fields[PARAM_FIELD]
+                for x in self._inputs
+            }
+            keys = [shown.get(id(key), key) for key in list(self.states[which])]
+            note.view = {key: note.view[key] for key in keys if key in note.view}
         self._run.shadow.add(note)
         self._run.shadow.drafts.append(note)
         return note
@@ -283,16 +292,22 @@ class Sandbox:
             self._inner[:] = [*(each for each in self._inner if each()), weakref.ref(optimizer)]
             self._run.recorder.stop("it uses another optimizer's state", Restart)
 
+    def is_in_order(self, state: Any) -> bool:
+        keys = list(map(id, state))
+        known = set(keys)
+        own = [key for key in map(id, chain.from_iterable(self.groups)) if key in known]
+        return own == keys or own == list(filter(set(own).__contains__, keys))
+
     def has_attributes(self) -> bool:
         columns = (column for bucket in self._buckets for column in bucket.columns[1:])
         return any(any(map(vars, c)) for c in columns if isinstance(c[0], torch.Tensor))
 
-    def _is_some_parameters(self, scalar: torch.Tensor) -> bool:
-        return not storages_of([scalar]).isdisjoint(self._storages)
+    def _is_some_parameters(self, tensor: torch.Tensor) -> bool:
+        return not storages_of([tensor]).isdisjoint(self._storages)
 
     @cached_property
     def _storages(self) -> set[int]:
-        """Where a real tensor of one element may be a parameter or a part of its state."""
+        """Of the parameters, their gradients and their state."""
         columns = (column for bucket in self._buckets for column in bucket.columns)
         return storages_of(chain.from_iterable(c for c in columns if type(c[0]) in PLAIN_TYPES))
 

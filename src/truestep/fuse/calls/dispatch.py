@@ -16,6 +16,7 @@ from truestep.fuse.calls.table import HANDLERS, Handler
 from truestep.fuse.errors import (
     BETWEEN_PARAMETERS,
     COLLECTIVE,
+    FROM_OUTSIDE,
     FUSED_ALREADY,
     RANDOM,
     WITH_AUTOGRAD,
@@ -192,8 +193,7 @@ def _run_for_real(
             recorder.require_scalar(_note_made(recorder, args[0]))
             return args[0]
         if name in ("grad", "grad=", "data="):
-            reason = "it uses a parameter that it did not take from param_groups"
-            recorder.stop(reason, NeedsRealParameters)
+            recorder.stop(FROM_OUTSIDE, NeedsRealParameters)
         if name not in HANDLERS and name not in (*_FACTORIES, *_FROM_DATA, "unbind", "split"):
             _refuse(recorder, name, [])
         if name in ("detach", "data") and id(args[0]) in recorder.made:

@@ -119,6 +119,18 @@ def has_changed(run: Run, thing: Any) -> bool:
     return any(holder == id(thing) for holder, _ in run.shadow.places)
 
 
+def with_changes(run: Run, thing: Any, reduced: Any) -> Any:
+    """What `copy` and `pickle` learn of an object, with the attributes that the step has set."""
+    if not has_changed(run, thing):
+        return reduced
+    note, is_state = attributes_of(run, thing), type(reduced) is dict
+    state = reduced if is_state else (*reduced, None)[2]
+    if note is None or type(state) is not dict or state.keys() != note.thing.keys():
+        run.recorder.stop(f"it copies a {type(thing).__name__} that it has changed")
+    state = run.shadow.fresh(dict(note.read()))
+    return state if is_state else (*reduced[:2], state, *reduced[3:])
+
+
 @hook
 def get_attribute(run: Run, name: str, thing: Any) -> Any:
     kind = type(thing)

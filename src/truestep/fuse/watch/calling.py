@@ -164,6 +164,8 @@ def _call_builtin(run: Run, function: Any, args: Any, kwargs: Keywords, is_unuse
             iteration.advancing(run, thing)
             return function(*args, **kwargs)
         module = "io"
+    elif name in ("__reduce_ex__", "__reduce__", "__getstate__"):
+        return attributes.with_changes(run, thing, function(*args))
     elif issubclass(kind, _MUTABLE_BUILTINS):
         module = "buffers"
     else:

@@ -50,7 +50,9 @@ def changes_of(run: Run, result: Any, in_state: set[int]) -> Changes:
 
 def edits_of(run: Run) -> Iterator[tuple[Any, ...]]:
     for draft in run.shadow.drafts:
+        run.recorder.blamed = draft.place
         yield from _edits_of_container(run, draft)
+    run.recorder.blamed = None
     for (_, name), (thing, value) in run.shadow.places.items():
         yield store, thing, name, value
     for array in run.arrays.values():

@@ -78,7 +78,7 @@ def steps_frames() -> list[tuple[types.CodeType, int, dict[str, Any]]]:
     frame: Any = sys._getframe()
     while frame.f_code is not Run.call.__code__:
         if not frame.f_globals.get("__name__", "").startswith("truestep.fuse.watch"):
-            found.append((frame.f_code, frame.f_lineno, frame.f_globals))
+            found.append((frame.f_code, frame.f_lineno or 0, frame.f_globals))
         if (frame := frame.f_back) is None:
             break
     return found or [(_RELAY, 0, {})]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from truestep.fuse.errors import IDENTITY, NEIGHBOUR, POSITION
+from truestep.fuse.errors import IDENTITY, NEIGHBOUR, POSITION, current_place
 from truestep.fuse.structure import PLAIN
 from truestep.fuse.watch import arrays, attributes, calling, effects, iteration
 from truestep.fuse.watch.loops import Owners, Position, is_same, summary
@@ -23,7 +23,6 @@ _READERS = frozenset(
 )
 
 
-@hook
 def key(run: Run, value: Any) -> Any:
     """A value is about to be hashed, or compared with others by identity."""
     if type(value) not in PLAIN and run.loops.is_sample:
@@ -47,14 +46,17 @@ def made(run: Run, thing: Any) -> Any:
 
 
 def _table(run: Run, note: Note, name: Any, writes: bool = False) -> Any:
-    """Where a dict's item is, if it is a parameter's state. None for any other item."""
-    if type(note) is not States or not isinstance(name, torch.Tensor):
+    """Where a dict's item is, if the dict is one with parameters for keys. None for any other."""
+    is_keyed = type(note) is States
+    if type(note) is Note and run.loops.is_sample and isinstance(name, torch.Tensor):
+        is_keyed = bool(note.owners or not note.read()) and note.born is None
+    if not is_keyed or not isinstance(name, torch.Tensor):
         key(run, name)
         return None
     loops, symbol = run.loops, run.recorder.known.get(id(name))
     if symbol is None or symbol.owner.parameter_id != id(name):
         loops.pay(IDENTITY)
-    elif symbol.owner is not loops.owner and (writes or loops.turn):
+    elif symbol.owner is not loops.owner and (writes or loops.turn or type(note) is Note):
         loops.pay(NEIGHBOUR)
     if writes:
         loops.note_computing()
@@ -74,6 +76,11 @@ def find(run: Run, note: Note, name: Any) -> Any:
 def put(run: Run, note: Note, name: Any, value: Any) -> None:
     """Set a dict's item, or with `MISSING` delete it."""
     table = None if type(name) is str else _table(run, note, name, writes=True)
+    if type(note) is Draft and type(value) not in PLAIN:
+        note.place = current_place()
+    if table is None and note.owners:
+        run.loops.pay(POSITION)
+    is_keyed = table is not None and type(note) is Note
     if type(note) is States and name not in note.view:
         note.inserted.append(name)
     if table is None and type(note) is Owned:
@@ -91,6 +98,8 @@ def put(run: Run, note: Note, name: Any, value: Any) -> None:
         base_of(table).__delitem__(table, name)
     else:
         base_of(table).__setitem__(table, name, value)
+    if is_keyed:
+        note.owners, note.appended_in = iteration.key_owners(run, note), run.loops.turn
 
 
 def _note_addition(run: Run, value: Any) -> None:
@@ -173,6 +182,8 @@ def extend(run: Run, values: Any, thing: Any) -> None:
 
 def _add(run: Run, note: Note, values: list[Any], owners: Owners | None) -> None:
     loops = run.loops
+    if type(note) is Draft and not PLAIN.issuperset(map(type, values)):
+        note.place = current_place()
     if type(note) is Note and type(note.read()) is list and note.born is None:
         if owners or note.owners or loops.owner is not None:
             known: Owners = note.owners or [None] * len(note.view)
@@ -237,6 +248,11 @@ def set_item(run: Run, value: Any, thing: Any, index: Any) -> None:
 
 
 @hook
+def add_item(run: Run, name: Any, value: Any, thing: Any) -> None:
+    put(run, run.shadow.note(thing), name, value)
+
+
+@hook
 def delete_item(run: Run, thing: Any, index: Any) -> None:
     set_item(run, MISSING, thing, index)
 
@@ -295,8 +311,7 @@ def length(run: Run, thing: Any, is_exact: bool = True) -> int:
     """Of a container. Without `is_exact`, only whether it is 0 counts."""
     note, loops = run.shadow.note(thing), run.loops
     if type(note) is States and loops.is_sample and not loops.turn:
-        symbols = map(run.recorder.symbol_of, note.view)
-        return loops.count([symbol.owner if symbol else None for symbol in symbols])
+        return loops.count(iteration.key_owners(run, note))
     if type(note) is Draft and type(note.added) is list and type(thing) is list:
         return len(thing) + len(note.added)
     view = note.read()
@@ -319,6 +334,8 @@ def call_method(
         return _DICT_METHODS[name](run, note, *args, **kwargs)
     if is_plain and name in _METHODS:
         return _METHODS[name](run, thing, *args)
+    if name in ("keys", "values", "items") and (owners := iteration.owners_of(run, note)):
+        return run.shadow.fresh(tuple(getattr(base_of(note.view), name)(note.view)), owners[:])
     if name == "copy":
         owners, view = iteration.owners_of(run, note), note.read()
         return run.shadow.fresh(base_of(view).copy(view), owners and owners[:])
@@ -350,6 +367,11 @@ def _add_to_set(run: Run, note: Note, value: Any) -> None:
         added.add(value)
 
 
+@hook
+def add_member(run: Run, value: Any, thing: Any) -> None:
+    _add_to_set(run, run.shadow.note(thing), value)
+
+
 def _get(run: Run, note: Note, name: Any, default: Any = None) -> Any:
     is_empty = type(note) is Draft and not (note.view or note.added)
     value = MISSING if is_empty else find(run, note, name)
@@ -374,7 +396,7 @@ def _pop(run: Run, note: Note, name: Any, default: Any = MISSING) -> Any:
 def contents(run: Run, thing: Any) -> Any:
     """A mapping or a sequence for native code that only takes its items out."""
     if isinstance(thing, dict) and not attributes.python_method(run, thing, "__iter__"):
-        return run.shadow.note(thing).read()
+        return calling.lend(run, thing, deeply=False)
     if attributes.python_method(run, thing, "keys"):
         names = collect_plain(run, calling.invoke(run, type(thing).keys, (thing,)))
         return {name: get_item(run, thing, name) for name in names}

@@ -7,7 +7,7 @@ import functools
 import heapq
 import itertools
 import types
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,7 +23,7 @@ from truestep.fuse.watch.handlers import (
     serves,
     serves_each,
 )
-from truestep.fuse.watch.loops import positions, summary
+from truestep.fuse.watch.loops import Owners, positions, summary
 from truestep.fuse.watch.notes import BASES
 from truestep.fuse.watch.run import Run
 from truestep.torch_internals.recording import group_by_device_and_dtype
@@ -44,8 +44,9 @@ def _range(run: Run, *args: Any) -> Any:
     """Any range as long as a list with owners can be taken for that list's positions."""
     loops, plain = run.loops, range(*args)
     owners = loops.counted.get(len(plain)) if (plain.start, plain.step) == (0, 1) else None
-    if not owners or loops.turn:
+    if not owners or loops.turn or not run.surroundings.takes_ranges:
         return plain
+    run.surroundings.has_taken_a_range = True
     return run.shadow.fresh(tuple(positions(loops, owners)), owners)
 
 
@@ -151,6 +152,9 @@ def _of_distinct_values(function: Any, run: Run, *args: Any, **options: Any) -> 
         sources = {each.owner for each in map(run.recorder.symbol_of, values) if each}
         if len(sources) > 1 and function not in (set, frozenset) and "key" not in options:
             run.recorder.stop(BETWEEN_PARAMETERS)
+        if owners and function is sum and (weighted := _weighted(run, values, owners)):
+            run.loops.log += values
+            values, owners = weighted, None
         is_plain = PLAIN.issuperset(map(type, values))
         if owners and ("key" in options or function is sum or not is_plain):
             is_coupled = function is sum and run.recorder.has_branched
@@ -163,6 +167,19 @@ def _of_distinct_values(function: Any, run: Run, *args: Any, **options: Any) -> 
     if options.get("key") is None:
         return calling.call_purely(run, function, args, options)
     return function(*args, **options | {"key": calling.lend(run, options["key"])})
+
+
+def _weighted(run: Run, values: list[Any], owners: Owners) -> list[int] | None:
+    """Integers with the sum that all parameters would give, if each bucket's two agree."""
+    run.loops.require_whole_buckets(owners)
+    if not all(type(value) in (int, bool) for value in values):
+        return None
+    totals: Counter[Any] = Counter()
+    for value, owner in zip(values, owners):
+        totals[owner] += value
+    if any(owner and owner.twin and totals[owner.twin] != totals[owner] for owner in owners):
+        return None
+    return [total * (owner.stands_for if owner else 1) for owner, total in totals.items()]
 
 
 @serves(sorted)
@@ -213,13 +230,7 @@ def _copy(run: Run, thing: Any) -> Any:
         return items.call_method(run, thing, "copy", (), {})
     if type(thing) in attributes.NATIVE or isinstance(thing, torch.Tensor):
         return calling.call_purely(run, copy.copy, (thing,), {})
-    if method := attributes.python_method(run, thing, "__copy__"):
-        return calling.invoke(run, method, (thing,))
-    made = run.shadow.fresh(copy.copy(thing))
-    if note := attributes.attributes_of(run, thing):
-        vars(made).clear()
-        vars(made).update(note.read())
-    return made
+    return calling.call_python(run, copy.copy, (thing,), {}, False)
 
 
 @serves(copy.deepcopy)

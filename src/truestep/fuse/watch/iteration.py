@@ -9,7 +9,7 @@ import torch
 from truestep.fuse.errors import CARRIES, POSITION
 from truestep.fuse.watch import arrays, attributes, calling
 from truestep.fuse.watch.loops import Owners
-from truestep.fuse.watch.notes import BASES, Note, base_of
+from truestep.fuse.watch.notes import BASES, Note, States, base_of
 from truestep.fuse.watch.run import Run, hook
 
 
@@ -39,9 +39,17 @@ class Walk:
         return self.items
 
 
+def key_owners(run: Run, note: Note) -> Owners:
+    return [symbol.owner if symbol else None for symbol in map(run.recorder.symbol_of, note.view)]
+
+
 def owners_of(run: Run, note: Note) -> Owners | None:
     """For a look at a list as a whole, which the loop that fills it may not take."""
     loop = run.loops.loop
+    if type(note) is States and run.loops.is_sample:
+        if loop is not None or not run.surroundings.is_in_order(note.thing):
+            run.loops.pay(POSITION)
+        return key_owners(run, note)
     if type(note) is Note:
         note.read()
     if note.owners and loop is not None and note.appended_in >= loop.first_turn:

@@ -8,7 +8,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
-from truestep.fuse.errors import NEIGHBOUR, POSITION
+from truestep.fuse.errors import NEIGHBOUR, POSITION, Place
 from truestep.fuse.recorder import Recorder
 from truestep.fuse.structure import KeyPath
 from truestep.fuse.symbols import Owner
@@ -82,7 +82,7 @@ class Note:
 class Draft(Note):
     """Of a container from outside. All runs of one step start from one copy of it, the `base`."""
 
-    __slots__ = ("added", "base")
+    __slots__ = ("added", "base", "place")
 
     def __init__(self, loops: Loops, thing: Any, base: Any) -> None:
         super().__init__(loops, thing)
@@ -90,6 +90,7 @@ class Draft(Note):
         self.base = base  # None while it is long and has not been copied
         self.view = thing if base is None else base
         self.added: Any = None
+        self.place: Place = None  # where the step has last put an object into it
 
     def read(self) -> Any:
         return self.view if not self.added else self.copied()
@@ -148,6 +149,9 @@ class States(Draft):
         return self.view
 
     def write(self, changes: bool = True, value: Any = None) -> Any:
+        return self.read()
+
+    def live(self) -> Any:
         return self.read()
 
 

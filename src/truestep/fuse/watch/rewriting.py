@@ -48,7 +48,6 @@ _PREPARED = {
     **dict.fromkeys(["DICT_UPDATE", "DICT_MERGE", "MATCH_SEQUENCE", "MATCH_MAPPING"], "contents"),
     **dict.fromkeys(["SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL"], "manage"),
     **dict.fromkeys(["FORMAT_SIMPLE", "CONVERT_VALUE"], "show"),
-    "SET_ADD": "key",
 }
 _MAKING = {"BUILD_LIST", "BUILD_SET", "BUILD_MAP", "BUILD_CONST_KEY_MAP", "MAKE_FUNCTION"}
 _UNCHANGED = """
@@ -265,8 +264,10 @@ class _Rewriter:
         hook = self._hook
         if name in ("LIST_APPEND", "LIST_EXTEND"):
             return [*_copy(argument + 1), *hook(name[5:].lower(), 2, result=False)]
+        if name == "SET_ADD":
+            return [*_copy(argument + 1), *hook("add_member", 2, result=False)]
         if name == "MAP_ADD":
-            return [*_sink(2), *hook("key", 1), *_sink(2), item]
+            return [*_copy(argument + 2), *hook("add_item", 3, result=False)]
         if name == "FORMAT_WITH_SPEC" or (name == "FORMAT_VALUE" and argument & 4):
             return [*_sink(2), *hook("show", 1), *_sink(2), item]
         return [*hook("show", 1), item] if name == "FORMAT_VALUE" else None

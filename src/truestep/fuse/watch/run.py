@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from types import GeneratorType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -66,13 +67,13 @@ class Run:
         self.iterators: dict[int, int] = {}  # the step's own, and the turn that made each
         self.cells: dict[int, tuple[Any, Variable]] = {}
         self.outside_cells: set[int] = set()
-        self._generators: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._generators: list[weakref.ref[Any]] = []  # a callback could swallow a Ctrl-C
 
     def made_iterator(self, iterator: Any) -> Any:
         """It is not kept, for a loop is known to be left when its iterator is dropped."""
         self.iterators[id(iterator)] = self.loops.turn
         if type(iterator) is GeneratorType:
-            self._generators.add(iterator)
+            self._generators.append(weakref.ref(iterator))
         return iterator
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -86,11 +87,9 @@ class Run:
                 _current.run = outer
 
     def _close_generators(self) -> None:
-        for generator in list(self._generators):
-            try:
+        for generator in filter(None, [reference() for reference in self._generators]):
+            with suppress(Stop):
                 generator.close()
-            except Stop:
-                continue
 
     def close(self) -> None:
         """Break all reference cycles, since `tasks` counts the references to tensors."""

@@ -13,11 +13,17 @@ class Surroundings(Protocol):
 
     copies: dict[int, tuple[Any, Any]]  # by id: a container and its contents as first seen
 
+    takes_ranges: bool
+    has_taken_a_range: bool
+
     def recognise(self, container: Any) -> Note | None:
         """The note for a list of parameters or a part of their state."""
 
     def meet(self, optimizer: torch.optim.Optimizer, state: Any) -> None:
         """The step has read an optimizer's `state`."""
+
+    def is_in_order(self, state: Any) -> bool:
+        """Whether the parameters in an optimizer's state stand as they do in the groups."""
 
     def has_attributes(self) -> bool:
         """Whether any gradient or tensor of the state has attributes of its own."""
