@@ -1,5 +1,6 @@
 """Signal handlers and other threads, at thousands of random moments of fused steps."""
 
+import inspect
 import random
 import signal
 import sys
@@ -68,8 +69,12 @@ def interrupted(work, at, act):
     """Call `act` at the event `at` of the profiler during `work`. Returns the number of events."""
     events = 0
 
-    def count(*_):
+    def count(frame, *_):
         nonlocal events
+        if (
+            frame.f_code.co_flags & inspect.CO_GENERATOR
+        ):  # closing one is an event, but runs no code
+            return
         events += 1
         if events == at:
             act()

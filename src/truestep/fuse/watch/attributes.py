@@ -282,17 +282,17 @@ def get_from_super(run: Run, name: str, _: Any, after: type, thing: Any) -> Any:
     return _bound(run, member, None if is_class else thing, kind, name)
 
 
-# Variables. A hook's caller is a `Site`, and that one's is the step's own code.
+# Variables. A hook's caller is the step's own code.
 
 
 @hook
 def get_global(run: Run, name: str) -> Any:
-    return _global(run, sys._getframe(2).f_globals, name)
+    return _global(run, sys._getframe(1).f_globals, name)
 
 
 @hook
 def get_name(run: Run, name: str) -> Any:
-    frame = sys._getframe(2)
+    frame = sys._getframe(1)
     value = items.find(run, run.shadow.note(frame.f_locals), name)
     return _global(run, frame.f_globals, name) if value is items.MISSING else value
 
@@ -307,12 +307,12 @@ def _global(run: Run, namespace: dict[str, Any], name: str) -> Any:
 
 @hook
 def set_global(run: Run, name: str, value: Any) -> None:
-    items.put(run, run.shadow.note(sys._getframe(2).f_globals), name, value)
+    items.put(run, run.shadow.note(sys._getframe(1).f_globals), name, value)
 
 
 @hook
 def delete_global(run: Run, name: str) -> None:
-    items.put(run, run.shadow.note(sys._getframe(2).f_globals), name, items.MISSING)
+    items.put(run, run.shadow.note(sys._getframe(1).f_globals), name, items.MISSING)
 
 
 def _variable(run: Run, cell: Any) -> Variable:

@@ -20,7 +20,7 @@ from truestep.fuse.watch.loops import Position
 from truestep.fuse.watch.natives import WITH_RESULT, Sort, is_watched, sort_of
 from truestep.fuse.watch.notes import BASES, Note, copy_of
 from truestep.fuse.watch.rewriting import NOTHING, UnknownInstructionError, rewrite
-from truestep.fuse.watch.run import Run, Site, hook
+from truestep.fuse.watch.run import HOOKS, Run, hook
 from truestep.torch_internals import recording, step_hooks
 
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -138,7 +138,7 @@ def rewritten_code(run: Run, code: types.CodeType) -> types.CodeType:
     if id(code) in _rewritten:
         return _rewritten[id(code)]
     try:
-        rewritten = _rewritten[id(code)] = rewrite(code, Site)
+        rewritten = _rewritten[id(code)] = rewrite(code, HOOKS)
     except UnknownInstructionError as error:
         run.recorder.stop(f"{code.co_name} has an instruction that cannot be watched, {error}")
     weakref.finalize(code, _rewritten.pop, id(code), None).atexit = False

@@ -213,7 +213,11 @@ def as_tuple(run: Run, items: Any) -> tuple[Any, ...]:
 
 @hook
 def get_item(run: Run, thing: Any, index: Any) -> Any:
-    if type(thing) is not dict and (method := attributes.python_method(run, thing, "__getitem__")):
+    if type(thing) is dict:  # most are, so the way is kept short
+        value = find(run, run.notes.get(id(thing)) or run.shadow.note(thing), index)
+        if value is not MISSING:
+            return value
+    elif method := attributes.python_method(run, thing, "__getitem__"):
         return calling.invoke(run, method, (thing, index))
     return _get_item(run, thing, index)
 

@@ -2,13 +2,13 @@
 
 Bytecode, unlike source, is always there: for a step from `exec`, a notebook or a `.pyc` too. This
 is the only file that knows Python's instructions, and an instruction that it does not know is an
-error. A hook is called by subscripting a constant, which every version of Python spells alike.
+error.
 """
 
 import dis
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from types import CodeType
 from typing import Any
@@ -17,13 +17,13 @@ from bytecode import Bytecode, CellVar, FreeVar, Instr, Label, TryBegin
 
 from truestep.fuse.watch.carried import carried_variables
 
-# Makes the constant for a hook, from its name and the arguments that come before its operands.
-Site = Callable[..., Any]
+Hooks = Mapping[str, Callable[..., Any]]
 Steps = list[Any]  # labels, and instructions as tuples of a name and perhaps an argument
 
 NOTHING: Any = object()  # in the place of the NULL that Python pushes beside a callable
 
-_VARIABLES = ".variables"  # a local of ours: a dict for the hooks on carried variables
+# Locals of ours: the first argument of all hooks, and a dict for those on carried variables.
+_RUN, _VARIABLES = ".run", ".variables"
 _OPERATORS = dict(
     ADD="add", SUBTRACT="sub", MULTIPLY="mul", TRUE_DIVIDE="truediv", FLOOR_DIVIDE="floordiv",
     REMAINDER="mod", MODULO="mod", POWER="pow", MATRIX_MULTIPLY="matmul", LSHIFT="lshift",
@@ -70,11 +70,11 @@ class UnknownInstructionError(Exception):
     pass
 
 
-def rewrite(code: CodeType, site: Site) -> CodeType:
+def rewrite(code: CodeType, hooks: Hooks) -> CodeType:
     """Functions that the code makes keep their own code, until they are called."""
     bytecode = Bytecode.from_code(code)
     items = [each for item in bytecode for each in _singly(item)]
-    rewriter = _Rewriter(code, items, site)
+    rewriter = _Rewriter(code, items, hooks)
     bytecode.clear()
     bytecode.extend(rewriter.run())
     return bytecode.to_code()
@@ -100,8 +100,15 @@ def _singly(item: Any) -> list[Any]:
 def _sink(depth: int) -> Steps:
     """Move the top of the stack down, so that it is the last of the `depth` topmost items."""
     if sys.version_info < (3, 11):
-        return [("ROT_N", depth)]
+        return [("ROT_N", depth)] * (depth > 1)
     return [("SWAP", place) for place in range(depth, 1, -1)]
+
+
+def _call(count: int) -> Steps:
+    """Of a function under its arguments, of which there is one at least, as if it were a method."""
+    if sys.version_info < (3, 11):
+        return [("CALL_FUNCTION", count)]
+    return [*[("PRECALL", count - 1)] * ("PRECALL" in dis.opmap), ("CALL", count - 1)]
 
 
 def _copy(depth: int) -> Steps:
@@ -111,8 +118,8 @@ def _copy(depth: int) -> Steps:
 
 
 class _Rewriter:
-    def __init__(self, code: CodeType, items: list[Any], site: Site) -> None:
-        self._code, self._items, self._site = code, items, site
+    def __init__(self, code: CodeType, items: list[Any], hooks: Hooks) -> None:
+        self._code, self._items, self._hooks = code, items, hooks
         # A comprehension that runs inline ends by giving its variables their old values, or none.
         saved = {(i.arg, i.location) for i in items if _name(i) == "LOAD_FAST_AND_CLEAR"}
         self._restoring = {
@@ -136,7 +143,9 @@ class _Rewriter:
 
     def _opening(self) -> Steps:
         code = self._code
-        steps: Steps = [("BUILD_MAP", 0), ("STORE_FAST", _VARIABLES)] if self._carried else []
+        steps: Steps = [("LOAD_CONST", self._hooks["current_run"]), ("LOAD_CONST", None)]
+        steps += [*_call(1), ("STORE_FAST", _RUN)]
+        steps += [("BUILD_MAP", 0), ("STORE_FAST", _VARIABLES)] if self._carried else []
         if code.co_flags & inspect.CO_VARKEYWORDS:
             count = code.co_argcount + code.co_kwonlyargcount
             keywords = self._argument(count + bool(code.co_flags & inspect.CO_VARARGS))
@@ -150,8 +159,11 @@ class _Rewriter:
         )
 
     def _hook(self, name: str, operands: int, *details: Any, result: bool = True) -> Steps:
-        steps = [("BUILD_TUPLE", operands), ("LOAD_CONST", self._site(name, *details)), *_sink(2)]
-        return [*steps, _SUBSCRIPT] if result else [*steps, _SUBSCRIPT, ("POP_TOP",)]
+        """Call a hook with the run, the details, and the topmost items of the stack."""
+        loads = [("LOAD_CONST", self._hooks[name]), ("LOAD_FAST", _RUN)]
+        loads += [("LOAD_CONST", detail) for detail in details]
+        steps = [step for load in loads for step in (load, *_sink(operands + 1))]
+        return [*steps, *_call(len(loads) - 1 + operands), *[("POP_TOP",)] * (not result)]
 
     def _steps(self, place: int, item: Instr) -> Steps:
         name, hook = item.name, self._hook
@@ -167,7 +179,7 @@ class _Rewriter:
             return [*hook(_PREPARED[name], 1), item]
         if name in _MAKING:
             return [item, *hook("made", 1)]
-        for family in (self._variable, self._call, self._operator, self._building):
+        for family in (self._variable, self._calling, self._operator, self._building):
             if (steps := family(place, item, name, argument)) is not None:
                 return steps
         raise UnknownInstructionError(name)
@@ -206,7 +218,7 @@ class _Rewriter:
             return [("LOAD_CONST", NOTHING), *steps]  # the callable may be an attribute of it
         return [*steps, ("LOAD_CONST", NOTHING)] if is_called else steps
 
-    def _call(self, place: int, item: Instr, name: str, argument: Any) -> Steps | None:
+    def _calling(self, place: int, item: Instr, name: str, argument: Any) -> Steps | None:
         if name == "KW_NAMES":
             self._keywords = argument
         if name in ("KW_NAMES", "PRECALL"):
@@ -281,4 +293,3 @@ _STARTS = ("RESUME", "GEN_START")
 _OUTCOMES = ("TRUE", "FALSE")
 _CHECKED_LOAD = "LOAD_FAST_CHECK" if "LOAD_FAST_CHECK" in dis.opmap else "LOAD_FAST"
 _LOAD_CELL = "LOAD_CLOSURE" if sys.version_info < (3, 13) else "LOAD_FAST"
-_SUBSCRIPT = ("BINARY_SUBSCR",) if "BINARY_SUBSCR" in dis.opmap else ("BINARY_OP", 26)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_HOOKS: dict[str, Callable[..., Any]] = {}
+HOOKS: dict[str, Callable[..., Any]] = {}
 
 
 class _Current(threading.local):
@@ -30,23 +30,13 @@ _current = _Current()
 
 def hook(function: Function) -> Function:
     """It takes the run, the details that `rewriting` gives, and the instruction's operands."""
-    _HOOKS[function.__name__] = function
+    HOOKS[function.__name__] = function
     return function
 
 
-class Site:
-    """The constant through which an instruction calls its hook."""
-
-    __slots__ = ("details", "function")
-
-    def __init__(self, name: str, *details: Any) -> None:
-        self.function, self.details = _HOOKS[name], details
-
-    def __getitem__(self, operands: tuple[Any, ...]) -> Any:
-        run = _current.run
-        if run is None:  # a generator of a run that is over is being collected
-            raise GeneratorExit
-        return self.function(run, *self.details, *operands)
+@hook
+def current_run(_: None) -> "Run | None":
+    return _current.run
 
 
 class Run:
@@ -79,7 +69,7 @@ class Run:
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outer, _current.run = _current.run, self
         try:
-            return _HOOKS["invoke"](self, function, args, kwargs)
+            return HOOKS["invoke"](self, function, args, kwargs)
         finally:
             try:
                 self._close_generators()
