@@ -9,6 +9,7 @@ A checkpoint is a set of named entries (`storage/source.py`), as docs/format.md 
   work to a `plan`, and executes the plan if nothing is amiss.
 - `foreign/` reads other tools' files as entries, and `tools/` serves the command line.
 - `history`, `background` and `collective` add series of checkpoints, a writing thread, and ranks.
+- `moment` and `replicas` refuse to save what is of no whole step, or differs from rank to rank.
 
 Read them in that order. Higher layers import only from here.
 """
