@@ -44,6 +44,7 @@ CHOICES = {
     "turn": [
         *["descend(p, {rate})"] * 6,
         *("if {test}: {local}", "if {test}: {local}", "if {late}: {local}", "if {test}: {own}"),
+        *("if p.sum() > 0.123: {local}", "if p.sum() > 0.123: {local}\n\tdescend(p, {rate})"),
         *("if {late}: {effect}", "if {late} and {test}: {effect}", "{own}", "if {test}: continue"),
         "if {late} and {test}: break",
     ],
@@ -134,10 +135,10 @@ def quick_steps(seed):
 
 
 def test_a_few():
-    assert 60 < sum(map(quick_steps, range(1, 31))) < 170
+    assert 40 < sum(map(quick_steps, range(1, 31))) < 170
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("first", range(100, 3100, 150))
 def test_many(first):
-    assert sum(map(quick_steps, range(first, first + 150))) > 300
+    assert sum(map(quick_steps, range(first, first + 150))) > 200

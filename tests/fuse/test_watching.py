@@ -108,6 +108,11 @@ def test_it_pays_at_the_steps_that_tell_parameters_apart_and_says_where(reason):
         assert reason in str(reports[2])
 
 
+def test_a_variable_that_only_one_branch_assigns_is_carried():
+    body = "for p in ps:\n    if p.sum() > 0: lr = group['lr'] / 2\n    descend(p, lr)"
+    assert all("through a branch" in report.reasons[0] for report in compare(body))
+
+
 def test_a_scalar_parameter_that_is_reached_from_outside():
     def factory(params):
         class Clamping(torch.optim.SGD):
@@ -322,3 +327,45 @@ def test_a_cached_function_that_reads_the_optimizer():
     with our_warnings():
         take_steps(pair, 4)
     assert fused.seen == plain.seen == [1, 2, 2, 4]
+
+
+def test_a_dict_whose_items_are_attributes_and_an_inner_optimizer_with_a_scheduler():
+    class Settings(dict):
+        __getattr__, __setattr__ = dict.get, dict.__setitem__
+
+    class Wrapping(torch.optim.Optimizer):
+        def __init__(self, params):
+            super().__init__(params, {})
+            self.inner, self.settings = torch.optim.SGD(params, 0.1, 0.9), Settings(count=0)
+            self.scheduler = torch.optim.lr_scheduler.StepLR(self.inner, 1, 0.5)
+
+        def step(self):
+            self.inner.step()
+            self.scheduler.step()
+            self.settings.count += getattr(self.settings, "count", 5) + 1
+
+    plain, fused = assert_fuses(Wrapping)
+    assert fused.settings == plain.settings == {"count": 15}
+    assert fused.scheduler.get_last_lr() == plain.scheduler.get_last_lr()
+
+
+@pytest.mark.parametrize("before", [1, True])
+def test_a_closure_that_changes_what_the_step_has_read(before):
+    class Reading(torch.optim.SGD):
+        def step(self, closure):
+            self.param_groups[0]["lr"] = (self.count, closure())[0] / 10
+            super().step()
+
+    def run(optimizer):
+        optimizer.count = before
+        set_gradients(params_of(optimizer), 0)
+        optimizer.step(lambda: setattr(optimizer, "count", 2))
+        return everything(optimizer)
+
+    plain, fused = twins(Reading)
+    if before is True:
+        with pytest.raises(ts.TruestepError, match="closure has changed 'count'"):
+            run(fused)
+    else:
+        with pytest.warns(ts.TruestepWarning, match="before its closure"):
+            assert_alike(run(fused), run(plain), 0)

@@ -53,6 +53,7 @@ class StepCall:
 class FirstCall:
     """Stands for the closure, to learn how the step first calls it."""
 
+    reads: Any = None  # what the step has read until then
     grad_enabled: bool = False
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)

@@ -6,6 +6,7 @@ import os
 import sysconfig
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -61,7 +62,8 @@ class Pause(BaseException):
 class Paused(Exception):
     """The step has called its closure, which ends the run."""
 
-    def __init__(self, at_start: bool) -> None:
+    def __init__(self, at_start: bool, reads: Any = None) -> None:
+        self.reads = reads  # its `EarlyReads`
         self.at_start = at_start  # whether the step had yet to look at or change anything
 
 

@@ -31,7 +31,7 @@ def explore(sandbox: Sandbox, members: Sequence[Member], real: bool) -> Recordin
     """Run the step until each member has taken each of its paths, depth first."""
     paths: list[Paths] = [[] for _ in members]
     untried: list[list[Choices]] = [[()] for _ in members]
-    first, inserted = None, []
+    first, inserted, shared, private = None, [], set[Any](), set[Any]()
     while first is None or any(untried):
         fresh = [todo.pop() if todo else None for todo in untried]
         # A member that is done repeats its first path, which must not depend on the others'.
@@ -41,7 +41,9 @@ def explore(sandbox: Sandbox, members: Sequence[Member], real: bool) -> Recordin
         inserted.append(run.inserted)
         if not first.changes.equals(run.changes):
             raise _shares_a_branch(first.changes, run.changes, line_at(sandbox.branch_place))
-        if first.log != run.log:
+        is_mixed = not (shared.isdisjoint(run.private) and private.isdisjoint(run.shared))
+        shared, private = shared | run.shared, private | run.private
+        if first.log != run.log or is_mixed:
             raise NeedsRealParameters(COUPLED, line_at(sandbox.branch_place))
         for new, trace, taken, todo in zip(fresh, run.traces, paths, untried):
             if not (trace.equals(taken[0]) if new is None else _follows(trace, new, taken)):

@@ -89,8 +89,8 @@ class StepPlanner:
                 return self.plan(optimizer, make_call, effects)
         return recorded
 
-    def pauses_at_start(self, call: StepCall, effects: Effects) -> bool | None:
-        """Whether a step raises `Pause` before it does anything else; None if it never does."""
+    def first_pause(self, call: StepCall, effects: Effects) -> Paused | None:
+        """How a step stands when it first raises `Pause`; None if it never does."""
 
         def attempt(sandbox: Sandbox, buckets: list[Bucket]) -> None:
             try:
@@ -101,10 +101,11 @@ class StepPlanner:
                 sandbox.run(members := _all_members(buckets), [()] * len(members), real=True)
 
         sandbox = Sandbox(call.optimizer, lambda: call, self._bucketer, self._inner, effects)
+        sandbox.notes_early_reads = True
         try:
             _learning(sandbox, attempt)
         except Paused as pause:
-            return pause.at_start
+            return Paused(pause.at_start, pause.reads)  # without the frames
         return None
 
     def confirm_paths(self, recorded: RecordedStep, taken: Sequence[Sequence[int]]) -> None:

@@ -40,6 +40,7 @@ from truestep.fuse.symbols import (
 from truestep.fuse.traces import Trace, TraceReader
 from truestep.fuse.watch import Run
 from truestep.fuse.watch.changes import Changes, changes_of, edits_of
+from truestep.fuse.watch.early import EarlyReads
 from truestep.fuse.watch.effects import Effects
 from truestep.fuse.watch.notes import Closed, Note, Owned, Parameters, States
 from truestep.program import HALF_DTYPES
@@ -55,6 +56,8 @@ class Observed(NamedTuple):
     traces: list[Trace]  # for each member
     changes: Changes
     log: list[Any]  # see `Loops.log`
+    shared: set[Any]  # see `Loops.shared`
+    private: set[Any]
     inserted: list[list[Any]]  # for each state its new keys in order; a parameter as a `Member`
 
 
@@ -92,6 +95,7 @@ class Sandbox:
         self.change_place: Place = None  # of a turn's change to something shared
         self.takes_ranges = True  # for positions, where they are as long as a list with owners
         self.has_taken_a_range = False
+        self.notes_early_reads = False
         self.runs = 0  # over all members
         self.states: list[dict[Any, Any]] = [state]
         self._inner = inner  # the other optimizers whose state earlier runs have used
@@ -128,6 +132,7 @@ class Sandbox:
         """
         recorder = RecordingMode(self._is_some_parameters)
         run = self._run = Run(recorder, self, self._effects, not real)
+        run.early = [] if self.notes_early_reads else None
         self.runs += len(members)
         try:
             inputs = [self._inputs_of(*each, real) for each in zip(members, choices)]
@@ -144,9 +149,12 @@ class Sandbox:
             ]
             by_id = {each.owner.parameter_id: each.member for each in inputs}
             inserted = [[by_id.get(id(key), key) for key in t.inserted] for t in tables]
-            return Observed(traces, changes_of(run, result, seen), run.loops.log, inserted)
+            changes, loops = changes_of(run, result, seen), run.loops
+            return Observed(traces, changes, loops.log, loops.shared, loops.private, inserted)
         except Pause:
-            raise Paused(recorder.owner is None and not any(edits_of(run))) from None
+            raise Paused(
+                recorder.owner is None and not any(edits_of(run)), EarlyReads(run)
+            ) from None
         except Stop:
             assert recorder.failure is not None
             kind, reason, line = recorder.failure

@@ -129,6 +129,12 @@ class FusedStepper(Stepper):
                 return self._fall_back(call, norm, self._reason)
             if self._closure_use is _ClosureUse.FIRST:
                 loss = first.make(closures[0])
+                if changed := first.reads.first_changed():
+                    raise TruestepError(
+                        f"The closure has changed {changed}, which {type(optimizer).__name__}.step "
+                        "reads before it calls the closure. No step was taken. Call the closure "
+                        "first in that step, or use the optimizer unfused."
+                    )
                 later = self._outside(partial(self._call_and_clip, optimizer, closures[0]))
                 to_record, original = (
                     partial(call.replaying, loss, pause),
@@ -163,13 +169,16 @@ class FusedStepper(Stepper):
         try:
             if len(call.closures) > 1:
                 raise Unfusable("it is given several functions to call")
-            at_start = self.planner.pauses_at_start(call.with_closure(first), effects)
-            if at_start is False:
+            paused = self.planner.first_pause(call.with_closure(first), effects)
+            if paused is not None and not paused.at_start:
                 raise Unfusable(_MID_STEP)
+            first.reads = paused and paused.reads
+            if first.reads and not self.strict and first.reads.are_likely_to_change():
+                raise Unfusable("it reads numbers before its closure, which may change them")
         except Unfusable as unfusable:
             self._fail(call, unfusable)
             return _ClosureUse.OTHER
-        return _ClosureUse.FIRST if at_start else _ClosureUse.NEVER
+        return _ClosureUse.FIRST if paused else _ClosureUse.NEVER
 
     def _begin(self, optimizer: Optimizer, norm: Norm) -> Step:
         scale = getattr(optimizer, "grad_scale", None) if self.needs_norm else None

@@ -199,7 +199,9 @@ class TraceReader:
                 self._values.append(item)
                 return _leaf("value", len(self._values) - 1)
             is_own = isinstance(note, Owned) and note.owner is self._owner
-            if id(item) in self._seen or not (is_own or self._shadow.is_fresh(item)):
+            if id(item) in self._seen:
+                self._recorder.stop(f"it puts one {kind.__name__} in two places of the state")
+            if not (is_own or self._shadow.is_fresh(item)):
                 self._recorder.stop(f"a parameter's state shares a {kind.__name__} with others")
             self._seen.add(id(item))
         if note is not None and note.owners and note.born is None:

@@ -7,6 +7,7 @@ loops go through hooks. So nothing is done and then undone, and no other thread 
     run         is what the hooks share during one run of the step
     shadow      holds the step's writes to objects from outside, in `notes` and `arrays`
     changes     are those writes and the step's output, to be made once, after the kernels
+    early       is what a step has read before its closure, which must not change it
     loops       watches the loops over parameters, for whatever tells one from another
     items, attributes, operators, iteration, calling
                 are the hooks. They call each other, as Python's own operations do

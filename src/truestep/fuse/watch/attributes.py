@@ -25,6 +25,7 @@ NATIVE = frozenset(
     | {types.GeneratorType, types.MethodType, types.BuiltinFunctionType}
 )
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
+_NATIVE_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _NOWHERE: Any = object()
 
 
@@ -41,15 +42,16 @@ def look_up(run: Run, kind: type, name: str, after: type | None = None) -> Any:
 
 
 def python_method(run: Run, thing: Any, name: str) -> Any:
-    """The method of that name, if it is written in Python and has to be watched."""
+    """The method of that name, if it is written in Python, or is a native one renamed."""
     kind = type(thing)
     if kind in NATIVE or issubclass(kind, torch.Tensor) or calling.is_ours(kind):
         return None
     method = getattr(kind, name, None)
-    return method if type(method) is types.FunctionType else None
+    is_alias = type(method) in _NATIVE_METHODS and method.__name__ != name  # type: ignore[union-attr]
+    return method if is_alias or type(method) is types.FunctionType else None
 
 
-def _bound(run: Run, member: Any, thing: Any, kind: type, name: str) -> Any:
+def bound(run: Run, member: Any, thing: Any, kind: type, name: str) -> Any:
     """What a member of a class gives to an instance, or with None to the class."""
     sort = type(member)
     if sort is types.FunctionType:
@@ -177,13 +179,13 @@ def get_plainly(run: Run, thing: Any, name: str) -> Any:
     if not hasattr(type(member), "__set__"):
         if issubclass(kind, type):
             if (own := look_up(run, thing, name)) is not _NOWHERE:
-                return _bound(run, own, None, thing, name)
+                return bound(run, own, None, thing, name)
         elif note := attributes_of(run, thing):
             if (value := items.find(run, note, name)) is not items.MISSING:
                 return _met(run, thing, name, value)
         elif member is _NOWHERE and not hasattr(kind, "__getattr__"):
             return getattr(thing, name)
-    return _met(run, thing, name, _bound(run, _present(member, thing, name), thing, kind, name))
+    return _met(run, thing, name, bound(run, _present(member, thing, name), thing, kind, name))
 
 
 def _met(run: Run, thing: Any, name: str, value: Any) -> Any:
@@ -279,7 +281,7 @@ def get_from_super(run: Run, name: str, _: Any, after: type, thing: Any) -> Any:
     is_class = isinstance(thing, type) and issubclass(thing, after)
     kind = thing if is_class else type(thing)
     member = _present(look_up(run, kind, name, after), thing, name)
-    return _bound(run, member, None if is_class else thing, kind, name)
+    return bound(run, member, None if is_class else thing, kind, name)
 
 
 # Variables. A hook's caller is the step's own code.
@@ -300,6 +302,8 @@ def get_name(run: Run, name: str) -> Any:
 def _global(run: Run, namespace: dict[str, Any], name: str) -> Any:
     note = run.notes.get(id(namespace))
     value = namespace.get(name, items.MISSING) if note is None else items.find(run, note, name)
+    if run.early is not None and type(value) in PLAIN:
+        run.early.append((namespace, name, value))
     if value is items.MISSING and (value := vars(builtins).get(name, value)) is items.MISSING:
         raise NameError(f"name {name!r} is not defined")
     return value
@@ -315,8 +319,8 @@ def delete_global(run: Run, name: str) -> None:
     items.put(run, run.shadow.note(sys._getframe(1).f_globals), name, items.MISSING)
 
 
-def _variable(run: Run, cell: Any) -> Variable:
-    return (run.cells.get(id(cell)) or run.cells.setdefault(id(cell), (cell, Variable())))[1]
+def _variable(run: Run, name: str, cell: Any) -> Variable:
+    return (run.cells.get(id(cell)) or run.cells.setdefault(id(cell), (cell, Variable(name))))[1]
 
 
 @hook
@@ -326,28 +330,30 @@ def get_cell(run: Run, name: str, cell: Any) -> Any:
         value = cell.cell_contents if place is None else place[1]
     except ValueError:
         raise NameError(f"variable {name!r} is not associated with a value") from None
+    if run.early is not None and id(cell) in run.outside_cells:
+        run.early.append((cell, name, value))
     if run.loops.is_sample and id(cell) not in run.outside_cells:
-        run.loops.read(_variable(run, cell), value)
+        run.loops.read(_variable(run, name, cell), value)
     return value
 
 
 @hook
-def set_cell(run: Run, value: Any, cell: Any) -> None:
+def set_cell(run: Run, name: str, value: Any, cell: Any) -> None:
     if id(cell) in run.outside_cells:
         _set_place(run, cell, "cell_contents", value)
         return
     cell.cell_contents = value
     if run.loops.is_sample:
-        run.loops.wrote(_variable(run, cell), value)
+        run.loops.wrote(_variable(run, name, cell), value)
 
 
 @hook
 def read_local(run: Run, name: str, value: Any, variables: dict[str, Variable]) -> None:
     if run.loops.is_sample:
-        run.loops.read(variables.get(name) or variables.setdefault(name, Variable()), value)
+        run.loops.read(variables.get(name) or variables.setdefault(name, Variable(name)), value)
 
 
 @hook
 def wrote_local(run: Run, name: str, value: Any, variables: dict[str, Variable]) -> None:
     if run.loops.is_sample:
-        run.loops.wrote(variables.get(name) or variables.setdefault(name, Variable()), value)
+        run.loops.wrote(variables.get(name) or variables.setdefault(name, Variable(name)), value)

@@ -276,7 +276,8 @@ def lend(run: Run, thing: Any, deeply: bool = True) -> Any:
 
 
 def _is_watched(run: Run, thing: Any, name: str) -> bool:
-    return bool(method := attributes.python_method(run, thing, name)) and is_watched(method)
+    method = attributes.python_method(run, thing, name)
+    return type(method) is types.FunctionType and is_watched(method)
 
 
 def _lend_inside(run: Run, view: Any) -> Any:

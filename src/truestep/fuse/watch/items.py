@@ -67,9 +67,10 @@ def find(run: Run, note: Note, name: Any) -> Any:
     if type(name) is not str and (table := _table(run, note, name)) is not None:
         return dict.get(table, name, MISSING)
     if isinstance(note, Draft):
-        return (
-            note.added[name] if name in (note.added or ()) else dict.get(note.view, name, MISSING)
-        )
+        value = dict.get(note.added if name in (note.added or ()) else note.view, name, MISSING)
+        if run.early is not None:
+            run.early.append((note.thing, name, value))
+        return value
     return dict.get(note.read(), name, MISSING)
 
 

@@ -166,6 +166,7 @@ PLAIN_METHODS.update(
     __setattr__=lambda run, *args: attributes.set_plainly(run, *args),
     __delattr__=lambda run, *args: attributes.set_plainly(run, *args),
     __init__=_init,
+    __get__=lambda run, member, thing, kind=None: attributes.bound(run, member, thing, kind, ""),
     __call__=lambda run, thing, *args, **kwargs: (
         calling.instantiate if isinstance(thing, type) else calling.invoke
     )(run, thing, args, kwargs),

@@ -48,9 +48,10 @@ class Loop:
 class Variable:
     """A local or enclosing variable, which is shared only if a turn reads before it assigns."""
 
-    __slots__ = ("changed_in", "exposed_in", "touched_in", "value", "written_in")
+    __slots__ = ("changed_in", "exposed_in", "name", "touched_in", "value", "written_in")
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self.name = name
         self.value = UNKNOWN
         self.written_in = self.exposed_in = 0  # the latest such turn
         self.changed_in: list[int] = []
@@ -66,6 +67,10 @@ class Loops:
         self.turn = 0  # numbered through the run; 0 outside of the loops
         self.owner: Owner | None = None  # whose turn it is
         self.log: list[Any] = []  # all that one turn has learnt from others, or the step from turns
+        # Variables, by loop and name, that turns share, and that turns change without sharing. One
+        # that is of each kind on some branch would be both where parameters branch differently.
+        self.shared: set[tuple[int, str]] = set()
+        self.private: set[tuple[int, str]] = set()
         self.counted: dict[int, Owners] = {}  # by the length that `len` has given
         self.change_place: Place = None  # of the last change to something shared
         self._recorder = recorder
@@ -162,9 +167,13 @@ class Loops:
         if self.loop is None:
             return
         first = self.loop.first_turn
+        if variable.changed_in and variable.changed_in[-1] >= first:
+            self.private.add((first, variable.name))
         if variable.touched_in < first:
             variable.touched_in = self.turn
         elif variable.touched_in != self.turn and variable.exposed_in >= first:
+            self.shared.add((first, variable.name))
+            self.private.discard((first, variable.name))
             while variable.changed_in:
                 self.changed(variable.changed_in.pop())
 

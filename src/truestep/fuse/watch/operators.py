@@ -13,7 +13,7 @@ from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN
 from truestep.fuse.watch import arrays, attributes, calling, items, iteration
 from truestep.fuse.watch.loops import Position
-from truestep.fuse.watch.notes import BASES, Closed, Owned
+from truestep.fuse.watch.notes import BASES
 from truestep.fuse.watch.run import Run, hook
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor".split()  # noqa: SIM905
@@ -92,23 +92,23 @@ def identical(run: Run, is_negated: bool, left: Any, right: Any) -> bool:
     if run.loops.is_sample:
         if Position in (type(left), type(right)):
             run.loops.pay(POSITION)
-        if _may_be_one(left, right) and _owner(run, left) is not _owner(run, right):
+        if _may_be_one(run, left, right) and _owner(run, left) is not _owner(run, right):
             run.loops.pay(IDENTITY)
     return (run.shadow.real(left) is run.shadow.real(right)) != is_negated
 
 
-def _may_be_one(left: Any, right: Any) -> bool:
-    kinds = (torch.Tensor, dict, list, deque)
-    return any(isinstance(left, kind) and isinstance(right, kind) for kind in kinds)
+def _may_be_one(run: Run, left: Any, right: Any) -> bool:
+    """Whether two objects could be the same for some parameter. A new one is no other."""
+    if any(id(each) in run.recorder.made or run.shadow.is_fresh(each) for each in (left, right)):
+        return False
+    return any(
+        isinstance(left, k) and isinstance(right, k) for k in (torch.Tensor, dict, list, deque)
+    )
 
 
 def _owner(run: Run, thing: Any) -> Any:
-    note, symbol = run.notes.get(id(thing)), run.recorder.known.get(id(thing))
-    if isinstance(note, (Owned, Closed)):
-        return note.owner
-    if symbol is None and (id(thing) in run.recorder.made or run.shadow.is_fresh(thing)):
-        return run.loops.owner
-    return symbol and symbol.owner
+    known = run.recorder.known.get(id(thing)) or run.notes.get(id(thing))
+    return getattr(known, "owner", None)
 
 
 class _Shown:

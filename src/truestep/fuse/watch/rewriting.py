@@ -198,7 +198,10 @@ class _Rewriter:
                 *hook("get_cell", 1, getattr(argument, "name", argument)),
             ]
         if name == "STORE_DEREF":
-            return [(_LOAD_CELL, argument), *hook("set_cell", 2, result=False)]
+            return [
+                (_LOAD_CELL, argument),
+                *hook("set_cell", 2, getattr(argument, "name", argument), result=False),
+            ]
         if name == "LOAD_NAME":  # in what `eval` is given
             return hook("get_name", 0, argument)
         if name == "DELETE_DEREF" and type(argument) is CellVar:

@@ -51,6 +51,8 @@ class Run:
         self.notes = self.shadow.notes
         self.optimizer: Any = None  # whose hooks have been called already
         self.arrays: dict[int, ArrayDraft] = {}
+        # Until the closure is called, if it is known to be: each holder, name and value read.
+        self.early: list[tuple[Any, Any, Any]] | None = None
         self.suppressing = 0  # how many `contextlib.suppress` it is inside
         self.deferred: list[Deferred] = []
         self.performed = self.timed = 0  # how far it has come in the logs of `effects`
