@@ -1,6 +1,7 @@
 """Saves without the frozen parameters, and loads into tensors and optimizers that have grown."""
 
 import random
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -138,7 +139,10 @@ GROWABLE = {
     "built-in Rprop": ts.optim.Rprop,
     "built-in Adan": lambda ps: ts.optim.Adan(ps),
     "masters": lambda ps: ts.optim.Adam(ps, master_weights=True),
-    "weights as momentum": lambda ps: third_party("AccSGD")([{"params": ps, "lr": 1e-5}]),
+    "weights as momentum": lambda ps: third_party("AccSGD")([{"params": ps, "lr": 0.1}]),
+    "Adamax, fused": lambda ps: ts.fuse(torch.optim.Adamax(ps)),
+    "slow weights": third_party("Ranger", use_gc=False),
+    "made by the constructor": lambda ps: import_module("torch_optimizer").MADGRAD(ps),
     "inner": Sharing,
 }
 
@@ -201,7 +205,7 @@ def test_factors_grow_along_their_own_dimension(tmp_path, build):
 
 
 @pytest.mark.parametrize(
-    "build", [lambda ps: tracing(nn.ParameterList(ps)), third_party("SM3"), wrapped("Lookahead")]
+    "build", [lambda ps: tracing(nn.ParameterList(ps)), third_party("SOAP"), wrapped("Lookahead")]
 )
 def test_state_whose_new_part_is_not_known_is_refused(tmp_path, build):
     ts.save(tmp_path, saved := words(6, build, 2))
@@ -209,6 +213,59 @@ def test_state_whose_new_part_is_not_known_is_refused(tmp_path, build):
         ts.load(tmp_path, words(8, build), grow=True)
     ts.load(tmp_path, fresh := words(8, build), grow=True, partial=True)
     assert torch.equal(fresh["model"].embed.weight[:6], saved["model"].embed.weight)
+
+
+class Misnamed(torch.optim.Optimizer):
+    """No key says what it holds, and each tensor gets its first value in another way."""
+
+    def __init__(self, params, extra=None):
+        super().__init__(params, {"lr": 0.1})
+        self.floor, self.extra = 0.25, extra
+
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            if not (state := self.state[p]):
+                state.update(count=0, z=torch.ones_like(p), exp_avg=torch.empty_like(p))
+                state["exp_avg"].data.copy_(p)
+                state["master"] = torch.zeros_like(p)
+                state["master"].fill_(self.floor)
+                state["col"], state["odd"] = [p.new_full(p.shape[:1], 3.0)], torch.zeros_like(p)
+            state["count"] += 1
+            state["z"].lerp_(p.grad.square(), 0.5), state["exp_avg"].lerp_(p, 0.5)
+            state["master"] = 0.5 * state["master"] + p.grad
+            if self.extra:
+                self.extra(state, p)
+            p.sub_(p.grad, alpha=0.1)
+
+
+def test_new_state_is_what_the_optimizer_starts_with_whatever_its_name(tmp_path):
+    ts.save(tmp_path, saved := words(5, Misnamed, 2))  # The embedding is square.
+    fresh, calls = words(7, Misnamed, 1), []
+    fresh["optimizer"].register_step_post_hook(lambda *_: calls.append(1))
+    lr_scheduler.StepLR(fresh["optimizer"], 3)
+    generator = torch.get_rng_state()
+    ts.load(tmp_path, fresh, grow=True)
+    assert not calls and torch.equal(torch.get_rng_state(), generator)
+    old, new = (run["optimizer"].state[run["model"].embed.weight] for run in (saved, fresh))
+    added = {"z": torch.ones(2, 5), "master": torch.full((2, 5), 0.25), "odd": torch.zeros(2, 5)}
+    added["exp_avg"] = fresh["model"].embed.weight.detach()[5:]
+    expected = {key: torch.cat([old[key], rows]) for key, rows in added.items()}
+    assert_identical(new, old | expected | {"col": [torch.full((7,), 3.0)]})
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda state, p: state["odd"].lerp_(p, 0.01),
+        lambda state, p: state["count"] > 14 and state["odd"].add_(p),
+        lambda state, p: state["count"] == 1 and state["odd"].fill_(1 / len(p)),
+    ],
+)
+def test_state_that_is_neither_a_number_nor_the_weights_is_refused(tmp_path, extra):
+    ts.save(tmp_path, words(6, lambda ps: Misnamed(ps, extra), 15))
+    with pytest.raises(ts.TruestepError, match=r"embed\.weight: .* what its odd should hold"):
+        ts.load(tmp_path, words(8, lambda ps: Misnamed(ps, extra)), grow=True)
 
 
 def test_nothing_shrinks_and_a_frozen_tensor_may_grow(tmp_path):

@@ -20,7 +20,7 @@ from truestep.checkpoint.storage.memory import (
 )
 from truestep.checkpoint.storage.nested import identical, tensors_in
 from truestep.checkpoint.storage.pieces import NO_BLOCK, is_sharded, local_piece
-from truestep.checkpoint.storage.regions import Region
+from truestep.checkpoint.storage.regions import Region, Shape
 from truestep.checkpoint.storage.source import Source
 from truestep.checkpoint.storage.stored import InMemory, StoredTensor
 from truestep.checkpoint.storage.threads import run_all
@@ -59,8 +59,8 @@ class LoadPlan:
     ) -> None:
         self.source, self.naming, self.rename = source, naming, rename
         self.partial, self.cast, self.grow = partial, cast, grow
-        self.grown: dict[int, StoredTensor] = {}
-        """By their ids, the saved values of the live tensors that have grown."""
+        self.grown: dict[int, Shape] = {}
+        """By their ids, the saved shapes of the live tensors that have grown."""
         self.rank, self.ranks = 0, 1
         self.report = LoadReport(source.name, source.format, _unread=dict(source.unread))
         self.models: dict[str, str] = {}

@@ -1,7 +1,6 @@
 """`grow=True`: a tensor that has grown takes the saved values at its start."""
 
 import math
-import re
 from typing import Any
 
 import torch
@@ -9,7 +8,16 @@ from torch import Tensor
 
 from truestep.checkpoint.instances import records_in
 from truestep.checkpoint.plan import LoadPlan
-from truestep.checkpoint.storage.nested import KeyPath, map_with_path, path_text, tensors_in
+from truestep.checkpoint.restore.probing import starts
+from truestep.checkpoint.state_dicts import options_of
+from truestep.checkpoint.storage.nested import (
+    KeyPath,
+    children,
+    map_with_path,
+    materialize,
+    path_text,
+    tensors_in,
+)
 from truestep.checkpoint.storage.pieces import is_sharded, local_piece
 from truestep.checkpoint.storage.regions import Box, Region, Shape, Span, boxes
 from truestep.checkpoint.storage.stored import InMemory, StoredTensor
@@ -17,15 +25,6 @@ from truestep.optim import RuleOptimizer
 from truestep.optim.state import first_state
 
 _GROW = "To keep the saved values at the start of a tensor that has grown, pass grow=True."
-
-# What a new element of an optimizer's state starts as, by the state's key. Zero in a copy of the
-# weights would wipe the new rows, so a key that is not here is refused.
-_COPIES_OF_WEIGHTS = re.compile(r"(truestep\.)?master.*|slow_(buffer|params?)|ax|z|p0|x0")
-_ZEROS = re.compile(
-    r"(max_)?exp_avg.*|exp_inf|momentum(_buffer)?|square_avg|grad_avg|acc_delta|prev(ious_grad)?|"
-    r"(row|col)_var|variance|kahan_comp|compensation"
-)
-_FROM_OPTIONS = {"sum": "initial_accumulator_value", "step_size": "lr"}
 
 
 def accepts_shape(plan: LoadPlan, label: str, saved: Any, live: Any) -> bool:
@@ -83,8 +82,7 @@ def grow_state(
     for group in optimizer.param_groups:
         for p in filter(label_of.__contains__, group["params"]):
             label, record = label_of[p], saved["parameters"][label_of[p]]
-            weights = plan.grown.get(id(p))
-            old = tuple(record["shape"] if "dtype" in record or weights is None else weights.shape)
+            old = tuple(record["shape"] if "dtype" in record else plan.grown.get(id(p), p.shape))
             if old == p.shape:
                 continue
             if "opaque" in saved or any(t.shape == old for _, t in tensors_in(beside)):
@@ -92,10 +90,10 @@ def grow_state(
                 return None
             if label not in states:
                 continue
-            growth = _Growth(optimizer, group, p, old, weights)
+            options = next(g["options"] for g in saved["groups"] if label in g["parameters"])
             unknown = [path for path, _ in records_in(states[label])]
             if not unknown:
-                states[label], unknown = map_with_path(states[label], growth.of), growth.unknown
+                states[label], unknown = _grown(optimizer, group, options, p, old, states[label])
             if unknown:
                 del label_of[p]
                 plan.mismatch(
@@ -105,64 +103,38 @@ def grow_state(
     return saved | {"state": states} if "state" in saved else saved
 
 
-class _Growth:
-    """Works out what the state of one parameter holds where the parameter is new."""
+def _grown(
+    optimizer: Any, group: dict[str, Any], options: Any, p: Tensor, old: Shape, state: Any
+) -> tuple[Any, list[KeyPath]]:
+    """A parameter's saved state in its new shapes, and the paths of what cannot be given those."""
+    numbers, unknown = _numbers(options), []
+    numbers.pop("weight_decay", None)
+    settings = {n: v for n, v in numbers.items() if type(v) is float and n in group}
+    found = starts(optimizer, options_of(group) | settings, p, (numbers, _numbers(state)))
+    is_rule = isinstance(optimizer, RuleOptimizer)
+    declared = first_state(optimizer.initial_state, p, group | settings) if is_rule else {}
 
-    def __init__(
-        self,
-        optimizer: Any,
-        group: dict[str, Any],
-        p: Tensor,
-        old: Shape,
-        weights: StoredTensor | None,
-    ) -> None:
-        self.group, self.p, self.old, self.weights = group, p, old, weights
-        is_rule = isinstance(optimizer, RuleOptimizer)
-        self.is_known = is_rule or isinstance(optimizer, torch.optim.SGD | torch.optim.RMSprop)
-        self.first = first_state(optimizer.initial_state, p, group) if is_rule else {}
-        self.unknown: list[KeyPath] = []
-
-    def of(self, path: KeyPath, stored: Any) -> Any:
-        name = str(path[-1]) if path else ""
-        shape = _new_shape(name, tuple(stored.shape), self.old, tuple(self.p.shape))
-        if shape == stored.shape:
+    def grow(path: KeyPath, stored: Any) -> Any:
+        start, shape, rest = found.get(path), tuple(p.shape), None
+        if stored.shape != old and math.prod(stored.shape) == 1 and not (start and start.axes):
             return stored
-        is_dense = isinstance(stored, StoredTensor)
-        if is_dense and shape and (rest := self._rest(name, stored, shape)) is not None:
+        if start and start.shape_for(old) == stored.shape:
+            shape, rest = start.shape_for(shape), p if start.is_weights else start.value
+            if shape == stored.shape:
+                return stored
+        if rest is not p and stored.shape == old and len(path) == 1:
+            rest = declared.get(path[0], rest)
+        if rest is not None and isinstance(stored, StoredTensor):
             return Grown(stored, shape, stored.dtype, rest)
-        self.unknown.append(path)
+        unknown.append(path)
         return stored
 
-    def _rest(self, name: str, stored: StoredTensor, shape: Shape) -> Any:
-        # ASGD's average would never forget the zeros that it starts with.
-        if name != "ax" and getattr(self.first.get(name), "shape", None) == shape:
-            return self.first[name]
-        if _COPIES_OF_WEIGHTS.fullmatch(name) or self._is_like_weights(name, stored):
-            return self.p if shape == self.p.shape else None
-        if _ZEROS.fullmatch(name) and (stored.dtype.is_floating_point or stored.dtype.is_complex):
-            return 0
-        option = self.group.get(_FROM_OPTIONS.get(name, ""))
-        return None if option is None else float(option)
-
-    def _is_like_weights(self, name: str, stored: StoredTensor) -> bool:
-        """Some optimizers keep a copy of the weights, and call it their momentum."""
-        if self.is_known or "momentum" not in name or stored.shape != self.old:
-            return False
-        if self.weights is None and is_sharded(self.p):
-            return False
-        live = self.p.detach()
-        weights = self.weights.read() if self.weights else live[tuple(map(slice, self.old))].cpu()
-        return bool((stored.read() - weights).norm() < weights.norm() / 2)
+    return map_with_path(state, grow), unknown
 
 
-def _new_shape(name: str, shape: Shape, old: Shape, new: Shape) -> Shape | None:
-    """That of state which has the parameter's shape, or is a factor of it, or is one number."""
-    if shape == old:
-        return new
-    if math.prod(shape) == 1:
-        return shape
-    if len(shape) == len(old) and all(size in (1, whole) for size, whole in zip(shape, old)):
-        return tuple(size if size == 1 else grown for size, grown in zip(shape, new))
-    if "row" in name and shape == old[:-1]:
-        return new[:-1]
-    return new[:-2] + new[-1:] if "col" in name and shape == old[:-2] + old[-1:] else None
+def _numbers(saved: Any) -> dict[Any, Any]:
+    return {
+        key: materialize(value).item() if isinstance(value, StoredTensor) else value
+        for key, value in children(saved)
+        if type(value) in (int, float) or (isinstance(value, StoredTensor) and not value.shape)
+    }

@@ -231,7 +231,7 @@ def _fitted(
     if not isinstance(value, StoredTensor) or hasattr(live, "quant_state"):
         plan.mismatch(f"{label}: a sparse or quantized tensor cannot grow")
         return None
-    plan.grown[id(live)] = value
+    plan.grown[id(live)] = value.shape
     plan.report.notes.append(f"{label}: grown from {value.shape} to {tuple(live.shape)}")
     return Grown(value, live.shape, live.dtype, live)
 
