@@ -20,7 +20,7 @@ from truestep.errors import TruestepError
 TRAINER_EMA = "ema"
 """The subfolder in which the EMA callback keeps its average, and the key of that entry."""
 
-_FAMILIES = ["model", "pytorch_model", "diffusion_pytorch_model", "adapter_model"]
+_FAMILIES = "model pytorch_model diffusion_pytorch_model adapter_model pytorch_model_fsdp".split()
 _WEIGHTS = re.compile(
     rf"(?P<family>{'|'.join(_FAMILIES)})(?P<number>_\d+)?(?P<variant>\.\w+)??"
     r"\.(?P<suffix>safetensors|bin)(?P<index>\.index(?P<late_variant>\.\w+)?\.json)?"

@@ -49,7 +49,8 @@ def _by_role(
     for key in missing:
         role = roles.get(key)
         options = [path for path in _paths_with_role(source, role) if path not in taken]
-        options += [other for other in _lookalikes(source, role, options) if other not in taken]
+        if role_of_key(key) != role:  # "model" is "state_dict", but "critic" may be any entry.
+            options += [each for each in _lookalikes(source, role, options) if each not in taken]
         has_rivals = list(roles.values()).count(role) > 1
         if has_rivals and len(options) > 1:  # "optimizers/1" takes "optimizer_states/1".
             index, has_rivals = key.partition("/")[2], False
