@@ -208,6 +208,23 @@ class OnCopies(torch.optim.Optimizer):
             p.copy_(copy)
 
 
+class Helped(torch.optim.Optimizer):
+    """Reaches its optimizers through an object and through a bound method."""
+
+    class Helper:
+        __slots__ = ("optimizers", "stranger")
+
+    def __init__(self, params):
+        super().__init__(params := list(params), {"lr": 0.05})
+        self.helper, self.finish = self.Helper(), torch.optim.NAdam(params[3:]).step
+        self.helper.optimizers = [torch.optim.Adam(params[:3])]
+        self.helper.stranger = torch.optim.Adam([torch.ones(1)])
+
+    def step(self):
+        self.helper.optimizers[0].step()
+        self.finish()
+
+
 def scheduled(kind, seed, steps):
     run = make_run(seed, 0, lambda model: kind(model.parameters()))
     run["scheduler"] = lr_scheduler.ExponentialLR(run["optimizer"], 0.7)
@@ -216,7 +233,7 @@ def scheduled(kind, seed, steps):
 
 
 @pytest.mark.filterwarnings("ignore:.*lr_scheduler")
-@pytest.mark.parametrize("kind", [Sharing, Overwriting, Forwarding, Several, OnCopies])
+@pytest.mark.parametrize("kind", [Sharing, Overwriting, Forwarding, Several, OnCopies, Helped])
 @pytest.mark.parametrize(("steps", "converted"), [(3, False), (3, True), (0, False)])
 def test_the_state_of_inner_optimizers_resumes(tmp_path, kind, steps, converted):
     saved, fresh, path = scheduled(kind, 0, steps), scheduled(kind, 1, 1), tmp_path / "run"
@@ -226,6 +243,14 @@ def test_the_state_of_inner_optimizers_resumes(tmp_path, kind, steps, converted)
         path = tmp_path / "run.pt"
     ts.load(path, fresh)
     assert_continues_alike(fresh, saved)
+
+
+def test_a_helpers_optimizer_of_other_parameters_is_left_alone(tmp_path):
+    ts.save(tmp_path, scheduled(Helped, 0, 0))
+    stranger = (fresh := scheduled(Helped, 1, 0))["optimizer"].helper.stranger
+    stranger.param_groups[0]["lr"] = 7
+    ts.load(tmp_path, fresh)
+    assert stranger.param_groups[0]["lr"] == 7
 
 
 def test_a_file_without_the_inner_state_says_so():

@@ -220,6 +220,41 @@ def test_a_configuration_that_an_editor_has_saved(tmp_path, capsys):
     assert_same_outputs(type(saved).from_pretrained(export(capsys, tmp_path / "run")), saved)
     path.write_text(text[:-9])
     assert "config.json is damaged" in output_of(capsys, "check", tmp_path / "run", status=1)
+    path.write_text(text)
+    for content, cause in [(b'{"top_k": 3,}', "line 1"), (b'{"stop_strings": "\xe9"}', "UTF-8")]:
+        (tmp_path / "run/generation_config.json").write_bytes(content)
+        said = output_of(capsys, "export", tmp_path / "run", tmp_path / "new", status=2)
+        assert "generation_config.json" in said and cause in said
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_load_tells_of_an_adapter_that_was_scaled_otherwise(tmp_path):
+    import peft
+
+    def build(alpha):
+        config = peft.LoraConfig(r=2, lora_alpha=alpha, target_modules=["q_proj"])
+        return peft.get_peft_model(language_model("plain", 0), config)
+
+    build(4).save_pretrained(tmp_path)
+    assert "lora_alpha" not in str(ts.load(tmp_path, {"model": build(4)}).report)
+    report = ts.load(tmp_path, {"model": build(16)}).report
+    assert "lora_alpha=4, but the model has 16" in str(report)
+
+
+def test_a_schedule_free_optimizer_is_noticed_however_it_was_saved(tmp_path, capsys):
+    run = make_run(0, 0, lambda model: third_party("ScheduleFreeAdamW")(model.parameters()))
+    (model := run["model"]), run["optimizer"].train()
+    train(model, run["optimizer"], range(4))
+    ts.save(tmp_path / "dict", {"model": model, "optimizer": run["optimizer"].state_dict()})
+    assert "not those for" in output_of(capsys, "export", tmp_path / "dict", tmp_path / "a")
+
+    others = {"part": model.a, "other": torch.nn.Linear(1, 1), "config": {"train_mode": True}}
+    ts.save(tmp_path / "run", run | others)
+    said = output_of(capsys, "export", tmp_path / "run", tmp_path / "b", "--entry", "other")
+    assert "train mode" not in said
+    output_of(capsys, "export", tmp_path / "run", tmp_path / "c", "--entry", "part")
+    run["optimizer"].eval()
+    assert_identical(load_file(tmp_path / "c/model.safetensors"), dict(model.a.state_dict()))
 
 
 @pytest.mark.parametrize("name", ["ScheduleFreeAdamW", "ScheduleFreeSGD", "SPlus", "wrapper"])

@@ -103,6 +103,25 @@ def test_an_entry_that_would_not_load_is_no_rival():
     assert_identical(model.state_dict(), Net(0).state_dict())
 
 
+def test_a_key_that_says_model_takes_the_only_entry_that_says_so_too():
+    source = {"state_dict": Net(0).state_dict(), "teacher": Net(2).state_dict()}
+    ts.load(source, {"model": (model := Net(1))})
+    assert_identical(model.state_dict(), Net(0).state_dict())
+
+
+def test_other_files_in_a_folder_do_not_stop_a_conversion(tmp_path, capsys):
+    (folder := tmp_path / "run").mkdir()
+    torch.save(Net(0).state_dict(), folder / "pytorch_model_fsdp.bin")
+    (folder / "._model.safetensors").write_bytes(b"\0\5\x16\7")
+    (folder / "log.json").write_text('{"loss": 2}\n{"loss": 1}\n')
+    assert "Not read: log.json" in output_of(capsys, "check", folder)
+    (folder / "tokenizer.json").write_text('{"vocab": {\n"a": 1')
+    assert "tokenizer.json is damaged" in output_of(capsys, "check", folder, status=1)
+    assert "tokenizer.json" in output_of(capsys, "convert", folder, tmp_path / "out")
+    ts.load(tmp_path / "out", {"model": (model := Net(1))})
+    assert_identical(model.state_dict(), Net(0).state_dict())
+
+
 def test_variants_of_the_weights_are_not_guessed_between(tmp_path):
     for seed, variant in enumerate(["fp16", "non_ema"]):
         save_model(Net(seed), tmp_path / f"diffusion_pytorch_model.{variant}.safetensors")

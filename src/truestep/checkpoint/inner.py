@@ -1,11 +1,14 @@
 """The optimizers inside a wrapper such as SAM, whose state its own state dict may leave out."""
 
 from collections.abc import Callable, Iterator
+from types import MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
-from truestep.checkpoint.run import kind_of
+from truestep.checkpoint.instances import attributes_of
+from truestep.checkpoint.run import kind_of, type_name
 from truestep.checkpoint.storage.nested import children
 from truestep.ranks import CutTensor
 
@@ -21,11 +24,30 @@ def inner_optimizers(optimizer: Any) -> dict[str, Any]:
         else:  # A key may be a parameter, so only text and numbers name a place.
             items = enumerate(children(holder))
             parts = [(k if isinstance(k, str | int) else n, item) for n, (k, item) in items]
-        for name, part in parts:
+        for name, part in parts or _helpers_optimizers(holder, optimizer):
             if id(part) not in seen and not isinstance(part, Tensor | str | int | float):
                 seen.add(id(part))
                 waiting.append((f"{path}/{name}", part))
     return {path: each for path, each in found.items() if each is not optimizer}
+
+
+def _helpers_optimizers(helper: Any, outer: Any) -> Iterator[tuple[str, Any]]:
+    """Those that an object holds for the outer one's parameters. A trainer has others too."""
+    if isinstance(helper, type | ModuleType) or type_name(helper).startswith("truestep."):
+        return
+    is_method = isinstance(helper, MethodType)
+    attributes = {"self": helper.__self__} if is_method else attributes_of(helper)
+    own = sum(len(group["params"]) for group in outer.param_groups) if attributes else 0
+    for name, value in attributes.items():
+        is_few = isinstance(value, dict | list | tuple) and len(value) <= own
+        items = enumerate(item for _, item in children(value)) if is_few else [("", value)]
+        for number, item in items:
+            if isinstance(item, Optimizer) and _parameters(item) <= _parameters(outer):
+                yield f"{name}/{number}".removesuffix("/"), item
+
+
+def _parameters(optimizer: Any) -> set[int]:
+    return {id(p) for group in optimizer.param_groups for p in group["params"]}
 
 
 def state_dicts(optimizer: Any) -> tuple[Any, dict[str, Any]]:

@@ -72,8 +72,12 @@ def record_of(obj: Any, name: str | None = None) -> dict[str, Any]:
         return record | {ARGUMENTS: (obj.value,)}
     if isinstance(obj, Tensor):
         record[TENSOR] = {"shape": list(obj.shape), "dtype": obj.dtype}
+    return record | attributes_of(obj)
+
+
+def attributes_of(obj: Any) -> dict[str, Any]:
     slots = {name: getattr(obj, name) for name in _slots(type(obj)) if hasattr(obj, name)}
-    return record | slots | getattr(obj, "__dict__", {})
+    return slots | dict(getattr(obj, "__dict__", {}))
 
 
 def rewritten(value: Any, change: Callable[[KeyPath, Any], Any], path: KeyPath = ()) -> Any:

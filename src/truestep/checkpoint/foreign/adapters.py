@@ -5,7 +5,7 @@ The names here are those in the files, after "<adapter>/" for an adapter in a su
 
 import json
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +17,7 @@ from truestep import names
 CONFIG = "adapter_config.json"
 PREFIX = "base_model.model."
 """What a PeftModel puts before its model's names. Files have it even without that wrapper."""
+_SCALES = ("lora_alpha", "alpha", "alpha_pattern", "use_rslora", "scaling")
 
 
 def configs(model: nn.Module) -> dict[str, str]:
@@ -28,6 +29,16 @@ def configs(model: nn.Module) -> dict[str, str]:
             fields, indent=2, default=lambda v: sorted(v) if type(v) is set else str(v)
         )
     return texts
+
+
+def other_scales(model: nn.Module, saved: dict[str, str]) -> Iterator[str]:
+    """The settings that scale an adapter's output, where these configurations have other ones."""
+    for name, text in configs(model).items():
+        with suppress(ValueError, AttributeError):
+            ours, theirs = json.loads(text), json.loads(saved.get(name, "{}"))
+            for option in _SCALES:
+                if option in ours and theirs.get(option, ours[option]) != ours[option]:
+                    yield f"{name} has {option}={theirs[option]}, but the model has {ours[option]}"
 
 
 def file_names(model: nn.Module, for_export: bool = False) -> dict[str, str] | None:

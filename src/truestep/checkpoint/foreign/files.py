@@ -5,6 +5,7 @@ import pickle
 import re
 import zipfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -108,12 +109,17 @@ def members(path: Path) -> list[str]:
 def check(path: Path, report: Callable[[int], None] | None = None) -> None:
     """Raise if a file shows damage, as far as its format lets it."""
     start = _start(path)
+    if path.name.startswith("._"):  # macOS keeps a file's attributes so, on others' file systems.
+        return
     if start.startswith(_ZIP) and path.suffix != ".distcp":  # That is many archives in a row.
         with open_regular(path) as file:
             check_records(file, path, report)
     elif path.suffix == ".safetensors":
         read_part(path)
     elif path.suffix == ".json":
+        with suppress(ValueError, RecursionError):  # A log may have a value on each line.
+            if len(list(map(json.loads, read_text(path).splitlines()))) > 1:
+                return
         read_json(path)
 
 

@@ -69,6 +69,10 @@ class Imported(Source):
         if path is not None:
             self.paths.setdefault(path, set())
 
+    def skip_other_files(self) -> None:
+        """Have `verify` pass over the files that no entry needs."""
+        self.paths = {path: keys for path, keys in self.paths.items() if keys}
+
     def rename(self, name: str) -> None:
         """Have messages speak of the place that these files were copied from."""
         for key, error in self.errors.items():

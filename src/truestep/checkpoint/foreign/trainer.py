@@ -20,7 +20,13 @@ from truestep.errors import TruestepError
 TRAINER_EMA = "ema"
 """The subfolder in which the EMA callback keeps its average, and the key of that entry."""
 
-_FAMILIES = "model pytorch_model diffusion_pytorch_model adapter_model pytorch_model_fsdp".split()
+_FAMILIES = [
+    "model",
+    "pytorch_model",
+    "diffusion_pytorch_model",
+    "adapter_model",
+    "pytorch_model_fsdp",
+]
 _WEIGHTS = re.compile(
     rf"(?P<family>{'|'.join(_FAMILIES)})(?P<number>_\d+)?(?P<variant>\.\w+)??"
     r"\.(?P<suffix>safetensors|bin)(?P<index>\.index(?P<late_variant>\.\w+)?\.json)?"
@@ -126,7 +132,7 @@ def _read_model(
             if key == "model" and (config := path.parent / name).is_file():
                 texts[prefix + name] = files.read_text(config)
                 used.append(config)
-    source.paths |= {config: set() for config in used}  # Only an export and a check need them.
+    source.paths |= {config: {config.name} for config in used}  # A load does not need them.
     source.add(key, weights, type=ADAPTER if is_adapter else "", **described(texts))
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from truestep import names
 from truestep.average import unpack
 from truestep.checkpoint.foreign import adapters, pretrained
+from truestep.checkpoint.foreign.exports import texts_of
 from truestep.checkpoint.foreign.roles import MASTERS, is_weights
 from truestep.checkpoint.naming import unprefixed
 from truestep.checkpoint.plan import LoadPlan
@@ -67,6 +68,8 @@ def for_module(
         return None
     module = names.unwrap(module)
     optional: Collection[str] = ()
+    if hasattr(module, "peft_config"):
+        plan.report.notes += [f"{key}: {n}" for n in adapters.other_scales(module, texts_of(entry))]
     if entry.type == ADAPTER or (entry.is_imported and _is_adapter(saved, module, target)):
         saved, optional = _from_adapter(plan, key, saved, module, target)
     elif entry.is_imported and pretrained.has_conversions(module):

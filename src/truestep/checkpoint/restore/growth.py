@@ -122,6 +122,8 @@ def _grown(
             shape, rest = start.shape_for(shape), p if start.is_weights else start.value
             if shape == stored.shape:
                 return stored
+        if not (stored.dtype.is_floating_point or stored.dtype.is_complex):
+            rest = None  # Integers may be codes, whose meaning is kept elsewhere.
         if rest is not p and stored.shape == old and len(path) == 1:
             rest = declared.get(path[0], rest)
         if rest is not None and isinstance(stored, StoredTensor):

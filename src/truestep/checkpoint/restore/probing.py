@@ -7,7 +7,7 @@ from the weights, and state that equals them is a copy of them. Nothing is known
 import copy
 import inspect
 import warnings
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple
@@ -98,8 +98,6 @@ def _observe(
         axes = tuple(p.shape.index(n) if n in p.shape and n > 1 else range(n) for n in last.shape)
         is_weights = _is_copy(first, weights) or (_is_copy(last, p) and not _is_uniform(p))
         is_number = last.numel() and not is_weights and _is_uniform(first) and _is_uniform(last)
-        # Integers are codes, whose meaning is kept elsewhere.
-        is_number = is_number and (last.is_floating_point() or last.is_complex())
         found[path] = Start(axes, first.flatten()[0].item() if is_number else None, is_weights)
     return found
 
@@ -113,10 +111,10 @@ def _twin(optimizer: Any, group: dict[str, Any]) -> Any:
         copies[id(each)] = object.__new__(getattr(kind, "_unfused", kind))
         copies |= {id(each.state): defaultdict(_State), id(each.param_groups): [group]}
     for each in originals:
-        attributes = {}
+        attributes, blank = {}, vars(torch.optim.SGD(group["params"]))
         for name, value in vars(each).items():
-            if isinstance(value, OrderedDict) and name.endswith("_hooks"):
-                attributes[name] = OrderedDict[Any, Any]()
+            if name in blank and name.startswith("_"):  # where torch keeps the hooks
+                attributes[name] = blank[name]
             elif id(value) in copies or not (name in _OURS or _is_bulky(value)):
                 with suppress(Exception):  # A step that needs it will raise.
                     attributes[name] = copy.deepcopy(value, copies)

@@ -7,6 +7,7 @@ import torch
 
 from truestep.average import pack
 from truestep.checkpoint.foreign.exports import texts_of
+from truestep.checkpoint.foreign.imported import Imported
 from truestep.checkpoint.frozen import is_fingerprint
 from truestep.checkpoint.instances import records_in
 from truestep.checkpoint.state_dicts import state_dict_of
@@ -19,7 +20,7 @@ from truestep.checkpoint.storage.writer import Writer
 
 def to_truestep(source: Source, path: Path | Place, progress: Progress | None = None) -> None:
     """Another tool's state is kept as it is, and gets its names when it is loaded."""
-    source.verify(everything=True, progress=progress)
+    _verify(source, progress)
     writer = Writer()
     for key, entry in source.every_entry():
         writer.add(key, entry)
@@ -28,7 +29,7 @@ def to_truestep(source: Source, path: Path | Place, progress: Progress | None = 
 
 def to_torch(source: Source, path: Path, progress: Progress | None = None) -> list[str]:
     """Returns notes on what is lost. An average's further decays get keys such as "ema/1"."""
-    source.verify(everything=True, progress=progress)
+    _verify(source, progress)
     content, averages, notes = {}, {}, []
     for key, entry in source.every_entry():
         content[key] = state_dict_of(entry)
@@ -57,3 +58,9 @@ def to_torch(source: Source, path: Path, progress: Progress | None = None) -> li
         file.flush()
         os.fsync(file.fileno())
     return notes
+
+
+def _verify(source: Source, progress: Progress | None) -> None:
+    if isinstance(source, Imported):
+        source.skip_other_files()
+    source.verify(everything=True, progress=progress)

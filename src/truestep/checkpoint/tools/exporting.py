@@ -86,6 +86,7 @@ def prepare(
         weights = schedule_free.for_evaluation(source, key, weights, tell)
 
     texts = texts_of(entry)
+    settings = {name: _fields(name, text, source.name) for name, text in texts.items()}
     if any(name.endswith(ADAPTER_CONFIG) for name in texts) or entry.type == ADAPTER:
         weights = weights if entry.type == ADAPTER else _as_adapters(entry, weights, tell)
         files: dict[str, Weights] = {}
@@ -98,7 +99,7 @@ def prepare(
             files.setdefault(folder + slash + _ADAPTER, {})[short] = tensor
     elif CONFIG not in texts:
         files = {_MODEL: _storable(weights, dtype)}
-    elif "_diffusers_version" in (fields := _fields(texts[CONFIG], source.name)):
+    elif "_diffusers_version" in (fields := settings[CONFIG]):
         files = {_DIFFUSERS: _storable(weights, dtype)}
     else:
         if dtype is not None and "quantization_config" in fields:
@@ -215,12 +216,16 @@ def _as_transformers_writes(model: Any, weights: Weights, tell: Tell) -> Weights
     return pretrained.for_file(model, weights)
 
 
-def _fields(config: str, origin: str) -> dict[str, Any]:
+def _fields(name: str, text: str, origin: str) -> dict[str, Any]:
+    """`from_pretrained` would pass over some files that it cannot read, and take the defaults."""
     try:
-        fields: dict[str, Any] = json.loads(config) | {}
-    except (ValueError, TypeError, RecursionError):
+        if "\N{REPLACEMENT CHARACTER}" in text:
+            raise ValueError("it is not UTF-8")
+        fields: dict[str, Any] = json.loads(text) | {}
+    except (ValueError, TypeError, RecursionError) as error:
+        cause = f" ({error})" if isinstance(error, ValueError) else ""
         raise TruestepError(
-            f"The config.json of {origin} is not a JSON object. Correct it, or remove it."
+            f"The {name} of {origin} is not a JSON object{cause}. Correct it, or remove it."
         ) from None
     return fields
 

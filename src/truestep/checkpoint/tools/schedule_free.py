@@ -18,11 +18,10 @@ def for_evaluation(
 ) -> dict[str, Any]:
     """The weights that the optimizers' `eval()` would leave, or else a note that they are not."""
     for key, kind in source.kinds().items():
-        if kind not in ("optimizer", "object") or not _is_training(
-            (entry := source.entry(key)).state
-        ):
+        state = None if kind in ("module", "average") else source.entry(key).state
+        if not _is_training(state, is_optimizers=kind != "value"):
             continue
-        moved = _moved(entry.state, model_key, weights) if kind == "optimizer" else None
+        moved = _moved(source, state, model_key, weights) if kind == "optimizer" else None
         if moved is None:
             tell(
                 f"{key!r} was saved in train mode, so these are the weights of its training point, "
@@ -31,48 +30,58 @@ def for_evaluation(
             )
         elif moved:
             tell(f"{key!r} was saved in train mode. These are the weights that its eval() gives.")
-            weights = weights | moved
+            weights = {name: moved.get(id(tensor), tensor) for name, tensor in weights.items()}
     return weights
 
 
-def _is_training(state: Any) -> bool:
-    """Wherever the optimizer keeps the flag, which is never in a parameter's state."""
-    if isinstance(state, dict) and state.get("train_mode") is True:
+def _is_training(state: Any, is_optimizers: bool) -> bool:
+    """Wherever an optimizer keeps the flag, which is never in a parameter's state."""
+    is_optimizers |= has_groups(state)
+    if is_optimizers and isinstance(state, dict) and state.get("train_mode") is True:
         return True
-    skipped = ("state", "parameters") if has_groups(state) or "groups" in _keys(state) else ()
-    return any(_is_training(item) for name, item in children(state) if name not in skipped)
+    has_layout = isinstance(state, dict) and not state.keys().isdisjoint({"groups", "param_groups"})
+    return any(
+        _is_training(item, is_optimizers)
+        for name, item in children(state)
+        if not (has_layout and name in ("state", "parameters"))
+    )
 
 
-def _keys(state: Any) -> Any:
-    return state.keys() if isinstance(state, dict) else ()
-
-
-def _moved(state: Any, model_key: str, weights: dict[str, Any]) -> dict[str, Any] | None:
-    """The weights that change. None unless the state is that of the paper's method.
+def _moved(
+    source: Source, state: Any, model_key: str, weights: dict[str, Any]
+) -> dict[int, Any] | None:
+    """The weights that change, by their old ids. None unless the state is the paper's method's.
 
     There the model holds y = (1 - momentum) z + momentum x, and x is wanted.
     """
-    records = state["parameters"]
-    own = {label for label, record in records.items() if record["module"] in (model_key, "")}
+    # Another saved model may have given the parameters their names, and share them with this one.
+    models = {k: source.entry(k).state for k, kind in source.kinds().items() if kind == "module"}
+    models |= {model_key: weights, "": weights}
+    exported = set(map(id, weights.values()))
+    own = {}
+    for label, record in state["parameters"].items():
+        y = models.get(record["module"], {}).get(record["names"][0])
+        if id(y) in exported or record["module"] not in models.keys() - {model_key, ""}:
+            own[label] = y
     if not own:
         return {}
     groups = [group for group in state["groups"] if group["options"].get("train_mode") is True]
     if not groups or "state" not in state:
         return None
-    moved: dict[str, Any] = {}
+    moved: dict[int, Any] = {}
     for group in groups:
         options = group["options"]
         momentum = materialize(
             options["betas"][0] if "betas" in options else options.get("momentum")
         )
-        for label in filter(state["state"].get, own.intersection(group["parameters"])):
-            held, aliases = state["state"][label], records[label]["names"]
-            y, z = weights.get(aliases[0]), held.get("z")
+        for label in filter(state["state"].get, own.keys() & group["parameters"]):
+            held = state["state"][label]
+            y, z = own[label], held.get("z")
             is_known = "weight_sum" in options and not held.keys() & {"x", "y"} and momentum
             if not (is_known and isinstance(y, StoredTensor) and isinstance(z, StoredTensor)):
                 return None
-            x = Derived(y.shape, y.dtype, partial(_extrapolated, y, z, 1 - 1 / float(momentum)))
-            moved |= dict.fromkeys(aliases, x)
+            extrapolate = partial(_extrapolated, y, z, 1 - 1 / float(momentum))
+            moved[id(y)] = Derived(y.shape, y.dtype, extrapolate)
     return moved
 
 
