@@ -1,8 +1,10 @@
 """What a fused step does before its kernels run also holds on pieces of the parameters."""
 
 import math
+import threading
 
 import pytest
+import torch
 
 import truestep as ts
 from tests.fuse.twins import assert_alike, everything, params_of, per_parameter, weights
@@ -39,3 +41,22 @@ def test_all_ranks_raise_for_a_tensor_that_one_holds(group, strict):
             params[2].data.fill_(1)
             each.step()
         assert_alike(everything(optimizer)["data"], everything(plain)["data"])
+
+
+@pytest.mark.parametrize("can_wait", [True, False])
+@on_ranks(2)
+def test_one_rank_alone_has_effects(group, can_wait):
+    is_first = torch.distributed.get_rank(group) == 0
+
+    class Chatty(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            for p in params_of(self) if is_first and can_wait else ():
+                print(p.ndim)
+            if is_first and not can_wait:
+                threading.Event().wait(0)
+            for p in params_of(self):
+                if p.grad is not None:
+                    p.sub_(p.grad, alpha=0.1 if p.norm() > 0 else 0.2)
+
+    compare(group, lambda model: ts.fuse(Chatty(model.matrices())), 3, exact=False)

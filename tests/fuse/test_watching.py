@@ -70,6 +70,10 @@ QUICK = {
         self.deep.t = self.t
         self.log.append([copy.copy(self.deep).t, copy.deepcopy(self.deep).t])
         for p in ps: descend(p, lr)""",
+    "functions and sizes as values": """
+        known = [descend, each]
+        self.log.append([descend == known[0], known.index(each), len("{}".format(self.module))])
+        for p in ps: descend(p, lr / p.shape[1:].numel())""",
     "keywords": "for p in ps: (lambda **given: descend(p, given.pop('lr')))(lr=lr)",
     "effects beside the loop": """
         for p in ps: descend(p, lr * (1 if p.sum() > 0 else 2))
@@ -108,9 +112,18 @@ def test_it_pays_at_the_steps_that_tell_parameters_apart_and_says_where(reason):
         assert reason in str(reports[2])
 
 
-def test_a_variable_that_only_one_branch_assigns_is_carried():
-    body = "for p in ps:\n    if p.sum() > 0: lr = group['lr'] / 2\n    descend(p, lr)"
-    assert all("through a branch" in report.reasons[0] for report in compare(body))
+@pytest.mark.parametrize(
+    "body",
+    [
+        "for p in ps:\n    if p.sum() > 0: lr = group['lr'] / 2\n    descend(p, lr)",
+        """
+        for p in ps: self.state[p]["rate"] = lr if p.sum() > 0 else lr / 2
+        lr = self.state[ps[0]]["rate"]
+        for p in ps: descend(p, lr)""",
+    ],
+)
+def test_what_one_parameters_branch_leaves_for_others(body):
+    assert all("depends on another's data" in report.reasons[0] for report in compare(body))
 
 
 def test_a_scalar_parameter_that_is_reached_from_outside():

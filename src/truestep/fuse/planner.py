@@ -143,7 +143,10 @@ class StepPlanner:
         for (bucket, row), paths in zip(members, recording.paths):
             key = (id(bucket), *[(t.effects, repr(t.scalars), _marks(t.values)) for t in paths])
             alike.setdefault(key, (bucket, paths, []))[2].append(row)
-        tasks = [Task(bucket.select(rows), paths, True) for bucket, paths, rows in alike.values()]
+        # Effects are often one rank's alone, which must not run a pass that the others leave out.
+        has_branches = any(len(paths) > 1 for paths in recording.paths)
+        unsure = has_branches and (self.always_in_full or not _pays_for_effects(sandbox, buckets))
+        tasks = [Task(bucket.select(rows), paths, unsure) for bucket, paths, rows in alike.values()]
         return RecordedStep(tasks, recording.changes, sandbox, recording.inserted, paid_for)
 
     def _diagnosed(self, sandbox: Sandbox, buckets: list[Bucket], error: Unfusable) -> Unfusable:
@@ -239,6 +242,18 @@ def _record_sample(sandbox: Sandbox, buckets: list[Bucket]) -> Recording:
         if len(bucket.places) > 1 and not agree(paths[-1], next(found)):
             raise NeedsRealParameters(CARRIES, line_at(sandbox.change_place))
     return Recording(paths, recording.changes, list(map(_with_those_left_out, recording.inserted)))
+
+
+def _pays_for_effects(sandbox: Sandbox, buckets: list[Bucket]) -> bool:
+    """Whether a sample would do but for them."""
+    sandbox.effects.is_rehearsing = True
+    try:
+        _record_sample(sandbox, buckets)
+    except Unfusable:
+        return False
+    finally:
+        sandbox.effects.is_rehearsing = False
+    return True
 
 
 def _with_those_left_out(sampled: list[Any]) -> list[Any]:

@@ -103,7 +103,7 @@ class Sandbox:
             if not any(other.state is known for known in self.states):
                 self.states.append(other.state)
         self._optimizer, self._make_call = optimizer, make_call
-        self._bucketer, self._effects = bucketer, effects
+        self._bucketer, self.effects = bucketer, effects
         self._buckets: list[Bucket] = []
         self._extras: list[Any] = []  # for each state, its items that are no parameter's
         self._run: Any = None
@@ -131,7 +131,7 @@ class Sandbox:
         It computes on neither. Raises `Unfusable`, `Restart` or `Paused`.
         """
         recorder = RecordingMode(self._is_some_parameters)
-        run = self._run = Run(recorder, self, self._effects, not real)
+        run = self._run = Run(recorder, self, self.effects, not real)
         run.early = [] if self.notes_early_reads else None
         self.runs += len(members)
         try:
@@ -286,7 +286,11 @@ class Sandbox:
 
     def _groups_in(self, items: Sequence[Any]) -> list[int]:
         """Those of which a list is a copy: one, or all."""
-        if not items or not isinstance(items[0], torch.Tensor):
+        if (
+            not items
+            or not isinstance(items[0], torch.Tensor)
+            or id(items[0]) in self._run.recorder.known
+        ):
             return []
         equal = [g for g, parameters in enumerate(self.groups) if identical(parameters, items)]
         is_all = not equal and identical(list(chain.from_iterable(self.groups)), items)

@@ -99,7 +99,7 @@ class FusedStepper(Stepper):
 
     def step(self, call: StepCall, norm: Norm) -> Any:
         self.planner.always_pays = self.strict or self.wants_kernels or self.share is not None
-        effects = Effects(may_perform=self.strict or self.planner.always_in_full)
+        effects = Effects(may_perform=self.planner.always_pays or self.planner.always_in_full)
         with signals.held(), effects.locks:
             return self._step(call.wrapping(with_signals), norm, effects)
 

@@ -12,6 +12,7 @@ loops go through hooks. So nothing is done and then undone, and no other thread 
     items, attributes, operators, iteration, calling
                 are the hooks. They call each other, as Python's own operations do
     handlers    is the table of our versions of Python's functions, in `library` and `iterables`
+    lending     gives native code what it may see of the step's objects
     natives     says which functions can be called as they are, and `effects` deals with the rest
 """
 

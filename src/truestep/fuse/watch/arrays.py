@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from truestep.fuse.watch import calling
+from truestep.fuse.watch import lending
 from truestep.fuse.watch.run import Run
 
 Write = tuple[Any, tuple[Any, ...], dict[str, Any]]
@@ -83,8 +83,8 @@ def call(
         return _write(run, function, tuple(args), kwargs, written)
     for array in written:
         run.notes[id(_root(array))].write()
-    options = {name: calling.lend(run, value) for name, value in kwargs.items()}
-    result = calling.noted(run, function(*[calling.lend(run, each) for each in args], **options))
+    options = {name: lending.lend(run, value) for name, value in kwargs.items()}
+    result = lending.noted(run, function(*[lending.lend(run, each) for each in args], **options))
     if isinstance(result, np.ndarray):
         for draft in run.arrays.values():
             if _root(result) is draft.copy:
@@ -108,7 +108,7 @@ def _write(
     def kept(thing: Any) -> Any:
         if isinstance(thing, np.ndarray):
             return thing if _root(thing) is root else current(run, thing).copy()
-        return tuple(map(kept, thing)) if type(thing) is tuple else calling.frozen(run, thing)
+        return tuple(map(kept, thing)) if type(thing) is tuple else lending.frozen(run, thing)
 
     write = (function, kept(args), dict(zip(kwargs, kept(tuple(kwargs.values())))))
     draft = run.arrays.setdefault(id(root), ArrayDraft(root))

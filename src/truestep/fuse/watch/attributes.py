@@ -164,12 +164,12 @@ def get_attribute(run: Run, name: str, thing: Any) -> Any:
     return calling.invoke(run, method, (thing, name))
 
 
-def _of_tensor(run: Run, tensor: torch.Tensor) -> dict[str, Any]:
+def _of_tensor(run: Run, tensor: torch.Tensor) -> Any:
     """Only a parameter's stand-in has the attributes of its tensor."""
     symbol = run.recorder.known.get(id(tensor))
     if symbol and symbol.owner.parameter_id != id(tensor) and run.surroundings.has_attributes():
         run.loops.pay(ATTRIBUTES)
-    return vars(tensor)
+    return types.MappingProxyType(vars(tensor))
 
 
 def get_plainly(run: Run, thing: Any, name: str) -> Any:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 import types
 import weakref
 from collections.abc import Sequence
@@ -12,19 +11,24 @@ import numpy as np
 import torch
 
 from truestep.fuse.errors import COLLECTIVE, POSITION, RANDOM
-from truestep.fuse.numbers import Number
 from truestep.fuse.recorder import EVERY_OWNER, NO_KEYWORDS, Keywords
-from truestep.fuse.structure import PLAIN
-from truestep.fuse.watch import arrays, attributes, effects, handlers, items, iteration, operators
-from truestep.fuse.watch.loops import Position
-from truestep.fuse.watch.natives import WITH_RESULT, Sort, is_watched, sort_of
-from truestep.fuse.watch.notes import BASES, Note, copy_of
+from truestep.fuse.watch import (
+    arrays,
+    attributes,
+    effects,
+    handlers,
+    items,
+    iteration,
+    lending,
+    operators,
+)
+from truestep.fuse.watch.natives import WITH_RESULT, Sort, sort_of
+from truestep.fuse.watch.notes import BASES, Note
 from truestep.fuse.watch.rewriting import NOTHING, UnknownInstructionError, rewrite
 from truestep.fuse.watch.run import HOOKS, Run, hook
 from truestep.torch_internals import recording, step_hooks
 
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
-_INERT = PLAIN | {Number, *_TENSORS}
 _BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
 _UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _MUTABLE_BUILTINS = (bytearray, memoryview)
@@ -170,7 +174,7 @@ def _call_builtin(run: Run, function: Any, args: Any, kwargs: Keywords, is_unuse
         module = "buffers"
     else:
         if issubclass(kind, tuple) and name != "__getnewargs__":
-            lend(run, thing), items.key(run, rest)
+            lending.lend(run, thing), items.key(run, rest)
         bases = (thing if issubclass(kind, type) and hasattr(type(thing), "mro") else kind).__mro__
         owner = next((base for base in bases if name in vars(base)), type)
         module = getattr(function, "__module__", None) or owner.__module__
@@ -224,8 +228,8 @@ def _call_natively(
 
 
 def call_purely(run: Run, function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
-    options = {name: lend(run, value) for name, value in kwargs.items()}
-    return noted(run, function(*[lend(run, each) for each in args], **options))
+    options = {name: lending.lend(run, value) for name, value in kwargs.items()}
+    return lending.noted(run, function(*[lending.lend(run, each) for each in args], **options))
 
 
 def _draw(run: Run, function: Any, args: Any, kwargs: Keywords) -> Any:
@@ -242,115 +246,19 @@ def _draw(run: Run, function: Any, args: Any, kwargs: Keywords) -> Any:
     return run.shadow.fresh(call_purely(run, function, args, kwargs))
 
 
-# What native code gets, and what it gives.
-
-
-def lend(run: Run, thing: Any, deeply: bool = True) -> Any:
-    """An argument for native code that only reads it."""
-    kind = type(thing)
-    if kind in _INERT:
-        if run.recorder.stacks and (stack := run.notes.get(id(thing))) and stack.owners:
-            run.loops.pay(POSITION)
-        return thing
-    if issubclass(kind, (*BASES, tuple)):
-        note = run.shadow.note(thing)
-        if iteration.owners_of(run, note):
-            run.loops.pay(POSITION)
-        view = run.shadow.lend(note)
-        inside = _lend_inside(run, view) if deeply else view
-        return view if inside is view else run.shadow.lend(note, inside)
-    if kind is Position:
-        run.loops.pay(POSITION)
-    if issubclass(kind, np.ndarray):
-        return arrays.current(run, thing)
-    if issubclass(kind, type):
-        return thing
-    if hasattr(kind, "__next__") or _is_watched(run, thing, "__iter__"):
-        return iteration.without_turns(run, iteration.iterate(run, thing))
-    is_routine = not attributes.python_method(run, thing, "__call__")
-    if (callable(thing) and is_routine) or _is_watched(run, thing, "__call__"):
-        return lambda *args, **kwargs: invoke(run, thing, args, kwargs)
-    if attributes.has_changed(run, thing):
-        run.recorder.stop(f"it passes a {kind.__name__} that it has changed to native code")
-    return thing
-
-
-def _is_watched(run: Run, thing: Any, name: str) -> bool:
-    method = attributes.python_method(run, thing, name)
-    return type(method) is types.FunctionType and is_watched(method)
-
-
-def _lend_inside(run: Run, view: Any) -> Any:
-    values = list(view.values() if isinstance(view, dict) else view)
-    if isinstance(view, set) or _INERT.issuperset(map(type, values)):
-        return view
-    holders = (*BASES, tuple, np.ndarray, Position)
-    lent = [lend(run, each) if isinstance(each, holders) else each for each in values]
-    return view if all(a is b for a, b in zip(lent, values)) else _refilled(view, lent)
-
-
-def _refilled(container: Any, values: list[Any]) -> Any:
-    if isinstance(container, tuple):
-        return tuple.__new__(type(container), values)
-    copy = copy_of(container)
-    for place, value in zip(list(copy) if isinstance(copy, dict) else range(len(copy)), values):
-        copy[place] = value
-    return copy
-
-
-def frozen(run: Run, thing: Any) -> Any:
-    """A value as it is now, for a call that is made later or outside of the shadow."""
-    if run.recorder.symbol_of(thing) or id(thing) in run.recorder.stacks:
-        if type(thing) is Number:
-            run.recorder.need_value()
-        run.recorder.stop("it passes a tensor to native code")
-    if isinstance(thing, torch.Tensor):
-        now = run.recorder.present(thing)
-        with recording.natively():
-            return now.clone() if now.numel() == 1 else now
-    if isinstance(thing, np.ndarray):
-        return arrays.current(run, thing).copy()
-    if type(thing) is not Position and not isinstance(thing, (*BASES, tuple)):
-        return thing
-    view = lend(run, thing, deeply=False)
-    if isinstance(view, set):
-        return set(view)
-    values = view.values() if isinstance(view, dict) else view
-    return _refilled(view, [frozen(run, each) for each in values])
-
-
-def noted(run: Run, result: Any, may_be_new: bool = True) -> Any:
-    """What native code has returned. If nothing else holds it, it is new."""
-    kind = type(result)
-    if kind in _INERT or kind is tuple:
-        return result
-    if id(result) in run.notes:
-        return run.notes[id(result)].thing
-    if may_be_new and sys.getrefcount(result) <= _SOLE_REFERENCE:
-        return run.made_iterator(result) if hasattr(kind, "__next__") else run.shadow.fresh(result)
-    return result
-
-
-def _references(run: None, result: Any) -> int:
-    return sys.getrefcount(result)
-
-
-_SOLE_REFERENCE = _references(None, [])
-
-
 def torch_call(
     run: Run, function: Any, args: Sequence[Any], kwargs: Keywords, subject: Any = None
 ) -> Any:
     """The recorder sees it. Lists with owners must all have the same, and so has the result."""
     recorder, operands = run.recorder, (*args, *kwargs.values()) if kwargs else args
-    if _INERT.issuperset(map(type, operands)) and not recorder.stacks:
+    if lending.INERT.issuperset(map(type, operands)) and not recorder.stacks:
         result = function(*args, **kwargs)
         return run.shadow.fresh(result) if type(result) is list else result
     notes = [_note_of(run, each) for each in (*operands, subject)]
     found = [owners for note in notes if note and (owners := iteration.owners_of(run, note))]
     if not found:
-        options = {name: lend(run, value) for name, value in kwargs.items()}
-        return noted(run, function(*[lend(run, each) for each in args], **options))
+        options = {name: lending.lend(run, value) for name, value in kwargs.items()}
+        return lending.noted(run, function(*[lending.lend(run, each) for each in args], **options))
     owners, loops = found[0], run.loops
     if loops.turn or any(other != owners for other in found):
         loops.pay(POSITION)

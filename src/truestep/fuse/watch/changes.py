@@ -19,6 +19,7 @@ from truestep.fuse.structure import PLAIN, same
 from truestep.fuse.watch.attributes import store
 from truestep.fuse.watch.effects import Deferred, outside_call
 from truestep.fuse.watch.files import LaterFile
+from truestep.fuse.watch.lending import Lent
 from truestep.fuse.watch.loops import Position
 from truestep.fuse.watch.notes import Draft, Note, Owned, States, base_of
 from truestep.fuse.watch.run import Run
@@ -135,6 +136,8 @@ class _Keeper:
             recorder.stop(_LEAK)
         if kind is Position or (type(note) is Note and note.owners):
             run.loops.pay(POSITION)
+        if kind is Lent:
+            recorder.stop("it keeps a function that native code has handed back")
         if kind is LaterFile:
             outside_call(run, open, (), {}, False)
         if id(thing) in run.iterators and hasattr(kind, "__next__"):

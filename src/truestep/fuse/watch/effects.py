@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from truestep.fuse.errors import CARRIES, EFFECT, EFFECT_IN_LOOP, Restart, Stop
 from truestep.fuse.recorder import Keywords
-from truestep.fuse.watch import attributes, calling, operators
+from truestep.fuse.watch import attributes, calling, lending, operators
 from truestep.fuse.watch.files import LaterFile
 from truestep.fuse.watch.rewriting import catches_errors
 from truestep.fuse.watch.run import Run
@@ -53,6 +53,7 @@ class Effects:
     def __init__(self, may_perform: bool) -> None:
         self.may_perform = may_perform
         self.performs = False  # whether a call has been met that cannot wait
+        self.is_rehearsing = False  # whether a sample may have effects, which nobody will apply
         self.performed: list[tuple[Any, Any, Exception | None]] = []  # site, result and error
         self.times: list[Any] = []
         self.locks = ExitStack()
@@ -89,8 +90,8 @@ def outside_call(run: Run, function: Any, args: Any, kwargs: Keywords, can_wait:
     if recorder.failure is not None:  # the run is being left
         raise Stop
     frames = steps_frames()
-    options = {name: calling.frozen(run, value) for name, value in kwargs.items()}
-    given = tuple([calling.frozen(run, each) for each in args])
+    options = {name: lending.frozen(run, value) for name, value in kwargs.items()}
+    given = tuple([lending.frozen(run, each) for each in args])
     call = Deferred(function, given, options, *frames[0])
     if can_wait and call.verb in (
         "writes",
@@ -98,14 +99,15 @@ def outside_call(run: Run, function: Any, args: Any, kwargs: Keywords, can_wait:
     ):  # its error must reach a step that expects one
         can_wait = not (run.suppressing or any(catches_errors(code) for code, _, _ in frames))
     if can_wait and (recorder.has_branched or not effects.performs):
-        if run.loops.turn:
+        if run.loops.turn and not effects.is_rehearsing:
             run.loops.pay(EFFECT_IN_LOOP)
         run.deferred.append(call)
         return None
     reason = EFFECT.format(getattr(function, "__name__", type(function).__name__))
     if recorder.has_branched or not effects.may_perform:
         recorder.stop(reason)
-    run.loops.pay(reason)
+    if run.loops.turn or not effects.is_rehearsing or run.performed == len(effects.performed):
+        run.loops.pay(reason)
     if not effects.performs:
         effects.performs = True
         recorder.stop(reason, Restart)

@@ -9,7 +9,7 @@ import torch
 
 from truestep.fuse.errors import IDENTITY, NEIGHBOUR, POSITION, current_place
 from truestep.fuse.structure import PLAIN
-from truestep.fuse.watch import arrays, attributes, calling, effects, iteration
+from truestep.fuse.watch import arrays, attributes, calling, effects, iteration, lending
 from truestep.fuse.watch.loops import Owners, Position, is_same, summary
 from truestep.fuse.watch.notes import BASES, Closed, Draft, Note, Owned, States, base_of
 from truestep.fuse.watch.run import Run, hook
@@ -29,7 +29,7 @@ def key(run: Run, value: Any) -> Any:
         if isinstance(value, torch.Tensor) or type(run.notes.get(id(value))) in (Owned, Closed):
             run.loops.pay(IDENTITY)
         if isinstance(value, (tuple, list, set, frozenset)):
-            for item in calling.lend(run, value):
+            for item in lending.lend(run, value):
                 key(run, item)
     return value
 
@@ -228,7 +228,7 @@ def _get_item(run: Run, thing: Any, index: Any) -> Any:
     if issubclass(kind, dict):
         value = find(run, note := run.shadow.note(thing), index)
         return _missing(run, thing, note, index) if value is MISSING else value
-    if issubclass(kind, (list, tuple, deque)):
+    if issubclass(kind, (list, tuple, deque)) and kind is not torch.Size:
         return _get_from_sequence(run, thing, run.shadow.note(thing), index)
     if issubclass(kind, np.ndarray):
         return arrays.call(run, operator.getitem, (thing, index), {})
@@ -300,7 +300,7 @@ def contains(run: Run, is_negated: bool, value: Any, thing: Any) -> bool:
 
 def _contains(run: Run, thing: Any, value: Any) -> bool:
     if not isinstance(thing, (*BASES, tuple)):
-        return key(run, value) in calling.lend(run, thing)
+        return key(run, value) in lending.lend(run, thing)
     note = run.shadow.note(thing)
     if isinstance(thing, dict):
         is_empty = type(note) is Draft and not (note.view or note.added)
@@ -349,12 +349,12 @@ def call_method(
     if name == "add":
         return _add_to_set(run, note, *args)
     if name == "__setitem__" and type(args[0]) is slice:
-        args = (args[0], calling.lend(run, collect_plain(run, args[1]), deeply=False))
+        args = (args[0], lending.lend(run, collect_plain(run, args[1]), deeply=False))
     elif name not in ("insert", "appendleft"):
-        args = [key(run, calling.lend(run, each)) for each in args]
-        kwargs = {keyword: calling.lend(run, each) for keyword, each in kwargs.items()}
+        args = [key(run, lending.lend(run, each)) for each in args]
+        kwargs = {keyword: lending.lend(run, each) for keyword, each in kwargs.items()}
     view = run.shadow.lend(note) if name in _READERS else note.write()
-    return calling.noted(run, getattr(base_of(view), name)(view, *args, **kwargs), name != "pop")
+    return lending.noted(run, getattr(base_of(view), name)(view, *args, **kwargs), name != "pop")
 
 
 def collect_plain(run: Run, values: Any) -> list[Any]:
@@ -401,12 +401,12 @@ def _pop(run: Run, note: Note, name: Any, default: Any = MISSING) -> Any:
 def contents(run: Run, thing: Any) -> Any:
     """A mapping or a sequence for native code that only takes its items out."""
     if isinstance(thing, dict) and not attributes.python_method(run, thing, "__iter__"):
-        return calling.lend(run, thing, deeply=False)
+        return lending.lend(run, thing, deeply=False)
     if attributes.python_method(run, thing, "keys"):
         names = collect_plain(run, calling.invoke(run, type(thing).keys, (thing,)))
         return {name: get_item(run, thing, name) for name in names}
     return (
-        calling.lend(run, thing, deeply=False) if isinstance(thing, (list, tuple, deque)) else thing
+        lending.lend(run, thing, deeply=False) if isinstance(thing, (list, tuple, deque)) else thing
     )
 
 

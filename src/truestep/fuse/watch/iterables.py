@@ -16,7 +16,7 @@ import torch
 from truestep.fuse.errors import BETWEEN_PARAMETERS, COUPLED, IDENTITY, POSITION
 from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN
-from truestep.fuse.watch import attributes, calling, items, iteration, operators
+from truestep.fuse.watch import attributes, calling, items, iteration, lending, operators
 from truestep.fuse.watch.handlers import (
     HANDLERS,
     PLAIN_METHODS,
@@ -93,7 +93,7 @@ def _reversed(run: Run, thing: Any) -> Any:
         note = run.shadow.note(thing)
         if owners := iteration.owners_of(run, note):
             return iteration.Walk(run, reversed(note.view), owners[::-1])
-    return run.made_iterator(reversed(calling.lend(run, thing, deeply=False)))
+    return run.made_iterator(reversed(lending.lend(run, thing, deeply=False)))
 
 
 @serves(next)
@@ -166,7 +166,7 @@ def _of_distinct_values(function: Any, run: Run, *args: Any, **options: Any) -> 
         items.key(run, args)
     if options.get("key") is None:
         return calling.call_purely(run, function, args, options)
-    return function(*args, **options | {"key": calling.lend(run, options["key"])})
+    return function(*args, **options | {"key": lending.lend(run, options["key"])})
 
 
 def _weighted(run: Run, values: list[Any], owners: Owners) -> list[int] | None:
@@ -187,7 +187,7 @@ def _sorted(run: Run, iterable: Any, **options: Any) -> Any:
     values = items.collect_plain(run, iterable)
     if options.get("key") is None:
         return calling.call_purely(run, sorted, (values,), options)
-    return run.shadow.fresh(sorted(values, **options | {"key": calling.lend(run, options["key"])}))
+    return run.shadow.fresh(sorted(values, **options | {"key": lending.lend(run, options["key"])}))
 
 
 @serves(dict)
@@ -219,7 +219,7 @@ _HEAPS = (heapq.heappush, heapq.heappop, heapq.heapify, heapq.heapreplace, heapq
     *_HEAPS, bisect.insort_left, bisect.insort_right, vars(_collections)["_count_elements"]
 )
 def _changing_the_first(function: Any, run: Run, thing: Any, *args: Any, **kwargs: Any) -> Any:
-    calling.lend(run, thing)
+    lending.lend(run, thing)
     view = run.shadow.note(thing).write()
     return calling.call_purely(run, functools.partial(function, view), items.key(run, args), kwargs)
 

@@ -13,7 +13,16 @@ from truestep.fuse import numbers
 from truestep.fuse.errors import POSITION
 from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN
-from truestep.fuse.watch import attributes, calling, effects, items, iteration, natives, operators
+from truestep.fuse.watch import (
+    attributes,
+    calling,
+    effects,
+    items,
+    iteration,
+    lending,
+    natives,
+    operators,
+)
 from truestep.fuse.watch.handlers import (
     BY_TYPE,
     HANDLERS,
@@ -222,7 +231,7 @@ def _numeric(function: Any, run: Run, *args: Any, **kwargs: Any) -> Any:
             return calling.invoke(run, method, args, kwargs)
         args = (calling.invoke(run, method, args[:1]), *args[1:])
     if function in (float, int) and len(args) == 1:
-        return numbers.convert(function, calling.lend(run, args[0]))
+        return numbers.convert(function, lending.lend(run, args[0]))
     return calling.call_purely(run, numbers.MATH.get(function, function), args, kwargs)
 
 

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 
 from truestep.fuse.errors import (
     CARRIES,
+    COUPLED,
     LEAVES_EARLY,
     POSITION,
     NeedsRealParameters,
@@ -81,6 +82,11 @@ class Loops:
     def pay(self, reason: str) -> None:
         if self.is_sample:
             self._recorder.stop(reason, NeedsRealParameters)
+
+    def pay_after_a_branch(self) -> None:
+        """The step reads what a parameter's turn has left, outside of that turn."""
+        if self._recorder.has_branched:
+            self.pay(COUPLED)
 
     def note_computing(self) -> None:
         self._recorder.computed += 1

@@ -76,6 +76,7 @@ class Note:
             self.owners = [owner] * len(self.view)
             self.appended_in = self.written_in
         else:
+            self.loops.pay_after_a_branch()
             self.loops.changed(self.written_in)
 
 
@@ -166,8 +167,8 @@ class Owned(Note):
         self.path, self.real = path, real
 
     def read(self) -> Any:
-        if self.loops.turn and self.loops.owner is not self.owner:
-            self.loops.pay(NEIGHBOUR)
+        if self.loops.owner is not self.owner:
+            self.loops.pay(NEIGHBOUR) if self.loops.turn else self.loops.pay_after_a_branch()
         return self.view
 
     def write(self, changes: bool = True, value: Any = None) -> Any:

@@ -11,7 +11,7 @@ import torch
 from truestep.fuse.errors import IDENTITY, POSITION
 from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN
-from truestep.fuse.watch import arrays, attributes, calling, items, iteration
+from truestep.fuse.watch import arrays, attributes, calling, items, iteration, lending
 from truestep.fuse.watch.loops import Position
 from truestep.fuse.watch.notes import BASES
 from truestep.fuse.watch.run import Run, hook
@@ -59,8 +59,8 @@ def binary(run: Run, name: str, left: Any, right: Any) -> Any:
     is_deep = plain in ("eq", "ne", "lt", "le", "gt", "ge", "mod")
     if is_deep and isinstance(left, (*BASES, tuple)) and isinstance(right, (*BASES, tuple)):
         items.key(run, left), items.key(run, right)
-    return calling.noted(
-        run, function(calling.lend(run, left, is_deep), calling.lend(run, right, is_deep))
+    return lending.noted(
+        run, function(lending.lend(run, left, is_deep), lending.lend(run, right, is_deep))
     )
 
 
@@ -70,7 +70,7 @@ def unary(run: Run, name: str, operand: Any) -> Any:
         return calling.invoke(run, method, (operand,))
     if isinstance(operand, torch.Tensor):
         return calling.torch_call(run, getattr(operator, name), (operand,), {})
-    return calling.noted(run, getattr(operator, name)(calling.lend(run, operand)))
+    return lending.noted(run, getattr(operator, name)(lending.lend(run, operand)))
 
 
 @hook
@@ -82,7 +82,7 @@ def truth(run: Run, value: Any) -> bool:
             return bool(calling.invoke(run, method, (value,)))
     if isinstance(value, BASES) or (type(value) is tuple and id(value) in run.notes):
         return items.length(run, value, is_exact=False) > 0
-    return bool(calling.lend(run, value) if type(value) is np.ndarray else value)
+    return bool(lending.lend(run, value) if type(value) is np.ndarray else value)
 
 
 @hook
@@ -123,7 +123,7 @@ class _Shown:
                 return calling.invoke(
                     self._run, method, (self._thing, *args[: name == "__format__"])
                 )
-        thing = calling.lend(self._run, self._thing)
+        thing = lending.lend(self._run, self._thing)
         return format(thing, *args) if args else repr(thing) if names == "__repr__" else str(thing)
 
     def __format__(self, spec: str) -> str:

@@ -1,0 +1,153 @@
+"""What native code gets in the place of the step's objects, and what it gives back."""
+
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from truestep.fuse.errors import POSITION
+from truestep.fuse.numbers import Number
+from truestep.fuse.structure import PLAIN
+from truestep.fuse.watch import arrays, attributes, calling, items, iteration, operators
+from truestep.fuse.watch.loops import Position
+from truestep.fuse.watch.natives import is_watched
+from truestep.fuse.watch.notes import BASES, copy_of
+from truestep.fuse.watch.run import Run
+from truestep.torch_internals import recording
+
+INERT = PLAIN | {Number, torch.Tensor, torch.nn.Parameter}
+
+
+def lend(run: Run, thing: Any, deeply: bool = True) -> Any:
+    """An argument for native code that only reads it."""
+    kind = type(thing)
+    if kind in INERT:
+        if run.recorder.stacks and (stack := run.notes.get(id(thing))) and stack.owners:
+            run.loops.pay(POSITION)
+        return thing
+    if issubclass(kind, (*BASES, tuple)):
+        note = run.shadow.note(thing)
+        if iteration.owners_of(run, note):
+            run.loops.pay(POSITION)
+        view = run.shadow.lend(note)
+        inside = _lend_inside(run, view) if deeply else view
+        return view if inside is view else run.shadow.lend(note, inside)
+    if kind is Position:
+        run.loops.pay(POSITION)
+    if issubclass(kind, np.ndarray):
+        return arrays.current(run, thing)
+    if issubclass(kind, type):
+        return thing
+    if hasattr(kind, "__next__"):
+        return iteration.without_turns(run, iteration.iterate(run, thing))
+    is_routine = callable(thing) and not attributes.python_method(run, thing, "__call__")
+    if is_routine or any(_is_watched(run, thing, name) for name in ("__iter__", "__call__")):
+        return Lent(run, thing)
+    if attributes.has_changed(run, thing):
+        run.recorder.stop(f"it passes a {kind.__name__} that it has changed to native code")
+    return thing
+
+
+class Lent:
+    """A function or an iterable in native code's hands. What that does to it is watched."""
+
+    def __init__(self, run: Run, thing: Any) -> None:
+        self._run, self.__wrapped__ = run, thing
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return calling.invoke(self._run, self.__wrapped__, args, kwargs)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iteration.without_turns(self._run, iteration.iterate(self._run, self.__wrapped__))
+
+    def __len__(self) -> int:
+        return calling.invoke(self._run, len, (self.__wrapped__,))
+
+    def __getitem__(self, index: Any) -> Any:
+        return items.get_item(self._run, self.__wrapped__, index)
+
+    def __getattr__(self, name: str) -> Any:
+        return attributes.get_attribute(self._run, name, self.__wrapped__)
+
+    def __bool__(self) -> bool:
+        return operators.truth(self._run, self.__wrapped__)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.__wrapped__ == (other.__wrapped__ if type(other) is Lent else other))
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    def __str__(self) -> str:
+        return str(self.__wrapped__)
+
+
+def _is_watched(run: Run, thing: Any, name: str) -> bool:
+    method = attributes.python_method(run, thing, name)
+    return type(method) is types.FunctionType and is_watched(method)
+
+
+def _lend_inside(run: Run, view: Any) -> Any:
+    values = list(view.values() if isinstance(view, dict) else view)
+    if isinstance(view, set) or INERT.issuperset(map(type, values)):
+        return view
+    holders = (*BASES, tuple, np.ndarray, Position)
+    lent = [lend(run, each) if isinstance(each, holders) else each for each in values]
+    return view if all(a is b for a, b in zip(lent, values)) else _refilled(view, lent)
+
+
+def _refilled(container: Any, values: list[Any]) -> Any:
+    if isinstance(container, tuple):
+        return tuple.__new__(type(container), values)
+    copy = copy_of(container)
+    for place, value in zip(list(copy) if isinstance(copy, dict) else range(len(copy)), values):
+        copy[place] = value
+    return copy
+
+
+def frozen(run: Run, thing: Any) -> Any:
+    """A value as it is now, for a call that is made later or outside of the shadow."""
+    if run.recorder.symbol_of(thing) or id(thing) in run.recorder.stacks:
+        if type(thing) is Number:
+            run.recorder.need_value()
+        run.recorder.stop("it passes a tensor to native code")
+    if isinstance(thing, torch.Tensor):
+        now = run.recorder.present(thing)
+        with recording.natively():
+            return now.clone() if now.numel() == 1 else now
+    if isinstance(thing, np.ndarray):
+        return arrays.current(run, thing).copy()
+    if type(thing) is not Position and not isinstance(thing, (*BASES, tuple)):
+        return thing
+    view = lend(run, thing, deeply=False)
+    if isinstance(view, set):
+        return set(view)
+    values = view.values() if isinstance(view, dict) else view
+    return _refilled(view, [frozen(run, each) for each in values])
+
+
+def noted(run: Run, result: Any, may_be_new: bool = True) -> Any:
+    """What native code has returned. If nothing else holds it, it is new."""
+    kind = type(result)
+    if kind in INERT or kind is tuple:
+        return result
+    if kind is Lent:
+        return result.__wrapped__
+    if id(result) in run.notes:
+        return run.notes[id(result)].thing
+    if may_be_new and sys.getrefcount(result) <= _SOLE_REFERENCE:
+        return run.made_iterator(result) if hasattr(kind, "__next__") else run.shadow.fresh(result)
+    return result
+
+
+def _references(run: None, result: Any) -> int:
+    return sys.getrefcount(result)
+
+
+_SOLE_REFERENCE = _references(None, [])
