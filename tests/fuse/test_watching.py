@@ -3,11 +3,13 @@
 import contextlib
 import contextvars
 import dataclasses
+import fnmatch
 import functools
 import io
 import logging
 import operator
 import os
+import pathlib
 import queue
 import threading
 import time
@@ -74,6 +76,9 @@ QUICK = {
         known = [descend, each]
         self.log.append([descend == known[0], known.index(each), len("{}".format(self.module))])
         for p in ps: descend(p, lr / p.shape[1:].numel())""",
+    "a default list": """
+        for p in ps:
+            for beta in group.setdefault("betas", [0.5, 0.9]): descend(p, lr * beta)""",
     "keywords": "for p in ps: (lambda **given: descend(p, given.pop('lr')))(lr=lr)",
     "effects beside the loop": """
         for p in ps: descend(p, lr * (1 if p.sum() > 0 else 2))
@@ -250,6 +255,11 @@ def appends(self):
         print("step", self.t, file=file)
 
 
+def appends_by_path(self):
+    with pathlib.Path(self.path).open("a") as file:
+        file.write(str(fnmatch.fnmatch("bias", "b*")))
+
+
 def appends_and_measures(self):
     appends(self)
     return os.path.getsize(self.path)
@@ -295,6 +305,7 @@ def cached_schedule(step):
 
 ACTS = {
     appends: True,
+    appends_by_path: True,
     logs_then_resets: True,
     redirects: True,
     locks: True,

@@ -32,6 +32,7 @@ CARRIES = "it tells parameters apart, by carrying a value from one to the next"
 LEAVES_EARLY = "it tells parameters apart, by leaving a loop over them early"
 ATTRIBUTES = "it tells parameters apart by an attribute of a gradient or of the state"
 FROM_OUTSIDE = "it uses a parameter that it did not take from param_groups"
+STATE_ORDER = "it loops over the state, in which the parameters have another order"
 KEEPS_PARAMETERS = "it keeps parameters or their state outside of its groups"
 EFFECT_IN_LOOP = "it prints, warns, logs or writes for each parameter"
 COUPLED = f"{BETWEEN_PARAMETERS}, through a branch"
@@ -40,7 +41,9 @@ _MARK = "give such parameters a group of their own, or mark them with an attribu
 _ADVICE = {
     CARRIES: "change shared values before or after the loop, and keep counters in state[p]",
     ATTRIBUTES: "put the attribute on the parameter",
-    **dict.fromkeys([FROM_OUTSIDE, KEEPS_PARAMETERS], "loop over param_groups at each step"),
+    **dict.fromkeys(
+        [FROM_OUTSIDE, STATE_ORDER, KEEPS_PARAMETERS], "loop over param_groups at each step"
+    ),
     EFFECT_IN_LOOP: "do that once, before or after the loop",
     COUPLED: "use torch.where in place of the branch, or pass skip_nonfinite=True to ts.fuse",
     **dict.fromkeys([IDENTITY, POSITION, NEIGHBOUR, LEAVES_EARLY], _MARK),

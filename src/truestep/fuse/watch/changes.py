@@ -26,7 +26,7 @@ from truestep.fuse.watch.run import Run
 
 Edit = tuple[Callable[..., Any], tuple[Any, ...]]  # its first argument is what it changes
 
-_LEAK = "it keeps a parameter's data outside of that parameter's state"
+_LEAK = "it keeps or returns a parameter's data outside of that parameter's state"
 
 
 class Changes(NamedTuple):

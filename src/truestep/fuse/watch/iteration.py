@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from truestep.fuse.errors import CARRIES, POSITION
+from truestep.fuse.errors import CARRIES, NEIGHBOUR, POSITION, STATE_ORDER
 from truestep.fuse.watch import arrays, attributes, calling
 from truestep.fuse.watch.loops import Owners
 from truestep.fuse.watch.notes import BASES, Note, States, base_of
@@ -47,8 +47,10 @@ def owners_of(run: Run, note: Note) -> Owners | None:
     """For a look at a list as a whole, which the loop that fills it may not take."""
     loop = run.loops.loop
     if type(note) is States and run.loops.is_sample:
-        if loop is not None or not run.surroundings.is_in_order(note.thing):
-            run.loops.pay(POSITION)
+        if loop is not None:
+            run.loops.pay(NEIGHBOUR)
+        if not run.surroundings.is_in_order(note.thing):
+            run.loops.pay(STATE_ORDER)
         return key_owners(run, note)
     if type(note) is Note:
         note.read()

@@ -37,7 +37,7 @@ _PURE_NATIVE = _words("""
     hashlib blake2 md5 sha1 sha2 sha256 zlib binascii json sre re weakref types typing datetime
     decimal string codecs stat
 """)
-_PURE_PYTHON = _words("re fractions decimal textwrap posixpath ntpath genericpath platform")
+_PURE_PYTHON = _words("re fnmatch fractions decimal textwrap posixpath ntpath genericpath platform")
 _DIRECT_PYTHON = _words("typing abc numbers")
 # They take locks, or keep state in native code, so their insides are not for a shadow.
 _OPAQUE = _words("""
@@ -47,7 +47,7 @@ _OPAQUE = _words("""
 _IMPURE_BUILTINS = _words("open print input exec eval breakpoint __import__ exit quit")
 _IMPURE_NUMPY = ("save", "load", "set", "fromfile", "tofile", "memmap", "dump", "genfromtxt")
 _QUERIES = _words("""
-    getpid getcwd fspath get_ident current_thread main_thread getLogger isEnabledFor is_set
+    text_encoding getpid getcwd fspath get_ident current_thread main_thread getLogger isEnabledFor is_set
     getEffectiveLevel intern exc_info getsizeof signature dumps isenabled cpu_count
 """)
 _OUTPUT_QUERIES = _words("""

@@ -10,7 +10,7 @@ from typing import Any
 
 from truestep.fuse.errors import NEIGHBOUR, POSITION, Place
 from truestep.fuse.recorder import Recorder
-from truestep.fuse.structure import KeyPath
+from truestep.fuse.structure import PLAIN, KeyPath
 from truestep.fuse.symbols import Owner
 from truestep.fuse.watch.loops import Loops, Owners
 
@@ -72,7 +72,7 @@ class Note:
 
     def _share(self) -> None:
         owner, self.born = self.born, None
-        if type(self.view) is list and self.view:
+        if type(self.view) is list and not PLAIN.issuperset(map(type, self.view)):
             self.owners = [owner] * len(self.view)
             self.appended_in = self.written_in
         else:
