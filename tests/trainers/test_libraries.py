@@ -10,7 +10,7 @@ from torch import nn
 
 import truestep as ts
 from tests.checkpoint.runs import assert_identical, make_run, train
-from tests.checkpoint.test_finetuning import give_gradients
+from tests.checkpoint.test_finetuning import give_gradients, words
 from tests.checkpoint.test_pretrained import TOKENS, assert_same_outputs, export, shake
 from tests.checkpoint.test_trainers import output_of
 
@@ -169,3 +169,16 @@ def test_diffusers_models_and_their_adapters(tmp_path, capsys):
     ts.save(tmp_path / "lora", {"model": shake(saved)}, trainable_only=True)
     output_of(capsys, "export", tmp_path / "lora", tmp_path / "adapter")
     assert_same_images(peft.PeftModel.from_pretrained(autoencoder(0), tmp_path / "adapter"), saved)
+
+
+def test_bitsandbytes_state_grows_unless_it_is_codes(tmp_path):
+    from bitsandbytes.optim import AdamW, AdamW8bit
+
+    ts.save(tmp_path, saved := words(900, AdamW, 2))
+    ts.load(tmp_path, fresh := words(903, AdamW), grow=True)
+    old, new = (run["optimizer"].state[run["model"].embed.weight] for run in (saved, fresh))
+    for key in ("state1", "state2"):
+        assert torch.equal(new[key], torch.cat([old[key], torch.zeros(3, 5)]))
+    ts.save(tmp_path, words(900, AdamW8bit, 2))
+    with pytest.raises(ts.TruestepError, match=r"embed\.weight: it has grown .*state1"):
+        ts.load(tmp_path, words(903, AdamW8bit), grow=True)

@@ -4,4 +4,5 @@
 For an optimizer, `pairing` matches parameters and groups, `state` checks the saved tensors,
 `groups` merges the hyperparameters, and `loaders` knows what `load_state_dict` will do.
 `fingerprints`, `growth` and `quantized` serve tensors that are frozen, have grown, or have 4 bits.
+`probing` finds what the state of a grown tensor starts as.
 """

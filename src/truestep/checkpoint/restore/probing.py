@@ -92,13 +92,16 @@ def _observe(
             p.grad = zeros.to_sparse(1) if is_sparse else zeros
             twin.step()
 
-    found = {}
+    found, saved_at = {}, {}
+    with suppress(Exception):  # A state dict may keep the same tensors under other keys.
+        saved_at = {id(t): path for path, t in tensors_in(twin.state_dict()["state"][0])}
     for path, last in tensors_in(twin.state[p]):
         first = state.first.get(path, last)
         axes = tuple(p.shape.index(n) if n in p.shape and n > 1 else range(n) for n in last.shape)
         is_weights = _is_copy(first, weights) or (_is_copy(last, p) and not _is_uniform(p))
         is_number = last.numel() and not is_weights and _is_uniform(first) and _is_uniform(last)
-        found[path] = Start(axes, first.flatten()[0].item() if is_number else None, is_weights)
+        value = first.flatten()[0].item() if is_number else None
+        found[saved_at.get(id(last), path)] = Start(axes, value, is_weights)
     return found
 
 
