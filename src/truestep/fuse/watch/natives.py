@@ -47,7 +47,8 @@ _OPAQUE = _words("""
 _IMPURE_BUILTINS = _words("open print input exec eval breakpoint __import__ exit quit")
 _IMPURE_NUMPY = ("save", "load", "set", "fromfile", "tofile", "memmap", "dump", "genfromtxt")
 _QUERIES = _words("""
-    text_encoding getpid getcwd fspath get_ident current_thread main_thread getLogger isEnabledFor is_set
+    text_encoding getpid getcwd fspath
+    get_ident current_thread main_thread getLogger isEnabledFor is_set
     getEffectiveLevel intern exc_info getsizeof signature dumps isenabled cpu_count
 """)
 _OUTPUT_QUERIES = _words("""
