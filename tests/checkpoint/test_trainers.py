@@ -141,6 +141,10 @@ def test_mmengine_swaps_the_average_and_the_weights():
     assert_identical(model.state_dict(), Net(2).state_dict())
     assert_identical(dict(ema.state_dict()), dict(Net(3).state_dict()))
     assert ema.updates == 5 and "steps" in source["ema_state_dict"]
+    del source["meta"]
+    with pytest.warns(ts.TruestepWarning, match="EMAHook"):
+        ts.load(source, {"model": (model := Net())})
+    assert_identical(model.state_dict(), Net(2).state_dict())
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

@@ -4,6 +4,7 @@ weights are in `ema_state_dict`, beside the average's count of `steps`."""
 from typing import Any
 
 from truestep.checkpoint.state_dicts import has_groups
+from truestep.errors import warn
 
 _OF_THE_WRAPPER = ("base_param_settings", "loss_scaler")
 
@@ -14,6 +15,12 @@ def recognises(entries: dict[str, Any]) -> bool:
 
 def arranged(entries: dict[str, Any]) -> dict[str, Any]:
     if _is_swapped(entries):
+        if not ("meta" in entries or "message_hub" in entries):
+            warn(
+                "This checkpoint has the layout of mmengine's EMAHook, but not its 'meta'. It is "
+                "read as that hook writes it: 'state_dict' is the average, and 'ema_state_dict' "
+                "the live weights. If they are not swapped, give 'ema_state_dict' another key."
+            )
         live, average = dict(entries["state_dict"]), dict(entries["ema_state_dict"])
         for name in average:
             if name.startswith("module.") and (own := name.removeprefix("module.")) in live:
@@ -31,7 +38,4 @@ def _is_swapped(entries: dict[str, Any]) -> bool:
     weights, other = entries.get("state_dict"), entries.get("ema_state_dict")
     if not (isinstance(weights, dict) and isinstance(other, dict) and "steps" in other):
         return False
-    has_own_keys = "meta" in entries or "message_hub" in entries
-    return has_own_keys and all(
-        name == "steps" or str(name).startswith("module.") for name in other
-    )
+    return all(name == "steps" or str(name).startswith("module.") for name in other)
