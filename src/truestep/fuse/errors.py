@@ -23,6 +23,7 @@ RANDOM = "it draws random numbers"
 COLLECTIVE = "it calls a collective"
 FUSED_ALREADY = "it calls a kernel that is fused already"
 EFFECT = "it calls {}, which has an effect that can be neither repeated nor put off"
+CAUGHT_EFFECT = "it calls {}, which cannot be put off where the step may catch its error"
 
 # Why a sample of the parameters cannot stand for all of them.
 IDENTITY = "it tells parameters apart by their identity"

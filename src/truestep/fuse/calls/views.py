@@ -7,7 +7,7 @@ import torch
 from truestep.fuse.calls.arithmetic import in_place
 from truestep.fuse.calls.copies import overwrite
 from truestep.fuse.calls.table import handles, subject
-from truestep.fuse.errors import BETWEEN_PARAMETERS
+from truestep.fuse.errors import BETWEEN_PARAMETERS, WITH_AUTOGRAD
 from truestep.fuse.recorder import Arguments, Keywords, Recorder
 from truestep.fuse.structure import Shape
 from truestep.fuse.symbols import Memory, ShapeUse, Symbol
@@ -29,6 +29,15 @@ def itself(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> 
     if name == "detach_" and subject(recorder, args).info.requires_grad:
         recorder.stop("it detaches a tensor in place")
     return args[0]
+
+
+@handles("grad_fn", "requires_grad_")
+def untracked(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
+    """As `zero_grad(set_to_none=False)` uses them, on a gradient that autograd does not follow."""
+    turns_on = name != "grad_fn" and (*args[1:], *kwargs.values(), True)[0]
+    if turns_on or subject(recorder, args).info.requires_grad:
+        recorder.stop(WITH_AUTOGRAD)
+    return None if name == "grad_fn" else args[0]
 
 
 @handles("view", "view_as", "squeeze", "unsqueeze", *_MAY_COPY)

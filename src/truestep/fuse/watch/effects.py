@@ -11,7 +11,7 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from truestep.fuse.errors import CARRIES, EFFECT, EFFECT_IN_LOOP, Restart, Stop
+from truestep.fuse.errors import CARRIES, CAUGHT_EFFECT, EFFECT, EFFECT_IN_LOOP, Restart, Stop
 from truestep.fuse.recorder import Keywords
 from truestep.fuse.watch import attributes, calling, lending, operators
 from truestep.fuse.watch.files import LaterFile
@@ -93,17 +93,16 @@ def outside_call(run: Run, function: Any, args: Any, kwargs: Keywords, can_wait:
     options = {name: lending.frozen(run, value) for name, value in kwargs.items()}
     given = tuple([lending.frozen(run, each) for each in args])
     call = Deferred(function, given, options, *frames[0])
-    if can_wait and call.verb in (
-        "writes",
-        "warns",
-    ):  # its error must reach a step that expects one
-        can_wait = not (run.suppressing or any(catches_errors(code) for code, _, _ in frames))
+    reason = EFFECT
+    may_raise = can_wait and call.verb in ("writes", "warns")
+    if may_raise and (run.suppressing or any(catches_errors(code) for code, _, _ in frames)):
+        can_wait, reason = False, CAUGHT_EFFECT
     if can_wait and (recorder.has_branched or not effects.performs):
         if run.loops.turn and not effects.is_rehearsing:
             run.loops.pay(EFFECT_IN_LOOP)
         run.deferred.append(call)
         return None
-    reason = EFFECT.format(getattr(function, "__name__", type(function).__name__))
+    reason = reason.format(getattr(function, "__name__", type(function).__name__))
     if recorder.has_branched or not effects.may_perform:
         recorder.stop(reason)
     if run.loops.turn or not effects.is_rehearsing or run.performed == len(effects.performed):
