@@ -185,6 +185,11 @@ class Ascending(torch.optim.SGD):
         return loss
 
 
+class Decorating(torch.optim.SGD):
+    def step(self, closure):
+        return super().step(torch.enable_grad()(closure))
+
+
 class Twice(torch.optim.SGD):
     def step(self, closure):
         super().step(closure)
@@ -196,6 +201,7 @@ class Twice(torch.optim.SGD):
     ("kind", "backend"),
     [
         (Lamb, "cpu"),
+        (Decorating, "cpu"),
         (lambda params: torch.optim.LBFGS(params, max_iter=3), "original"),
         (Ascending, "original"),
         (Twice, "original"),

@@ -148,7 +148,7 @@ def test_large_tensors_pay_with_a_full_recording():
     def update(self, p, state):
         p.sub_(p.grad, alpha=1 + (p is params_of(self)[1]))
 
-    pair = twins(per_parameter(update), lambda: weights(shapes=[(400, 400)] * 3))
+    pair = twins(per_parameter(update), lambda: weights(shapes=[(700, 700)] * 3))
     take_steps(pair, 2)
     assert ts.explain(pair[1]).fused_fraction == 1 and "on all parameters" in str(
         ts.explain(pair[1])

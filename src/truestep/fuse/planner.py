@@ -35,10 +35,10 @@ from truestep.fuse.watch.effects import Effects
 
 CHECK_INTERVAL = 256  # steps, or as many as there are parameters
 
-# On a CPU, plain torch takes as long for this many elements of a tensor as for calling an operation
-# on it, and a recording takes as long as for this many calls. A device is that much quicker.
-_ELEMENTS_IN_A_CALL = 8192
-_CALLS_IN_A_RECORDING = 8
+# Costs are counted in original steps of a tensor without elements. On a CPU, kernels save one such
+# on this many elements, and recording one parameter takes that many. A device is that much quicker.
+_ELEMENTS_TO_SAVE_ONE = 32768
+_COST_OF_RECORDING = 12
 _DEVICE_SPEED = 64
 
 Result = TypeVar("Result")
@@ -165,7 +165,7 @@ class StepPlanner:
         if self.always_pays or self.always_in_full:
             return True
         count = sum(len(bucket.places) for bucket in buckets)
-        return plain_cost(buckets) > 2 * _CALLS_IN_A_RECORDING * count
+        return _saving(buckets) > _COST_OF_RECORDING * count
 
     def _check_now_and_then(
         self, sandbox: Sandbox, buckets: list[Bucket], quick: Recording
@@ -198,21 +198,21 @@ class StepPlanner:
         self._parameters = [list(parameters) for parameters in groups]
 
 
-def plain_cost(buckets: Sequence[Bucket]) -> float:
-    """Roughly what the original step takes, in steps of a tensor without elements."""
+def _saving(buckets: Sequence[Bucket]) -> float:
+    """Roughly how much quicker the kernels are than the original step."""
     cost = 0.0
     for bucket in buckets:
         if bucket.structure.has_grad:
             speed = 1 if bucket.parameters[0].is_cpu else _DEVICE_SPEED
             elements = sum(map(torch.Tensor.numel, bucket.parameters))
-            cost += len(bucket.places) + elements / (_ELEMENTS_IN_A_CALL * speed)
+            cost += len(bucket.places) + elements / (_ELEMENTS_TO_SAVE_ONE * speed)
     return cost
 
 
 def is_a_loss(recorded: RecordedStep) -> bool:
     """Whether recording a step takes longer than the original would."""
-    cost = _CALLS_IN_A_RECORDING * (recorded.sandbox.runs + 4) / 2
-    return cost > plain_cost([task.bucket for task in recorded.tasks])
+    buckets = [task.bucket for task in recorded.tasks]
+    return _COST_OF_RECORDING * (len(_sample(buckets)) + 2) > _saving(buckets)
 
 
 def _learning(sandbox: Sandbox, attempt: Callable[[Sandbox, list[Bucket]], Result]) -> Result:

@@ -96,7 +96,6 @@ class Sandbox:
         self.takes_ranges = True  # for positions, where they are as long as a list with owners
         self.has_taken_a_range = False
         self.notes_early_reads = False
-        self.runs = 0  # over all members
         self.states: list[dict[Any, Any]] = [state]
         self._inner = inner  # the other optimizers whose state earlier runs have used
         for other in filter(None, (reference() for reference in inner)):
@@ -133,7 +132,6 @@ class Sandbox:
         recorder = RecordingMode(self._is_some_parameters)
         run = self._run = Run(recorder, self, self.effects, not real)
         run.early = [] if self.notes_early_reads else None
-        self.runs += len(members)
         try:
             inputs = [self._inputs_of(*each, real) for each in zip(members, choices)]
             self._inputs = sorted(inputs, key=lambda each: each.member.position)

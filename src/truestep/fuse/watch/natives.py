@@ -77,6 +77,8 @@ def sort_of(module: str, name: str, is_python: bool) -> Sort:
         return Sort.EFFECT if name.startswith(_IMPURE_NUMPY) else Sort.NUMPY
     if name in _OUTPUT_QUERIES and package in (*_PURE_PYTHON, *_OPAQUE, "posix", "nt"):
         return Sort.QUERY
+    if module == "inspect" and name.startswith("is"):
+        return Sort.DIRECT
     if (is_python and package in _DIRECT_PYTHON) or (package.lstrip("_"), name) == (
         "contextvars",
         "get",
