@@ -4,6 +4,7 @@ import atexit
 import os
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,14 +17,14 @@ class PendingSave:
     """A save that is being written in the background."""
 
     def __init__(self, path: object, write: Callable[[], None]) -> None:
-        self._path = path
+        self._path, self._process = path, os.getpid()  # A forked child has no such thread.
         self._error: BaseException | None = None
-        self._reported = False
+        self._reported = self._has_ended = False
         self._thread = threading.Thread(target=self._run, args=(write,), name="truestep-save")
 
     def wait(self) -> None:
         """Block until the checkpoint is on disk. Raises if the save has failed."""
-        self._thread.join()
+        self._join()
         if self._error is not None:
             self._reported = True
             message = f"The background save to {self._path} failed. {self._error}"
@@ -31,10 +32,21 @@ class PendingSave:
 
     def done(self) -> bool:
         """Whether the checkpoint is on disk. Raises if the save has failed."""
-        if self._thread.is_alive():
+        if self._is_running():
             return False
         self.wait()
         return True
+
+    def _is_running(self) -> bool:
+        return not self._has_ended and self._process == os.getpid()
+
+    def _join(self) -> None:
+        """Before Python 3.13, an exception in `Thread.join` marks a running thread as ended.
+
+        Nor can this wait on a lock, since a signal handler may interrupt it and wait too.
+        """
+        while self._is_running():
+            time.sleep(0.002)
 
     def _run(self, write: Callable[[], None]) -> None:
         try:
@@ -43,6 +55,8 @@ class PendingSave:
             traceback.clear_frames(error.__traceback__)
             self._error = error
             print(f"truestep: the background save to {self._path} failed. {error}", file=sys.stderr)
+        finally:
+            self._has_ended = True
 
 
 _pending: list[PendingSave] = []
@@ -72,14 +86,14 @@ def _join_before_pools_close() -> None:
 
 def _join_pending() -> None:
     for pending in list(_pending):
-        pending._thread.join()
+        pending._join()
 
 
 def finish_pending() -> None:
     """Wait for the save in progress, and raise its failure unless someone has seen it."""
     while _pending:
         pending = _pending[0]
-        pending._thread.join()
+        pending._join()
         with suppress(ValueError):
             _pending.remove(pending)
         if not pending._reported:
