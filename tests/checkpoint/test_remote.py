@@ -271,6 +271,30 @@ def test_other_spellings_of_a_place(root, tmp_path, monkeypatch):
     assert [Path(file).parent.name for file in store.find(path)] == ["step-2"] * 2 + ["step-3"] * 2
 
 
+@pytest.mark.parametrize("cache", ["simplecache", "filecache"])
+def test_a_cache_does_not_hide_what_another_process_has_saved(cache, tmp_path):
+    url, options = f"memory://{tmp_path.name}", {cache: {"cache_storage": str(tmp_path)}}
+    for run in ({"step": 1}, {"step": 2}, {"t": torch.ones(3)}, {"t": torch.zeros(3)}):
+        ts.save(url, run)
+        assert_identical(dict(ts.load(f"{cache}::{url}", storage_options=options)), run)
+
+
+@pytest.mark.parametrize("cache", ["simplecache", "filecache"])
+def test_a_cache_does_not_hide_what_another_process_has_saved(cache, tmp_path):
+    url, options = f"memory://{tmp_path.name}", {cache: {"cache_storage": str(tmp_path)}}
+    for run in ({"step": 1}, {"step": 2}, {"t": torch.ones(3)}, {"t": torch.zeros(3)}):
+        ts.save(url, run)
+        assert_identical(dict(ts.load(f"{cache}::{url}", storage_options=options)), run)
+
+
+@pytest.mark.parametrize("cache", ["simplecache", "filecache"])
+def test_a_cache_does_not_hide_what_another_process_has_saved(cache, tmp_path):
+    url, options = f"memory://{tmp_path.name}", {cache: {"cache_storage": str(tmp_path)}}
+    for run in ({"step": 1}, {"step": 2}, {"t": torch.ones(3)}, {"t": torch.zeros(3)}):
+        ts.save(url, run)
+        assert_identical(dict(ts.load(f"{cache}::{url}", storage_options=options)), run)
+
+
 def test_a_store_with_folders_and_a_rename_commits_by_that(tmp_path, monkeypatch):
     renamed, move = [], LocalFileSystem.mv
     monkeypatch.setattr(LocalFileSystem, "mv", lambda *a: (renamed.append(a[2]), move(*a)))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import fsspec
+from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from truestep.checkpoint.storage import disk
@@ -113,11 +114,14 @@ class Remote(Place):
         }
 
     def read(self, limit: int | None = None) -> bytes:
+        store = self._store
+        while isinstance(store, CachingFileSystem):  # It would keep a replaced manifest for good.
+            store = store.fs
         with disk.reading(self), self._afresh():
             if limit is None:
-                return bytes(self._store.cat_file(self._path))
+                return bytes(store.cat_file(self._path))
             # S3 refuses any range of an empty file.
-            return self.read_range(0, limit) if self.size() else b""
+            return bytes(store.cat_file(self._path, start=0, end=limit)) if self.size() else b""
 
     def read_range(self, start: int, stop: int) -> bytes:
         with disk.reading(self), _as_os_errors():
