@@ -253,6 +253,9 @@ class EMA:
     def _checkpoint_model(self) -> nn.Module:
         return self._store.model
 
+    def _checkpoint_optimizer(self) -> Optimizer | None:
+        return self._optimizer
+
     def _checkpoint_comm(self) -> Communicator | None:
         self._follow()
         return self._store.comm

@@ -17,11 +17,13 @@ from typing import Any
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
+from truestep.average import refuse_if_applied
 from truestep.checkpoint.run import kind_of
 from truestep.checkpoint.storage.nested import path_text, tensors_in
 from truestep.engine import stepper_of, why_not_whole
 from truestep.errors import TruestepError, warn
 from truestep.torch_internals.conversion import storage_id
+from truestep.torch_internals.step_hooks import hooked_optimizer
 
 _is_loading = ContextVar("is_loading", default=False)
 
@@ -47,7 +49,14 @@ def require_whole(objects: Mapping[str, Any]) -> None:
             f"Nothing was saved, because {doubt}. Resume from the last checkpoint, or save once a "
             "whole step has been taken."
         )
-    if doubt := _doubt(_interrupted_frames(), objects):
+    optimizers = {key: obj for key, obj in objects.items() if kind_of(obj) == "optimizer"}
+    try:  # A model alone may be an export of the averages, even in a handler.
+        refuse_if_applied((t for _, t in _tensors(optimizers)), "save a run from a signal handler")
+    except TruestepError:
+        if _interrupted_frames():
+            raise
+    is_in_step = any(_is_step(frame) or hooked_optimizer(frame) for frame in _stack())
+    if is_in_step and (doubt := _doubt(_interrupted_frames(), objects)):
         raise TruestepError(
             f"Nothing was saved, because a signal has interrupted {doubt}. Have the handler set a "
             "flag, and save after the step; or use ts.optim or ts.fuse, whose steps finish first."
@@ -62,18 +71,22 @@ def require_whole(objects: Mapping[str, Any]) -> None:
         error = error.__context__
 
 
+def _stack() -> list[FrameType]:
+    """The caller's and those around it. Listing this call's own would make a cycle."""
+    return [frame for frame, _ in traceback.walk_stack(inspect.currentframe())][1:]
+
+
 def _interrupted_frames() -> list[FrameType]:
     """What the running signal handler has interrupted, outermost first, if this is in one."""
-    stack = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
-    if any(_is_step(frame) for frame in stack):
-        for depth, frame in enumerate(stack):
-            # A handler is the one function that is called with its caller's frame.
-            names = inspect.getargvalues(frame)
-            arguments = [names.locals.get(name) for name in names.args]
-            rest = names.locals.get(names.varargs or "")
-            arguments += rest if isinstance(rest, tuple) else ()
-            if frame.f_back and any(argument is frame.f_back for argument in arguments):
-                return stack[:depth:-1]
+    stack = _stack()[1:]
+    for depth, frame in enumerate(stack):
+        # A handler is the one function that is called with its caller's frame.
+        names = inspect.getargvalues(frame)
+        arguments = [names.locals.get(name) for name in names.args]
+        rest = names.locals.get(names.varargs or "")
+        arguments += rest if isinstance(rest, tuple) else ()
+        if frame.f_back and any(argument is frame.f_back for argument in arguments):
+            return stack[:depth:-1]
     return []
 
 
@@ -97,6 +110,12 @@ def _doubt(frames: list[FrameType], objects: Mapping[str, Any]) -> str:
         for name, tensor in _tensors(objects):
             if _memory(tensor) in stepped:
                 return f"a step of {type(optimizer).__name__}, so {name} may be half updated"
+    # An attached average is updated by a hook, which runs when the step itself has returned.
+    around = [] if any(map(_is_step, frames)) else frames
+    for optimizer in filter(None, map(hooked_optimizer, around)):
+        for key, obj in objects.items() if stepper_of(optimizer) is None else ():
+            if kind_of(obj) == "average" and obj._checkpoint_optimizer() is optimizer:
+                return f"a step of {type(optimizer).__name__}, so {key!r} may be a step behind"
     return ""
 
 

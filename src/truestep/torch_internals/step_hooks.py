@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 from torch.optim import Optimizer
@@ -20,11 +21,16 @@ def runs_hooks(optimizer: Optimizer) -> bool:
     return bool(getattr(type(optimizer).step, "hooked", False))
 
 
+def hooked_optimizer(frame: FrameType) -> Optimizer | None:
+    """The optimizer whose step and hooks this call runs, if it is torch's wrapper for that."""
+    return frame.f_locals.get("self") if frame.f_code is _HOOK_RUNNER else None
+
+
 def is_nested_step(optimizer: Optimizer) -> bool:
     """Whether this is `super().step()` inside `step()`, which runs the hooks once more."""
     depth, frame = 0, inspect.currentframe()
     while frame is not None:
-        depth += frame.f_code is _HOOK_RUNNER and frame.f_locals.get("self") is optimizer
+        depth += hooked_optimizer(frame) is optimizer
         frame = frame.f_back
     return depth > 1
 
