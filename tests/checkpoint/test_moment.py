@@ -131,68 +131,6 @@ def test_a_handler_does_not_save_averages_in_the_place_of_the_weights(tmp_path):
         assert ts.latest(tmp_path) == tmp_path
 
 
-def test_a_handler_never_saves_new_weights_beside_the_average_of_the_step_before(tmp_path):
-    model, outcomes = torch.nn.Linear(3, 2), []
-    optimizer, ema = torch.optim.SGD(model.parameters(), 0.1), ts.EMA(model)
-    ema.attach(optimizer)
-    model(torch.ones(3)).sum().backward()
-
-    def handler(number, frame):
-        try:
-            ts.save(tmp_path, {"model": model, "ema": ema})
-            outcomes.append((ema.updates > updates, not torch.equal(model.bias, bias)))
-        except ts.TruestepError as error:
-            assert "a signal has interrupted a step of SGD" in str(error)
-
-    optimizer.step()
-    calls = signalled(optimizer.step, 0)
-    with handled_by(handler):
-        for at in range(1, calls, 2):
-            updates, bias = ema.updates, model.bias.detach().clone()
-            signalled(optimizer.step, at)
-    assert outcomes and all(is_averaged == is_stepped for is_averaged, is_stepped in outcomes)
-
-
-def test_a_handler_does_not_save_averages_in_the_place_of_the_weights(tmp_path):
-    run = make_run(0, 1)
-    with ts.EMA(run["model"]).applied(), handled_by(lambda *_: ts.save(tmp_path, run)):
-        with pytest.raises(ts.TruestepError, match=r"signal handler inside ema\.applied"):
-            signal.raise_signal(signal.SIGTERM)
-        assert ts.latest(tmp_path) is None
-        ts.save(tmp_path, {"model": run["model"]})
-
-
-def test_a_handler_never_saves_new_weights_beside_the_average_of_the_step_before(tmp_path):
-    model, outcomes = torch.nn.Linear(3, 2), []
-    optimizer, ema = torch.optim.SGD(model.parameters(), 0.1), ts.EMA(model)
-    ema.attach(optimizer)
-    model(torch.ones(3)).sum().backward()
-
-    def handler(number, frame):
-        try:
-            ts.save(tmp_path, {"model": model, "ema": ema})
-            outcomes.append((ema.updates > updates, not torch.equal(model.bias, bias)))
-        except ts.TruestepError as error:
-            assert "a signal has interrupted a step of SGD" in str(error)
-
-    optimizer.step()
-    calls = signalled(optimizer.step, 0)
-    with handled_by(handler):
-        for at in range(1, calls, 2):
-            updates, bias = ema.updates, model.bias.detach().clone()
-            signalled(optimizer.step, at)
-    assert outcomes and all(is_averaged == is_stepped for is_averaged, is_stepped in outcomes)
-
-
-def test_a_handler_does_not_save_averages_in_the_place_of_the_weights(tmp_path):
-    run = make_run(0, 1)
-    with ts.EMA(run["model"]).applied(), handled_by(lambda *_: ts.save(tmp_path, run)):
-        with pytest.raises(ts.TruestepError, match=r"signal handler inside ema\.applied"):
-            signal.raise_signal(signal.SIGTERM)
-        assert ts.latest(tmp_path) is None
-        ts.save(tmp_path, {"model": run["model"]})
-
-
 def test_a_handler_during_a_save_comes_after_it(tmp_path, monkeypatch):
     write = datafile.write
 

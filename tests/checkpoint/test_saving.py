@@ -251,54 +251,6 @@ def test_a_save_after_ctrl_c_in_a_wait_still_follows_the_background_save(tmp_pat
     assert pending.done() and whole_generation(tmp_path) == 2
 
 
-@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs pthread_kill")
-def test_a_save_after_ctrl_c_in_a_wait_still_follows_the_background_save(tmp_path, monkeypatch):
-    go, write = threading.Event(), datafile.write
-
-    def interrupt_and_write(*arguments):
-        monkeypatch.undo()
-        time.sleep(0.2)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        go.wait(60)
-        return write(*arguments)
-
-    monkeypatch.setattr(datafile, "write", interrupt_and_write)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            (pending := ts.save(tmp_path, generation(1), background=True)).wait()
-        assert not pending.done()
-    finally:
-        signal.signal(signal.SIGINT, before)
-        go.set()
-    ts.save(tmp_path, generation(2))
-    assert pending.done() and whole_generation(tmp_path) == 2
-
-
-@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs pthread_kill")
-def test_a_save_after_ctrl_c_in_a_wait_still_follows_the_background_save(tmp_path, monkeypatch):
-    go, write = threading.Event(), datafile.write
-
-    def interrupt_and_write(*arguments):
-        monkeypatch.undo()
-        time.sleep(0.2)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        go.wait(60)
-        return write(*arguments)
-
-    monkeypatch.setattr(datafile, "write", interrupt_and_write)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            (pending := ts.save(tmp_path, generation(1), background=True)).wait()
-        assert not pending.done()
-    finally:
-        signal.signal(signal.SIGINT, before)
-        go.set()
-    ts.save(tmp_path, generation(2))
-    assert pending.done() and whole_generation(tmp_path) == 2
-
-
 @pytest.mark.parametrize("noticed_by", ["wait", "save", "load", "latest"])
 def test_a_background_failure_is_raised_once_by_whatever_comes_next(
     tmp_path, monkeypatch, noticed_by
