@@ -271,20 +271,14 @@ def test_other_spellings_of_a_place(root, tmp_path, monkeypatch):
     assert [Path(file).parent.name for file in store.find(path)] == ["step-2"] * 2 + ["step-3"] * 2
 
 
-@pytest.mark.parametrize("cache", ["simplecache", "filecache"])
-def test_a_cache_does_not_hide_what_another_process_has_saved(cache, tmp_path):
-    url, options = f"memory://{tmp_path.name}", {cache: {"cache_storage": str(tmp_path)}}
-    for run in ({"step": 1}, {"step": 2}, {"t": torch.ones(3)}, {"t": torch.zeros(3)}):
-        ts.save(url, run)
-        assert_identical(dict(ts.load(f"{cache}::{url}", storage_options=options)), run)
-
-
-@pytest.mark.parametrize("cache", ["simplecache", "filecache"])
-def test_a_cache_does_not_hide_what_another_process_has_saved(cache, tmp_path):
-    url, options = f"memory://{tmp_path.name}", {cache: {"cache_storage": str(tmp_path)}}
-    for run in ({"step": 1}, {"step": 2}, {"t": torch.ones(3)}, {"t": torch.zeros(3)}):
-        ts.save(url, run)
-        assert_identical(dict(ts.load(f"{cache}::{url}", storage_options=options)), run)
+def test_a_series_in_a_folder_that_is_named_tilde_goes_on_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    ts.save(tmp_path / "~" / "runs" / "step-1", {"step": 1})
+    assert ts.load(ts.latest("~/runs")) == {"step": 1}
+    ts.save("~/runs/step-2", {"step": 2})
+    assert ts.latest("~/runs") == tmp_path / "home" / "runs" / "step-2"
 
 
 @pytest.mark.parametrize("cache", ["simplecache", "filecache"])

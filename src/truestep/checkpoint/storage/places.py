@@ -242,7 +242,10 @@ def place_of(path: StrPath | Place, storage_options: Mapping[str, Any] | None = 
             f"The path that begins with {folded[0]}/ looks like a URL that has lost a slash, as "
             f'pathlib.Path makes it. Pass a string that begins with "{folded[0]}//".'
         )
-    return Local(Path(os.path.expanduser(text)))
+    expanded = os.path.expanduser(text)
+    # The first release took "~" for a folder's name, and its jobs must still find their saves.
+    is_literal = expanded != text and os.path.exists(text) and not os.path.exists(expanded)
+    return Local(Path(text if is_literal else expanded))
 
 
 def polling(seconds: float) -> Iterator[None]:
