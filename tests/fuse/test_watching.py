@@ -14,6 +14,7 @@ import queue
 import threading
 import time
 import tracemalloc
+import types
 import warnings
 import weakref
 
@@ -394,3 +395,35 @@ def test_a_closure_that_changes_what_the_step_has_read(before):
     else:
         with pytest.warns(ts.TruestepWarning, match="before its closure"):
             assert_alike(run(fused), run(plain), 0)
+
+
+@dataclasses.dataclass(order=True)
+class Arm:
+    pulls: int
+
+
+def picks_the_least(self):
+    min(self.arms).pulls += 2
+    return self.arms.index(min(self.arms))
+
+
+def reads_through_windows(self):
+    self.table[self.t] = 1
+    return self.proxy[self.t] + sum(self.values) + len(self.proxy) + len(list(self.proxy.items()))
+
+
+def shows_a_list(self):
+    self.arms[0].pulls += 1
+    return f"{self.arms}"
+
+
+@pytest.mark.parametrize("act", [picks_the_least, reads_through_windows, shows_a_list])
+def test_native_code_never_sees_what_the_step_has_changed_as_it_was(act):
+    plain, fused = pair = twins(around(act))
+    for optimizer in pair:
+        optimizer.arms, optimizer.table = [Arm(0), Arm(1)], (table := {})
+        optimizer.proxy, optimizer.values = types.MappingProxyType(table), table.values()
+    with our_warnings():
+        take_steps(pair, 4)
+    assert fused.seen == plain.seen
+    assert ts.explain(fused).fused_fraction == (act is not picks_the_least)

@@ -7,7 +7,7 @@ import torch
 from truestep.fuse.calls.arithmetic import in_place
 from truestep.fuse.calls.copies import overwrite
 from truestep.fuse.calls.table import handles, subject
-from truestep.fuse.errors import BETWEEN_PARAMETERS, WITH_AUTOGRAD
+from truestep.fuse.errors import BETWEEN_PARAMETERS
 from truestep.fuse.recorder import Arguments, Keywords, Recorder
 from truestep.fuse.structure import Shape
 from truestep.fuse.symbols import Memory, ShapeUse, Symbol
@@ -36,7 +36,7 @@ def untracked(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) 
     """As `zero_grad(set_to_none=False)` uses them, on a gradient that autograd does not follow."""
     turns_on = name != "grad_fn" and (*args[1:], *kwargs.values(), True)[0]
     if turns_on or subject(recorder, args).info.requires_grad:
-        recorder.stop(WITH_AUTOGRAD)
+        recorder.stop(f"it uses {name} where autograd follows a tensor, or is to")
     return None if name == "grad_fn" else args[0]
 
 

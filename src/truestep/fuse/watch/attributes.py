@@ -12,7 +12,7 @@ import torch
 
 from truestep.fuse.errors import ATTRIBUTES
 from truestep.fuse.numbers import Number
-from truestep.fuse.structure import PLAIN, identical
+from truestep.fuse.structure import PLAIN
 from truestep.fuse.watch import calling, effects, items
 from truestep.fuse.watch.files import LaterFile
 from truestep.fuse.watch.loops import Position, Variable, is_same
@@ -116,8 +116,8 @@ def written_names(run: Run) -> set[Any]:
 def has_changed(run: Run, thing: Any) -> bool:
     """Whether native code would find other attributes in an object than the step has set."""
     note = run.notes.get(id(getattr(thing, "__dict__", None)))
-    if isinstance(note, Draft) and (note.added or note.view is not note.base):
-        return note.base is None or not identical([*note.view.values()], [*note.base.values()])
+    if isinstance(note, Draft) and note.is_written():
+        return True
     return any(holder == id(thing) for holder, _ in run.shadow.places)
 
 

@@ -157,6 +157,10 @@ def _call_builtin(run: Run, function: Any, args: Any, kwargs: Keywords, is_unuse
         module = function.__module__ if is_bound else "builtins"
     elif name in handlers.PLAIN_METHODS:
         return handlers.PLAIN_METHODS[name](run, thing, *rest, **kwargs)
+    elif kind in lending.WINDOWS:
+        return call_purely(
+            run, getattr(lending.through(run, thing), name), items.key(run, rest), kwargs
+        )
     elif issubclass(kind, BASES):
         return items.call_method(run, thing, name, rest, kwargs)
     elif issubclass(kind, torch.Tensor):

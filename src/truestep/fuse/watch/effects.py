@@ -9,10 +9,12 @@ import threading
 import types
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
+from logging import Logger
 from typing import Any, NamedTuple
 
 from truestep.fuse.errors import CARRIES, CAUGHT_EFFECT, EFFECT, EFFECT_IN_LOOP, Restart, Stop
 from truestep.fuse.recorder import Keywords
+from truestep.fuse.structure import PLAIN
 from truestep.fuse.watch import attributes, calling, lending, operators
 from truestep.fuse.watch.files import LaterFile
 from truestep.fuse.watch.rewriting import catches_errors
@@ -25,13 +27,14 @@ _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _RELAY = (lambda function, args, kwargs: function(*args, **kwargs)).__code__  # all on one line
 
 
+Frame = tuple[types.CodeType, int, dict[str, Any]]  # its code, line and globals
+
+
 class Deferred(NamedTuple):
     function: Any
     args: tuple[Any, ...]
     kwargs: Keywords
-    code: types.CodeType  # of the step's function that has called it
-    line: int
-    namespace: dict[str, Any]
+    frames: tuple[Frame, ...]  # the step's that have led to the call, innermost first
 
     @property
     def verb(self) -> str:
@@ -40,11 +43,14 @@ class Deferred(NamedTuple):
         return {"print": "prints", "warn": "warns"}.get(self.function.__name__, "writes")
 
     def __call__(self) -> Any:
-        """From a frame like the step's own, which a warning or a log record names."""
-        code = _RELAY.replace(
-            co_filename=self.code.co_filename, co_name=self.code.co_name, co_firstlineno=self.line
-        )
-        return types.FunctionType(code, self.namespace)(self.function, self.args, self.kwargs)
+        """From frames like the step's own, which a warning or a log record names."""
+        call = self.function, self.args, self.kwargs
+        for code, line, namespace in self.frames:
+            relay = _RELAY.replace(
+                co_filename=code.co_filename, co_name=code.co_name, co_firstlineno=line
+            )
+            call = types.FunctionType(relay, namespace), call, {}
+        return call[0](*call[1])
 
 
 class Effects:
@@ -73,8 +79,8 @@ class Effects:
         return nullcontext(True)
 
 
-def steps_frames() -> list[tuple[types.CodeType, int, dict[str, Any]]]:
-    """The code, line and globals of each function of the step that is running, innermost first."""
+def steps_frames() -> list[Frame]:
+    """Those of the step's own functions that are running, innermost first."""
     found: list[Any] = []
     frame: Any = sys._getframe()
     while frame.f_code is not Run.call.__code__:
@@ -92,7 +98,7 @@ def outside_call(run: Run, function: Any, args: Any, kwargs: Keywords, can_wait:
     frames = steps_frames()
     options = {name: lending.frozen(run, value) for name, value in kwargs.items()}
     given = tuple([lending.frozen(run, each) for each in args])
-    call = Deferred(function, given, options, *frames[0])
+    call = Deferred(function, given, options, tuple(frames))
     reason = EFFECT
     may_raise = can_wait and call.verb in ("writes", "warns")
     if may_raise and (run.suppressing or any(catches_errors(code) for code, _, _ in frames)):
@@ -110,11 +116,15 @@ def outside_call(run: Run, function: Any, args: Any, kwargs: Keywords, can_wait:
     if not effects.performs:
         effects.performs = True
         recorder.stop(reason, Restart)
+    if getattr(function, "__name__", "") in ("save", "dump") and args:
+        call = call._replace(args=(lending.as_changed(run, given[0]), *given[1:]))
+    if run.performed == len(effects.performed):
+        lending.refuse_changed(run, [*call.args, *options.values()])
     return _perform(run, call, reason)
 
 
 def _perform(run: Run, call: Deferred, reason: str) -> Any:
-    performed, site = run.effects.performed, (call.code, call.line)
+    performed, site = run.effects.performed, call.frames[0][:2]
     if run.performed == len(performed):
         before = repr([x for x in call.args if type(x) in (list, dict, set)])
         try:
@@ -157,13 +167,16 @@ class _Text:
 
 def log_later(run: Run, function: Any, args: Any, kwargs: Keywords) -> None:
     def as_now(value: Any) -> Any:
-        if type(value) in attributes.NATIVE or hasattr(type(value), "__float__"):
+        if type(value) is dict:
+            table = lending.lend(run, value, deeply=False)
+            return run.shadow.fresh({key: as_now(item) for key, item in table.items()})
+        if type(value) in PLAIN or hasattr(type(value), "__float__") or isinstance(value, Logger):
             return value
         shown = operators.show(run, value)
         return _Text(str(shown), repr(shown))
 
     needs_stack = kwargs.get("exc_info") or kwargs.get("stack_info")
-    outside_call(run, function, (args[0], *map(as_now, args[1:])), kwargs, not needs_stack)
+    outside_call(run, function, tuple(map(as_now, args)), kwargs, not needs_stack)
 
 
 def open_later(run: Run, args: Any, kwargs: Keywords) -> Any:

@@ -234,6 +234,8 @@ def _get_item(run: Run, thing: Any, index: Any) -> Any:
         return arrays.call(run, operator.getitem, (thing, index), {})
     if issubclass(kind, torch.Tensor) and (note := run.notes.get(id(thing))) and note.owners:  # type: ignore[assignment]
         return run.recorder.stacks[id(thing)][_place_in_stack(run, note.owners, index)]
+    if kind in lending.WINDOWS:
+        thing = lending.through(run, thing)
     return thing[index if issubclass(kind, torch.Tensor) else key(run, index)]
 
 
@@ -354,6 +356,8 @@ def call_method(
         args = [key(run, lending.lend(run, each)) for each in args]
         kwargs = {keyword: lending.lend(run, each) for keyword, each in kwargs.items()}
     view = run.shadow.lend(note) if name in _READERS else note.write()
+    if name in ("sort", "index", "count", "remove", "__eq__", "__ne__") and not kwargs.get("key"):
+        lending.lend(run, thing)  # its items will be compared
     return lending.noted(run, getattr(base_of(view), name)(view, *args, **kwargs), name != "pop")
 
 
@@ -406,7 +410,9 @@ def contents(run: Run, thing: Any) -> Any:
         names = collect_plain(run, calling.invoke(run, type(thing).keys, (thing,)))
         return {name: get_item(run, thing, name) for name in names}
     return (
-        lending.lend(run, thing, deeply=False) if isinstance(thing, (list, tuple, deque)) else thing
+        lending.lend(run, thing, deeply=False)
+        if isinstance(thing, (list, tuple, deque, *lending.WINDOWS))
+        else thing
     )
 
 

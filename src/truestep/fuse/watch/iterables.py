@@ -35,6 +35,8 @@ def _len(run: Run, thing: Any) -> int:
         return calling.invoke(run, method, (thing,))
     if isinstance(thing, (*BASES, tuple)):
         return items.length(run, thing)
+    if type(thing) in lending.WINDOWS:
+        return len(lending.through(run, thing))
     note = run.notes.get(id(thing))
     return run.loops.count(note.owners) if note and note.owners else len(thing)
 

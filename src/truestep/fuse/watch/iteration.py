@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from truestep.fuse.errors import CARRIES, NEIGHBOUR, POSITION, STATE_ORDER
-from truestep.fuse.watch import arrays, attributes, calling
+from truestep.fuse.watch import arrays, attributes, calling, lending
 from truestep.fuse.watch.loops import Owners
 from truestep.fuse.watch.notes import BASES, Note, States, base_of
 from truestep.fuse.watch.run import Run, hook
@@ -79,7 +79,9 @@ def iterate(run: Run, thing: Any, is_native: bool = False) -> Any:
         return run.made_iterator(arrays.rows(run, thing))
     if hasattr(kind, "__next__"):
         return advancing(run, thing)
-    return run.made_iterator(iter(thing))
+    return run.made_iterator(
+        iter(lending.through(run, thing) if kind in lending.WINDOWS else thing)
+    )
 
 
 def advancing(run: Run, iterator: Any) -> Any:

@@ -1,7 +1,11 @@
 """What native code gets in the place of the step's objects, and what it gives back."""
 
+import copy
+import gc
+import logging
 import sys
 import types
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +23,18 @@ from truestep.fuse.watch.run import Run
 from truestep.torch_internals import recording
 
 INERT = PLAIN | {Number, torch.Tensor, torch.nn.Parameter}
+WINDOWS = {type(view) for t in ({}, OrderedDict()) for view in (t.keys(), t.values(), t.items())}  # type: ignore[var-annotated]
+WINDOWS.add(types.MappingProxyType)
+
+_MOST_OBJECTS = 10_000
+_NO_DATA = (
+    type,
+    types.ModuleType,
+    types.FunctionType,
+    types.FrameType,
+    logging.Logger,
+    torch.Tensor,
+)
 
 
 def lend(run: Run, thing: Any, deeply: bool = True) -> Any:
@@ -35,6 +51,8 @@ def lend(run: Run, thing: Any, deeply: bool = True) -> Any:
         view = run.shadow.lend(note)
         inside = _lend_inside(run, view) if deeply else view
         return view if inside is view else run.shadow.lend(note, inside)
+    if kind in WINDOWS:
+        return through(run, thing)
     if kind is Position:
         run.loops.pay(POSITION)
     if issubclass(kind, np.ndarray):
@@ -46,9 +64,49 @@ def lend(run: Run, thing: Any, deeply: bool = True) -> Any:
     is_routine = callable(thing) and not attributes.python_method(run, thing, "__call__")
     if is_routine or any(_is_watched(run, thing, name) for name in ("__iter__", "__call__")):
         return Lent(run, thing)
-    if attributes.has_changed(run, thing):
-        run.recorder.stop(f"it passes a {kind.__name__} that it has changed to native code")
+    refuse_changed(run, [thing])
     return thing
+
+
+def through(run: Run, window: Any) -> Any:
+    """A view of a dict, or a proxy for one, as it is with the step's writes."""
+    table = gc.get_referents(window)[0]
+    if not isinstance(table, dict):
+        return window
+    view = lend(run, table, deeply=False)
+    if type(window) is types.MappingProxyType:
+        return types.MappingProxyType(view)
+    return getattr(view, type(window).__name__.partition("_")[2])()
+
+
+def holds_changes(run: Run, things: list[Any]) -> bool:
+    """Whether native code could reach, from these objects, something that the step has changed."""
+    pending = [thing for thing in things if type(thing) not in INERT]
+    changed = run.shadow.changed_ids() | run.arrays.keys() if pending else ()
+    seen: set[int] = set()
+    while pending and changed:
+        thing = pending.pop()
+        if type(thing) in INERT or id(thing) in seen or isinstance(thing, _NO_DATA):
+            continue
+        seen.add(id(thing))
+        if id(thing) in changed or len(seen) > _MOST_OBJECTS:
+            return True
+        pending += gc.get_referents(thing)
+        if isinstance(thing, np.ndarray):
+            pending.append(thing.base)
+        elif type(thing).__dictoffset__:
+            pending.append(vars(thing))
+    return False
+
+
+def refuse_changed(run: Run, things: list[Any]) -> None:
+    if holds_changes(run, things):
+        run.recorder.stop("it passes an object that it has changed to native code")
+
+
+def as_changed(run: Run, thing: Any) -> Any:
+    """For native code that only looks: a deep copy with the step's changes, if there are any."""
+    return calling.invoke(run, copy.deepcopy, (thing,)) if holds_changes(run, [thing]) else thing
 
 
 class Lent:
@@ -95,9 +153,12 @@ def _is_watched(run: Run, thing: Any, name: str) -> bool:
 
 def _lend_inside(run: Run, view: Any) -> Any:
     values = list(view.values() if isinstance(view, dict) else view)
+    if isinstance(view, set):
+        refuse_changed(run, values)
     if isinstance(view, set) or INERT.issuperset(map(type, values)):
         return view
     holders = (*BASES, tuple, np.ndarray, Position)
+    refuse_changed(run, [each for each in values if not isinstance(each, holders)])
     lent = [lend(run, each) if isinstance(each, holders) else each for each in values]
     return view if all(a is b for a, b in zip(lent, values)) else _refilled(view, lent)
 
@@ -105,10 +166,10 @@ def _lend_inside(run: Run, view: Any) -> Any:
 def _refilled(container: Any, values: list[Any]) -> Any:
     if isinstance(container, tuple):
         return tuple.__new__(type(container), values)
-    copy = copy_of(container)
-    for place, value in zip(list(copy) if isinstance(copy, dict) else range(len(copy)), values):
-        copy[place] = value
-    return copy
+    new = copy_of(container)
+    for place, value in zip(list(new) if isinstance(new, dict) else range(len(new)), values):
+        new[place] = value
+    return new
 
 
 def frozen(run: Run, thing: Any) -> Any:

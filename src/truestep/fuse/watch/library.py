@@ -240,6 +240,20 @@ def _numeric(function: Any, run: Run, *args: Any, **kwargs: Any) -> Any:
 _LEVELS = ("debug", "info", "warning", "error", "critical")
 
 
+@serves(logging.Logger.log)
+def _log_at(run: Run, logger: logging.Logger, level: int, *args: Any, **kwargs: Any) -> None:
+    if logger.isEnabledFor(level):
+        effects.log_later(run, logging.Logger.log, (logger, level, *args), kwargs)
+
+
+@serves_each(*[getattr(logging, name) for name in (*_LEVELS, "log")])
+def _log_to_root(function: Any, run: Run, *args: Any, **kwargs: Any) -> None:
+    if function is logging.log or logging.root.isEnabledFor(
+        getattr(logging, function.__name__.upper())
+    ):
+        effects.log_later(run, function, args, kwargs)
+
+
 @serves_each(*[getattr(logging.Logger, name) for name in _LEVELS])
 def _log(function: Any, run: Run, logger: logging.Logger, *args: Any, **kwargs: Any) -> None:
     if logger.isEnabledFor(getattr(logging, function.__name__.upper())):

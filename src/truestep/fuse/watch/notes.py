@@ -10,7 +10,7 @@ from typing import Any
 
 from truestep.fuse.errors import NEIGHBOUR, POSITION, Place
 from truestep.fuse.recorder import Recorder
-from truestep.fuse.structure import PLAIN, KeyPath
+from truestep.fuse.structure import PLAIN, KeyPath, identical
 from truestep.fuse.symbols import Owner
 from truestep.fuse.watch.loops import Loops, Owners
 
@@ -108,6 +108,12 @@ class Draft(Note):
             base = base_of(self.thing)
             self.added = {} if issubclass(base, dict) else set() if base is set else []
         return self.added
+
+    def is_written(self) -> bool:
+        if self.base is None or self.view is self.base:
+            return bool(self.added)
+        old, new = (x.values() if isinstance(x, dict) else x for x in (self.base, self.view))
+        return not identical([*self.base, *old], [*self.view, *new])
 
     def copied(self) -> Any:
         if self.base is None:

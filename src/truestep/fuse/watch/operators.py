@@ -82,7 +82,9 @@ def truth(run: Run, value: Any) -> bool:
             return bool(calling.invoke(run, method, (value,)))
     if isinstance(value, BASES) or (type(value) is tuple and id(value) in run.notes):
         return items.length(run, value, is_exact=False) > 0
-    return bool(lending.lend(run, value) if type(value) is np.ndarray else value)
+    return bool(
+        lending.lend(run, value) if type(value) in (np.ndarray, *lending.WINDOWS) else value
+    )
 
 
 @hook
@@ -123,7 +125,10 @@ class _Shown:
                 return calling.invoke(
                     self._run, method, (self._thing, *args[: name == "__format__"])
                 )
-        thing = lending.lend(self._run, self._thing)
+        thing = self._thing
+        if isinstance(thing, (*BASES, tuple)):
+            thing = lending.as_changed(self._run, thing)
+        thing = lending.lend(self._run, thing)
         return format(thing, *args) if args else repr(thing) if names == "__repr__" else str(thing)
 
     def __format__(self, spec: str) -> str:

@@ -78,6 +78,11 @@ class Shadow:
         self.lent.append(view)
         return view
 
+    def changed_ids(self) -> set[int]:
+        """Of the objects from outside that the step has written to."""
+        written = (draft for draft in self.drafts if draft.is_written())
+        return {id(draft.thing) for draft in written} | {holder for holder, _ in self.places}
+
     def real(self, thing: Any) -> Any:
         """The object that a view or a copy stands for."""
         note = self.notes.get(id(thing))
