@@ -412,18 +412,26 @@ def reads_through_windows(self):
     return self.proxy[self.t] + sum(self.values) + len(self.proxy) + len(list(self.proxy.items()))
 
 
+def formats_a_class_attribute(self):
+    type(self).shown = self.t
+    return "{0.shown}".format(self.kind)  # noqa: UP030, UP032
+
+
 def shows_a_list(self):
     self.arms[0].pulls += 1
     return f"{self.arms}"
 
 
-@pytest.mark.parametrize("act", [picks_the_least, reads_through_windows, shows_a_list])
+@pytest.mark.parametrize(
+    "act", [picks_the_least, formats_a_class_attribute, reads_through_windows, shows_a_list]
+)
 def test_native_code_never_sees_what_the_step_has_changed_as_it_was(act):
     plain, fused = pair = twins(around(act))
     for optimizer in pair:
+        optimizer.kind = type(optimizer)
         optimizer.arms, optimizer.table = [Arm(0), Arm(1)], (table := {})
         optimizer.proxy, optimizer.values = types.MappingProxyType(table), table.values()
     with our_warnings():
         take_steps(pair, 4)
     assert fused.seen == plain.seen
-    assert ts.explain(fused).fused_fraction == (act is not picks_the_least)
+    assert ts.explain(fused).fused_fraction == (act in (reads_through_windows, shows_a_list))

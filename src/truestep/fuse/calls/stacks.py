@@ -83,6 +83,8 @@ def call_on_stacks(
 def _why_not(recorder: Recorder, name: str, vectors: list[Any]) -> str:
     symbols = [recorder.known.get(id(item)) for x in vectors for item in recorder.stacks[id(x)]]
     owners = [symbol.owner for symbol in symbols if symbol is not None]
+    if not owners:
+        return f"it calls {name} on a tensor of several plain numbers; use Python or numpy for that"
     if len(set(owners)) > 1 or (len(owners) < 2 and owners != [recorder.focus]):
         return BETWEEN_PARAMETERS
     return f"it calls {name} on a stack of one parameter's numbers; combine them without a stack"

@@ -182,6 +182,10 @@ def _call_builtin(run: Run, function: Any, args: Any, kwargs: Keywords, is_unuse
         bases = (thing if issubclass(kind, type) and hasattr(type(thing), "mro") else kind).__mro__
         owner = next((base for base in bases if name in vars(base)), type)
         module = getattr(function, "__module__", None) or owner.__module__
+        if name == "format":  # which can read the attributes of a class
+            lending.refuse_changed(
+                run, [x for x in (*args, *kwargs.values()) if isinstance(x, type)]
+            )
         if name == "fromkeys":
             items.key(run, args[0])
     return _call_natively(run, sort_of(str(module), name, False), function, args, kwargs, is_unused)

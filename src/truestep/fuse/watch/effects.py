@@ -10,7 +10,11 @@ import types
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from logging import Logger
+from numbers import Number
 from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
 
 from truestep.fuse.errors import CARRIES, CAUGHT_EFFECT, EFFECT, EFFECT_IN_LOOP, Restart, Stop
 from truestep.fuse.recorder import Keywords
@@ -157,6 +161,10 @@ class _Text:
 
     plain: str
     exact: str
+    number: float | None
+
+    def __float__(self) -> float:
+        return float(self.number)  # type: ignore[arg-type]
 
     def __str__(self) -> str:
         return self.plain
@@ -170,10 +178,11 @@ def log_later(run: Run, function: Any, args: Any, kwargs: Keywords) -> None:
         if type(value) is dict:
             table = lending.lend(run, value, deeply=False)
             return run.shadow.fresh({key: as_now(item) for key, item in table.items()})
-        if type(value) in PLAIN or hasattr(type(value), "__float__") or isinstance(value, Logger):
+        if type(value) in PLAIN or isinstance(value, (Logger, Number, Tensor, np.ndarray)):
             return value
         shown = operators.show(run, value)
-        return _Text(str(shown), repr(shown))
+        number = calling.invoke(run, float, (value,)) if hasattr(type(value), "__float__") else None
+        return _Text(str(shown), repr(shown), number)
 
     needs_stack = kwargs.get("exc_info") or kwargs.get("stack_info")
     outside_call(run, function, tuple(map(as_now, args)), kwargs, not needs_stack)

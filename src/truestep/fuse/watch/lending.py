@@ -23,12 +23,13 @@ from truestep.fuse.watch.run import Run
 from truestep.torch_internals import recording
 
 INERT = PLAIN | {Number, torch.Tensor, torch.nn.Parameter}
-WINDOWS = {type(view) for t in ({}, OrderedDict()) for view in (t.keys(), t.values(), t.items())}  # type: ignore[var-annotated]
+_TABLES: tuple[Any, ...] = ({}, OrderedDict())
+WINDOWS: set[type] = {type(view) for t in _TABLES for view in (t.keys(), t.values(), t.items())}
 WINDOWS.add(types.MappingProxyType)
 
 _MOST_OBJECTS = 10_000
 _NO_DATA = (
-    type,
+    types.GeneratorType,
     types.ModuleType,
     types.FunctionType,
     types.FrameType,
@@ -82,7 +83,7 @@ def through(run: Run, window: Any) -> Any:
 def holds_changes(run: Run, things: list[Any]) -> bool:
     """Whether native code could reach, from these objects, something that the step has changed."""
     pending = [thing for thing in things if type(thing) not in INERT]
-    changed = run.shadow.changed_ids() | run.arrays.keys() if pending else ()
+    changed = run.shadow.changed_ids() | run.arrays.keys() if pending else set()
     seen: set[int] = set()
     while pending and changed:
         thing = pending.pop()
@@ -91,7 +92,14 @@ def holds_changes(run: Run, things: list[Any]) -> bool:
         seen.add(id(thing))
         if id(thing) in changed or len(seen) > _MOST_OBJECTS:
             return True
-        pending += gc.get_referents(thing)
+        if isinstance(thing, type):
+            # Its methods may be run, and read its attributes and their globals.
+            spaces = (getattr(member, "__globals__", None) for member in vars(thing).values())
+            if not changed.isdisjoint(map(id, spaces)):
+                return True
+            pending += thing.__bases__
+            continue
+        pending += [type(thing), *gc.get_referents(thing)]
         if isinstance(thing, np.ndarray):
             pending.append(thing.base)
         elif type(thing).__dictoffset__:
@@ -158,12 +166,12 @@ def _lend_inside(run: Run, view: Any) -> Any:
     if isinstance(view, set) or INERT.issuperset(map(type, values)):
         return view
     holders = (*BASES, tuple, np.ndarray, Position)
-    refuse_changed(run, [each for each in values if not isinstance(each, holders)])
+    refuse_changed(run, [each for each in values if not isinstance(each, (*holders, type))])
     lent = [lend(run, each) if isinstance(each, holders) else each for each in values]
-    return view if all(a is b for a, b in zip(lent, values)) else _refilled(view, lent)
+    return view if all(a is b for a, b in zip(lent, values)) else refilled(view, lent)
 
 
-def _refilled(container: Any, values: list[Any]) -> Any:
+def refilled(container: Any, values: list[Any]) -> Any:
     if isinstance(container, tuple):
         return tuple.__new__(type(container), values)
     new = copy_of(container)
@@ -190,7 +198,7 @@ def frozen(run: Run, thing: Any) -> Any:
     if isinstance(view, set):
         return set(view)
     values = view.values() if isinstance(view, dict) else view
-    return _refilled(view, [frozen(run, each) for each in values])
+    return refilled(view, [frozen(run, each) for each in values])
 
 
 def noted(run: Run, result: Any, may_be_new: bool = True) -> Any:

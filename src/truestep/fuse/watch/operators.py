@@ -126,9 +126,12 @@ class _Shown:
                     self._run, method, (self._thing, *args[: name == "__format__"])
                 )
         thing = self._thing
-        if isinstance(thing, (*BASES, tuple)):
-            thing = lending.as_changed(self._run, thing)
-        thing = lending.lend(self._run, thing)
+        if isinstance(thing, (dict, list, tuple, deque)):
+            view = lending.lend(self._run, thing, deeply=False)
+            values = view.values() if isinstance(view, dict) else view
+            thing = lending.refilled(view, [show(self._run, each) for each in values])
+        else:
+            thing = lending.lend(self._run, thing)
         return format(thing, *args) if args else repr(thing) if names == "__repr__" else str(thing)
 
     def __format__(self, spec: str) -> str:
