@@ -435,3 +435,23 @@ def test_native_code_never_sees_what_the_step_has_changed_as_it_was(act):
         take_steps(pair, 4)
     assert fused.seen == plain.seen
     assert ts.explain(fused).fused_fraction == (act in (reads_through_windows, shows_a_list))
+
+
+def test_new_objects_are_known_while_another_thread_is_in_compiled_code():
+    """Python then calls functions in another way, which adds a reference to their arguments."""
+    inside, done = threading.Event(), threading.Event()
+
+    @torch.compile(backend="eager")
+    def waits():
+        inside.set()
+        done.wait(60)
+
+    thread = threading.Thread(target=waits)
+    thread.start()
+    try:
+        assert inside.wait(60)
+        body = "for p in ps: descend(p, lr); self.state[p]['q'] = collections.deque(maxlen=2)"
+        assert all(map(is_quick, compare(body, steps=2)))
+    finally:
+        done.set()
+        thread.join()

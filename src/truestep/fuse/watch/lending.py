@@ -210,13 +210,11 @@ def noted(run: Run, result: Any, may_be_new: bool = True) -> Any:
         return result.__wrapped__
     if id(result) in run.notes:
         return run.notes[id(result)].thing
-    if may_be_new and sys.getrefcount(result) <= _SOLE_REFERENCE:
+    if may_be_new and sys.getrefcount(result) <= _references(None, []):
         return run.made_iterator(result) if hasattr(kind, "__next__") else run.shadow.fresh(result)
     return result
 
 
 def _references(run: None, result: Any) -> int:
+    """To an argument that nothing else holds. A debugger or `torch.compile` changes the count."""
     return sys.getrefcount(result)
-
-
-_SOLE_REFERENCE = _references(None, [])
