@@ -81,6 +81,11 @@ QUICK = {
         for p in ps:
             for beta in group.setdefault("betas", [0.5, 0.9]): descend(p, lr * beta)""",
     "zero_grad": "for p in ps: descend(p, lr)\nself.zero_grad(set_to_none=self.t > 2)",
+    "iterators that others make": """
+        import statistics
+        first, second = itertools.tee(collections.Counter("aab").elements())
+        self.log.append([statistics.mean([lr, 0.2]), len(list(first)), next(second)])
+        for p in ps: descend(p, lr)""",
     "keywords": "for p in ps: (lambda **given: descend(p, given.pop('lr')))(lr=lr)",
     "effects beside the loop": """
         for p in ps: descend(p, lr * (1 if p.sum() > 0 else 2))

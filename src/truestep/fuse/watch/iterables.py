@@ -123,6 +123,23 @@ def _filter(run: Run, function: Any, iterable: Any) -> Any:
     return run.made_iterator(item for item in iteration.iterate(run, iterable) if holds(item))
 
 
+@serves(itertools.starmap)
+def _starmap(run: Run, function: Any, rows: Any) -> Any:
+    unpacked = (tuple(iteration.unpack(run, row)) for row in iteration.iterate(run, rows))
+    return run.made_iterator(calling.invoke(run, function, row) for row in unpacked)
+
+
+@serves(itertools.groupby)
+def _groupby(run: Run, *args: Any, **options: Any) -> Any:
+    groups = calling.call_purely(run, itertools.groupby, args, options)
+    return run.made_iterator((key, run.made_iterator(group)) for key, group in groups)
+
+
+@serves(itertools.tee)
+def _tee(run: Run, *args: Any) -> tuple[Any, ...]:
+    return tuple(map(run.made_iterator, calling.call_purely(run, itertools.tee, args, {})))
+
+
 def chained(run: Run, iterables: Any) -> Any:
     parts = iteration.iterate(run, iterables)
     return run.made_iterator(item for part in parts for item in iteration.iterate(run, part))
