@@ -86,7 +86,7 @@ def invoke(
         return handler(run, *args, **kwargs)
     if kind is types.FunctionType:
         return call_python(run, function, args, kwargs, is_unused)
-    if kind in _BOUND or kind in _UNBOUND:
+    if issubclass(kind, _BOUND) or kind in _UNBOUND:
         return _call_builtin(run, function, args, kwargs, is_unused)
     if kind is functools.partial:
         options = function.keywords | kwargs
@@ -150,7 +150,7 @@ def rewritten_code(run: Run, code: types.CodeType) -> types.CodeType:
 
 
 def _call_builtin(run: Run, function: Any, args: Any, kwargs: Keywords, is_unused: bool) -> Any:
-    name, is_bound = function.__name__, type(function) in _BOUND
+    name, is_bound = function.__name__, isinstance(function, _BOUND)
     thing = function.__self__ if is_bound else args[0]
     rest, kind = args if is_bound else args[1:], type(thing)
     if thing is None or issubclass(kind, types.ModuleType):

@@ -4,6 +4,7 @@ Output waits until the step is taken. Any other such call is a reason to run the
 the kernels are required, the first run on all parameters makes it, and later ones get its result.
 """
 
+import inspect
 import sys
 import threading
 import types
@@ -123,7 +124,9 @@ def outside_call(run: Run, function: Any, args: Any, kwargs: Keywords, can_wait:
     if getattr(function, "__name__", "") in ("save", "dump") and args:
         call = call._replace(args=(lending.as_changed(run, given[0]), *given[1:]))
     if run.performed == len(effects.performed):
-        lending.refuse_changed(run, [*call.args, *options.values()])
+        lending.refuse_changed(run, operands := [*call.args, *options.values()])
+        if any(map(inspect.isroutine, operands)) and run.shadow.changed_ids():
+            recorder.stop(reason)  # a callback would not see the step's changes
     return _perform(run, call, reason)
 
 

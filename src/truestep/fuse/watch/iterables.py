@@ -6,6 +6,7 @@ import copy
 import functools
 import heapq
 import itertools
+import operator
 import types
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -74,6 +75,8 @@ def _zip(run: Run, *iterables: Any, **options: Any) -> Any:
     for iterable, iterator in zip(iterables, iterators):
         if type(iterator) is iteration.Walk and iterator.owners == owners:
             columns.append(iterator.take())
+        elif type(iterable) is itertools.repeat and operator.length_hint(iterable, -1) < 0:
+            columns.append(iterable)
         elif type(iterable) in (list, tuple) and type(iterator) is not iteration.Walk:
             columns.append(values := list(iterator))
             if not items.is_uniform(run, values, owners):

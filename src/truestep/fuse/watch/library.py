@@ -168,6 +168,7 @@ def _is_python(member: Any) -> bool:
 BY_TYPE.update(dict.fromkeys([operator.itemgetter, operator.attrgetter], _getter))
 BY_TYPE[type(functools.cache(int))] = _cached
 BY_TYPE[operator.methodcaller] = _call_method
+BY_TYPE[type(functools.cmp_to_key(max))] = lambda run, wrap, thing: wrap(thing)
 BY_TYPE[weakref.ref] = lambda run, reference: reference()
 BY_TYPE[staticmethod] = lambda run, method, *a, **k: calling.invoke(run, method.__func__, a, k)
 PLAIN_METHODS.update(

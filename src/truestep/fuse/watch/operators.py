@@ -11,7 +11,7 @@ import torch
 from truestep.fuse.errors import IDENTITY, POSITION
 from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN
-from truestep.fuse.watch import arrays, attributes, calling, items, iteration, lending
+from truestep.fuse.watch import arrays, attributes, calling, effects, items, iteration, lending
 from truestep.fuse.watch.loops import Position
 from truestep.fuse.watch.notes import BASES
 from truestep.fuse.watch.run import Run, hook
@@ -51,6 +51,9 @@ def binary(run: Run, name: str, left: Any, right: Any) -> Any:
             method = "update" if isinstance(left, dict) else f"__{name}__"
             items.call_method(run, left, method, (right,), {})
         return left
+    is_native_write = name != plain and hasattr(type(left), f"__{name}__")
+    if is_native_write and not (isinstance(left, torch.Tensor) or run.shadow.is_fresh(left)):
+        return effects.outside_call(run, function, (left, right), {}, False)
     if plain == "add" and type(left) is type(right) and type(left) in (list, tuple):
         joined = run.shadow.fresh([])
         for part in (left, right):
