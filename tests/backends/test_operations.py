@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.backends.targets import FLOATS, assert_same, draw
-from truestep.program import OPERATIONS, Builder, Kind
+from truestep.program import CELL, ELEMENTS, OPERATIONS, Builder
 
 WIDE = [torch.float32, torch.float64]
 
@@ -75,13 +75,13 @@ def operands(dtype):
 
 
 @cache
-def table_of(dtype, arities, kind=Kind.ELEMENTS):
+def table_of(dtype, arities, axes=ELEMENTS):
     """One program that stores each operation's value in a slot of its name."""
     builder = Builder()
-    inputs = [builder.load(name, dtype, kind) for name in ("a", "b")]
+    inputs = [builder.load(name, dtype, axes) for name in ("a", "b")]
     stores = {}
     for op, arity in arities:
-        builder.declare(op, torch.bool if OPERATIONS[op].predicate else dtype, kind)
+        builder.declare(op, torch.bool if OPERATIONS[op].predicate else dtype, axes)
         stores[op] = builder.apply(op, *inputs[:arity])
     return builder.finish(stores)
 
@@ -137,7 +137,7 @@ def test_operations_on_cells(target):
     """Scalars take another way through a back end than elements do."""
     a, b = (column[430:470] for column in operands(torch.float64))
     arities = (("div", 2), ("sqrt", 1), ("pow", 2), ("maximum", 2), ("le", 2), ("floor", 1))
-    program = table_of(torch.float64, arities, Kind.CELL)
+    program = table_of(torch.float64, arities, CELL)
     columns = {slot.name: [torch.zeros((), dtype=slot.dtype) for _ in a] for slot in program.slots}
     columns |= {"a": list(a), "b": list(b), "param": [torch.zeros(2) for _ in a]}
     after, _ = target.apply(program, columns)

@@ -7,7 +7,7 @@ import torch
 
 from tests.backends.targets import FLOATS, assert_same, draw
 from tests.backends.test_operations import EXACT, LOGIC, UNARY
-from truestep.program import Builder, Kind, compute_dtype
+from truestep.program import CELL, ELEMENTS, SHARED, Builder, compute_dtype
 
 ARITHMETIC = ["add", "sub", "mul", "neg", "abs", "floor", "rint", "maximum", "minimum"]
 SIZES = [1030, 3, 17]
@@ -16,9 +16,11 @@ SIZES = [1030, 3, 17]
 def random_program(seed):
     choose = random.Random(seed)
     builder = Builder()
-    kinds = {"param": Kind.ELEMENTS, "b": Kind.ELEMENTS, "c": Kind.ELEMENTS}
-    kinds |= {"cell": Kind.CELL, "shared": Kind.SHARED}
-    loads = {name: builder.load(name, choose.choice(FLOATS), kind) for name, kind in kinds.items()}
+    slot_axes = {"param": ELEMENTS, "b": ELEMENTS, "c": ELEMENTS}
+    slot_axes |= {"cell": CELL, "shared": SHARED}
+    loads = {
+        name: builder.load(name, choose.choice(FLOATS), axes) for name, axes in slot_axes.items()
+    }
     elements = [loads[name] for name in ("param", "b", "c")]
     scalars = [loads["cell"], loads["shared"], builder.argument("x"), builder.constant(0.5)]
     scalars.append(builder.node("numel", (), torch.float64))
@@ -71,8 +73,8 @@ def by_definition(program, row, x):
 def test_a_random_program(target, seed):
     program = random_program(seed)
     columns = {"param": [torch.zeros(size) for size in SIZES]}
-    for k, (name, dtype, kind) in enumerate(program.slots):
-        sizes = {Kind.ELEMENTS: SIZES, Kind.CELL: [1] * len(SIZES), Kind.SHARED: [1]}[kind]
+    for k, (name, dtype, axes, *_) in enumerate(program.slots):
+        sizes = {ELEMENTS: SIZES, CELL: [1] * len(SIZES), SHARED: [1]}[axes]
         columns[name] = [draw(size, dtype, seed=10 * k + r) for r, size in enumerate(sizes)]
     after, results = target.apply(program, columns, {"x": -0.75})
     for r in range(len(SIZES)):

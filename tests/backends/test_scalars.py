@@ -8,7 +8,14 @@ import torch
 
 from tests.backends.targets import FLOATS, assert_same, draw
 from truestep.engine import Job, Pieces
-from truestep.program import REDUCTIONS, Builder, Kind, compute_dtype, schedule
+from truestep.program import (
+    CELL,
+    REDUCTIONS,
+    SHARED,
+    Builder,
+    compute_dtype,
+    schedule,
+)
 
 EXPECTED = {
     "sum": math.fsum,
@@ -70,10 +77,10 @@ def standardise(dtype, skips=False):
     builder = Builder()
     apply, wide = builder.apply, compute_dtype(dtype)
     param, state = builder.load("param", dtype), builder.load("state", wide)
-    step = builder.convert(builder.load("step", torch.float32, Kind.CELL), torch.float64)
+    step = builder.convert(builder.load("step", torch.float32, CELL), torch.float64)
     step = apply("add", step, builder.constant(1))
-    rate = builder.convert(builder.load("rate", torch.float32, Kind.SHARED), torch.float64)
-    builder.declare("peak", torch.float64, Kind.CELL)
+    rate = builder.convert(builder.load("rate", torch.float32, SHARED), torch.float64)
+    builder.declare("peak", torch.float64, CELL)
     state = apply("add", state, param)
     mean = apply("div", builder.reduce("sum", state), builder.node("numel", (), torch.float64))
     centred = apply("sub", state, builder.convert(mean, wide))
@@ -148,7 +155,7 @@ def test_cells_may_stay_on_the_host(target):
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.int64, torch.int32], ids=str)
 def test_counters_of_every_dtype_advance_once(target, dtype):
     builder = Builder()
-    count = builder.load("count", dtype, Kind.CELL)
+    count = builder.load("count", dtype, CELL)
     program = builder.finish(
         {"count": builder.apply("add", count, builder.constant(1, compute_dtype(dtype)))}
     )

@@ -7,7 +7,7 @@ import torch
 
 from tests.backends.targets import TRITON
 from truestep.engine import rows
-from truestep.program import Kind
+from truestep.program import CELL
 
 
 class Gpu:
@@ -62,7 +62,7 @@ def host_counters(gpu, monkeypatch):
 
     def apart(recipe, found):
         binding = bind(recipe, found)
-        cells = (slot.name for slot in binding.program.slots if slot.kind is Kind.CELL)
+        cells = (slot.name for slot in binding.program.slots if slot.axes is CELL)
         return binding._replace(host_slots=frozenset(cells))
 
     if gpu.device != "cuda":

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.program import Kind, Program
+from truestep.program import SHARED, Program
 from truestep.trace import Graph
 
 
@@ -53,7 +53,7 @@ def _program(recipe: Averaging, param_dtype: torch.dtype, dtype: torch.dtype) ->
     stores = {}
     for name in (f"{recipe.prefix}{index}" for index in range(recipe.count)):
         if recipe.weights_on_device:
-            weight = graph.tensor(f"{name}.weight", torch.float64, Kind.SHARED)
+            weight = graph.tensor(f"{name}.weight", torch.float64, SHARED)
         else:
             weight = graph.number(f"{name}.weight")
         stores[name] = fold_in(graph.tensor(name, dtype), param, weight).node

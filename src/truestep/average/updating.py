@@ -130,11 +130,11 @@ class Updater:
             if match.others:
                 result.append(job.select(match.others))
                 job = job.select(match.joined)
-            recipe = self._recipe(f"average{len(job.columns)}.")
-            columns = job.columns | recipe.columns(match.averages, weights)
+            recipe = self._recipe(f"average{len(job.tensors)}.")
+            columns = job.tensors | recipe.columns(match.averages, weights)
             arguments = job.arguments | recipe.arguments(weights)
             chained = Chain(job.recipe, recipe)
-            result.append(replace(job, recipe=chained, columns=columns, arguments=arguments))
+            result.append(replace(job, recipe=chained, tensors=columns, arguments=arguments))
         return result
 
     def finish(self, skipped: Tensor | None) -> None:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from truestep.backends.batch import Batch, Operands
-from truestep.program import REDUCTIONS, Kind, Pass, schedule
+from truestep.program import REDUCTIONS, SHARED, Pass, schedule
 from truestep.program.evaluate import Scalars, compute, fold, scalar_device, to_device
 from truestep.program.noise import noise, places
 from truestep.torch_internals.foreach import copy_all
@@ -166,7 +166,7 @@ class _Run:
             return self.launch.whole_sizes
         if node.op != "load":
             return self.totals[number]
-        if self.program.slot(node.attribute).kind is Kind.SHARED:
+        if self.program.slot(node.attribute).axes is SHARED:
             return _zero_dim(self.column(node.attribute)[0])
         return self._stack(node.attribute)
 

@@ -9,7 +9,7 @@ from truestep.backends import Walk
 from truestep.engine.job import Recipe
 from truestep.engine.layout import Layout
 from truestep.errors import TruestepError
-from truestep.program import Kind, Program, Slot
+from truestep.program import CELL, ELEMENTS, Program, Slot, verify
 
 
 class Refused(TruestepError):
@@ -41,6 +41,7 @@ def bind(recipe: Recipe, found: Mapping[str, Layout]) -> Binding:
     param = found["param"]
     layouts = {name: layout.as_real() for name, layout in found.items()}
     program = recipe.specialise({name: layout.dtype for name, layout in layouts.items()})
+    verify(program)
     leader = layouts["param"]
     walks, needs_torch = {}, ""
     host: set[str] = set()
@@ -50,7 +51,7 @@ def bind(recipe: Recipe, found: Mapping[str, Layout]) -> Binding:
         _check(slot, layout, param, slot.name in program.written)
         if layout.needs_torch:
             needs_torch = needs_torch or f"{slot_title(slot.name)} {layout.needs_torch}"
-        if slot.kind is Kind.ELEMENTS:
+        if slot.axes is ELEMENTS:
             if walk := layouts[slot.name].walk(leader):
                 walks[index] = walk
         elif layout.device != param.device:
@@ -61,7 +62,7 @@ def bind(recipe: Recipe, found: Mapping[str, Layout]) -> Binding:
 
 
 def _check(slot: Slot, layout: Layout, param: Layout, written: bool) -> None:
-    elements = slot.kind is Kind.ELEMENTS
+    elements = slot.axes is ELEMENTS
     dtype = slot.dtype.to_complex() if elements and param.dtype.is_complex else slot.dtype
     problem, advice = "", "load or make it for this parameter"
     if elements and layout.shape != param.shape:
@@ -75,7 +76,7 @@ def _check(slot: Slot, layout: Layout, param: Layout, written: bool) -> None:
             "master_weights=True keeps float32 state for 16-bit weights"
         )
     elif layout.device != param.device and (
-        elements or (slot.kind is Kind.CELL and layout.device.type != "cpu")
+        elements or (slot.axes is CELL and layout.device.type != "cpu")
     ):
         problem = f"is on {layout.device}, but the parameter is on {param.device}"
         advice = "ts.move(model, device, optimizer=) moves a model with its state"

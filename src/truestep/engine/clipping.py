@@ -12,7 +12,7 @@ import torch
 from truestep.engine.binding import Refused
 from truestep.engine.engine import Engine
 from truestep.engine.job import Chain, Job, Namer, Template
-from truestep.program import Kind, Program, compute_dtype
+from truestep.program import SHARED, Program, compute_dtype
 from truestep.program.evaluate import to_device
 from truestep.trace import Graph, Value
 
@@ -43,8 +43,8 @@ def norm_job(parameters: list[torch.Tensor], gradients: list[torch.Tensor]) -> J
 
 
 def _without_sparse(job: Job) -> Job:
-    values = [g.coalesce().values() if g.is_sparse else g for g in job.columns["param"]]
-    return replace(job, columns={"param": values})
+    values = [g.coalesce().values() if g.is_sparse else g for g in job.tensors["param"]]
+    return replace(job, tensors={"param": values})
 
 
 def measure(engine: Engine, jobs: list[Job], name: Namer) -> torch.Tensor:
@@ -65,12 +65,12 @@ def measure(engine: Engine, jobs: list[Job], name: Namer) -> torch.Tensor:
 
 def clipped(job: Job, norm: torch.Tensor, threshold: float, rounded: bool) -> Job:
     """`job` on scaled gradients; `rounded` to their dtype, as if they were clipped in place."""
-    if "grad" not in job.columns or threshold == math.inf:
+    if "grad" not in job.tensors or threshold == math.inf:
         return job
     return replace(
         job,
         recipe=Chain(Template(_scale, ("grad", NORM), (rounded,)), job.recipe, keep=False),
-        columns=job.columns | {NORM: [norm]},
+        tensors=job.tensors | {NORM: [norm]},
         arguments=job.arguments | {THRESHOLD: threshold},
     )
 
@@ -78,7 +78,7 @@ def clipped(job: Job, norm: torch.Tensor, threshold: float, rounded: bool) -> Jo
 def guarded(job: Job, norm: torch.Tensor) -> Job:
     """`job`, storing nothing unless the norm is finite."""
     recipe = Chain(Template(_guard, (NORM,)), job.recipe)
-    return replace(job, recipe=recipe, columns=job.columns | {NORM: [norm]})
+    return replace(job, recipe=recipe, tensors=job.tensors | {NORM: [norm]})
 
 
 def _squares(dtype: torch.dtype) -> Program:
@@ -88,7 +88,7 @@ def _squares(dtype: torch.dtype) -> Program:
 
 def _scale(rounded: bool, dtype: torch.dtype, norm_dtype: torch.dtype) -> Program:
     graph = Graph()
-    factor = coefficient(graph.tensor(NORM, norm_dtype, Kind.SHARED), graph.number(THRESHOLD))
+    factor = coefficient(graph.tensor(NORM, norm_dtype, SHARED), graph.number(THRESHOLD))
     grad = graph.tensor("grad", dtype)
     scaled: Value = (grad if rounded else grad.to(compute_dtype(dtype))) * factor
     return graph.finish({"grad": scaled.node})
@@ -96,4 +96,4 @@ def _scale(rounded: bool, dtype: torch.dtype, norm_dtype: torch.dtype) -> Progra
 
 def _guard(dtype: torch.dtype) -> Program:
     graph = Graph()
-    return graph.finish({}, skip=(~graph.tensor(NORM, dtype, Kind.SHARED).isfinite()).node)
+    return graph.finish({}, skip=(~graph.tensor(NORM, dtype, SHARED).isfinite()).node)

@@ -29,7 +29,7 @@ class _Place(NamedTuple):
 
 
 def has_dtensors(jobs: Iterable[Job]) -> bool:
-    columns = (column for job in jobs for column in job.columns.values())
+    columns = (column for job in jobs for column in job.tensors.values())
     return any(is_dtensor(t) for c in columns for t in dict(zip(map(type, c), c)).values())
 
 
@@ -56,13 +56,13 @@ class Localiser:
         """The same rows in the same order. A reduction still runs over all of each tensor."""
         if not has_dtensors([job]):
             return job
-        leaders = list(map(_summed, job.columns["param"]))
+        leaders = list(map(_summed, job.tensors["param"]))
         columns = {
             slot: [_local(slot, *row, name) for row in zip(column, leaders, job.parameters)]
-            for slot, column in (job.columns | {"param": leaders}).items()
+            for slot, column in (job.tensors | {"param": leaders}).items()
         }
         pieces = Pieces(*zip(*map(self._place, leaders)))
-        return replace(job, columns=columns, pieces=pieces, owners=job.parameters)
+        return replace(job, tensors=columns, pieces=pieces, owners=job.parameters)
 
     def _place(self, leader: Any) -> _Place:
         reals = 2 if leader.is_complex() else 1

@@ -44,7 +44,7 @@ class Engine:
             jobs = [self._localiser(job, name) for job in jobs]
         if tracing():
             jobs = [job.on("foreach", "its operations are being traced") for job in jobs]
-        found = survey([column for job in jobs for column in job.columns.values()])
+        found = survey([column for job in jobs for column in job.tensors.values()])
         forced = forced_backend()
         key = (forced, found.layouts, *[job.plan_key() for job in jobs])
         known = self._plans.pop(key, None)
@@ -105,7 +105,7 @@ class Prepared:
         else:
             for jobs in [self._jobs] if self._given is self._jobs else [self._jobs, self._given]:
                 for job, slot in self.written:
-                    torch.autograd.graph.increment_version(jobs[job].columns[slot])
+                    torch.autograd.graph.increment_version(jobs[job].tensors[slot])
         self.tables = [unit.run(self._jobs) for unit in self._plan.units]
 
     def results(self, job: int) -> torch.Tensor:

@@ -80,13 +80,13 @@ class Pieces(NamedTuple):
 class Job:
     """One recipe with one set of arguments, on any number of tensors.
 
-    `columns` has a list for each slot, with a tensor for each row, or one for a shared slot. The
+    `tensors` has a list for each slot, with a tensor for each row, or one for a shared slot. The
     column "param" must be there: it gives each row its shape, device and order of elements. Rows
     may differ in shape, dtype and device. The column "grad" is what clipping scales.
     """
 
     recipe: Recipe
-    columns: dict[str, list[torch.Tensor]]
+    tensors: dict[str, list[torch.Tensor]]
     arguments: dict[str, float] = field(default_factory=dict)
     backend: str | None = None  # "foreach" or "loop" in place of the fastest that applies
     reason: str = ""  # why that back end was asked for
@@ -95,13 +95,13 @@ class Job:
 
     @property
     def parameters(self) -> list[torch.Tensor]:
-        return self.columns["param"] if self.owners is None else self.owners
+        return self.tensors["param"] if self.owners is None else self.owners
 
     def plan_key(self) -> tuple[object, ...]:
         """All that a plan depends on, beside the layouts of the tensors."""
         pieces = self.pieces and self.pieces.plan_key()
-        lengths = map(len, self.columns.values())
-        return self.recipe, self.backend, self.reason, pieces, *self.columns, *lengths
+        lengths = map(len, self.tensors.values())
+        return self.recipe, self.backend, self.reason, pieces, *self.tensors, *lengths
 
     def on(self, backend: str, reason: str) -> "Job":
         """The same job kept off the kernels, unless it is already."""
@@ -112,9 +112,9 @@ class Job:
         count = len(self.parameters)
         columns = {
             name: [column[row] for row in rows] if len(column) == count else column
-            for name, column in self.columns.items()
+            for name, column in self.tensors.items()
         }
-        return replace(self, columns=columns)
+        return replace(self, tensors=columns)
 
 
 class Outcome(NamedTuple):

@@ -26,7 +26,7 @@ class RowGroup(NamedTuple):
 
 def sort_rows(jobs: Sequence[Job], numbers: Integers, name: Namer) -> Iterator[RowGroup]:
     """In the order of their first rows. The work for each row is numpy's, not Python's."""
-    tensors = list(chain.from_iterable(c for job in jobs for c in job.columns.values()))
+    tensors = list(chain.from_iterable(c for job in jobs for c in job.tensors.values()))
     known: dict[int, Layout] = {}
 
     def layout_at(place: int) -> Layout:
@@ -37,8 +37,8 @@ def sort_rows(jobs: Sequence[Job], numbers: Integers, name: Namer) -> Iterator[R
 
     start = 0
     for index, job in enumerate(jobs):
-        count = len(job.columns["param"])
-        lengths = np.array([len(column) for column in job.columns.values()])
+        count = len(job.tensors["param"])
+        lengths = np.array([len(column) for column in job.tensors.values()])
         assert ((lengths == count) | (lengths == 1)).all()
         places = start + np.cumsum(lengths) - lengths + np.outer(range(count), lengths == count)
         start += int(lengths.sum())
@@ -48,14 +48,14 @@ def sort_rows(jobs: Sequence[Job], numbers: Integers, name: Namer) -> Iterator[R
             signatures = np.column_stack([signatures, combines])
         for rows in _equal_rows(signatures):
             first = int(rows[0])
-            found = dict(zip(job.columns, map(layout_at, places[first].tolist())))
+            found = dict(zip(job.tensors, map(layout_at, places[first].tolist())))
             try:
                 binding = bind(job.recipe, found)
             except BadTensor as bad:
                 owner = name(job.parameters[first])
                 raise Refused(f"{slot_title(bad.slot)} of {owner} {bad.problem}.") from None
             slots = list(binding.program.slot_index)
-            columns = [list(job.columns).index(slot) for slot in slots]
+            columns = [list(job.tensors).index(slot) for slot in slots]
             combine = job.pieces.combine_of(first) if job.pieces else None
             layouts = [found[slot] for slot in slots]
             yield RowGroup(index, rows, binding, combine, layouts, places[rows][:, columns])

@@ -84,7 +84,7 @@ class Unit:
         assert self._pointers is not None
         job, rows = next(iter(self.rows.items()))
         for name, mirror in self._mirrors.items():
-            mirror.copy_(jobs[job].columns[name][0].detach().reshape(()))
+            mirror.copy_(jobs[job].tensors[name][0].detach().reshape(()))
         combine = pieces.combine_of(rows[0]) if (pieces := jobs[job].pieces) else None
         names = self.batch.program.arguments
         arguments = [[jobs[job].arguments[name] for name in names] for job in self.rows]
@@ -94,7 +94,7 @@ class Unit:
     def _column(self, jobs: Sequence[Job], name: str) -> list[torch.Tensor]:
         found: list[torch.Tensor] = []
         for job, rows in self.rows.items():
-            column = jobs[job].columns[name]
+            column = jobs[job].tensors[name]
             found += column * len(rows) if len(column) == 1 else map(column.__getitem__, rows)
         return found
 

@@ -34,7 +34,7 @@ from truestep.fuse.structure import (
     slot_name,
 )
 from truestep.fuse.symbols import CPU, ShapeUse
-from truestep.program import Kind
+from truestep.program import CELL, ELEMENTS, Axes
 from truestep.torch_internals.distributed import is_dtensor, local_part
 
 LAYOUT_GROUPS_KEPT = 64
@@ -46,7 +46,7 @@ PARAM, GRAD, PLACE = ("param",), ("grad",), ("place",)
 
 State = dict[Any, Any]
 
-_FLOAT = (TensorSpec(torch.float64, CPU, (), True), Kind.CELL)
+_FLOAT = (TensorSpec(torch.float64, CPU, (), True), CELL)
 _grad = attrgetter("grad")
 _requires_grad = attrgetter("requires_grad")
 
@@ -87,7 +87,7 @@ class Member(NamedTuple):
 
 
 class _LayoutGroup(NamedTuple):
-    specs: tuple[tuple[TensorSpec, Kind | None], ...]  # for each column of tensors
+    specs: tuple[tuple[TensorSpec, Axes | None], ...]  # for each column of tensors
     rows: list[int] | None  # None for all
 
 
@@ -226,10 +226,10 @@ class Bucketer:
             )
             yield bucket if rows is None else bucket.select(rows)
 
-    def _field(self, path: KeyPath, tensor: tuple[TensorSpec, Kind | None] | None) -> Field:
-        spec, kind = tensor or _FLOAT
-        from_data = tensor is None or kind is Kind.ELEMENTS or path in self.cell_paths
-        return Field(slot_name(path), path, spec, kind, tensor is None, from_data)
+    def _field(self, path: KeyPath, tensor: tuple[TensorSpec, Axes | None] | None) -> Field:
+        spec, axes = tensor or _FLOAT
+        from_data = tensor is None or axes is ELEMENTS or path in self.cell_paths
+        return Field(slot_name(path), path, spec, axes, tensor is None, from_data)
 
     def _tree(self, table: Table, path: KeyPath, paths: list[KeyPath], values: list[Any]) -> Any:
         """The first row's tree at `path`. Its fields are added to `paths`, the rest to `values`."""
@@ -309,15 +309,15 @@ def _full_layout(tensor: torch.Tensor, parameter: torch.Tensor, share: Share | N
     return layout._replace(shape=tuple(full.shape), strides=full.stride())
 
 
-def _spec(layout: Layout, param: Layout) -> tuple[TensorSpec, Kind | None]:
+def _spec(layout: Layout, param: Layout) -> tuple[TensorSpec, Axes | None]:
     expected, contiguous = 1, True
     for size, stride in zip(reversed(layout.shape), reversed(layout.strides)):
         contiguous &= size == 1 or stride == expected
         expected *= size
     if layout.shape == param.shape and layout.device == param.device:
-        return TensorSpec(layout.dtype, layout.device, None, contiguous), Kind.ELEMENTS
-    kind = Kind.CELL if layout.numel == 1 else None
-    return TensorSpec(layout.dtype, layout.device, layout.shape, contiguous), kind
+        return TensorSpec(layout.dtype, layout.device, None, contiguous), ELEMENTS
+    axes = CELL if layout.numel == 1 else None
+    return TensorSpec(layout.dtype, layout.device, layout.shape, contiguous), axes
 
 
 def _unfusable(table: Table, path: KeyPath, problem: str, row: int = 0) -> Unfusable:

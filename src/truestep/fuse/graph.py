@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from truestep.fuse.structure import PARAM_FIELD, Field
-from truestep.program import REDUCTIONS, Kind
+from truestep.program import ELEMENTS, REDUCTIONS
 from truestep.trace import Graph
 
 _NEVER_NEGATIVE = {"abs", "sqrt", "exp", "sum_squares", "numel"}
@@ -36,10 +36,10 @@ class SharedGraph(Graph):
         self.loads: list[int | str] = list(map(self._load_field, fields))
 
     def _load_field(self, field: Field) -> int | str:
-        if field.kind is None:
+        if field.axes is None:
             return f"it uses {field.name}, which has neither the parameter's shape nor one element"
-        node = self.load(field.name, field.spec.dtype, field.kind)
-        if field.kind is Kind.ELEMENTS:
+        node = self.load(field.name, field.spec.dtype, field.axes)
+        if field.axes is ELEMENTS:
             self.varying.add(node)
         if field.from_data:
             self.from_data.add(node)

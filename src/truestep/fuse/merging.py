@@ -20,7 +20,7 @@ from truestep.fuse.structure import (
 )
 from truestep.fuse.traces import Effects
 from truestep.fuse.traps import INEXACT, Failure
-from truestep.program import Kind, Program, compute_dtype
+from truestep.program import CELL, ELEMENTS, Program, compute_dtype
 
 Branches = tuple[tuple[int, bool], ...]
 
@@ -117,7 +117,7 @@ class _Merger:
         cells = {name for name, node in stores.items() if node in graph.from_data}
         # What is only read is no counter, and an earlier step may have made it from data.
         cells |= {slot.name for slot in program.slots + precheck.slots if slot.name not in stores}
-        cells = {name for name in cells if graph.slots[name].kind is Kind.CELL}
+        cells = {name for name in cells if graph.slots[name].axes is CELL}
         return Update(
             program=program,
             names=tuple(names),
@@ -142,9 +142,7 @@ class _Merger:
             while name in names:
                 name += "'"
             names.append(name)
-            self._graph.declare(
-                name, spec.dtype, Kind.ELEMENTS if spec.shape is None else Kind.CELL
-            )
+            self._graph.declare(name, spec.dtype, ELEMENTS if spec.shape is None else CELL)
         return names
 
     def _final_state(self, effects: Effects) -> FinalState:

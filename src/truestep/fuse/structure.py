@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from truestep.program import Kind
+from truestep.program import Axes
 
 Shape = tuple[int, ...]
 KeyPath = tuple[Any, ...]  # which optimizer's state, and then keys and indices
@@ -39,7 +39,7 @@ class Field(NamedTuple):
     name: str  # of its slot
     path: KeyPath
     spec: TensorSpec
-    kind: Kind | None  # None for a shape that no program can take
+    axes: Axes | None  # None for a shape that no program can take
     is_float: bool
     from_data: bool  # false for a counter
 

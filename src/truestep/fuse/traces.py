@@ -26,7 +26,7 @@ from truestep.fuse.traps import Trap
 from truestep.fuse.watch import Run
 from truestep.fuse.watch.loops import Position
 from truestep.fuse.watch.notes import Closed, Owned
-from truestep.program import Kind
+from truestep.program import CELL
 
 _leaf = cache(Leaf)
 _SHARES_MEMORY = "it makes two of a parameter's tensors share memory"
@@ -105,7 +105,7 @@ class TraceReader:
         for index, node in enumerate(written):
             if isinstance(node, str):
                 recorder.stop(node)
-            if node is not None and self._structure.fields[index].kind is Kind.CELL:
+            if node is not None and self._structure.fields[index].axes is CELL:
                 written[index] = owner.graph.as_scalar(node)
         trees: list[Any] = []
         for state in states:

@@ -10,7 +10,7 @@ from truestep.engine import Job, Template
 from truestep.optim.precision import state_dtype
 from truestep.optim.rule import RuleCall, hyperparameters_of, plain
 from truestep.optim.traced import check_dtypes, slot_of
-from truestep.program import Builder, Kind, Program
+from truestep.program import CELL, ELEMENTS, SHARED, Builder, Program
 from truestep.program.evaluate import scalar_device, to_device
 from truestep.torch_internals.conversion import storage_id
 
@@ -194,9 +194,9 @@ def _checking_program(
         if name == "grad":
             results.append(builder.reduce("sum", builder.load(name, dtype)))
         elif name == "param" or name.startswith("state["):
-            kind = Kind.CELL if name in cells else Kind.ELEMENTS
-            builder.declare(name, dtype if name in cells or name == "param" else stored, kind)
+            axes = CELL if name in cells else ELEMENTS
+            builder.declare(name, dtype if name in cells or name == "param" else stored, axes)
             stores[name] = builder.constant(0)
         else:
-            results.append(builder.load(name, dtype, Kind.SHARED))
+            results.append(builder.load(name, dtype, SHARED))
     return builder.finish(stores, results)

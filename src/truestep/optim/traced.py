@@ -12,7 +12,7 @@ import torch
 
 from truestep.engine import BadTensor
 from truestep.optim.rule import RuleCall, plain
-from truestep.program import Kind, Program, compute_dtype
+from truestep.program import CELL, SHARED, Program, compute_dtype
 from truestep.trace import Graph, Priority, Untraceable, Value
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -116,16 +116,14 @@ class TracedRule:
 
         def entry(key: str) -> Value:
             if key in self._call.counters:
-                return graph.tensor(
-                    slot_of(key), dtypes.get(slot_of(key), torch.float32), Kind.CELL
-                )
+                return graph.tensor(slot_of(key), dtypes.get(slot_of(key), torch.float32), CELL)
             return graph.tensor(slot_of(key), dtype)
 
         def symbol(name: str, kind: Any) -> Any:
             if isinstance(kind, tuple):
                 return tuple(symbol(f"{name}[{i}]", item) for i, item in enumerate(kind))
             if kind is torch.Tensor:
-                return graph.tensor(name, dtypes.get(name, torch.float32), Kind.SHARED).double()
+                return graph.tensor(name, dtypes.get(name, torch.float32), SHARED).double()
             if kind is object:
                 raise Untraceable(f"its {name} is not a number, a flag, a string or a tensor")
             return graph.number(name) if kind is float else kind
@@ -146,7 +144,7 @@ class TracedRule:
             stores[slot_of(key)] = graph.lift(value).node
         program = graph.finish(stores)
         for name, number in program.stores:
-            if program.slot(name).kind is Kind.CELL and program.varies[number]:
+            if program.slot(name).axes is CELL and not program.axes[number].is_scalar:
                 raise TypeError(
                     f"{name} began as one number, but the rule assigns it a tensor. Make it "
                     "torch.zeros_like(param) in initial_state."

@@ -4,17 +4,22 @@
 chains programs, `passes` cuts one at its reductions, and `evaluate` computes it in plain torch.
 """
 
+from truestep.program.axes import CELL, ELEMENTS, SHARED, Axes
 from truestep.program.builder import Builder, chain
-from truestep.program.ir import HALF_DTYPES, Kind, Node, Program, Slot, compute_dtype
+from truestep.program.ir import HALF_DTYPES, Node, Program, Slot, compute_dtype
 from truestep.program.operations import OPERATIONS, REDUCTIONS
 from truestep.program.passes import Pass, Schedule, schedule
+from truestep.program.verify import verify
 
 __all__ = [
+    "CELL",
+    "ELEMENTS",
     "HALF_DTYPES",
     "OPERATIONS",
     "REDUCTIONS",
+    "SHARED",
+    "Axes",
     "Builder",
-    "Kind",
     "Node",
     "Pass",
     "Program",
@@ -23,4 +28,5 @@ __all__ = [
     "chain",
     "compute_dtype",
     "schedule",
+    "verify",
 ]

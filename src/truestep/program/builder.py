@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from truestep.program.ir import HALF_DTYPES, Kind, Node, Program, Slot, compute_dtype
-from truestep.program.operations import OPERATIONS
+from truestep.program.axes import CELL, ELEMENTS, Axes
+from truestep.program.ir import HALF_DTYPES, Dims, Node, Program, Slot, axes_of, compute_dtype
+from truestep.program.operations import OPERATIONS, REDUCTIONS
 
 
 class Builder:
@@ -15,6 +16,7 @@ class Builder:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.slots: dict[str, Slot] = {}
+        self._axes: list[Axes] = []
         self._numbers: dict[tuple[Any, ...], int] = {}
 
     def node(
@@ -27,11 +29,21 @@ class Builder:
             self.nodes.append(Node(op, inputs, dtype, attribute))
         return number
 
-    def declare(self, name: str, dtype: torch.dtype, kind: Kind = Kind.ELEMENTS) -> None:
-        self.slots[name] = Slot(name, dtype, kind)
+    def axes(self, number: int) -> Axes:
+        """What a node varies over. It is a ValueError if values meet that cannot."""
+        for node in self.nodes[len(self._axes) : number + 1]:
+            self._axes.append(axes_of(node, self._axes, self.slots))
+        return self._axes[number]
 
-    def load(self, name: str, dtype: torch.dtype, kind: Kind = Kind.ELEMENTS) -> int:
-        self.declare(name, dtype, kind)
+    def declare(
+        self, name: str, dtype: torch.dtype, axes: Axes = ELEMENTS, dims: Dims | None = None
+    ) -> None:
+        self.slots[name] = Slot(name, dtype, axes, dims)
+
+    def load(
+        self, name: str, dtype: torch.dtype, axes: Axes = ELEMENTS, dims: Dims | None = None
+    ) -> int:
+        self.declare(name, dtype, axes, dims)
         return self.node("load", (), compute_dtype(dtype), name)
 
     def argument(self, name: str) -> int:
@@ -44,8 +56,28 @@ class Builder:
         dtype = torch.bool if OPERATIONS[op].predicate else self.nodes[inputs[-1]].dtype
         return self.node(op, inputs, dtype)
 
-    def reduce(self, op: str, source: int) -> int:
-        return self.node(op, (source,), torch.float64)
+    def reduce(self, op: str, source: int, over: Axes = ELEMENTS, to: Axes = CELL) -> int:
+        """`source`, broadcast to the axes `over`, reduced along those that `to` lacks."""
+        if over is to:
+            wide = self.convert(source, torch.float64)
+            return self.apply("mul", wide, wide) if REDUCTIONS[op].squares else wide
+        span = None if (over, to) == (ELEMENTS, CELL) else (over, to)
+        return self.node(op, (source,), torch.float64, span)
+
+    def numel(self, axes: Axes = ELEMENTS) -> int:
+        if axes.is_scalar:
+            return self.constant(1.0)
+        return self.node("numel", (), torch.float64, None if axes is ELEMENTS else axes)
+
+    def sample(self, source: int, step: int) -> int:
+        """`source.flatten()[::step]`."""
+        if step == 1:
+            return source
+        return self.node("sample", (source,), self.nodes[source].dtype, step)
+
+    def fold(self, op: str, key: str, source: int) -> int:
+        """The "sum", "max" or "min" of a number over all parameters that give one for `key`."""
+        return self.node("fold", (self.convert(source, torch.float64),), torch.float64, (op, key))
 
     def convert(self, source: int, dtype: torch.dtype) -> int:
         """The value that a tensor of `dtype` would hold."""

@@ -7,39 +7,57 @@ operations and reductions of `operations.py` there are these nodes:
     load        the slot named by `attribute`, as `compute_dtype(slot.dtype)`
     argument    the float64 host number named by `attribute`
     constant    the number `float.fromhex(attribute)`
-    numel       the whole tensor's element count, as float64
+    numel       how many places the axes `attribute` have in the whole tensor, as float64
+    sample      its input at every `attribute`-th element of the flattened parameter
+    fold        its input combined over all parameters whose programs have a fold with the same
+                `attribute`, which is the name of a reduction and a key
     cast        its input in the node's dtype
     round       its float32 input at the nearest value of the 16-bit dtype `attribute`
     noise       float32 in [0, 1), from its input (a seed) and the element's place; see `noise.py`
 
+A reduction's `attribute` is the axes that it runs over and those that it keeps. It is None for the
+usual reduction, from all elements to one number, and so is `numel`'s for all elements.
+
 A store rounds to nearest where its slot is narrower than its node.
 """
 
-import enum
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import torch
 
+from truestep.program.axes import CELL, ELEMENTS, SHARED, Axes
 from truestep.program.operations import REDUCTIONS
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 
-
-class Kind(enum.Enum):
-    ELEMENTS = "elements"  # a tensor of the parameter's shape
-    CELL = "cell"  # one number for each parameter, such as its step count
-    SHARED = "shared"  # one read-only number for all parameters, such as a tensor lr
+Dims = tuple[tuple[int, ...], ...]
 
 
 class Slot(NamedTuple):
-    """A tensor that the program reads or writes."""
+    """A tensor that the program reads or writes.
+
+    Its shape is the parameter's, with a 1 for each dimension that `axes` lack. `dims` gives it
+    another: for each of its own dimensions, those of the parameter that are merged in it.
+
+    Only a stage has slots with a `reduction`. What is stored there is combined with what they hold.
+    """
 
     name: str
     dtype: torch.dtype
-    kind: Kind
+    axes: Axes
+    dims: Dims | None = None
+    reduction: str | None = None
+
+    def shape(self, parameter: Sequence[int], start: int = 0) -> tuple[int, ...]:
+        sizes = self.axes.shape(parameter, start)
+        if self.dims is None or self.axes.is_scalar or self.axes.step > 1:
+            return sizes
+        return tuple(math.prod(sizes[d] for d in merged) for merged in self.dims)
 
 
 class Node(NamedTuple):
@@ -47,6 +65,11 @@ class Node(NamedTuple):
     inputs: tuple[int, ...]
     dtype: torch.dtype
     attribute: Any = None
+
+    @property
+    def span(self) -> tuple[Axes, Axes]:
+        """The axes that a reduction runs over, and those that it keeps."""
+        return self.attribute or (ELEMENTS, CELL)
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -61,7 +84,7 @@ class Program:
     """Nodes in an order in which they can run, and what becomes of them.
 
     `results` are float64 scalars handed back to the caller, one set for each tensor. Where the
-    bool scalar `skip` is true nothing is stored; it may not depend on a reduction.
+    bool scalar `skip` is true nothing is stored; it depends on reductions through folds only.
     """
 
     slots: tuple[Slot, ...]
@@ -103,20 +126,24 @@ class Program:
         return frozenset([*(slot.dtype for slot in self.slots), *rounded])
 
     @cached_property
-    def varies(self) -> tuple[bool, ...]:
-        """For each node, whether it has a value for each element, and not one for the tensor."""
-        varies: list[bool] = []
+    def axes(self) -> tuple[Axes, ...]:
+        """For each node, what its value varies over."""
+        slots = {slot.name: slot for slot in self.slots}
+        found: list[Axes] = []
         for node in self.nodes:
-            if node.op == "load":
-                varies.append(self.slot(node.attribute).kind is Kind.ELEMENTS)
-            elif node.op in REDUCTIONS:
-                varies.append(False)
-            else:
-                varies.append(node.op == "noise" or any(varies[i] for i in node.inputs))
-        return tuple(varies)
+            found.append(axes_of(node, found, slots))
+        return tuple(found)
+
+    @cached_property
+    def dimension_counts(self) -> frozenset[int]:
+        """The number of dimensions that a parameter must have; empty where any will do."""
+        named = [*self.axes, *(slot.axes for slot in self.slots)]
+        named += [node.span[0] for node in self.nodes if node.op in REDUCTIONS]
+        named += [node.attribute for node in self.nodes if node.op == "numel" and node.attribute]
+        return frozenset(len(axes.kept) for axes in named if axes.kept)
 
     def __str__(self) -> str:
-        lines = [f"{s.kind.value} {s.name}: {_short(s.dtype)}" for s in self.slots]
+        lines = [f"{s.axes} {s.name}: {_short(s.dtype)}" for s in self.slots]
         for index, node in enumerate(self.nodes):
             operands = [f"v{i}" for i in node.inputs]
             if node.op == "constant":
@@ -129,6 +156,20 @@ class Program:
         lines += [f"{name} <- v{index}" for name, index in self.stores]
         lines += [f"result v{index}" for index in self.results]
         return "\n".join(lines)
+
+
+def axes_of(node: Node, earlier: Sequence[Axes], slots: Mapping[str, Slot]) -> Axes:
+    """What a node varies over, given that for the nodes before it."""
+    if node.op == "load":
+        return slots[node.attribute].axes
+    if node.op in REDUCTIONS:
+        return node.span[1]
+    if node.op == "sample":
+        return Axes.sampled(node.attribute)
+    return _FIXED_AXES.get(node.op) or reduce(or_, [earlier[i] for i in node.inputs], SHARED)
+
+
+_FIXED_AXES = {"numel": CELL, "noise": ELEMENTS, "fold": SHARED}
 
 
 def _short(value: object) -> str:

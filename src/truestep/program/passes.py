@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
+from truestep.program.axes import CELL, ELEMENTS
 from truestep.program.builder import fits, needed
-from truestep.program.ir import Kind, Program
+from truestep.program.ir import Program
 from truestep.program.operations import REDUCTIONS
 
 
@@ -49,14 +50,14 @@ def schedule(program: Program) -> Schedule:
     for node in nodes:
         depth.append(max((depth[i] for i in node.inputs), default=0) + (node.op in REDUCTIONS))
     reductions = tuple(i for i, node in enumerate(nodes) if node.op in REDUCTIONS)
-    waiting = {name: i for name, i in program.stores if slots[name].kind is Kind.ELEMENTS}
+    waiting = {name: i for name, i in program.stores if slots[name].axes is ELEMENTS}
     count = max([depth[i] for i in reductions] + [depth[i] + 1 for i in waiting.values()] + [0])
 
     def reloadable(stores: dict[str, int]) -> dict[int, str]:
         return {
             i: name
             for name, i in stores.items()
-            if program.varies[i] and fits(nodes[i], slots[name].dtype, slots)
+            if not program.axes[i].is_scalar and fits(nodes[i], slots[name].dtype, slots)
         }
 
     def gather(
@@ -64,8 +65,8 @@ def schedule(program: Program) -> Schedule:
     ) -> Pass:
         skip = [] if program.skip is None else [program.skip]
         used = needed(nodes, roots + skip, [*reloads, *reductions])
-        scalars = tuple(i for i in used if not program.varies[i])
-        elements = tuple(i for i in used if program.varies[i])
+        scalars = tuple(i for i in used if program.axes[i].is_scalar)
+        elements = tuple(i for i in used if not program.axes[i].is_scalar)
         loads = {
             i: reloads.get(i, nodes[i].attribute)
             for i in elements
@@ -97,6 +98,6 @@ def schedule(program: Program) -> Schedule:
         reloads = at_hand
         waiting = {name: i for name, i in waiting.items() if name not in now}
 
-    cells = {name: i for name, i in program.stores if slots[name].kind is Kind.CELL}
+    cells = {name: i for name, i in program.stores if slots[name].axes is CELL}
     finish = gather([*cells.values(), *program.results], {}, cells, ())
     return Schedule(tuple(passes), finish, reductions)

@@ -84,7 +84,7 @@ class EvenShareStep:
         for transfer in transfers:
             transfer.run()
         for job, _ in steps["grad"] if self._copies else ():
-            for grad in job.columns["grad"]:
+            for grad in job.tensors["grad"]:
                 grad.detach().copy_(self._copies.get(id(grad), grad))
         return sum(transfer.bytes_sent for transfer in transfers)
 
@@ -130,9 +130,9 @@ class EvenShareStep:
         )
 
     def _cut(self, job: Job, rows: _Rows) -> Job:
-        columns = job.columns | {"param": rows.parameters}
+        columns = job.tensors | {"param": rows.parameters}
         if "grad" in columns:
-            grads = job.columns["grad"]
+            grads = job.tensors["grad"]
             layouts = survey([grads]).layouts
             if layouts not in rows.empties:
                 rows.empties.clear()
@@ -143,7 +143,7 @@ class EvenShareStep:
             for row in rows.partial_rows:
                 cut: Cut = rows.cuts[row]  # type: ignore[assignment]
                 own[row] = cut.piece(self._viewable(grads[row], cut), self._comm.rank)
-        return replace(job, columns=columns, pieces=rows.pieces, owners=job.parameters)
+        return replace(job, tensors=columns, pieces=rows.pieces, owners=job.parameters)
 
     def _viewable(self, tensor: Tensor, cut: Cut) -> Tensor:
         if cut.needs_copy(tensor) and id(tensor) not in self._copies:
@@ -151,6 +151,6 @@ class EvenShareStep:
         return self._copies.get(id(tensor), tensor)
 
     def _parts(self, steps: list[tuple[Job, _Rows]], slot: str) -> list[Part]:
-        pairs = [pair for job, rows in steps for pair in zip(rows.cuts, job.columns[slot])]
+        pairs = [pair for job, rows in steps for pair in zip(rows.cuts, job.tensors[slot])]
         parts = [(cut, self._viewable(tensor, cut)) for cut, tensor in pairs if cut]
         return parts + single_numbers(tensor for cut, tensor in pairs if not cut)

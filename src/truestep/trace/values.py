@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from truestep.errors import TruestepError
-from truestep.program import Builder, Kind, compute_dtype
+from truestep.program import ELEMENTS, Axes, Builder, compute_dtype
 
 # What each torch function, by name, is in the IR. A lowering takes the graph and then the
 # function's own arguments.
@@ -37,9 +37,9 @@ class Graph(Builder):
         super().__init__()
         self.device_type = device_type
 
-    def tensor(self, name: str, dtype: torch.dtype, kind: Kind = Kind.ELEMENTS) -> "Value":
-        priority = Priority.DIMENSIONED if kind is Kind.ELEMENTS else Priority.ZERO_DIM
-        return Value(self, self.load(name, dtype, kind), dtype, priority)
+    def tensor(self, name: str, dtype: torch.dtype, axes: Axes = ELEMENTS) -> "Value":
+        priority = Priority.DIMENSIONED if axes is ELEMENTS else Priority.ZERO_DIM
+        return Value(self, self.load(name, dtype, axes), dtype, priority)
 
     def number(self, name: str) -> "Value":
         """A Python float that is an argument of the program."""

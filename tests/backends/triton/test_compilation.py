@@ -15,7 +15,7 @@ from tests.backends import test_memory, test_operations, test_random_programs, t
 from tests.backends.targets import FLOATS
 from tests.sameness import BUILT_INS
 from truestep.engine import stepper_of
-from truestep.program import Kind, schedule
+from truestep.program import CELL, ELEMENTS, schedule
 
 pytest.importorskip("triton")
 
@@ -62,7 +62,7 @@ def programs():
         "stochastic": program_of("SGD", torch.bfloat16, stochastic_rounding=True),
         "strided": test_memory.momentum(torch.float32),
         "reductions": test_scalars.reductions(torch.bfloat16),
-        "operations": operations(torch.float32, exact, Kind.CELL),
+        "operations": operations(torch.float32, exact, CELL),
     }
 
 
@@ -158,9 +158,7 @@ def test_every_built_in_and_operation_compiles_in_every_dtype(dtype, tmp_path):
     requests = [(name, program, (), CAPABILITIES) for name, program in programs.items()]
     if dtype.itemsize > 2:
         names = [*test_operations.EXACT, *test_operations.LIBRARY]
-        requests += [
-            (kind, operations(dtype, names, kind), (), (80,)) for kind in (Kind.ELEMENTS, Kind.CELL)
-        ]
+        requests += [(kind, operations(dtype, names, kind), (), (80,)) for kind in (ELEMENTS, CELL)]
     for (label, _), kernels in compile_all(requests, tmp_path).items():
         if label in programs:
             check_words(programs[label], kernels)

@@ -23,7 +23,7 @@ from truestep import backends
 from truestep.backends import Batch, Operands, Unavailable
 from truestep.backends.triton import codegen, host, kernels, launch, tables
 from truestep.engine import Job, unit
-from truestep.program import OPERATIONS, Builder, Kind
+from truestep.program import CELL, OPERATIONS, Builder
 
 
 @pytest.fixture
@@ -211,7 +211,7 @@ def test_cells_on_the_host(on_host, skips):
 @pytest.mark.parametrize("name", ["NAdam", "ASGD", "Lamb"])
 def test_the_counters_of_built_ins_never_wait_for_the_device(name):
     program = program_of(name, clip_grad_norm=1.0)
-    cells = frozenset(slot.name for slot in program.slots if slot.kind is Kind.CELL)
+    cells = frozenset(slot.name for slot in program.slots if slot.axes is CELL)
     parts = host.split(program, cells)
     assert set(parts.computed) == cells != set() and not parts.fetched
 
@@ -219,7 +219,7 @@ def test_the_counters_of_built_ins_never_wait_for_the_device(name):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64], ids=str)
 def test_a_program_may_leave_nothing_for_the_device(dtype):
     builder = Builder()
-    count = builder.convert(builder.load("count", dtype, Kind.CELL), torch.float64)
+    count = builder.convert(builder.load("count", dtype, CELL), torch.float64)
     numel = builder.node("numel", (), torch.float64)
     program = builder.finish({"count": builder.apply("add", count, numel)})
     counts = torch.arange(5).to(dtype)

@@ -13,7 +13,7 @@ from truestep.backends.cpu import pairs
 from truestep.backends.cpu.assembly import LANES, MEMORY, Assembly
 from truestep.backends.cpu.jit import Prefetching
 from truestep.backends.cpu.tables import CHUNK, Call, Context, read
-from truestep.program import REDUCTIONS, Kind, Pass, Program, schedule
+from truestep.program import CELL, REDUCTIONS, Pass, Program, schedule
 
 _STREAMS = 4  # a core reads memory fastest at about this many places at once
 _MOST_AHEAD = 512  # elements
@@ -200,7 +200,7 @@ class _Function:
             name: self._offset(name, self._pointer(name, slots), shift) for name in names
         }
         for slot in program.slots:
-            if slot.kind is Kind.CELL:
+            if slot.axes is CELL:
                 self._touch(self._pointer(slot.name, slots))
 
         self.spread = {n: out.spread(self.scalars[n], nodes[n].dtype) for n in work.broadcast}

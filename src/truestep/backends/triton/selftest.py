@@ -9,7 +9,7 @@ from truestep.backends.batch import Batch, Operands, Walk
 from truestep.backends.foreach import Sliced
 from truestep.backends.triton.kernels import Kernels, Pipeline
 from truestep.backends.triton.tables import BLOCK, CHUNK
-from truestep.program import Kind, Program, Slot
+from truestep.program import ELEMENTS, SHARED, Program, Slot
 
 # Each row's elements, and the untouched ones before them: aligned and over two chunks, unaligned,
 # empty, and tiny. The last row is the one that is strided.
@@ -60,10 +60,10 @@ class _Scratch:
         self._starts: list[int] = []
         end = 0
         for row, (size, before) in enumerate(_ROWS):
-            offsets = torch.arange(size if slot.kind is Kind.ELEMENTS else 1, device="cpu")
+            offsets = torch.arange(size if slot.axes is ELEMENTS else 1, device="cpu")
             if strided and row == len(_ROWS) - 1:
                 offsets = torch.arange(size + _AFTER, device="cpu").as_strided(*_WALK).flatten()
-            self._starts.append(16 if slot.kind is Kind.SHARED else end + before)
+            self._starts.append(16 if slot.axes is SHARED else end + before)
             self.indices.append(self._starts[-1] + offsets)
             end += (before + len(offsets) + _AFTER) // 16 * 16
         self.memory = _draw(generator, slot.dtype, end)

@@ -1,0 +1,82 @@
+"""The rules that every program obeys. Back ends rely on them, for they work on raw pointers."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+import torch
+
+from truestep.errors import TruestepError
+from truestep.program.axes import ELEMENTS, SHARED
+from truestep.program.ir import HALF_DTYPES, Node, Program, compute_dtype
+from truestep.program.operations import OPERATIONS, REDUCTIONS
+
+
+class InvalidProgram(TruestepError):
+    """A program breaks a rule of the IR."""
+
+
+@lru_cache(maxsize=1024)
+def verify(program: Program) -> None:
+    for problem in _problems(program):
+        raise InvalidProgram(f"truestep made an invalid program: {problem}.\n{program}")
+
+
+def _problems(program: Program) -> Iterator[str]:
+    for number, node in enumerate(program.nodes):
+        if not all(0 <= i < number for i in node.inputs):
+            yield f"v{number} reads a later node"
+        if node.op == "load" and node.attribute not in program.slot_index:
+            yield f"v{number} loads a slot that is not declared"
+    try:
+        axes = program.axes
+    except ValueError as error:
+        yield str(error).rstrip(".")
+    if len(program.dimension_counts) > 1:
+        yield "its values are for parameters of different dimensions"
+    for number, node in enumerate(program.nodes):
+        if not _has_right_types(program, node):
+            yield f"v{number} has a wrong dtype, or an input of one"
+        if not _has_right_axes(program, node):
+            yield f"v{number} cannot take an input over {axes[node.inputs[0]]}"
+    for name, number in program.stores:
+        slot = program.slot(name)
+        if program.nodes[number].dtype != compute_dtype(slot.dtype):
+            yield f"{name} is given a value of another dtype"
+        if not slot.axes.covers(axes[number]):
+            yield f"{name} is over {slot.axes}, but is given a value over {axes[number]}"
+    for number in program.results:
+        if not axes[number].is_scalar or program.nodes[number].dtype != torch.float64:
+            yield f"the result v{number} is not one float64"
+    if (skip := program.skip) is not None and (
+        not axes[skip].is_scalar or program.nodes[skip].dtype != torch.bool
+    ):
+        yield "what it skips on is not one bool"
+
+
+def _has_right_types(program: Program, node: Node) -> bool:
+    given = [program.nodes[i].dtype for i in node.inputs]
+    if node.op in OPERATIONS:
+        if node.op == "select" and given.pop(0) != torch.bool:
+            return False
+        made = torch.bool if OPERATIONS[node.op].predicate else given[-1]
+        return len(set(given)) == 1 and node.dtype == made
+    if node.op == "load":
+        return node.dtype == compute_dtype(program.slot(node.attribute).dtype)
+    if node.op == "round":
+        return given == [node.dtype] == [torch.float32] and node.attribute in HALF_DTYPES
+    if node.op == "fold":
+        return given == [node.dtype] == [torch.float64]
+    if node.op in ("argument", "numel", *REDUCTIONS):
+        return node.dtype == torch.float64
+    return True
+
+
+def _has_right_axes(program: Program, node: Node) -> bool:
+    source = program.axes[node.inputs[0]] if node.inputs else SHARED
+    if node.op in REDUCTIONS:
+        over, to = node.span
+        is_smaller = to is not over and to is not SHARED and over.covers(to)
+        return is_smaller and over.covers(source)
+    if node.op == "sample":
+        return ELEMENTS.covers(source)
+    return source.is_scalar or node.op not in ("fold", "noise")
