@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, ClassVar, TypedDict
+from typing import Any, ClassVar
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from truestep import signals
 from truestep.engine import (
@@ -27,6 +28,7 @@ from truestep.engine import (
 )
 from truestep.optim import limits, loading
 from truestep.optim.direct import differentiable_norm, step_directly
+from truestep.optim.options import GroupOptions
 from truestep.optim.planner import Planner, Work
 from truestep.optim.rule import hyperparameters_of
 from truestep.optim.state import Entries
@@ -34,40 +36,57 @@ from truestep.torch_internals.dynamo import import_compiler, not_compiled
 from truestep.torch_internals.optimizers import FORM_OPTIONS
 
 
-class Options(TypedDict, total=False):
-    """The keywords that every optimizer takes; see `RuleOptimizer`."""
-
-    maximize: bool
-    foreach: bool | None
-    fused: bool | None
-    capturable: bool
-    differentiable: bool
-    master_weights: bool
-    stochastic_rounding: bool
-    rounding_seed: int
-
-
 class RuleOptimizer(Optimizer):
-    """An optimizer written once, as `initial_state` and `rule`.
+    """The base class of every optimizer in `ts.optim`, and of your own.
 
-    Both are static methods, whose keyword-only arguments are filled from the parameter group.
-    `initial_state(param)` gives the state before the first step: tensors like `param`, and numbers
-    for counters. `rule(param, grad, state)` assigns to `state` and returns the new parameter. It
-    depends on nothing but its arguments.
+    Write the update of one parameter in plain torch, and it runs on generated kernels with all of
+    the options below. Define two static methods, whose keyword-only arguments are filled from the
+    parameter group:
+
+    - `initial_state(param)` returns the state before the first step: tensors, and plain numbers
+      for counters.
+    - `rule(param, grad, state)` assigns the new state to `state`, and returns the new parameter.
+      It must depend on nothing but its arguments, and change no tensor in place.
 
     Args:
-        clip_grad_norm: scale the gradients, inside the step, to at most this global norm.
-        skip_nonfinite: leave everything as it is when that norm is inf or NaN.
-        maximize: climb the gradient.
-        foreach, fused: force a form. Both False is the plain loop; the default is the fastest.
-        capturable: keep counters on the parameters' device, and never read them on the host.
-        differentiable: let autograd record the step.
-        master_weights: keep float32 weights and state for 16-bit parameters.
-        stochastic_rounding, rounding_seed: round 16-bit weights and state without bias.
+        params: The parameters, or a list of parameter groups. With `named_parameters()`, errors
+            and reports call each tensor by its name.
+        defaults: The rule's hyperparameters, which a group may override.
+        clip_grad_norm: Scale the gradients to at most this global 2-norm, inside the step.
+        skip_nonfinite: Skip a step whose gradient norm is inf or NaN.
+        maximize: Climb the gradient, in place of descending it.
+        master_weights: Keep float32 weights and state for 16-bit parameters.
+        stochastic_rounding: Round 16-bit weights and state up or down at random, so that small
+            updates are not lost.
+        rounding_seed: The seed of that rounding.
+        foreach: If True, use torch's foreach operations in place of generated kernels.
+        fused: If False, do the same. With both False, call the rule on one tensor at a time.
+        capturable: Keep the step counters on the parameters' device, for CUDA graphs.
+        differentiable: Let autograd record the step.
 
     Attributes:
-        grad_norm: with either of the first two options, the last step's norm before clipping.
-        skipped: with `skip_nonfinite`, a bool tensor that says whether that step was skipped.
+        grad_norm: With `clip_grad_norm` or `skip_nonfinite`, the last step's norm before clipping.
+        skipped: With `skip_nonfinite`, a bool tensor that says whether that step was skipped.
+
+    Example:
+        >>> class Signum(ts.optim.RuleOptimizer):
+        ...     def __init__(self, params, lr=0.1, beta=0.9, **options):
+        ...         super().__init__(params, {"lr": lr, "beta": beta}, **options)
+        ...
+        ...     @staticmethod
+        ...     def initial_state(param):
+        ...         return {"momentum": torch.zeros_like(param)}
+        ...
+        ...     @staticmethod
+        ...     def rule(param, grad, state, *, lr, beta):
+        ...         state["momentum"] = beta * state["momentum"] + (1 - beta) * grad
+        ...         return param - lr * state["momentum"].sign()
+        >>> weight = torch.tensor([1.0, -2.0], requires_grad=True)
+        >>> optimizer = Signum([weight], clip_grad_norm=1.0)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.9000, -1.9000])
     """
 
     grad_norm: torch.Tensor | None = None
@@ -91,23 +110,23 @@ class RuleOptimizer(Optimizer):
         *,
         clip_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
-        **options: Any,
+        **options: Unpack[GroupOptions],
     ) -> None:
-        for key in options.keys() - Options.__annotations__.keys():
+        for key in options.keys() - GroupOptions.__annotations__.keys():
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {key!r}")
         import_compiler()
         self._reserved = self._names_taken(defaults, options)
-        defaults = defaults | options
+        defaults = {**defaults, **options}
         self._check_new(defaults)
         self._truestep = Stepper(clip_grad_norm, skip_nonfinite)
         self._set_up()
         super().__init__(params, defaults)
         keep_watching(self)
 
-    def _names_taken(self, defaults: dict[str, Any], options: dict[str, Any]) -> frozenset[str]:
+    def _names_taken(self, defaults: dict[str, Any], options: GroupOptions) -> frozenset[str]:
         """The names of options that this rule has for hyperparameters of its own."""
         asked = hyperparameters_of(type(self).rule) + hyperparameters_of(type(self).initial_state)
-        taken = defaults.keys() & asked & Options.__annotations__.keys()
+        taken = defaults.keys() & asked & GroupOptions.__annotations__.keys()
         for name in taken & options.keys():
             raise TypeError(f"{name} is a hyperparameter of this rule, so it is not an option too.")
         for name in taken.intersection(FORM_OPTIONS):

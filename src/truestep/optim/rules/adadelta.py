@@ -4,9 +4,11 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from truestep.optim.limits import COMMON, Limit
 from truestep.optim.optimizer import RuleOptimizer
+from truestep.optim.options import ExtrasAndFused
 from truestep.optim.rule import Scalar, State
 from truestep.optim.rules.parts import add_scaled, decayed, moving_square, zeros
 
@@ -24,7 +26,34 @@ def adadelta(
 
 
 class Adadelta(RuleOptimizer):
-    """`torch.optim.Adadelta`, with the options of `RuleOptimizer`."""
+    """Adadelta: each weight's step is sized by its earlier steps.
+
+    A drop-in for `torch.optim.Adadelta`. For weights `w` with gradient `g`, a step is::
+
+        v = rho * v + (1 - rho) * g**2
+        delta = sqrt(u + eps) / sqrt(v + eps) * g
+        u = rho * u + (1 - rho) * delta**2
+        w = w - lr * delta
+
+    Args:
+        params: The parameters, `named_parameters()`, or a list of parameter groups.
+        lr: A factor on the step. The paper has none, which is the default of 1.
+        rho: How slowly `u` and `v` forget.
+        eps: Keeps the denominator away from 0, and sets the size of the first steps.
+        weight_decay: The L2 penalty, which adds `weight_decay * w` to the gradient.
+        **options: Clipping, memory and form options, which `RuleOptimizer` describes.
+
+    Example:
+        >>> weight = torch.tensor([1.0, -2.0], requires_grad=True)
+        >>> optimizer = ts.optim.Adadelta([weight])
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.9968, -1.9968])
+
+    Reference:
+        Zeiler 2012, https://arxiv.org/abs/1212.5701
+    """
 
     rule = staticmethod(adadelta)
     _limits = COMMON | {"rho": Limit(lambda x: 0 <= x <= 1, "Invalid rho value: {}".format)}
@@ -45,7 +74,7 @@ class Adadelta(RuleOptimizer):
         capturable: bool = False,
         maximize: bool = False,
         differentiable: bool = False,
-        **options: Any,
+        **options: Unpack[ExtrasAndFused],
     ) -> None:
         defaults = dict(
             lr=lr, rho=rho, eps=eps, weight_decay=weight_decay, foreach=foreach,

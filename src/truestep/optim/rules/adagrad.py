@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from truestep.optim.limits import COMMON, non_negative
 from truestep.optim.optimizer import RuleOptimizer
+from truestep.optim.options import ExtrasAndCapturable
 from truestep.optim.rule import Scalar, State, is_set
 from truestep.optim.rules.parts import decayed
 from truestep.optim.state import first_state
@@ -25,7 +27,33 @@ def adagrad(
 
 
 class Adagrad(RuleOptimizer):
-    """`torch.optim.Adagrad`, with the options of `RuleOptimizer`."""
+    """Adagrad: each weight's steps shrink with the sum of all its squared gradients.
+
+    A drop-in for `torch.optim.Adagrad`. For weights `w` with gradient `g`, step `t` is::
+
+        s = s + g**2
+        w = w - lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
+
+    Args:
+        params: The parameters, `named_parameters()`, or a list of parameter groups.
+        lr: The learning rate.
+        lr_decay: How fast the learning rate falls with the step count.
+        weight_decay: The L2 penalty, which adds `weight_decay * w` to the gradient.
+        initial_accumulator_value: The value of `s` before the first step.
+        eps: Keeps the denominator away from 0.
+        **options: Clipping, memory and form options, which `RuleOptimizer` describes.
+
+    Example:
+        >>> weight = torch.tensor([1.0, -2.0], requires_grad=True)
+        >>> optimizer = ts.optim.Adagrad([weight], lr=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.9000, -1.9000])
+
+    Reference:
+        Duchi et al. 2011, https://jmlr.org/papers/v12/duchi11a.html
+    """
 
     rule = staticmethod(adagrad)
     _takes_sparse = True
@@ -50,7 +78,7 @@ class Adagrad(RuleOptimizer):
         maximize: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        **options: Any,
+        **options: Unpack[ExtrasAndCapturable],
     ) -> None:
         defaults = dict(
             lr=lr, lr_decay=lr_decay, weight_decay=weight_decay,

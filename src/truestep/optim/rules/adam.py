@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from truestep.optim.limits import COMMON
 from truestep.optim.optimizer import RuleOptimizer
+from truestep.optim.options import Extras
 from truestep.optim.rule import Scalar, State
 from truestep.optim.rules.parts import decayed, moments, zeros
 
@@ -29,7 +31,36 @@ def adam(
 
 
 class Adam(RuleOptimizer):
-    """`torch.optim.Adam`, with the options of `RuleOptimizer`."""
+    """Adam: momentum, scaled for each weight by the recent size of its gradient.
+
+    A drop-in for `torch.optim.Adam`. For weights `w` with gradient `g`, step `t` is::
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g**2
+        m_hat, v_hat = m / (1 - beta1**t), v / (1 - beta2**t)
+        w = w - lr * m_hat / (sqrt(v_hat) + eps)
+
+    Args:
+        params: The parameters, `named_parameters()`, or a list of parameter groups.
+        lr: The learning rate.
+        betas: How slowly `m` and `v` forget, as `(beta1, beta2)`.
+        eps: Keeps the denominator away from 0.
+        weight_decay: The L2 penalty, which adds `weight_decay * w` to the gradient.
+        amsgrad: Use the largest `v` so far in the denominator (Reddi et al. 2018).
+        decoupled_weight_decay: Shrink the weights as AdamW does, in place of the L2 penalty.
+        **options: Clipping, memory and form options, which `RuleOptimizer` describes.
+
+    Example:
+        >>> weight = torch.tensor([1.0, -2.0], requires_grad=True)
+        >>> optimizer = ts.optim.Adam([weight], lr=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.9000, -1.9000])
+
+    Reference:
+        Kingma and Ba 2015, https://arxiv.org/abs/1412.6980
+    """
 
     rule = staticmethod(adam)
     _limits = COMMON
@@ -54,7 +85,7 @@ class Adam(RuleOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
-        **options: Any,
+        **options: Unpack[Extras],
     ) -> None:
         defaults = dict(
             lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad,
@@ -78,7 +109,35 @@ class Adam(RuleOptimizer):
 
 
 class AdamW(Adam):
-    """`torch.optim.AdamW`, with the options of `RuleOptimizer`."""
+    """Adam with weight decay that acts on the weights, not on the gradient.
+
+    A drop-in for `torch.optim.AdamW`. For weights `w` with gradient `g`, step `t` is::
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g**2
+        m_hat, v_hat = m / (1 - beta1**t), v / (1 - beta2**t)
+        w = (1 - lr * weight_decay) * w - lr * m_hat / (sqrt(v_hat) + eps)
+
+    Args:
+        params: The parameters, `named_parameters()`, or a list of parameter groups.
+        lr: The learning rate.
+        betas: How slowly `m` and `v` forget, as `(beta1, beta2)`.
+        eps: Keeps the denominator away from 0.
+        weight_decay: How fast the weights shrink toward 0.
+        amsgrad: Use the largest `v` so far in the denominator (Reddi et al. 2018).
+        **options: Clipping, memory and form options, which `RuleOptimizer` describes.
+
+    Example:
+        >>> weight = torch.tensor([1.0, -2.0], requires_grad=True)
+        >>> optimizer = ts.optim.AdamW([weight], lr=0.1, clip_grad_norm=1.0)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.8990, -1.8980])
+
+    Reference:
+        Loshchilov and Hutter 2019, https://arxiv.org/abs/1711.05101
+    """
 
     def __init__(
         self,
@@ -94,7 +153,7 @@ class AdamW(Adam):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        **options: Any,
+        **options: Unpack[Extras],
     ) -> None:
         super().__init__(
             params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, foreach=foreach,

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from truestep.optim.limits import COMMON, beta_limits
 from truestep.optim.optimizer import RuleOptimizer
+from truestep.optim.options import Options
 from truestep.optim.rule import Scalar, State, is_set
 from truestep.optim.rules.parts import moving_square, zeros
 
@@ -31,11 +33,35 @@ def adan(
 
 
 class Adan(RuleOptimizer):
-    """Adan, with the options of `RuleOptimizer`.
+    """Adan: Adam with Nesterov momentum, taken from the change of the gradient.
 
-    With d = g - (the last g), m averages g, v averages d, and n averages (g + beta2 * d)^2, each
-    with its bias corrected. w <- (w - lr * (m + beta2 * v) / (sqrt(n) + eps)) / (1 + lr * decay).
-    The betas are decays, as in Adam: 1 minus the paper's.
+    For weights `w` with gradient `g`, step `t` is::
+
+        d, previous = g - previous, g             # d = 0 at the first step
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * d
+        n = beta3 * n + (1 - beta3) * (g + beta2 * d) ** 2
+        u = (m / (1 - beta1**t) + beta2 * v / (1 - beta2**t)) / (sqrt(n / (1 - beta3**t)) + eps)
+        w = (w - lr * u) / (1 + lr * weight_decay)
+
+    Args:
+        params: The parameters, `named_parameters()`, or a list of parameter groups.
+        lr: The learning rate.
+        betas: How slowly `m`, `v` and `n` forget. Each is 1 minus the paper's value.
+        eps: Keeps the denominator away from 0.
+        weight_decay: How fast the weights shrink toward 0.
+        **options: Clipping, memory and form options, which `RuleOptimizer` describes.
+
+    Example:
+        >>> weight = torch.tensor([1.0, -2.0], requires_grad=True)
+        >>> optimizer = ts.optim.Adan([weight], lr=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.9000, -1.9000])
+
+    Reference:
+        Xie et al. 2024, https://arxiv.org/abs/2208.06677
     """
 
     rule = staticmethod(adan)
@@ -52,7 +78,7 @@ class Adan(RuleOptimizer):
         betas: tuple[Scalar, Scalar, Scalar] = (0.98, 0.92, 0.99),
         eps: float = 1e-8,
         weight_decay: float = 0,
-        **options: Any,
+        **options: Unpack[Options],
     ) -> None:
         defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
         super().__init__(params, defaults, **options)

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from truestep.optim.limits import COMMON, Limit, beta_limits, non_negative
 from truestep.optim.optimizer import RuleOptimizer
+from truestep.optim.options import Options
 from truestep.optim.rule import Scalar, State
 from truestep.optim.rules.parts import add_scaled, decayed, moments, zeros
 
@@ -37,11 +39,37 @@ def ademamix(
 
 
 class AdEMAMix(RuleOptimizer):
-    """AdEMAMix, with the options of `RuleOptimizer`.
+    """AdamW with a second, much slower average of the gradient.
 
-    With Adam's bias-corrected m and v, and a slow average s of the decay betas[2],
-    w <- (1 - lr * weight_decay) * w - lr * (m + alpha * s) / (sqrt(v) + eps). Over `alpha_warmup`
-    steps alpha grows from 0, and over `beta3_warmup` steps the slow decay grows from betas[0].
+    For weights `w` with gradient `g`, step `t` is::
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g**2
+        s = beta3 * s + (1 - beta3) * g
+        m_hat, v_hat = m / (1 - beta1**t), v / (1 - beta2**t)
+        w = (1 - lr * weight_decay) * w - lr * (m_hat + alpha * s) / (sqrt(v_hat) + eps)
+
+    Args:
+        params: The parameters, `named_parameters()`, or a list of parameter groups.
+        lr: The learning rate.
+        betas: How slowly `m`, `v` and `s` forget.
+        alpha: The weight of the slow average.
+        eps: Keeps the denominator away from 0.
+        weight_decay: How fast the weights shrink toward 0.
+        alpha_warmup: The number of steps over which `alpha` grows from 0.
+        beta3_warmup: The number of steps over which `beta3` grows from `beta1`.
+        **options: Clipping, memory and form options, which `RuleOptimizer` describes.
+
+    Example:
+        >>> weight = torch.tensor([1.0, -2.0], requires_grad=True)
+        >>> optimizer = ts.optim.AdEMAMix([weight], lr=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.9000, -1.9000])
+
+    Reference:
+        Pagliardini et al. 2025, https://arxiv.org/abs/2409.03137
     """
 
     rule = staticmethod(ademamix)
@@ -66,7 +94,7 @@ class AdEMAMix(RuleOptimizer):
         weight_decay: float = 0,
         alpha_warmup: int | None = None,
         beta3_warmup: int | None = None,
-        **options: Any,
+        **options: Unpack[Options],
     ) -> None:
         defaults = dict(
             lr=lr, betas=betas, alpha=alpha, eps=eps, weight_decay=weight_decay,

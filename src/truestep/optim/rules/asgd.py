@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from truestep.optim.limits import COMMON
 from truestep.optim.optimizer import RuleOptimizer
+from truestep.optim.options import ExtrasAndFused
 from truestep.optim.rule import Scalar, State
 from truestep.optim.rules.parts import add_scaled, decayed
 
@@ -27,7 +29,35 @@ def asgd(
 
 
 class ASGD(RuleOptimizer):
-    """`torch.optim.ASGD`, with the options of `RuleOptimizer`."""
+    """Gradient descent that also keeps an average of the weights, in `state[param]["ax"]`.
+
+    A drop-in for `torch.optim.ASGD`. For weights `w` with gradient `g`, step `t` is::
+
+        w = (1 - lambd * eta) * w - eta * g       # eta starts at lr
+        ax = ax + mu * (w - ax)                   # mu starts at 1
+        eta = lr / (1 + lambd * lr * t) ** alpha
+        mu = 1 / max(1, t - t0)
+
+    Args:
+        params: The parameters, `named_parameters()`, or a list of parameter groups.
+        lr: The learning rate.
+        lambd: How fast the weights shrink, and the learning rate falls.
+        alpha: The power with which the learning rate falls.
+        t0: The step after which averaging begins.
+        weight_decay: The L2 penalty, which adds `weight_decay * w` to the gradient.
+        **options: Clipping, memory and form options, which `RuleOptimizer` describes.
+
+    Example:
+        >>> weight = torch.tensor([1.0, -2.0], requires_grad=True)
+        >>> optimizer = ts.optim.ASGD([weight], lr=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.8000, -1.6000])
+
+    Reference:
+        Polyak and Juditsky 1992, Acceleration of Stochastic Approximation by Averaging
+    """
 
     rule = staticmethod(asgd)
     _limits = COMMON
@@ -48,7 +78,7 @@ class ASGD(RuleOptimizer):
         maximize: bool = False,
         differentiable: bool = False,
         capturable: bool = False,
-        **options: Any,
+        **options: Unpack[ExtrasAndFused],
     ) -> None:
         defaults = dict(
             lr=lr, lambd=lambd, alpha=alpha, t0=t0, weight_decay=weight_decay, foreach=foreach,

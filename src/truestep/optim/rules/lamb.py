@@ -4,9 +4,11 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from truestep.optim.limits import COMMON
 from truestep.optim.optimizer import RuleOptimizer
+from truestep.optim.options import Options
 from truestep.optim.rule import Scalar, State, is_set
 from truestep.optim.rules.parts import add_scaled, moments, trust_ratio, zeros
 
@@ -26,11 +28,36 @@ def lamb(
 
 
 class Lamb(RuleOptimizer):
-    """LAMB as its paper has it, with the options of `RuleOptimizer`.
+    """LAMB, for large batches: Adam's direction, at a length set by each tensor's norm.
 
-    With Adam's bias-corrected moments, u = m / (sqrt(v) + eps) + weight_decay * w, and
-    w <- w - lr * |w| / |u| * u. The norms are those of one tensor, and if either is 0 the ratio
-    is 1.
+    For weights `w` with gradient `g`, step `t` is::
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g**2
+        m_hat, v_hat = m / (1 - beta1**t), v / (1 - beta2**t)
+        u = m_hat / (sqrt(v_hat) + eps) + weight_decay * w
+        w = w - lr * norm(w) / norm(u) * u
+
+    The norms are those of one tensor, and have no upper bound. If either is 0, their ratio is 1.
+
+    Args:
+        params: The parameters, `named_parameters()`, or a list of parameter groups.
+        lr: The length of a step, as a fraction of the tensor's norm.
+        betas: How slowly `m` and `v` forget, as `(beta1, beta2)`.
+        eps: Keeps the denominator away from 0.
+        weight_decay: How fast the weights shrink toward 0.
+        **options: Clipping, memory and form options, which `RuleOptimizer` describes.
+
+    Example:
+        >>> weight = torch.tensor([1.0, -2.0], requires_grad=True)
+        >>> optimizer = ts.optim.Lamb([weight], lr=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.8419, -1.8419])
+
+    Reference:
+        You et al. 2020, https://arxiv.org/abs/1904.00962
     """
 
     rule = staticmethod(lamb)
@@ -47,7 +74,7 @@ class Lamb(RuleOptimizer):
         betas: tuple[Scalar, Scalar] = (0.9, 0.999),
         eps: float = 1e-6,
         weight_decay: float = 0,
-        **options: Any,
+        **options: Unpack[Options],
     ) -> None:
         defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
         super().__init__(params, defaults, **options)

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from truestep.optim.limits import COMMON, Limit
 from truestep.optim.optimizer import RuleOptimizer
+from truestep.optim.options import Options
 from truestep.optim.rule import Scalar, State
 from truestep.optim.rules.parts import add_scaled, decayed, trust_ratio, zeros
 
@@ -27,10 +29,35 @@ def lars(
 
 
 class Lars(RuleOptimizer):
-    """LARS as its paper has it, with the options of `RuleOptimizer`.
+    """LARS, for large batches: momentum, with a learning rate set by each tensor's norm.
 
-    With r = trust_coefficient * |w| / (|g| + weight_decay * |w|) for each tensor,
-    v <- momentum * v + lr * r * (g + weight_decay * w), and w <- w - v.
+    For weights `w` with gradient `g`, a step is::
+
+        r = trust_coefficient * norm(w) / (norm(g) + weight_decay * norm(w))
+        b = momentum * b + lr * r * (g + weight_decay * w)
+        w = w - b
+
+    The norms are those of one tensor, and if either is 0, `r` is 1. As in the paper, the learning
+    rate is inside the momentum, and every tensor is adapted, biases too.
+
+    Args:
+        params: The parameters, `named_parameters()`, or a list of parameter groups.
+        lr: The learning rate.
+        momentum: How slowly `b` forgets.
+        weight_decay: The L2 penalty.
+        trust_coefficient: How far a tensor may move in one step, as a fraction of its norm.
+        **options: Clipping, memory and form options, which `RuleOptimizer` describes.
+
+    Example:
+        >>> weight = torch.tensor([1.0, -2.0], requires_grad=True)
+        >>> optimizer = ts.optim.Lars([weight], lr=1.0, trust_coefficient=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.9000, -1.8000])
+
+    Reference:
+        You et al. 2017, https://arxiv.org/abs/1708.03888
     """
 
     rule = staticmethod(lars)
@@ -49,7 +76,7 @@ class Lars(RuleOptimizer):
         momentum: float = 0.9,
         weight_decay: float = 0,
         trust_coefficient: float = 1e-3,
-        **options: Any,
+        **options: Unpack[Options],
     ) -> None:
         defaults = dict(
             lr=lr, momentum=momentum, weight_decay=weight_decay,

@@ -4,9 +4,11 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from truestep.optim.limits import COMMON
 from truestep.optim.optimizer import RuleOptimizer
+from truestep.optim.options import Options
 from truestep.optim.rule import Scalar, State
 from truestep.optim.rules.parts import add_scaled, decayed, zeros
 
@@ -23,10 +25,30 @@ def lion(
 
 
 class Lion(RuleOptimizer):
-    """Lion, with the options of `RuleOptimizer`.
+    """Lion: steps of one size along the sign of the momentum, with half of Adam's state.
 
-    w <- (1 - lr * weight_decay) * w - lr * sign(beta1 * m + (1 - beta1) * g), and then
-    m <- beta2 * m + (1 - beta2) * g.
+    For weights `w` with gradient `g`, a step is::
+
+        w = (1 - lr * weight_decay) * w - lr * sign(beta1 * m + (1 - beta1) * g)
+        m = beta2 * m + (1 - beta2) * g
+
+    Args:
+        params: The parameters, `named_parameters()`, or a list of parameter groups.
+        lr: The size of every step. It is usually several times smaller than AdamW's.
+        betas: The share of `m` in the step, and how slowly `m` forgets.
+        weight_decay: How fast the weights shrink toward 0.
+        **options: Clipping, memory and form options, which `RuleOptimizer` describes.
+
+    Example:
+        >>> weight = torch.tensor([1.0, -2.0], requires_grad=True)
+        >>> optimizer = ts.optim.Lion([weight], lr=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.9000, -1.9000])
+
+    Reference:
+        Chen et al. 2023, https://arxiv.org/abs/2302.06675
     """
 
     rule = staticmethod(lion)
@@ -42,7 +64,7 @@ class Lion(RuleOptimizer):
         lr: float | Tensor = 1e-4,
         betas: tuple[Scalar, Scalar] = (0.9, 0.99),
         weight_decay: float = 0,
-        **options: Any,
+        **options: Unpack[Options],
     ) -> None:
         defaults = dict(lr=lr, betas=betas, weight_decay=weight_decay)
         super().__init__(params, defaults, **options)

@@ -4,9 +4,11 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from truestep.optim.limits import COMMON, non_negative
 from truestep.optim.optimizer import RuleOptimizer
+from truestep.optim.options import ExtrasAndFused
 from truestep.optim.rule import Scalar, State
 from truestep.optim.rules.parts import decayed, moments, zeros
 
@@ -31,7 +33,38 @@ def nadam(
 
 
 class NAdam(RuleOptimizer):
-    """`torch.optim.NAdam`, with the options of `RuleOptimizer`."""
+    """Adam with Nesterov momentum, which looks one step ahead.
+
+    A drop-in for `torch.optim.NAdam`. For weights `w` with gradient `g`, step `t` is::
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g**2
+        mu[t] = beta1 * (1 - 0.5 * 0.96 ** (t * momentum_decay))
+        product = mu[1] * ... * mu[t]
+        ahead = mu[t + 1] * m / (1 - product * mu[t + 1]) + (1 - mu[t]) * g / (1 - product)
+        w = w - lr * ahead / (sqrt(v / (1 - beta2**t)) + eps)
+
+    Args:
+        params: The parameters, `named_parameters()`, or a list of parameter groups.
+        lr: The learning rate.
+        betas: How slowly `m` and `v` forget, as `(beta1, beta2)`.
+        eps: Keeps the denominator away from 0.
+        weight_decay: The L2 penalty, which adds `weight_decay * w` to the gradient.
+        momentum_decay: How fast `mu` rises from half of `beta1` to `beta1`.
+        decoupled_weight_decay: Shrink the weights as AdamW does, in place of the L2 penalty.
+        **options: Clipping, memory and form options, which `RuleOptimizer` describes.
+
+    Example:
+        >>> weight = torch.tensor([1.0, -2.0], requires_grad=True)
+        >>> optimizer = ts.optim.NAdam([weight], lr=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.8944, -1.8944])
+
+    Reference:
+        Dozat 2016, https://openreview.net/forum?id=OM0jvwB8jIp57ZJjtNEZ
+    """
 
     rule = staticmethod(nadam)
     _limits = COMMON | {"momentum_decay": non_negative("momentum_decay value")}
@@ -54,7 +87,7 @@ class NAdam(RuleOptimizer):
         maximize: bool = False,
         capturable: bool = False,
         differentiable: bool = False,
-        **options: Any,
+        **options: Unpack[ExtrasAndFused],
     ) -> None:
         defaults = dict(
             lr=lr, betas=betas, eps=eps, weight_decay=weight_decay,

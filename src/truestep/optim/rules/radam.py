@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from truestep.optim.limits import COMMON
 from truestep.optim.optimizer import RuleOptimizer
+from truestep.optim.options import ExtrasAndFused
 from truestep.optim.rule import Scalar, State
 from truestep.optim.rules.parts import decayed, moments, zeros
 
@@ -35,7 +37,41 @@ def radam(
 
 
 class RAdam(RuleOptimizer):
-    """`torch.optim.RAdam`, with the options of `RuleOptimizer`."""
+    """Adam with a built-in warm-up: it trusts `v` only once that has seen enough gradients.
+
+    A drop-in for `torch.optim.RAdam`. For weights `w` with gradient `g`, step `t` is::
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g**2
+        m_hat = m / (1 - beta1**t)
+        limit = 2 / (1 - beta2) - 1
+        rho = limit - 2 * t * beta2**t / (1 - beta2**t)
+        if rho > 5:
+            r = sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
+            w = w - lr * r * m_hat * sqrt(1 - beta2**t) / (sqrt(v) + eps)
+        else:
+            w = w - lr * m_hat
+
+    Args:
+        params: The parameters, `named_parameters()`, or a list of parameter groups.
+        lr: The learning rate.
+        betas: How slowly `m` and `v` forget, as `(beta1, beta2)`.
+        eps: Keeps the denominator away from 0.
+        weight_decay: The L2 penalty, which adds `weight_decay * w` to the gradient.
+        decoupled_weight_decay: Shrink the weights as AdamW does, in place of the L2 penalty.
+        **options: Clipping, memory and form options, which `RuleOptimizer` describes.
+
+    Example:
+        >>> weight = torch.tensor([1.0, -2.0], requires_grad=True)
+        >>> optimizer = ts.optim.RAdam([weight], lr=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.8000, -1.6000])
+
+    Reference:
+        Liu et al. 2020, https://arxiv.org/abs/1908.03265
+    """
 
     rule = staticmethod(radam)
     _limits = COMMON
@@ -57,7 +93,7 @@ class RAdam(RuleOptimizer):
         maximize: bool = False,
         capturable: bool = False,
         differentiable: bool = False,
-        **options: Any,
+        **options: Unpack[ExtrasAndFused],
     ) -> None:
         defaults = dict(
             lr=lr, betas=betas, eps=eps, weight_decay=weight_decay,

@@ -4,9 +4,11 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from truestep.optim.limits import COMMON, non_negative
 from truestep.optim.optimizer import RuleOptimizer
+from truestep.optim.options import ExtrasAndFused
 from truestep.optim.rule import Scalar, State, is_set
 from truestep.optim.rules.parts import add_scaled, decayed, moving_square, zeros
 
@@ -29,7 +31,35 @@ def rmsprop(
 
 
 class RMSprop(RuleOptimizer):
-    """`torch.optim.RMSprop`, with the options of `RuleOptimizer`."""
+    """RMSprop: the gradient, divided by its recent root mean square.
+
+    A drop-in for `torch.optim.RMSprop`. For weights `w` with gradient `g`, a step is::
+
+        v = alpha * v + (1 - alpha) * g**2
+        b = momentum * b + g / (sqrt(v) + eps)
+        w = w - lr * b
+
+    Args:
+        params: The parameters, `named_parameters()`, or a list of parameter groups.
+        lr: The learning rate.
+        alpha: How slowly `v` forgets.
+        eps: Keeps the denominator away from 0.
+        weight_decay: The L2 penalty, which adds `weight_decay * w` to the gradient.
+        momentum: How slowly `b` forgets. With 0, it is not stored.
+        centered: Subtract the square of the gradient's moving average from `v`.
+        **options: Clipping, memory and form options, which `RuleOptimizer` describes.
+
+    Example:
+        >>> weight = torch.tensor([1.0, -2.0], requires_grad=True)
+        >>> optimizer = ts.optim.RMSprop([weight])
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.9000, -1.9000])
+
+    Reference:
+        Hinton's lecture notes of 2012, and Graves 2013, https://arxiv.org/abs/1308.0850
+    """
 
     rule = staticmethod(rmsprop)
     _limits = COMMON | {"alpha": non_negative("alpha value")}
@@ -52,7 +82,7 @@ class RMSprop(RuleOptimizer):
         foreach: bool | None = None,
         maximize: bool = False,
         differentiable: bool = False,
-        **options: Any,
+        **options: Unpack[ExtrasAndFused],
     ) -> None:
         defaults = dict(
             lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum,

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from truestep.optim.limits import COMMON, Limit
 from truestep.optim.optimizer import RuleOptimizer
+from truestep.optim.options import ExtrasAndFused
 from truestep.optim.rule import Scalar, State
 
 
@@ -26,7 +28,35 @@ def rprop(
 
 
 class Rprop(RuleOptimizer):
-    """`torch.optim.Rprop`, with the options of `RuleOptimizer`."""
+    """Rprop: each weight has a step size, which grows while its gradient keeps its sign.
+
+    A drop-in for `torch.optim.Rprop`. For weights `w` with gradient `g`, a step is::
+
+        if g * previous > 0:
+            size = size * grow
+        if g * previous < 0:
+            size, g = size * shrink, 0
+        size = clamp(size, smallest, largest)
+        w, previous = w - size * sign(g), g
+
+    Args:
+        params: The parameters, `named_parameters()`, or a list of parameter groups.
+        lr: The first step size. Changing it later has no effect.
+        etas: The factors `(shrink, grow)`.
+        step_sizes: The bounds `(smallest, largest)`.
+        **options: Clipping, memory and form options, which `RuleOptimizer` describes.
+
+    Example:
+        >>> weight = torch.tensor([1.0, -2.0], requires_grad=True)
+        >>> optimizer = ts.optim.Rprop([weight], lr=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.9000, -1.9000])
+
+    Reference:
+        Riedmiller and Braun 1993, A Direct Adaptive Method for Faster Backpropagation Learning
+    """
 
     rule = staticmethod(rprop)
     _limits = COMMON | {
@@ -52,7 +82,7 @@ class Rprop(RuleOptimizer):
         foreach: bool | None = None,
         maximize: bool = False,
         differentiable: bool = False,
-        **options: Any,
+        **options: Unpack[ExtrasAndFused],
     ) -> None:
         defaults = dict(
             lr=lr, etas=etas, step_sizes=step_sizes, capturable=capturable, foreach=foreach,

@@ -5,9 +5,11 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from truestep.optim.limits import COMMON
 from truestep.optim.optimizer import RuleOptimizer
+from truestep.optim.options import ExtrasAndCapturable
 from truestep.optim.rule import Scalar, State, is_set
 from truestep.optim.rules.parts import add_scaled, decayed
 
@@ -27,7 +29,33 @@ def sgd(
 
 
 class SGD(RuleOptimizer):
-    """`torch.optim.SGD`, with the options of `RuleOptimizer`."""
+    """Stochastic gradient descent, with optional momentum.
+
+    A drop-in for `torch.optim.SGD`. For weights `w` with gradient `g`, a step is::
+
+        b = momentum * b + (1 - dampening) * g    # b = g at the first step
+        w = w - lr * b
+
+    Args:
+        params: The parameters, `named_parameters()`, or a list of parameter groups.
+        lr: The learning rate.
+        momentum: How slowly `b` forgets. With 0, the optimizer has no state.
+        dampening: Reduces the share of the newest gradient in `b`.
+        weight_decay: The L2 penalty, which adds `weight_decay * w` to the gradient.
+        nesterov: Step along `g + momentum * b` in place of `b`.
+        **options: Clipping, memory and form options, which `RuleOptimizer` describes.
+
+    Example:
+        >>> weight = torch.tensor([1.0, -2.0], requires_grad=True)
+        >>> optimizer = ts.optim.SGD([weight], lr=0.1, momentum=0.9)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([ 0.8000, -1.6000])
+
+    Reference:
+        Sutskever et al. 2013, https://www.cs.toronto.edu/~hinton/absps/momentum.pdf
+    """
 
     rule = staticmethod(sgd)
     _takes_sparse = True
@@ -46,7 +74,7 @@ class SGD(RuleOptimizer):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
-        **options: Any,
+        **options: Unpack[ExtrasAndCapturable],
     ) -> None:
         defaults = dict(
             lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay,
