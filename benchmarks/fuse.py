@@ -18,9 +18,9 @@ OPTIMIZERS = {
     "`torch_optimizer.Lamb`": torch_optimizer.Lamb,
     "`pytorch_optimizer.AdaBelief`": pytorch_optimizer.AdaBelief,
     "`torch.optim.NAdam`": torch.optim.NAdam,
+    "`torch.optim.AdamW(fused=True)`": partial(torch.optim.AdamW, fused=True),
 }
 UNFUSABLE = {
-    "`torch.optim.AdamW(fused=True)`": partial(torch.optim.AdamW, fused=True),
     "`torch.optim.Adafactor`": torch.optim.Adafactor,
 }
 

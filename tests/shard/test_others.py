@@ -26,6 +26,7 @@ from tests.shard.runs import (
     state_bytes,
     train,
 )
+from truestep.fuse import use_plain_form
 
 
 def make(path, model, **options):
@@ -68,7 +69,6 @@ def test_programs_get_even_shares_on_the_kernels(group, path, options, exact):
         ("torch.Adafactor", {}),
         ("torch.Adafactor", dict(foreach=True)),
         ("torch.Muon", {}),
-        ("torch.AdamW", dict(fused=True)),
         ("to.Shampoo", {}),
         ("po.Prodigy", {}),
         ("po.Lamb", dict(pre_norm=True)),
@@ -91,7 +91,9 @@ def test_whole_tensors_are_balanced_and_never_all_on_one_rank(group):
     model = nn.ParameterList(
         torch.randn(1200, width) for width in (500, 90, 300, 250, 200, 100, 60)
     )
-    optimizer = ts.shard(torch.optim.AdamW(model.parameters(), fused=True), group)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    use_plain_form(ts.fuse(optimizer))
+    optimizer = ts.shard(optimizer, group)
     give_gradients(model, 0)
     with torch.profiler.profile(profile_memory=True) as profile:
         optimizer.step()
@@ -103,14 +105,13 @@ def test_whole_tensors_are_balanced_and_never_all_on_one_rank(group):
 
 
 @on_ranks(2)
-def test_shares_that_torchs_fused_option_makes_uneven_get_a_warning(group):
-    model = nn.ModuleDict(dict(embedding=nn.Embedding(500, 16), head=nn.Linear(16, 16)))
+def test_torchs_fused_option_gets_even_shares(group):
+    model = nn.ModuleDict(dict(embedding=nn.Embedding(5000, 16), head=nn.Linear(16, 16)))
     model.load_state_dict({name: torch.ones_like(t) for name, t in model.state_dict().items()})
     optimizer = ts.shard(torch.optim.AdamW(model.named_parameters(), fused=True), group)
-    message = r"embedding\.weight is the largest, so one of 2 ranks holds 97%.* leave out fused"
-    with pytest.warns(ts.TruestepWarning, match=message) as caught:
-        train(model, optimizer, range(2))
-    assert sum("is split by" in str(each.message) for each in caught) == 1
+    train(model, optimizer, range(2))
+    sizes = everyones(group, state_bytes(optimizer))
+    assert ts.explain(optimizer).fused_fraction == 1 and max(sizes) < 0.51 * sum(sizes)
 
 
 class Combined(torch.optim.Optimizer):

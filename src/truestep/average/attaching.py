@@ -100,7 +100,8 @@ class Attachment:
             return jobs
         found_inf = self._found_inf()
         self._updater.begin(self._is_capturable() or not (found_inf is None or found_inf.is_cpu))
-        if found_inf is None:
+        # A step that has jobs has read `found_inf` on the host already.
+        if found_inf is None or (jobs and not found_inf):
             return self._updater.join(jobs)
         self._updater.join([])
         return jobs

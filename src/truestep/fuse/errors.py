@@ -21,7 +21,6 @@ BETWEEN_PARAMETERS = "one parameter's update depends on another's data"
 WITH_AUTOGRAD = "it computes with autograd on; step under torch.no_grad()"
 RANDOM = "it draws random numbers"
 COLLECTIVE = "it calls a collective"
-FUSED_ALREADY = "it calls a kernel that is fused already"
 EFFECT = "it calls {}, which has an effect that can be neither repeated nor put off"
 CAUGHT_EFFECT = "it calls {}, which cannot be put off where the step may catch its error"
 

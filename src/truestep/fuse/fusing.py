@@ -10,7 +10,6 @@ from typing import Any, SupportsIndex, TypeVar
 import torch
 from torch.optim import Optimizer
 
-from truestep import signals
 from truestep.engine import (
     StepAttribute,
     Stepper,
@@ -141,18 +140,6 @@ def _fused_class(unfused: Any) -> Any:
     @own_step
     @functools.wraps(unfused.step, updated=())
     def entry(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        # torch's own fused step takes a short cut, because it is short.
-        if not (torch.compiler.is_compiling() or kwargs or step_hooks.has_step_hooks(self)):
-            stepper = stepper_of(self)
-            if (
-                isinstance(stepper, FusedStepper)
-                and not any(map(callable, args))
-                and stepper.is_bare(self)
-            ):
-                with signals.held():
-                    return (step_hooks.without_hook_calls(unfused.step) or unfused.step)(
-                        self, *args
-                    )
         return uncompiled(self, *args, **kwargs)
 
     def __reduce_ex__(self: Optimizer, protocol: SupportsIndex) -> Any:

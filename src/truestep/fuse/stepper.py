@@ -27,7 +27,6 @@ from truestep.errors import TruestepError, warn
 from truestep.fuse.closures import Closure, FirstCall, StepCall, pause, with_signals
 from truestep.fuse.errors import (
     COLLECTIVE,
-    FUSED_ALREADY,
     NeedsRealParameters,
     Paused,
     StepRaised,
@@ -86,17 +85,6 @@ class FusedStepper(Stepper):
         options = (self.clip_grad_norm, self.skip_nonfinite, self.strict)
         return FusedStepper, (*options, self.planner.always_in_full)
 
-    def is_bare(self, optimizer: Optimizer) -> bool:
-        """Whether the next step is known to be the original, and nothing else."""
-        if self.extensions or self.needs_norm or self.share or self.instance_step:
-            return False
-        return self._warned and self._is_fused_already(optimizer)
-
-    def _is_fused_already(self, optimizer: Optimizer) -> bool:
-        """Any other step is recorded anew each time, so that a resumed run takes the same way."""
-        was = self._reason.startswith(FUSED_ALREADY) and not self.strict
-        return was and all(group.get("fused") for group in optimizer.param_groups)
-
     def step(self, call: StepCall, norm: Norm) -> Any:
         self.planner.always_pays = self.strict or self.wants_kernels or self.share is not None
         effects = Effects(may_perform=self.planner.always_pays or self.planner.always_in_full)
@@ -113,10 +101,6 @@ class FusedStepper(Stepper):
             call = call.wrapping(self.share.outside)
         if reason := self._why_not_record():
             return self._fall_back(call, norm, reason, warns=False)
-        if self.extensions and getattr(optimizer, "found_inf", None):
-            return self._fall_back(call, norm, "GradScaler skips this step", warns=False)
-        if self._is_fused_already(optimizer):
-            return self._fall_back(call, norm, self._reason)
 
         loss = None
         to_record: Callable[[], StepCall] = partial(call.with_closure, pause)

@@ -27,8 +27,6 @@ from truestep.shard.votes import Votes
 from truestep.shard.whole_tensors import WholeTensorStep
 from truestep.torch_internals.distributed import is_dtensor, is_flat_parameter
 
-_UNEVEN = 1.05  # the largest share over the mean
-
 _grad = attrgetter("grad")
 
 _all: "weakref.WeakSet[Sharding]" = weakref.WeakSet()
@@ -197,7 +195,6 @@ class Sharding:
             with Changing(self.optimizer, may_refuse=True):
                 return step()
         whole_step = self._whole_step
-        is_first = whole_step.is_first
         try:
             with Changing(self.optimizer, has_written=lambda: whole_step.has_written):
                 result = whole_step.run(step)
@@ -210,8 +207,6 @@ class Sharding:
         self.votes.is_due, self._bytes_sent = False, whole_step.bytes_sent
         if self.state.partition.replicated_because:
             self._warn_of_replication()
-        elif is_first:
-            self._warn_if_needlessly_uneven()
         return result
 
     def notes(self) -> list[str]:
@@ -252,23 +247,6 @@ class Sharding:
         message += " Every rank holds all of its state, and takes the whole step. The result"
         message += " is right, but saves no memory; rewrite that part, or leave out ts.shard."
         warn(message)
-
-    def _warn_if_needlessly_uneven(self) -> None:
-        """The same step without `fused=True` is a program, and would be cut evenly."""
-        optimizer, owners = self.optimizer, self.state.partition.owners
-        is_fused = any(group.get("fused") for group in optimizer.param_groups)
-        if not (is_fused and owners) or isinstance(optimizer, RuleOptimizer):
-            return
-        sizes = self.state.bytes_by_rank()
-        if max(sizes) > _UNEVEN * sum(sizes) / len(sizes):
-            message = (
-                f"{type(optimizer).__name__} with fused=True is split by whole tensors, of which "
-                f"{name_in(optimizer, max(owners, key=Tensor.numel))} is the largest, so one of "
-                f"{len(sizes)} ranks holds {max(sizes) / sum(sizes):.0%} of its state. For even "
-                "shares, leave out fused=True; under transformers' Trainer, set "
-                'optim="adamw_torch".'
-            )
-            warn(message)
 
     # Between steps.
 

@@ -5,7 +5,7 @@ shapes, aliasing and mutation. The values come from `truestep.trace`: an element
 reduction that is lowered there needs nothing here.
 """
 
-from truestep.fuse.calls import arithmetic, composites, copies, queries, views  # noqa: F401
+from truestep.fuse.calls import arithmetic, composites, copies, kernels, queries, views  # noqa: F401
 from truestep.fuse.calls.dispatch import RecordingMode
 
 __all__ = ["RecordingMode"]

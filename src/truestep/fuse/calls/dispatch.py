@@ -17,7 +17,6 @@ from truestep.fuse.errors import (
     BETWEEN_PARAMETERS,
     COLLECTIVE,
     FROM_OUTSIDE,
-    FUSED_ALREADY,
     RANDOM,
     WITH_AUTOGRAD,
     NeedsRealParameters,
@@ -45,7 +44,6 @@ _REASONS = {
     "outer einsum tensordot linalg_ svd",
     COLLECTIVE: "all_ broadcast reduce_scatter gather scatter send recv isend irecv",
     "it takes a tensor's memory": "data_ptr numpy __array__ untyped_storage storage __dlpack__",
-    FUSED_ALREADY: FUSED,
 }
 
 
@@ -101,7 +99,7 @@ def _flat(operands: Any) -> Iterator[Any]:
 
 def _refuse(recorder: Recorder, name: str, operands: list[Any]) -> NoReturn:
     owners = {symbol.owner for symbol in map(recorder.symbol_of, operands) if symbol}
-    if len(owners) > 1 and not name.startswith(FUSED):
+    if len(owners) > 1:
         recorder.stop(BETWEEN_PARAMETERS)
     for reason, beginnings in _REASONS.items():
         if name.startswith(tuple(beginnings.split())):
@@ -194,7 +192,8 @@ def _run_for_real(
             return args[0]
         if name in ("grad", "grad=", "data="):
             recorder.stop(FROM_OUTSIDE, NeedsRealParameters)
-        if name not in HANDLERS and name not in (*_FACTORIES, *_FROM_DATA, "unbind", "split"):
+        is_known = name in HANDLERS or name in (*_FACTORIES, *_FROM_DATA, "unbind", "split")
+        if not is_known or name.startswith(FUSED):
             _refuse(recorder, name, [])
         if name in ("detach", "data") and id(args[0]) in recorder.made:
             return args[0]

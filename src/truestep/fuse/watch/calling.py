@@ -273,7 +273,8 @@ def torch_call(
     loops.require_whole_buckets(owners)
     lent = list(operands)
     for place, note in enumerate(notes[:-1]):
-        if note is not None and not note.owners and not items.is_uniform(run, note.read(), owners):
+        plain = note is not None and not note.owners and note.read()
+        if plain and not items.is_uniform(run, plain, owners):
             loops.pay(POSITION)
         if note is not None and not isinstance(note.view, torch.Tensor):
             lent[place] = note.view[: len(owners)]
