@@ -26,7 +26,7 @@ from truestep.engine.optimizers import (
     stepped_groups,
     with_inner,
 )
-from truestep.engine.share import Combining, Share
+from truestep.engine.share import Combining, Share, combining
 from truestep.engine.stepper import Step, Stepper, grad_norm, stepper_of
 from truestep.engine.subclasses import one_for_each_class
 from truestep.engine.watching import (
@@ -63,6 +63,7 @@ __all__ = [
     "Template",
     "around_closures",
     "behind_proxies",
+    "combining",
     "describe",
     "forced_backend",
     "forwarding",

@@ -9,7 +9,7 @@ import torch
 from truestep.engine.binding import Refused, slot_title
 from truestep.engine.job import Job, Namer, Pieces
 from truestep.engine.plan import Plan
-from truestep.engine.share import Combining
+from truestep.engine.share import Combining, combining
 from truestep.errors import TruestepError
 from truestep.program import schedule
 from truestep.ranks import Communicator
@@ -26,6 +26,7 @@ class _Place(NamedTuple):
     start: int
     whole_size: int
     combine: Combining | None
+    whole_shape: tuple[int, ...]
 
 
 def has_dtensors(jobs: Iterable[Job]) -> bool:
@@ -50,7 +51,6 @@ class Localiser:
 
     def __init__(self) -> None:
         self._places: dict[object, _Place] = {}
-        self._combinings: dict[tuple[Communicator, ...], Combining] = {}
 
     def __call__(self, job: Job, name: Namer) -> Job:
         """The same rows in the same order. A reduction still runs over all of each tensor."""
@@ -67,18 +67,18 @@ class Localiser:
     def _place(self, leader: Any) -> _Place:
         reals = 2 if leader.is_complex() else 1
         if not is_dtensor(leader):
-            return _Place(0, leader.numel() * reals, None)
+            return _Place(0, leader.numel() * reals, None, tuple(leader.shape))
         spec = spec_of(leader)
         if spec not in self._places:
             mesh = leader.device_mesh
-            comms = tuple(
-                Communicator.of(mesh.get_group(dim))
-                for dim, placement in enumerate(leader.placements)
-                if not placement.is_replicate() and mesh.size(dim) > 1
-            )
-            combine = self._combinings.setdefault(comms, Combining(comms)) if comms else None
-            start = _start(leader, comms)
-            self._places[spec] = _Place(start * reals, leader.numel() * reals, combine)
+            cutting = [
+                (Communicator.of(mesh.get_group(number)), getattr(placement, "dim", None))
+                for number, placement in enumerate(leader.placements)
+                if not placement.is_replicate() and mesh.size(number) > 1
+            ]
+            combine = combining(*zip(*cutting)) if cutting else None
+            start, size = _start(leader, [comm for comm, _ in cutting]), leader.numel()
+            self._places[spec] = _Place(start * reals, size * reals, combine, tuple(leader.shape))
         return self._places[spec]
 
 

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from truestep.backends import Combine
 from truestep.program import Program, chain
+from truestep.ranks import Spread
 
 Namer = Callable[[torch.Tensor], str]
 
@@ -67,13 +68,21 @@ class Pieces(NamedTuple):
     starts: tuple[int, ...]
     whole_sizes: tuple[int, ...]
     combine: Combine | tuple[Combine | None, ...] | None = None
+    whole_shapes: tuple[tuple[int, ...], ...] = ()  # needed where a program has partial axes
+    spreads: tuple[Spread | None, ...] = ()  # needed where it has calls; None for a whole tensor
 
     def combine_of(self, row: int) -> Combine | None:
         return self.combine[row] if isinstance(self.combine, tuple) else self.combine
 
     def plan_key(self) -> tuple[object, ...]:
-        is_by_row = isinstance(self.combine, tuple)
-        return self.starts, self.whole_sizes, self.combine if is_by_row else self.combine is None
+        return self
+
+    def select(self, rows: Sequence[int]) -> "Pieces":
+        fields: list[Any] = [
+            tuple([field[row] for row in rows]) if field and isinstance(field, tuple) else field
+            for field in self
+        ]
+        return Pieces(*fields)
 
 
 @dataclass
@@ -108,13 +117,15 @@ class Job:
         return self if self.backend else replace(self, backend=backend, reason=reason)
 
     def select(self, rows: Sequence[int]) -> "Job":
-        """The same job on some of its rows. It has neither pieces nor owners."""
+        """The same job on some of its rows."""
         count = len(self.parameters)
         columns = {
             name: [column[row] for row in rows] if len(column) == count else column
             for name, column in self.tensors.items()
         }
-        return replace(self, tensors=columns)
+        pieces = self.pieces and self.pieces.select(rows)
+        owners = self.owners and [self.owners[row] for row in rows]
+        return replace(self, tensors=columns, pieces=pieces, owners=owners)
 
 
 class Outcome(NamedTuple):

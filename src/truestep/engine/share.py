@@ -1,9 +1,10 @@
 """Where a step meets other ranks: the one seam for every kind of sharded optimizer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -63,12 +64,27 @@ class Share(Protocol):
         """For `explain`."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Combining:
     """The `Combine` for tensors that are cut among the ranks of each of these communicators."""
 
     comms: tuple[Communicator, ...]
+    dims: tuple[int | None, ...]  # the dimension that each one cuts; None for flat pieces
 
     def __call__(self, totals: torch.Tensor, reductions: Sequence[str]) -> None:
         for comm in self.comms:
             comm.combine(totals, [REDUCTIONS[name].fold for name in reductions])
+
+    def over(self, removed: Collection[int] | None) -> "Combining | None":
+        """For a reduction over these dimensions, or over all. None if it crosses no cut."""
+        pairs = zip(self.comms, self.dims)
+        crossed = [pair for pair in pairs if removed is None or pair[1] in (None, *removed)]
+        return combining(*zip(*crossed)) if crossed else None
+
+
+_combinings: "WeakValueDictionary[object, Combining]" = WeakValueDictionary()
+
+
+def combining(comms: tuple[Communicator, ...], dims: tuple[int | None, ...]) -> Combining:
+    """One object for equal arguments, so that its identity tells which tensors combine alike."""
+    return _combinings.setdefault((comms, dims), Combining(comms, dims))

@@ -129,14 +129,26 @@ class Communicator:
             for (column, sign), value, is_nan in zip(extremes, values, nans):
                 column.copy_((value * sign).masked_fill(is_nan > 0, math.nan))
 
+    def all_to_all(self, line: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
+        """Send each rank its run of `line`. Returns the runs that they sent here, end to end."""
+        outgoing, group = self._routed(line)
+        incoming = outgoing.new_empty(sum(received))
+        dist.all_to_all_single(incoming, outgoing, received, sent, group)
+        return incoming.to(line.device)
+
     def _reduced(self, vectors: list[torch.Tensor], op: Any) -> torch.Tensor:
-        stacked, group = torch.stack(vectors), self.group
-        if not self.carries(stacked.device):
-            # Without a host group these are offloaded DTensors, whose mesh has chosen the device.
-            stacked = stacked.to(self.devices[0] if self.host is None else "cpu")
-            group = group if self.host is None else self.host
+        stacked, group = self._routed(torch.stack(vectors))
         dist.all_reduce(stacked, op, group)
         return stacked.to(vectors[0].device)
+
+    def _routed(self, tensor: torch.Tensor) -> tuple[torch.Tensor, "dist.ProcessGroup"]:
+        """The tensor on a device from which it can travel, and the group that takes it."""
+        if self.carries(tensor.device):
+            return tensor, self.group
+        # Without a host group these are offloaded DTensors, whose mesh has chosen the device.
+        if self.host is None:
+            return tensor.to(self.devices[0]), self.group
+        return tensor.cpu(), self.host
 
 
 def others_have_gone_on(group: "dist.ProcessGroup") -> bool:

@@ -23,19 +23,27 @@ class Cut(NamedTuple):
     Without an `order`, `bounds` count elements, and a piece is flat. A tensor that is not
     row-major has its dimensions in `order`, outermost first, and is cut along the first of them.
     A piece that is all of the tensor has its shape, and one that is none of it has the shape (0,).
-    No piece has one element, so a piece is never mistaken for a counter.
+    No piece of a parameter has one element, so it is never mistaken for a counter.
+
+    A cut that `keeps_dims` has an `order`, and even its empty pieces have all dimensions.
     """
 
     shape: Shape
     order: Shape | None
     first: int
     bounds: tuple[int, ...]
+    keeps_dims: bool = False
 
     @classmethod
     def whole(cls, tensor: Tensor, owner: int) -> "Cut":
         """The cut that gives all of a tensor to one rank."""
         shape, order = tuple(tensor.shape), _order(tensor)
         return cls(shape, order, owner, (0, shape[order[0]] if order else tensor.numel()))
+
+    @classmethod
+    def in_rows(cls, shape: Sequence[int], order: Sequence[int], owner: int = 0) -> "Cut":
+        """As `whole`, for a tensor that is to be cut only along the dimension `order[0]`."""
+        return cls(tuple(shape), tuple(order), owner, (0, shape[order[0]]), keeps_dims=True)
 
     @property
     def owners(self) -> list[int]:
@@ -59,7 +67,7 @@ class Cut(NamedTuple):
         start, stop = self.span(rank)
         if stop - start == self.bounds[-1]:
             return self.shape
-        if self.order is None or start == stop:
+        if self.order is None or (start == stop and not self.keeps_dims):
             return (stop - start,)
         return tuple(stop - start if d == self.order[0] else n for d, n in enumerate(self.shape))
 
@@ -73,7 +81,7 @@ class Cut(NamedTuple):
         if stop - start == self.bounds[-1]:
             return tensor
         if start == stop:
-            return tensor.new_empty(0)
+            return tensor.new_empty(self.shape_on(rank))
         if self.order is None:
             return tensor.detach().reshape(-1)[start:stop]
         return tensor.detach().narrow(self.order[0], start, stop - start)
@@ -118,17 +126,21 @@ class CutTensor:
 
 def cut_evenly(tensors: Sequence[Tensor], ranks: int) -> list[Cut]:
     """Lay tensors of two or more elements end to end, and give each rank an equal range."""
-    total = sum(tensor.numel() for tensor in tensors)
+    return divide([(Cut.whole(tensor, 0), 1) for tensor in tensors], ranks)
+
+
+def divide(wholes: Sequence[tuple[Cut, int]], ranks: int) -> list[Cut]:
+    """As `cut_evenly`. Each whole comes with a number of elements, and is cut at its multiples."""
+    total = sum(math.prod(whole.shape) for whole, _ in wholes)
     grain = _ALIGNMENT if total >= ranks * _ALIGNED_SHARE else 2
     # The longer shares come first, so that neighbours have equal pieces; see `gathering`.
     share, longer = divmod(total // grain, ranks)
     borders = [(rank * share + min(rank, longer)) * grain for rank in range(ranks)] + [total]
     cuts, offset = [], 0
-    for tensor in tensors:
-        shape, order, _, (_, length) = Cut.whole(tensor, 0)
-        size = tensor.numel()
+    for whole, multiple in wholes:
+        size, length = math.prod(whole.shape), whole.bounds[-1]
         unit = size // length
-        step = grain if unit == 1 else 1
+        step = math.lcm(multiple, grain if unit == 1 else unit) // unit
         first = bisect_right(borders, offset) - 1
         bounds = [0]
         for border in borders[first + 1 : bisect_right(borders, offset + size - 1)]:
@@ -138,7 +150,7 @@ def cut_evenly(tensors: Sequence[Tensor], ranks: int) -> list[Cut]:
         bounds.append(length)
         while bounds[1] == 0:
             first, bounds = first + 1, bounds[1:]
-        cuts.append(Cut(shape, order, first, tuple(bounds[: bounds.index(length) + 1])))
+        cuts.append(whole._replace(first=first, bounds=tuple(bounds[: bounds.index(length) + 1])))
         offset += size
     return cuts
 
@@ -154,7 +166,10 @@ def assign_owners(sizes: Sequence[int], loads: Sequence[int]) -> list[int]:
 
 
 def _order(tensor: Tensor) -> Shape | None:
-    if tensor.is_contiguous():
-        return None
+    return None if tensor.is_contiguous() else outermost_first(tensor)
+
+
+def outermost_first(tensor: Tensor) -> Shape:
+    """Its dimensions in the order of its memory, with those of size 1 last."""
     shape, strides = tensor.shape, tensor.stride()
     return tuple(sorted(range(tensor.ndim), key=lambda d: (shape[d] == 1, -strides[d])))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from truestep.engine import Combining, Job, Pieces, refuse_aliases
+from truestep.engine import Job, Pieces, combining, refuse_aliases
 from truestep.engine.copying import copier
 from truestep.engine.survey import Survey, survey
 from truestep.ranks import Cut, Transfer, digest, spreading
@@ -47,7 +47,7 @@ class EvenShareStep:
         self._parameters = [p for group in state.optimizer.param_groups for p in group["params"]]
         self._places = {id(p): place for place, p in enumerate(self._parameters)}
         self._addresses = b""
-        self._combine = Combining((state.comm,))
+        self._combine = combining((state.comm,), (None,))
         self._empties = _Empties()
         self._known: dict[tuple[int, ...], _Rows] = {}
         self._transfer: tuple[list[int], Gathering | Transfer] | None = None
