@@ -77,6 +77,7 @@ def test_the_profiler_shows_named_ranges(kind, tmp_path):
     )
     inside = ["grad_norm", "check", "update"] + ["record"] * (not kind.built_in)
     expected = {(name, step): 2 for name in inside} | {(step, None): 2}
+    expected |= {(name, "truestep::ema"): 1 for name in ("check", "update")}
     assert ranges == expected | {(name, None): 1 for name in ("ema", "save", "load")}
 
 

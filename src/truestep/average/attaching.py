@@ -1,7 +1,7 @@
 """Making an optimizer's step update an EMA.
 
 On any optimizer, a step pre-hook does all that can refuse and a post-hook updates. An optimizer
-of ours also calls `join` and `finish` from inside its step, and the hooks then have nothing to do.
+of ours calls `begin`, `join` and `finish` from inside its step, which leaves the hooks idle.
 Where other code stands around the step, or in its place, the engine calls `open` and `close`.
 """
 
@@ -30,8 +30,8 @@ class Attachment:
     def __init__(self, updater: Updater, optimizer: Optimizer) -> None:
         self._updater, self._reference = updater, weakref.ref(optimizer)
         self._handles: list[RemovableHandle] = []
-        self._in_step = False  # Whether the last `join` began the update, for `finish` to end.
-        self._had_jobs = False  # Whether it also had jobs.
+        self._in_step = False  # Whether the last `begin` started an update, for `finish` to end.
+        self._had_jobs = False  # Whether that step also had jobs.
         self._owed: list[Tensor | None] = []  # For a step not averaged yet, whether it was skipped.
         self._is_averaged = False  # Whether the step of the watched call is.
         self._is_unwatched = False  # Whether a call may be under way whose end will not be seen.
@@ -93,18 +93,20 @@ class Attachment:
 
     # What a step of ours calls.
 
-    def join(self, jobs: list[Job]) -> list[Job]:
+    def begin(self) -> None:
         self._in_step = not (self._weights_may_change_later() or is_priming_step())
-        self._had_jobs = self._in_step and bool(jobs)
-        if not self._in_step:
+        self._had_jobs = False
+        if self._in_step:
+            found_inf = self._found_inf()
+            on_device = not (found_inf is None or found_inf.is_cpu)
+            self._updater.begin(on_device or self._is_capturable())
+
+    def join(self, jobs: list[Job]) -> list[Job]:
+        if not (self._in_step and jobs):
             return jobs
-        found_inf = self._found_inf()
-        self._updater.begin(self._is_capturable() or not (found_inf is None or found_inf.is_cpu))
+        self._had_jobs = True
         # A step that has jobs has read `found_inf` on the host already.
-        if found_inf is None or (jobs and not found_inf):
-            return self._updater.join(jobs)
-        self._updater.join([])
-        return jobs
+        return jobs if self._found_inf() else self._updater.join(jobs)
 
     def finish(self, skipped: Tensor | None) -> None:
         skipped = _either(skipped, self._found_inf())
@@ -129,7 +131,7 @@ class Attachment:
 
     @not_compiled
     def _before(self, *_: Any) -> None:
-        # A step with jobs calls `join` before it changes anything, so one check is enough.
+        # A step with jobs calls `begin` before it changes anything, so one check is enough.
         if self.connect() and self._had_jobs:
             return
         if not (watch(self._optimizer).is_open or is_nested_step(self._optimizer)):

@@ -1,6 +1,7 @@
 """One update of the averages: inside an optimizer's jobs where it can be, and after them."""
 
 from dataclasses import replace
+from itertools import chain, filterfalse
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from truestep.average.applying import refuse_if_applied
 from truestep.average.rule import Averaging
 from truestep.average.schedule import Clock
 from truestep.average.store import Entry, Store, batches
-from truestep.engine import Chain, Engine, Job, Prepared, is_capturing
+from truestep.engine import Chain, Job, Step, Stepper, is_capturing
 from truestep.errors import TruestepError
 from truestep.torch_internals.distributed import is_dtensor, local_part
 from truestep.torch_internals.foreach import copy_all
@@ -55,19 +56,25 @@ class _Work:
         devices = {tensor.device for entry in entries for tensor in (entry.live, *entry.held)}
         self.device = devices.pop() if len(devices) == 1 else None
         self.has_dtensors = any(is_dtensor(entry.live) for entry in entries)
-        self.matches: list[_Match] = []
-        self.unjoined = _columns(list(self.direct.values()))
+        self._matches: dict[int, _Match] = {}  # by the id of the job's first parameter
+        self._rest: tuple[list[_Match], list[list[Tensor]]] | None = None
 
-    def match(self, jobs: list[Job]) -> None:
-        """Bring `matches` and `unjoined` up to date. They stay the same objects if they are."""
-        # Apart, the update runs on a kernel even where the step was asked not to.
-        stepped = [[] if job.backend else job.parameters for job in jobs]
-        known = [match.parameters for match in self.matches]
-        if len(known) == len(stepped) and all(map(_identical, known, stepped)):
-            return
-        self.matches = list(map(self._match, stepped))
-        joined = {entry for match in self.matches for entry in match.entries}
-        self.unjoined = _columns([entry for entry in self.direct.values() if entry not in joined])
+    def match(self, parameters: list[Tensor]) -> _Match:
+        """The same object as before, if a job had these parameters before."""
+        known = self._matches.get(id(parameters[0]))
+        if known is None or not _identical(known.parameters, parameters):
+            if len(self._matches) > len(self.entries):
+                self._matches.clear()
+            known = self._matches[id(parameters[0])] = self._match(parameters)
+        return known
+
+    def rest(self, matches: list[_Match]) -> list[list[Tensor]]:
+        """The live tensors and the averages of the direct entries that are in none of these."""
+        if self._rest is None or not _identical(self._rest[0], matches):
+            joined = set(chain.from_iterable(match.entries for match in matches))
+            left = list(filterfalse(joined.__contains__, self.direct.values()))
+            self._rest = list(matches), _columns(left)
+        return self._rest[1]
 
     def _match(self, parameters: list[Tensor]) -> _Match:
         found = list(map(self.direct.get, map(id, parameters)))
@@ -78,13 +85,14 @@ class _Work:
 
 
 class Updater:
-    """An update is `begin`, then `join` with the optimizer's jobs if any, then `finish`."""
+    """An update is `begin`, then `join` for any jobs of the optimizer, then `finish`."""
 
     def __init__(self, store: Store, clock: Clock, capturable: bool) -> None:
         self.store, self.clock, self.capturable = store, clock, capturable
         self.weights: list[Any] | None = None
         """The model's share in each average, at the update begun last; None if none was due."""
-        self._engine = Engine()
+        self._stepper = Stepper()
+        self._joined: list[_Match] = []  # since `begin`
         self._work: _Work | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -93,11 +101,11 @@ class Updater:
     def update(self, skipped: Tensor | None = None, capturable: bool = False) -> None:
         with signals.held():
             self.begin(capturable or (skipped is not None and not skipped.is_cpu))
-            self.join([])
             self.finish(skipped)
 
     def begin(self, count_on_device: bool) -> None:
         """All that can refuse. No average or count changes."""
+        self._joined = []
         self.store.follow()
         self.store.require_values()
         refuse_if_applied((entry.live for entry in self.store.entries), "update an EMA")
@@ -121,12 +129,14 @@ class Updater:
         work, weights = self._work, self.weights
         if work is None or weights is None:
             return jobs
-        work.match(jobs)
         result = []
-        for job, match in zip(jobs, work.matches):
-            if not match.joined:
+        for job in jobs:
+            # Apart, the update runs on a kernel even where the step was asked not to.
+            match = None if job.backend or not job.parameters else work.match(job.parameters)
+            if match is None or not match.joined:
                 result.append(job)
                 continue
+            self._joined.append(match)
             if match.others:
                 result.append(job.select(match.others))
                 job = job.select(match.joined)
@@ -142,26 +152,30 @@ class Updater:
         clock, work, weights = self.clock, self._work, self.weights
         if skipped is not None and clock.device is None and bool(skipped):
             return
-        if work is None or weights is None or not (work.unjoined or work.staged or work.copied):
+        columns = [] if work is None or weights is None else work.rest(self._joined)
+        if work is None or weights is None or not (columns or work.staged or work.copied):
             clock.advance(skipped)
             return
-        with torch.no_grad(), named_range("truestep::ema"):
-            columns = work.unjoined
+        step = Step(None, self._stepper, name=self._name)
+        with torch.no_grad(), named_range("truestep::ema"), step.writing():
             if work.has_dtensors:
                 columns = [list(map(local_part, column)) for column in columns]
-            ready = self._prepare(columns, weights) if columns else None
+            if columns:
+                step.prepare([self._job(columns, weights)])
             due = clock.advance(skipped)  # On a device, this zeroes the weights of a skipped step.
-            if ready:
-                ready.run()
+            if columns:
+                step.run()
             for entries in batches(work.staged, _STAGED_ELEMENTS):
                 averages = [list(map(local_part, column)) for column in _columns(entries)[1:]]
-                self._prepare([list(map(_stage, entries)), *averages], weights).run()
+                step.prepare([self._job([list(map(_stage, entries)), *averages], weights)])
+                step.run()
             for entries in work.copied.values():
                 _copy(entries, due)
+        self._stepper.outcomes = None  # Nobody reads them, and they would keep the staged copies.
 
     def forget(self) -> None:
         """Let go of tensors that the store has replaced."""
-        self._work = None
+        self._work, self._joined = None, []
 
     def _current_work(self) -> _Work:
         self.store.allocate()
@@ -172,10 +186,10 @@ class Updater:
     def _recipe(self, prefix: str) -> Averaging:
         return Averaging(prefix, self.store.count, self.clock.device is not None)
 
-    def _prepare(self, columns: list[list[Tensor]], weights: list[Any]) -> Prepared:
+    def _job(self, columns: list[list[Tensor]], weights: list[Any]) -> Job:
         recipe = self._recipe("average")
         named = {"param": columns[0]} | recipe.columns(columns[1:], weights)
-        return self._engine.prepare([Job(recipe, named, recipe.arguments(weights))], self._name)
+        return Job(recipe, named, recipe.arguments(weights))
 
     def _name(self, tensor: Tensor) -> str:
         names = (entry.names[0] for entry in self.store.entries if local_part(entry.live) is tensor)
@@ -187,7 +201,7 @@ def _columns(entries: list[Entry]) -> list[list[Tensor]]:
     return [list(column) for column in zip(*((entry.live, *entry.held) for entry in entries))]
 
 
-def _identical(known: list[Tensor], found: list[Tensor]) -> bool:
+def _identical(known: list[Any], found: list[Any]) -> bool:
     return known is found or (len(known) == len(found) and all(map(is_, known, found)))
 
 

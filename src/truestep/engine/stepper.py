@@ -1,7 +1,8 @@
-"""One optimizer's way through the engine, where its update meets clipping and weight averages."""
+"""The step driver, which adds clipping, sharding and weight averages to an update and runs it."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import chain
 from typing import Any, Protocol
@@ -9,11 +10,12 @@ from typing import Any, Protocol
 import torch
 from torch.optim import Optimizer
 
+from truestep import signals
 from truestep.engine import clipping
 from truestep.engine.capture import refuse_capture
 from truestep.engine.changes import Changing
 from truestep.engine.engine import Engine, Prepared
-from truestep.engine.job import Job, Outcome
+from truestep.engine.job import Job, Namer, Outcome
 from truestep.engine.optimizers import (
     Stepped,
     name_in,
@@ -30,23 +32,34 @@ from truestep.torch_internals.profiler import named_range
 class Extension(Protocol):
     """An update that follows each step of an optimizer, inside its passes where it can."""
 
-    def join(self, jobs: list[Job]) -> list[Job]:
-        """The step's jobs, with the extension chained on.
+    def begin(self) -> None:
+        """Make every check that can refuse the step, and change nothing. It may be repeated.
 
-        A job may be split into several, which take its place in the list.
-        It may raise, and changes nothing. Whatever the step does without a job is done before
-        any job runs. It is not called for a step that the host knows to be skipped.
+        It is not called for a step that the host knows to be skipped.
+        """
+
+    def join(self, jobs: list[Job]) -> list[Job]:
+        """The jobs for some of the step's parameters, with the extension chained on.
+
+        A job may be split into several, which take its place in the list. Whatever the step does
+        without a job is done before any job runs.
         """
 
     def finish(self, skipped: torch.Tensor | None) -> None:
-        """The jobs have run. `skipped` is given where only the device knows if they stored."""
+        """All jobs have run: update what was in none of them.
+
+        `skipped` is given where only the device knows whether the jobs stored anything.
+        """
 
     def describe(self, may_wait: bool = True) -> str:
         """Equal on ranks whose extensions do the same. Unless it `may_wait`, no GPU is read."""
 
 
 class Stepper:
-    """What an optimizer of ours keeps as `_truestep`. A copy has its options and no extensions."""
+    """The options and caches that last from step to step; an optimizer keeps it as `_truestep`.
+
+    A copy has the options and no extensions.
+    """
 
     def __init__(
         self,
@@ -85,23 +98,35 @@ def stepper_of(optimizer: object) -> Stepper | None:
 
 
 class Step:
-    """One step, once the gradients exist: ask `is_skipped`, then `prepare`, then `run`.
+    """One step of a built-in rule, a fused optimizer or an EMA.
 
-    Nothing changes before `run`.
+        step = Step(optimizer, stepper)   # begins it, once the gradients exist
+        step.prepare(jobs)                # checks them; until here, nothing has changed
+        with step.writing():              # the end of this block finishes the step
+            step.run()
+
+    Inside the block, `prepare` and `run` may be repeated for further parameters, which is how a
+    step runs during backward. An EMA that is updated by itself has no `optimizer`, and gives the
+    function that should `name` its tensors.
     """
 
     def __init__(
-        self, optimizer: Optimizer, stepper: Stepper, norm: torch.Tensor | float | None = None
+        self,
+        optimizer: Optimizer | None,
+        stepper: Stepper,
+        norm: torch.Tensor | float | None = None,
+        name: Namer | None = None,
     ) -> None:
         stepper.steps_begun += 1
-        self._optimizer = optimizer
+        self._optimizers = () if optimizer is None else (optimizer,)
+        self._name = name or partial(_name_in_any, self._optimizers)
         self._groups: list[Stepped] | None = None
         if stepper.share is not None:
             stepper.share.begin(self.groups)
         if norm is not None and not stepper.needs_norm:
             raise ValueError("step(grad_norm=) needs clip_grad_norm= or skip_nonfinite=True.")
         if norm is None and stepper.needs_norm:
-            norm = stepper.measure([optimizer], self.groups)
+            norm = stepper.measure(self._optimizers, self.groups)
         elif norm is not None and not isinstance(norm, torch.Tensor):
             if norm < 0:
                 raise ValueError(f"grad_norm must not be negative, but is {norm!r}.")
@@ -114,11 +139,14 @@ class Step:
         if norm is not None and stepper.skip_nonfinite:
             self.skipped = ~(norm.detach().reshape(()) < math.inf)
         self.undecided = self.skipped is not None  # whether the kernels have to look at the norm
+        self.engine = stepper.engine  # the one whose plans serve the next `prepare`
+        self.has_run = False
         self._prepared: Prepared | None = None
+        self._reports: list[Callable[[], Iterable[Outcome]]] = []
 
     @property
     def groups(self) -> list[Stepped]:
-        self._groups = self._groups or stepped_groups(self._optimizer)
+        self._groups = self._groups or stepped_groups(*self._optimizers)
         return self._groups
 
     def is_skipped(self) -> bool:
@@ -159,17 +187,17 @@ class Step:
         share = stepper.share
         asked = jobs
         for extension in stepper.extensions:
-            if share is None:
+            if not self.has_run:
+                extension.begin()
+            if share is None:  # otherwise it needs the weights of all ranks, after the exchange
                 jobs = extension.join(jobs)
-            else:  # its own share needs the weights of all ranks, so it follows the exchange
-                extension.join([])
         if share is not None:
             jobs = share.cut(jobs)
         if norm is not None and self.undecided:
             jobs = [clipping.guarded(job, norm) for job in jobs]
-        jobs = _recordable([self._optimizer], jobs)
+        jobs = _recordable(self._optimizers, jobs)
         with named_range("truestep::check"):
-            self._prepared = stepper.engine.prepare(jobs, partial(name_in, self._optimizer))
+            self._prepared = self.engine.prepare(jobs, self._name)
         if len(jobs) != len(asked):
             self._prepared.asked = asked
         if share is not None:
@@ -180,7 +208,7 @@ class Step:
         """Check jobs that store nothing. Call it before `prepare`, and run its result after."""
         jobs, share = self._clipped(jobs, round_clipped), self._stepper.share
         jobs = jobs if share is None else share.cut(jobs)
-        return self._stepper.engine.prepare(jobs, partial(name_in, self._optimizer))
+        return self.engine.prepare(jobs, self._name)
 
     def _clipped(self, jobs: list[Job], rounded: bool) -> list[Job]:
         norm, threshold = self.norm, self._stepper.clip_grad_norm
@@ -188,33 +216,56 @@ class Step:
             return jobs
         return [clipping.clipped(job, norm, threshold, rounded) for job in jobs]
 
-    def run(
-        self,
-        before: Callable[[], object] | None = None,
-        after: Callable[[], object] | None = None,
-        outcomes: Sequence[Outcome] = (),
-    ) -> None:
-        """Run the jobs, between the caller's own changes, whose `outcomes` join the report."""
-        assert self._prepared is not None
-        with Changing(self._optimizer, may_refuse=before is not None):
-            if before:
-                before()
-            with named_range("truestep::update"):
-                self._prepared.run()
-            if self._stepper.share is not None:
-                with named_range("truestep::exchange"):
-                    self._stepper.share.exchange()
-            if after:
-                after()
-            for extension in self._stepper.extensions:
-                extension.finish(self.skipped if self.undecided else None)
-            self._publish()
-            self._stepper.outcomes = partial(_both, outcomes, self._prepared.outcomes())
+    def writing(self, may_refuse: bool = False) -> "Step":
+        """The context for all changes, the caller's own too. Signal handlers wait until it ends.
+
+        An exception inside marks the tensors as half updated. With `may_refuse` it does so only
+        if a parameter has been written.
+        """
+        self._changing: AbstractContextManager[None] = (
+            Changing(self._optimizers[0], may_refuse) if self._optimizers else signals.held()
+        )
+        return self
+
+    def __enter__(self) -> None:
+        self._changing.__enter__()
+
+    def run(self) -> None:
+        """Launch the jobs that were prepared last, and let go of their tensors."""
+        prepared, self._prepared, self.has_run = self._prepared, None, True
+        assert prepared is not None
+        with named_range("truestep::update"):
+            prepared.run()
+        if self._stepper.share is not None:
+            with named_range("truestep::exchange"):
+                self._stepper.share.exchange()
+        self._reports.append(prepared.outcomes())
+
+    def report(self, outcomes: Sequence[Outcome]) -> None:
+        """Tell `ts.explain` of parameters that were updated without a job."""
+        self._reports.append(outcomes.__iter__)
+
+    def __exit__(self, *exception: Any) -> None:
+        try:
+            if exception[0] is None:
+                self._finish()
+        except BaseException as error:
+            exception = type(error), error, error.__traceback__
+            raise
+        finally:
+            self._changing.__exit__(*exception)
+            del exception  # it would be in a reference cycle with this frame
+
+    def _finish(self) -> None:
+        for extension in self._stepper.extensions:
+            extension.finish(self.skipped if self.undecided else None)
+        self._publish()
+        self._stepper.outcomes = partial(_all_outcomes, self._reports)
 
     def _publish(self) -> None:
         if self.norm is not None:
-            self._optimizer.grad_norm = self.norm  # type: ignore[attr-defined]
-            self._optimizer.skipped = self.skipped  # type: ignore[attr-defined]
+            optimizer: Any = self._optimizers[0]
+            optimizer.grad_norm, optimizer.skipped = self.norm, self.skipped
 
 
 def _recordable(optimizers: Sequence[Optimizer], jobs: list[Job]) -> list[Job]:
@@ -226,8 +277,8 @@ def _recordable(optimizers: Sequence[Optimizer], jobs: list[Job]) -> list[Job]:
     return jobs
 
 
-def _both(first: Sequence[Outcome], rest: Callable[[], Iterator[Outcome]]) -> Iterator[Outcome]:
-    return chain(first, rest())
+def _all_outcomes(reports: list[Callable[[], Iterable[Outcome]]]) -> Iterator[Outcome]:
+    return chain.from_iterable(report() for report in reports)
 
 
 def _name_in_any(optimizers: Sequence[Optimizer], tensor: torch.Tensor) -> str:

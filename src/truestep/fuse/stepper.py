@@ -223,14 +223,13 @@ class FusedStepper(Stepper):
     def _run(
         self, optimizer: Optimizer, step: Step, recorded: RecordedStep, ready: Prepared
     ) -> Any:
-        def do_python_part() -> None:
+        with step.writing():
+            step.run()
             jobs = count()
             numbered = [(t.update, -1 if t.update.is_idle else next(jobs)) for t in recorded.tasks]
             results = [ready.results(job) if u.program.results else None for u, job in numbered]
             recorded.changes.apply()
             write_states(recorded.tasks, results, recorded.sandbox.states, recorded.inserted)
-
-        step.run(after=do_python_part)
         self._reason = ""
         self._note_cost(recorded.paid_for)
         for output in recorded.changes.output:
@@ -349,7 +348,8 @@ class FusedStepper(Stepper):
         overflowed = getattr(optimizer, "found_inf", None) if self.extensions else None
         if (self.extensions or self.needs_norm) and not overflowed:
             step.prepare([])
-            step.run()
+            with step.writing():
+                step.run()
         self.outcomes = partial(_original_outcomes, optimizer.param_groups, reason)
         # Only now, because a step that raises by itself deserves no warning.
         if warns and not self._warned:

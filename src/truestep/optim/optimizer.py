@@ -221,7 +221,7 @@ class RuleOptimizer(Optimizer):
         with signals.held(), torch.set_grad_enabled(False):
             if share is None:
                 step = Step(self, stepper, grad_norm)
-                self._run(step, self._plan(step.groups))
+                self._take(step, self._plan(step.groups))
             else:
                 with share.inside():
                     self._step_sharded(Step(self, stepper, grad_norm), share)
@@ -235,7 +235,17 @@ class RuleOptimizer(Optimizer):
                 self._planner.plan(work, group, params, grads)
         return work
 
-    def _run(self, step: Step, work: Work) -> None:
+    def _take(self, step: Step, work: Work) -> None:
+        """A whole step, on all parameters at once."""
+        self._check(work)
+        if step.undecided and not self._can_skip_on_device(work) and step.is_skipped():
+            return
+        step.prepare(work.jobs)
+        with step.writing(may_refuse=bool(work.calls)):
+            self._run(step, work)
+
+    def _check(self, work: Work) -> None:
+        """Check the part of the work that has no job."""
         if work.new_state and is_capturing():
             owner = work.name(work.new_state[0][0])
             refuse_capture(f"every replay would create the state of {owner} anew. {WARM_UP}")
@@ -243,23 +253,23 @@ class RuleOptimizer(Optimizer):
             # With the jobs, whose memory the tensors of the calls may share.
             jobs = [job.on("loop", "it is only checked") for job in work.jobs]
             self._checker.prepare(work.checks + jobs, work.name)
-        if step.undecided and not self._can_skip_on_device(work) and step.is_skipped():
-            return
-        step.prepare(work.jobs)
+
+    def _run(self, step: Step, work: Work) -> None:
+        """Update the parameters of `work`, whose jobs the step has prepared."""
         if work.calls or work.new_state:
-            step.run(before=partial(self._run_on_host, work, step), outcomes=_outcomes(work))
-        else:
-            step.run()
+            self._run_on_host(work, step)
+            step.report(_outcomes(work))
+        step.run()
 
     def _step_sharded(self, step: Step, share: Share) -> None:
         work = self._plan(step.groups, share)
         if not work.calls:
             try:
-                self._run(step, self._plan(step.groups, share) if share.use_pieces() else work)
+                self._take(step, self._plan(step.groups, share) if share.use_pieces() else work)
             except Refused:  # cheaper than looking for whole tensors in the state at every step
                 if not share.cut_edits():
                     raise
-                self._run(step, self._plan(step.groups, share))
+                self._take(step, self._plan(step.groups, share))
         elif not step.is_skipped():
             # The rule is no program, and so may need all of a tensor.
             reason = work.calls[0].reason
@@ -269,9 +279,10 @@ class RuleOptimizer(Optimizer):
                 self._run_on_host(whole, step)
                 return _outcomes(whole)
 
-            outcomes = share.run_whole(directly, reason)
+            step.report(share.run_whole(directly, reason))
             step.prepare([])
-            step.run(outcomes=outcomes)
+            with step.writing():
+                step.run()
 
     def _can_skip_on_device(self, work: Work) -> bool:
         capturable = all(group.get("capturable") for group in self.param_groups)
