@@ -11,7 +11,7 @@ import truestep as ts
 from tests.fuse.twins import (
     assert_falls_back,
     assert_fuses,
-    next_tasks,
+    next_assignments,
     params_of,
     per_parameter,
     take_steps,
@@ -77,7 +77,7 @@ def test_what_needs_the_real_number_is_left_to_python(expression):
 
 def test_numpys_floats_in_the_state_do_not_split_the_parameters():
     _, fused = assert_fuses(scaled_by("np.sqrt(u) + 0.5 * old"), steps=3, make_weights=few)
-    assert len(next_tasks(fused)) == 1
+    assert len(next_assignments(fused)) == 1
 
 
 def test_the_type_of_a_number():

@@ -10,7 +10,7 @@ from tests.fuse.twins import (
     assert_alike,
     assert_fuses,
     everything,
-    next_tasks,
+    next_assignments,
     our_warnings,
     params_of,
     per_parameter,
@@ -178,4 +178,6 @@ def test_an_error_that_the_step_catches_is_a_branch(name):
 )
 def test_nothing_is_read_twice_where_the_signs_rule_the_error_out(scale, prechecks):
     _, fused = assert_fuses(scaled_by(scale), steps=2, make_weights=few)
-    assert [task.update.precheck is not None for task in next_tasks(fused)] == [prechecks]
+    assert [assignment.update.precheck is not None for assignment in next_assignments(fused)] == [
+        prechecks
+    ]

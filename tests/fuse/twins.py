@@ -129,7 +129,7 @@ def assert_falls_back(factory, reason, steps=4):
     return pair
 
 
-def next_tasks(fused):
+def next_assignments(fused):
     """Those that the optimizer's next step would run."""
     call = StepCall(fused._unfused.step, fused, (), {}, True)
-    return fused._truestep.planner.plan(fused, lambda: call, Effects(False)).tasks
+    return fused._truestep.planner.plan(fused, lambda: call, Effects(False)).assignments

@@ -13,7 +13,8 @@ them becomes a program. To follow a step, read from the top:
                `.item()` gives are `numbers`, and `traps` says where those would make Python raise
     traces     reads what the run has done to each parameter
     merging    makes one program of the traces of all paths
-    tasks      binds the program to real tensors, and writes the Python state afterwards
+    assignments
+               bind the program to real tensors, and write the Python state afterwards
     errors     are the ways in which a recording ends early
 """
 

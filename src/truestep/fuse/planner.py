@@ -1,4 +1,4 @@
-"""From an optimizer's next step to tasks: the quick recording, or else a full one.
+"""From an optimizer's next step to assignments: the quick recording, or else a full one.
 
 The quick recording runs the step on stand-ins for the first and last parameter of each bucket. If
 the step does anything there that might not hold for the others, it pays, at that very step. Which
@@ -14,6 +14,7 @@ import torch
 from torch.optim import Optimizer
 
 from truestep.errors import TruestepError
+from truestep.fuse.assignments import Assignment
 from truestep.fuse.buckets import Bucket, Bucketer, Member
 from truestep.fuse.closures import StepCall
 from truestep.fuse.errors import (
@@ -29,7 +30,6 @@ from truestep.fuse.errors import (
 from truestep.fuse.paths import Paths, Recording, agree, confirm, explore
 from truestep.fuse.sandbox import Sandbox
 from truestep.fuse.structure import identical
-from truestep.fuse.tasks import Task
 from truestep.fuse.watch.changes import Changes
 from truestep.fuse.watch.effects import Effects
 
@@ -45,9 +45,9 @@ Result = TypeVar("Result")
 
 
 class RecordedStep(NamedTuple):
-    """Nothing has changed yet. To take the step, run the tasks and apply the changes."""
+    """Nothing has changed yet. To take the step, run the assignments and apply the changes."""
 
-    tasks: list[Task]
+    assignments: list[Assignment]
     changes: Changes
     sandbox: Sandbox
     inserted: list[list[Any]]  # see `Observed`
@@ -79,12 +79,16 @@ class StepPlanner:
         recorded = _learning(sandbox, self._plan)
         bucketer.shape_use = sandbox.shape_use
         known = len(bucketer.cell_paths)
-        for task in recorded.tasks:
-            bucketer.float_paths |= task.update.float_paths
-            bucketer.cell_paths |= task.update.cell_paths
+        for assignment in recorded.assignments:
+            bucketer.float_paths |= assignment.update.float_paths
+            bucketer.cell_paths |= assignment.update.cell_paths
         if len(bucketer.cell_paths) > known:
             # A tensor that was taken for a counter, as after a load, has had no traps.
-            fields = (field for task in recorded.tasks for field in task.bucket.structure.fields)
+            fields = (
+                field
+                for assignment in recorded.assignments
+                for field in assignment.bucket.structure.fields
+            )
             if any(field.path in bucketer.cell_paths and not field.from_data for field in fields):
                 return self.plan(optimizer, make_call, effects)
         return recorded
@@ -109,14 +113,18 @@ class StepPlanner:
         return None
 
     def confirm_paths(self, recorded: RecordedStep, taken: Sequence[Sequence[int]]) -> None:
-        """Record once more, with each row of each task on the path that its data will take.
+        """Record once more, with each row of each assignment on the path that its data will take.
 
         A full recording does not watch whether one parameter's branches affect another. If all end
         as expected here, each has met the conditions that it was expected to, so this is the step.
         """
-        tasks = recorded.tasks
-        wanted = [task.paths[path] for task, paths in zip(tasks, taken) for path in paths]
-        members = _all_members([task.bucket for task in tasks])
+        assignments = recorded.assignments
+        wanted = [
+            assignment.paths[path]
+            for assignment, paths in zip(assignments, taken)
+            for path in paths
+        ]
+        members = _all_members([assignment.bucket for assignment in assignments])
         try:
             if confirm(recorded.sandbox, members, wanted, recorded.changes):
                 return
@@ -135,8 +143,8 @@ class StepPlanner:
                     raise self._diagnosed(sandbox, buckets, error) from None
             else:
                 self._check_now_and_then(sandbox, buckets, quick)
-                tasks = list(map(Task, buckets, quick.paths))
-                return RecordedStep(tasks, quick.changes, sandbox, quick.inserted)
+                assignments = list(map(Assignment, buckets, quick.paths))
+                return RecordedStep(assignments, quick.changes, sandbox, quick.inserted)
         members = _all_members(buckets)
         recording = explore(sandbox, members, real=True)
         alike: dict[Any, tuple[Bucket, Paths, list[int]]] = {}
@@ -146,8 +154,10 @@ class StepPlanner:
         # Effects are often one rank's alone, which must not run a pass that the others leave out.
         has_branches = any(len(paths) > 1 for paths in recording.paths)
         unsure = has_branches and (self.always_in_full or not _pays_for_effects(sandbox, buckets))
-        tasks = [Task(bucket.select(rows), paths, unsure) for bucket, paths, rows in alike.values()]
-        return RecordedStep(tasks, recording.changes, sandbox, recording.inserted, paid_for)
+        assignments = [
+            Assignment(bucket.select(rows), paths, unsure) for bucket, paths, rows in alike.values()
+        ]
+        return RecordedStep(assignments, recording.changes, sandbox, recording.inserted, paid_for)
 
     def _diagnosed(self, sandbox: Sandbox, buckets: list[Bucket], error: Unfusable) -> Unfusable:
         """Paying might not have helped. One full recording finds the reason to give for that."""
@@ -211,7 +221,7 @@ def _saving(buckets: Sequence[Bucket]) -> float:
 
 def is_a_loss(recorded: RecordedStep) -> bool:
     """Whether recording a step takes longer than the original would."""
-    buckets = [task.bucket for task in recorded.tasks]
+    buckets = [assignment.bucket for assignment in recorded.assignments]
     return _COST_OF_RECORDING * (len(_sample(buckets)) + 2) > _saving(buckets)
 
 

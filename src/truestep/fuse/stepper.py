@@ -24,6 +24,7 @@ from truestep.engine import (
     refuse_capture,
 )
 from truestep.errors import TruestepError, warn
+from truestep.fuse.assignments import Assignment, Scratch, write_states
 from truestep.fuse.closures import Closure, FirstCall, StepCall, pause, with_signals
 from truestep.fuse.errors import (
     COLLECTIVE,
@@ -35,7 +36,6 @@ from truestep.fuse.errors import (
     line_of_function,
 )
 from truestep.fuse.planner import RecordedStep, StepPlanner, is_a_loss
-from truestep.fuse.tasks import Scratch, Task, write_states
 from truestep.fuse.watch.effects import Effects
 from truestep.torch_internals.conversion import storage_id
 from truestep.torch_internals.modes import tracing
@@ -180,7 +180,7 @@ class FusedStepper(Stepper):
         try:
             with named_range("truestep::record"):
                 recorded = self.planner.plan(optimizer, step, effects)
-                if any(task.update.keeps_grad for task in recorded.tasks):
+                if any(assignment.update.keeps_grad for assignment in recorded.assignments):
                     keeps = "it keeps the gradient itself in its state"
                     if self.share is not None:
                         raise Unfusable(f"{keeps}, which is not cut")
@@ -194,12 +194,16 @@ class FusedStepper(Stepper):
 
     def _prepare(self, step: Step, recorded: RecordedStep) -> Prepared:
         """Check the tensors, and that Python would raise for none of them."""
-        scratch, tasks = self._scratch, recorded.tasks
+        scratch, assignments = self._scratch, recorded.assignments
         scratch.clear()
-        for task in tasks:
-            task.bind(None if self.share is None else self.share.piece)
-        jobs = [task.job(task.update.program, scratch) for task in tasks if not task.update.is_idle]
-        prechecks = {t: t.job(t.update.precheck, scratch) for t in tasks if t.update.precheck}
+        for assignment in assignments:
+            assignment.bind(None if self.share is None else self.share.piece)
+        jobs = [
+            assignment.job(assignment.update.program, scratch)
+            for assignment in assignments
+            if not assignment.update.is_idle
+        ]
+        prechecks = {t: t.job(t.update.precheck, scratch) for t in assignments if t.update.precheck}
         try:
             query = step.prepare_query([*prechecks.values()], True) if prechecks else None
             ready = step.prepare(jobs, round_clipped=True)
@@ -207,15 +211,18 @@ class FusedStepper(Stepper):
             raise Unfusable(str(refusal)[0].lower() + str(refusal)[1:].rstrip(".")) from None
         if query is not None:
             query.run()  # only now, when the ranks of a sharded step have agreed
-            tables = {task: query.results(number).cpu() for number, task in enumerate(prechecks)}
-            for task, table in tables.items():
-                _refuse_failures(task, table[:, : len(task.update.failures)])
-            if any(task.foresees_path for task in tasks):
+            tables = {
+                assignment: query.results(number).cpu()
+                for number, assignment in enumerate(prechecks)
+            }
+            for assignment, table in tables.items():
+                _refuse_failures(assignment, table[:, : len(assignment.update.failures)])
+            if any(assignment.foresees_path for assignment in assignments):
                 taken = [
                     tables[t][:, -1].int().tolist()
                     if t.foresees_path
                     else [0] * len(t.bucket.places)
-                    for t in tasks
+                    for t in assignments
                 ]
                 self.planner.confirm_paths(recorded, taken)
         return ready
@@ -226,10 +233,12 @@ class FusedStepper(Stepper):
         with step.writing():
             step.run()
             jobs = count()
-            numbered = [(t.update, -1 if t.update.is_idle else next(jobs)) for t in recorded.tasks]
+            numbered = [
+                (t.update, -1 if t.update.is_idle else next(jobs)) for t in recorded.assignments
+            ]
             results = [ready.results(job) if u.program.results else None for u, job in numbered]
             recorded.changes.apply()
-            write_states(recorded.tasks, results, recorded.sandbox.states, recorded.inserted)
+            write_states(recorded.assignments, results, recorded.sandbox.states, recorded.inserted)
         self._reason = ""
         self._note_cost(recorded.paid_for)
         for output in recorded.changes.output:
@@ -360,11 +369,11 @@ class FusedStepper(Stepper):
             )
 
 
-def _refuse_failures(task: Task, results: torch.Tensor) -> None:
+def _refuse_failures(assignment: Assignment, results: torch.Tensor) -> None:
     """Leave the step to the original, which raises, if a precheck says that it would."""
     for row, column in results.nonzero()[:1].tolist():
-        error, message, _ = task.update.failures[column]
-        parameter = task.bucket.parameters[row]
+        error, message, _ = assignment.update.failures[column]
+        parameter = assignment.bucket.parameters[row]
         if error is TruestepError:  # Python does not raise, but no kernel can follow it
             raise Unfusable(message, parameter=parameter)
         raise StepRaised(message, parameter=parameter) from error(message)

@@ -84,7 +84,7 @@ class Run:
                 generator.close()
 
     def close(self) -> None:
-        """Break all reference cycles, since `tasks` counts the references to tensors."""
+        """Break all reference cycles, since `assignments` counts the references to tensors."""
         for table in (
             self.notes,
             self.cells,

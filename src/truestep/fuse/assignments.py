@@ -59,7 +59,7 @@ class Scratch:
         return self._cells[start : self._used]
 
 
-class Task:
+class Assignment:
     """`bind` it, have the engine run its `job`, and then `write_states`."""
 
     def __init__(self, bucket: Bucket, paths: Paths, foresees_path: bool = False) -> None:
@@ -118,23 +118,23 @@ class Task:
 
 
 def write_states(
-    tasks: Sequence[Task],
+    assignments: Sequence[Assignment],
     results: Sequence[torch.Tensor | None],
     states: Sequence[State],
     inserted: Sequence[list[Any]],
 ) -> None:
     """Give each parameter the Python state of the path that it took."""
-    for task, table in zip(tasks, results):
+    for assignment, table in zip(assignments, results):
         table = None if table is None else table.cpu()
-        taken = task.paths_taken(table)
+        taken = assignment.paths_taken(table)
         numbers = np.empty((len(taken), 0)) if table is None else table.numpy()
         if (taken == taken[0]).all():
-            _StateWriter(task, int(taken[0]), None, numbers).write(states)
+            _StateWriter(assignment, int(taken[0]), None, numbers).write(states)
             continue
         for path in np.unique(taken).tolist():
             rows = np.flatnonzero(taken == path).tolist()
-            _StateWriter(task, path, rows, numbers[rows]).write(states)
-    # New items stand in the order that the step gave them, and not in that of the tasks.
+            _StateWriter(assignment, path, rows, numbers[rows]).write(states)
+    # New items stand in the order that the step gave them, and not in that of the assignments.
     for state, keys in zip(states, inserted):
         for new in keys:
             key = new.bucket.parameters[new.row] if type(new) is Member else new
@@ -143,16 +143,20 @@ def write_states(
 
 
 class _StateWriter:
-    """For the rows of a task that took one path; None stands for all."""
+    """For the rows of an assignment that took one path; None stands for all."""
 
-    def __init__(self, task: Task, path: int, rows: list[int] | None, results: np.ndarray) -> None:
-        self._bucket = task.bucket if rows is None else task.bucket.select(rows)
-        self._columns = task.columns if rows is None else [pick(c, rows) for c in task.columns]
+    def __init__(
+        self, assignment: Assignment, path: int, rows: list[int] | None, results: np.ndarray
+    ) -> None:
+        self._bucket = assignment.bucket if rows is None else assignment.bucket.select(rows)
+        self._columns = (
+            assignment.columns if rows is None else [pick(c, rows) for c in assignment.columns]
+        )
         self._results = results
-        self._final = task.update.finals[path]
-        self._values = task.paths[path].values
-        self._copied = task.copied
-        self._old = {each.origin: each for each in containers(task.bucket.structure.states)}
+        self._final = assignment.update.finals[path]
+        self._values = assignment.paths[path].values
+        self._copied = assignment.copied
+        self._old = {each.origin: each for each in containers(assignment.bucket.structure.states)}
 
     def write(self, states: Sequence[State]) -> None:
         bucket = self._bucket
