@@ -60,8 +60,8 @@ def host_counters(gpu, monkeypatch):
     """Beside a GPU's tensors, counters are on another device unless the step is capturable."""
     bind = rows.bind
 
-    def apart(recipe, found):
-        binding = bind(recipe, found)
+    def apart(*arguments):
+        binding = bind(*arguments)
         cells = (slot.name for slot in binding.program.slots if slot.axes is CELL)
         return binding._replace(host_slots=frozenset(cells))
 

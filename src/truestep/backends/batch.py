@@ -32,10 +32,16 @@ class Uncapturable(TruestepError):
 
 
 class Walk(NamedTuple):
-    """How to visit a tensor in its parameter's order: sizes and strides, outermost first."""
+    """How to visit a tensor in its parameter's order: sizes and strides, outermost first.
+
+    A stride of 0 repeats a row's or a column's value. The batch's element `i` is the walk's
+    `first + i * step`.
+    """
 
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
+    step: int = 1
+    first: int = 0
 
 
 @dataclass(frozen=True, eq=False)

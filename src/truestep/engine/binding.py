@@ -1,5 +1,6 @@
 """Fitting one row of tensors to a program, or saying which of them does not fit."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from truestep.backends import Walk
 from truestep.engine.job import Recipe
 from truestep.engine.layout import Layout
 from truestep.errors import TruestepError
-from truestep.program import CELL, ELEMENTS, Program, Slot, verify
+from truestep.program import CELL, ELEMENTS, Axes, Program, Slot, cut, verify
 
 
 class Refused(TruestepError):
@@ -27,14 +28,32 @@ class BadTensor(Exception):
 class Binding(NamedTuple):
     program: Program
     device: torch.device
-    size: int
-    walks: dict[int, Walk]
+    layouts: dict[str, Layout]  # with a complex number as a pair of real ones
+    start: int  # the place of the first element in the whole tensor
     host_slots: frozenset[str]
     remote_slots: frozenset[str]  # shared slots that lie on another accelerator
     needs_torch: str
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layouts["param"].shape
 
-def bind(recipe: Recipe, found: Mapping[str, Layout]) -> Binding:
+    def walk(self, slot: Slot, domain: Axes) -> Walk | None:
+        """How a stage over `domain` visits a slot's or a temporary's tensor; None if in order."""
+        param = self.layouts["param"]
+        layout = self.layouts.get(slot.name) or param.packed(slot.shape(self.shape, self.start))
+        if slot.axes.step > 1:
+            return layout.walk(layout)
+        shape = self.shape if domain.step > 1 else domain.shape(self.shape)
+        leader = param if domain is ELEMENTS else param.packed(shape)
+        walk = layout.spread(slot, self.shape, shape).walk(leader)
+        if domain.step == 1:
+            return walk
+        whole = walk or Walk((leader.numel,), (1,))
+        return whole._replace(step=domain.step, first=-self.start % domain.step)
+
+
+def bind(recipe: Recipe, found: Mapping[str, Layout], start: int = 0) -> Binding:
     for name, layout in found.items():
         if layout.fault:
             raise BadTensor(name, layout.fault)
@@ -42,31 +61,44 @@ def bind(recipe: Recipe, found: Mapping[str, Layout]) -> Binding:
     layouts = {name: layout.as_real() for name, layout in found.items()}
     program = recipe.specialise({name: layout.dtype for name, layout in layouts.items()})
     verify(program)
-    leader = layouts["param"]
-    walks, needs_torch = {}, ""
+    _check_dimensions(program, param)
+    needs_torch = ""
     host: set[str] = set()
     remote: set[str] = set()
-    for index, slot in enumerate(program.slots):
+    for slot in program.slots:
         layout = found[slot.name]
-        _check(slot, layout, param, slot.name in program.written)
+        _check(slot, layout, param, start, slot.name in program.written)
         if layout.needs_torch:
             needs_torch = needs_torch or f"{slot_title(slot.name)} {layout.needs_torch}"
-        if slot.axes is ELEMENTS:
-            if walk := layouts[slot.name].walk(leader):
-                walks[index] = walk
-        elif layout.device != param.device:
+        if layout.device != param.device:
             (host if layout.device.type == "cpu" else remote).add(slot.name)
     return Binding(
-        program, param.device, leader.numel, walks, frozenset(host), frozenset(remote), needs_torch
+        program, param.device, layouts, start, frozenset(host), frozenset(remote), needs_torch
     )
 
 
-def _check(slot: Slot, layout: Layout, param: Layout, written: bool) -> None:
-    elements = slot.axes is ELEMENTS
+def _check_dimensions(program: Program, param: Layout) -> None:
+    ndim, shaped = len(param.shape), [slot for slot in program.slots if slot.dims is not None]
+    if param.dtype.is_complex and (shaped or any(s.domain.step > 1 for s in cut(program).stages)):
+        raise BadTensor("param", "is complex, but the update takes views of real tensors only")
+    if param.dtype.is_complex and program.dimension_counts:
+        raise BadTensor("param", "is complex, but the update takes rows of real tensors only")
+    for count in program.dimension_counts - {ndim}:
+        raise BadTensor("param", f"has {ndim} dimensions, but the update is for {count}")
+    for slot in shaped:
+        if any(d >= ndim for merged in slot.merged(ndim) for d in merged) or (
+            math.prod(slot.shape(param.shape)) != math.prod(slot.axes.shape(param.shape))
+        ):
+            raise BadTensor(slot.name, f"is no view of a parameter of shape {param.shape}")
+
+
+def _check(slot: Slot, layout: Layout, param: Layout, start: int, written: bool) -> None:
+    elements, shape = not slot.axes.is_scalar, slot.shape(param.shape, start)
     dtype = slot.dtype.to_complex() if elements and param.dtype.is_complex else slot.dtype
     problem, advice = "", "load or make it for this parameter"
-    if elements and layout.shape != param.shape:
+    if elements and layout.shape != shape:
         problem = f"has shape {layout.shape}, but the parameter has {param.shape}"
+        problem += "" if shape == param.shape else f", so it must have {shape}"
     elif not elements and layout.numel != 1:
         problem = f"has shape {layout.shape}, but must hold one number"
     elif layout.dtype != dtype:

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 import torch
 
 from truestep.backends import GENERATED
-from truestep.backends.batch import WARM_UP, Launch, Uncapturable
+from truestep.backends.batch import WARM_UP, Uncapturable
 from truestep.engine.binding import slot_title
 from truestep.engine.job import Job, Namer
 from truestep.engine.plan import Plan
 
 # Their small tensors are read by captured graphs, and nothing says when a graph dies.
-_kept: set[Launch] = set()
+_kept: set[object] = set()
 
 
 def is_capturing() -> bool:
@@ -39,7 +39,7 @@ def refuse_capture(reason: str) -> None:
 def admit(plan: Plan, is_new: bool, jobs: Sequence[Job], name: Namer) -> None:
     """During a capture: refuse a plan that a replay would not repeat in full."""
     for unit in plan.units:
-        device, owner = unit.batch.device, name(next(unit.parameters(jobs)))
+        device, owner = unit.binding.device, name(next(unit.parameters(jobs)))
         if not is_captured(device):
             raise Uncapturable(
                 f"{owner} is on {device}, where no graph is being captured, so replays would not "
@@ -51,7 +51,9 @@ def admit(plan: Plan, is_new: bool, jobs: Sequence[Job], name: Namer) -> None:
                 "value for ever. Create the optimizer with capturable=True, and keep tensor "
                 "hyperparameters on the parameters' device."
             )
+        if unit.temporaries.buffers:
+            _kept.add(unit.temporaries)
         if unit.backend not in GENERATED:
             if is_new:
                 raise Uncapturable(f"{owner} has not had this update before. {WARM_UP}")
-            _kept.add(unit.launch)
+            _kept.update(stage.launch for stage in unit.stages)

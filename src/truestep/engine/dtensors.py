@@ -11,7 +11,7 @@ from truestep.engine.job import Job, Namer, Pieces
 from truestep.engine.plan import Plan
 from truestep.engine.share import Combining, combining
 from truestep.errors import TruestepError
-from truestep.program import schedule
+from truestep.program import REDUCTIONS
 from truestep.ranks import Communicator
 from truestep.torch_internals.distributed import (
     is_dtensor,
@@ -37,7 +37,8 @@ def has_dtensors(jobs: Iterable[Job]) -> bool:
 def refuse_flat_parameters(plan: Plan, jobs: Sequence[Job], name: Namer) -> None:
     """FSDP1 does not tell where a tensor's other parts are, so only elementwise updates work."""
     for unit in plan.units:
-        for parameter in unit.parameters(jobs) if schedule(unit.batch.program).reductions else ():
+        reduces = any(node.op in (*REDUCTIONS, "fold") for node in unit.binding.program.nodes)
+        for parameter in unit.parameters(jobs) if reduces else ():
             if is_flat_parameter(parameter):
                 raise TruestepError(
                     f"{name(parameter)} is one rank's part of a flat parameter of "

@@ -15,6 +15,7 @@ from truestep.engine.plan import Plan
 from truestep.engine.survey import advance_versions, survey
 from truestep.errors import TruestepError
 from truestep.program import Program
+from truestep.program.stages import Fold
 from truestep.torch_internals.modes import tracing
 
 PLANS_KEPT = 8
@@ -75,6 +76,7 @@ class Prepared:
         self._jobs = jobs
         self.asked: Sequence[Job] | None = None  # the jobs before extensions split them
         self.tables: list[torch.Tensor | None] = []
+        self.totals: dict[Fold, torch.Tensor] = {}  # after `run`: each fold's, in float64
 
     @cached_property
     def _parts(self) -> list[tuple[range, list[int]]]:
@@ -90,13 +92,13 @@ class Prepared:
 
     @property
     def programs(self) -> list[Program]:
-        return [unit.batch.program for unit in self._plan.units]
+        return [unit.binding.program for unit in self._plan.units]
 
     @property
     def written(self) -> list[tuple[int, str]]:
         """Each job's number with each of the slots that it stores."""
         units = self._plan.units
-        return sorted({(j, s) for u in units for j in u.rows for s in u.batch.program.written})
+        return sorted({(j, s) for u in units for j in u.rows for s in u.binding.program.written})
 
     def run(self) -> None:
         # Autograd must refuse a graph that saved the old values, as after any in-place operation.
@@ -106,7 +108,7 @@ class Prepared:
             for jobs in [self._jobs] if self._given is self._jobs else [self._jobs, self._given]:
                 for job, slot in self.written:
                     torch.autograd.graph.increment_version(jobs[job].tensors[slot])
-        self.tables = [unit.run(self._jobs) for unit in self._plan.units]
+        self.tables, self.totals = self._plan.run(self._jobs)
 
     def results(self, job: int) -> torch.Tensor:
         """After `run`: a job's rows x results, in float64, on the device of its first rows."""
@@ -120,7 +122,8 @@ class Prepared:
         tables: list[torch.Tensor] = []
         numbers: list[int] = []
         for unit, table in zip(self._plan.units, self.tables):
-            if table is not None and job in unit.rows:
+            if job in unit.rows:
+                table = unit.folded_results(self.totals) if table is None else table
                 numbers += unit.rows[job]
                 tables.append(table[unit.spans[job]])
         if len(tables) == 1:

@@ -1,5 +1,6 @@
 """What the kinds of update hand to the engine, and what it tells them afterwards."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from truestep.backends import Combine
-from truestep.program import Program, chain
+from truestep.program import Axes, Program, chain
 from truestep.ranks import Spread
 
 Namer = Callable[[torch.Tensor], str]
@@ -73,6 +74,11 @@ class Pieces(NamedTuple):
 
     def combine_of(self, row: int) -> Combine | None:
         return self.combine[row] if isinstance(self.combine, tuple) else self.combine
+
+    def whole_count(self, row: int, axes: Axes) -> int:
+        """How many places the whole tensor has over `axes`."""
+        whole = self.whole_shapes[row] if axes.is_partial else (self.whole_sizes[row],)
+        return math.prod(axes.shape(whole))
 
     def plan_key(self) -> tuple[object, ...]:
         return self

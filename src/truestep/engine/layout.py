@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from truestep.backends import Walk
+from truestep.program import Slot
 from truestep.program.noise import memory_order
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -55,6 +56,21 @@ class Layout(NamedTuple):
         return (
             None if strides in ([], [1]) or not self.numel else Walk(tuple(sizes), tuple(strides))
         )
+
+    def spread(self, slot: Slot, parameter: tuple[int, ...], shape: tuple[int, ...]) -> "Layout":
+        """A slot's tensor in its parameter's dimensions, broadcast to `shape`."""
+        sizes = slot.axes.shape(parameter)
+        strides = [0] * len(parameter)
+        for merged, stride in zip(slot.merged(len(parameter)), self.strides):
+            for d in reversed(merged):
+                strides[d] = stride * (sizes[d] != 1)
+                stride *= sizes[d]
+        return self._replace(shape=shape, strides=tuple(strides))
+
+    def packed(self, shape: tuple[int, ...]) -> "Layout":
+        """A contiguous tensor of `shape`."""
+        strides = tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
+        return self._replace(shape=shape, strides=strides)
 
     def overlaps_itself(self) -> bool:
         axes = sorted((stride, size) for size, stride in zip(self.shape, self.strides) if size > 1)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from truestep.backends.batch import Integers
 from truestep.engine.layout import Layout
 from truestep.engine.rows import RowGroup
+from truestep.program import SHARED
 
 
 class OverlapCheck:
@@ -23,7 +24,10 @@ class OverlapCheck:
             program = group.binding.program
             kinds[group.places] = np.arange(len(group.layouts)) + len(self._layouts)
             extents[group.places] = [x.extent if x.addressable else 0 for x in group.layouts]
-            written[group.places] = [slot.name in program.written for slot in program.slots]
+            # A shared slot may be in many jobs. It is written last, from a copy.
+            written[group.places] = [
+                slot.name in program.written and slot.axes is not SHARED for slot in program.slots
+            ]
             self._layouts += group.layouts
         self._places = places = np.flatnonzero(extents)
         self._kinds, self._extents, self._written = kinds[places], extents[places], written[places]

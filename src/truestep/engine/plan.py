@@ -8,6 +8,7 @@ import torch
 from truestep.backends import GENERATED
 from truestep.engine.binding import Refused, slot_title
 from truestep.engine.job import Job, Namer, Outcome
+from truestep.engine.order import Order
 from truestep.engine.overlap import OverlapCheck
 from truestep.engine.rows import sort_rows
 from truestep.engine.survey import Survey
@@ -21,6 +22,7 @@ class Plan:
     def __init__(self, jobs: Sequence[Job], found: Survey, name: Namer, forced: str | None) -> None:
         self._groups = list(sort_rows(jobs, found.numbers, name))
         self.units = list(make_units(jobs, self._groups, forced))
+        self.run = Order(self.units).run
         places = [unit.written_places() for unit in self.units if unit.backend in GENERATED]
         self.written_by_kernels = b"".join(each.tobytes() for each in places)
         self._overlaps = OverlapCheck(self._groups, len(found.numbers))
@@ -55,7 +57,7 @@ class Plan:
     def outcomes(self, parameters: Sequence[Sequence[torch.Tensor]]) -> Iterator[Outcome]:
         """Given the parameters of each job."""
         for unit in self.units:
-            how = (unit.backend, unit.reason, unit.batch.program, unit.launch.source)
+            how = (unit.backend, unit.reason, unit.binding.program, unit.source)
             for job, rows in unit.rows.items():
-                for row, size in zip(rows, unit.batch.whole_sizes[unit.spans[job]].tolist()):
+                for row, size in zip(rows, unit.whole_sizes[unit.spans[job]].tolist()):
                     yield Outcome(parameters[job][row], size, *how)

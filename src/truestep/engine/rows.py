@@ -45,12 +45,12 @@ def sort_rows(jobs: Sequence[Job], numbers: Integers, name: Namer) -> Iterator[R
         signatures = numbers[places] if count else places
         if job.pieces:
             combines = [id(job.pieces.combine_of(row)) for row in range(count)]
-            signatures = np.column_stack([signatures, combines])
+            signatures = np.column_stack([signatures, combines, job.pieces.starts])
         for rows in _equal_rows(signatures):
             first = int(rows[0])
             found = dict(zip(job.tensors, map(layout_at, places[first].tolist())))
             try:
-                binding = bind(job.recipe, found)
+                binding = bind(job.recipe, found, job.pieces.starts[first] if job.pieces else 0)
             except BadTensor as bad:
                 owner = name(job.parameters[first])
                 raise Refused(f"{slot_title(bad.slot)} of {owner} {bad.problem}.") from None

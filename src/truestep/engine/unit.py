@@ -1,19 +1,23 @@
 """The rows that share a launch: choosing their back end, and making their tables."""
 
-from collections.abc import Iterator, Sequence
-from functools import cache, partial
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 
 import numpy as np
 import torch
 
 from truestep import backends
-from truestep.backends import GENERATED, Batch, Launch, Operands, Unavailable
+from truestep.backends import GENERATED, Unavailable
 from truestep.backends.batch import Integers
-from truestep.backends.foreach import Sliced
 from truestep.engine.binding import Binding
 from truestep.engine.job import Job
+from truestep.engine.launcher import Launcher
 from truestep.engine.rows import RowGroup
+from truestep.engine.temporaries import Temporaries
 from truestep.errors import warn
+from truestep.program import ELEMENTS, Axes, cut
+from truestep.program.stages import Fold
 
 
 class Unit:
@@ -36,67 +40,63 @@ class Unit:
         self.rows: dict[int, list[int]] = {
             j: rows[order[s]].tolist() for j, s in self.spans.items()
         }
-        self._places = np.concatenate([group.places for group in groups])[order]
+        self.places = np.concatenate([group.places for group in groups])[order]
 
-        sizes = np.repeat([group.binding.size for group in groups], counts).astype(np.int64)[order]
-        starts, whole_sizes = np.zeros_like(sizes), sizes.copy()
+        self.argument_rows = argument_rows.astype(np.int64)
+        self.bindings = [group.binding for group in groups]
+        self.group_of_row = np.repeat(range(len(groups)), counts)[order]
+        self.combine = groups[0].combine
+        self.starts = self.for_each_row(lambda binding: binding.start)
+        self.whole_sizes = self._whole_counts(jobs, ELEMENTS)
+
+        stages = cut(binding.program)
+        self.temporaries = Temporaries(stages, binding, self.sizes, backend in GENERATED)
+        for name, axes in stages.counts.items():
+            self.temporaries.buffers[name].copy_(torch.from_numpy(self._whole_counts(jobs, axes)))
+        self.stages = [Launcher(self, stage) for stage in stages.stages]
+
+    def for_each_row(self, number: Callable[[Binding], int]) -> Integers:
+        return np.array(list(map(number, self.bindings)), dtype=np.int64)[self.group_of_row]
+
+    def sizes(self, axes: Axes) -> Integers:
+        """How many places each row has over `axes`, on this rank."""
+        return self.for_each_row(lambda each: math.prod(axes.shape(each.shape, each.start)))
+
+    def _whole_counts(self, jobs: Sequence[Job], axes: Axes) -> Integers:
+        counts = self.sizes(axes)
         for job, span in self.spans.items():
             if pieces := jobs[job].pieces:
-                starts[span] = np.take(pieces.starts, self.rows[job])
-                whole_sizes[span] = np.take(pieces.whole_sizes, self.rows[job])
-        group_of_row = np.repeat(range(len(groups)), counts)[order]
-        walks = {
-            (row, slot): walk
-            for index, group in enumerate(groups)
-            for slot, walk in group.binding.walks.items()
-            for row in np.flatnonzero(group_of_row == index).tolist()
-        }
-        self.batch = Batch(
-            binding.program, binding.device, sizes, starts, whole_sizes,
-            argument_rows.astype(np.int64), walks, binding.host_slots,
-        )  # fmt: skip
-        self._pointers: Integers | None = None
-        self._mirrors: dict[str, torch.Tensor] = {}
-        if backend not in GENERATED:
-            self.launch: Launch = Sliced(self.batch, whole=backend == "loop")
-            return
-        self.launch = backends.prepare(backend, self.batch)
-        for slot in binding.remote_slots:
-            dtype = binding.program.slot(slot).dtype
-            self._mirrors[slot] = torch.empty((), dtype=dtype, device=binding.device)
+                counts[span] = [pieces.whole_count(row, axes) for row in self.rows[job]]
+        return counts
+
+    def source(self) -> str:
+        return "\n".join(stage.launch.source() for stage in self.stages)
 
     def parameters(self, jobs: Sequence[Job]) -> Iterator[torch.Tensor]:
         return (jobs[job].parameters[row] for job, rows in self.rows.items() for row in rows)
 
     def written_places(self) -> Integers:
         """Where the tensors that it writes are in the survey."""
-        program = self.batch.program
-        return self._places[:, [program.slot_index[name] for name, _ in program.stores]]
+        program = self.binding.program
+        return self.places[:, [program.slot_index[name] for name, _ in program.stores]]
 
     def point_at(self, pointers: Integers) -> None:
-        table = pointers.take(self._places)
-        for name, mirror in self._mirrors.items():
-            table[:, self.batch.program.slot_index[name]] = mirror.data_ptr()
-        if self._pointers is None or not np.array_equal(table, self._pointers):
-            self._pointers = table
+        for stage in self.stages:
+            stage.point_at(pointers)
 
-    def run(self, jobs: Sequence[Job]) -> torch.Tensor | None:
-        assert self._pointers is not None
-        job, rows = next(iter(self.rows.items()))
-        for name, mirror in self._mirrors.items():
-            mirror.copy_(jobs[job].tensors[name][0].detach().reshape(()))
-        combine = pieces.combine_of(rows[0]) if (pieces := jobs[job].pieces) else None
-        names = self.batch.program.arguments
-        arguments = [[jobs[job].arguments[name] for name in names] for job in self.rows]
-        operands = Operands(self._pointers, arguments, partial(self._column, jobs), combine)
-        return self.launch.run(operands)
-
-    def _column(self, jobs: Sequence[Job], name: str) -> list[torch.Tensor]:
+    def tensors(self, jobs: Sequence[Job], name: str) -> list[torch.Tensor]:
+        """A slot's tensor for each row."""
         found: list[torch.Tensor] = []
         for job, rows in self.rows.items():
             column = jobs[job].tensors[name]
             found += column * len(rows) if len(column) == 1 else map(column.__getitem__, rows)
         return found
+
+    def folded_results(self, totals: Mapping[Fold, torch.Tensor]) -> torch.Tensor:
+        """Rows x results, for a program whose results are all totals of folds."""
+        program = self.binding.program
+        found = torch.stack([totals[program.nodes[n].attribute] for n in program.results])
+        return found.expand(len(self.places), -1)
 
 
 def make_units(jobs: Sequence[Job], groups: list[RowGroup], forced: str | None) -> Iterator[Unit]:

@@ -9,6 +9,7 @@ from truestep.program.builder import Builder, chain
 from truestep.program.ir import HALF_DTYPES, Node, Program, Slot, compute_dtype
 from truestep.program.operations import OPERATIONS, REDUCTIONS
 from truestep.program.passes import Pass, Schedule, schedule
+from truestep.program.stages import cut
 from truestep.program.verify import verify
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Slot",
     "chain",
     "compute_dtype",
+    "cut",
     "schedule",
     "verify",
 ]

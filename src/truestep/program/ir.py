@@ -53,6 +53,9 @@ class Slot(NamedTuple):
     dims: Dims | None = None
     reduction: str | None = None
 
+    def merged(self, ndim: int) -> Dims:
+        return tuple((d,) for d in range(ndim)) if self.dims is None else self.dims
+
     def shape(self, parameter: Sequence[int], start: int = 0) -> tuple[int, ...]:
         sizes = self.axes.shape(parameter, start)
         if self.dims is None or self.axes.is_scalar or self.axes.step > 1:

@@ -7,6 +7,7 @@ import torch
 
 from truestep.errors import TruestepError
 from truestep.program.axes import ELEMENTS, SHARED
+from truestep.program.builder import needed
 from truestep.program.ir import HALF_DTYPES, Node, Program, compute_dtype
 from truestep.program.operations import OPERATIONS, REDUCTIONS
 
@@ -51,6 +52,14 @@ def _problems(program: Program) -> Iterator[str]:
         not axes[skip].is_scalar or program.nodes[skip].dtype != torch.bool
     ):
         yield "what it skips on is not one bool"
+    elif skip is not None:
+        folds = [n for n, node in enumerate(program.nodes) if node.op == "fold"]
+        if any(program.nodes[n].op in REDUCTIONS for n in needed(program.nodes, [skip], folds)):
+            yield "it skips on a reduction"
+        if axes[skip] is not SHARED and any(
+            program.slot(s).axes is SHARED for s in program.written
+        ):
+            yield "it stores a shared slot, but skips for each parameter"
 
 
 def _has_right_types(program: Program, node: Node) -> bool:

@@ -81,6 +81,38 @@ class Assembly:
     def spread(self, value: str, dtype: torch.dtype) -> str:
         return self.splat(value, _VALUES[dtype])
 
+    def load(self, memory: str, pointer: str, mask: str | None = None) -> str:
+        kind, bits = self.shaped(memory), self.shaped("i1")
+        if mask is None:
+            return self.emit(f"load {kind}, ptr {pointer}, align 1")
+        masked = f"@llvm.masked.load.{self.suffix(memory)}.p0"
+        self.declarations[masked] = f"declare {kind} {masked}(ptr, i32, {bits}, {kind})"
+        operands = f"ptr {pointer}, i32 1, {bits} {mask}, {kind} zeroinitializer"
+        return self.emit(f"call {kind} {masked}({operands})")
+
+    def store(self, memory: str, value: str, pointer: str, mask: str | None = None) -> None:
+        kind, bits = self.shaped(memory), self.shaped("i1")
+        if mask is None:
+            # Else LLVM makes a masked store of a choice of the old value, which is slow on Zen.
+            self.line(f"store volatile {kind} {value}, ptr {pointer}, align 1")
+            return
+        masked = f"@llvm.masked.store.{self.suffix(memory)}.p0"
+        self.declarations[masked] = f"declare void {masked}({kind}, ptr, i32, {bits})"
+        self.line(f"call void {masked}({kind} {value}, ptr {pointer}, i32 1, {bits} {mask})")
+
+    def fold_lanes(self, op: str, vector: str) -> str:
+        """A vector of float64 as one number, in a fixed tree."""
+        self.wide = True
+        kind, half = self.type(torch.float64), LANES // 2
+        while half:
+            order = ", ".join(f"i32 {lane ^ half}" for lane in range(LANES))
+            other = self.emit(
+                f"shufflevector {kind} {vector}, {kind} poison, <{LANES} x i32> <{order}>"
+            )
+            vector = self.apply(op, [vector, other], torch.float64)
+            half //= 2
+        return self.emit(f"extractelement {kind} {vector}, i64 0")
+
     def node(self, node: Node, inputs: Sequence[str], source: torch.dtype) -> str:
         """An elementwise node, whose last input has the dtype `source`."""
         if node.op == "cast":

@@ -176,7 +176,7 @@ class _Function:
         ]
         for k, (number, reduction) in enumerate(zip(work.reductions, reductions)):
             at = self._total_at(self._field("%call", Call.LINE), number)
-            out.line(f"store double {self._fold(reduction.fold, lanes[k])}, ptr {at}")
+            out.line(f"store double {out.fold_lanes(reduction.fold, lanes[k])}, ptr {at}")
         self._end()
 
     def _set_up(self) -> None:
@@ -274,41 +274,15 @@ class _Function:
 
     def _load(self, name: str, mask: str | None) -> str:
         out, dtype = self.out, self.program.slot(name).dtype
-        vector, pointer = out.shaped(MEMORY[dtype]), self._offset(name, self.bases[name], "%at")
+        pointer = self._offset(name, self.bases[name], "%at")
         if mask is None and self.in_pairs:
             return pairs.load(out, pointer)
-        if mask is None:
-            return out.widen(out.emit(f"load {vector}, ptr {pointer}, align 1"), dtype)
-        masked = f"@llvm.masked.load.{out.suffix(MEMORY[dtype])}.p0"
-        out.declarations[masked] = f"declare {vector} {masked}(ptr, i32, {_MASK}, {vector})"
-        operands = f"ptr {pointer}, i32 1, {_MASK} {mask}, {vector} zeroinitializer"
-        return out.widen(out.emit(f"call {vector} {masked}({operands})"), dtype)
+        return out.widen(out.load(MEMORY[dtype], pointer, mask), dtype)
 
     def _store(self, name: str, value: str, mask: str | None) -> None:
         out, dtype = self.out, self.program.slot(name).dtype
-        vector, pointer = out.shaped(MEMORY[dtype]), self._offset(name, self.bases[name], "%at")
+        pointer = self._offset(name, self.bases[name], "%at")
         if mask is None and self.in_pairs:
             pairs.store(out, pointer, value)
-            return
-        value = out.narrow(value, dtype)
-        if mask is None:
-            # Else LLVM makes a masked store of a choice of the old value, which is slow on Zen.
-            out.line(f"store volatile {vector} {value}, ptr {pointer}, align 1")
-            return
-        masked = f"@llvm.masked.store.{out.suffix(MEMORY[dtype])}.p0"
-        out.declarations[masked] = f"declare void {masked}({vector}, ptr, i32, {_MASK})"
-        out.line(f"call void {masked}({vector} {value}, ptr {pointer}, i32 1, {_MASK} {mask})")
-
-    def _fold(self, op: str, vector: str) -> str:
-        """The lanes as one number, in a fixed tree."""
-        out = self.out
-        out.wide = True
-        half = LANES // 2
-        while half:
-            order = ", ".join(f"i32 {lane ^ half}" for lane in range(LANES))
-            other = out.emit(
-                f"shufflevector {_TOTALS} {vector}, {_TOTALS} poison, <{LANES} x i32> <{order}>"
-            )
-            vector = out.apply(op, [vector, other], torch.float64)
-            half //= 2
-        return out.emit(f"extractelement {_TOTALS} {vector}, i64 0")
+        else:
+            out.store(MEMORY[dtype], out.narrow(value, dtype), pointer, mask)

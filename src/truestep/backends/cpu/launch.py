@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -12,10 +13,11 @@ from truestep.backends.batch import Batch, Integers, Operands, Unavailable
 from truestep.backends.cpu import jit, threads
 from truestep.backends.cpu.assembly import MEMORY
 from truestep.backends.cpu.codegen import generate
-from truestep.backends.cpu.tables import Context, Task, Walk
+from truestep.backends.cpu.tables import Context, Task, Use
 from truestep.backends.cpu.tasks import divide
-from truestep.backends.cpu.worker import ENVIRONMENT_BYTES, SCRATCH_FOR_A_SLOT, worker
-from truestep.program import Program, schedule
+from truestep.backends.cpu.walks import Walks
+from truestep.backends.cpu.worker import ENVIRONMENT_BYTES, worker
+from truestep.program import Pass, Program, schedule
 
 
 @lru_cache(maxsize=512)
@@ -47,17 +49,16 @@ class Kernels:
         self._program = program = batch.program
         self._module = compile_program(program)
         self._worker = worker()
-        self._walks = _Walks(batch)
+        self._walks = Walks(batch)
         self._arguments = np.zeros((int(batch.argument_rows.max()) + 1, len(program.arguments)))
         self._results = np.zeros((len(batch.sizes), len(program.results)))
         self._pointers: Integers | None = None
         self._threads = 0  # for which the runs were made
 
-        stored = {f"pass{i}": dict(p.stores) for i, p in enumerate(schedule(program).passes)}
-        self._stored = {
-            function: np.array([slot.name in names for slot in program.slots], dtype=np.int64)
-            for function, names in (stored | {"all_passes": program.written}).items()
+        self._uses = {
+            f"pass{i}": _uses(program, [p]) for i, p in enumerate(schedule(program).passes)
         }
+        self._uses["all_passes"] = _uses(program, schedule(program).passes)
         self._context = context = np.zeros(Context.SIZE, dtype=np.int64)
         context[Context.SLOT_COUNT] = len(program.slots)
         context[Context.ARGUMENTS] = self._arguments.ctypes.data
@@ -82,6 +83,7 @@ class Kernels:
             self._context[Context.POINTERS] = operands.pointers.ctypes.data
         self._arguments[:] = operands.arguments
         jit.require_symbol("fegetenv")(self._modes)
+        self._walks.begin()
         for tasks, count, reductions in self._runs:
             self._task_list[:] = tasks
             self._counters.fill(0)
@@ -93,12 +95,11 @@ class Kernels:
                 ops = [self._program.nodes[number].op for number in reductions]
                 operands.combine(torch.from_numpy(totals), ops)
                 self._totals[rows, columns] = totals
+        self._walks.end(operands.pointers)
         return torch.from_numpy(self._results.copy()) if self._program.results else None
 
     def _divide(self, most_threads: int, combines: bool) -> None:
-        self._work = work = divide(
-            self._batch, self._walks.bounds, self._function, most_threads, combines
-        )
+        self._work = work = divide(self._batch, self._walks, self._function, most_threads, combines)
         self._runs = [
             _Run(
                 (tasks.ctypes.data, len(tasks)),
@@ -114,29 +115,16 @@ class Kernels:
         self._threads = most_threads
 
     def _function(self, name: str) -> tuple[int, int]:
-        stored = self._stored.get(name)
-        return self._module.address(name), 0 if stored is None else stored.ctypes.data
+        uses = self._uses.get(name)
+        return self._module.address(name), 0 if uses is None else uses.ctypes.data
 
 
-class _Walks:
-    """The table of a batch's strided slots, and the scratch memory that they pass through."""
-
-    def __init__(self, batch: Batch) -> None:
-        entries = sorted(batch.walks.items())
-        self._shapes = [np.array(list(zip(*walk))[::-1], dtype=np.int64) for _, walk in entries]
-        self.table = np.zeros((len(entries), Walk.SIZE), dtype=np.int64)
-        for record, ((_, slot), _), shape in zip(self.table, entries, self._shapes):
-            record[Walk.SLOT] = slot
-            record[Walk.ITEM_SIZE] = batch.program.slots[slot].dtype.itemsize
-            record[Walk.DIMENSIONS] = len(shape)
-            record[Walk.SHAPE] = shape.ctypes.data
-        rows = np.array([row for (row, _), _ in entries], dtype=np.int64)
-        self.bounds = np.searchsorted(rows, np.arange(len(batch.sizes) + 1))
-        most = int(np.diff(self.bounds).max())
-        self.bytes_a_thread = most and 8 * len(batch.program.slots) + most * SCRATCH_FOR_A_SLOT
-        self._scratch = np.empty(0, dtype=np.uint8)
-
-    def scratch(self, threads: int) -> int:
-        if len(self._scratch) < threads * self.bytes_a_thread:
-            self._scratch = np.empty(threads * self.bytes_a_thread, dtype=np.uint8)
-        return int(self._scratch.ctypes.data)
+def _uses(program: Program, passes: Sequence[Pass]) -> Integers:
+    uses = np.zeros(len(program.slots), dtype=np.int64)
+    for each in passes:
+        uses[[program.slot_index[name] for name in each.loads.values()]] |= Use.GATHER
+        for name, _ in each.stores:
+            # A pass that skips writes nothing, and what is scattered must then be the old values.
+            old = Use(0) if program.skip is None else Use.GATHER
+            uses[program.slot_index[name]] |= Use.SCATTER | old
+    return uses

@@ -4,6 +4,7 @@ import enum
 
 # Elements in a chunk. A constant, because it fixes the order of a reduction on any thread count.
 CHUNK = 65536
+BROADCAST_CHUNK = 16384  # where rows or columns pass through scratch memory, which must stay cached
 
 
 class Context(enum.IntEnum):
@@ -44,7 +45,7 @@ class Call(enum.IntEnum):
     """
 
     FUNCTION = 0
-    STORED = 1  # the address of a flag for each slot: whether the function writes its elements
+    USES = 1  # the address of a `Use` for each slot
     ROW = 2
     START = 3
     COUNT = 4
@@ -54,7 +55,15 @@ class Call(enum.IntEnum):
     WHOLE_SIZE = 8
     FIRST_WALK = 9
     END_WALK = 10
-    SIZE = 11
+    BAND = 11  # of its tensor; see `walks.py`
+    SIZE = 12
+
+
+class Use(enum.IntFlag):
+    """What must happen to a strided slot for a function."""
+
+    GATHER = 1
+    SCATTER = 2
 
 
 class Walk(enum.IntEnum):
@@ -63,8 +72,14 @@ class Walk(enum.IntEnum):
     SLOT = 0
     ITEM_SIZE = 1
     DIMENSIONS = 2
-    SHAPE = 3  # the address of (size, stride) pairs, innermost first
-    SIZE = 4
+    SHAPE = 3  # the address of two or more (size, stride) pairs, innermost first
+    STEP = 4
+    FIRST = 5
+    GATHER = 6  # two functions of `lines.py`
+    SCATTER = 7
+    COPIES = 8  # if not 0, each band accumulates into a copy of its own there
+    COPY_BYTES = 9
+    SIZE = 10
 
 
 def read(name: str, table: str, index: int, kind: str = "i64") -> str:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from truestep.backends.batch import Batch, Integers
 from truestep.backends.cpu.tables import CHUNK, Call, Task
+from truestep.backends.cpu.walks import Walks
 from truestep.program import Program, schedule
 
 SMALL_PART = 8  # a tensor is not divided if a thread's work is at least this many times its size
@@ -43,13 +44,13 @@ class Work(NamedTuple):
 
 def divide(
     batch: Batch,
-    walk_bounds: Integers,
+    walks: Walks,
     function: Callable[[str], tuple[int, int]],
     threads: int,
     combines: bool,
 ) -> Work:
-    """`function` gives a generated function's address, and that of its flags of stored slots."""
-    chunks, summaries = _chunks(batch, walk_bounds)
+    """`function` gives a generated function's address, and that of its uses of the slots."""
+    chunks, summaries = _chunks(batch, walks)
     phases = list(_phases(batch, chunks, summaries, function, threads, combines))
     runs: list[tuple[Integers, tuple[int, ...]]] = []
     parts: list[Integers] = []
@@ -65,28 +66,38 @@ def divide(
     return Work(calls, runs, len(summaries) + len(chunks))
 
 
-def _chunks(batch: Batch, walk_bounds: Integers) -> tuple[Integers, Integers]:
+def _chunks(batch: Batch, walks: Walks) -> tuple[Integers, Integers]:
     """A call for each chunk, and one for each tensor. Both still lack their function."""
     sizes = batch.sizes
-    # An empty tensor has a chunk too, so that its reductions start from something.
-    counts = np.maximum(-(-sizes // CHUNK), 1)
-    firsts = np.cumsum(counts) - counts
     summaries = np.zeros((len(sizes), Call.SIZE), dtype=np.int64)
     summaries[:, Call.ROW] = range(len(sizes))
     summaries[:, Call.ARGUMENT_ROW] = batch.argument_rows
     summaries[:, Call.WHOLE_SIZE] = batch.whole_sizes
 
-    chunks = np.repeat(summaries, counts, axis=0)
-    rows, numbers = chunks[:, Call.ROW], np.arange(len(chunks))
-    chunks[:, Call.START] = starts = (numbers - firsts[rows]) * CHUNK
-    chunks[:, Call.COUNT] = np.minimum(sizes[rows] - starts, CHUNK)
-    chunks[:, Call.LINE] = len(sizes) + numbers
+    band_rows, bands, band_sizes = _split(sizes, walks.band_sizes)
+    of_band, nths, counts = _split(band_sizes, walks.chunk_sizes[band_rows])
+    rows = band_rows[of_band]
+    starts = bands[of_band] * walks.band_sizes[rows] + nths * walks.chunk_sizes[rows]
+    chunks = summaries[rows]
+    chunks[:, Call.BAND] = bands[of_band]
+    chunks[:, Call.START] = starts
+    chunks[:, Call.COUNT] = counts
+    chunks[:, Call.LINE] = len(sizes) + np.arange(len(chunks))
     chunks[:, Call.PLACE] = batch.starts[rows] + starts
-    chunks[:, Call.FIRST_WALK] = walk_bounds[rows] * (sizes[rows] > 0)
-    chunks[:, Call.END_WALK] = walk_bounds[rows + 1] * (sizes[rows] > 0)
-    summaries[:, Call.START] = len(sizes) + firsts
-    summaries[:, Call.COUNT] = counts
+    chunks[:, Call.FIRST_WALK] = walks.bounds[rows] * (sizes[rows] > 0)
+    chunks[:, Call.END_WALK] = walks.bounds[rows + 1] * (sizes[rows] > 0)
+    summaries[:, Call.START] = len(sizes) + np.searchsorted(rows, range(len(sizes)))
+    summaries[:, Call.COUNT] = np.bincount(rows)
     return chunks, summaries
+
+
+def _split(sizes: Integers, most: Integers) -> tuple[Integers, Integers, Integers]:
+    """For each part of each size: which size it is of, its number there, and its own size."""
+    # An empty tensor has a part too, so that its reductions start from something.
+    counts = np.maximum(-(-sizes // most), 1)
+    owners = np.repeat(np.arange(len(sizes)), counts)
+    numbers = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+    return owners, numbers, np.minimum(sizes[owners] - numbers * most[owners], most[owners])
 
 
 def _phases(
@@ -99,7 +110,7 @@ def _phases(
 ) -> Iterator[Phase]:
     def calls(name: str, table: Integers, of_rows: NDArray[np.bool_]) -> Integers:
         chosen: Integers = table[of_rows[table[:, Call.ROW]]]
-        chosen[:, [Call.FUNCTION, Call.STORED]] = function(name)
+        chosen[:, [Call.FUNCTION, Call.USES]] = function(name)
         return chosen
 
     sizes = batch.sizes
@@ -107,12 +118,14 @@ def _phases(
     sequence = list(_sequence(batch.program, chunks, summaries))
     for index, (name, table, reductions) in enumerate(sequence if divided.any() else ()):
         own = calls(name, table, divided)
-        yield Phase(own, np.arange(len(own)), index > 0, reductions)
+        is_new_band = np.diff(own[:, [Call.ROW, Call.BAND]], axis=0, prepend=-1).any(axis=1)
+        yield Phase(own, np.flatnonzero(is_new_band), index > 0, reductions)
     if divided.all():
         return
-    single = calls("all_passes", chunks, ~divided & (sizes <= CHUNK))
+    is_single = summaries[:, Call.COUNT] == 1
+    single = calls("all_passes", chunks, ~divided & is_single)
     single[:, Call.LINE] = single[:, Call.ROW]  # its one chunk's reductions are its totals
-    others = [calls(name, table, ~divided & (sizes > CHUNK)) for name, table, _ in sequence]
+    others = [calls(name, table, ~divided & ~is_single) for name, table, _ in sequence]
     own = np.concatenate([single, *others])
     # The longest first, so that the threads end together. The sort keeps each tensor's order.
     rows = own[:, Call.ROW]

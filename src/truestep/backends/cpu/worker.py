@@ -9,45 +9,32 @@ scattered after it, so a kernel sees only dense runs, and touches no byte betwee
 from functools import cache
 
 from truestep.backends.cpu.jit import Module, require_symbol
-from truestep.backends.cpu.tables import CHUNK, Call, Context, Task, Walk, read
+from truestep.backends.cpu.tables import CHUNK, Call, Context, Task, Use, Walk, read
 
-SCRATCH_FOR_A_SLOT = CHUNK * 8
+SCRATCH_FOR_A_SLOT = CHUNK * 8 + 17 * 64  # spare lines, so that the slots fall on other cache sets
 ENVIRONMENT_BYTES = 512  # more than any `fenv_t`
 
-_ITEM_SIZES = (1, 2, 4, 8)
-
-
-def _copy_line(size: int) -> str:
-    return f"""
-copy{size}:
-  %i{size} = phi i64 [0, %located], [%next{size}, %copy{size}]
-  %from{size}.by = mul i64 %i{size}, %from.stride
-  %to{size}.by = mul i64 %i{size}, %to.stride
-  %from{size} = getelementptr i{size * 8}, ptr %from, i64 %from{size}.by
-  %to{size} = getelementptr i{size * 8}, ptr %to, i64 %to{size}.by
-  %item{size} = load i{size * 8}, ptr %from{size}, align 1
-  store i{size * 8} %item{size}, ptr %to{size}, align 1
-  %next{size} = add i64 %i{size}, 1
-  %more{size} = icmp slt i64 %next{size}, %length
-  br i1 %more{size}, label %copy{size}, label %copied"""
-
-
+# Hands `move` as many whole lines at a time as lie evenly spaced, and else a part of one.
 _TRANSFER = f"""
 define internal void @transfer(
-    ptr %walk, ptr %base, ptr %dense, i64 %start, i64 %count, i1 %back) {{
+    ptr %walk, ptr %base, ptr %dense, i64 %start, i64 %count, ptr %move) {{
 entry:
   {read("item", "%walk", Walk.ITEM_SIZE)}
   {read("dimensions", "%walk", Walk.DIMENSIONS)}
   {read("shape", "%walk", Walk.SHAPE, "ptr")}
-  %inner = load i64, ptr %shape
-  %stride.at = getelementptr i64, ptr %shape, i64 1
-  %stride = load i64, ptr %stride.at
-  %from.stride = select i1 %back, i64 1, i64 %stride
-  %to.stride = select i1 %back, i64 %stride, i64 1
+  {read("every", "%walk", Walk.STEP)}
+  {read("first", "%walk", Walk.FIRST)}
+  {read("inner", "%shape", 0)}
+  {read("inner.stride", "%shape", 1)}
+  {read("plane", "%shape", 2)}
+  {read("line.stride", "%shape", 3)}
+  %stride = mul i64 %inner.stride, %every
   br label %line
 line:
-  %done = phi i64 [0, %entry], [%done.next, %copied]
-  %place = add i64 %start, %done
+  %done = phi i64 [0, %entry], [%done.next, %located]
+  %nth = add i64 %start, %done
+  %skipped = mul i64 %nth, %every
+  %place = add i64 %skipped, %first
   br label %locate
 locate:
   %d = phi i64 [0, %line], [%d.next, %locate]
@@ -66,19 +53,28 @@ locate:
   br i1 %outer, label %locate, label %located
 located:
   %column = urem i64 %place, %inner
-  %in.line = sub i64 %inner, %column
+  %after = sub i64 %inner, %column
+  %after.up = add i64 %after, %every
+  %after.less = sub i64 %after.up, 1
+  %in.line = udiv i64 %after.less, %every
   %in.chunk = sub i64 %count, %done
   %length = call i64 @llvm.smin.i64(i64 %in.line, i64 %in.chunk)
+  %is.whole = icmp eq i64 %length, %inner
+  %is.every = icmp eq i64 %every, 1
+  %are.even = and i1 %is.whole, %is.every
+  %line.number = udiv i64 %place, %inner
+  %in.plane = urem i64 %line.number, %plane
+  %plane.rest = sub i64 %plane, %in.plane
+  %chunk.rest = udiv i64 %in.chunk, %inner
+  %most = call i64 @llvm.smin.i64(i64 %plane.rest, i64 %chunk.rest)
+  %lines = select i1 %are.even, i64 %most, i64 1
   %strided.bytes = mul i64 %offset.next, %item
   %strided = getelementptr i8, ptr %base, i64 %strided.bytes
   %packed.bytes = mul i64 %done, %item
   %packed = getelementptr i8, ptr %dense, i64 %packed.bytes
-  %from = select i1 %back, ptr %packed, ptr %strided
-  %to = select i1 %back, ptr %strided, ptr %packed
-  switch i64 %item, label %copied [{" ".join(f"i64 {n}, label %copy{n}" for n in _ITEM_SIZES)}]
-{"".join(map(_copy_line, _ITEM_SIZES))}
-copied:
-  %done.next = add i64 %done, %length
+  call void %move(ptr %strided, ptr %packed, i64 %length, i64 %lines, i64 %stride, i64 %line.stride)
+  %moved = mul i64 %length, %lines
+  %done.next = add i64 %done, %moved
   %more = icmp slt i64 %done.next, %count
   br i1 %more, label %line, label %exit
 exit:
@@ -86,13 +82,15 @@ exit:
 }}
 """
 
-# Gathers all of a chunk's walks and points `staged` at the copies, or scatters those that changed.
+# Points `staged` at a chunk's scratch memory, and gathers or scatters what its function uses.
 _STAGE = f"""
 define internal void @stage(
     ptr %context, ptr %call, ptr %row, ptr %staged, ptr %scratch, i1 %back) {{
 entry:
   {read("walks", "%context", Context.WALKS, "ptr")}
-  {read("stored", "%call", Call.STORED, "ptr")}
+  {read("uses", "%call", Call.USES, "ptr")}
+  {read("band", "%call", Call.BAND)}
+  %wanted = select i1 %back, i64 {Use.SCATTER.value}, i64 {Use.GATHER.value}
   {read("first", "%call", Call.FIRST_WALK)}
   {read("end", "%call", Call.END_WALK)}
   {read("start", "%call", Call.START)}
@@ -112,13 +110,22 @@ each:
   %origin = getelementptr i8, ptr %dense, i64 %rewind
   %staged.at = getelementptr ptr, ptr %staged, i64 %slot
   store ptr %origin, ptr %staged.at
-  %flag.at = getelementptr i64, ptr %stored, i64 %slot
-  %flag = load i64, ptr %flag.at
-  %unchanged = icmp eq i64 %flag, 0
-  %idle = and i1 %back, %unchanged
+  %use.at = getelementptr i64, ptr %uses, i64 %slot
+  %use = load i64, ptr %use.at
+  %needed = and i64 %use, %wanted
+  %idle = icmp eq i64 %needed, 0
   br i1 %idle, label %next, label %move
 move:
-  call void @transfer(ptr %walk, ptr %base, ptr %dense, i64 %start, i64 %count, i1 %back)
+  {read("gather", "%walk", Walk.GATHER, "ptr")}
+  {read("scatter", "%walk", Walk.SCATTER, "ptr")}
+  {read("copies", "%walk", Walk.COPIES, "ptr")}
+  {read("copy.bytes", "%walk", Walk.COPY_BYTES)}
+  %how = select i1 %back, ptr %scatter, ptr %gather
+  %copy.by = mul i64 %band, %copy.bytes
+  %copy = getelementptr i8, ptr %copies, i64 %copy.by
+  %is.own = icmp eq ptr %copies, null
+  %where = select i1 %is.own, ptr %base, ptr %copy
+  call void @transfer(ptr %walk, ptr %where, ptr %dense, i64 %start, i64 %count, ptr %how)
   br label %next
 next:
   %w.next = add i64 %w, 1
@@ -155,7 +162,9 @@ entry:
   %thread = atomicrmw add ptr %threads, i64 1 monotonic
   %mine = mul i64 %thread, %share
   %staged = getelementptr i8, ptr %pool, i64 %mine
-  %scratch = getelementptr ptr, ptr %staged, i64 %slots
+  %unaligned = getelementptr ptr, ptr %staged, i64 %slots
+  %beyond = getelementptr i8, ptr %unaligned, i64 63
+  %scratch = call ptr @llvm.ptrmask.p0.i64(ptr %beyond, i64 -64)
   br label %take
 take:
   %taken = atomicrmw add ptr %counter, i64 1 monotonic

@@ -1,0 +1,97 @@
+"""The table of a batch's strided slots, and the scratch memory that they pass through.
+
+A reduction over some dimensions adds each chunk into its result, so two threads must not meet
+there. A tensor is therefore cut into bands, each of which one thread takes in order. Bands end
+between the rows of a result that has rows. Of any other result each band has a copy, and the copies
+are combined in order. The bands depend on the tensor's shape alone, so any number of threads gives
+the same bits.
+"""
+
+import ctypes
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truestep.backends.batch import Batch, Integers
+from truestep.backends.batch import Walk as Strides
+from truestep.backends.cpu import lines
+from truestep.backends.cpu.tables import BROADCAST_CHUNK, CHUNK, Walk
+from truestep.backends.cpu.worker import SCRATCH_FOR_A_SLOT
+from truestep.program import REDUCTIONS, Slot
+
+_SMALLEST_BAND = 1 << 18
+_MOST_BANDS = 64
+_TERMS = 128  # that a band adds to each entry of a copy, at least; so the copies stay small
+_ALIGNMENT = 64  # of a band's first element, as blocks of 8-bit state need
+
+
+class Walks:
+    def __init__(self, batch: Batch) -> None:
+        slots, entries = batch.program.slots, sorted(batch.walks.items())
+        rows = np.array([row for (row, _), _ in entries], dtype=np.int64)
+        self.bounds = np.searchsorted(rows, np.arange(len(batch.sizes) + 1))
+        self._shapes: dict[tuple[int, Strides], Integers] = {}
+        records = {key: self._record(slots, *key) for key in {(s, w) for (_, s), w in entries}}
+        self.table = np.array([records[s, w] for (_, s), w in entries], dtype=np.int64)
+
+        self.chunk_sizes = np.full_like(batch.sizes, CHUNK)
+        self.chunk_sizes[[row for (row, _), walk in entries if 0 in walk.strides]] = BROADCAST_CHUNK
+        self.band_sizes = self.chunk_sizes.copy()
+        self._copies: list[tuple[int, int, str, NDArray[np.float64]]] = []
+        for row in np.flatnonzero(batch.sizes > BROADCAST_CHUNK).tolist():
+            numbers = range(self.bounds[row], self.bounds[row + 1])
+            reducing = {i: entries[i][1] for i in numbers if slots[entries[i][0][1]].reduction}
+            if reducing:
+                self._cut_into_bands(batch, row, reducing)
+
+        most = int(np.diff(self.bounds).max())
+        self.bytes_a_thread = most and 8 * len(slots) + 64 + most * SCRATCH_FOR_A_SLOT
+        self._scratch = np.empty(0, dtype=np.uint8)
+
+    def _record(self, slots: tuple[Slot, ...], slot: int, walk: Strides) -> Integers:
+        pairs = [(1, 0), *zip(walk.sizes, walk.strides)][::-1]
+        self._shapes[slot, walk] = shape = np.array(pairs, dtype=np.int64)
+        size, stride = slots[slot].dtype.itemsize, walk.strides[-1] * walk.step
+        record = np.zeros(Walk.SIZE, dtype=np.int64)
+        record[Walk.SLOT] = slot
+        record[Walk.ITEM_SIZE] = size
+        record[Walk.DIMENSIONS] = len(walk.sizes)
+        record[Walk.SHAPE] = shape.ctypes.data
+        record[Walk.STEP] = walk.step
+        record[Walk.FIRST] = walk.first
+        record[Walk.GATHER] = lines.gather(size, stride)
+        record[Walk.SCATTER] = lines.scatter(size, stride, slots[slot].reduction)
+        return record
+
+    def _cut_into_bands(self, batch: Batch, row: int, reducing: dict[int, Strides]) -> None:
+        size = int(batch.sizes[row])
+        copied = {i: _entries(walk) for i, walk in reducing.items() if not walk.strides[0]}
+        outer_rows = [size // walk.sizes[0] for walk in reducing.values() if walk.strides[0]]
+        unit = math.lcm(_ALIGNMENT, *outer_rows)
+        least = max(_SMALLEST_BAND, size // _MOST_BANDS, *(_TERMS * n for n in copied.values()))
+        self.band_sizes[row] = band = -(-least // unit) * unit
+        for i, count in copied.items() if size > band else ():
+            slot, copies = int(self.table[i, Walk.SLOT]), np.empty((-(-size // band), count))
+            self._copies.append((row, slot, batch.program.slots[slot].reduction or "", copies))
+            self.table[i, [Walk.COPIES, Walk.COPY_BYTES]] = copies.ctypes.data, copies.strides[0]
+
+    def scratch(self, threads: int) -> int:
+        if len(self._scratch) < threads * self.bytes_a_thread:
+            self._scratch = np.empty(threads * self.bytes_a_thread, dtype=np.uint8)
+        return int(self._scratch.ctypes.data)
+
+    def begin(self) -> None:
+        for _, _, op, copies in self._copies:
+            copies.fill(REDUCTIONS[op].start)
+
+    def end(self, pointers: Integers) -> None:
+        """Combine the bands' copies into the results, which are dense."""
+        for row, slot, op, copies in self._copies:
+            memory = (ctypes.c_double * copies.shape[1]).from_address(int(pointers[row, slot]))
+            with np.errstate(all="ignore"):
+                getattr(np, REDUCTIONS[op].fold).reduce(copies, 0, out=np.frombuffer(memory))
+
+
+def _entries(walk: Strides) -> int:
+    return math.prod(size for size, stride in zip(walk.sizes, walk.strides) if stride)

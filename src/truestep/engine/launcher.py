@@ -1,0 +1,142 @@
+"""One stage of a program on a back end: its batch, its table of addresses, and its launch."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from truestep import backends
+from truestep.backends import GENERATED, Batch, Combine, Launch, Operands
+from truestep.backends.batch import Integers
+from truestep.backends.foreach import Sliced
+from truestep.engine.binding import Binding
+from truestep.engine.job import Job
+from truestep.engine.temporaries import Temporaries
+from truestep.program import CELL, ELEMENTS, REDUCTIONS, Axes, Slot, cut
+from truestep.program.stages import Stage
+
+
+class Members(Protocol):
+    """What a stage needs to know of the parameters that it runs on."""
+
+    backend: str
+    binding: Binding
+    bindings: list[Binding]
+    group_of_row: Integers
+    rows: dict[int, list[int]]
+    places: Integers
+    argument_rows: Integers
+    starts: Integers
+    whole_sizes: Integers
+    temporaries: Temporaries
+
+    def sizes(self, axes: Axes) -> Integers: ...
+
+    def tensors(self, jobs: Sequence[Job], name: str) -> list[torch.Tensor]: ...
+
+
+class Launcher:
+    def __init__(self, members: Members, stage: Stage) -> None:
+        self.stage, self._members = stage, members
+        binding, program, temporaries = members.binding, stage.program, members.temporaries
+        stages = cut(binding.program)
+        self.awaits = {stages.folds[name] for name in program.slot_index if name in stages.folds}
+        self._slots = {slot.name: slot for slot in binding.program.slots} | stages.temporaries
+        self._mirrored = [name for name in temporaries.mirrored if name in program.slot_index]
+        self._accumulated = [slot for slot in program.slots if slot.reduction]
+        walks = {
+            (row, index): walk
+            for group, each in enumerate(members.bindings)
+            for index, slot in enumerate(program.slots)
+            if slot.axes is ELEMENTS and (walk := each.walk(self._slots[slot.name], stage.domain))
+            for row in np.flatnonzero(members.group_of_row == group).tolist()
+        }
+        host_slots = (binding.host_slots | temporaries.on_host).intersection(program.slot_index)
+        self.batch = Batch(
+            program, binding.device, members.sizes(stage.domain), members.starts,
+            members.whole_sizes, members.argument_rows, walks, host_slots,
+        )  # fmt: skip
+        # Where its slots' tensors are in the survey, and the addresses of those that are ours.
+        columns = [binding.program.slot_index.get(name, 0) for name in program.slot_index]
+        self._places = members.places[:, columns] if members.places.size else None
+        self._own: dict[int, Integers] = {}
+        self._pointers = np.zeros((len(members.places), len(columns)), dtype=np.int64)
+        if members.backend not in GENERATED:
+            self.launch: Launch = Sliced(self.batch, whole=members.backend == "loop")
+            return
+        self.launch = backends.prepare(members.backend, self.batch)
+        for name in temporaries.buffers.keys() & program.slot_index:
+            self._own[program.slot_index[name]] = temporaries.pointers(name)
+
+    def point_at(self, pointers: Integers) -> None:
+        table = self._pointers.copy() if self._places is None else pointers.take(self._places)
+        for index, own in self._own.items():
+            table[:, index] = own
+        if not np.array_equal(table, self._pointers):
+            self._pointers = table
+
+    def run(self, jobs: Sequence[Job]) -> torch.Tensor | None:
+        """Returns its program's results for each parameter."""
+        members, buffers = self._members, self._members.temporaries.buffers
+        job, rows = next(iter(members.rows.items()))
+        for name in self._mirrored:
+            buffers[name].copy_(jobs[job].tensors[name][0].detach().reshape(()))
+        for slot in self._accumulated:
+            buffers[slot.name].fill_(REDUCTIONS[slot.reduction or ""].start)
+        combine = pieces.combine_of(rows[0]) if (pieces := jobs[job].pieces) else None
+        names = self.batch.program.arguments
+        arguments = [[jobs[job].arguments[name] for name in names] for job in members.rows]
+        table = self.launch.run(
+            Operands(
+                self._pointers,
+                arguments,
+                partial(self._tensors, jobs),
+                combine and self._over_ranks(combine, CELL),
+            )
+        )
+        for slot in self._accumulated if combine else ():
+            if combine and (over := self._over_ranks(combine, self._slots[slot.name].axes)):
+                over(buffers[slot.name][:, None], [slot.reduction or ""])
+        return table
+
+    def _over_ranks(self, combine: Combine, kept: Axes) -> Combine | None:
+        """What completes a reduction to `kept`; None if it removes no dimension that is cut."""
+        domain = self.stage.domain
+        if domain.is_scalar:
+            return None
+        if not domain.is_partial and kept is CELL:
+            return combine
+        dims = range(len(self._members.binding.shape))
+        removed = frozenset(d for d in dims if domain.has(d) and not kept.has(d))
+        return combine.over(removed)  # type: ignore[attr-defined, no-any-return]
+
+    def _tensors(self, jobs: Sequence[Job], name: str) -> list[torch.Tensor]:
+        """A slot's tensor for each parameter, in the shape of the stage's domain."""
+        members, domain = self._members, self.stage.domain
+        if name in members.temporaries.buffers:
+            found = members.temporaries.parts(name, len(members.places))
+        else:
+            found = members.tensors(jobs, name)
+        slot = self._slots.get(
+            name, Slot(name, torch.float64, ELEMENTS if name == "param" else CELL)
+        )
+        is_whole = slot.axes is ELEMENTS and slot.dims is None
+        if slot.axes.is_scalar or slot.axes.step > 1 or (is_whole and domain is ELEMENTS):
+            return found
+        bindings = map(members.bindings.__getitem__, members.group_of_row.tolist())
+        return [_spread(tensor, slot, each, domain) for tensor, each in zip(found, bindings)]
+
+
+def _spread(tensor: torch.Tensor, slot: Slot, binding: Binding, domain: Axes) -> torch.Tensor:
+    """What `Binding.walk` describes, as a tensor."""
+    sizes, shape = slot.axes.shape(binding.shape), binding.shape
+    if domain.step == 1 and not domain.covers(slot.axes):  # "param", asked for its shape alone
+        return tensor.new_empty(()).expand(domain.shape(shape))
+    order = [d for merged in slot.merged(len(shape)) for d in merged]
+    split = tensor.detach().view([sizes[d] for d in order])
+    spread = split.permute([order.index(d) for d in sorted(order)]).view(sizes)
+    if domain.step == 1:
+        return spread.expand(domain.shape(shape))
+    return spread.expand(shape).reshape(-1)[-binding.start % domain.step :: domain.step]
