@@ -3,8 +3,6 @@
 import math
 import numbers
 from dataclasses import replace
-from functools import reduce
-from operator import add
 from typing import Any
 
 import torch
@@ -13,12 +11,12 @@ from truestep.engine.binding import Refused
 from truestep.engine.engine import Engine
 from truestep.engine.job import Chain, Job, Namer, Template
 from truestep.program import SHARED, Program, compute_dtype
-from truestep.program.evaluate import to_device
 from truestep.trace import Graph, Value
 
 # With a dot, so that no hyperparameter can have these names.
 NORM = "clipping.norm"
 THRESHOLD = "clipping.threshold"
+SQUARES = ("sum", "clipping.squares")
 
 
 def checked_threshold(threshold: float | None) -> float | None:
@@ -38,7 +36,7 @@ def coefficient(norm: Any, threshold: Any) -> Any:
 
 
 def norm_job(parameters: list[torch.Tensor], gradients: list[torch.Tensor]) -> Job:
-    """The job whose one result is each gradient's sum of squares."""
+    """The job that adds these gradients' squares to the fold `SQUARES`."""
     return Job(Template(_squares, ("param",)), {"param": gradients}, owners=parameters)
 
 
@@ -54,11 +52,8 @@ def measure(engine: Engine, jobs: list[Job], name: Namer) -> torch.Tensor:
     except Refused:  # cheaper than asking every gradient at every step
         prepared = engine.prepare(list(map(_without_sparse, jobs)), name)
     prepared.run()
-    sums = [table.sum() for table in prepared.tables if table is not None]
-    if not sums:
+    if (total := prepared.totals.get(SQUARES)) is None:
         return torch.zeros((), dtype=torch.float32, device="cpu")
-    device = next((s.device for s in sums if s.device.type != "cpu"), sums[0].device)
-    total = reduce(add, [s if s.device == device else to_device(s, device) for s in sums])
     wide = any(program.slots[0].dtype == torch.float64 for program in prepared.programs)
     return total.sqrt().to(torch.float64 if wide else torch.float32)
 
@@ -83,7 +78,8 @@ def guarded(job: Job, norm: torch.Tensor) -> Job:
 
 def _squares(dtype: torch.dtype) -> Program:
     graph = Graph()
-    return graph.finish({}, [graph.reduce("sum_squares", graph.load("param", dtype))])
+    own = graph.reduce("sum_squares", graph.load("param", dtype))
+    return graph.finish({}, [graph.fold(*SQUARES, own)])
 
 
 def _scale(rounded: bool, dtype: torch.dtype, norm_dtype: torch.dtype) -> Program:

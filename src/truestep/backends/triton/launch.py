@@ -20,6 +20,10 @@ _known: dict[tuple[Program, tuple[str, ...], torch.device], Kernels | str] = {}
 class Launcher:
     def __init__(self, batch: Batch) -> None:
         _require_reachable(batch.device)
+        if any(s.reduction for s in batch.program.slots) or any(
+            w.step > 1 for w in batch.walks.values()
+        ):
+            raise Unavailable("the Triton kernels do not take reductions over some dimensions")
         self._cells = HostCells(batch) if batch.host_slots else None
         if self._cells:
             batch = self._cells.on_device
