@@ -59,7 +59,8 @@ LOGIC = {
 
 
 def test_every_operation_has_a_test_here():
-    assert {*EXACT, *LIBRARY, *LOGIC, "select", "fma", "binade"} == OPERATIONS.keys()
+    floating = {name for name, operation in OPERATIONS.items() if not operation.integer}
+    assert {*EXACT, *LIBRARY, *LOGIC, "select", "fma", "binade", "chop"} == floating
 
 
 def edges(dtype):

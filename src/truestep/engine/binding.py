@@ -10,7 +10,8 @@ from truestep.backends import Walk
 from truestep.engine.job import Recipe
 from truestep.engine.layout import Layout
 from truestep.errors import TruestepError
-from truestep.program import CELL, ELEMENTS, Axes, Program, Slot, cut, verify
+from truestep.program import CELL, ELEMENTS, Program, Slot, cut, verify
+from truestep.program.stages import Stage
 
 
 class Refused(TruestepError):
@@ -38,14 +39,18 @@ class Binding(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return self.layouts["param"].shape
 
-    def walk(self, slot: Slot, domain: Axes) -> Walk | None:
-        """How a stage over `domain` visits a slot's or a temporary's tensor; None if in order."""
-        param = self.layouts["param"]
+    def walk(self, slot: Slot, stage: Stage) -> Walk | None:
+        """How a stage visits a slot's or a temporary's tensor; None if in order."""
+        if slot.block > 1:
+            return None
+        param, domain = self.layouts["param"], stage.domain
         layout = self.layouts.get(slot.name) or param.packed(slot.shape(self.shape, self.start))
         if slot.axes.step > 1:
             return layout.walk(layout)
         shape = self.shape if domain.step > 1 else domain.shape(self.shape)
-        leader = param if domain is ELEMENTS else param.packed(shape)
+        leader = (
+            param if domain is ELEMENTS and not stage.program.has_blocks else param.packed(shape)
+        )
         walk = layout.spread(slot, self.shape, shape).walk(leader)
         if domain.step == 1:
             return walk
@@ -114,6 +119,8 @@ def _check(slot: Slot, layout: Layout, param: Layout, start: int, written: bool)
         advice = "ts.move(model, device, optimizer=) moves a model with its state"
     if problem:
         raise BadTensor(slot.name, f"{problem}; {advice}")
+    if slot.block > 1 and layout.walk(layout):
+        raise BadTensor(slot.name, "is not contiguous; call contiguous() on it")
     if written and layout.overlaps_itself():
         raise BadTensor(slot.name, "has several elements at one address; clone() it")
     if written and layout.dtype.is_complex and "conjugated" in layout.needs_torch:

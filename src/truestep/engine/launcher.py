@@ -50,7 +50,7 @@ class Launcher:
             (row, index): walk
             for group, each in enumerate(members.bindings)
             for index, slot in enumerate(program.slots)
-            if slot.axes is ELEMENTS and (walk := each.walk(self._slots[slot.name], stage.domain))
+            if slot.axes is ELEMENTS and (walk := each.walk(self._slots[slot.name], stage))
             for row in np.flatnonzero(members.group_of_row == group).tolist()
         }
         host_slots = (binding.host_slots | temporaries.on_host).intersection(program.slot_index)

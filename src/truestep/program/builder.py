@@ -129,6 +129,8 @@ class Builder:
         )
 
     def _for_store(self, source: int, name: str) -> int:
+        if self.nodes[source].dtype == torch.int32:
+            return source
         return self.convert(source, compute_dtype(self.slots[name].dtype))
 
 
@@ -136,6 +138,8 @@ def fits(node: Node, dtype: torch.dtype, slots: Mapping[str, Slot]) -> bool:
     """Whether storing a node as `dtype` is known to lose nothing."""
     if node.op == "load":
         return slots[node.attribute].dtype == dtype or node.dtype == dtype
+    if node.op == "chop" and dtype == torch.bfloat16:
+        return True
     return node.dtype == dtype or (node.op == "round" and node.attribute == dtype)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from truestep.program.ir import Node, Program
+from truestep.program.ir import BLOCK, Node, Program
 from truestep.program.operations import OPERATIONS, REDUCTIONS
 
 
@@ -17,9 +17,23 @@ def compute(node: Node, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
     """An elementwise node's value from its inputs' values."""
     if node.op == "cast":
         return inputs[0].to(node.dtype)
+    if node.op == "bitcast":
+        return inputs[0].view(node.dtype)
     if node.op == "round":
         return inputs[0].to(node.attribute).to(node.dtype)
     return OPERATIONS[node.op].torch(*inputs)
+
+
+def block_maxima(values: torch.Tensor) -> torch.Tensor:
+    """An entry for each block of a vector. `each_element` makes the `block_max` node of it."""
+    if lacking := -len(values) % BLOCK:
+        values = torch.cat([values, values[-1:].expand(lacking)])
+    return values.reshape(-1, BLOCK).amax(1)
+
+
+def each_element(blocks: torch.Tensor, count: int) -> torch.Tensor:
+    """For each of `count` elements, the entry of its block."""
+    return blocks[:, None].expand(-1, BLOCK).reshape(-1)[:count]
 
 
 def fold(op: str, values: torch.Tensor, dim: int = -1) -> torch.Tensor:

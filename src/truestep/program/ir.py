@@ -1,7 +1,7 @@
 """What a program is: a pure function from one tensor's slots to their new values.
 
 Every `load` sees the value from before the step, and every store takes effect after it. A node
-holds float32, float64 or bool, and its inputs have the dtype that it computes in. Beside the
+holds float32, float64, int32 or bool, and its inputs have the dtype that it computes in. Beside the
 operations and reductions of `operations.py` there are these nodes:
 
     load        the slot named by `attribute`, as `compute_dtype(slot.dtype)`
@@ -11,14 +11,22 @@ operations and reductions of `operations.py` there are these nodes:
     sample      its input at every `attribute`-th element of the flattened parameter
     fold        its input combined over all parameters whose programs have a fold with the same
                 `attribute`, which is the name of a reduction and a key
-    cast        its input in the node's dtype
+    cast        its input in the node's dtype; a float must be within an int32's range
+    bitcast     the bits of its float32 input as an int32, or the other way round
+    place       int32: the low bits of the element's index in the whole tensor, counted in the
+                order in which the elements are visited
+    block_max   for each element, the largest of its int32 input over the element's block
     round       its float32 input at the nearest value of the 16-bit dtype `attribute`
     noise       float32 in [0, 1), from its input (a seed) and the element's place; see `noise.py`
 
 A reduction's `attribute` is the axes that it runs over and those that it keeps. It is None for the
 usual reduction, from all elements to one number, and so is `numel`'s for all elements.
 
-A store rounds to nearest where its slot is narrower than its node.
+A store rounds to nearest where its slot is narrower than its node. A slot of one of the
+`CODE_DTYPES` may also be loaded as an int32, and be given one, of which it keeps the low bits.
+
+A block is `BLOCK` consecutive elements, and a tensor's last one may be shorter. A program with
+blocks visits the elements in row-major order, and any other in that of the parameter's memory.
 """
 
 import math
@@ -34,6 +42,8 @@ from truestep.program.axes import CELL, ELEMENTS, SHARED, Axes
 from truestep.program.operations import REDUCTIONS
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
+CODE_DTYPES = (torch.int8, torch.uint8, torch.int16)
+BLOCK = 64
 
 Dims = tuple[tuple[int, ...], ...]
 
@@ -45,6 +55,9 @@ class Slot(NamedTuple):
     another: for each of its own dimensions, those of the parameter that are merged in it.
 
     Only a stage has slots with a `reduction`. What is stored there is combined with what they hold.
+
+    With `block=BLOCK` it is a vector with an entry for each block. A load gives each element its
+    block's entry, and a store is given a value that is the same throughout each block.
     """
 
     name: str
@@ -52,11 +65,14 @@ class Slot(NamedTuple):
     axes: Axes
     dims: Dims | None = None
     reduction: str | None = None
+    block: int = 1
 
     def merged(self, ndim: int) -> Dims:
         return tuple((d,) for d in range(ndim)) if self.dims is None else self.dims
 
     def shape(self, parameter: Sequence[int], start: int = 0) -> tuple[int, ...]:
+        if self.block > 1:
+            return (-(-math.prod(parameter) // self.block),)
         sizes = self.axes.shape(parameter, start)
         if self.dims is None or self.axes.is_scalar or self.axes.step > 1:
             return sizes
@@ -129,6 +145,24 @@ class Program:
         return frozenset([*(slot.dtype for slot in self.slots), *rounded])
 
     @cached_property
+    def has_blocks(self) -> bool:
+        has_slots = any(slot.block > 1 for slot in self.slots)
+        return has_slots or any(node.op == "block_max" for node in self.nodes)
+
+    @cached_property
+    def by_block(self) -> tuple[bool, ...]:
+        """For each node, whether it has one value for each block, and not for each element."""
+        found: list[bool] = []
+        for node, axes in zip(self.nodes, self.axes):
+            if node.op == "load":
+                found.append(self.slot(node.attribute).block > 1)
+            else:
+                varying = [found[i] for i in node.inputs if not self.axes[i].is_scalar]
+                is_derived = bool(varying) and all(varying) and axes is ELEMENTS
+                found.append(node.op == "block_max" or is_derived)
+        return tuple(found)
+
+    @cached_property
     def axes(self) -> tuple[Axes, ...]:
         """For each node, what its value varies over."""
         slots = {slot.name: slot for slot in self.slots}
@@ -172,7 +206,9 @@ def axes_of(node: Node, earlier: Sequence[Axes], slots: Mapping[str, Slot]) -> A
     return _FIXED_AXES.get(node.op) or reduce(or_, [earlier[i] for i in node.inputs], SHARED)
 
 
-_FIXED_AXES = {"numel": CELL, "noise": ELEMENTS, "fold": SHARED}
+_FIXED_AXES = {"numel": CELL, "fold": SHARED} | dict.fromkeys(
+    ("noise", "place", "block_max"), ELEMENTS
+)
 
 
 def _short(value: object) -> str:

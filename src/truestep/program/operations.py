@@ -19,6 +19,7 @@ class Operation(NamedTuple):
     llvm: str
     triton: str
     predicate: bool = False
+    integer: bool = False  # whether its inputs are int32
 
 
 class Reduction(NamedTuple):
@@ -37,6 +38,16 @@ def _intrinsic(name: str, arity: int = 1) -> str:
 def _library(function: Callable[..., torch.Tensor], name: str, arity: int = 1) -> Operation:
     operands = ", ".join(f"{{{index}}}" for index in range(arity))
     return Operation(function, f"@{name}", f"libdevice.{name}({operands})")
+
+
+def _integer(function: Callable[..., torch.Tensor], llvm: str, triton: str) -> Operation:
+    """`llvm` is an instruction's name, or a whole call."""
+    text = llvm if llvm.startswith("call") else f"{llvm} {{t}} {{0}}, {{1}}"
+    return Operation(function, text, triton, llvm.startswith("icmp"), integer=True)
+
+
+def _shift_in_zeros(x: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
+    return (x >> count) & ~(torch.full_like(count, -2) << (31 - count))
 
 
 def _binade(x: torch.Tensor) -> torch.Tensor:
@@ -77,6 +88,14 @@ OPERATIONS: dict[str, Operation] = {
         "bitcast {i} {v}.high to {t}",
         "({0}.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)",
     ),
+    # A float32 without the low 16 bits, which a bfloat16 lacks. A NaN must be a quiet one.
+    "chop": Operation(
+        lambda x: (x.view(torch.int32) & -65536).view(torch.float32),
+        "{v}.bits = bitcast {t} {0} to {i}\n"
+        "{v}.high = and {i} {v}.bits, splat (i32 -65536)\n"
+        "bitcast {i} {v}.high to {t}",
+        "({0}.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)",
+    ),
     "pow": _library(torch.pow, "pow", 2),
     "atan2": _library(torch.atan2, "atan2", 2),
     "fmod": _library(torch.fmod, "fmod", 2),
@@ -100,6 +119,22 @@ OPERATIONS: dict[str, Operation] = {
     "xor": Operation(torch.logical_xor, "xor {t} {0}, {1}", "{0} ^ {1}", predicate=True),
     "not": Operation(torch.logical_not, "icmp eq {t} {0}, zeroinitializer", "{0} == 0", True),
     "select": Operation(torch.where, "select {b} {0}, {t} {1}, {t} {2}", "tl.where({0}, {1}, {2})"),
+    # Integers wrap around, and a shift is by 0 to 31. `shr` shifts zeros in, and `sar` the sign.
+    "iadd": _integer(torch.add, "add", "{0} + {1}"),
+    "isub": _integer(torch.sub, "sub", "{0} - {1}"),
+    "imul": _integer(torch.mul, "mul", "{0} * {1}"),
+    "iand": _integer(torch.bitwise_and, "and", "{0} & {1}"),
+    "ior": _integer(torch.bitwise_or, "or", "{0} | {1}"),
+    "ixor": _integer(torch.bitwise_xor, "xor", "{0} ^ {1}"),
+    "shl": _integer(torch.bitwise_left_shift, "shl", "{0} << {1}"),
+    "shr": _integer(
+        _shift_in_zeros, "lshr", "({0}.to(tl.uint32) >> {1}.to(tl.uint32)).to(tl.int32)"
+    ),
+    "sar": _integer(torch.bitwise_right_shift, "ashr", "{0} >> {1}"),
+    "imax": _integer(torch.maximum, _intrinsic("smax", 2), "tl.maximum({0}, {1})"),
+    "imin": _integer(torch.minimum, _intrinsic("smin", 2), "tl.minimum({0}, {1})"),
+    "ilt": _integer(torch.lt, "icmp slt", "{0} < {1}"),
+    "ieq": _integer(torch.eq, "icmp eq", "{0} == {1}"),
 }
 
 REDUCTIONS: dict[str, Reduction] = {

@@ -17,7 +17,7 @@ import torch
 
 from truestep.program.axes import CELL, ELEMENTS, SHARED, Axes
 from truestep.program.builder import Builder, fits, needed
-from truestep.program.ir import Program, Slot
+from truestep.program.ir import Program, Slot, compute_dtype
 from truestep.program.operations import REDUCTIONS
 from truestep.program.verify import InvalidProgram
 
@@ -283,11 +283,12 @@ class _Lowering:
 
     def _declare(self, slot: Slot) -> str:
         is_broadcast = slot.axes.is_partial or slot.axes.step > 1
-        self.out.declare(slot.name, slot.dtype, ELEMENTS if is_broadcast else slot.axes)
+        axes = ELEMENTS if is_broadcast else slot.axes
+        self.out.slots[slot.name] = Slot(slot.name, slot.dtype, axes, block=slot.block)
         return slot.name
 
-    def _load(self, slot: Slot) -> int:
-        return self.out.load(*self.out.slots[self._declare(slot)][:3])
+    def _load(self, slot: Slot, held: torch.dtype | None = None) -> int:
+        return self.out.node("load", (), held or compute_dtype(slot.dtype), self._declare(slot))
 
     @cached_property
     def _slots(self) -> dict[str, Slot]:
@@ -303,14 +304,17 @@ class _Lowering:
     def _node(self, number: int) -> int:
         op, inputs, dtype, attribute = self.program.nodes[number]
         if number in self.at_hand or op == "load":
-            return self._load(self._slots[self.at_hand.get(number, attribute)])
+            slot = self._slots[self.at_hand.get(number, attribute)]
+            if slot.block > 1 and self.domain is not ELEMENTS:
+                raise InvalidProgram("A sample cannot be taken of a value that is kept in blocks.")
+            return self._load(slot, dtype)
         if op == "numel" and attribute:
             name = f"numel{attribute}."
             self.made.counts[name] = attribute
             return self._load(self.made.temporaries.setdefault(name, Slot(name, dtype, CELL)))
         if op == "sample":
             return self.numbers[inputs[0]]
-        if op == "noise" and self.domain is not ELEMENTS:
+        if op in ("noise", "place", "block_max") and self.domain is not ELEMENTS:
             raise InvalidProgram("A sample cannot be taken of a value that is rounded at random.")
         copied = tuple(self.numbers[i] for i in inputs)
         return self.out.node(op, copied, dtype, None if op in REDUCTIONS else attribute)

@@ -8,7 +8,7 @@ import torch
 from truestep.errors import TruestepError
 from truestep.program.axes import ELEMENTS, SHARED
 from truestep.program.builder import needed
-from truestep.program.ir import HALF_DTYPES, Node, Program, compute_dtype
+from truestep.program.ir import BLOCK, CODE_DTYPES, HALF_DTYPES, Node, Program, Slot, compute_dtype
 from truestep.program.operations import OPERATIONS, REDUCTIONS
 
 
@@ -41,10 +41,15 @@ def _problems(program: Program) -> Iterator[str]:
             yield f"v{number} cannot take an input over {axes[node.inputs[0]]}"
     for name, number in program.stores:
         slot = program.slot(name)
-        if program.nodes[number].dtype != compute_dtype(slot.dtype):
+        if not _holds(slot, program.nodes[number].dtype):
             yield f"{name} is given a value of another dtype"
         if not slot.axes.covers(axes[number]):
             yield f"{name} is over {slot.axes}, but is given a value over {axes[number]}"
+        if slot.block > 1 and not (program.by_block[number] or axes[number].is_scalar):
+            yield f"{name} is given a value that varies within a block"
+    for slot in program.slots:
+        if slot.block != 1 and (slot.block != BLOCK or slot.axes is not ELEMENTS):
+            yield f"{slot.name} is not over blocks of {BLOCK} elements"
     for number in program.results:
         if not axes[number].is_scalar or program.nodes[number].dtype != torch.float64:
             yield f"the result v{number} is not one float64"
@@ -62,15 +67,26 @@ def _problems(program: Program) -> Iterator[str]:
             yield "it stores a shared slot, but skips for each parameter"
 
 
+def _holds(slot: Slot, dtype: torch.dtype) -> bool:
+    is_code = slot.dtype in CODE_DTYPES and dtype == torch.int32
+    return is_code or dtype == compute_dtype(slot.dtype)
+
+
 def _has_right_types(program: Program, node: Node) -> bool:
     given = [program.nodes[i].dtype for i in node.inputs]
     if node.op in OPERATIONS:
         if node.op == "select" and given.pop(0) != torch.bool:
             return False
+        if node.op != "select" and OPERATIONS[node.op].integer != (given[-1] == torch.int32):
+            return False
         made = torch.bool if OPERATIONS[node.op].predicate else given[-1]
         return len(set(given)) == 1 and node.dtype == made
     if node.op == "load":
-        return node.dtype == compute_dtype(program.slot(node.attribute).dtype)
+        return _holds(program.slot(node.attribute), node.dtype)
+    if node.op == "bitcast":
+        return {*given, node.dtype} == {torch.float32, torch.int32}
+    if node.op in ("place", "block_max"):
+        return {*given, node.dtype} == {torch.int32}
     if node.op == "round":
         return given == [node.dtype] == [torch.float32] and node.attribute in HALF_DTYPES
     if node.op == "fold":

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 from truestep.backends.cpu.jit import vector_function
-from truestep.program import OPERATIONS, Node, compute_dtype
+from truestep.program import CODE_DTYPES, OPERATIONS, Node, compute_dtype
 from truestep.program.noise import MIX
 
 # Lanes of a vector on every processor, so that reductions have one order. LLVM splits it as needed.
 LANES = 16
 
-_VALUES = {torch.float32: "float", torch.float64: "double", torch.bool: "i1"}
+_VALUES = {torch.float32: "float", torch.float64: "double", torch.bool: "i1", torch.int32: "i32"}
 MEMORY = {
     torch.float32: "float",
     torch.float64: "double",
@@ -21,7 +21,16 @@ MEMORY = {
     torch.float16: "half",
     torch.int64: "i64",
     torch.int32: "i32",
+    torch.int16: "i16",
+    torch.int8: "i8",
+    torch.uint8: "i8",
     torch.bool: "i8",
+}
+_TO_FLOAT = {
+    torch.bool: "uitofp",
+    torch.int32: "sitofp",
+    torch.float32: "fpext",
+    torch.float64: "fptrunc",
 }
 _SUFFIXES = {"float": "f32", "double": "f64", "half": "f16"}
 
@@ -66,6 +75,8 @@ class Assembly:
     def constant(self, value: float, dtype: torch.dtype) -> str:
         if dtype == torch.bool:
             return self.literal("i1", "true" if value else "false")
+        if dtype == torch.int32:
+            return self.literal("i32", int(value))
         if dtype == torch.float32:
             with np.errstate(over="ignore"):
                 value = float(np.float32(value))
@@ -117,6 +128,8 @@ class Assembly:
         """An elementwise node, whose last input has the dtype `source`."""
         if node.op == "cast":
             return self.cast(inputs[0], source, node.dtype)
+        if node.op == "bitcast":
+            return self.convert("bitcast", inputs[0], _VALUES[source], _VALUES[node.dtype])
         if node.op == "round":
             return self.widen(self.narrow(inputs[0], node.attribute), node.attribute)
         return self.apply(node.op, inputs, source)
@@ -170,9 +183,10 @@ class Assembly:
             return value
         if target == torch.bool:
             return self.emit(f"fcmp une {self.type(source)} {value}, zeroinitializer")
-        how = (
-            "uitofp" if source == torch.bool else "fpext" if source == torch.float32 else "fptrunc"
-        )
+        if target == torch.int32:
+            how = "zext" if source == torch.bool else "fptosi"
+        else:
+            how = _TO_FLOAT[source]
         return self.emit(f"{how} {self.type(source)} {value} to {self.type(target)}")
 
     def integer(self, op: str, value: str, other: int | str, scalar: str = "i32") -> str:
@@ -182,9 +196,13 @@ class Assembly:
     def convert(self, how: str, value: str, source: str, target: str) -> str:
         return self.emit(f"{how} {self.shaped(source)} {value} to {self.shaped(target)}")
 
-    def widen(self, stored: str, dtype: torch.dtype) -> str:
-        """A value as memory holds it, as a node holds it."""
-        memory, held = MEMORY[dtype], _VALUES[compute_dtype(dtype)]
+    def widen(self, stored: str, dtype: torch.dtype, node: torch.dtype | None = None) -> str:
+        """A value as memory of `dtype` holds it, as a node of the dtype `node` holds it."""
+        node = node or compute_dtype(dtype)
+        memory, held = MEMORY[dtype], _VALUES[node]
+        if dtype in CODE_DTYPES:
+            word = self.convert("sext" if dtype.is_signed else "zext", stored, memory, "i32")
+            return self.cast(word, torch.int32, node)
         if dtype == torch.bfloat16:
             bits = self.integer("shl", self.convert("zext", stored, "i16", "i32"), 16)
             return self.convert("bitcast", bits, "i32", "float")
@@ -194,9 +212,12 @@ class Assembly:
             return stored
         return self.convert("fpext" if dtype.is_floating_point else "sitofp", stored, memory, held)
 
-    def narrow(self, value: str, dtype: torch.dtype) -> str:
-        """A node's value as memory holds it, rounded to nearest, ties to even."""
-        memory, held = MEMORY[dtype], _VALUES[compute_dtype(dtype)]
+    def narrow(self, value: str, dtype: torch.dtype, node: torch.dtype | None = None) -> str:
+        """The inverse of `widen`. It rounds to nearest, ties to even."""
+        node = node or compute_dtype(dtype)
+        memory, held = MEMORY[dtype], _VALUES[node]
+        if dtype in CODE_DTYPES:
+            return self.convert("trunc", self.cast(value, node, torch.int32), "i32", memory)
         if dtype == torch.bfloat16:
             # Not the processor's own conversion, which flushes denormals.
             bits = self.convert("bitcast", value, "float", "i32")
@@ -213,6 +234,11 @@ class Assembly:
             return value
         how = "zext" if dtype == torch.bool else "fptrunc" if dtype.is_floating_point else "fptosi"
         return self.convert(how, value, held, memory)
+
+    def high_half(self, value: str) -> str:
+        """The bfloat16 that a float32 is known to be."""
+        bits = self.convert("bitcast", value, "float", "i32")
+        return self.convert("trunc", self.integer("lshr", bits, 16), "i32", "i16")
 
     def noise_key(self, seed: str) -> str:
         whole = self.convert("fptosi", seed, "double", "i64")

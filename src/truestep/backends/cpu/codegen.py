@@ -1,7 +1,7 @@
 """A program as LLVM functions, each `void f(int64 *context, int64 *call, void **slots)`.
 
-passN       computes the tensor's scalars, then runs over the chunk in whole vectors, then over
-            the rest under a mask
+passN       computes the tensor's scalars, then runs over the chunk in whole turns (`turns.py`),
+            then over the rest
 totalN      folds that pass's reductions over a tensor's chunks, in their order
 finish      stores the tensor's own numbers, such as its step count, and the results
 all_passes  all passes and the finish, for a tensor of one chunk
@@ -9,10 +9,10 @@ all_passes  all passes and the finish, for a tensor of one chunk
 
 import torch
 
-from truestep.backends.cpu import pairs
-from truestep.backends.cpu.assembly import LANES, MEMORY, Assembly
+from truestep.backends.cpu.assembly import MEMORY, Assembly
 from truestep.backends.cpu.jit import Prefetching
 from truestep.backends.cpu.tables import CHUNK, Call, Context, read
+from truestep.backends.cpu.turns import TOTALS, Turns
 from truestep.program import CELL, REDUCTIONS, Pass, Program, schedule
 
 _STREAMS = 4  # a core reads memory fastest at about this many places at once
@@ -20,9 +20,6 @@ _MOST_AHEAD = 512  # elements
 _KEEP = 3  # LLVM's locality for data that should stay in every cache
 
 _PARAMETERS = "ptr %context, ptr %call, ptr %slots"
-_LANE_NUMBERS = f"<{', '.join(f'i64 {lane}' for lane in range(LANES))}>"
-_MASK = f"<{LANES} x i1>"
-_TOTALS = f"<{LANES} x double>"
 
 
 def generate(program: Program, prefetching: Prefetching) -> Assembly:
@@ -93,7 +90,8 @@ class _Function:
         if node.op == "load":
             dtype = program.slot(node.attribute).dtype
             pointer = self._pointer(node.attribute)
-            return out.widen(out.emit(f"load {MEMORY[dtype]}, ptr {pointer}, align 1"), dtype)
+            stored = out.emit(f"load {MEMORY[dtype]}, ptr {pointer}, align 1")
+            return out.widen(stored, dtype, node.dtype)
         if node.op == "numel":
             return out.convert("sitofp", self._field("%call", Call.WHOLE_SIZE), "i64", "double")
         if node.op == "argument":
@@ -112,7 +110,7 @@ class _Function:
         self._begin()
         for name, number in self.work.stores:
             dtype = self.program.slot(name).dtype
-            value = out.narrow(self.scalars[number], dtype)
+            value = out.narrow(self.scalars[number], dtype, self.program.nodes[number].dtype)
             out.line(f"store {MEMORY[dtype]} {value}, ptr {self._pointer(name)}, align 1")
         for column, number in enumerate(results):
             table = self._field("%context", Context.RESULTS, "ptr")
@@ -143,6 +141,7 @@ class _Function:
 
     def sweep(self, prefetching: Prefetching) -> None:
         out, work = self.out, self.work
+        turns = self.turns = Turns(out, self.program, work)
         self._begin()
         self._set_up()
         out.wide = True
@@ -152,26 +151,25 @@ class _Function:
         out.emit("phi i64 [0, %begin], [%next, %body]", "%visited")
         for k, reduction in enumerate(reductions):
             start = out.constant(reduction.start, torch.float64)
-            out.emit(f"phi {_TOTALS} [{start}, %begin], [%total{k}.body, %body]", f"%total{k}")
+            out.emit(f"phi {TOTALS} [{start}, %begin], [%total{k}.body, %body]", f"%total{k}")
         self._position()
-        out.emit(f"add i64 %visited, {LANES}", "%next")
+        out.emit(f"add i64 %visited, {turns.length}", "%next")
         out.emit("icmp sle i64 %next, %count", "%whole")
         out.line("br i1 %whole, label %body, label %rest")
         out.line("body:")
         self._prefetch(prefetching)
-        self._vector("body", None)
+        turns.write("body", None)
         out.line("br label %head")
         out.line("rest:")
         out.emit("sub i64 %count, %visited", "%left")
         out.emit("icmp sgt i64 %left, 0", "%ragged")
         out.line("br i1 %ragged, label %tail, label %fold")
         out.line("tail:")
-        left = out.splat("%left", "i64")
-        self._vector("tail", out.emit(f"icmp slt <{LANES} x i64> {_LANE_NUMBERS}, {left}"))
+        turns.write("tail", "%left")
         out.line("br label %fold")
         out.line("fold:")
         lanes = [
-            out.emit(f"phi {_TOTALS} [%total{k}, %rest], [%total{k}.tail, %tail]")
+            out.emit(f"phi {TOTALS} [%total{k}, %rest], [%total{k}.tail, %tail]")
             for k in range(len(reductions))
         ]
         for k, (number, reduction) in enumerate(zip(work.reductions, reductions)):
@@ -186,10 +184,10 @@ class _Function:
         out.line(read("count", "%call", Call.COUNT))
         start = self._field("%call", Call.START)
         names = dict.fromkeys([*work.loads.values(), *(name for name, _ in work.stores)])
-        self.in_pairs = pairs.suits(program, work)
         self.ways = _STREAMS // len(names) if 0 < len(names) < _STREAMS else 1
         out.emit(f"icmp eq i64 %count, {CHUNK}", "%full")
-        self.bases = {name: self._offset(name, self._pointer(name), start) for name in names}
+        turns, offset = self.turns, self.turns.offset
+        turns.bases = {name: offset(name, self._pointer(name), start) for name in names}
 
         following = out.emit(f"getelementptr i64, ptr %call, i64 {Call.SIZE.value}")
         table = self._field("%context", Context.POINTERS, "ptr")
@@ -197,14 +195,18 @@ class _Function:
         slots = out.emit(f"getelementptr [{len(program.slots)} x ptr], ptr {table}, i64 {row}")
         shift = out.emit(f"sub i64 {self._field(following, Call.START)}, %count")
         self.beyond = {
-            name: self._offset(name, self._pointer(name, slots), shift) for name in names
+            name: offset(name, self._pointer(name, slots), shift)
+            for name in names
+            if program.slot(name).block == 1
         }
         for slot in program.slots:
             if slot.axes is CELL:
                 self._touch(self._pointer(slot.name, slots))
 
-        self.spread = {n: out.spread(self.scalars[n], nodes[n].dtype) for n in work.broadcast}
-        self.keys = {
+        turns.scalars = self.scalars
+        turns.spread = {n: out.spread(self.scalars[n], nodes[n].dtype) for n in work.broadcast}
+        turns.first_place = self._field("%call", Call.PLACE)
+        turns.keys = {
             n: out.splat(out.noise_key(self.scalars[nodes[n].inputs[0]]), "i32")
             for n in work.elements
             if nodes[n].op == "noise" and n not in work.loads
@@ -214,15 +216,11 @@ class _Function:
         """Sets `%at`. A pass over few tensors visits `ways` parts of a full chunk by turns."""
         out, ways, at = self.out, self.ways, "%visited"
         if ways > 1:
-            vector = out.emit(f"udiv i64 %visited, {LANES}")
+            vector = out.emit(f"udiv i64 %visited, {self.turns.length}")
             part, turn = (out.emit(f"{op} i64 {vector}, {ways}") for op in ("urem", "udiv"))
             start = out.emit(f"mul i64 {part}, {CHUNK // ways}")
-            at = out.emit(f"add i64 {start}, {out.emit(f'mul i64 {turn}, {LANES}')}")
+            at = out.emit(f"add i64 {start}, {out.emit(f'mul i64 {turn}, {self.turns.length}')}")
         out.emit(f"select i1 %full, i64 {at}, i64 %visited", "%at")
-
-    def _offset(self, name: str, pointer: str, elements: str) -> str:
-        memory = MEMORY[self.program.slot(name).dtype]
-        return self.out.emit(f"getelementptr {memory}, ptr {pointer}, i64 {elements}")
 
     def _touch(self, pointer: str, locality: int = _KEEP) -> None:
         self.out.line(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 {locality}, i32 1)")
@@ -231,58 +229,14 @@ class _Function:
         """Look ahead, and near the end of the chunk into the next one, which may lie anywhere."""
         out = self.out
         lines, locality = prefetching
-        element_bytes = sum(self.program.slot(name).dtype.itemsize for name in self.bases)
+        element_bytes = sum(self.program.slot(name).dtype.itemsize for name in self.beyond)
         far = lines * 64 // max(element_bytes, 1)
         in_parts, in_order = min(far // self.ways, _MOST_AHEAD), min(far, _MOST_AHEAD)
         distance = out.emit(f"select i1 %full, i64 {in_parts}, i64 {in_order}")
         ahead = out.emit(f"add i64 %at, {distance}")
         inside = out.emit(f"icmp slt i64 {ahead}, %count")
-        for name, base in self.bases.items():
-            origin = out.emit(f"select i1 {inside}, ptr {base}, ptr {self.beyond[name]}")
-            pointer = self._offset(name, origin, ahead)
-            for line in range(0, LANES * self.program.slot(name).dtype.itemsize, 64):
+        for name, beyond in self.beyond.items():
+            origin = out.emit(f"select i1 {inside}, ptr {self.turns.bases[name]}, ptr {beyond}")
+            pointer = self.turns.offset(name, origin, ahead)
+            for line in range(0, self.turns.length * self.program.slot(name).dtype.itemsize, 64):
                 self._touch(out.emit(f"getelementptr i8, ptr {pointer}, i64 {line}"), locality)
-
-    def _vector(self, block: str, mask: str | None) -> None:
-        out, nodes = self.out, self.program.nodes
-        values = dict(self.spread)
-        for number in self.work.elements:
-            node = nodes[number]
-            if number in self.work.loads:
-                values[number] = self._load(self.work.loads[number], mask)
-            elif node.op == "noise":
-                values[number] = out.noise(self.keys[number], self._places())
-            else:
-                inputs = [values[i] for i in node.inputs]
-                values[number] = out.node(node, inputs, nodes[node.inputs[-1]].dtype)
-        for name, number in self.work.stores:
-            self._store(name, values[number], mask)
-        for k, number in enumerate(self.work.reductions):
-            reduction, source = REDUCTIONS[nodes[number].op], nodes[number].inputs[0]
-            term = out.cast(values[source], nodes[source].dtype, torch.float64)
-            if reduction.squares:
-                total = out.apply("fma", [term, term, f"%total{k}"], torch.float64)
-            else:
-                total = out.apply(reduction.fold, [f"%total{k}", term], torch.float64)
-            live = mask or "splat (i1 true)"
-            choice = f"select {_MASK} {live}, {_TOTALS} {total}, {_TOTALS} %total{k}"
-            out.emit(choice, f"%total{k}.{block}")
-
-    def _places(self) -> str:
-        first = self.out.emit(f"add i64 {self._field('%call', Call.PLACE)}, %at")
-        return self.out.integer("add", self.out.splat(first, "i64"), _LANE_NUMBERS, "i64")
-
-    def _load(self, name: str, mask: str | None) -> str:
-        out, dtype = self.out, self.program.slot(name).dtype
-        pointer = self._offset(name, self.bases[name], "%at")
-        if mask is None and self.in_pairs:
-            return pairs.load(out, pointer)
-        return out.widen(out.load(MEMORY[dtype], pointer, mask), dtype)
-
-    def _store(self, name: str, value: str, mask: str | None) -> None:
-        out, dtype = self.out, self.program.slot(name).dtype
-        pointer = self._offset(name, self.bases[name], "%at")
-        if mask is None and self.in_pairs:
-            pairs.store(out, pointer, value)
-        else:
-            out.store(MEMORY[dtype], out.narrow(value, dtype), pointer, mask)

@@ -1,7 +1,7 @@
 """bfloat16 vectors loaded and stored as 32-bit pairs, which takes half the instructions on AVX2.
 
 The even elements come first among the lanes, and the odd ones after them. So a pass does this only
-if all of its tensors are bfloat16, and nothing in it depends on the order of the lanes.
+if all of its tensors are bfloat16, and it has no reduction, whose order the lanes decide.
 """
 
 import sys
@@ -12,6 +12,8 @@ import torch
 from truestep.backends.cpu import jit
 from truestep.backends.cpu.assembly import LANES, Assembly
 from truestep.program import Pass, Program
+
+ORDER = (*range(0, LANES, 2), *range(1, LANES, 2))  # the element in each lane
 
 _PAIRS = f"<{LANES // 2} x i32>"
 _HALVES = f"<{LANES} x i16>"
@@ -24,6 +26,7 @@ def suits(program: Program, work: Pass) -> bool:
         and sys.byteorder == "little"
         and all(program.slot(name).dtype == torch.bfloat16 for name in slots)
         and not work.reductions
+        and not program.has_blocks
         and all(program.nodes[number].op != "noise" for number in work.elements)
     )
 
@@ -35,12 +38,15 @@ def load(out: Assembly, pointer: str) -> str:
     return out.convert("bitcast", _pick(out, _PAIRS, even, odd, range(LANES)), "i32", "float")
 
 
-def store(out: Assembly, pointer: str, value: str) -> None:
+def store(out: Assembly, pointer: str, value: str, is_exact: bool) -> None:
     """Rounded to nearest, ties to even. A quiet NaN stays one, and arithmetic gives no other."""
     bits, words = out.convert("bitcast", value, "float", "i32"), out.shaped("i32")
     even = _pick(out, words, bits, "poison", range(LANES // 2))
     odd = _pick(out, words, bits, "poison", range(LANES // 2, LANES))
     lowered = out.emit(f"lshr {_PAIRS} {even}, splat (i32 16)")
+    if is_exact:
+        out.line(f"store {_HALVES} {_alternate(out, lowered, odd)}, ptr {pointer}, align 1")
+        return
     raised = out.emit(f"shl {_PAIRS} {odd}, splat (i32 16)")
     high, low = _alternate(out, lowered, odd), _alternate(out, even, raised)
     # Above one half, or at it with an odd high part.
