@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from truestep.strides import memory_order
 from truestep import names
 from truestep.checkpoint import frozen, inner
 from truestep.checkpoint.collective import share_of
@@ -15,7 +16,7 @@ from truestep.checkpoint.instances import take_apart
 from truestep.checkpoint.naming import Naming, is_place, labels, spans_modules
 from truestep.checkpoint.run import accessors, kind_of, type_name
 from truestep.checkpoint.state_dicts import has_standard_layout, options_of, split_state
-from truestep.checkpoint.storage.memory import DTYPE_NAMES, memory_order
+from truestep.checkpoint.storage.memory import DTYPE_NAMES
 from truestep.checkpoint.storage.source import Entry
 from truestep.errors import TruestepError
 

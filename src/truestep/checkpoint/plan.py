@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from truestep.strides import extent, is_expanded
 from truestep.checkpoint.naming import Naming
 from truestep.checkpoint.report import LoadReport
 from truestep.checkpoint.storage.datafile import BLOCK
 from truestep.checkpoint.storage.memory import (
     DTYPE_NAMES,
-    extent,
     identity,
     is_addressable,
     why_unsupported,
@@ -133,7 +133,7 @@ class LoadPlan:
                     self.afterwards.append(lambda: torch.autograd.graph.increment_version(out))
         elif reason := why_unsupported(out):
             self.refuse(f"{label}: cannot be loaded into {reason}")
-        elif 0 in out.stride() and any(n > 1 and not s for n, s in zip(out.shape, out.stride())):
+        elif is_expanded(out):
             self.refuse(f"{label}: cannot be loaded into an expanded tensor; clone it first")
         else:
             self.expect(stored, region)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
+from truestep.strides import dimension_order, reach, row_major
 from truestep.backends import Walk
 from truestep.program import Slot
-from truestep.program.noise import memory_order
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 ADDRESSABLE = ("cpu", "cuda")
@@ -32,8 +32,7 @@ class Layout(NamedTuple):
     @property
     def extent(self) -> int:
         """The bytes from its first element to the end of its last."""
-        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
-        return (reach + 1) * self.dtype.itemsize if self.numel else 0
+        return reach(self.shape, self.strides) * self.dtype.itemsize
 
     def as_real(self) -> "Layout":
         if not self.dtype.is_complex:
@@ -45,7 +44,7 @@ class Layout(NamedTuple):
         """How to visit it in the order of `leader`'s memory; None if it is dense in that order."""
         sizes: list[int] = []
         strides: list[int] = []
-        for d in memory_order(leader.strides):
+        for d in dimension_order(leader.strides):
             size, stride = self.shape[d], self.strides[d]
             if sizes and strides[-1] == size * stride:
                 sizes[-1] *= size
@@ -69,19 +68,18 @@ class Layout(NamedTuple):
 
     def packed(self, shape: tuple[int, ...]) -> "Layout":
         """A contiguous tensor of `shape`."""
-        strides = tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
-        return self._replace(shape=shape, strides=strides)
+        return self._replace(shape=shape, strides=row_major(shape))
 
     def overlaps_itself(self) -> bool:
         axes = sorted((stride, size) for size, stride in zip(self.shape, self.strides) if size > 1)
-        reach = 0
+        spanned = 0
         for stride, size in axes if self.numel else []:
-            if stride <= reach:
+            if stride <= spanned:
                 if stride == 0 or self.numel * self.dtype.itemsize > self.extent:
                     return True
                 cells = torch.arange(self.extent // self.dtype.itemsize, device="cpu")
                 return len(cells.as_strided(self.shape, self.strides).unique()) < self.numel
-            reach += (size - 1) * stride
+            spanned += (size - 1) * stride
         return False
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from truestep.strides import byte_range, reach
 from truestep.errors import TruestepError
 from truestep.names.tying import distinct
 from truestep.torch_internals.conversion import storage_id
@@ -22,7 +23,7 @@ class Placement(NamedTuple):
 
     @property
     def end(self) -> int:
-        return self.offset + 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides))
+        return self.offset + reach(self.shape, self.strides)
 
 
 @dataclass(frozen=True)
@@ -81,20 +82,15 @@ def overlapping(named: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> se
     spans: dict[int, list[tuple[int, int]]] = {}
     for tensor in others.values():
         if (storage := storage_id(tensor)) is not None:
-            spans.setdefault(storage, []).append(_byte_span(tensor))
+            spans.setdefault(storage, []).append(byte_range(tensor))
 
     def overlaps(tensor: Tensor) -> bool:
         if (storage := storage_id(tensor)) not in spans:
             return False
-        start, end = _byte_span(tensor)
+        start, end = byte_range(tensor)
         return any(start < other_end and other < end for other, other_end in spans[storage])
 
     return {name for name, tensor in named.items() if id(tensor) in identities or overlaps(tensor)}
-
-
-def _byte_span(tensor: Tensor) -> tuple[int, int]:
-    placement = _placement(tensor)
-    return placement.offset * tensor.itemsize, placement.end * tensor.itemsize
 
 
 def _placement(tensor: Tensor) -> Placement:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from truestep.strides import dimension_order
 
 Shape = tuple[int, ...]
 
@@ -171,5 +172,4 @@ def _order(tensor: Tensor) -> Shape | None:
 
 def outermost_first(tensor: Tensor) -> Shape:
     """Its dimensions in the order of its memory, with those of size 1 last."""
-    shape, strides = tensor.shape, tensor.stride()
-    return tuple(sorted(range(tensor.ndim), key=lambda d: (shape[d] == 1, -strides[d])))
+    return tuple(sorted(dimension_order(tensor.stride()), key=lambda d: tensor.shape[d] == 1))

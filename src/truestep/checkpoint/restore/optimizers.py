@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from truestep.strides import memory_order
 from truestep.checkpoint.collective import share_of
 from truestep.checkpoint.foreign.optimizers import (
     Order,
@@ -27,7 +28,7 @@ from truestep.checkpoint.restore.state import check_dtypes, check_shapes
 from truestep.checkpoint.restore.weights import restore_tensors
 from truestep.checkpoint.run import type_name
 from truestep.checkpoint.state_dicts import options_of
-from truestep.checkpoint.storage.memory import is_addressable, memory_order, why_unsupported
+from truestep.checkpoint.storage.memory import is_addressable, why_unsupported
 from truestep.checkpoint.storage.nested import (
     KeyPath,
     copy_containers,

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from truestep.strides import extent
 from truestep.checkpoint.storage.regions import Shape
 
 CHUNK = 1 << 22
@@ -46,28 +47,12 @@ def why_unsupported(tensor: Tensor) -> str | None:
     return None
 
 
-def extent(tensor: Tensor) -> int:
-    """The bytes from a tensor's first element to the end of its last. It must have elements."""
-    if tensor.is_contiguous():
-        return tensor.nbytes
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return (last + 1) * tensor.itemsize
-
-
 def identity(tensor: Tensor) -> object:
     """Equal for two tensors exactly when they are the same view of the same memory."""
     if not tensor.numel() or not is_addressable(tensor):
         return id(tensor)
     view = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
     return tensor.device, tensor.data_ptr(), view
-
-
-def memory_order(tensor: Tensor) -> Shape | None:
-    """The dimensions from outermost to innermost, if the tensor is dense but not row-major."""
-    if tensor.is_contiguous():
-        return None
-    order = tuple(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-    return order if tensor.permute(order).is_contiguous() else None
 
 
 def bytes_of(tensor: Tensor) -> memoryview:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from truestep.checkpoint.storage.memory import memory_order
+from truestep.strides import memory_order
 from truestep.checkpoint.storage.regions import Box, Region, Shape, Span
 from truestep.ranks import Cut, CutTensor
 from truestep.torch_internals.distributed import is_dtensor, local_box, local_part

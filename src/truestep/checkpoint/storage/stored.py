@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from truestep.checkpoint.storage.memory import memory_order
+from truestep.strides import memory_order
 from truestep.checkpoint.storage.regions import Region, Shape, Span
 
 

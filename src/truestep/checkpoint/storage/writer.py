@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
+from truestep.strides import memory_order
 from truestep.checkpoint.storage import datafile, manifest
 from truestep.checkpoint.storage.folder import Transaction, transaction
-from truestep.checkpoint.storage.memory import DTYPE_NAMES, flat_copy, identity, memory_order
+from truestep.checkpoint.storage.memory import DTYPE_NAMES, flat_copy, identity
 from truestep.checkpoint.storage.pieces import Piece
 from truestep.checkpoint.storage.places import Place, place_of
 from truestep.checkpoint.storage.regions import Region, cover_exactly, decode_region, encode_region

@@ -9,6 +9,7 @@ from operator import attrgetter
 
 import torch
 from torch import Tensor, UntypedStorage
+from truestep.strides import byte_range
 
 _end = attrgetter("end")
 
@@ -58,7 +59,7 @@ class Blocks:
         blocks = self.within(tensor.untyped_storage())
         if not blocks or not tensor.numel():
             return []
-        start, end = extent(tensor)
+        start, end = byte_range(tensor)
         first = last = bisect_right(blocks, start, key=_end)
         while last < len(blocks) and blocks[last].start < end:
             last += 1
@@ -70,7 +71,7 @@ class Blocks:
     def add(self, tensor: Tensor, owner: int | None, holder: int | None, is_pinned: bool) -> Block:
         """One block for all of a tensor's storage."""
         storage = tensor.untyped_storage()
-        size = max(storage.nbytes(), extent(tensor)[1])
+        size = max(storage.nbytes(), byte_range(tensor)[1])
         block = Block(next(self._serials), weakref.ref(storage), 0, size, owner, holder, is_pinned)
         self._by_storage[id(storage)] = [block]
         return block
@@ -82,7 +83,7 @@ class Blocks:
             storage = tensor.untyped_storage()
             if tensor.numel() and not self.within(storage):
                 reference = weakref.ref(storage)
-                block = Block(next(self._serials), reference, *extent(tensor), owner, None, True)
+                block = Block(next(self._serials), reference, *byte_range(tensor), owner, None, True)
                 new.setdefault(id(storage), []).append(block)
         for key, blocks in new.items():
             merged: list[Block] = []
@@ -108,10 +109,3 @@ class Blocks:
     def within(self, storage: UntypedStorage) -> list[Block]:
         blocks = self._by_storage.get(id(storage), [])
         return blocks if blocks and blocks[0].reference() is storage else []
-
-
-def extent(tensor: Tensor) -> tuple[int, int]:
-    """From a tensor's first byte in its storage to the end of its last."""
-    start = int(tensor.storage_offset())
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return start * tensor.itemsize, (start + (reach + 1) * bool(tensor.numel())) * tensor.itemsize

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from truestep.strides import byte_range
 from truestep.engine import stepper_of, with_inner
 from truestep.ranks import Cut, spreading
 from truestep.shard import entries
 from truestep.shard.partition import Partition, can_cut, single_numbers
 from truestep.shard.planning import choose_owners
 from truestep.shard.state import ShardedState
-from truestep.shard.whole_tensors.blocks import extent
 from truestep.shard.whole_tensors.dispatch import RunOnOwner, tensors_among
 from truestep.torch_internals.operators import has_one_user
 
@@ -192,7 +192,7 @@ class _DirectAccess(TorchFunctionMode):
 
 def _fills(tensor: Tensor, size: int) -> bool:
     """Whether it is all of a storage of that many bytes, and no part of a graph."""
-    return extent(tensor) == (0, size) and tensor.nbytes == size and not tensor.requires_grad
+    return byte_range(tensor) == (0, size) and tensor.nbytes == size and not tensor.requires_grad
 
 
 def _is_laid_out(tensor: Tensor, cut: Cut) -> bool:
