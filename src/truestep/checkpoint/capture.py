@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from truestep.strides import memory_order
 from truestep import names
 from truestep.checkpoint import frozen, inner
 from truestep.checkpoint.collective import share_of
@@ -19,6 +18,7 @@ from truestep.checkpoint.state_dicts import has_standard_layout, options_of, spl
 from truestep.checkpoint.storage.memory import DTYPE_NAMES
 from truestep.checkpoint.storage.source import Entry
 from truestep.errors import TruestepError
+from truestep.strides import memory_order
 
 
 def capture(key: str, obj: Any, naming: Naming, trainable_only: bool = False) -> Entry:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from truestep.strides import extent, is_expanded
 from truestep.checkpoint.naming import Naming
 from truestep.checkpoint.report import LoadReport
 from truestep.checkpoint.storage.datafile import BLOCK
@@ -26,6 +25,7 @@ from truestep.checkpoint.storage.stored import InMemory, StoredTensor
 from truestep.checkpoint.storage.threads import run_all
 from truestep.errors import TruestepError
 from truestep.names import same_values
+from truestep.strides import extent, is_expanded
 from truestep.torch_internals.conversion import storage_id
 
 Action = Callable[[ExitStack], object]

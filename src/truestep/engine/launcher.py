@@ -110,7 +110,7 @@ class Launcher:
             return combine
         dims = range(len(self._members.binding.shape))
         removed = frozenset(d for d in dims if domain.has(d) and not kept.has(d))
-        return combine.over(removed)  # type: ignore[attr-defined, no-any-return]
+        return combine.over(removed)  # type: ignore[attr-defined]
 
     def _tensors(self, jobs: Sequence[Job], name: str) -> list[torch.Tensor]:
         """A slot's tensor for each parameter, in the shape of the stage's domain."""

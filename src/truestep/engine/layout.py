@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from truestep.strides import dimension_order, reach, row_major
 from truestep.backends import Walk
 from truestep.program import Slot
+from truestep.strides import dimension_order, reach, row_major
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 ADDRESSABLE = ("cpu", "cuda")

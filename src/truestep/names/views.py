@@ -7,9 +7,9 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from truestep.strides import byte_range, reach
 from truestep.errors import TruestepError
 from truestep.names.tying import distinct
+from truestep.strides import byte_range, reach
 from truestep.torch_internals.conversion import storage_id
 
 # These compilers treat every tensor as a value: a write to one input never reaches another.

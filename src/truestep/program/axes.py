@@ -45,11 +45,6 @@ class Axes:
         """Whether it has some dimensions and lacks others, as a row's or a column's mean does."""
         return bool(self.kept)
 
-    @property
-    def domain(self) -> "Axes":
-        """The axes whose places a stage visits, to compute a value over these."""
-        return self
-
     def has(self, dim: int) -> bool:
         return self.kept is None or (self.is_partial and self.kept[dim])
 

@@ -103,11 +103,11 @@ class _Cutter:
 
     def _domain_of(self, name: str) -> Axes:
         axes = self.program.slot(name).axes
-        return ELEMENTS if axes.is_scalar else axes.domain
+        return ELEMENTS if axes.is_scalar else axes
 
     def _stores_over(self, domain: Axes) -> dict[str, int]:
         slot = self.program.slot
-        return {name: n for name, n in self.stores.items() if slot(name).axes.domain is domain}
+        return {name: n for name, n in self.stores.items() if slot(name).axes is domain}
 
     def _is_foreign(self, number: int, domain: Axes) -> bool:
         node, axes = self.nodes[number], self.program.axes[number]

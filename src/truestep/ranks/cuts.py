@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
 from truestep.strides import dimension_order
 
 Shape = tuple[int, ...]

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.strides import memory_order
 from truestep.checkpoint.collective import share_of
 from truestep.checkpoint.foreign.optimizers import (
     Order,
@@ -44,6 +43,7 @@ from truestep.checkpoint.storage.source import Entry, check_layout
 from truestep.checkpoint.storage.stored import StoredTensor
 from truestep.optim import RuleOptimizer
 from truestep.ranks import Cut
+from truestep.strides import memory_order
 from truestep.torch_internals.conversion import storage_id
 from truestep.torch_internals.distributed import is_dtensor, local_part, spec_of
 from truestep.torch_internals.optimizers import FORM_OPTIONS, HOST_COUNTERS, counters_on_device

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from truestep.strides import extent
-from truestep.checkpoint.storage.regions import Shape
 
 CHUNK = 1 << 22
 """The most bytes that are copied at a time, where a tensor cannot be read or written in place."""

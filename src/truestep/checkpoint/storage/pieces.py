@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from truestep.strides import memory_order
 from truestep.checkpoint.storage.regions import Box, Region, Shape, Span
 from truestep.ranks import Cut, CutTensor
+from truestep.strides import memory_order
 from truestep.torch_internals.distributed import is_dtensor, local_box, local_part
 
 NO_BLOCK = "a DTensor whose part on a rank is not one block of it; redistribute it first"

@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from truestep.strides import memory_order
 from truestep.checkpoint.storage.regions import Region, Shape, Span
+from truestep.strides import memory_order
 
 
 class StoredTensor(ABC):

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from truestep.strides import memory_order
 from truestep.checkpoint.storage import datafile, manifest
 from truestep.checkpoint.storage.folder import Transaction, transaction
 from truestep.checkpoint.storage.memory import DTYPE_NAMES, flat_copy, identity
@@ -19,6 +18,7 @@ from truestep.checkpoint.storage.source import Entry, Progress
 from truestep.checkpoint.storage.stored import StoredTensor
 from truestep.checkpoint.storage.values import Encoder
 from truestep.errors import TruestepError
+from truestep.strides import memory_order
 
 # The safetensors library refuses a header of more than 100 MB.
 _HEADER_BYTES = 32 << 20

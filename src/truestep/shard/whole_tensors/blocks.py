@@ -9,6 +9,7 @@ from operator import attrgetter
 
 import torch
 from torch import Tensor, UntypedStorage
+
 from truestep.strides import byte_range
 
 _end = attrgetter("end")
@@ -83,7 +84,9 @@ class Blocks:
             storage = tensor.untyped_storage()
             if tensor.numel() and not self.within(storage):
                 reference = weakref.ref(storage)
-                block = Block(next(self._serials), reference, *byte_range(tensor), owner, None, True)
+                block = Block(
+                    next(self._serials), reference, *byte_range(tensor), owner, None, True
+                )
                 new.setdefault(id(storage), []).append(block)
         for key, blocks in new.items():
             merged: list[Block] = []

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from truestep.strides import byte_range
 from truestep.engine import PLAIN_TYPES
 from truestep.errors import TruestepError
 from truestep.ranks import Communicator, Cut, spreading
 from truestep.shard.whole_tensors.blocks import Block, Blocks
+from truestep.strides import byte_range
 from truestep.torch_internals.modes import unobserved
 from truestep.torch_internals.operators import (
     TorchDispatchMode,
@@ -299,7 +299,9 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def _matches(tensor: Tensor, meta: _Meta) -> bool:
     size = tensor.untyped_storage().nbytes()
-    return tensor.stride() == meta.strides and byte_range(tensor) == (0, size) and not tensor.is_conj()
+    return (
+        tensor.stride() == meta.strides and byte_range(tensor) == (0, size) and not tensor.is_conj()
+    )
 
 
 def _device(call: Arguments, kind: str) -> torch.device:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from truestep.strides import byte_range
 from truestep.engine import stepper_of, with_inner
 from truestep.ranks import Cut, spreading
 from truestep.shard import entries
@@ -18,6 +17,7 @@ from truestep.shard.partition import Partition, can_cut, single_numbers
 from truestep.shard.planning import choose_owners
 from truestep.shard.state import ShardedState
 from truestep.shard.whole_tensors.dispatch import RunOnOwner, tensors_among
+from truestep.strides import byte_range
 from truestep.torch_internals.operators import has_one_user
 
 # Calls that reach a tensor's memory without an operator: to read it, or to hand it out.
