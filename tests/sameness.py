@@ -20,6 +20,14 @@ BUILT_INS = [name for name in ts.optim.__all__ if name != "RuleOptimizer"]
 IN_TORCH = [name for name in BUILT_INS if hasattr(torch.optim, name)]
 
 
+class Unfusable(torch.optim.Adafactor):
+    """Its step has a call that no program can hold, so it runs as it is, and shards by tensors."""
+
+    def _init_group(self, *lists):
+        torch.arange(3)
+        return super()._init_group(*lists)
+
+
 def draw(shape, dtype, generator):
     """Values that every float dtype of 32 bits or more holds alike."""
     narrow = torch.complex64 if dtype.is_complex else torch.float32

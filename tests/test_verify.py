@@ -7,6 +7,7 @@ import torch_optimizer
 
 import truestep as ts
 from benchmarks import census
+from tests.sameness import Unfusable
 from truestep.trace import LOWERINGS
 
 
@@ -79,7 +80,7 @@ def test_it_catches_state_that_a_resume_loses():
 
 
 def test_a_fallback_is_the_same_and_says_why():
-    report = ts.verify(torch.optim.Adafactor, steps=2)
+    report = ts.verify(Unfusable, steps=2)
     assert report.ok
     assert report.fused_fraction == 0
     assert "Not fused" in str(report)

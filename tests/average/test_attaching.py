@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import truestep as ts
 from tests.move.models import Tied, assert_same, backward, copied, ready, train
+from tests.sameness import Unfusable
 from truestep.engine import stepper_of
 
 
@@ -341,7 +342,7 @@ def test_an_attached_ema_follows_a_move_at_once():
     [
         OPTIMIZERS["ours"],
         lambda params: ts.fuse(torch.optim.AdamW(params)),
-        lambda params: ts.fuse(torch.optim.Adafactor(params)),
+        lambda params: ts.fuse(Unfusable(params)),
     ],
     ids=["ours", "fuse", "unfusable"],
 )

@@ -74,7 +74,7 @@ def sets_an_attribute(self, p, state):
 
 
 OBSTACLES = [
-    (lambda self, p, state: p.sub_(p.grad / p.grad.norm(dim=0)), "rows or columns"),
+    (lambda self, p, state: p.sub_(p.grad.cumsum(0)), "uses cumsum"),
     (lambda self, p, state: p[1:].sub_(1), "indexes or slices"),
     (lambda self, p, state: p.sub_(p.grad.data_ptr() % 2), "data_ptr"),
     (lambda self, p, state: p.detach().numpy().__isub__(1), "numpy"),

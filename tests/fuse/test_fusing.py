@@ -24,7 +24,7 @@ from tests.fuse.twins import (
     twins,
     weights,
 )
-from tests.sameness import set_gradients
+from tests.sameness import Unfusable, set_gradients
 
 Lamb = torch_optimizer.Lamb
 
@@ -234,7 +234,7 @@ def keeping(self, p, state):
 
 @pytest.mark.parametrize(
     ("kind", "backend"),
-    [(Lamb, "cpu"), (torch.optim.Adafactor, "original"), (per_parameter(keeping), "original")],
+    [(Lamb, "cpu"), (Unfusable, "original"), (per_parameter(keeping), "original")],
 )
 def test_clipping_equals_clipping_before_the_step(kind, backend):
     plain, fused = twins(kind, clip_grad_norm=0.7)
@@ -253,7 +253,7 @@ def test_clipping_equals_clipping_before_the_step(kind, backend):
     assert ts.explain(fused).backend == backend
 
 
-@pytest.mark.parametrize("kind", [Lamb, torch.optim.Adafactor])
+@pytest.mark.parametrize("kind", [Lamb, Unfusable])
 @pytest.mark.parametrize("with_closure", [False, True])
 def test_a_skipped_step_leaves_no_trace(kind, with_closure):
     optimizer = ts.fuse(kind(params := weights()), skip_nonfinite=True)

@@ -11,6 +11,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import truestep as ts
 from tests.ranks.test_cuts import random_tensor
+from tests.sameness import Unfusable
 from tests.shard import runs
 from tests.shard.pool import WORLD, like_nccl, on_ranks, quick_only
 from truestep.cli.measure import WORKLOADS
@@ -60,7 +61,7 @@ def test_random_tensors_arrive_whole_and_the_memory_between_them_stays(group):
 MAKERS = {
     "elementwise": lambda model: ts.optim.AdamW(model.groups(), clip_grad_norm=1.0),
     "norms": lambda model: ts.optim.Lamb(model.groups()),
-    "whole tensors": lambda model: torch.optim.Adafactor(model.groups()),
+    "whole tensors": lambda model: Unfusable(model.groups()),
 }
 
 

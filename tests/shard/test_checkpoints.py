@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import truestep as ts
+from tests.sameness import Unfusable
 from tests.shard.pool import Pool, on_ranks, run
 from tests.shard.runs import (
     Model,
@@ -30,7 +31,7 @@ OPTIMIZERS = {
     "rounded": lambda m: ts.optim.NAdam(m.groups(), stochastic_rounding=True),
     "Lamb": lambda m: ts.optim.Lamb(m.groups()),
     "torch": lambda m: ts.fuse(torch.optim.RAdam(m.groups())),
-    "Adafactor": lambda m: torch.optim.Adafactor(m.groups()),
+    "Unfusable": lambda m: Unfusable(m.groups()),
     "Lookahead": lambda m: ts.fuse(lookahead(torch.optim.Adam(m.groups()))),
 }
 
@@ -73,7 +74,7 @@ def second_part(group, name, path, saved_on):
     assert ts.load(path, things)["step"] == 2
     if group is not None and group.size() > 1 and name != "Lookahead":
         sizes = everyones(group, state_bytes(things["optimizer"]))
-        assert max(sizes) < (0.8 if name == "Adafactor" else 1.05 / group.size()) * sum(sizes), (
+        assert max(sizes) < (0.8 if name == "Unfusable" else 1.05 / group.size()) * sum(sizes), (
             sizes
         )
     go(things, range(2, 5))
@@ -100,7 +101,7 @@ def resume(name, saved_on, resumed_on, path):
         ("rounded", 3, 2),
         ("Lamb", 3, 3),
         ("torch", 1, 4),
-        ("Adafactor", 3, 2),
+        ("Unfusable", 3, 2),
         ("Lookahead", 2, 3),
     ],
 )

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 import truestep as ts
 from tests.engine.test_changes import Counting, Extended, zeros
+from tests.sameness import Unfusable
 from tests.shard.pool import Pool, on_ranks
 from tests.shard.runs import Model, assert_same, everyones, train
 from truestep.engine import why_not_whole
@@ -140,7 +141,7 @@ def test_the_survivor_knows_that_its_weights_are_half_updated():
     assert reason.startswith("embedding may be half updated: a step of AdamW stopped halfway")
 
 
-@pytest.mark.parametrize("kind", [ts.optim.AdamW, torch.optim.Adafactor])
+@pytest.mark.parametrize("kind", [ts.optim.AdamW, Unfusable])
 @on_ranks(2)
 def test_no_parameter_drifts_when_the_gradients_differ(group, kind):
     model = Model()

@@ -7,11 +7,12 @@ import torch
 from torch import nn
 
 import truestep as ts
+from tests.sameness import Unfusable
 from tests.shard.pool import group_of, on_ranks
 from tests.shard.runs import Model, assert_same, assert_same_run, give_gradients, train
 
 KINDS = pytest.mark.parametrize(
-    "kind", [ts.optim.Lamb, torch.optim.Adam, torch.optim.Adafactor], ids=["ours", "fused", "whole"]
+    "kind", [ts.optim.Lamb, torch.optim.Adam, Unfusable], ids=["ours", "fused", "whole"]
 )
 
 
@@ -85,11 +86,11 @@ def test_gradients_may_differ_by_rounding_and_be_not_finite(group):
 def test_gradients_may_differ_until_the_closure_has_run(group):
     """As when Lightning accumulates under no_sync(), and a layer is unfrozen in mid-run."""
     model, plain = Model(), Model()
-    optimizer = ts.shard(torch.optim.Adafactor(model.parameters()), group)
+    optimizer = ts.shard(Unfusable(model.parameters()), group)
     for step in (-3, -2, 2, 3):  # `late` starts in a step that makes no attempt to fuse.
         give_gradients(model, step + 2 * group.rank() * (step > 0))
         optimizer.step(lambda step=step: give_gradients(model, step))
-    train(plain, torch.optim.Adafactor(plain.parameters()), (-3, -2, 2, 3))
+    train(plain, Unfusable(plain.parameters()), (-3, -2, 2, 3))
     assert_same(model.state_dict(), plain.state_dict())
 
 
@@ -114,7 +115,7 @@ def test_on_an_option_that_is_a_string(group):
         train(model, optimizer, [0])
 
 
-@pytest.mark.parametrize("kind", [ts.optim.SGD, torch.optim.Adafactor], ids=["ours", "whole"])
+@pytest.mark.parametrize("kind", [ts.optim.SGD, Unfusable], ids=["ours", "whole"])
 @on_ranks(2)
 def test_on_the_schedule_of_an_ema(group, kind):
     rank = group.rank()

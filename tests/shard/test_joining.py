@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.algorithms import Join
 
 import truestep as ts
+from tests.sameness import Unfusable
 from tests.shard.pool import WORLD, like_nccl, on_ranks, quick_only
 from tests.shard.runs import assert_same, everyones, whole_state
 
@@ -85,7 +86,7 @@ CASES = {
     "closure": (adamw, with_a_closure),
     "two optimizers": (lambda params: adamw(params[:2]) + adamw(params[2:]), with_one_norm),
     "fused": (lambda params: [ts.fuse(torch.optim.NAdam(params, lr=0.05))], with_a_closure),
-    "whole tensors": (lambda params: [torch.optim.Adafactor(params)], plainly),
+    "whole tensors": (lambda params: [Unfusable(params)], plainly),
 }
 
 

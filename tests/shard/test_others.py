@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 import truestep as ts
+from tests.sameness import Unfusable
 from tests.shard.pool import on_ranks, run
 from tests.shard.runs import (
     Model,
@@ -33,6 +34,8 @@ def make(path, model, **options):
     import pytorch_optimizer
     import torch_optimizer
 
+    if path == "Unfusable":
+        return Unfusable(model.groups(), **options)
     package, name = path.split(".")
     kind = getattr(
         {"torch": torch.optim, "to": torch_optimizer, "po": pytorch_optimizer}[package], name
@@ -66,8 +69,8 @@ def test_programs_get_even_shares_on_the_kernels(group, path, options, exact):
 @pytest.mark.parametrize(
     ("path", "options"),
     [
-        ("torch.Adafactor", {}),
-        ("torch.Adafactor", dict(foreach=True)),
+        ("Unfusable", {}),
+        ("Unfusable", dict(foreach=True)),
         ("torch.Muon", {}),
         ("to.Shampoo", {}),
         ("po.Prodigy", {}),
@@ -136,7 +139,7 @@ def test_inner_optimizers_in_containers(group, holder, choice):
         if choice == "even shares":
             return Combined([torch.optim.Adam(model.groups())], holder)
         first, second = model.groups()
-        return Combined([torch.optim.Adafactor([first]), torch.optim.Adam([second])], holder)
+        return Combined([Unfusable([first]), torch.optim.Adam([second])], holder)
 
     optimizers = compare(group, make)
     held, whole = (sum(map(state_bytes, dict(each.inner).values())) for each in optimizers)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import truestep as ts
+from tests.sameness import Unfusable
 from tests.shard.pool import on_ranks
 from tests.shard.runs import (
     Model,
@@ -21,7 +22,7 @@ from tests.shard.runs import (
 
 KINDS = pytest.mark.parametrize(
     "kind",
-    [ts.optim.AdamW, torch.optim.AdamW, torch.optim.Adafactor],
+    [ts.optim.AdamW, torch.optim.AdamW, Unfusable],
     ids=["ours", "fused", "whole"],
 )
 

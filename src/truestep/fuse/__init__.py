@@ -11,6 +11,7 @@ them becomes a program. To follow a step, read from the top:
     sandbox    is one such run. `watch` keeps its Python from changing anything, and judges it
     recorder   turns the run's torch `calls` into nodes of a `graph`. Tensors are `symbols`, what
                `.item()` gives are `numbers`, and `traps` says where those would make Python raise
+    shapes     says which of the parameter's dimensions a row, a column or a view lies along
     traces     reads what the run has done to each parameter
     merging    makes one program of the traces of all paths
     assignments

@@ -68,8 +68,9 @@ class Assignment:
         self.foresees_path = foresees_path and len(paths) > 1
         reports_path = any(not same(t.values, paths[0].values) for t in paths[1:])
         effects = tuple([trace.effects for trace in paths])
+        shape = tuple(bucket.parameters[0].shape)
         self.update = merge(
-            bucket.graph, bucket.structure, effects, reports_path, self.foresees_path
+            bucket.graph, bucket.structure, shape, effects, reports_path, self.foresees_path
         )
         self.arguments = {
             name: paths[path].scalars[place] for name, path, place in self.update.arguments
@@ -224,7 +225,7 @@ class _StateWriter:
 
 def _allocate(parameter: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
     """Memory for a new tensor of the state; the program fills it."""
-    if spec.shape is not None:
-        return torch.empty(spec.shape, dtype=spec.dtype, device=spec.device)
+    if spec.shape is not None or spec.dims is not None:
+        return torch.empty(spec.sizes(parameter.shape), dtype=spec.dtype, device=spec.device)
     order = torch.contiguous_format if spec.contiguous else torch.preserve_format
     return torch.empty_like(parameter, dtype=spec.dtype, memory_format=order)

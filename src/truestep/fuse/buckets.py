@@ -17,6 +17,7 @@ from truestep.engine import PLAIN_TYPES, Layout, Share, describe
 from truestep.engine.survey import prefetch_gradients, survey
 from truestep.fuse.errors import Unfusable
 from truestep.fuse.graph import SharedGraph
+from truestep.fuse.shapes import Guesses, dims_in_order, is_in_order
 from truestep.fuse.structure import (
     CONTAINERS,
     FLOATS,
@@ -33,9 +34,10 @@ from truestep.fuse.structure import (
     pick,
     slot_name,
 )
-from truestep.fuse.symbols import CPU, ShapeUse
+from truestep.fuse.symbols import CPU
 from truestep.program import CELL, ELEMENTS, Axes
 from truestep.torch_internals.distributed import is_dtensor, local_part
+from truestep.trace import ParameterShape, ShapeUse
 
 LAYOUT_GROUPS_KEPT = 64
 MOST_NODES = 200_000
@@ -96,6 +98,7 @@ class Bucketer:
 
     def __init__(self) -> None:
         self.shape_use = ShapeUse.NONE
+        self.guesses = Guesses()
         # Where the step keeps floats, and one-element tensors, that it computes from data.
         self.float_paths: set[KeyPath] = set()
         self.cell_paths: set[KeyPath] = set()
@@ -214,10 +217,13 @@ class Bucketer:
             found = dict(zip(tensors, specs))
             fields = tuple([self._field(path, found.get(path)) for path in paths])
             key = (fields, torch.get_default_dtype())
+            if key not in self._graphs:
+                shape = tuple(table[PARAM][rows[0] if rows else 0].shape)
+                self._graphs[key] = SharedGraph(fields, shape)
             bucket = Bucket(
                 group,
                 StateStructure(fields, grad is not None, trees),
-                self._graphs.get(key) or self._graphs.setdefault(key, SharedGraph(fields)),
+                self._graphs[key],
                 values,
                 (parameter.requires_grad, grad is not None and grad.requires_grad),
                 table[PLACE],
@@ -228,7 +234,7 @@ class Bucketer:
 
     def _field(self, path: KeyPath, tensor: tuple[TensorSpec, Axes | None] | None) -> Field:
         spec, axes = tensor or _FLOAT
-        from_data = tensor is None or axes is ELEMENTS or path in self.cell_paths
+        from_data = tensor is None or axes not in (CELL, None) or path in self.cell_paths
         return Field(slot_name(path), path, spec, axes, tensor is None, from_data)
 
     def _tree(self, table: Table, path: KeyPath, paths: list[KeyPath], values: list[Any]) -> Any:
@@ -253,7 +259,7 @@ class Bucketer:
         self, table: Table, paths: list[KeyPath], share: Share | None
     ) -> list[_LayoutGroup]:
         numbers = survey([table[path] for path in paths]).numbers.reshape(len(paths), -1)
-        key = (self.shape_use, len(paths), numbers.tobytes())
+        key = (self.shape_use, self.guesses.version, tuple(paths), numbers.tobytes())
         if key not in self._layout_groups:
             if len(self._layout_groups) >= LAYOUT_GROUPS_KEPT + len(table[PARAM]):
                 self._layout_groups.clear()
@@ -274,14 +280,32 @@ class Bucketer:
                 if problem:
                     raise _unfusable(table, path, problem.split(",")[0], row)
             param = layouts[PARAM_FIELD]
+            specs = tuple(self._spec(*each, param) for each in zip(paths, layouts))
             use = ShapeUse.SHAPE if param.numel <= 1 else self.shape_use
-            seen = (None, len(param.shape), param.shape)[use]
-            specs = tuple(_spec(layout, param) for layout in layouts)
+            if any(spec.dims for spec, _ in specs):
+                use = max(use, ShapeUse.DIMENSIONS)
+            # A dimension of size 1 broadcasts where no other does.
+            seen = (None, tuple([size == 1 for size in param.shape]), param.shape)[use]
             alike.setdefault((specs, seen), []).extend(rows)
         return [
             _LayoutGroup(specs, sorted(rows) if len(alike) > 1 else None)
             for (specs, _), rows in alike.items()
         ]
+
+    def _spec(self, path: KeyPath, layout: Layout, param: Layout) -> tuple[TensorSpec, Axes | None]:
+        spec = TensorSpec(layout.dtype, layout.device, None, _is_contiguous(layout))
+        is_beside = layout.device == param.device
+        if is_beside and layout.shape == param.shape:
+            return spec, ELEMENTS
+        if layout.numel == 1:
+            return spec._replace(shape=layout.shape), CELL
+        dims = self.guesses.dims(param.shape, (path, layout.shape)) if is_beside else None
+        if dims is None:
+            return spec._replace(shape=layout.shape), None
+        if is_in_order(dims, param.shape):
+            dims = dims_in_order(layout.shape, param.shape, ParameterShape(param.shape))
+        spec = spec._replace(dims=dims)
+        return spec, spec.slot("", param.shape).axes
 
 
 def _tensor_keys(path: KeyPath, column: list[torch.Tensor]) -> Iterable[Hashable] | None:
@@ -309,15 +333,12 @@ def _full_layout(tensor: torch.Tensor, parameter: torch.Tensor, share: Share | N
     return layout._replace(shape=tuple(full.shape), strides=full.stride())
 
 
-def _spec(layout: Layout, param: Layout) -> tuple[TensorSpec, Axes | None]:
+def _is_contiguous(layout: Layout) -> bool:
     expected, contiguous = 1, True
     for size, stride in zip(reversed(layout.shape), reversed(layout.strides)):
         contiguous &= size == 1 or stride == expected
         expected *= size
-    if layout.shape == param.shape and layout.device == param.device:
-        return TensorSpec(layout.dtype, layout.device, None, contiguous), ELEMENTS
-    axes = CELL if layout.numel == 1 else None
-    return TensorSpec(layout.dtype, layout.device, layout.shape, contiguous), axes
+    return contiguous
 
 
 def _unfusable(table: Table, path: KeyPath, problem: str, row: int = 0) -> Unfusable:

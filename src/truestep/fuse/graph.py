@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from truestep.fuse.structure import PARAM_FIELD, Field
-from truestep.program import ELEMENTS, REDUCTIONS
+from truestep.fuse.structure import PARAM_FIELD, Field, Shape
+from truestep.program import CELL
 from truestep.trace import Graph
 
 _NEVER_NEGATIVE = {"abs", "sqrt", "exp", "sum_squares", "numel"}
-_KEEP_SIGN = {"cast", "round", "sum", "max", "min", "add", "mul", "div", "pow"}
+_KEEP_SIGN = {"cast", "round", "sum", "max", "min", "sample", "add", "mul", "div", "pow"}
 
 
 class SharedGraph(Graph):
@@ -20,7 +20,8 @@ class SharedGraph(Graph):
     worked out once is looked up from then on.
     """
 
-    def __init__(self, fields: Sequence[Field]) -> None:
+    def __init__(self, fields: Sequence[Field], parameter: Shape) -> None:
+        """`parameter` is the shape of any one of those that it serves."""
         super().__init__(fields[PARAM_FIELD].spec.device.type)
         self.calls: dict[tuple[Any, ...], Any] = {}  # the result of each `Recorder.apply`
         self.infos: dict[tuple[Any, ...], Any] = {}  # of the fields, for each parameter shape
@@ -29,18 +30,16 @@ class SharedGraph(Graph):
         self.limits: dict[tuple[int, torch.dtype], Any] = {}  # the trap for each integer
         self.items: dict[int, int] = {}  # for each node that `.item()` has read, the number's
 
-        self.varying: set[int] = set()  # the nodes with a value for each element
-        self.from_data: set[int] = set()  # those that come from elements, at this step or before
+        self.from_data: set[int] = set()  # the nodes that come from elements, now or earlier
         self.nonnegative: set[int] = set()  # those that cannot be below 0
         # For each field its node, or why it cannot be read.
-        self.loads: list[int | str] = list(map(self._load_field, fields))
+        self.loads: list[int | str] = [self._load_field(field, parameter) for field in fields]
 
-    def _load_field(self, field: Field) -> int | str:
+    def _load_field(self, field: Field, parameter: Shape) -> int | str:
         if field.axes is None:
-            return f"it uses {field.name}, which has neither the parameter's shape nor one element"
-        node = self.load(field.name, field.spec.dtype, field.axes)
-        if field.axes is ELEMENTS:
-            self.varying.add(node)
+            return f"it uses {field.name}, whose shape is not made of the parameter's dimensions"
+        slot = field.spec.slot(field.name, parameter)
+        node = self.load(slot.name, slot.dtype, slot.axes, slot.dims)
         if field.from_data:
             self.from_data.add(node)
         return node
@@ -49,8 +48,6 @@ class SharedGraph(Graph):
         self, op: str, inputs: tuple[int, ...], dtype: torch.dtype, attribute: Any = None
     ) -> int:
         node = super().node(op, inputs, dtype, attribute)
-        if op not in REDUCTIONS and not self.varying.isdisjoint(inputs):
-            self.varying.add(node)
         if not self.from_data.isdisjoint(inputs):
             self.from_data.add(node)
         if (
@@ -63,7 +60,4 @@ class SharedGraph(Graph):
 
     def as_scalar(self, node: int) -> int:
         """The node of a one-element tensor as a scalar. It varies if the parameter has one too."""
-        if node not in self.varying:
-            return node
-        only = self.reduce("max", self.convert(node, torch.float64))
-        return self.convert(only, self.nodes[node].dtype)
+        return self.narrowed(node, CELL)

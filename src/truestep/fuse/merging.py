@@ -11,6 +11,7 @@ from truestep.fuse.structure import (
     GRAD_FIELD,
     KeyPath,
     Leaf,
+    Shape,
     StateStructure,
     TensorSpec,
     Tree,
@@ -20,7 +21,7 @@ from truestep.fuse.structure import (
 )
 from truestep.fuse.traces import Effects
 from truestep.fuse.traps import INEXACT, Failure
-from truestep.program import CELL, ELEMENTS, Program, compute_dtype
+from truestep.program import CELL, REDUCTIONS, Program, compute_dtype
 
 Branches = tuple[tuple[int, bool], ...]
 
@@ -64,24 +65,30 @@ class Update:
 def merge(
     graph: SharedGraph,
     structure: StateStructure,
+    parameter: Shape,
     paths: tuple[Effects, ...],
     reports_path: bool,
     foresees_path: bool,
 ) -> Update:
     """The program reports each row's path if asked to, or if the structure depends on it."""
-    key = (structure.states, paths, reports_path, foresees_path)
+    key = (structure.states, len(parameter), paths, reports_path, foresees_path)
     if (update := graph.updates.get(key)) is None:
-        merger = _Merger(graph, structure, paths)
+        merger = _Merger(graph, structure, parameter, paths)
         update = graph.updates[key] = merger.update(reports_path, foresees_path)
     return update
 
 
 class _Merger:
     def __init__(
-        self, graph: SharedGraph, structure: StateStructure, paths: Sequence[Effects]
+        self,
+        graph: SharedGraph,
+        structure: StateStructure,
+        parameter: Shape,
+        paths: Sequence[Effects],
     ) -> None:
         self._graph = graph
         self._structure = structure
+        self._parameter = parameter  # the shape of one of the bucket
         self._paths = paths
         self._allocated: dict[tuple[KeyPath, TensorSpec], int] = {}
         self._replaced: set[int] = set()
@@ -142,7 +149,7 @@ class _Merger:
             while name in names:
                 name += "'"
             names.append(name)
-            self._graph.declare(name, spec.dtype, ELEMENTS if spec.shape is None else CELL)
+            self._graph.slots[name] = spec.slot(name, self._parameter)
         return names
 
     def _final_state(self, effects: Effects) -> FinalState:
@@ -186,7 +193,7 @@ class _Merger:
                 if tag != "new" or new in columns:
                     continue
                 spec = effects.new_tensors[new][1]
-                fitting = [i for i in free if fields[i].spec[:3] == spec[:3]]
+                fitting = [i for i in free if fields[i].spec.can_hold(spec)]
                 if fitting := [i for i in fitting if anywhere or fields[i].path == path]:
                     columns[new] = fitting[0]
                     free.remove(fitting[0])
@@ -233,7 +240,8 @@ class _Merger:
             alike = (a.op, a.attribute) == (b.op, b.attribute) and all(
                 graph.nodes[i].dtype == graph.nodes[j].dtype for i, j in pairs
             )
-            if pairs and alike and graph.varying.issuperset((yes, no)):
+            is_spread = graph.axes(yes) is graph.axes(no) and not graph.axes(yes).is_scalar
+            if pairs and alike and is_spread and a.op not in REDUCTIONS:
                 inputs = tuple([self._select(condition, i, j) for i, j in pairs])
                 self._selections[key] = graph.node(a.op, inputs, a.dtype, a.attribute)
             else:

@@ -5,7 +5,7 @@ so their usual way is kept short.
 """
 
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -19,17 +19,19 @@ from truestep.fuse.errors import (
     WITH_AUTOGRAD,
     NeedsRealParameters,
     Place,
+    Restart,
     Stop,
     Unfusable,
     current_place,
     line_at,
 )
 from truestep.fuse.numbers import Number
+from truestep.fuse.shapes import Guesses, dims_in_order, is_in_order
+from truestep.fuse.structure import Shape
 from truestep.fuse.symbols import (
     CPU,
     Memory,
     Owner,
-    ShapeUse,
     Static,
     Symbol,
     TensorInfo,
@@ -38,7 +40,19 @@ from truestep.fuse.symbols import (
 )
 from truestep.fuse.traps import INEXACT, Probe, largest_exact, note_integer_limits, unsure_integers
 from truestep.torch_internals.recording import is_stand_in, natively, unguarded
-from truestep.trace import REDUCING, Priority, Untraceable, Value, category, lower
+from truestep.trace import (
+    REDUCING,
+    SHAPING,
+    Clash,
+    Dims,
+    ParameterShape,
+    Priority,
+    ShapeUse,
+    Untraceable,
+    Value,
+    category,
+    lower,
+)
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -54,9 +68,12 @@ _MAYBE_A_COPY = "it writes through a reshaped tensor, which may or may not be a 
 class Recorder(TorchFunctionMode):
     """Stand-ins and real tensors alike are known by their `id`. `calls` completes the mode."""
 
-    def __init__(self, is_some_parameters: Callable[[torch.Tensor], bool]) -> None:
+    def __init__(
+        self, is_some_parameters: Callable[[torch.Tensor], bool], guesses: Guesses
+    ) -> None:
         super().__init__()
         self.is_some_parameters = is_some_parameters  # whether a real tensor is in such memory
+        self.guesses = guesses
         self.is_closed = False
         self.focus: Owner | None = EVERY_OWNER  # who may be computed on now; see `watch/loops.py`
         self.computed = 0  # rises with each change to a parameter or its state
@@ -69,6 +86,7 @@ class Recorder(TorchFunctionMode):
         self.drafts: dict[tuple[int, torch.dtype], tuple[torch.Tensor, torch.Tensor]] = {}
         self.alive: list[Any] = []  # so that no id is used twice
         self.alias_groups: list[list[Memory]] = []
+        self.excerpts: set[Memory] = set()  # of the views that repeat elements or leave some out
         self.owner: Owner | None = None  # the last that the step has touched
         self.shape_use = ShapeUse.NONE
         self.has_guessed = False  # whether the step has got a `Number`, or a branch's outcome
@@ -178,14 +196,15 @@ class Recorder(TorchFunctionMode):
             key.append(symbol.info)
         assert owner is not None
         self.attend(owner, False)
+        key.append(owner.shape)
         if scalars:
             key += (owner.path, len(owner.scalars))
         result = owner.graph.calls.get(call := tuple(key))
         if result is None:
             result = owner.graph.calls[call] = self._lower(owner, op, args, kwargs)
-        node, info, broadcast, integers = result
-        if broadcast is not None:
-            self.note_shape_use(broadcast, ShapeUse.DIMENSIONS)
+        node, info, use, integers = result
+        if use > self.shape_use:
+            self.shape_use = use
         owner.scalars += scalars
         self.owner = owner
         if integers:
@@ -194,53 +213,74 @@ class Recorder(TorchFunctionMode):
 
     def _lower(
         self, owner: Owner, op: str, args: Arguments, kwargs: Keywords
-    ) -> tuple[int, TensorInfo, TensorInfo | None, list[tuple[int, torch.dtype]]]:
-        """The result's node and description; the operand whose dimensions mattered, if any; and
-        the integers that must be in range for the result to be torch's."""
-        graph, count, reduces = owner.graph, len(owner.scalars), op in REDUCING
-        values, infos = [], []
-        for operand in (*args, *kwargs.values()):
-            if symbol := self.symbol_of(operand):
-                infos.append(info := symbol.info)
-                # A reduction goes over the parameter's elements only where its input has them.
-                priority = Priority.ZERO_DIM if reduces and info.is_single else info.priority
-                operand = Value(graph, self.node_of(symbol), info.dtype, priority)
-            elif type(operand) in (float, int):
-                dtype = torch.float64 if type(operand) is float else torch.int64
-                operand = Value(graph, owner.argument_at(count), dtype, Priority.NUMBER)
-                count += 1
-            values.append(operand.value if type(operand) is Static else operand)
-        widest = self._broadcast(infos)
+    ) -> tuple[int, TensorInfo, ShapeUse, list[tuple[int, torch.dtype]]]:
+        """The result's node and description; how much of the parameter's shape mattered; and the
+        integers that must be in range for the result to be torch's."""
+        graph, operands = owner.graph, (*args, *kwargs.values())
+        infos = [symbol.info for symbol in map(self.symbol_of, operands) if symbol]
+        widest = self._widest(infos)
+        is_traced = op in SHAPING or "dim" in kwargs or not _match_up(infos, widest)
+        shape = graph.parameter = ParameterShape(owner.shape)
         try:
+            values = list(self._values(owner, operands, op in REDUCING, is_traced))
             with unguarded():
                 keywords = dict(zip(kwargs, values[len(args) :]))
                 value = lower(op, graph, *values[: len(args)], **keywords)
+        except Clash as clash:
+            guesses = frozenset().union(*[info.guesses for info in infos])
+            self.stop(
+                str(clash), Restart if self.guesses.revise(owner.shape, guesses) else Unfusable
+            )
         except Untraceable as error:
             self.stop(str(error))
-        shape = () if reduces else widest.shape
+        node, use = value.node, shape.use
+        if is_traced:
+            result = _placed(widest, graph.dims_of(value), owner.shape, infos)
+            node = graph.as_scalar(node) if result.is_single and result.shape else node
+        else:
+            result = widest.replace(shape=()) if op in REDUCING else widest
+        if is_traced or any(info.is_single and len(info.shape) > 1 for info in infos):
+            use = use if widest.is_single else max(use, ShapeUse.DIMENSIONS)
+        is_vector = (
+            sum(size != 1 for size in result.shape) < 2 if is_traced else len(result.shape) < 2
+        )
         requires_grad = any(info.requires_grad for info in infos) and torch.is_grad_enabled()
-        result = widest.replace(
+        result = result.replace(
             dtype=value.dtype,
-            shape=shape,
-            contiguous=len(shape) < 2 or all(info.contiguous for info in infos),
+            contiguous=is_vector or all(info.contiguous for info in infos),
             requires_grad=requires_grad and value.dtype.is_floating_point,
         )
-        has_unit_dimensions = any(info.is_single and len(info.shape) > 1 for info in infos)
-        integers = unsure_integers(op, values, value)
-        return value.node, result, widest if has_unit_dimensions else None, integers
+        return node, result, use, [] if op in SHAPING else unsure_integers(op, values, value)
 
-    def _broadcast(self, infos: Sequence[TensorInfo]) -> TensorInfo:
-        """The operand whose shape and device the result has."""
+    def _values(
+        self, owner: Owner, operands: Arguments, reduces: bool, is_traced: bool
+    ) -> Iterator[Any]:
+        """The operands as a lowering takes them."""
+        graph, count = owner.graph, len(owner.scalars)
+        for operand in operands:
+            if symbol := self.symbol_of(operand):
+                info = symbol.info
+                value = Value(graph, self.node_of(symbol), info.dtype, info.priority)
+                if is_traced and info.shape:
+                    value.dims = info.dims or dims_in_order(info.shape, owner.shape, graph.shape())
+                elif reduces and info.is_single:  # so that it does not go over the elements
+                    value.priority = Priority.ZERO_DIM
+                yield value
+            elif type(operand) in (float, int):
+                dtype = torch.float64 if type(operand) is float else torch.int64
+                yield Value(graph, owner.argument_at(count), dtype, Priority.NUMBER)
+                count += 1
+            else:
+                yield operand.value if type(operand) is Static else operand
+
+    def _widest(self, infos: Sequence[TensorInfo]) -> TensorInfo:
+        """The operand whose device the result has, and whose shape unless some are broadcast."""
         widest = max(
             infos, key=lambda i: (not i.is_single, i.priority, len(i.shape), i.device != CPU)
         )
         for info in infos:
-            if not info.is_single and info.shape != widest.shape:
-                self.stop(f"it broadcasts the shapes {widest.shape} and {info.shape}")
             if info.device != widest.device and (info.shape or info.device != CPU):
                 self.stop(f"it computes with tensors on {widest.device} and on {info.device}")
-            if len(info.shape) > len(widest.shape):
-                self.stop("it adds dimensions by broadcasting")
         return widest
 
     def _converted(self, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
@@ -281,8 +321,10 @@ class Recorder(TorchFunctionMode):
             if target.owner.has_views or (old.requires_grad and target.memory.field is not None):
                 self.stop(WITH_AUTOGRAD)
             target.info = old.replace(requires_grad=True)
-        if new.shape != old.shape and (not new.is_single or len(new.shape) > len(old.shape)):
+        if len(new.shape) > len(old.shape):
             self.stop(f"it writes shape {new.shape} into {old.shape}")
+        if not (new.is_single or new.lies_like(old)):
+            self.apply("expand_as", (self.tensor(result), self.tensor(target)))  # or it stops
         if new.dtype == old.dtype:
             return result
         if not casts and category(new.dtype) > category(old.dtype):
@@ -369,3 +411,25 @@ class Recorder(TorchFunctionMode):
             graph.items[source] = graph.convert(graph.as_scalar(source), torch.float64)
         dtype = torch.float64 if symbol.info.dtype.is_floating_point else torch.int64
         return self.number(Symbol(symbol.owner, Memory(graph.items[source]), number_info(dtype)))
+
+
+def _match_up(infos: Sequence[TensorInfo], widest: TensorInfo) -> bool:
+    """Whether operands meet element by element, so that their traced shapes do not matter."""
+    return all(
+        len(info.shape) <= len(widest.shape)
+        if info.is_single
+        else info.dims is None and info.shape == widest.shape
+        for info in infos
+    )
+
+
+def _placed(
+    info: TensorInfo, dims: Dims, parameter: Shape, operands: Sequence[TensorInfo]
+) -> TensorInfo:
+    """The description of a result that has a traced shape."""
+    result = info.replace(shape=ParameterShape(parameter).sizes_of(dims))
+    if result.is_single or is_in_order(dims, parameter):
+        return result.replace(dims=None, guesses=frozenset())
+    is_sure = any(operand.dims == dims and not operand.guesses for operand in operands)
+    guesses = [] if is_sure else [operand.guesses for operand in operands]
+    return result.replace(dims=dims, guesses=frozenset().union(*guesses))

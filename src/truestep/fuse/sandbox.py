@@ -26,12 +26,12 @@ from truestep.fuse.errors import (
     Unfusable,
     line_of_error,
 )
+from truestep.fuse.shapes import is_in_order
 from truestep.fuse.structure import GRAD_FIELD, PARAM_FIELD, Container, KeyPath, Leaf, identical
 from truestep.fuse.symbols import (
     Choices,
     Memory,
     Owner,
-    ShapeUse,
     Symbol,
     TensorInfo,
     number_info,
@@ -50,6 +50,7 @@ from truestep.torch_internals.recording import (
     stand_in_factory,
     storages_of,
 )
+from truestep.trace import ShapeUse
 
 
 class Observed(NamedTuple):
@@ -103,6 +104,7 @@ class Sandbox:
                 self.states.append(other.state)
         self._optimizer, self._make_call = optimizer, make_call
         self._bucketer, self.effects = bucketer, effects
+        bucketer.guesses.begin_step()
         self._buckets: list[Bucket] = []
         self._extras: list[Any] = []  # for each state, its items that are no parameter's
         self._run: Any = None
@@ -129,7 +131,7 @@ class Sandbox:
 
         It computes on neither. Raises `Unfusable`, `Restart` or `Paused`.
         """
-        recorder = RecordingMode(self._is_some_parameters)
+        recorder = RecordingMode(self._is_some_parameters, self._bucketer.guesses)
         run = self._run = Run(recorder, self, self.effects, not real)
         run.early = [] if self.notes_early_reads else None
         try:
@@ -340,16 +342,17 @@ def _field_infos(bucket: Bucket, shape: tuple[int, ...]) -> list[TensorInfo]:
     if infos is None:
         infos = bucket.graph.infos[key] = []
         for index, field in enumerate(bucket.structure.fields):
-            dtype, device, own_shape, contiguous = field.spec
+            spec, sizes = field.spec, field.spec.sizes(shape)
             requires_grad = index <= GRAD_FIELD and bucket.requires_grad[index]
-            own_shape = shape if own_shape is None else own_shape
-            info = tensor_info(dtype, device, own_shape, contiguous, requires_grad)
-            infos.append(number_info(dtype) if field.is_float else info)
+            info = tensor_info(spec.dtype, spec.device, sizes, spec.contiguous, requires_grad)
+            if spec.dims is not None and not is_in_order(spec.dims, shape):
+                info = info.replace(dims=spec.dims, guesses=frozenset([(field.path, sizes)]))
+            infos.append(number_info(spec.dtype) if field.is_float else info)
     return infos
 
 
 def _is_autocast(bucket: Bucket) -> bool:
-    dtype, device, _, _ = bucket.structure.fields[PARAM_FIELD].spec
+    dtype, device = bucket.structure.fields[PARAM_FIELD].spec[:2]
     known = dtype in HALF_DTYPES and torch.amp.is_autocast_available(device.type)
     return known and torch.is_autocast_enabled(device.type)
 

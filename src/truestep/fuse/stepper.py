@@ -186,6 +186,14 @@ class FusedStepper(Stepper):
                         raise Unfusable(f"{keeps}, which is not cut")
                     if self.clip_grad_norm is not None:
                         raise Unfusable(f"{keeps}, which must be clipped")
+                programs = [each.update.program for each in recorded.assignments]
+                if self.share is not None and any(
+                    program.dimension_counts
+                    or any(slot.dims for slot in program.slots)
+                    or any(axes.step > 1 for axes in program.axes)
+                    for program in programs
+                ):
+                    raise Unfusable("it has rows, columns or flat state, which are not cut")
                 if self.share is not None and self.share.use_pieces():
                     return self.planner.plan(optimizer, step, effects)
                 return recorded

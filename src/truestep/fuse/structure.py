@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from truestep.program import Axes
+from truestep.program import CELL, ELEMENTS, Axes, Slot
+from truestep.trace import Dims, ParameterShape
 
 Shape = tuple[int, ...]
 KeyPath = tuple[Any, ...]  # which optimizer's state, and then keys and indices
@@ -25,12 +26,27 @@ PARAM_FIELD, GRAD_FIELD = 0, 1
 
 
 class TensorSpec(NamedTuple):
-    """What it takes to make a tensor for a parameter."""
+    """What it takes to make a tensor for a parameter: of its shape, if no other is given."""
 
     dtype: torch.dtype
     device: torch.device
-    shape: Shape | None  # None for the parameter's own
+    shape: Shape | None  # of one element, or of a tensor that no program can take
     contiguous: bool  # whether it is known to be
+    dims: Dims | None = None  # its traced shape, where its sizes follow from the parameter's
+
+    def slot(self, name: str, parameter: Shape) -> Slot:
+        """For all parameters of as many dimensions."""
+        if self.dims is not None:
+            return ParameterShape(parameter).slot(name, self.dtype, self.dims)
+        return Slot(name, self.dtype, ELEMENTS if self.shape is None else CELL)
+
+    def sizes(self, parameter: Shape) -> Shape:
+        if self.dims is not None:
+            return ParameterShape(parameter).sizes_of(self.dims)
+        return parameter if self.shape is None else self.shape
+
+    def can_hold(self, other: "TensorSpec") -> bool:
+        return self._replace(contiguous=other.contiguous) == other
 
 
 class Field(NamedTuple):

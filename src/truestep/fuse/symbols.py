@@ -1,6 +1,5 @@
 """What a recording knows about each stand-in: whose it is, what it looks like, what it holds."""
 
-import enum
 import math
 from collections.abc import Sequence
 from functools import cache, lru_cache
@@ -9,21 +8,14 @@ from typing import Any, NamedTuple
 import torch
 
 from truestep.fuse.graph import SharedGraph
+from truestep.fuse.shapes import Guess
 from truestep.fuse.structure import Shape
 from truestep.torch_internals.recording import stand_in_factory
-from truestep.trace import Priority
+from truestep.trace import Dims, Priority
 
 CPU = torch.device("cpu")
 
 Choices = Sequence[bool]  # the outcome of each branch on the data, in order
-
-
-class ShapeUse(enum.IntEnum):
-    """How much of a parameter's shape the step looks at."""
-
-    NONE = 0
-    DIMENSIONS = 1
-    SHAPE = 2
 
 
 class Static(NamedTuple):
@@ -49,6 +41,8 @@ class TensorInfo:
         contiguous: bool,  # whether it is known to be
         requires_grad: bool,
         is_number: bool,  # it describes a Python number
+        dims: Dims | None,  # its traced shape; see `shapes.py`
+        guesses: frozenset[Guess],  # those that its traced shape rests on
     ) -> None:
         self.dtype = dtype
         self.device = device
@@ -56,7 +50,9 @@ class TensorInfo:
         self.contiguous = contiguous
         self.requires_grad = requires_grad
         self.is_number = is_number
-        self.is_single = math.prod(shape) == 1  # if not, it has the parameter's elements
+        self.dims = dims
+        self.guesses = guesses
+        self.is_single = math.prod(shape) == 1
         self.python_type = float if dtype.is_floating_point else int
         tensor = Priority.DIMENSIONED if shape else Priority.ZERO_DIM
         self.priority = Priority.NUMBER if is_number else tensor
@@ -64,8 +60,12 @@ class TensorInfo:
 
     @cache  # noqa: B019  These objects are never freed anyway.
     def replace(self, **changes: Any) -> "TensorInfo":
-        names = ("dtype", "device", "shape", "contiguous", "requires_grad", "is_number")
-        return tensor_info(*[changes.get(name, getattr(self, name)) for name in names])
+        names = "dtype device shape contiguous requires_grad is_number dims guesses"
+        return tensor_info(*[changes.get(name, getattr(self, name)) for name in names.split()])
+
+    def lies_like(self, other: "TensorInfo") -> bool:
+        """Whether the two have the same sizes, along the same dimensions of the parameter."""
+        return self.shape == other.shape and self.dims == other.dims
 
 
 _interned = cache(TensorInfo)
@@ -78,8 +78,10 @@ def tensor_info(
     contiguous: bool = True,
     requires_grad: bool = False,
     is_number: bool = False,
+    dims: Dims | None = None,
+    guesses: frozenset[Guess] = frozenset(),
 ) -> TensorInfo:
-    return _interned(dtype, device, shape, contiguous, requires_grad, is_number)
+    return _interned(dtype, device, shape, contiguous, requires_grad, is_number, dims, guesses)
 
 
 @cache
@@ -116,6 +118,7 @@ class Owner:
         self.first: Owner | None = None
         self.stands_for = 1  # how many parameters
         self.has_views = False
+        self.made_sizes: list[Shape] = []  # of each tensor that it has made with a guessed shape
         self.has_set_data = False  # whether `.data` has been assigned on any of its tensors
         self.traps: list[Any] = []
         self.nonnegative: set[int] = set()  # what is known of numbers on this path

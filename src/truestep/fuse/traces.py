@@ -8,6 +8,7 @@ import torch
 from truestep.fuse.buckets import Bucket
 from truestep.fuse.errors import BETWEEN_PARAMETERS, POSITION, WITH_AUTOGRAD, NeedsRealParameters
 from truestep.fuse.numbers import Number
+from truestep.fuse.shapes import dims_in_order
 from truestep.fuse.structure import (
     CONTAINERS,
     GRAD_FIELD,
@@ -26,11 +27,12 @@ from truestep.fuse.traps import Trap
 from truestep.fuse.watch import Run
 from truestep.fuse.watch.loops import Position
 from truestep.fuse.watch.notes import Closed, Owned
-from truestep.program import CELL
+from truestep.trace import Dims, ParameterShape, ShapeUse, Untraceable
 
 _leaf = cache(Leaf)
 _SHARES_MEMORY = "it makes two of a parameter's tensors share memory"
 _OTHER_SHAPE = "it keeps a view of another shape in a parameter's state"
+_ODD_SHAPE = "it keeps state whose shape is not made of the parameter's dimensions"
 
 
 class Effects(NamedTuple):
@@ -105,8 +107,8 @@ class TraceReader:
         for index, node in enumerate(written):
             if isinstance(node, str):
                 recorder.stop(node)
-            if node is not None and self._structure.fields[index].axes is CELL:
-                written[index] = owner.graph.as_scalar(node)
+            if node is not None and (axes := self._structure.fields[index].axes) is not None:
+                written[index] = owner.graph.narrowed(node, axes)
         trees: list[Any] = []
         for state in states:
             if state is not None and type(state) is not dict:
@@ -152,7 +154,8 @@ class TraceReader:
             self._recorder.stop("it gives a gradient to a parameter that has none")
         if grad is not self._given[GRAD_FIELD]:
             info, spec = self._symbol(grad).info, self._structure.fields[GRAD_FIELD].spec
-            if (info.dtype, info.device, info.shape) != (*spec[:2], self._owner.shape):
+            expected = (spec.dtype, spec.device, self._owner.shape, None)
+            if (info.dtype, info.device, info.shape, info.dims) != expected:
                 self._recorder.stop("it sets a gradient of another dtype, device or shape")
         return grad
 
@@ -161,6 +164,8 @@ class TraceReader:
         memory, old = self._symbol(tensor).memory, self._owner.memories[field]
         if memory is old:
             return None
+        if memory in self._recorder.excerpts:
+            self._recorder.stop(_OTHER_SHAPE)
         if memory in self._taken or memory.field in range(self._structure.first_state_field):
             self._recorder.stop(_SHARES_MEMORY)
         self._taken[memory] = field
@@ -187,8 +192,7 @@ class TraceReader:
             return _leaf("number", len(self._numbers) - 1)
         if field is None:
             return self._new_tensor(symbol)
-        shape = self._structure.fields[field].spec.shape
-        if symbol.info.shape != (self._owner.shape if shape is None else shape):
+        if not symbol.info.lies_like(self._recorder.known[id(self._given[field])].info):
             self._recorder.stop(_OTHER_SHAPE)
         return _leaf("alias", field)
 
@@ -219,13 +223,34 @@ class TraceReader:
 
     def _new_tensor(self, symbol: Symbol) -> Leaf:
         recorder, owner, info = self._recorder, self._owner, symbol.info
-        node, shape = recorder.node_of(symbol), None
-        device = self._structure.fields[PARAM_FIELD].spec.device
-        if info.shape != owner.shape or info.device != device:
-            if not info.is_single:
-                recorder.stop("it keeps a tensor of another shape than the parameter's as state")
-            node, shape = owner.graph.as_scalar(node), info.shape
-        new = (node, TensorSpec(info.dtype, info.device, shape, info.contiguous or not info.shape))
+        if symbol.memory in recorder.excerpts:
+            recorder.stop(_OTHER_SHAPE)
+        spec = TensorSpec(info.dtype, info.device, None, info.contiguous or not info.shape)
+        is_beside = info.device == self._structure.fields[PARAM_FIELD].spec.device
+        if not (is_beside and info.shape == owner.shape and info.dims is None):
+            if info.is_single:
+                spec = spec._replace(shape=info.shape)
+            elif is_beside:
+                spec = spec._replace(dims=self._dims_to_keep(symbol), contiguous=True)
+            else:
+                recorder.stop("it keeps state on another device than the parameter's")
+        slot = spec.slot("", owner.shape)
+        if spec.dims is not None and slot.shape(owner.shape) != info.shape:
+            recorder.stop(_ODD_SHAPE)
+        new = (owner.graph.narrowed(recorder.node_of(symbol), slot.axes), spec)
         if self._new_tensors.setdefault(symbol.memory, new) != new:
             recorder.stop(_OTHER_SHAPE)
         return _leaf("new", list(self._new_tensors).index(symbol.memory))
+
+    def _dims_to_keep(self, symbol: Symbol) -> Dims:
+        recorder, info, memory = self._recorder, symbol.info, symbol.memory
+        for other in memory.may_alias or ():
+            if other is not memory and (other.field is not None or other in self._new_tensors):
+                recorder.stop(_OTHER_SHAPE)
+        shape = ParameterShape(self._owner.shape)
+        try:
+            dims = info.dims or dims_in_order(info.shape, self._owner.shape, shape)
+        except Untraceable:
+            recorder.stop(_ODD_SHAPE)
+        recorder.note_shape_use(info, max(shape.use, ShapeUse.DIMENSIONS))
+        return dims

@@ -162,6 +162,12 @@ def index(graph: Graph, input: Value, key: Any) -> Value:
     return _view(input, dims + left, node)
 
 
+@_shapes("every")
+def every(graph: Graph, input: Value, step: int) -> Value:
+    """`input[::step]`, for a caller whose arguments must be hashable."""
+    return index(graph, input, slice(None, None, step))
+
+
 @_shapes("outer", "ger")
 def outer(graph: Graph, input: Value, vec2: Value) -> Value:
     input, vec2 = graph.lift(input), graph.lift(vec2)

@@ -7,8 +7,8 @@ import torch
 from truestep.fuse.calls.table import HANDLERS, MIXED, handles, named, subject
 from truestep.fuse.numbers import Number, with_static_exponent
 from truestep.fuse.recorder import Arguments, Keywords, Recorder
-from truestep.fuse.symbols import ShapeUse, Symbol, static
-from truestep.trace import LOWERINGS, REDUCING
+from truestep.fuse.symbols import Memory, Symbol, static
+from truestep.trace import LOWERINGS, REDUCING, ShapeUse
 
 _BINARY = {name: name for name in ("add", "sub", "mul", "div", "pow")}
 _BINARY |= {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder"}
@@ -21,7 +21,7 @@ OPERATORS |= {f"__{name}__": name for name in ("eq", "ne", "lt", "le", "gt", "ge
 OPERATORS |= {"__invert__": "bitwise_not"}
 
 _REORDERED = {"add", "sub", "addcmul", "addcdiv", "pow"}
-_ROWS_OR_COLUMNS = "it reduces rows or columns"
+_PLACES = "it looks for the places of elements"
 
 
 def _usual_order(op: str, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
@@ -72,7 +72,7 @@ def reflected(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) 
 @handles("where")
 def where(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
     if len(args) + len(kwargs) < 3:
-        recorder.stop("it looks for the places of elements")
+        recorder.stop(_PLACES)
     return elementwise(recorder, name, args, kwargs)
 
 
@@ -92,12 +92,18 @@ def _reduce(recorder: Recorder, op: str, args: Arguments, options: Keywords) -> 
     out, count = options.pop("out", None), len(info.shape)
     if dim is not None or keepdim:
         recorder.note_shape_use(info, ShapeUse.DIMENSIONS)
-    if dim is not None:
-        dims = [dim] if isinstance(dim, int) else list(dim)
-        if dims and sorted(d + count if d < 0 else d for d in dims) != list(range(count)):
-            recorder.stop(_ROWS_OR_COLUMNS)
-    result = recorder.apply(op, args, options)
-    result = result.view(shape=(1,) * count) if keepdim else result
+    dims = () if dim is None else tuple(dim) if isinstance(dim, (list, tuple)) else (dim,)
+    if not all(type(d) is int for d in dims) or type(keepdim) is not bool:
+        recorder.stop(f"it calls {op} with a dim or keepdim that is not a plain value")
+    places = sorted(d + max(count, 1) if d < 0 else d for d in dims)
+    if len(set(places)) < len(places) or (dim is not None and not dims and op in ("any", "all")):
+        recorder.stop(f"it calls {op} with dim={dim}")
+    if not dims or places == list(range(max(count, 1))):
+        result = recorder.apply(op, args, options)
+        result = result.view(shape=(1,) * count) if keepdim else result
+    else:
+        options |= {"dim": static(dims), "keepdim": True} if keepdim else {"dim": static(dims)}
+        result = recorder.apply(op, args, options)
     return recorder.tensor(result) if out is None else _write_out(recorder, result, out)
 
 
@@ -111,9 +117,14 @@ def reduction(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) 
 def extreme(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
     if len(args) == 1 and not kwargs:
         return reduction(recorder, name, args, kwargs)
-    if not isinstance(named(args, kwargs, "other").get("other"), torch.Tensor):
-        recorder.stop(_ROWS_OR_COLUMNS)
-    return elementwise(recorder, f"{name}imum", args, kwargs)
+    if isinstance(named(args, kwargs, "other").get("other"), torch.Tensor):
+        return elementwise(recorder, f"{name}imum", args, kwargs)
+    if "out" in kwargs or named(args, kwargs, "dim").get("dim") is None:
+        recorder.stop(f"it calls {name} with out=, or with keepdim and no dim")
+    values = reduction(recorder, f"a{name}", args, kwargs)
+    symbol = recorder.known[id(values)]
+    places = Symbol(symbol.owner, Memory(_PLACES), symbol.info.replace(dtype=torch.int64))
+    return getattr(torch.return_types, name)((values, recorder.tensor(places)))
 
 
 @handles("norm", "linalg_norm", "linalg_vector_norm")
@@ -124,17 +135,24 @@ def norm(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> An
     if name == "linalg_norm" and order is not None:
         info = subject(recorder, args).info
         recorder.note_shape_use(info, ShapeUse.DIMENSIONS)
-        if len(info.shape) != (2 if order == "fro" else 1):
+        dim = options.get("dim")
+        count = len(info.shape) if dim is None else 1 if isinstance(dim, int) else len(dim)
+        if count != (2 if order == "fro" else 1):
             recorder.stop("it takes a matrix norm")
     if type(order) is Number or isinstance(order, torch.Tensor):
         recorder.stop("it takes a norm whose order comes from a tensor")
     return _reduce(recorder, "norm", (args[0], static(order)), options)
 
 
+def spread_options(args: Arguments, kwargs: Keywords) -> Keywords:
+    """Those of `var` and its like, by name."""
+    names = ("unbiased",) if type((*args, None)[1]) is bool else ("dim", "unbiased", "keepdim")
+    return named(args, kwargs, *names)
+
+
 @handles("var", "std")
 def variance(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
-    names = ("unbiased",) if type((*args, None)[1]) is bool else ("dim", "unbiased", "keepdim")
-    options = named(args, kwargs, *names)
+    options = spread_options(args, kwargs)
     correction, unbiased = options.get("correction"), options.pop("unbiased", True)
     options["correction"] = static(int(unbiased) if correction is None else correction)
     return _reduce(recorder, name, args[:1], options)

@@ -4,13 +4,21 @@ from typing import Any
 
 import torch
 
-from truestep.fuse.calls.table import handles, named, subject
+from truestep.fuse.calls.arithmetic import spread_options
+from truestep.fuse.calls.table import MATRICES, handles, named, subject
 from truestep.fuse.recorder import Arguments, Keywords, Recorder
-from truestep.fuse.symbols import ShapeUse
+from truestep.program import compute_dtype
+from truestep.trace import ShapeUse
+
+_PRODUCT_DIMENSIONS = {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1)}
 
 
 def _all(recorder: Recorder, mask: torch.Tensor) -> bool:
     return bool(recorder.call(torch.is_nonzero, recorder.call(torch.all, mask)))
+
+
+def _is_autocast(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
 
 @handles("dist")
@@ -19,12 +27,67 @@ def dist(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> An
     return call(torch.norm, call(torch.sub, args[0], options["other"]), options.get("p", 2))
 
 
-@handles("matmul", "__matmul__")
+@handles("matmul", "__matmul__", *_PRODUCT_DIMENSIONS)
 def matmul(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
-    symbols = [recorder.known.get(id(operand)) for operand in args]
-    if len(args) != 2 or kwargs or not all(each and len(each.info.shape) == 1 for each in symbols):
-        recorder.stop(f"it multiplies or factorises matrices, with {name}")
-    return recorder.call(torch.dot, *args)
+    """Where one side is a row or a column, a product is a broadcast and a sum."""
+    infos = [recorder.describe(x) for x in args if isinstance(x, torch.Tensor)]
+    counts = tuple([len(info.shape) for info in infos])
+    if len(infos) != 2 or kwargs or 0 in counts or _PRODUCT_DIMENSIONS.get(name, counts) != counts:
+        recorder.stop(f"{MATRICES}, with {name}")
+    if counts == (1, 1):
+        return recorder.call(torch.dot, *args)
+    (*batch, rows, inner), dtype = (1,) * (counts[0] == 1) + tuple(infos[0].shape), infos[0].dtype
+    *other_batch, other_inner, columns = tuple(infos[1].shape) + (1,) * (counts[1] == 1)
+    recorder.shape_use = ShapeUse.SHAPE
+    fits = (inner, dtype) == (other_inner, infos[1].dtype) and (
+        name != "bmm" or batch == other_batch
+    )
+    if not fits or 1 not in (rows, inner, columns) or _is_autocast(infos[0].device):
+        recorder.stop(f"{MATRICES}, with {name}")
+    with recorder:
+        left = args[0].unsqueeze(0) if counts[0] == 1 else args[0]
+        right = args[1].unsqueeze(1) if counts[1] == 1 else args[1]
+        if inner == 1:
+            result = left * right
+        else:
+            wide = compute_dtype(dtype) if dtype.is_floating_point else dtype
+            result = (left.to(wide).unsqueeze(-1) * right.to(wide).unsqueeze(-3)).sum(-2).to(dtype)
+        return (
+            result.squeeze(-2)
+            if counts[0] == 1
+            else result.squeeze(-1)
+            if counts[1] == 1
+            else result
+        )
+
+
+@handles("outer", "ger")
+def outer(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
+    options = named(args, kwargs, "vec2")
+    infos = [recorder.describe(vector) for vector in (args[0], options["vec2"])]
+    for info in infos:
+        recorder.shape_use = max(recorder.shape_use, ShapeUse.DIMENSIONS)
+        if len(info.shape) != 1:
+            recorder.stop("it takes the outer product of tensors that are not vectors")
+    with recorder:
+        return torch.mul(args[0].unsqueeze(1), options["vec2"], out=options.get("out"))
+
+
+@handles("aminmax")
+def aminmax(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
+    if "out" in kwargs:
+        recorder.stop(f"it calls {name} with out=")
+    extremes = [recorder.call(func, *args, **kwargs) for func in (torch.amin, torch.amax)]
+    return torch.return_types.aminmax(extremes)
+
+
+@handles("var_mean", "std_mean")
+def with_mean(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
+    spread = recorder.call(getattr(torch, name.removesuffix("_mean")), *args, **kwargs)
+    options = spread_options(args, kwargs)
+    return spread, recorder.call(
+        torch.mean, args[0], options.get("dim"), options.get("keepdim", False)
+    )
 
 
 @handles("allclose")

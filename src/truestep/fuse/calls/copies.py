@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from truestep.fuse.calls.table import handles, named, subject
-from truestep.fuse.errors import BETWEEN_PARAMETERS
+from truestep.fuse.errors import BETWEEN_PARAMETERS, current_place
 from truestep.fuse.recorder import Arguments, Keywords, Recorder
 from truestep.fuse.structure import Shape
-from truestep.fuse.symbols import CPU, Owner, ShapeUse, Symbol, TensorInfo, tensor_info
+from truestep.fuse.symbols import CPU, Owner, Symbol, TensorInfo, tensor_info
 from truestep.torch_internals.recording import unguarded
-from truestep.trace import CASTS
+from truestep.trace import CASTS, ShapeUse
 
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0}
 
@@ -25,10 +25,11 @@ def resolved(device: Any) -> torch.device:
     return CPU if device.type == "cpu" else device
 
 
-def _placed(recorder: Recorder, new: Symbol, device: Any, memory_format: Any) -> torch.Tensor:
+def _moved(recorder: Recorder, new: Symbol, device: Any, memory_format: Any) -> torch.Tensor:
     """The stand-in of a new tensor, with the device and memory format that its call names."""
     if device is not None and (device := resolved(device)) != new.info.device:
-        if not new.info.is_single:
+        is_uniform = new.owner.graph.axes(recorder.node_of(new)).is_scalar
+        if not (new.info.is_single or is_uniform):
             recorder.stop(f"it moves a tensor to {device}")
         new = new.view(device=device)
     if memory_format == torch.contiguous_format:
@@ -40,7 +41,7 @@ def _placed(recorder: Recorder, new: Symbol, device: Any, memory_format: Any) ->
 
 @handles("clone", "__deepcopy__")
 def clone(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
-    return _placed(recorder, recorder.apply("clone", args[:1]), None, kwargs.get("memory_format"))
+    return _moved(recorder, recorder.apply("clone", args[:1]), None, kwargs.get("memory_format"))
 
 
 @handles("to", "type", "type_as", "cpu", *CASTS)
@@ -70,7 +71,7 @@ def convert(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) ->
             return args[0]
         recorder.stop(f"it asks for {memory_format}")
     result = recorder.apply("to", (args[0], dtype or info.dtype))
-    return _placed(recorder, result, device, memory_format)
+    return _moved(recorder, result, device, memory_format)
 
 
 @handles("copy_", "fill_", "zero_")
@@ -90,6 +91,17 @@ def overwrite(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) 
     return args[0]
 
 
+def placed(recorder: Recorder, owner: Owner, info: TensorInfo) -> TensorInfo:
+    """The description of a tensor that is made from its sizes, with a guess at its traced shape."""
+    if info.is_single or math.prod(info.shape) == math.prod(owner.shape):
+        return info
+    guess = ((current_place(), owner.made_sizes.count(info.shape)), info.shape)
+    owner.made_sizes.append(info.shape)
+    if (dims := recorder.guesses.dims(owner.shape, guess)) is None:
+        recorder.stop(f"it makes a tensor of shape {info.shape}, unlike the parameter's")
+    return info.replace(dims=dims, guesses=frozenset([guess]))
+
+
 def full(
     recorder: Recorder, owner: Owner, value: Any, info: TensorInfo, kwargs: Keywords
 ) -> torch.Tensor:
@@ -98,8 +110,6 @@ def full(
         recorder.stop("it makes a tensor with requires_grad= or out=")
     if kwargs.get("layout") not in (None, torch.strided):
         recorder.stop("it makes a sparse tensor")
-    if not info.is_single and math.prod(info.shape) != math.prod(owner.shape):
-        recorder.stop(f"it makes a tensor of shape {info.shape}, which is not the parameter's")
     info = info.replace(dtype=kwargs.get("dtype") or info.dtype, requires_grad=False)
     if source := recorder.symbol_of(value):
         if source.owner is not owner or not source.info.is_single:
@@ -108,7 +118,7 @@ def full(
     else:
         number = recorder.call(torch.Tensor.item, value) if torch.is_tensor(value) else value
         result = recorder.filled(owner, float(number), info)
-    return _placed(recorder, result, kwargs.get("device"), kwargs.get("memory_format"))
+    return _moved(recorder, result, kwargs.get("device"), kwargs.get("memory_format"))
 
 
 @handles("zeros_like", "ones_like", "empty_like", "full_like")
@@ -137,4 +147,12 @@ def new(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any
         shape = tuple(recorder.describe(value).shape)
     info = tensor_info(symbol.info.dtype, symbol.info.device, shape)
     recorder.note_shape_use(info, ShapeUse.SHAPE)
-    return full(recorder, symbol.owner, value, info, kwargs)
+    return full(recorder, symbol.owner, value, placed(recorder, symbol.owner, info), kwargs)
+
+
+@handles("new")
+def new_of_sizes(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
+    """The old spelling of `new_empty`. Given a list, it would take that for the data."""
+    if len(args) < 2 or not all(type(size) in (int, torch.Size) for size in args[1:]):
+        recorder.stop("it calls new with something other than sizes")
+    return new(recorder, "new_empty", args, kwargs)

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from truestep.fuse.calls.arithmetic import OPERATORS
-from truestep.fuse.calls.copies import convert, full, resolved, size_and_value
+from truestep.fuse.calls.copies import convert, full, placed, resolved, size_and_value
 from truestep.fuse.calls.queries import DESCRIPTIONS
 from truestep.fuse.calls.stacks import call_on_stacks, join
-from truestep.fuse.calls.table import HANDLERS, Handler
+from truestep.fuse.calls.table import HANDLERS, MATRICES, Handler
 from truestep.fuse.errors import (
     BETWEEN_PARAMETERS,
     COLLECTIVE,
@@ -22,7 +22,7 @@ from truestep.fuse.errors import (
     NeedsRealParameters,
 )
 from truestep.fuse.recorder import NO_KEYWORDS, Arguments, Keywords, Recorder
-from truestep.fuse.symbols import ShapeUse, Symbol, tensor_info
+from truestep.fuse.symbols import Symbol, tensor_info
 from truestep.torch_internals.recording import (
     BOOKKEEPING,
     FOREACH,
@@ -31,6 +31,7 @@ from truestep.torch_internals.recording import (
     function_name,
     unguarded,
 )
+from truestep.trace import ShapeUse
 
 _FACTORIES = ("zeros", "ones", "empty", "full")
 _FROM_DATA = ("tensor", "as_tensor", "scalar_tensor")
@@ -40,8 +41,7 @@ _HARMLESS = {*BOOKKEEPING, *DESCRIPTIONS, "promote_types", "can_cast", "__repr__
 # By how a function's name begins.
 _REASONS = {
     RANDOM: "rand normal uniform bernoulli multinomial dropout exponential",
-    "it multiplies or factorises matrices": "mm bmm __rmatmul__ addmm baddbmm mv "
-    "outer einsum tensordot linalg_ svd",
+    MATRICES: "__rmatmul__ addmm addmv addr baddbmm einsum tensordot linalg_ svd",
     COLLECTIVE: "all_ broadcast reduce_scatter gather scatter send recv isend irecv",
     "it takes a tensor's memory": "data_ptr numpy __array__ untyped_storage storage __dlpack__",
 }
@@ -161,7 +161,7 @@ def _make(recorder: Recorder, func: Any, name: str, args: Arguments, kwargs: Key
     device = resolved(kwargs.get("device") or torch.get_default_device())
     info = tensor_info(_inferred_dtype(name, value, source), device, shape)
     recorder.note_shape_use(info, ShapeUse.SHAPE)
-    return full(recorder, owner, value, info, kwargs)
+    return full(recorder, owner, value, placed(recorder, owner, info), kwargs)
 
 
 def _inferred_dtype(name: str, value: Any, source: Symbol | None) -> torch.dtype:

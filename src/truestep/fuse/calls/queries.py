@@ -9,7 +9,8 @@ import torch
 
 from truestep.fuse.calls.table import handles, subject
 from truestep.fuse.recorder import Arguments, Keywords, Recorder
-from truestep.fuse.symbols import ShapeUse, TensorInfo
+from truestep.fuse.symbols import TensorInfo
+from truestep.trace import ShapeUse
 
 
 @handles("__bool__", "is_nonzero")

@@ -15,6 +15,7 @@ Handler = Callable[[Recorder, str, Arguments, Keywords], Any]
 HANDLERS: dict[str, Handler] = {}
 
 MIXED = "it mixes a parameter's tensors with one from elsewhere"
+MATRICES = "it multiplies or factorises matrices"
 
 
 def handles(*names: str) -> Callable[[Handler], Handler]:

@@ -1,5 +1,8 @@
 """Calls that alias, view, index or rebind a tensor."""
 
+import math
+import operator
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -10,8 +13,9 @@ from truestep.fuse.calls.table import handles, subject
 from truestep.fuse.errors import BETWEEN_PARAMETERS
 from truestep.fuse.recorder import Arguments, Keywords, Recorder
 from truestep.fuse.structure import Shape
-from truestep.fuse.symbols import Memory, ShapeUse, Symbol
+from truestep.fuse.symbols import Memory, Symbol, TensorInfo, static
 from truestep.torch_internals.recording import unguarded
+from truestep.trace import ShapeUse
 
 _MAY_COPY = ("reshape", "reshape_as", "flatten", "ravel", "contiguous")
 _INDEXES = "it indexes or slices a tensor"
@@ -42,22 +46,118 @@ def untracked(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) 
 
 @handles("view", "view_as", "squeeze", "unsqueeze", *_MAY_COPY)
 def view(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
-    """These keep the order of the elements, so all views of one shape still match up."""
+    """These keep the order of the elements."""
     symbol = subject(recorder, args)
-    info, shape, symbol.owner.has_views = symbol.info, symbol.info.shape, True
+    info = symbol.info
     if name != "contiguous":
-        recorder.note_shape_use(info, ShapeUse.SHAPE)
-        shape = _viewed_shape(recorder, name, args, kwargs)
+        result = _reshaped(recorder, name, args, kwargs)
     elif kwargs.get("memory_format", torch.contiguous_format) != torch.contiguous_format:
         recorder.stop(f"it asks for {kwargs['memory_format']}")
-    result = symbol.view(shape=shape, requires_grad=info.requires_grad and torch.is_grad_enabled())
+    else:
+        result = _view_of(symbol, info)
+    shape = result.info.shape
     if not info.contiguous and (shape != info.shape or name == "contiguous"):
-        if name in ("view", "view_as"):
+        if name in ("view", "view_as") and len(info.shape) > 1:
             recorder.stop("it takes a view that depends on a tensor's strides")
         if name in _MAY_COPY:
             result = result.view(contiguous=name == "contiguous" or len(shape) < 2)
             result.memory = _view_or_copy(recorder, symbol)
     return recorder.tensor(result)
+
+
+@handles("squeeze_", "unsqueeze_")
+def view_in_place(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
+    symbol = subject(recorder, args)
+    if symbol.memory.field is not None or symbol.owner.has_set_data:
+        recorder.stop(f"it changes the shape of a tensor from before the step, with {name}")
+    symbol.info = _reshaped(recorder, name[:-1], args, kwargs).info
+    return args[0]
+
+
+def _view_of(symbol: Symbol, like: TensorInfo) -> Symbol:
+    symbol.owner.has_views = True
+    requires_grad = symbol.info.requires_grad and torch.is_grad_enabled()
+    return symbol.view(
+        shape=like.shape, dims=like.dims, guesses=like.guesses, requires_grad=requires_grad
+    )
+
+
+def _reshaped(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Symbol:
+    symbol = subject(recorder, args)
+    info = symbol.info
+    if any(isinstance(x, torch.dtype) for x in (*args, *kwargs.values())):
+        recorder.stop("it looks at the bits of a tensor")
+    if name.endswith("_as"):
+        sizes = recorder.describe((*args, *kwargs.values())[1]).shape
+        name, args, kwargs = name.removesuffix("_as"), (args[0], sizes), {}
+    others, options = _plain(args[1:], kwargs)
+    with unguarded():
+        shape = _viewed_sizes(info.shape, name, *others, **options)
+    names_no_size = name in ("flatten", "ravel", "unsqueeze") or others == [-1]
+    recorder.note_shape_use(info, ShapeUse.DIMENSIONS if names_no_size else ShapeUse.SHAPE)
+    if info.dims is None:
+        return _view_of(symbol, info.replace(shape=shape))
+    if name in ("view", "reshape"):
+        others, options = [shape], {}
+    return _view_of(symbol, _traced_view(recorder, name, args[0], others, options).info)
+
+
+def _plain(args: Arguments, kwargs: Keywords) -> tuple[list[Any], Keywords]:
+    """The arguments of a view, as integers and tuples of them."""
+
+    def plain(x: Any) -> Any:
+        return tuple(map(plain, x)) if isinstance(x, (list, tuple)) else operator.index(x)
+
+    return list(map(plain, args)), {key: plain(x) for key, x in kwargs.items()}
+
+
+@lru_cache(maxsize=4096)
+def _viewed_sizes(sizes: Shape, name: str, /, *args: Any, **kwargs: Any) -> Shape:
+    """torch's own answer, or its error."""
+    return tuple(getattr(torch.empty(sizes, device="meta"), name)(*args, **kwargs).shape)
+
+
+def _traced_view(
+    recorder: Recorder, name: str, tensor: torch.Tensor, others: list[Any], options: Keywords
+) -> Symbol:
+    fixed = {key: static(value) for key, value in options.items()}
+    return recorder.apply(name, (tensor, *map(static, others)), fixed)
+
+
+@handles("T", "mT", "t", "transpose", "swapaxes", "swapdims", "permute", "movedim", "moveaxis")
+def transposed(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
+    symbol = subject(recorder, args)
+    others, options = _plain(args[1:], kwargs)
+    if name in ("T", "mT"):
+        name, others = ("t", []) if name == "T" else ("transpose", [-2, -1])
+    if name == "t" and len(symbol.info.shape) > 2:
+        recorder.stop("it transposes a tensor of more than two dimensions without naming them")
+    like = _traced_view(recorder, name, args[0], others, options).info
+    stays = like.lies_like(symbol.info) or like.is_single
+    return recorder.tensor(_view_of(symbol, like).view(contiguous=stays and symbol.info.contiguous))
+
+
+@handles("expand", "expand_as", "broadcast_to")
+def expanded(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
+    symbol, others = subject(recorder, args), [*args[1:], *kwargs.values()]
+    if name == "expand_as" and id(others[0]) in recorder.known:
+        result = recorder.apply(name, (args[0], others[0]))
+    else:
+        sizes = (others[0].shape,) if name == "expand_as" else tuple(others)
+        recorder.shape_use = ShapeUse.SHAPE
+        result = _traced_view(recorder, "expand", args[0], *_plain(sizes, {}))
+    if math.prod(result.info.shape) == math.prod(symbol.info.shape):
+        return recorder.tensor(_view_of(symbol, result.info))
+    return _excerpt(recorder, symbol, result)
+
+
+def _excerpt(recorder: Recorder, symbol: Symbol, result: Symbol) -> torch.Tensor:
+    """A view that repeats elements or leaves some out. It holds until either is written."""
+    view = _view_of(symbol, result.info).view(contiguous=result.info.is_single)
+    view.memory = _view_or_copy(recorder, symbol)
+    view.memory.node = result.memory.node
+    recorder.excerpts.add(view.memory)
+    return recorder.tensor(view)
 
 
 def _view_or_copy(recorder: Recorder, symbol: Symbol) -> Memory:
@@ -71,27 +171,14 @@ def _view_or_copy(recorder: Recorder, symbol: Symbol) -> Memory:
     return new
 
 
-def _viewed_shape(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Shape:
-    if any(isinstance(x, torch.dtype) for x in (*args, *kwargs.values())):
-        recorder.stop("it looks at the bits of a tensor")
-
-    def blank(operand: Any) -> Any:
-        is_tensor = isinstance(operand, torch.Tensor)
-        return (
-            torch.empty(recorder.describe(operand).shape, device="meta") if is_tensor else operand
-        )
-
-    with unguarded():
-        method = getattr(blank(args[0]), name)
-        return tuple(
-            method(*map(blank, args[1:]), **{k: blank(v) for k, v in kwargs.items()}).shape
-        )
+def _is_whole(key: Any) -> bool:
+    return key is Ellipsis or (type(key) is slice and key in (slice(None), slice(None, None, 1)))
 
 
 def _is_everything(symbol: Symbol, index: Any) -> bool:
-    if index is Ellipsis or (type(index) is tuple and not index):
-        return True
-    return type(index) is slice and index == slice(None) and bool(symbol.info.shape)
+    keys = index if type(index) is tuple else (index,)
+    slices = sum(type(key) is slice for key in keys)
+    return all(map(_is_whole, keys)) and slices <= len(symbol.info.shape) and len(keys) - slices < 2
 
 
 def _is_only_element(symbol: Symbol, index: Any) -> bool:
@@ -103,9 +190,38 @@ def get_item(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -
     symbol = subject(recorder, args)
     if _is_only_element(symbol, args[1]):
         return view(recorder, "squeeze", args[:1], {})
-    if not _is_everything(symbol, args[1]):
+    keys = args[1] if type(args[1]) is tuple else (args[1],)
+    if len(keys) == 1 and type(keys[0]) is slice and not _is_whole(keys[0]):
+        return _every(recorder, args[0], keys[0])
+    kept = tuple([key for key in keys if key is not None])
+    if not _is_everything(symbol, kept):
         recorder.stop(_INDEXES)
-    return view(recorder, "view_as", (args[0], args[0]), {})
+    if len(keys) > 1:
+        recorder.note_shape_use(symbol.info, ShapeUse.DIMENSIONS)
+    result, place = recorder.tensor(_view_of(symbol, symbol.info)), 0
+    for key in keys:
+        if key is None:
+            result = view(recorder, "unsqueeze", (result, place), {})
+        place += len(symbol.info.shape) - len(kept) + 1 if key is Ellipsis else 1
+    return result
+
+
+def _every(recorder: Recorder, tensor: torch.Tensor, key: slice) -> torch.Tensor:
+    """`flatten()[::k]`."""
+    symbol = subject(recorder, (tensor,))
+    is_flat = len(symbol.info.shape) == 1 and symbol.info.dims is None
+    if (
+        not is_flat
+        or key != slice(None, None, key.step)
+        or type(key.step) is not int
+        or key.step < 1
+    ):
+        recorder.stop(_INDEXES)
+    if symbol.info.is_single:
+        return recorder.tensor(_view_of(symbol, symbol.info))
+    recorder.note_shape_use(symbol.info, ShapeUse.SHAPE)
+    recorder.guesses.steps.add(key.step)
+    return _excerpt(recorder, symbol, recorder.apply("every", (tensor, static(key.step))))
 
 
 @handles("__setitem__")
@@ -132,6 +248,8 @@ def set_data(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -
         recorder.stop(BETWEEN_PARAMETERS)
     if (new.dtype, new.device, new.shape) != (old.dtype, old.device, old.shape):
         recorder.stop("it gives a tensor data of another dtype, device or shape")
+    if not new.lies_like(old):
+        recorder.apply("expand_as", (args[1], args[0]))  # or it stops
     recorder.attend(symbol.owner)
     symbol.memory, symbol.info = source.memory, old.replace(contiguous=new.contiguous)
     symbol.owner.has_set_data = True

@@ -1,0 +1,190 @@
+"""Rows, columns and views in a fused step, against the plain one."""
+
+import copy
+from functools import partial
+
+import came_pytorch
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers.optimization import Adafactor
+
+import truestep as ts
+from tests.fuse.twins import (
+    assert_falls_back,
+    assert_fuses,
+    params_of,
+    per_parameter,
+    take_steps,
+    twins,
+    weights,
+)
+
+MATRICES = [(5, 7), (6, 6), (5, 7), (3, 18), (5, 7)]
+KERNELS = [(3, 3, 2, 2), (4, 2, 3), (2, 5)]
+AWKWARD = [(1, 5), (5, 1), (1, 1), (4, 1, 4), (3, 3, 3, 3), (2, 2, 1, 1), (7,), (1,), ()]
+
+
+def of_shapes(shapes):
+    return lambda: [torch.nn.Parameter(p + 0.1) for p in weights(shapes=shapes)]
+
+
+def stepping_by(expression):
+    def update(self, p, state):
+        p.sub_(direction(p, p.grad), alpha=0.1)
+
+    direction = eval(f"lambda p, g: {expression}", {"torch": torch, "F": F})
+    return per_parameter(update)
+
+
+ON_MATRICES = [
+    "g - g.mean(1, keepdim=True) * g.amax(0) / g.norm(dim=-1)[:, None].sum(0)",
+    "torch.outer(g.sum(1), p.std(0)) + g.square().mean(1, True) @ p.min(0, True).values",
+    "(g.T * (g @ p.mean(0)).tanh()).t() + (p.sum(1) @ g).expand_as(g)",
+]
+ON_KERNELS = [
+    "(g.view(len(g), -1) / p.flatten(1).norm(dim=1).unsqueeze(1)).view_as(g)",
+    "g * g.flatten()[::4].dot(p.view(-1)[::4]) * g.mean(tuple(range(1, g.ndim)), True)",
+]
+MORE = [
+    "F.normalize(g, dim=0) * F.cosine_similarity(g, p, dim=-1)[..., None]",
+    "g * torch.std_mean(g.sum(-1), correction=0)[0] - g.aminmax(dim=0, keepdim=True).min",
+    "g * (g > 0).sum(-1, keepdim=True) * (p > 0.5).any(0) * g.var(-1, False, True)",
+    "g.permute(*range(g.ndim)[::-1]).amax(0, True).transpose(0, -1).sum() * g",
+    "torch.ones_like(g).sum(0) * torch.full(g.shape[-1:], 0.5).mul(g).mul(g.mean(-1).numel())",
+    "torch.linalg.norm(g, 1, dim=-1, keepdim=True).expand(g.shape) * g.max(dim=0)[0][None]",
+    "g.sum(-1).unsqueeze_(-1).mul_(2) * torch.linalg.vector_norm(p, 3, (0, -1), True)",
+    "g * g.reshape(-1)[::100].sum() + g.flatten()[::1].view(g.shape)[:, :]",
+]
+
+
+@pytest.mark.parametrize("expression", ON_MATRICES)
+def test_rows_and_columns(expression):
+    _, fused = assert_fuses(stepping_by(expression), 2, make_weights=of_shapes(MATRICES))
+    assert not ts.explain(fused).notes
+
+
+@pytest.mark.parametrize("expression", ON_KERNELS)
+def test_views_of_kernels(expression):
+    assert_fuses(stepping_by(expression), 2, make_weights=of_shapes(KERNELS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("expression", [*ON_KERNELS, *MORE])
+def test_on_awkward_shapes(expression):
+    shapes = [*MATRICES, *KERNELS, *AWKWARD[:6]]
+    assert_fuses(stepping_by(expression), 2, make_weights=of_shapes(shapes))
+
+
+def test_a_view_that_splits_a_dimension_is_still_elementwise():
+    kind = stepping_by("(g.view(-1, 2) * p.view(-1, 2) / g.view(2, -1).norm()).view_as(g)")
+    assert_fuses(kind, 2, make_weights=of_shapes([(3, 4), (10,)]))
+
+
+@pytest.mark.parametrize(
+    ("expression", "reason"),
+    [
+        ("g + g.T", "pairs elements from different places"),
+        ("g * g.sum(1)", "pairs elements from different places"),
+        ("g @ p", "multiplies or factorises matrices"),
+        ("g.T.reshape(-1).view_as(g)", "flattens a transposed tensor"),
+        ("g * g.view(-1, 2).amax(1).sum()", "views the shape"),
+        ("g * g[::2].sum()", "indexes or slices"),
+        ("g * g.max(1).indices.sum()", "places of elements"),
+    ],
+)
+def test_what_moves_elements_falls_back(expression, reason):
+    kind = stepping_by(expression)
+    assert_falls_back(lambda _: kind(of_shapes([(4, 4)] * 3)()), reason, steps=2)
+
+
+def writes_through_a_sample(self, p, state):
+    p.view(-1)[::2].mul_(0.5)
+
+
+def reads_a_sample_after_a_write(self, p, state):
+    sample = p.view(-1)[::2]
+    p.sub_(p.grad)
+    p.mul_(sample.sum().tanh())
+
+
+def keeps_a_sample(self, p, state):
+    p.sub_(p.grad * state.setdefault("live", p.data.view(-1)[::2]).mean())
+
+
+def keeps_an_expanded_row(self, p, state):
+    row = state.setdefault("row", p.mean(-1, keepdim=True)).mul_(0.5)
+    p.sub_(state.setdefault("wide", row.expand_as(p)))
+
+
+@pytest.mark.parametrize(
+    "update",
+    [writes_through_a_sample, reads_a_sample_after_a_write, keeps_a_sample, keeps_an_expanded_row],
+)
+def test_a_view_of_some_elements_never_goes_stale(update):
+    pair = twins(per_parameter(update), of_shapes(MATRICES))
+    with pytest.warns(ts.TruestepWarning, match="runs unfused"):
+        take_steps(pair, 3)
+
+
+def swaps_its_statistics(self, p, state):
+    """The same key holds the rows' means at one step, and the columns' at the next."""
+    if not state:
+        state.update(step=0, a=torch.zeros(p.size(1)).to(p), b=p.new_ones(len(p)))
+    columns, rows = (state["b"], state["a"]) if state["step"] % 2 else (state["a"], state["b"])
+    columns.lerp_(p.grad.mean(0), 0.3)
+    rows.lerp_(p.grad.abs().mean(1), 0.3)
+    p.sub_(rows[:, None] * columns)
+    state.update(step=state["step"] + 1, a=state["b"], b=state["a"])
+
+
+def keeps_a_slice(self, p, state, step=6):
+    """On a 6 by 6 matrix the slice is as long as a row."""
+    if not state:
+        state.update(s=torch.zeros_like(p.flatten()[::step]), flat=p.flatten().clone())
+    state["s"].mul_(0.9).add_(p.grad.flatten()[::step])
+    state["flat"].lerp_(p.grad.reshape(-1), 0.5)
+    p.sub_(state["flat"].view_as(p) * state["s"].abs().sum())
+
+
+@pytest.mark.parametrize("update", [swaps_its_statistics, keeps_a_slice])
+def test_state_whose_sizes_do_not_say_what_it_lies_along(update):
+    kind, make_weights = per_parameter(update), of_shapes([(6, 6), (5, 7), (6, 6), (2, 4)])
+    plain, fused = assert_fuses(kind, 3, make_weights=make_weights)
+    resumed = ts.fuse(kind(params_of(fused)), strict=True)
+    resumed.load_state_dict(copy.deepcopy(fused.state_dict()))
+    plain.load_state_dict(plain.state_dict())
+    take_steps((plain, resumed), 2, first=3)
+
+
+PUBLIC = {
+    "transformers": partial(Adafactor, beta1=0.9, weight_decay=0.1),
+    "torch": partial(torch.optim.Adafactor, weight_decay=0.1),
+    "torch, foreach": partial(torch.optim.Adafactor, foreach=True),
+    "came": partial(came_pytorch.CAME, lr=0.01, weight_decay=0.1),
+}
+
+
+@pytest.mark.parametrize("name", ["transformers", "came"])
+def test_factored_optimizers(name):
+    _, fused = assert_fuses(PUBLIC[name], 3, make_weights=of_shapes([(6, 6), (5, 7), (9,)]))
+    assert not ts.explain(fused).notes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PUBLIC)
+def test_factored_optimizers_are_verified(name):
+    report = ts.verify(PUBLIC[name], steps=12)
+    assert report.ok and report.fused_steps == 12, report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PUBLIC)
+def test_factored_optimizers_on_awkward_tensors(name):
+    def make_weights():
+        params = of_shapes([*AWKWARD, (3, 4, 2, 5), (300, 500), (9, 4)])()
+        params[-3].data = params[-3].data.contiguous(memory_format=torch.channels_last)
+        params[-1].data = params[-1].data.T.contiguous().T
+        return params
+
+    assert_fuses(PUBLIC[name], 4, idle=True, error=1e-11, make_weights=make_weights)
