@@ -3,7 +3,7 @@ import torch
 
 import truestep as ts
 from tests.backends.targets import draw
-from truestep.backends import foreach
+from truestep.backends.foreach import slices
 
 # Out of order, with equal sizes apart, an empty tensor, and two that are larger than a slice.
 SHAPES = [(3, 4), (150,), (), (12,), (0,), (5,), (2, 6), (70,), (5,), (30,), (31,)]
@@ -25,7 +25,7 @@ def trained(kind, device, dtype, **options):
 def test_each_tensor_keeps_its_own_norms_and_counter(kind, device, dtype, monkeypatch):
     if device == "lazy":  # That module needs transformers, which `make gpu` does not.
         pytest.importorskip("tests.move.models").ready(device)
-    monkeypatch.setattr(foreach, "CPU_SLICE", 64)
+    monkeypatch.setattr(slices, "CPU_SLICE", 64)
     found, backend = trained(kind, device, dtype, foreach=True)
     expected, _ = trained(kind, "cpu", dtype, foreach=False, fused=False)
     assert backend == "foreach"

@@ -7,10 +7,23 @@ import torch
 from truestep.program.ir import BLOCK, Node, Program
 from truestep.program.operations import OPERATIONS, REDUCTIONS
 
+WITHOUT_FLOAT64 = {"mps"}
+
+
+def has_float64(device: torch.device) -> bool:
+    if device.type == "xpu":
+        return bool(torch.xpu.get_device_properties(device).has_fp64)
+    return device.type not in WITHOUT_FLOAT64
+
 
 def scalar_device(device: torch.device) -> torch.device:
     """Where the float64 arithmetic for tensors on `device` is done."""
-    return torch.device("cpu") if device.type == "mps" else device
+    return device if has_float64(device) else torch.device("cpu")
+
+
+def held_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """The dtype in which `device` holds a value of `dtype`."""
+    return torch.float32 if dtype == torch.float64 and not has_float64(device) else dtype
 
 
 def compute(node: Node, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -64,9 +77,17 @@ class Scalars:
 
     def _compute(self, number: int) -> torch.Tensor:
         node = self._program.nodes[number]
-        if node.inputs and node.op not in REDUCTIONS:
-            return compute(node, [self[i] for i in node.inputs])
-        value = float.fromhex(node.attribute) if node.op == "constant" else self._leaf(number)
+        if node.op == "constant" or (node.inputs and node.op not in REDUCTIONS):
+            return self.further(node)
+        return self._tensor(self._leaf(number), node)
+
+    def further(self, node: Node) -> torch.Tensor:
+        """A constant, or an operation on the program's nodes, that need not be in the program."""
+        if node.op == "constant":
+            return self._tensor(float.fromhex(node.attribute), node)
+        return compute(node, [self[i] for i in node.inputs])
+
+    def _tensor(self, value: torch.Tensor | float, node: Node) -> torch.Tensor:
         if isinstance(value, torch.Tensor):
             return to_device(value, self._device).to(node.dtype)
         # A fill, unlike a copy from the host, can be captured in a CUDA graph.

@@ -1,8 +1,19 @@
 """torch's operations on lists of tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+
+# Here one kernel serves a whole list, if all operands have their tensors' shapes. Elsewhere torch
+# loops over the list.
+ONE_LAUNCH = ("cuda", "xpu")
+
+
+def foreach_form(name: str) -> Callable[..., Any]:
+    """The function that does to lists of tensors what the tensor method `name` does to one."""
+    function: Callable[..., Any] = getattr(torch, f"_foreach_{name}")
+    return function
 
 
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:

@@ -1,0 +1,217 @@
+"""Making the calls of one pass, a slice at a time.
+
+A value is a list with a tensor for each row of the slice. Where many calls have no foreach form,
+the small tensors of a slice are first joined in one vector, and the list holds only that.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep.backends.batch import Batch
+from truestep.backends.foreach.calls import Call
+from truestep.backends.foreach.reuse import Routine
+from truestep.backends.foreach.scalars import StepScalars
+from truestep.backends.foreach.slices import Slice, flat
+from truestep.program import OPERATIONS, REDUCTIONS, Node
+from truestep.program.evaluate import compute, held_dtype, scalar_device, to_device
+from truestep.program.noise import noise, places
+from truestep.torch_internals.foreach import copy_all, foreach_form
+
+_KEYWORDS = {"add": "alpha", "addcmul": "value", "addcdiv": "value"}
+
+
+class Sweep:
+    """One pass of one step. With `joins`, it takes each slice's tensors as one vector."""
+
+    def __init__(
+        self,
+        batch: Batch,
+        routine: Routine,
+        tensors: Callable[[str], list[Tensor]],
+        scalars: StepScalars,
+        skip: int | None,
+        joins: Callable[[Slice], Tensor] | None = None,
+    ) -> None:
+        self.batch, self.routine, self.tensors = batch, routine, tensors
+        self.skip, self.joins = skip, joins
+        lowered = routine.lowered
+        self.nodes = lowered.program.nodes
+        used = {n for call in lowered.calls for n in call.operands} | {n for _, n in routine.copies}
+        used -= {*lowered.loads, *(call.result for call in lowered.calls)}
+        if skip is not None:
+            used.add(skip)
+        self.scalars = {n: scalars.tensor(lowered.program, n) for n in used}
+        self.numbers = {
+            call.number: scalars.number(lowered.program, call.number)
+            for call in lowered.calls
+            if call.number is not None
+        }
+
+    def run(self, part: Slice) -> dict[int, Tensor]:
+        """Returns, for each reduction, its partial result for each tensor of the slice."""
+        views = cache(lambda name: self._views(part, name))
+        values = {n: self._spread(scalar, part) for n, scalar in self.scalars.items()}
+        skip = None if self.skip is None else values[self.skip]
+        for n, name in self.routine.lowered.loads.items():
+            loaded = [torch.cat(views(name))] if self.joins else views(name)
+            dtype = held_dtype(self.nodes[n].dtype, self.batch.device)
+            values[n] = loaded if loaded[0].dtype == dtype else [x.to(dtype) for x in loaded]
+
+        def elements(n: int) -> list[Tensor]:
+            if n not in self.scalars:
+                return values[n]
+            shapes = [(sum(part.sizes),)] if self.joins else [x.shape for x in views("param")]
+            return list(map(Tensor.expand, values[n], shapes))
+
+        partials = {}
+        for call, dead in self.routine.calls:
+            node = self.nodes[call.result]
+            if node.op in REDUCTIONS:
+                partials[call.result] = self._reduce(node.op, elements(call.operands[0]), part)
+            elif node.op == "noise":
+                seeds = values[call.operands[0]]
+                values[call.result] = list(map(noise, seeds, self._places(part, views("param"))))
+            elif call.function:
+                values[call.result] = self._call(call, values, part)
+            else:
+                operands = zip(*map(values.__getitem__, call.operands))
+                values[call.result] = [self._compute(node, each) for each in operands]
+            for n in dead:
+                del values[n]
+
+        for n in self.routine.saved:
+            values[n] = [x.clone() for x in values[n]]
+        for name, n in self.routine.copies:
+            self._store(name, views(name), elements(n), skip, part)
+        return partials
+
+    def _views(self, part: Slice, name: str) -> list[Tensor]:
+        views = part.views(self.tensors(name))
+        return list(map(flat, views)) if self.joins else views
+
+    def _spread(self, scalar: Tensor, part: Slice) -> list[Tensor]:
+        """Each tensor's entry of `scalar`, beside that tensor's elements."""
+        if not scalar.ndim:
+            return [scalar] * (1 if self.joins else len(part.rows))
+        if not self.joins:
+            return [scalar[row] for row in part.rows]
+        scalar = scalar.index_select(0, self.joins(part))
+        parts, at = [], 0
+        for count, size in part.runs:
+            parts.append(scalar[at : at + count, None].expand(count, size).reshape(-1))
+            at += count
+        return [_join(parts)]
+
+    def _call(self, call: Call, values: dict[int, list[Tensor]], part: Slice) -> list[Tensor]:
+        assert call.function
+        name = call.function + "_" * call.in_place
+        operands: list[Any] = [values[n] for n in call.operands]
+        first: list[Tensor] = operands[0]
+        number = None if call.number is None else self.numbers[call.number]
+        keyword = _KEYWORDS.get(call.function) if len(operands) > 1 else None
+        differs = isinstance(number, list)
+        numbers = [number[row] for row in part.rows] if isinstance(number, list) else [number]
+
+        if len(first) == 1 or (differs and keyword == "alpha"):
+            made = []
+            for (tensor, *others), each in zip(zip(*operands), numbers):
+                method = getattr(tensor, name)
+                if each is None:
+                    made.append(method(*others))
+                else:
+                    made.append(
+                        method(*others, **{keyword: each}) if keyword else method(*others, each)
+                    )
+            return made
+
+        function = foreach_form(name)
+        if number is None:
+            shared = self.scalars.get(call.operands[-1])
+            if call.function in ("mul", "div") and shared is not None and not shared.ndim:
+                operands[-1] = shared
+            made = function(*operands)
+        elif keyword == "alpha":
+            made = function(*operands, alpha=number)
+        else:
+            made = function(*operands, numbers if differs else number)
+        return first if call.in_place else made
+
+    def _compute(self, node: Node, operands: Sequence[Tensor]) -> Tensor:
+        """Always a new tensor, for a later call may overwrite it or its operands."""
+        if node.op == "cast":
+            return operands[0].to(held_dtype(node.dtype, self.batch.device), copy=True)
+        return compute(node, operands)
+
+    def _places(self, part: Slice, leaders: list[Tensor]) -> list[Tensor]:
+        starts = (self.batch.starts[part.rows] + (part.offset or 0)).tolist()
+        if not self.joins:
+            return [places(leader) + start for leader, start in zip(leaders, starts)]
+        device = self.batch.device
+        spans = [torch.arange(at, at + size, device=device) for at, size in zip(starts, part.sizes)]
+        return [_join(spans)]
+
+    def _reduce(self, op: str, terms: list[Tensor], part: Slice) -> Tensor:
+        device = self.batch.device
+        wide = held_dtype(torch.float64, device)
+        if self.joins:
+            parts, at = [], 0
+            for count, size in part.runs:
+                matrix = terms[0][at : at + count * size].reshape(count, size)
+                parts.append(_reduced(op, matrix, wide, [1]))
+                at += count * size
+            found = _join(parts)
+        elif REDUCTIONS[op].squares and len(terms) > 1:
+            found = torch.stack(foreach_form("norm")(terms, 2, wide))
+        else:
+            found = torch.stack([_reduced(op, each, wide, []) for each in terms])
+        found = to_device(found, scalar_device(device)).double()
+        return found.square() if REDUCTIONS[op].squares else found
+
+    def _store(
+        self,
+        name: str,
+        targets: list[Tensor],
+        values: list[Tensor],
+        skip: list[Tensor] | None,
+        part: Slice,
+    ) -> None:
+        if op := self.batch.program.slot(name).reduction:
+            for target, value in zip(targets, values):
+                _accumulate(op, target, value)
+            return
+        if skip is not None:
+            olds = [torch.cat(targets)] if self.joins else targets
+            values = [
+                torch.where(s, old, new.to(old.dtype)) for s, old, new in zip(skip, olds, values)
+            ]
+        copy_all(targets, values[0].split(part.sizes) if self.joins else values)
+
+
+def _reduced(op: str, terms: Tensor, dtype: torch.dtype, dims: list[int]) -> Tensor:
+    """Over `dims`, or over all if there are none. A sum of squares is given as its square root."""
+    if REDUCTIONS[op].squares:
+        found: Tensor = torch.linalg.vector_norm(terms, 2, dims or None, dtype=dtype)
+        return found
+    if op == "sum":
+        return terms.sum(dims or None, dtype=dtype)
+    return terms.amax(dims) if op == "max" else terms.amin(dims)
+
+
+def _accumulate(op: str, target: Tensor, terms: Tensor) -> None:
+    """Combine `terms` with `target`, whose stride is 0 in the dimensions to reduce over."""
+    dims = [d for d in range(target.ndim) if target.stride(d) == 0]
+    for d in dims:
+        target = target.narrow(d, 0, 1)
+    if dims:
+        terms = _reduced(op, terms, target.dtype, dims).reshape(target.shape)
+    terms = terms.to(target.dtype)
+    term = terms.square() if REDUCTIONS[op].squares else terms
+    target.copy_(OPERATIONS[REDUCTIONS[op].fold].torch(target, term))
+
+
+def _join(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
