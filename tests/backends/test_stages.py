@@ -16,8 +16,15 @@ from truestep.program.verify import InvalidProgram
 
 F32, F64 = torch.float32, torch.float64
 OPS = {"add": torch.add, "sub": torch.sub, "mul": torch.mul, "maximum": torch.maximum}
+OTHERS = {"cast": torch.clone, "floor": torch.floor, "rint": torch.round, "lt": torch.lt}
 TOTALS = {"sum": torch.sum, "sum_squares": torch.sum, "max": torch.amax, "min": torch.amin}
 SHAPES = {2: [(3, 37), (19, 1), (1, 5), (3, 37)], 3: [(2, 5, 18), (4, 1, 3), (3, 2, 1)]}
+
+
+def total(out, op, *what):
+    """Plain torch takes a sum of squares as a norm squared, which may miss float64's last bit."""
+    found = out.reduce(op, *what)
+    return out.apply("rint", found) if op == "sum_squares" else found
 
 
 def random_program(seed, ndim):
@@ -56,7 +63,7 @@ def random_program(seed, ndim):
         if luck < 0.4:
             smaller = [to for to in [*domains[1:4], CELL] if to is not over and over.covers(to)]
             op = choose.choice(list(TOTALS))
-            values.append(small(out.reduce(op, mixed(over), over, choose.choice(smaller))))
+            values.append(small(total(out, op, mixed(over), over, choose.choice(smaller))))
         elif luck < 0.55:
             op = choose.choice(["sum", "max", "min"])
             values.append(small(out.fold(op, f"fold {turn}", within(CELL))))
@@ -102,9 +109,7 @@ def by_definition(program, tensors, x):
                 dims = [d for d in range(terms.ndim) if not to.has(d)]
                 value = TOTALS[node.op](terms, dims, keepdim=to is not CELL)
             else:
-                value = (OPS | {"cast": torch.clone, "floor": torch.floor, "lt": torch.lt})[
-                    node.op
-                ](*given)
+                value = (OPS | OTHERS)[node.op](*given)
             values[-1].append(value.to(node.dtype))
     after = dict(tensors)
     for name, number in (
@@ -163,7 +168,9 @@ def factored(ndim, op="sum_squares"):
     stores = {}
     for name, dim in (("rows", -1), ("columns", -2)):
         axes = Axes.without([dim], ndim)
-        stores[name] = out.apply("add", out.load(name, F64, axes), out.reduce(op, param, to=axes))
+        stores[name] = out.apply(
+            "add", out.load(name, F64, axes), total(out, op, param, ELEMENTS, axes)
+        )
     product = out.convert(out.apply("mul", *stores.values()), F32)
     return out.finish(stores | {"param": out.apply("sub", param, product)})
 

@@ -69,6 +69,7 @@ class Operands(NamedTuple):
     arguments: list[list[float]]  # in the order of `program.arguments`
     column: Callable[[str], list[torch.Tensor]]  # a slot's tensor for each row
     combine: Combine | None
+    recorded: bool = False  # torch's operations may be replayed, so the host must read no tensor
 
 
 class Launch(Protocol):

@@ -107,6 +107,7 @@ class Job:
     reason: str = ""  # why that back end was asked for
     pieces: Pieces | None = None
     owners: list[torch.Tensor] | None = None  # the parameters, where "param" holds other tensors
+    recorded: bool = False  # whether a dispatch mode may replay the step without its Python
 
     @property
     def parameters(self) -> list[torch.Tensor]:

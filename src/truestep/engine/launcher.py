@@ -94,6 +94,7 @@ class Launcher:
                 arguments,
                 partial(self._tensors, jobs),
                 combine and self._over_ranks(combine, CELL),
+                jobs[job].recorded,
             )
         )
         for slot in self._accumulated if combine else ():

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any, Protocol
@@ -273,7 +274,8 @@ def _recordable(optimizers: Sequence[Optimizer], jobs: list[Job]) -> list[Job]:
     if dispatch_mode_active() and any(
         group.get("capturable") for each in optimizers for group in each.param_groups
     ):
-        return [job.on("foreach", "a dispatch mode may be recording the step") for job in jobs]
+        reason = "a dispatch mode may be recording the step"
+        return [replace(job.on("foreach", reason), recorded=True) for job in jobs]
     return jobs
 
 

@@ -8,7 +8,7 @@ import torch
 from truestep.backends.batch import Integers
 from truestep.engine.binding import Binding
 from truestep.program import Axes
-from truestep.program.evaluate import scalar_device
+from truestep.program.evaluate import held_dtype, scalar_device
 from truestep.program.stages import Stages
 
 
@@ -30,7 +30,9 @@ class Temporaries:
             for name, slot in stages.temporaries.items():
                 place = for_scalars if slot.axes.is_scalar else device
                 size = int(self._sizes[name].sum())
-                self.buffers[name] = torch.zeros(size, dtype=slot.dtype, device=place)
+                self.buffers[name] = torch.zeros(
+                    size, dtype=held_dtype(slot.dtype, place), device=place
+                )
             for name in stages.folds:
                 self.buffers[name] = torch.zeros((), dtype=torch.float64, device=for_scalars)
             for name in self.mirrored:

@@ -41,6 +41,7 @@ class Calls(NamedTuple):
     calls: tuple[Call, ...]
     loads: dict[int, str]
     stores: tuple[tuple[str, int], ...]
+    accumulations: dict[str, str]  # the reduction by which a value goes into its slot, if any
 
 
 def lower(
@@ -83,7 +84,12 @@ class _Lowering:
                 branch = inputs[1] if conditions[inputs[0]] else inputs[2]
                 if branch in self.elements:
                     chosen[n] = branch
-        self.stores = tuple((name, chosen.get(n, n)) for name, n in work.stores)
+        stores = {name: chosen.get(n, n) for name, n in work.stores}
+        self.accumulations: dict[str, str] = {}
+        for name, n in stores.items():
+            if reduction := program.slot(name).reduction:
+                self.accumulations[name], stores[name] = self._terms(reduction, n)
+        self.stores = tuple(stores.items())
 
         self.uses = Counter([*(n for _, n in self.stores), *work.reductions])
         for n in sorted((*work.elements, *work.reductions), reverse=True):
@@ -100,7 +106,15 @@ class _Lowering:
                 wanted.update(calls[-1].operands)
         loads = {n: name for n, name in work.loads.items() if n in wanted}
         program = replace(self.program, nodes=tuple(self.nodes))
-        return Calls(program, tuple(reversed(calls)), loads, self.stores)
+        return Calls(program, tuple(reversed(calls)), loads, self.stores, self.accumulations)
+
+    def _terms(self, op: str, n: int) -> tuple[str, int]:
+        """Leave it to torch's reduction to square its terms and to widen them."""
+        factors = self._of(n, "mul")
+        if op == "sum" and factors and factors[0] == factors[1]:
+            op, n = "sum_squares", factors[0]
+        narrow = self._of(n, "cast")
+        return op, narrow[0] if narrow and self.nodes[narrow[0]].dtype == torch.float32 else n
 
     def _call(self, n: int) -> Call:
         op, inputs, dtype, _ = self.nodes[n]

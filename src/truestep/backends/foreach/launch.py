@@ -95,7 +95,7 @@ class _Run:
         self.launch, self.operands = launch, operands
         self.batch, self.program = launch.batch, launch.batch.program
         self.tensors = cache(lambda name: _real(operands.column(name)))
-        known = frozenset() if tracing() else launch.known
+        known = frozenset() if operands.recorded or tracing() else launch.known
         self.scalars = StepScalars(self.batch, operands, self.tensors, known, self._whole_sizes)
 
     def all_passes(self) -> Tensor | None:
@@ -208,7 +208,7 @@ def _worth_joining(
 ) -> bool:
     """Joining costs a copy of each slot, and saves the calls that are made tensor by tensor."""
     lowered = routine.lowered
-    if any(program.slot(name).reduction for name, _ in lowered.stores):
+    if lowered.accumulations:
         return False
     elements = {*lowered.loads, *(call.result for call in lowered.calls)}
 

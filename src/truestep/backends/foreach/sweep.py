@@ -64,8 +64,9 @@ class Sweep:
         def elements(n: int) -> list[Tensor]:
             if n not in self.scalars:
                 return values[n]
-            shapes = [(sum(part.sizes),)] if self.joins else [x.shape for x in views("param")]
-            return list(map(Tensor.expand, values[n], shapes))
+            if self.joins or (part.dense and part.offset is not None):
+                return [values[n][0].expand(sum(part.sizes))]
+            return list(map(Tensor.expand_as, values[n], views("param")))
 
         partials = {}
         for call, dead in self.routine.calls:
@@ -179,7 +180,7 @@ class Sweep:
         skip: list[Tensor] | None,
         part: Slice,
     ) -> None:
-        if op := self.batch.program.slot(name).reduction:
+        if op := self.routine.lowered.accumulations.get(name):
             for target, value in zip(targets, values):
                 _accumulate(op, target, value)
             return
