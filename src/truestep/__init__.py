@@ -2,6 +2,7 @@
 
 from truestep import optim
 from truestep.average import EMA, NameMatchedAveragedModel
+from truestep.backward import step_in_backward
 from truestep.checkpoint import latest, load, save
 from truestep.engine import grad_norm
 from truestep.errors import TruestepError, TruestepWarning
@@ -30,6 +31,7 @@ __all__ = [
     "optim",
     "save",
     "shard",
+    "step_in_backward",
     "ties",
     "verify",
 ]

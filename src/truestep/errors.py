@@ -12,6 +12,10 @@ class TruestepWarning(UserWarning):
     """A call went through, but more slowly or less usefully than its caller would expect."""
 
 
+class PartlyUpdatedError(TruestepError):
+    """A step inside backward has failed after it had stepped some parameters."""
+
+
 class DamagedCheckpointError(TruestepError):
     """A file of a checkpoint is missing, or is not as it was written."""
 

@@ -36,6 +36,7 @@ from truestep.engine.watching import (
     is_watched,
     keep_watching,
     own_step,
+    takes_own_step,
     unwatched,
     watch,
 )
@@ -80,6 +81,7 @@ __all__ = [
     "refuse_capture",
     "stepped_groups",
     "stepper_of",
+    "takes_own_step",
     "unwatched",
     "watch",
     "why_not_whole",

@@ -3,7 +3,7 @@
 import math
 import numbers
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,6 +11,7 @@ from truestep.engine.binding import Refused
 from truestep.engine.engine import Engine
 from truestep.engine.job import Chain, Job, Namer, Template
 from truestep.program import SHARED, Program, compute_dtype
+from truestep.program.evaluate import to_device
 from truestep.trace import Graph, Value
 
 # With a dot, so that no hyperparameter can have these names.
@@ -45,17 +46,31 @@ def _without_sparse(job: Job) -> Job:
     return replace(job, tensors={"param": values})
 
 
-def measure(engine: Engine, jobs: list[Job], name: Namer) -> torch.Tensor:
-    """The norm over all rows of `norm_job`s, summed in float64: float32 unless they are wider."""
+class Squares(NamedTuple):
+    """The sum of some gradients' squares, in float64."""
+
+    total: torch.Tensor
+    dtype: torch.dtype  # of their norm: float32, unless they are wider
+
+    def plus(self, other: "Squares") -> "Squares":
+        total = self.total + to_device(other.total, self.total.device)
+        return Squares(total, torch.promote_types(self.dtype, other.dtype))
+
+    def norm(self) -> torch.Tensor:
+        return self.total.sqrt().to(self.dtype)
+
+
+def measure(engine: Engine, jobs: list[Job], name: Namer) -> Squares:
+    """Run `norm_job`s."""
     try:
         prepared = engine.prepare(jobs, name)
     except Refused:  # cheaper than asking every gradient at every step
         prepared = engine.prepare(list(map(_without_sparse, jobs)), name)
     prepared.run()
     if (total := prepared.totals.get(SQUARES)) is None:
-        return torch.zeros((), dtype=torch.float32, device="cpu")
+        return Squares(torch.zeros((), dtype=torch.float64, device="cpu"), torch.float32)
     wide = any(program.slots[0].dtype == torch.float64 for program in prepared.programs)
-    return total.sqrt().to(torch.float64 if wide else torch.float32)
+    return Squares(total, torch.float64 if wide else torch.float32)
 
 
 def clipped(job: Job, norm: torch.Tensor, threshold: float, rounded: bool) -> Job:

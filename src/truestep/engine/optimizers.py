@@ -102,11 +102,13 @@ def name_in(optimizer: Optimizer, tensor: torch.Tensor) -> str:
     return parameter_names(optimizer).get(id(tensor), f"a tensor of shape {tuple(tensor.shape)}")
 
 
-def refuse_aliases(optimizer: Optimizer, parameters: list[torch.Tensor]) -> None:
+def refuse_aliases(
+    optimizer: Optimizer, parameters: list[torch.Tensor], engine: Engine | None = None
+) -> None:
     """Raise, naming both, if two of these parameters share memory."""
     if parameters:
         job = Job(Template(_rewriting, ("param",)), {"param": parameters}, backend="loop")
-        Engine().prepare([job], partial(name_in, optimizer))
+        (engine or Engine()).prepare([job], partial(name_in, optimizer))
 
 
 def _rewriting(dtype: torch.dtype) -> Program:

@@ -25,7 +25,7 @@ from truestep.engine.optimizers import (
     with_gradients,
 )
 from truestep.engine.share import Share
-from truestep.errors import warn
+from truestep.errors import TruestepError, warn
 from truestep.torch_internals.modes import dispatch_mode_active
 from truestep.torch_internals.profiler import named_range
 
@@ -72,6 +72,7 @@ class Stepper:
         self.skip_nonfinite = skip_nonfinite
         self.strict = strict  # whether a step that cannot be a program is an error
         self.steps_begun = 0
+        self.is_in_backward = False  # whether a `step_in_backward` block is open
         self.extensions: list[Extension] = []
         self.share: Share | None = None  # set by `ts.shard`
         self.engine = Engine()
@@ -86,11 +87,15 @@ class Stepper:
     def needs_norm(self) -> bool:
         return self.clip_grad_norm is not None or self.skip_nonfinite
 
-    def measure(self, optimizers: Sequence[Optimizer], groups: list[Stepped]) -> torch.Tensor:
-        """The norm of these gradients of the optimizers."""
+    def measure(
+        self, optimizers: Sequence[Optimizer], groups: list[Stepped], engine: Engine | None = None
+    ) -> clipping.Squares:
+        """The squares of these gradients of the optimizers, from which their norm follows."""
         jobs = _recordable(optimizers, [clipping.norm_job(*group) for group in groups if group[0]])
         with named_range("truestep::grad_norm"):
-            return clipping.measure(self.norm_engine, jobs, partial(_name_in_any, optimizers))
+            return clipping.measure(
+                engine or self.norm_engine, jobs, partial(_name_in_any, optimizers)
+            )
 
 
 def stepper_of(optimizer: object) -> Stepper | None:
@@ -118,6 +123,11 @@ class Step:
         norm: torch.Tensor | float | None = None,
         name: Namer | None = None,
     ) -> None:
+        if stepper.is_in_backward:
+            raise TruestepError(
+                "optimizer.step() was called inside ts.step_in_backward, which takes the step "
+                "itself. Leave that call out."
+            )
         stepper.steps_begun += 1
         self._optimizers = () if optimizer is None else (optimizer,)
         self._name = name or partial(_name_in_any, self._optimizers)
@@ -127,7 +137,7 @@ class Step:
         if norm is not None and not stepper.needs_norm:
             raise ValueError("step(grad_norm=) needs clip_grad_norm= or skip_nonfinite=True.")
         if norm is None and stepper.needs_norm:
-            norm = stepper.measure(self._optimizers, self.groups)
+            norm = stepper.measure(self._optimizers, self.groups).norm()
         elif norm is not None and not isinstance(norm, torch.Tensor):
             if norm < 0:
                 raise ValueError(f"grad_norm must not be negative, but is {norm!r}.")
@@ -298,4 +308,4 @@ def grad_norm(*optimizers: Optimizer) -> torch.Tensor:
         raise TypeError("grad_norm takes one or more optimizers.")
     params = {id(p): p for each in optimizers for g in each.param_groups for p in g["params"]}
     stepper = stepper_of(optimizers[0]) or Stepper()
-    return stepper.measure(optimizers, [with_gradients(params.values())])
+    return stepper.measure(optimizers, [with_gradients(params.values())]).norm()

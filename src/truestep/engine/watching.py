@@ -55,6 +55,14 @@ def is_own_step(step: Any) -> bool:
     return _is_in(_own_steps, _inside_forwarders(step_hooks.without_hook_calls(inner) or inner))
 
 
+def takes_own_step(optimizer: Optimizer) -> bool:
+    """Whether `optimizer.step()` runs our step, with no one else's code around it."""
+    step = _inside_forwarders(optimizer.step)
+    while (inner := _inside_forwarders(unwatched(step))) is not step:
+        step = inner
+    return is_own_step(step)
+
+
 def unwatched(step: Any) -> Any:
     """The function that `optimizer.step` stood for, if it was given with a `Watch` around it."""
     return getattr(step, "__wrapped__", step) if _is_in(_watching_for, step) else step

@@ -129,9 +129,7 @@ def _fused_class(unfused: Any) -> Any:
         stepper = stepper_of(self) or _install(self)
         assert isinstance(stepper, FusedStepper)
         norm = None if takes_norm else kwargs.pop("grad_norm", None)
-        original = step_hooks.without_hook_calls(unfused.step) or unfused.step
-        if stepper.instance_step is not None:
-            original = _unbound(stepper.instance_step)
+        original = _original_step(unfused, stepper)
         return stepper.step(StepCall(original, self, args, kwargs, calls_hooks), norm)
 
     # Within `torch.compile`, the step breaks the graph and runs as it does outside.
@@ -168,6 +166,18 @@ def _fused_class(unfused: Any) -> Any:
     members |= {name: getattr(unfused, name) for name in ("__module__", "__qualname__", "__doc__")}
     metaclass: Any = type(unfused)
     return _forwarding(metaclass)(unfused.__name__, (unfused,), members)
+
+
+def call_of_step(optimizer: Any) -> StepCall:
+    """A fused optimizer's original `step()`, for a caller that runs its hooks."""
+    original = _original_step(optimizer._unfused, optimizer._truestep)
+    return StepCall(original, optimizer, (), {}, step_hooks.runs_hooks(optimizer))
+
+
+def _original_step(unfused: Any, stepper: FusedStepper) -> Callable[..., Any]:
+    if stepper.instance_step is not None:
+        return _unbound(stepper.instance_step)
+    return step_hooks.without_hook_calls(unfused.step) or unfused.step
 
 
 def _keep_form(own: dict[str, Any], loaded: dict[str, Any], states: dict[Any, Any]) -> None:

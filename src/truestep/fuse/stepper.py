@@ -44,6 +44,10 @@ from truestep.torch_internals.profiler import named_range
 _LOSS_JUDGED_AT = 10  # the step; the first ones learn and compile
 
 _MID_STEP = "it calls its closure in the middle of the step, or more than once"
+_NO_CAPTURE = (
+    "ts.fuse runs the optimizer's Python at every step, which a replay leaves out. Use an "
+    "optimizer of ts.optim with capturable=True."
+)
 _IN_FULL = "The last step was recorded on all parameters, which is slower, because "
 _ORIGINAL = "The original step ran, for recording all parameters is slower. To avoid that, "
 
@@ -93,10 +97,7 @@ class FusedStepper(Stepper):
 
     def _step(self, call: StepCall, norm: Norm, effects: Effects) -> Any:
         optimizer = call.optimizer
-        refuse_capture(
-            "ts.fuse runs the optimizer's Python at every step, which a replay leaves out. Use an "
-            "optimizer of ts.optim with capturable=True."
-        )
+        refuse_capture(_NO_CAPTURE)
         if self.share is not None:
             call = call.wrapping(self.share.outside)
         if reason := self._why_not_record():
@@ -130,7 +131,7 @@ class FusedStepper(Stepper):
             return loss
         try:
             recorded = self._record(optimizer, to_record, effects)
-            ready = self._prepare(step, recorded)
+            ready = self.prepare(step, recorded)
         except Unfusable as unfusable:
             effects.release()
             self._fail(call, unfusable)
@@ -200,7 +201,19 @@ class FusedStepper(Stepper):
         except Paused:
             raise Unfusable(_MID_STEP) from None
 
-    def _prepare(self, step: Step, recorded: RecordedStep) -> Prepared:
+    def record_ahead(self, call: StepCall) -> RecordedStep:
+        """Record a step for `step_in_backward`, which cannot fall back. Raises `Unfusable`."""
+        if reason := self._why_not_record():
+            raise Unfusable(reason)
+        refuse_capture(_NO_CAPTURE)
+        self.planner.always_pays = self.strict or self.wants_kernels
+        effects = Effects(may_perform=False)
+        try:
+            return self._record(call.optimizer, lambda: call, effects)
+        finally:
+            effects.release()
+
+    def prepare(self, step: Step, recorded: RecordedStep) -> Prepared:
         """Check the tensors, and that Python would raise for none of them."""
         scratch, assignments = self._scratch, recorded.assignments
         scratch.clear()
@@ -240,13 +253,13 @@ class FusedStepper(Stepper):
     ) -> Any:
         with step.writing():
             step.run()
-            jobs = count()
-            numbered = [
-                (t.update, -1 if t.update.is_idle else next(jobs)) for t in recorded.assignments
-            ]
-            results = [ready.results(job) if u.program.results else None for u, job in numbered]
+            results = results_of(recorded.assignments, ready)
             recorded.changes.apply()
             write_states(recorded.assignments, results, recorded.sandbox.states, recorded.inserted)
+        return self.conclude(optimizer, recorded)
+
+    def conclude(self, optimizer: Optimizer, recorded: RecordedStep) -> Any:
+        """After a fused step: its output, and what the original would have returned."""
         self._reason = ""
         self._note_cost(recorded.paid_for)
         for output in recorded.changes.output:
@@ -375,6 +388,13 @@ class FusedStepper(Stepper):
                 f"{type(optimizer).__name__}.step runs unfused: {reason}. The result is right, but "
                 f"no faster; {self._advice}, or leave out ts.fuse."
             )
+
+
+def results_of(assignments: list[Assignment], ready: Prepared) -> list[torch.Tensor | None]:
+    """The table of results of each assignment whose job has run, or None where it has none."""
+    jobs = count()
+    numbered = [(t.update, -1 if t.update.is_idle else next(jobs)) for t in assignments]
+    return [ready.results(job) if u.program.results else None for u, job in numbered]
 
 
 def _refuse_failures(assignment: Assignment, results: torch.Tensor) -> None:

@@ -56,6 +56,11 @@ def local_part(tensor: Any) -> torch.Tensor:
     return local
 
 
+def with_local_part(tensor: Any, local: torch.Tensor) -> torch.Tensor:
+    """The inverse of `local_part`: a DTensor like this one, if it is one, around `local`."""
+    return type(tensor)(local, tensor._spec, requires_grad=False) if is_dtensor(tensor) else local
+
+
 def spec_of(tensor: Any) -> Any:
     """A hashable value that is equal for DTensors with equal meshes, placements and shapes."""
     return tensor._spec

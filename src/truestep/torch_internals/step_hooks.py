@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+from torch.autograd.profiler import record_function
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
@@ -56,6 +57,28 @@ def with_hook_calls(step: Callable[..., Any]) -> Callable[..., Any]:
 def has_step_hooks(optimizer: Optimizer) -> bool:
     own = any(map(vars(optimizer).get, _HOOKS))
     return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+@contextmanager
+def as_a_step(optimizer: Optimizer) -> Iterator[None]:
+    """What the wrappers of `step` do, around a block: hooks, the profiler, the schedulers' note."""
+    attributes, args = vars(optimizer), (optimizer,)
+    if has_schedulers_mark(attributes.get("step")):
+        attributes["_opt_called"] = True
+    if not runs_hooks(optimizer):
+        yield
+        return
+    before, after = (attributes[name] for name in _HOOKS)
+    with record_function(f"Optimizer.step#{type(optimizer).__name__}.step"):
+        for hook in (*_global_optimizer_pre_hooks.values(), *before.values()):
+            if hook(optimizer, args, {}) not in (None, (args, {})):
+                raise TypeError(
+                    "A step pre-hook has returned arguments for step(), which is not called here."
+                )
+        yield
+        optimizer._optimizer_step_code()
+        for hook in (*after.values(), *_global_optimizer_post_hooks.values()):
+            hook(optimizer, args, {})
 
 
 def hook_tables(optimizer: Optimizer) -> list[Any]:
