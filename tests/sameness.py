@@ -18,6 +18,7 @@ BACKEND_OF = {"fused": "cpu", "capturable": "cpu", "differentiable": "loop"}
 
 BUILT_INS = [name for name in ts.optim.__all__ if name != "RuleOptimizer"]
 IN_TORCH = [name for name in BUILT_INS if hasattr(torch.optim, name)]
+STAGED = ["Adafactor", "Prodigy"]  # Their steps have several stages, and tests of their own.
 
 
 class Unfusable(torch.optim.Adafactor):

@@ -11,6 +11,8 @@ SMOOTH = {
     "RMSprop": {"alpha": 0.9, "eps": 0.01, "momentum": 0.5, "centered": True},
     "Adadelta": {"rho": 0.9, "eps": 0.01},
     "Adagrad": {"lr_decay": 0.1, "eps": 0.01},
+    "Adafactor": {"beta2_decay": -0.7, "eps": (0.01, 0.001), "d": 1.1, "weight_decay": 0.1},
+    "Prodigy": {"betas": (0.8, 0.9), "eps": 0.01, "weight_decay": 0.1, "use_bias_correction": True},
     "Rprop": {"etas": (0.5, 1.2)},
     "ASGD": {"lambd": 0.1, "alpha": 0.7, "weight_decay": 0.1},
     "Lars": {"momentum": 0.9, "weight_decay": 0.1, "trust_coefficient": 0.5},
@@ -36,6 +38,8 @@ def leaf(value):
 
 def unrolled(name, param, grads, state=None, **options):
     param = param.clone()
+    if name == "Prodigy":
+        options["d0"] = 0.5  # steps of 1e-6 would be lost in the tolerance
     optimizer = getattr(ts.optim, name)([param], differentiable=True, **options)
     if state:
         optimizer.state[param] = {key: value.clone() for key, value in state.items()}

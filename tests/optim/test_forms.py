@@ -83,7 +83,7 @@ def test_capturable_keeps_counters_on_the_device_and_reads_nothing(name):
         optimizer.step()
         assert ts.explain(optimizer).reasons == ("there are no kernels for meta devices",)
         for value in optimizer.state[params[0]].values():
-            assert value.is_meta == (capturable or value.ndim > 0)
+            assert value.is_meta == (capturable or value.ndim > 0 or name == "Prodigy")
 
 
 def test_loading_puts_counters_and_lr_where_the_target_needs_them():

@@ -72,13 +72,13 @@ def test_a_rule_that_cannot_be_traced_runs_as_a_loop_and_says_why():
     class Centred(Tiger):
         @staticmethod
         def rule(param, grad, state, *, lr):
-            return param - lr * (grad - grad.mean(dim=0))
+            return param - lr * (grad - grad.median())
 
     (param,) = parameters(shapes=[(4, 3)])
     before = param.clone()
-    with pytest.warns(ts.TruestepWarning, match="calls mean with arguments"):
+    with pytest.warns(ts.TruestepWarning, match="uses Tensor.median"):
         optimizer = train(Centred([param]), 1, idle=False)
-    assert torch.equal(param, before - 1e-3 * (param.grad - param.grad.mean(dim=0)))
+    assert torch.equal(param, before - 1e-3 * (param.grad - param.grad.median()))
     assert ts.explain(optimizer).fused_fraction == 0
 
 

@@ -30,9 +30,9 @@ UNTRACEABLE = {
     "matrix product": lambda grad, times: grad @ grad,
     "index": lambda grad, times: grad[0] / len(grad),
     "list of tensors": lambda grad, times: torch.stack([grad, grad**2]).mean(0),
-    "range": repeated,
+    "range": lambda grad, times: repeated(grad, times + 1),
     "table": lambda grad, times: grad * {1: 0.5, 2: 0.25}[times],
-    "one dtype only": lambda grad, times: grad if grad.dtype == torch.float32 else grad.mean(0),
+    "one dtype only": lambda grad, times: grad if grad.dtype == torch.float32 else grad.flip(0),
 }
 
 

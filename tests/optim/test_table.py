@@ -14,6 +14,7 @@ from tests.sameness import (
     BUILT_INS,
     FORMS,
     IN_TORCH,
+    STAGED,
     assert_identical,
     assert_ran_on,
     assert_same,
@@ -39,6 +40,8 @@ MORE_OPTIONS = {
     "AdEMAMix": [{}, {"weight_decay": 0.1, "alpha_warmup": 4, "beta3_warmup": 5}],
 }
 STEPS = 8
+FLAT = [name for name in BUILT_INS if name not in STAGED]
+FLAT_IN_TORCH = [name for name in FLAT if name in IN_TORCH]
 
 
 def options_of(name):
@@ -48,7 +51,7 @@ def options_of(name):
 
 CASES = [
     pytest.param(name, options, id=f"{name}-{index}")
-    for name in BUILT_INS
+    for name in FLAT
     for index, options in enumerate(options_of(name))
 ]
 
@@ -82,7 +85,7 @@ def test_every_form_gives_torchs_result(name, options):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("name", BUILT_INS)
+@pytest.mark.parametrize("name", FLAT)
 def test_a_16_bit_step_is_the_float32_step_rounded_once(name, dtype):
     options = options_of(name)[-1] | {"lr": 0.0625}
     for form in ("fused", "foreach", "loop"):
@@ -108,7 +111,7 @@ def test_a_16_bit_step_is_the_float32_step_rounded_once(name, dtype):
         assert_ran_on(narrow, BACKEND_OF.get(form, form))
 
 
-@pytest.mark.parametrize("name", IN_TORCH)
+@pytest.mark.parametrize("name", FLAT_IN_TORCH)
 def test_complex_parameters(name):
     options = options_of(name)[-1]
     expected = contents(train(plain(name, parameters(torch.complex128), options), STEPS))
@@ -139,7 +142,7 @@ def test_signature_and_defaults_are_torchs(name):
     assert mine(parameters()).defaults == theirs(parameters()).defaults
 
 
-@pytest.mark.parametrize("name", IN_TORCH)
+@pytest.mark.parametrize("name", FLAT_IN_TORCH)
 def test_state_dicts_load_in_both_directions(name):
     options = options_of(name)[-1]
     exact = contents(train(plain(name, parameters(torch.float64), options), 9))

@@ -3,11 +3,13 @@
 `rules/` has the optimizers, and `optimizer` their base class. At each step `planner` turns
 its groups into work: jobs for the engine from a `traced` rule, or `direct` calls of the rule. Both
 go through `rule`, which adds `maximize` and the options of `precision`. `state` creates state,
-`loading` fits a state dict, and `limits` checks hyperparameters.
+`loading` fits a state dict, and `limits` checks hyperparameters. `shared` has a rule's sums over
+all parameters, and `groups` shows numbers that stay on the device in the parameter groups.
 """
 
 from truestep.optim.optimizer import RuleOptimizer
 from truestep.optim.rules.adadelta import Adadelta
+from truestep.optim.rules.adafactor import Adafactor
 from truestep.optim.rules.adagrad import Adagrad
 from truestep.optim.rules.adam import Adam, AdamW
 from truestep.optim.rules.adamax import Adamax
@@ -18,6 +20,7 @@ from truestep.optim.rules.lamb import Lamb
 from truestep.optim.rules.lars import Lars
 from truestep.optim.rules.lion import Lion
 from truestep.optim.rules.nadam import NAdam
+from truestep.optim.rules.prodigy import Prodigy
 from truestep.optim.rules.radam import RAdam
 from truestep.optim.rules.rmsprop import RMSprop
 from truestep.optim.rules.rprop import Rprop
@@ -28,6 +31,7 @@ __all__ = [
     "SGD",
     "AdEMAMix",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
@@ -37,6 +41,7 @@ __all__ = [
     "Lars",
     "Lion",
     "NAdam",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "Rprop",

@@ -1,21 +1,71 @@
 """A rule called on real tensors, one parameter at a time: the loop and the differentiable form."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from truestep.engine import Job, Template
+from truestep.errors import TruestepError
 from truestep.optim.precision import state_dtype
 from truestep.optim.rule import RuleCall, hyperparameters_of, plain
+from truestep.optim.shared import Shared, Totals
 from truestep.optim.traced import check_dtypes, slot_of
 from truestep.program import CELL, ELEMENTS, SHARED, Builder, Program
 from truestep.program.evaluate import scalar_device, to_device
 from truestep.torch_internals.conversion import storage_id
+from truestep.torch_internals.memory_layout import version_of
 
 _NORMS = ("norm", "linalg_norm", "linalg_vector_norm")
-_SPECIAL = frozenset(["sqrt", *_NORMS])
+_SPECIAL = frozenset(["sqrt", "view", "view_as", *_NORMS])
+
+
+class DirectCall(NamedTuple):
+    """A parameter on which the rule itself is called."""
+
+    call: RuleCall
+    group: Mapping[str, Any]
+    param: torch.Tensor
+    grad: torch.Tensor
+    reason: str
+
+
+class SharedStep:
+    """What the calls of one step have in common, for a rule that takes `shared`."""
+
+    def __init__(
+        self,
+        calls: Sequence[DirectCall],
+        states: Sequence[dict[str, Any]],
+        scale: torch.Tensor | None,
+        keys: Sequence[str],
+    ) -> None:
+        def rehearse(direct: DirectCall, state: dict[str, Any], totals: Totals) -> None:
+            call, group, param, grad, _ = direct
+            with torch.set_grad_enabled(bool(group.get("differentiable"))):
+                shared = self._view(group, totals)
+                _evaluate(call, param, grad.to_dense(), state, group, scale, None, shared, True)
+
+        self._keys = keys
+        self._totals = Totals([partial(rehearse, *pair) for pair in zip(calls, states)])
+        self._last: tuple[Mapping[str, Any], Shared] | None = None
+
+    def _view(self, group: Mapping[str, Any], totals: Totals) -> Shared:
+        return Shared({key: _widen(group[key]) for key in self._keys}, totals)
+
+    def view(self, group: Mapping[str, Any]) -> Shared:
+        self._last = group, self._view(group, self._totals)
+        return self._last[1]
+
+    def store(self) -> None:
+        """After the last call, so that all have seen the old numbers."""
+        assert self._last is not None
+        group, shared = self._last
+        with torch.set_grad_enabled(bool(group.get("differentiable"))):
+            for key, value in shared.changed.items():
+                group[key].copy_(value)
 
 
 def step_directly(
@@ -26,6 +76,7 @@ def step_directly(
     group: Mapping[str, Any],
     scale: torch.Tensor | None,
     rows_only: bool,
+    shared: Shared | None = None,
 ) -> None:
     """Update `param` and `state`. With `rows_only`, just where a sparse gradient has entries."""
     differentiable = torch.is_grad_enabled()
@@ -35,26 +86,49 @@ def step_directly(
         index, grad = tuple(grad.indices()), grad.values()
     elif grad.is_sparse:
         grad = grad.to_dense()
+    # Autograd saves the inputs, and the update then overwrites them.
+    new, changed = _evaluate(call, param, grad, state, group, scale, index, shared, differentiable)
+    _write(param, new, index)
+    for key, value in changed.items():
+        if differentiable or state.get(key) is None:
+            state[key] = value.clone()
+        else:
+            _write(state[key], value, None if key in call.counters else index)
+
+
+def _evaluate(
+    call: RuleCall,
+    param: torch.Tensor,
+    grad: torch.Tensor,
+    state: Mapping[str, Any],
+    group: Mapping[str, Any],
+    scale: torch.Tensor | None,
+    index: tuple[torch.Tensor, ...] | None,
+    shared: Shared | None,
+    on_copies: bool,
+) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    """The new parameter and the entries that change, in the shapes and dtypes of the old."""
 
     def read(tensor: torch.Tensor) -> torch.Tensor:
         tensor = as_real(tensor if index is None else tensor[index])
-        # Autograd saves the inputs, and the update then overwrites them.
-        return tensor.clone() if differentiable else tensor
+        return tensor.clone() if on_copies else tensor
 
     stored = {
         key: _scalar(value) if key in call.counters else read(value)
         for key, value in state.items()
-        if isinstance(value, torch.Tensor) and (key in call.counters or value.shape == param.shape)
+        if isinstance(value, torch.Tensor)
+        and (key in call.counters or key in call.own_shapes or value.shape == param.shape)
     }
     # `grad += ...` in a rule must not reach the caller's gradient.
     weights, grad = read(param), as_real(grad).clone()
     arguments = arguments_of(call.rule, group)
     tensors = (param, scale, *stored.values(), *_flat(tuple(arguments.values())))
     on_host = all(t.is_cpu for t in tensors if isinstance(t, torch.Tensor))
-    with _LikeKernels(param.device, on_host):
+    with _LikeKernels(param.device, on_host) as mode:
         if scale is not None:
             grad = grad.to(torch.promote_types(grad.dtype, torch.float32)) * scale
-        new, changed = call(weights, grad, stored, arguments)
+        new, changed = call(weights, grad, stored, arguments, shared)
+    mode.refuse_lost_writes()
 
     # A new value that is an input, or a view of one, must outlive the writes.
     inputs = {None, *map(storage_id, (weights, *stored.values()))}
@@ -64,14 +138,12 @@ def step_directly(
             changed[key] = value.to(state[key].device, state[key].dtype).reshape(state[key].shape)
         else:
             value = value.to(dtype, copy=storage_id(value) in inputs)
-            changed[key] = shaped_like(value.expand_as(weights), param, index is None)
+            if key in call.own_shapes:
+                changed[key] = value.expand_as(stored[key])
+            else:
+                changed[key] = shaped_like(value.expand_as(weights), param, index is None)
     new = new.to(weights.dtype, copy=storage_id(new) in inputs)
-    _write(param, shaped_like(new, param, index is None), index)
-    for key, value in changed.items():
-        if differentiable or state.get(key) is None:
-            state[key] = value.clone()
-        else:
-            _write(state[key], value, None if key in call.counters else index)
+    return shaped_like(new, param, index is None), changed
 
 
 def differentiable_norm(grads: list[torch.Tensor]) -> torch.Tensor | None:
@@ -131,14 +203,23 @@ def _widen(value: Any) -> Any:
 class _LikeKernels(TorchFunctionMode):
     """Makes torch treat a rule's text as the kernels do.
 
-    Scalars from any device meet the tensors. Norms are summed in float64. And the square
-    root has the derivative 0 at 0, where a moment that is exactly 0 would otherwise give NaN.
+    Scalars from any device meet the tensors. Norms are summed in float64. `view` works whatever
+    the strides are. And the square root has the derivative 0 at 0, where a moment that is exactly
+    0 would otherwise give NaN.
     """
 
     def __init__(self, device: torch.device, on_host: bool) -> None:
         super().__init__()
         self._device = device
         self._on_host = on_host
+        self._false_views: list[tuple[torch.Tensor, int]] = []  # both sides, with their versions
+
+    def refuse_lost_writes(self) -> None:
+        if any(version_of(tensor) != version for tensor, version in self._false_views):
+            raise TruestepError(
+                "The rule takes a view of a tensor that is not contiguous, and then changes one of "
+                "the two in place. Assign the new value to the state, or return it."
+            )
 
     def __torch_function__(
         self,
@@ -156,6 +237,13 @@ class _LikeKernels(TorchFunctionMode):
         if len(devices) > 1 and self._device in devices:
             args = tuple(map(self._bring, args))
             kwargs = {key: self._bring(value) for key, value in kwargs.items()}
+        if name in ("view", "view_as") and not args[0].is_contiguous():
+            try:
+                return func(*args, **kwargs)
+            except RuntimeError:
+                copy = args[0].contiguous()
+                self._false_views += [(each, version_of(each)) for each in (args[0], copy)]
+                return func(copy, *args[1:], **kwargs)
         if name == "sqrt" and operands and operands[0].requires_grad:
             zero = operands[0] == 0
             return torch.where(zero, 0.0, torch.where(zero, 1.0, operands[0]).sqrt())
@@ -198,5 +286,5 @@ def _checking_program(
             builder.declare(name, dtype if name in cells or name == "param" else stored, axes)
             stores[name] = builder.constant(0)
         else:
-            results.append(builder.load(name, dtype, SHARED))
+            results.append(builder.convert(builder.load(name, dtype, SHARED), torch.float64))
     return builder.finish(stores, results)

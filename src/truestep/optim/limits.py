@@ -16,6 +16,10 @@ def non_negative(title: str) -> Limit:
     return Limit(lambda x: x >= 0, lambda x: f"Invalid {title}: {x}")
 
 
+def positive(title: str) -> Limit:
+    return Limit(lambda x: x > 0, lambda x: f"Invalid {title}: {x}")
+
+
 def beta_limits(count: int) -> dict[str, Limit]:
     def message(values: Any) -> str:
         if len(values) != count:

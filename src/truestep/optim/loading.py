@@ -92,23 +92,33 @@ def fitted_state(
         entries = {key: value for key, value in saved.get(number, {}).items() if value is not None}
         if entries and (lacking := [key for key in required if key not in entries]):
             problems.append(f"{name(param)}: the state lacks {lacking}")
-        unused = planner.unused_keys(setting, group, tuple(entries))
+        unused = planner.unused_keys(setting, group, tuple(entries), param)
         for key, value in entries.items():
             is_tensor = isinstance(value, torch.Tensor)
+            own = call.own_shapes.get(key)
+            shape = own.beside(param) if own else tuple(param.shape)
             if key in unused and is_tensor and not _like_weights(value, param, in_pieces):
                 entries[key] = value.detach().to(param.device if value.ndim else None, copy=True)
             elif key in call.counters and (not is_tensor or value.numel() == 1):
                 exact = is_tensor and value.dtype in (torch.float32, torch.float64)
                 dtype = torch.int64 if key == call.extra else value.dtype if exact else None
                 entries[key] = counter(value, param, group, dtype)
+            elif own and is_tensor and (value.shape == shape or (in_pieces and value.ndim)):
+                dtype = call.state_dtype(param.dtype).to_real()
+                entries[key] = _own(value, live.get(param, {}).get(key), param, dtype)
             elif is_tensor and value.ndim and is_dtensor(param) and not is_dtensor(value):
                 problems.append(f"{name(param)}: {key!r} is whole, but the parameter is a DTensor")
-            elif is_tensor and key not in call.counters and _fits(value, param, in_pieces):
+            elif (
+                is_tensor
+                and not own
+                and key not in call.counters
+                and _fits(value, param, in_pieces)
+            ):
                 dtype = call.state_dtype(param.dtype)
                 entries[key] = _own(value, live.get(param, {}).get(key), param, dtype)
             elif key in required or (is_tensor and value.ndim):
                 found = f"has shape {tuple(value.shape)}" if is_tensor else "is not a tensor"
-                needed = "one number" if key in call.counters else tuple(param.shape)
+                needed = "one number" if key in call.counters else shape
                 problems.append(f"{name(param)}: {key!r} {found}, where {needed} is needed")
         if entries:
             state[param] = entries
@@ -129,7 +139,7 @@ def _own(value: torch.Tensor, live: Any, param: torch.Tensor, dtype: torch.dtype
     value = value.detach().to_dense()
     if type(value) is not torch.Tensor or value.is_meta:
         return value.to(param.device, dtype, copy=True)
-    like = param.detach() if value.shape == param.shape else value
+    like = param.detach() if value.shape == param.shape and not is_dtensor(param) else value
     return torch.empty_like(like, dtype=dtype, device=param.device).copy_(value)
 
 

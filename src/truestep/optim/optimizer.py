@@ -27,7 +27,7 @@ from truestep.engine import (
     stepped_groups,
 )
 from truestep.optim import limits, loading
-from truestep.optim.direct import differentiable_norm, step_directly
+from truestep.optim.direct import SharedStep, differentiable_norm, step_directly
 from truestep.optim.options import GroupOptions
 from truestep.optim.planner import Planner, Work
 from truestep.optim.rule import hyperparameters_of
@@ -95,6 +95,8 @@ class RuleOptimizer(Optimizer):
     rule: ClassVar[Callable[..., torch.Tensor]]
     _limits: ClassVar[Mapping[str, limits.Limit]] = limits.LEARNING_RATE
     _takes_sparse: ClassVar[bool] = False
+    _takes_complex: ClassVar[bool] = True
+    _shared_keys: ClassVar[tuple[str, ...]] = ()  # what the rule finds in `shared[key]`
     _reserved: frozenset[str] = frozenset()
 
     @staticmethod
@@ -143,7 +145,9 @@ class RuleOptimizer(Optimizer):
 
     def _set_up(self) -> None:
         kind = type(self)
-        self._planner = Planner(kind.rule, kind.initial_state, self._takes_sparse, self._reserved)
+        self._planner = Planner(
+            kind.rule, kind.initial_state, self._takes_sparse, self._reserved, self._shared_keys
+        )
         self._checker = Engine()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -173,6 +177,10 @@ class RuleOptimizer(Optimizer):
         except ValueError as error:
             raise ValueError(f"{error} (in param_groups[{number}])") from None
 
+    def _rule_group(self, group: dict[str, Any]) -> Mapping[str, Any]:
+        """The group as the rule sees it."""
+        return group
+
     def _ignores_zero_gradients(self, group: Mapping[str, Any]) -> bool:
         """Whether a gradient of 0 changes nothing, so a sparse one need touch only its rows."""
         return False
@@ -181,7 +189,7 @@ class RuleOptimizer(Optimizer):
         self, group: Any, param: torch.Tensor, key: Any, param_dtype: torch.dtype
     ) -> torch.dtype | None:
         """For `ts.move`: the dtype of `state[key]` beside such a parameter; None for a counter."""
-        call = self._planner.setting(group, param).call
+        call = self._planner.setting(self._rule_group(group), param).call
         if key in call.counters:
             return None
         return call.state_dtype(param_dtype)
@@ -195,6 +203,13 @@ class RuleOptimizer(Optimizer):
             self._check_new(self.defaults | param_group)
         super().add_param_group(param_group)
         group = self.param_groups[-1]
+        for param in () if self._takes_complex else group["params"]:
+            if param.is_complex():
+                name = name_in(self, param)
+                self.param_groups.pop()
+                raise RuntimeError(
+                    f"{type(self).__name__} does not support complex parameters, such as {name}."
+                )
         lr = group.get("lr")
         device = _capture_device(group)
         if device and isinstance(lr, torch.Tensor) and lr.device.type == "cpu" != device.type:
@@ -232,7 +247,10 @@ class RuleOptimizer(Optimizer):
         for number, (group, (params, grads)) in enumerate(zip(self.param_groups, stepped)):
             self._check_again(number, group)
             if params:
-                self._planner.plan(work, group, params, grads)
+                self._planner.plan(work, self._rule_group(group), params, grads)
+        if work.calls and work.jobs and self._planner.takes_shared:
+            reason = f"it shares sums with {work.name(work.calls[0].param)}, which runs in the loop"
+            return self._plan(stepped, share, reason)
         return work
 
     def _take(self, step: Step, work: Work) -> None:
@@ -297,13 +315,21 @@ class RuleOptimizer(Optimizer):
         if work.calls:
             with torch.enable_grad():
                 scale = step.coefficient()
+        states = [self.state.get(each.param, {}) | new.pop(each.param, {}) for each in work.calls]
+        common = None
+        if work.calls and self._planner.takes_shared:
+            common = SharedStep(work.calls, states, scale, self._shared_keys)
+        states.reverse()  # Each is let go once it is stepped, and its old tensors with it.
         for call, group, param, grad, _ in work.calls:
-            state = self.state.get(param, {}) | new.pop(param, {})
+            state = states.pop()
             rows_only = grad.is_sparse and self._ignores_zero_gradients(group)
             with torch.set_grad_enabled(bool(group.get("differentiable"))):
-                step_directly(call, param, grad, state, group, scale, rows_only)
+                shared = common.view(group) if common else None
+                step_directly(call, param, grad, state, group, scale, rows_only, shared)
             if state:
                 self.state[param].update(state)
+        if common:
+            common.store()
         for param, entries in new.items():
             self.state[param].update(entries)
 
@@ -325,8 +351,15 @@ class RuleOptimizer(Optimizer):
                 self._check_again(number, group)
                 params = dict(zip(group["params"], own["params"]))
                 name = partial(name_in, self)
+                saved = self._loaded_state(group, params, loaded["state"])
                 fitted, found = loading.fitted_state(
-                    self._planner, group, params, loaded["state"], self.state, name, in_pieces
+                    self._planner,
+                    self._rule_group(group),
+                    params,
+                    saved,
+                    self.state,
+                    name,
+                    in_pieces,
                 )
                 state.update(fitted)
                 problems += found
@@ -351,6 +384,15 @@ class RuleOptimizer(Optimizer):
 
     def _loaded_group(self, own: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
         return loading.merged_group(own, saved)
+
+    def _loaded_state(
+        self,
+        group: Mapping[str, Any],
+        params: Mapping[Any, torch.Tensor],
+        saved: Mapping[Any, Entries],
+    ) -> Mapping[Any, Entries]:
+        """The saved entries, by the keys of `params`, where the original keeps them otherwise."""
+        return saved
 
 
 def _outcomes(work: Work) -> list[Outcome]:

@@ -38,5 +38,9 @@ class ExtrasAndCapturable(Extras, total=False):
     capturable: bool
 
 
+class ExtrasAndForms(ExtrasAndFused, ExtrasAndCapturable, total=False):
+    differentiable: bool
+
+
 class Options(GroupOptions, Extras):
     """All options."""

@@ -1,5 +1,6 @@
 """From a parameter group to the work of one step: jobs for the engine, or calls of the rule."""
 
+from collections import defaultdict
 from collections.abc import Container, Sequence
 from functools import cached_property
 from itertools import repeat
@@ -11,10 +12,10 @@ from torch.optim import Optimizer
 
 from truestep.engine import Job, Refused, Share, forced_backend, name_in
 from truestep.errors import TruestepError, warn
-from truestep.optim.direct import checking_job
+from truestep.optim.direct import DirectCall, checking_job
 from truestep.optim.limits import check_numbers
 from truestep.optim.precision import extra_key, first_stream
-from truestep.optim.rule import Rule, RuleCall, hyperparameters_of
+from truestep.optim.rule import Rule, RuleCall, hyperparameters_of, real_shape, takes_shared
 from truestep.optim.state import (
     Entries,
     Group,
@@ -22,12 +23,14 @@ from truestep.optim.state import (
     Outline,
     common_outline,
     counter,
+    counter_dtype,
     first_state,
     outline_for,
 )
 from truestep.optim.traced import FLOATS, NEEDS_FLOATS, Hyperparameters, TracedRule, slot_of
-from truestep.program import HALF_DTYPES
+from truestep.program import CELL, ELEMENTS, HALF_DTYPES, Slot
 from truestep.torch_internals.modes import unobserved
+from truestep.trace import ParameterShape
 
 Columns = dict[str, list[torch.Tensor]]
 Keys = tuple[str, ...]
@@ -35,16 +38,6 @@ Keys = tuple[str, ...]
 _FLAGS = ("maximize", "master_weights", "stochastic_rounding")
 _kind = attrgetter("shape", "dtype")
 _is_sparse = attrgetter("is_sparse")
-
-
-class DirectCall(NamedTuple):
-    """A parameter on which the rule itself is called."""
-
-    call: RuleCall
-    group: Group
-    param: torch.Tensor
-    grad: torch.Tensor
-    reason: str
 
 
 class Work:
@@ -90,6 +83,7 @@ class Setting(NamedTuple):
     required: Keys  # those of `initial_state`
     is_elementwise: bool  # whether `initial_state` can be called on a piece of a parameter
     traces: dict[Keys, list[TracedRule]]
+    fitting: dict[tuple[Keys, object], list[TracedRule]]  # those for each shape and dtype
 
 
 class _Settings:
@@ -105,21 +99,35 @@ class _Settings:
         maximize, masters, rounding = self._flags
         extra = extra_key(masters, rounding, outline.keys)
         counters = outline.counters | {extra} if extra and rounding else outline.counters
-        call = RuleCall(self._rule, counters, maximize, masters, rounding, extra)
-        return self._by_outline.setdefault(outline, Setting(call, outline.keys, is_elementwise, {}))
+        shapes = dict(outline.own_shapes)
+        call = RuleCall(self._rule, counters, maximize, masters, rounding, extra, shapes)
+        setting = Setting(call, outline.keys, is_elementwise, {}, {})
+        return self._by_outline.setdefault(outline, setting)
 
 
 class Planner:
-    """Keeps one optimizer's traced rules. The `reserved` names are the rule's, and no options."""
+    """Keeps one optimizer's traced rules. The `reserved` names are the rule's, and no options.
+
+    `shared_keys` are those keys of a group that the rule reads, and may assign, through `shared`.
+    """
 
     def __init__(
-        self, rule: Rule, initial_state: InitialState, takes_sparse: bool, reserved: Container[str]
+        self,
+        rule: Rule,
+        initial_state: InitialState,
+        takes_sparse: bool,
+        reserved: Container[str],
+        shared_keys: Keys = (),
     ) -> None:
+        self.takes_shared = takes_shared(rule)  # If so, a step needs all gradients at once.
+        self._shared_keys = shared_keys
         self._rule = rule
         self._initial_state = initial_state
         self._takes_sparse = takes_sparse
         self._names = tuple(
-            dict.fromkeys(hyperparameters_of(rule) + hyperparameters_of(initial_state))
+            dict.fromkeys(
+                hyperparameters_of(rule) + hyperparameters_of(initial_state) + shared_keys
+            )
         )
         self._flags: list[Any] = [None if name in reserved else name for name in _FLAGS]
         self._reads_seed = "rounding_seed" not in reserved
@@ -129,6 +137,23 @@ class Planner:
     def setting(self, group: Group, param: torch.Tensor) -> Setting:
         settings = self._settings_of(group, Hyperparameters(group, self._names))
         return settings.common or self._setting_for(settings, group, param)
+
+    def declared(self, group: Group, param: torch.Tensor) -> dict[str, Slot]:
+        """The slot of each key of `initial_state`. One whose shape no program can have is left out.
+
+        A key in `setting.call.own_shapes` may have one element and not be a counter.
+        """
+        setting = self.setting(group, param)
+        call, shape = setting.call, ParameterShape(real_shape(param))
+        dtype, slots = call.state_dtype(param.dtype), {}
+        for key in setting.required:
+            if key in call.counters:
+                slots[key] = Slot(slot_of(key), counter_dtype(), CELL)
+            elif key not in call.own_shapes:
+                slots[key] = Slot(slot_of(key), dtype, ELEMENTS)
+            elif (dims := call.own_shapes[key].dims) is not None and not param.is_complex():
+                slots[key] = shape.slot(slot_of(key), dtype, dims)
+        return slots
 
     def _settings_of(self, group: Group, hyperparameters: Hyperparameters) -> _Settings:
         flags = tuple(map(bool, map(group.get, self._flags)))
@@ -157,14 +182,9 @@ class Planner:
         if settings.common:
             self._plan_alike(work, group, hyperparameters, settings.common, params, grads)
             return
-        alike: dict[int, tuple[Setting, list[torch.Tensor], list[torch.Tensor]]] = {}
-        for param, grad in zip(params, grads):
-            setting = self._setting_for(settings, group, param)
-            _, own_params, own_grads = alike.setdefault(id(setting), (setting, [], []))
-            own_params.append(param)
-            own_grads.append(grad)
-        for part in alike.values():
-            self._plan_alike(work, group, hyperparameters, *part)
+        for own_params, own_grads in _by_kind(params, grads):
+            setting = self._setting_for(settings, group, own_params[0])
+            self._plan_alike(work, group, hyperparameters, setting, own_params, own_grads)
 
     def _plan_alike(
         self,
@@ -181,20 +201,37 @@ class Planner:
         if sparse and work.share:
             sparse, grads = False, [grad.to_dense() for grad in grads]
         for keys, columns in _by_keys(params, grads, states, setting.required, sparse):
-            columns |= hyperparameters.tensors
+            first = columns["param"][0]
             if keys not in setting.traces:
-                _require_state(work, setting, keys, columns["param"][0])
+                _require_state(work, setting, keys, first)
             why_direct = work.direct or (reason if backend == "loop" and not work.share else "")
             if sparse and columns["grad"][0].is_sparse:
                 why_direct = "its gradient is sparse"
-            if not why_direct:
-                traced = self._traced(setting, hyperparameters, keys)
-                if not traced.obstacle:
-                    _fit_to_trace(work, setting.call, traced, columns)
-                    work.jobs.append(Job(traced, columns, hyperparameters.numbers, backend, reason))
-                    continue
-                why_direct = self._untraceable(work, traced.obstacle, columns["param"][0])
-            self._plan_calls(work, setting, group, keys, columns, why_direct)
+            if why_direct:
+                columns |= hyperparameters.tensors
+                self._plan_calls(work, setting, group, keys, columns, why_direct)
+                continue
+            for traced, part in self._by_trace(setting, hyperparameters, keys, columns):
+                part |= hyperparameters.tensors
+                first, obstacle = part["param"][0], traced.obstacle
+                if traced.looks_at_shape and first.is_complex():
+                    obstacle = obstacle or "it looks at the shape of a complex parameter"
+                if obstacle:
+                    why = self._untraceable(work, obstacle, first)
+                    self._plan_calls(work, setting, group, keys, part, why)
+                else:
+                    _fit_to_trace(work, setting.call, traced, part)
+                    work.jobs.append(Job(traced, part, hyperparameters.numbers, backend, reason))
+
+    def _by_trace(
+        self, setting: Setting, hyperparameters: Hyperparameters, keys: Keys, columns: Columns
+    ) -> list[tuple[TracedRule, Columns]]:
+        traced = self._traced(setting, hyperparameters, keys, columns["param"][0])
+        # Where `initial_state` is not elementwise, the parameters are of one shape already.
+        if not traced.looks_at_shape or not setting.is_elementwise:
+            return [(traced, columns)]
+        parts = [dict(zip(columns, lists)) for lists in _by_kind(*columns.values())]
+        return [(self._traced(setting, hyperparameters, keys, p["param"][0]), p) for p in parts]
 
     def _states(
         self, work: Work, group: Group, params: list[torch.Tensor], setting: Setting
@@ -223,22 +260,33 @@ class Planner:
         self, setting: Setting, group: Group, param: torch.Tensor, share: Share | None
     ) -> Entries:
         """With `share`, that of this rank's piece."""
-        masters = setting.call.master_weights
+        masters, own_shapes = setting.call.master_weights, setting.call.own_shapes
         if not setting.required:
             return {}
         if share is None or setting.is_elementwise:
             like = param if share is None else share.piece(param)
-            return first_state(self._initial_state, like, group, masters)
-        whole = first_state(self._initial_state, param, group, masters)
+            return first_state(self._initial_state, like, group, masters, own_shapes)
+        whole = first_state(self._initial_state, param, group, masters, own_shapes)
         return {key: share.own_part(param, tensor) for key, tensor in whole.items()}
 
-    def _traced(self, setting: Setting, hyperparameters: Hyperparameters, keys: Keys) -> TracedRule:
-        for traced in setting.traces.get(keys, ()):
-            if traced.holds(hyperparameters.numbers):
+    def _traced(
+        self, setting: Setting, hyperparameters: Hyperparameters, keys: Keys, param: torch.Tensor
+    ) -> TracedRule:
+        numbers, fitting = (
+            hyperparameters.numbers,
+            setting.fitting.setdefault((keys, _kind(param)), []),
+        )
+        for traced in fitting:
+            if traced.holds(numbers):
                 return traced
-        traced = TracedRule(setting.call, hyperparameters, hyperparameters_of(self._rule), keys)
-        setting.traces.setdefault(keys, []).append(traced)
-        return traced
+        sizes, known = real_shape(param), setting.traces.get(keys, [])
+        found = next((each for each in known if each.fits(sizes) and each.holds(numbers)), None)
+        if found is None:
+            names = hyperparameters_of(self._rule)
+            found = TracedRule(setting.call, hyperparameters, names, keys, sizes, self._shared_keys)
+            setting.traces[keys] = [*known, found]
+        fitting.append(found)
+        return found
 
     def _untraceable(self, work: Work, obstacle: str, param: torch.Tensor) -> str:
         """The reason to give for a rule that cannot be traced. It warns the first time."""
@@ -271,19 +319,27 @@ class Planner:
                 )
         if self._takes_sparse and columns["grad"][0].is_sparse:
             del columns["grad"]
-        unused = self.unused_keys(setting, group, keys)
+        for key, own in setting.call.own_shapes.items():
+            for param, tensor in zip(columns["param"], columns.pop(slot_of(key))):
+                dtype = setting.call.state_dtype(param.dtype).to_real()
+                _require_own_shape(work, key, param, tensor, own.beside(param), dtype)
+        unused = set.intersection(
+            *(self.unused_keys(setting, group, keys, p[0]) for (p,) in _by_kind(columns["param"]))
+        )
         for key in set(keys).difference(setting.required):
             if key in unused or not isinstance(columns[slot_of(key)][0], torch.Tensor):
                 del columns[slot_of(key)]
         work.calls += [DirectCall(setting.call, group, *pair, reason) for pair in pairs]
         work.checks.append(checking_job(setting.call, columns))
 
-    def unused_keys(self, setting: Setting, group: Group, keys: Keys) -> set[str]:
+    def unused_keys(
+        self, setting: Setting, group: Group, keys: Keys, param: torch.Tensor
+    ) -> set[str]:
         """Those state keys that the rule is known not to touch: users keep their own there."""
         others = set(keys).difference(setting.required, [setting.call.extra])
         if not others or not set(keys).issuperset(setting.required):
             return set()
-        traced = self._traced(setting, Hyperparameters(group, self._names), keys)
+        traced = self._traced(setting, Hyperparameters(group, self._names), keys, param)
         return set() if traced.obstacle else others.intersection(traced.unused)
 
 
@@ -299,6 +355,15 @@ def _backend(group: Group) -> tuple[str | None, str]:
     if group.get("fused") is not False:
         return None, ""
     return ("foreach", "fused=False") if foreach is None else ("loop", "foreach=False, fused=False")
+
+
+def _by_kind(params: list[torch.Tensor], *others: list[Any]) -> list[list[list[Any]]]:
+    """These lists, cut into one part for each shape and dtype of the parameters."""
+    places: defaultdict[object, list[int]] = defaultdict(list)
+    for place, kind in enumerate(map(_kind, params)):
+        places[kind].append(place)
+    lists = (params, *others)
+    return [[list(map(each.__getitem__, part)) for each in lists] for part in places.values()]
 
 
 def _by_keys(
@@ -339,6 +404,26 @@ def _require_state(work: Work, setting: Setting, keys: Keys, param: torch.Tensor
             f"The state of {work.name(param)} lacks {lacking}; load the whole state, or clear it "
             "to start afresh."
         )
+
+
+def _require_own_shape(
+    work: Work,
+    key: str,
+    param: torch.Tensor,
+    value: Any,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+) -> None:
+    """The loop's check of such state. The engine checks it for the kernels."""
+    found = f"is {type(value).__name__!r}, not a tensor"
+    if isinstance(value, torch.Tensor):
+        if (value.shape, value.dtype, value.device) == (shape, dtype, param.device):
+            return
+        found = f"has shape {tuple(value.shape)} and is {value.dtype} on {value.device}"
+    raise Refused(
+        f"{slot_of(key)} of {work.name(param)} {found}, but the update needs shape {shape} and "
+        f"{dtype} on {param.device}; load or make it for this parameter."
+    )
 
 
 def _fit_to_trace(work: Work, call: RuleCall, traced: TracedRule, columns: Columns) -> None:

@@ -10,8 +10,9 @@ import torch
 
 from truestep.errors import TruestepError
 from truestep.optim.precision import round_stochastically, state_dtype
+from truestep.optim.shared import Shared
 from truestep.program import compute_dtype
-from truestep.trace import Priority, Value
+from truestep.trace import Dims, ParameterShape, Priority, Value
 
 # A float, or a 0-d float64 tensor where the optimizer was given a tensor.
 Scalar = Any
@@ -44,6 +45,29 @@ def hyperparameters_of(function: Callable[..., Any]) -> tuple[str, ...]:
         parameters = inspect.signature(function).parameters.values()
         _hyperparameters[key] = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
     return _hyperparameters[key]
+
+
+def takes_shared(rule: Rule) -> bool:
+    """Whether a rule has the fourth positional argument, through which it sees all parameters."""
+    parameters = inspect.signature(rule).parameters.values()
+    return sum(p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters) > 3
+
+
+def real_shape(param: torch.Tensor) -> tuple[int, ...]:
+    """The shape in which a rule sees a parameter: as real numbers, and with a dimension."""
+    return (*param.shape, 2) if param.is_complex() else tuple(param.shape) or (1,)
+
+
+class OwnShape(NamedTuple):
+    """The shape of a state tensor that does not have its parameter's, such as a row statistic."""
+
+    dims: Dims | None  # None if it is not made of the parameter's dimensions, so no program has it
+    sizes: tuple[int, ...] = ()  # only then
+
+    def beside(self, param: torch.Tensor) -> tuple[int, ...]:
+        if self.dims is None:
+            return self.sizes
+        return ParameterShape(real_shape(param)).sizes_of(self.dims)
 
 
 class State:
@@ -91,12 +115,18 @@ class RuleCall(NamedTuple):
     master_weights: bool
     stochastic_rounding: bool
     extra: str | None  # the state key of the masters or of the rounding's seeds, if either is on
+    own_shapes: Mapping[str, OwnShape]
 
     def state_dtype(self, param_dtype: torch.dtype) -> torch.dtype:
         return state_dtype(param_dtype, self.master_weights)
 
     def __call__(
-        self, param: Any, grad: Any, stored: Mapping[str, Any], hyperparameters: Mapping[str, Any]
+        self,
+        param: Any,
+        grad: Any,
+        stored: Mapping[str, Any],
+        hyperparameters: Mapping[str, Any],
+        shared: Shared | None = None,
     ) -> tuple[Any, dict[str, Any]]:
         """The new parameter and the state entries that change, not yet rounded to their dtypes."""
         wide = compute_dtype(param.dtype)
@@ -106,7 +136,8 @@ class RuleCall(NamedTuple):
         if extra and self.master_weights:
             # Whatever else wrote the parameter, such as a load, wins over its master.
             weights = torch.where(state[extra].to(param.dtype) == param, state[extra], weights)
-        new = self.rule(weights, -grad if self.maximize else grad, state, **hyperparameters)
+        views = (state,) if shared is None else (state, shared)
+        new = self.rule(weights, -grad if self.maximize else grad, *views, **hyperparameters)
         if self.extra in state.changed:
             raise TruestepError(
                 f"The rule assigns state[{self.extra!r}], where master_weights or "
@@ -121,7 +152,7 @@ class RuleCall(NamedTuple):
             state[extra] = new
         if extra and self.stochastic_rounding and wide != param.dtype:
             stream = state[extra]
-            tensors = sorted(state.changed.keys() - self.counters)
+            tensors = sorted(state.changed.keys() - self.counters - self.own_shapes.keys())
             new = round_stochastically(new.to(wide), param, stream)
             for offset, key in enumerate(tensors, 1):
                 state[key] = round_stochastically(state[key].to(wide), param, stream + offset)

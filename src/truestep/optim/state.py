@@ -1,16 +1,19 @@
-"""Creating a parameter's state."""
+"""Creating a parameter's state, and finding out what keys and shapes it has."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from truestep.optim.direct import arguments_of, as_real, shaped_like
+from truestep.optim.rule import OwnShape
 from truestep.optim.traced import FLOATS
 from truestep.program import compute_dtype
 from truestep.torch_internals.operators import without_dispatch_modes
 from truestep.torch_internals.optimizers import counters_on_device
+from truestep.trace import ParameterShape
 
 Group = Mapping[str, Any]
 Entries = dict[str, Any]
@@ -25,6 +28,7 @@ class Outline(NamedTuple):
 
     keys: tuple[str, ...]
     counters: frozenset[str]
+    own_shapes: tuple[tuple[str, OwnShape], ...] = ()
 
     @classmethod
     def of(cls, entries: Entries) -> "Outline":
@@ -42,20 +46,64 @@ def common_outline(initial_state: InitialState, group: Group) -> Outline | None:
                 entries = initial_state(probe, **arguments)
     except _NotElementwise:
         return None
+    if any(not is_counter(value) and value.shape != probe.shape for value in entries.values()):
+        return None
     return Outline.of(entries)
 
 
 def outline_for(initial_state: InitialState, param: torch.Tensor, group: Group) -> Outline:
     like, arguments = as_real(param.detach()), arguments_of(initial_state, group)
-    try:  # Without data, it takes no memory and draws no random numbers.
-        nothing = torch.empty(like.shape, dtype=like.dtype, device="meta")
-        return Outline.of(initial_state(nothing, **arguments))
+
+    def without_data(sizes: Sequence[int]) -> Entries:
+        """It takes no memory and draws no random numbers."""
+        with torch.device("meta"):
+            return initial_state(torch.empty(sizes, dtype=like.dtype), **arguments)
+
+    try:
+        entries = without_data(like.shape)
     except (RuntimeError, TypeError):  # It reads the values.
-        return Outline.of(initial_state(like, **arguments))
+        entries = initial_state(like, **arguments)
+    # A square matrix does not show whether a vector is for its rows or its columns, so ask again.
+    probe = _distinct_sizes(like.shape) if param.ndim or param.is_complex() else ()
+    try:
+        probed = {k: v.shape for k, v in without_data(probe).items() if torch.is_tensor(v)}
+    except Exception:  # It needs the values, or these very sizes.
+        probed = {}
+    outline = Outline.of(entries)
+    own_shapes = {
+        key: _own_shape(value.shape, like.shape, probed.get(key), probe)
+        for key, value in entries.items()
+        if key not in outline.counters
+        and (value.shape != like.shape or probed.get(key, probe) != probe)
+    }
+    return outline._replace(own_shapes=tuple(own_shapes.items()))
+
+
+def _distinct_sizes(sizes: Sequence[int]) -> tuple[int, ...]:
+    """Sizes in the same order of length, with enough elements to show the step of a sample."""
+    least = 2 ** (24 // len(sizes))
+    by_length = sorted(range(len(sizes)), key=sizes.__getitem__)
+    return tuple(max(size, least) + 1 + by_length.index(d) for d, size in enumerate(sizes))
+
+
+def _own_shape(
+    sizes: Sequence[int], param: Sequence[int], probed: Sequence[int] | None, probe: Sequence[int]
+) -> OwnShape:
+    """The traced shape of `sizes` beside `param`, and if possible of `probed` beside `probe`."""
+    shape = ParameterShape(param)
+    likely = () if probed is None else ParameterShape(probe).candidates(probed)
+    for dims in chain(likely, shape.candidates(sizes)):
+        if shape.sizes_of(dims) == tuple(sizes):
+            return OwnShape(dims)
+    return OwnShape(None, tuple(sizes))
 
 
 def first_state(
-    initial_state: InitialState, param: torch.Tensor, group: Group, may_have_masters: bool = True
+    initial_state: InitialState,
+    param: torch.Tensor,
+    group: Group,
+    may_have_masters: bool = True,
+    own_shapes: Container[str] = (),
 ) -> Entries:
     """The state before the first step."""
     like = as_real(param.detach())
@@ -66,14 +114,23 @@ def first_state(
     # State may start from a hyperparameter that is being learned.
     with torch.set_grad_enabled(bool(group.get("differentiable"))):
         entries = initial_state(like, **arguments_of(initial_state, group))
-        return {
-            key: counter(value, param, group) if is_counter(value) else shaped_like(value, param)
-            for key, value in entries.items()
-        }
+        state = {}
+        for key, value in entries.items():
+            if is_counter(value):
+                state[key] = counter(value, param, group)
+            elif key in own_shapes:  # `torch.zeros(len(param))` says nothing of device or dtype
+                state[key] = value.to(like.device, like.dtype)
+            else:
+                state[key] = shaped_like(value, param)
+        return state
 
 
 def is_counter(value: Any) -> bool:
     return not isinstance(value, torch.Tensor) or value.ndim == 0
+
+
+def counter_dtype() -> torch.dtype:
+    return torch.promote_types(torch.get_default_dtype(), torch.float32)
 
 
 def counter(
@@ -81,7 +138,7 @@ def counter(
 ) -> torch.Tensor:
     """A new 0-d tensor where the group keeps its counters, by default in torch's dtype for them."""
     device = param.device if counters_on_device(group) else torch.device("cpu")
-    dtype = dtype or torch.promote_types(torch.get_default_dtype(), torch.float32)
+    dtype = dtype or counter_dtype()
     if isinstance(value, torch.Tensor):
         return value.reshape(()).to(device, dtype, copy=True)
     return torch.full((), value, dtype=dtype, device=device)

@@ -1,6 +1,7 @@
-"""A rule as a program: traced once for each outcome of its Python branches."""
+"""A rule as a program: traced once for each outcome of its branches, and each shape it reads."""
 
 import enum
+import math
 import numbers
 import operator
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
@@ -11,9 +12,11 @@ from typing import Any
 import torch
 
 from truestep.engine import BadTensor
-from truestep.optim.rule import RuleCall, plain
-from truestep.program import CELL, SHARED, Program, compute_dtype
-from truestep.trace import Graph, Priority, Untraceable, Value
+from truestep.optim.rule import RuleCall, plain, takes_shared
+from truestep.optim.shared import Shared
+from truestep.program import CELL, ELEMENTS, SHARED, Program, compute_dtype
+from truestep.trace import Graph, ParameterShape, Priority, ShapeUse, Untraceable, Value
+from truestep.trace.reductions import Span
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 NEEDS_FLOATS = "an optimizer needs floating-point or complex weights of 16 bits or more"
@@ -64,7 +67,8 @@ def slot_of(key: str) -> str:
 
 
 class TracedRule:
-    """A recipe for the engine. It holds wherever the rule's branches go as they did here."""
+    """A recipe for the engine. It holds wherever the rule's branches go as they did here, for
+    parameters whose shapes agree in all that the rule has looked at."""
 
     def __init__(
         self,
@@ -72,9 +76,14 @@ class TracedRule:
         hyperparameters: Hyperparameters,
         names: Container[str],
         keys: Iterable[str],
+        sizes: tuple[int, ...],
+        shared_keys: Container[str] = (),
     ) -> None:
         self._call = call
         self._structure = {name: kind for name, kind in hyperparameters.structure if name in names}
+        self._shared = {key: kind for key, kind in hyperparameters.structure if key in shared_keys}
+        self._sizes = sizes
+        self._shape = ParameterShape(sizes)
         self._numbers = hyperparameters.numbers
         self._keys = tuple(keys)
         self._guards: dict[Guard, bool] = {}
@@ -97,6 +106,15 @@ class TracedRule:
         if set(self.created) != set(wide[1]).difference(self._keys):
             self.obstacle = "the state that it creates depends on the dtype"
 
+    @property
+    def looks_at_shape(self) -> bool:
+        return self._shape.use is not ShapeUse.NONE
+
+    def fits(self, sizes: tuple[int, ...]) -> bool:
+        if self._shape.use is ShapeUse.DIMENSIONS:
+            return len(sizes) == len(self._sizes)
+        return not self.looks_at_shape or sizes == self._sizes
+
     def holds(self, numbers: Mapping[str, float]) -> bool:
         for guard, was in self._guards.items():  # noqa: SIM110 (quicker than a generator)
             if _outcome(guard, numbers) != was:
@@ -111,13 +129,19 @@ class TracedRule:
         return self._programs[key]
 
     def _trace(self, dtypes: Mapping[str, torch.dtype]) -> tuple[Program, list[str]]:
-        graph = _GuardedGraph(self._decide)
+        graph = _GuardedGraph(self._shape, self._decide, self._numbers)
         dtype = self._call.state_dtype(dtypes["param"])
 
         def entry(key: str) -> Value:
             if key in self._call.counters:
                 return graph.tensor(slot_of(key), dtypes.get(slot_of(key), torch.float32), CELL)
-            return graph.tensor(slot_of(key), dtype)
+            own = self._call.own_shapes.get(key)
+            if own and own.dims is None:
+                raise Untraceable(
+                    f"its {slot_of(key)} has the shape {own.sizes}, which is not made of the "
+                    f"dimensions of the parameter's {self._shape.sizes}"
+                )
+            return graph.tensor(slot_of(key), dtype, dims=own and own.dims)
 
         def symbol(name: str, kind: Any) -> Any:
             if isinstance(kind, tuple):
@@ -128,28 +152,35 @@ class TracedRule:
                 raise Untraceable(f"its {name} is not a number, a flag, a string or a tensor")
             return graph.number(name) if kind is float else kind
 
+        def symbols(structure: Mapping[str, Any]) -> dict[str, Any]:
+            return {name: symbol(_input_of(name), kind) for name, kind in structure.items()}
+
+        param = graph.tensor("param", dtypes["param"])
+        shared = Shared(symbols(self._shared), graph.total)
         try:
             new, changed = self._call(
-                graph.tensor("param", dtypes["param"]),
+                param,
                 graph.tensor("grad", dtypes["grad"]),
                 {key: entry(key) for key in self._keys},
-                {name: symbol(_input_of(name), kind) for name, kind in self._structure.items()},
+                symbols(self._structure),
+                shared if takes_shared(self._call.rule) else None,
             )
-        except TypeError as error:  # Python's answer to `a @ b`, `a[0]` or `range(a)`
+        except TypeError as error:  # Python's answer to `a // b` or `round(a)`
             raise Untraceable(f"it does what a program cannot represent ({error})") from error
-        stores = {"param": graph.lift(new).node}
+        stores = {"param": graph.stored(graph.lift(new), param)}
         for key, value in changed.items():
-            if key not in self._keys:
-                graph.declare(slot_of(key), dtype)
-            stores[slot_of(key)] = graph.lift(value).node
-        program = graph.finish(stores)
-        for name, number in program.stores:
-            if program.slot(name).axes is CELL and not program.axes[number].is_scalar:
+            value = graph.lift(value)
+            if key not in self._call.counters:
+                stores[slot_of(key)] = graph.stored(value, entry(key))
+            elif graph.axes(value.node).is_scalar:
+                stores[slot_of(key)] = value.node
+            else:
                 raise TypeError(
-                    f"{name} began as one number, but the rule assigns it a tensor. Make it "
-                    "torch.zeros_like(param) in initial_state."
+                    f"{slot_of(key)} began as one number, but the rule assigns it a tensor. Make "
+                    "it torch.zeros_like(param) in initial_state."
                 )
-        return program, list(changed)
+        stores |= {_input_of(key): graph.lift(value).node for key, value in shared.changed.items()}
+        return graph.finish(stores), list(changed)
 
     def _decide(self, guard: Guard) -> bool:
         return self._guards.setdefault(guard, _outcome(guard, self._numbers))
@@ -169,11 +200,26 @@ def _outcome(guard: Guard, numbers: Mapping[str, float]) -> bool:
 
 
 class _GuardedGraph(Graph):
-    """Lets a rule branch on a comparison of hyperparameters and numbers, and use `x *= y`."""
+    """Lets a rule branch on hyperparameters and sizes, use `x *= y`, and sum over parameters."""
 
-    def __init__(self, decide: Callable[[Guard], bool]) -> None:
-        super().__init__()
+    def __init__(
+        self, shape: ParameterShape, decide: Callable[[Guard], bool], numbers: Mapping[str, float]
+    ) -> None:
+        super().__init__(parameter=shape)
         self._decide = decide
+        self._arguments = numbers
+
+    def total(self, op: str, name: str, values: Any) -> Value:
+        values = self.lift(values)
+        node = self.fold(op, name, Span(values).reduce(op, values).node)
+        return Value(self, node, torch.float64, Priority.ZERO_DIM)
+
+    def integer(self, value: Value) -> int:
+        for leaf in self._leaves([value.node]):
+            number = self._arguments[leaf] if isinstance(leaf, str) else leaf
+            if number.is_integer() and self._decide(("eq", leaf, number)):
+                return int(number)
+        return super().integer(value)
 
     def decide(self, value: Value) -> bool:
         node = self.nodes[(value if value.dtype == torch.bool else value != 0).node]
@@ -189,10 +235,14 @@ class _GuardedGraph(Graph):
             raise Untraceable("it changes one number in place by a whole tensor")
         if not torch.can_cast(result.dtype, target.dtype):
             raise Untraceable(f"it changes a tensor of {target.dtype} in place to {result.dtype}")
-        target.node = result.to(target.dtype).node
+        if target.is_aliased:
+            raise Untraceable("it changes a view, or a tensor that has one, in place")
+        target.node = self.stored(result.to(target.dtype), target)
         return target
 
     def _leaves(self, numbers: Iterable[int]) -> Iterator[str | float]:
         for op, _, _, attribute in map(self.nodes.__getitem__, numbers):
             if op in ("argument", "constant"):
                 yield attribute if op == "argument" else float.fromhex(attribute)
+            elif op == "numel":
+                yield float(math.prod((attribute or ELEMENTS).shape(self.shape().sizes)))

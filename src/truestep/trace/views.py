@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from truestep.program import CELL
-from truestep.trace.shapes import Dims, Every, Untraceable, sample_in
+from truestep.trace.shapes import Dim, Dims, Every, Untraceable, sample_in
 from truestep.trace.values import SHAPING, Graph, Lowering, Priority, Value, lower, position
 
 
@@ -144,7 +144,8 @@ def index(graph: Graph, input: Value, key: Any) -> Value:
     """Indexing by `None`, `...` and `:`, and a flattened tensor's `[::step]`."""
     keys, left = key if isinstance(key, tuple) else (key,), list(graph.dims_of(input))
     used = sum(isinstance(each, slice) for each in keys)
-    node, dims = input.node, []
+    node = input.node
+    dims: list[Dim] = []
     for each in keys:
         if each is None:
             dims.append(())

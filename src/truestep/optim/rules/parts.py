@@ -37,6 +37,12 @@ def moments(state: State, grad: Tensor, beta1: Scalar, beta2: Scalar) -> tuple[T
     return state["exp_avg"], moving_square(state, "exp_avg_sq", grad, beta2)
 
 
+def root_mean_square(tensor: Tensor) -> Tensor:
+    """In float64."""
+    rms: Tensor = tensor.norm().double() / tensor.numel() ** 0.5
+    return rms
+
+
 def trust_ratio(weight_norm: Tensor, update_norm: Tensor) -> Tensor:
     """Their quotient in float64, or 1 where either is 0."""
     either_zero = (weight_norm == 0) | (update_norm == 0)
