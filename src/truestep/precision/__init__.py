@@ -1,0 +1,36 @@
+"""Weights and state in fewer bytes: masters, stochastic rounding, and narrow or 8-bit state.
+
+An update is written on plain float32 values. `transform` rewrites its program to decode what it
+loads and to encode what it stores, so every optimizer gets every form on every back end.
+
+    options     what the user asks for
+    analysis    what a program shows about each tensor of the state
+    keeper      which form each entry of the state so takes, under which `keys`
+    transform   the rewriting, with the formulas of `codes`, `halves` and `noise` on `terms`
+    eager       the same formulas on whole tensors, for loads, conversions and the plain loop
+"""
+
+from truestep.precision.analysis import Role, roles
+from truestep.precision.eager import decode, encode
+from truestep.precision.keeper import Keeper
+from truestep.precision.keys import MASTER, encoded, is_bits, is_scales, slot_of
+from truestep.precision.options import Precision
+from truestep.precision.transform import Storage, stored
+from truestep.program import BLOCK
+
+__all__ = [
+    "BLOCK",
+    "MASTER",
+    "Keeper",
+    "Precision",
+    "Role",
+    "Storage",
+    "decode",
+    "encode",
+    "encoded",
+    "is_bits",
+    "is_scales",
+    "roles",
+    "slot_of",
+    "stored",
+]

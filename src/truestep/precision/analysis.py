@@ -1,0 +1,249 @@
+"""What a program shows about each tensor of the state, which decides how it may be stored."""
+
+import enum
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+
+import torch
+
+from truestep.program import ELEMENTS, REDUCTIONS, Program
+from truestep.program.builder import needed
+from truestep.program.evaluate import Scalars
+
+
+class Role(enum.Enum):
+    """From `UNCHANGED` on, the value is why the state is not made narrower."""
+
+    SIGNED = "signed"
+    NON_NEGATIVE = "non-negative"  # if it was before the step
+    ROOTED = "under a square root"  # and so non-negative, or the step gives NaN anyway
+    UNCHANGED = "the step does not change it"
+    WEIGHTS = "it follows the weights, whose small changes it would lose"
+    DIVISOR = "the step divides by it, and it may have either sign"
+    SAMPLED = "the step reads a sample of it"
+    FACTORED = "it is smaller than the parameter"
+
+    @property
+    def may_narrow(self) -> bool:
+        return self in (Role.SIGNED, Role.NON_NEGATIVE, Role.ROOTED)
+
+
+_SAME = ("cast", "round")
+_SAME_SIZE = (*_SAME, "neg")
+_NEVER_NEGATIVE = ("abs", "sqrt", "exp", "sum_squares", "numel")
+_KEEPS_SIGN = (*_SAME, "add", "minimum", "sum", "max", "min", "fold", "sample", "log1p", "tanh")
+_RAMPS = (*_SAME, "add", "mul", "div", "select")
+
+
+def roles(
+    program: Program, state: Collection[str], arguments: Mapping[str, float]
+) -> dict[str, Role]:
+    """The role of each of those slots that the program has. `arguments` give the scalars' signs."""
+    return _Reader(program, state, arguments).roles()
+
+
+def roundings_into(program: Program, slots: Iterable[str]) -> frozenset[int]:
+    """The `round` nodes on the way to these slots, but for those of the weights."""
+    stores = dict(program.stores)
+    weights = _Reader(program, (), {}).weights
+    used = needed(program.nodes, [stores[name] for name in slots if name in stores], weights)
+    return frozenset(n for n in used if program.nodes[n].op == "round" and n not in weights)
+
+
+class _Reader:
+    def __init__(
+        self, program: Program, state: Collection[str], arguments: Mapping[str, float]
+    ) -> None:
+        self.program, self.nodes = program, program.nodes
+        self.state = [slot.name for slot in program.slots if slot.name in state]
+        self.stores = dict(program.stores)
+        self.loads = {n.attribute: i for i, n in enumerate(self.nodes) if n.op == "load"}
+        self.is_scalar = [axes.is_scalar for axes in program.axes]
+        self.weights = self._weights()
+
+        def leaf(number: int) -> float:  # a counter is taken to be 1
+            node = self.nodes[number]
+            return arguments.get(node.attribute, 1.0) if node.op == "argument" else 1.0
+
+        self.scalars = Scalars(program, torch.device("cpu"), leaf)
+
+    def roles(self) -> dict[str, Role]:
+        rooted = self._ramps_into(n.inputs[0] for i, n in enumerate(self.nodes) if self._is_root(i))
+        divisors = self._ramps_into(n.inputs[1] for n in self.nodes if n.op == "div")
+        samples = [n.inputs[0] for n in self.nodes if n.op == "sample"]
+        reductions = [i for i, node in enumerate(self.nodes) if node.op in REDUCTIONS]
+        sampled = set(needed(self.nodes, samples, reductions))
+        compared = self._compared_with_weights()
+        own = {
+            name: {
+                self._bare(n)
+                for n in (self.loads.get(name), self.stores.get(name))
+                if n is not None
+            }
+            for name in self.state
+        }
+        non_negative = self._non_negative_state({name for name in own if own[name] & rooted})
+
+        def role(name: str) -> Role:
+            if self.program.slot(name).axes is not ELEMENTS:
+                return Role.FACTORED
+            if own[name] & (self.weights | compared):
+                return Role.WEIGHTS
+            if self.loads.get(name) in sampled:
+                return Role.SAMPLED
+            if name not in self.stores:
+                return Role.UNCHANGED
+            if own[name] & rooted:
+                return Role.ROOTED
+            if name in non_negative:
+                return Role.NON_NEGATIVE
+            return Role.DIVISOR if own[name] & divisors else Role.SIGNED
+
+        return {name: role(name) for name in self.state}
+
+    def _bare(self, number: int, through: Collection[str] = _SAME) -> int:
+        while self.nodes[number].op in through:
+            number = self.nodes[number].inputs[0]
+        return number
+
+    # The weights.
+
+    def _weights(self) -> set[int]:
+        """The nodes that are the weights, perhaps decayed, moved or mixed with an average.
+
+        A gradient plus a multiple of the weights, as L2 decay makes it, is not among them.
+        """
+        found: set[int] = set()
+        for number, (op, inputs, _, attribute) in enumerate(self.nodes):
+            if self.is_scalar[number]:
+                continue
+            if op in ("add", "sub", "fma"):
+                terms = self._terms(number)
+                own = [is_scaled for term, is_scaled in terms if term in found]
+                is_outweighed = all(own) and not all(is_scaled for _, is_scaled in terms)
+                is_weights = bool(own) and not is_outweighed
+            elif op == "select":
+                is_weights = not found.isdisjoint(inputs[1:])
+            elif op == "load":
+                is_weights = attribute == "param"
+            else:
+                is_weights = self._unscaled(number)[0] in found
+            if is_weights:
+                found.add(number)
+        return found
+
+    def _terms(self, number: int) -> list[tuple[int, bool]]:
+        """What a sum adds up, each with whether a scalar multiplies it. -1 is a product of two."""
+        op, inputs, *_ = self.nodes[number]
+        if op != "fma":
+            return [self._unscaled(i) for i in inputs if not self.is_scalar[i]]
+        factors = [self._unscaled(i)[0] for i in inputs[:2] if not self.is_scalar[i]]
+        return [(factors[0] if len(factors) == 1 else -1, True), self._unscaled(inputs[2])]
+
+    def _unscaled(self, number: int) -> tuple[int, bool]:
+        number = self._bare(number, _SAME_SIZE)
+        op, inputs, *_ = self.nodes[number]
+        varying = [i for i in inputs if not self.is_scalar[i]]
+        if len(varying) == 1 and (op == "mul" or (op == "div" and varying[0] == inputs[0])):
+            return self._unscaled(varying[0])[0], True
+        return number, False
+
+    def _compared_with_weights(self) -> set[int]:
+        """The nodes whose difference from the weights is taken, and which so are of their size."""
+        found: set[int] = set()
+        for number, node in enumerate(self.nodes):
+            if node.op == "sub" and not self.is_scalar[number]:
+                first, second = (self._bare(i, (*_SAME, "sample")) for i in node.inputs)
+                found |= {a for a, b in ((first, second), (second, first)) if b in self.weights}
+        return found
+
+    # Signs.
+
+    def _is_root(self, number: int) -> bool:
+        op, inputs, *_ = self.nodes[number]
+        if op == "pow" and self._is_known(inputs[1]):
+            return bool(self.scalars[inputs[1]] % 1)
+        return op == "sqrt"
+
+    def _ramps_into(self, roots: Iterable[int]) -> set[int]:
+        """The nodes that these are made of by scaling, or by adding a scalar."""
+        found, pending = set(), list(roots)
+        while pending:
+            number = pending.pop()
+            op, inputs, *_ = self.nodes[number]
+            varying = [i for i in inputs[op == "select" :] if not self.is_scalar[i]]
+            is_positive = all(map(self._is_positive, set(inputs[op == "select" :]) - set(varying)))
+            is_ramp = op in _RAMPS and len(varying) == 1
+            if number not in found and is_ramp and is_positive:
+                pending += varying
+            found.add(number)
+        return found
+
+    def _is_known(self, number: int) -> bool:
+        """Whether it is a scalar that no element goes into."""
+        used = needed(self.nodes, [number]) if self.is_scalar[number] else [number]
+        return all(
+            self.is_scalar[n] and self.nodes[n].op not in (*REDUCTIONS, "fold") for n in used
+        )
+
+    def _is_positive(self, number: int) -> bool:
+        return not self._is_known(number) or not self.scalars[number] < 0
+
+    def _non_negative_state(self, rooted: set[str]) -> set[str]:
+        """The largest set of slots that stay non-negative if all of them were."""
+        assumed = {name for name in self.state if name in self.stores} | rooted
+        while True:
+            signs = self._non_negative_nodes(assumed)
+            kept = {name for name in assumed if name in rooted or self.stores[name] in signs}
+            if kept == assumed:
+                return kept
+            assumed = kept
+
+    def _non_negative_nodes(self, state: set[str]) -> set[int]:
+        found: set[int] = set()
+
+        def is_product(factors: Iterable[int]) -> bool:
+            counts = Counter(self._factors(factors))
+            return all(factor in found or count % 2 == 0 for factor, count in counts.items())
+
+        for number, (op, inputs, dtype, attribute) in enumerate(self.nodes):
+            if self._is_known(number):
+                holds = self._is_positive(number)
+            elif op == "load":
+                holds = attribute in state
+            elif op in ("mul", "div"):
+                holds = is_product(inputs)
+            elif op == "fma":
+                ends = self._interpolated(number)
+                holds = (
+                    found.issuperset(ends)
+                    if ends
+                    else is_product(inputs[:2]) and inputs[2] in found
+                )
+            elif op == "pow":
+                is_even = self._is_known(inputs[1]) and not self.scalars[inputs[1]] % 2
+                holds = inputs[0] in found or is_even
+            elif op == "maximum":
+                holds = not found.isdisjoint(inputs)
+            elif op == "select":
+                holds = found.issuperset(inputs[1:])
+            else:
+                holds = op in _KEEPS_SIGN and found.issuperset(inputs)
+            if holds or op in _NEVER_NEGATIVE or dtype == torch.bool:
+                found.add(number)
+        return found
+
+    def _factors(self, numbers: Iterable[int]) -> list[int]:
+        found: list[int] = []
+        for number in map(self._bare, numbers):
+            is_product = self.nodes[number].op in ("mul", "div") and not self._is_known(number)
+            found += self._factors(self.nodes[number].inputs) if is_product else [number]
+        return found
+
+    def _interpolated(self, number: int) -> tuple[int, ...]:
+        """The two ends, if a multiply-add is what `lerp` makes: a point between them."""
+        slope, difference, nearer = self.nodes[number].inputs
+        ends = self.nodes[difference].inputs if self.nodes[difference].op == "sub" else ()
+        is_lerp = self.nodes[nearer].op == "select" and self.nodes[nearer].inputs[:0:-1] == ends
+        is_between = is_lerp and self._is_known(slope) and abs(self.scalars[slope]) <= 0.5
+        return ends if is_between else ()

@@ -1,0 +1,203 @@
+"""Encoding and decoding whole tensors in plain torch, by the programs that the kernels run."""
+
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep.errors import TruestepError
+from truestep.precision.codes import SCALE_DTYPE
+from truestep.precision.transform import Held, Storage, stored
+from truestep.program import BLOCK, ELEMENTS, Builder, Program, compute_dtype
+from truestep.program.evaluate import block_maxima, compute, each_element, to_device
+from truestep.torch_internals.distributed import is_dtensor, local_part
+
+_SLICE = 1 << 17  # elements
+_VALUE = "value of "
+
+
+def run(program: Program, tensors: Mapping[str, Tensor], like: Tensor) -> dict[str, Tensor]:
+    """What an elementwise program would store, for a parameter of `like`'s shape and strides."""
+    shape, count = like.shape, like.numel()
+    last_use = {i: number for number, node in enumerate(program.nodes) for i in node.inputs}
+    last_use |= {number: -1 for _, number in program.stores}
+    values: dict[int, Tensor] = {}
+    for number, node in enumerate(program.nodes):
+        inputs = [values[i] for i in node.inputs]
+        if not (program.by_block[number] or program.axes[number].is_scalar):
+            inputs = [
+                each_element(value, count).view(shape) if program.by_block[i] else value
+                for i, value in zip(node.inputs, inputs)
+            ]
+        if node.op == "load":
+            value = tensors[node.attribute].to(node.dtype)
+        elif node.op == "constant":
+            value = torch.tensor(float.fromhex(node.attribute), dtype=torch.float64, device="cpu")
+            value = value.to(node.dtype)
+        elif node.op == "place":
+            value = _places(like, program.has_blocks)
+        elif node.op == "block_max":
+            value = block_maxima(inputs[0].to(like.device).expand(shape).reshape(-1))
+        else:
+            device = next((x.device for x in inputs if not x.is_cpu), inputs[0].device)
+            value = compute(node, [to_device(x, device) for x in inputs])
+        values[number] = value
+        for i in {i for i in node.inputs if last_use[i] == number}:
+            del values[i]
+    return {name: values[n].to(program.slot(name).dtype) for name, n in program.stores}
+
+
+def read(storage: Storage, tensors: Mapping[str, Tensor], like: Tensor) -> dict[str, Tensor]:
+    """The float32 values of the slots that are stored as codes, and the weights' master."""
+    slots = [held.slot for held in storage.held if held.codes]
+    slots += ["param"] * bool(storage.master or storage.remainder)
+    pairs = tuple((slot, like.dtype if slot == "param" else torch.float32) for slot in slots)
+    made = _run_anywhere(stored(_copying(pairs, False), storage), tensors, like) if slots else {}
+    return {slot: made[_VALUE + slot] for slot in slots}
+
+
+def write(
+    storage: Storage,
+    tensors: Mapping[str, Tensor],
+    values: Mapping[str, tuple[Tensor, torch.dtype]],
+    like: Tensor,
+) -> dict[str, Tensor]:
+    """The tensors to store for these values of slots, each given with its dtype in the program."""
+    program = _copying(tuple((slot, dtype) for slot, (_, dtype) in values.items()), True)
+    given = {_VALUE + slot: value for slot, (value, _) in values.items()}
+    return _run_anywhere(stored(program, storage), {**tensors, **given}, like)
+
+
+@cache
+def _copying(slots: tuple[tuple[str, torch.dtype], ...], inwards: bool) -> Program:
+    builder, stores = Builder(), {}
+    for slot, dtype in slots:
+        ends = [(slot, dtype), (_VALUE + slot, compute_dtype(dtype))]
+        source, target = ends[::-1] if inwards else ends
+        builder.declare(*target)
+        stores[target[0]] = builder.load(*source)
+    return builder.finish(stores)
+
+
+def _run_anywhere(
+    program: Program, tensors: Mapping[str, Tensor], like: Tensor
+) -> dict[str, Tensor]:
+    if not is_dtensor(like):
+        return run(program, tensors, like)
+    made = run(program, {name: _local(tensor) for name, tensor in tensors.items()}, _local(like))
+    for name, part in made.items():
+        if (slot := program.slot(name)).axes is ELEMENTS and slot.block == 1:
+            made[name] = torch.empty_like(like, dtype=part.dtype)
+            _local(made[name]).copy_(part)
+    return made
+
+
+def _places(like: Tensor, is_row_major: bool) -> Tensor:
+    order = sorted(range(like.ndim), key=lambda d: 0 if is_row_major else -like.stride(d))
+    counted = torch.arange(like.numel(), device=like.device).view([like.shape[d] for d in order])
+    return counted.permute([order.index(d) for d in range(like.ndim)]).to(torch.int32)
+
+
+def zeros(like: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The codes and the scales of zeros."""
+    codes = torch.zeros_like(like, dtype=dtype, memory_format=torch.contiguous_format)
+    blocks = -(-_local(like).numel() // BLOCK)
+    return codes, torch.zeros(blocks, dtype=SCALE_DTYPE, device=like.device)
+
+
+def encode(values: Tensor, signed: bool) -> tuple[Tensor, Tensor]:
+    """The nearest codes, and their scales. Unless they are `signed`, a negative value is NaN."""
+    codes, scales = zeros(values, torch.int8 if signed else torch.uint8)
+    values = _local(values)
+    if values.is_meta or not _distinct(values).any():
+        return codes, scales
+    for elements, blocks in _slices(values.numel()):
+        part = _flat_part(values.detach(), elements)
+        made = write(_as_codes(codes.dtype), {}, {"state": (part, torch.float32)}, part)
+        _local(codes).view(-1)[elements], scales[blocks] = made["codes"], made["scales"]
+    return codes, scales
+
+
+def decode(codes: Tensor, scales: Any, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The values, in a new contiguous tensor."""
+    if problem := misfit(codes, scales):
+        raise TruestepError(f"This 8-bit state cannot be read: {problem}.")
+    values = torch.empty_like(codes, dtype=dtype, memory_format=torch.contiguous_format)
+    codes, scales = _local(codes), _local(scales)
+    for elements, blocks in _slices(0 if codes.is_meta else codes.numel()):
+        part = {"codes": _flat_part(codes, elements), "scales": scales[blocks]}
+        _local(values).view(-1)[elements] = read(_as_codes(codes.dtype), part, part["codes"])[
+            "state"
+        ]
+    return values
+
+
+def misfit(codes: object, scales: object) -> str:
+    """Why these are not codes and their scales; "" if they are."""
+    if not isinstance(codes, Tensor) or not isinstance(scales, Tensor):
+        return f"its {'scales' if isinstance(codes, Tensor) else 'codes'} are missing"
+    if codes.dtype not in (torch.int8, torch.uint8) or scales.dtype != SCALE_DTYPE:
+        return (
+            f"its codes are {codes.dtype} and its scales {scales.dtype}, so something has cast "
+            "them, as a plain optimizer's load_state_dict does"
+        )
+    blocks, scales = -(-_local(codes).numel() // BLOCK), _local(scales)
+    if scales.shape != (blocks,):
+        return f"its scales have shape {tuple(scales.shape)}, and its codes need {(blocks,)}"
+    return ""
+
+
+def has_negatives(values: Tensor) -> bool:
+    return not values.is_meta and bool((_distinct(_local(values)) < 0).any())
+
+
+def is_expanded(values: Tensor) -> bool:
+    return any(size > 1 and not stride for size, stride in zip(values.shape, values.stride()))
+
+
+def remainder_of(weights: Tensor, master: Tensor) -> Tensor:
+    """A whole master as a split one. The weights stay, so a tie loses the master's last bit."""
+    remainder = torch.empty_like(weights, dtype=torch.int16)
+    weights, master = _local(weights), _local(master)
+    difference = master.view(torch.int32) - weights.float().view(torch.int32)
+    is_current = (master.to(weights.dtype) == weights) & (master.signbit() == weights.signbit())
+    _local(remainder).copy_(torch.where(is_current, difference, 0).clamp(max=2**15 - 1))
+    return remainder
+
+
+def master_of(weights: Tensor, remainder: Tensor) -> Tensor:
+    """A split master as a whole one, which rounds to the weights even at a tie."""
+    master = weights.float()
+    if weights.dtype == torch.bfloat16:
+        wide = _local(master)
+        joined = wide.view(torch.int32) + _local(remainder).clamp(min=1 - 2**15)
+        wide.copy_(joined.view(torch.float32).where(~joined.view(torch.float32).isnan(), wide))
+    return master
+
+
+def _local(tensor: Tensor) -> Tensor:
+    """The blocks of a DTensor are those of each rank's part."""
+    return local_part(tensor) if is_dtensor(tensor) else tensor
+
+
+def _as_codes(dtype: torch.dtype) -> Storage:
+    return Storage((Held("state", dtype, "codes", "scales"),))
+
+
+def _distinct(values: Tensor) -> Tensor:
+    """Without the repeats that a stride of 0 makes."""
+    return values[tuple(slice(None if stride else 1) for stride in values.stride())]
+
+
+def _slices(count: int) -> Iterator[tuple[slice, slice]]:
+    for start in range(0, count, _SLICE):
+        end = min(start + _SLICE, count)
+        yield slice(start, end), slice(start // BLOCK, -(-end // BLOCK))
+
+
+def _flat_part(tensor: Tensor, part: slice) -> Tensor:
+    if tensor.is_contiguous():
+        return tensor.view(-1)[part]
+    return tensor.take(torch.arange(part.start, part.stop, device=tensor.device))
