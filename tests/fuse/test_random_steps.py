@@ -34,6 +34,7 @@ CHOICES = {
     "k": ["m", "v"],
     "e": EXPRESSIONS,
     "s": SCALARS,
+    "S": STATEMENTS,
 }
 START = """
 def update(self, p, state):
@@ -43,34 +44,73 @@ def update(self, p, state):
 """
 
 
-def expand(text, generator):
+# The same with rows (r), columns (c) and every third element (f), which are kept in the state too.
+WITH_AXES = CHOICES | {
+    "r": [
+        *("state['r']", "state['r']", "{t}.mean(-1)", "{t}.amax(-1)", "{t}.norm(dim=-1).tanh()"),
+        *("{r} * {s}", "{r}.sub({r}.mean(-1, keepdim=True))", "{t}.mT.min(-2).values.cos()"),
+        "({t} @ {c}.unsqueeze(-1)).squeeze(-1).sin()",
+    ],
+    "c": [
+        *("state['c']", "state['c']", "{t}.mean(-2)", "{t}.var(-2, False).tanh()"),
+        *("{c}.lerp({c}, {n})", "torch.ones(p.shape[:-2] + p.shape[-1:]).to(p)"),
+    ],
+    "f": ["state['f']", "{t}.flatten()[::3]", "{f}.mul({f}.cos())"],
+    "e": [
+        *EXPRESSIONS[:6],
+        *("{t} * {r}.unsqueeze(-1).cos()", "{t} - {c}[..., None, :]", "{t}.mT.sin().mT + p"),
+        *("({r}.tanh()[..., None] @ {c}.unsqueeze(-2))", "{t} - {t}.mean(0)"),
+        "({t}.reshape(len(p), -1) - {t}.flatten(1).mean(1, True)).view_as(p)",
+    ],
+    "s": [*SCALARS, "{r}.mean().sin()", "{c}.max().tanh().item()", "{f}.dot({f}).cos()"],
+    "S": [
+        *STATEMENTS,
+        *("state['r'].mul_({n}).add_({r})", "state['c'].lerp_({c}, {n})") * 3,
+        *("state['r'] = {r}.clone()", "state['c'].copy_({c})", "state['f'].add_({f})") * 2,
+        *("{w}.mT.sub_({r}.unsqueeze(-2))", "state['c'].unsqueeze(-2).sub_({t}.amin(-2, True))"),
+        "torch.maximum(state['r'], {r}, out=state['r'])",
+    ],
+}
+START_WITH_AXES = """
+    if 'r' not in state:
+        state.update(c=p.new_zeros(p.shape[:-2] + p.shape[-1:]), r=p.new_ones(p.shape[:-1]))
+        state['f'] = p.flatten()[::3].clone()
+"""
+SHAPES_WITH_AXES = [(3, 3), (1, 5), (18, 1), (2, 2, 2), (3, 1, 3), (2, 3, 2, 17), (3, 9)]
+
+
+def expand(text, generator, choices):
     while "{" in text:
         before, _, rest = text.partition("{")
         number = f"{generator.uniform(0.1, 0.9):.3f}"
-        choice = number if rest[0] == "n" else generator.choice(CHOICES[rest[0]])
-        text = before + (f"({choice})" if rest[0] == "s" else choice) + rest[2:]
+        choice = number if rest[0] == "n" else generator.choice(choices[rest[0]])
+        text = before + (f"({choice})" if rest[0] in "srcf" else choice) + rest[2:]
     return text.replace("p.grad -=", "p.grad.data -=")
 
 
-def block(generator, depth, count):
+def block(generator, choices, depth, count):
     for _ in range(count):
         indent = "    " * depth
         if depth < 3 and generator.random() < 0.12:
-            yield indent + expand("if {t}.mean() + 0.01 * {s} > 0.0123:", generator)
-            yield from block(generator, depth + 1, 2)
+            yield indent + expand("if {t}.mean() + 0.01 * {s} > 0.0123:", generator, choices)
+            yield from block(generator, choices, depth + 1, 2)
             if generator.random() < 0.5:
                 yield indent + "else:"
-                yield from block(generator, depth + 1, 1)
+                yield from block(generator, choices, depth + 1, 1)
         else:
-            yield indent + expand(generator.choice(STATEMENTS), generator)
+            yield indent + expand("{S}", generator, choices)
 
 
-def is_fused_alike(seed):
-    source = START + "\n".join(block(random.Random(seed), 1, 8)) + "\n    p.sub_(x * y.cos())"
-    namespace = {"torch": torch}
-    exec(source, namespace)
+def is_fused_alike(seed, has_axes=False):
+    generator = random.Random(seed)
     # Compiling takes most of the time, and a tensor of one element gets programs of its own.
     shapes = [(3, 7), (3, 7), (3, 7), (18,), (1,) if seed % 3 == 0 else (2,)]
+    if has_axes:
+        shapes = [(3, 7), generator.choice(SHAPES_WITH_AXES), (3, 7), (4, 5), (3, 7)]
+    lines = block(generator, WITH_AXES if has_axes else CHOICES, 1, 6 if has_axes else 8)
+    source = START + START_WITH_AXES * has_axes + "\n".join(lines) + "\n    p.sub_(x * y.cos())"
+    namespace = {"torch": torch}
+    exec(source, namespace)
     pair = twins(per_parameter(namespace["update"]), lambda: weights(shapes=shapes))
     print(source)
     with our_warnings() as messages:
@@ -87,3 +127,13 @@ def test_a_few():
 @pytest.mark.parametrize("first", range(100, 1100, 50))
 def test_many(first):
     assert sum(map(is_fused_alike, range(first, first + 50))) >= 40
+
+
+def test_a_few_with_axes():
+    assert all(is_fused_alike(seed, has_axes=True) for seed in range(2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(100, 500, 20))
+def test_many_with_axes(first):
+    assert sum(is_fused_alike(seed, has_axes=True) for seed in range(first, first + 20)) >= 15
