@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: random-steps stress census test lint demo bench xla endurance gpu kernels frameworks trainers install-test ranks
+.PHONY: random-steps stress census test lint demo bench xla endurance gpu kernels frameworks trainers timm install-test ranks
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile
@@ -65,8 +65,17 @@ ranks: $(READY)
 	$(BIN)/pytest -q -m slow --timeout 1800 tests/shard tests/ranks tests/gpu/test_nccl.py
 
 # Every optimizer in every framework on two ranks, inductor, and a killed fine-tune of distilgpt2.
-frameworks: $(READY) trainers
-	$(BIN)/pytest -q -m slow tests/integrations --ignore tests/integrations/test_install.py
+frameworks: $(READY) trainers timm
+	$(BIN)/pytest -q -m slow tests/integrations --ignore tests/integrations/test_install.py \
+		--ignore tests/integrations/test_timm.py
+
+# timm needs torchvision, which works only with its own build of torch.
+TIMM_VENV ?= .venv-timm
+timm:
+	test -x $(TIMM_VENV)/bin/pip || $(PYTHON) -m venv $(TIMM_VENV)
+	$(TIMM_VENV)/bin/pip install -q torch==2.14.1 torchvision==0.29.1 timm==1.0.32 \
+		bytecode llvmlite zlib-ng pytest pytest-timeout
+	$(TIMM_VENV)/bin/python -m pytest -q -m slow tests/integrations/test_timm.py
 
 # Checkpoints that the other trainers and libraries really write. Offline, or bitsandbytes would
 # look for kernels on the hub.

@@ -7,7 +7,7 @@ from truestep.checkpoint import latest, load, save
 from truestep.engine import grad_norm
 from truestep.errors import TruestepError, TruestepWarning
 from truestep.explain import explain
-from truestep.fuse import fuse
+from truestep.fuse import Fused, fuse
 from truestep.move import keep_ties, materialize, move
 from truestep.names import ties
 from truestep.shard import shard
@@ -17,6 +17,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "EMA",
+    "Fused",
     "NameMatchedAveragedModel",
     "TruestepError",
     "TruestepWarning",

@@ -1,8 +1,12 @@
-"""The benchmark workloads, and a timer that is fair on a noisy machine."""
+"""The benchmark workloads, a timer that is fair on a noisy machine, and a memory meter."""
 
+import itertools
+import os
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 
@@ -25,7 +29,9 @@ WORKLOADS: dict[str, list[Shape]] = {
 
 
 def workload(
-    name: str, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu"
+    name: str | Sequence[Shape],
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
 ) -> torch.nn.ParameterList:
     """A module with the workload's parameters, each with a gradient; the same at every call."""
     generator = torch.Generator(device).manual_seed(0)
@@ -34,7 +40,8 @@ def workload(
         values = torch.empty(shape, device=device)
         return values.uniform_(-0.05, 0.05, generator=generator).to(dtype)
 
-    module = torch.nn.ParameterList(draw(shape) for shape in WORKLOADS[name])
+    shapes = WORKLOADS[name] if isinstance(name, str) else name
+    module = torch.nn.ParameterList(draw(shape) for shape in shapes)
     for parameter in module:
         parameter.grad = draw(parameter.shape)
     return module
@@ -65,3 +72,24 @@ def _now() -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
+
+
+@dataclass
+class Memory:
+    peak: int = 0
+
+
+@contextmanager
+def peak_memory(device: torch.device) -> Iterator[Memory]:
+    """Measures the most bytes that the tensors created in the block hold on `device` at once."""
+    memory = Memory()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs its start and its stop
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        yield memory
+    assert profile.kineto_results is not None
+    changes = sorted(
+        (event.start_ns(), event.nbytes())
+        for event in profile.kineto_results.events()
+        if event.nbytes() and event.device_type().name.lower() == device.type
+    )
+    memory.peak = max(itertools.accumulate(size for _, size in changes), default=0)

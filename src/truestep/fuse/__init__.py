@@ -4,6 +4,7 @@ At each step the optimizer's own `step` runs on stand-ins that hold no data, and
 them becomes a program. To follow a step, read from the top:
 
     fusing     `ts.fuse`, which gives the optimizer a subclass with our `step`
+    named      `ts.Fused`, which does the same from a class name in a config file
     stepper    runs the recorded step, or else the original; `closures` handles the closure
     planner    records the step on a sample of the parameters, or where that will not do, on all
     buckets    sorts the parameters into buckets of alike ones, by their state's `structure`
@@ -20,5 +21,6 @@ them becomes a program. To follow a step, read from the top:
 """
 
 from truestep.fuse.fusing import fuse, use_kernels_at_any_cost, use_plain_form
+from truestep.fuse.named import Fused
 
-__all__ = ["fuse", "use_kernels_at_any_cost", "use_plain_form"]
+__all__ = ["Fused", "fuse", "use_kernels_at_any_cost", "use_plain_form"]

@@ -1,7 +1,7 @@
 """Callbacks and plug-ins for training frameworks.
 
-`transformers` and `lightning` each import their own framework, and nothing imports them. `options`
-has what their EMA callbacks share.
+`transformers`, `lightning` and `timm` each import their own framework, so `import truestep` does
+not import them. `options` has what the EMA callbacks share.
 """
 
 from collections.abc import Iterator

@@ -1,0 +1,57 @@
+"""What the commands that time a step share: their options, and waiting for the device."""
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from truestep.cli.measure import WORKLOADS, Shape
+
+
+def describe(name: str, shapes: Sequence[Shape], dtype: torch.dtype = torch.float32) -> str:
+    elements, kind = sum(map(math.prod, shapes)), str(dtype).removeprefix("torch.")
+    return f"{name}: {len(shapes):,} tensors, {elements:,} {kind} elements"
+
+
+def add_options(parser: argparse.ArgumentParser, workloads: list[str]) -> None:
+    parser.add_argument(
+        "--workload",
+        nargs="+",
+        choices=WORKLOADS,
+        default=workloads,
+        help="large: GPT-2 small, which needs about 6 GB; many: 1,000 small tensors; mlp: 6 "
+        f"tensors (default: {' '.join(workloads)})",
+    )
+    parser.add_argument("--rounds", type=positive, default=7, help="timed steps of each contender")
+    parser.add_argument("--device", type=_device, default="cpu", help="such as cuda (default: cpu)")
+    parser.add_argument("--json", action="store_true", help="print JSON, for programs")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, not {text!r}")
+    return int(text)
+
+
+def _device(text: str) -> torch.device:
+    try:
+        probe = torch.ones(1, device=text)
+        probe.item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).partition("\n")[0]
+        raise argparse.ArgumentTypeError(f"cannot compute on {text!r}: {reason}") from error
+    return probe.device
+
+
+def until_done(step: Callable[[], object], device: torch.device) -> Callable[[], object]:
+    """`step`, and then a wait for the accelerator that it has only queued its work on."""
+    accelerator = None if device.type == "cpu" else torch.accelerator.current_accelerator()
+    if accelerator is None or accelerator.type != device.type:
+        return step
+
+    def step_and_wait() -> None:
+        step()
+        torch.accelerator.synchronize(device)
+
+    return step_and_wait
