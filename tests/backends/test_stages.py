@@ -185,6 +185,13 @@ def test_tensors_of_many_bands(shapes, op):
     check(Target("cpu", "cpu"), factored(len(shapes[0]), op), shapes)
 
 
+@pytest.mark.parametrize("op", ["sum_squares", pytest.param("max", marks=pytest.mark.slow)])
+def test_short_lines_and_lines_of_whole_vectors(op):
+    """The first are copied plane by plane, also across chunks. The kernel follows the others."""
+    shapes = [(2, 3, 2, 16), (50, 41, 3, 3), (3, 2, 5, 50), (2, 3, 48, 4), (3, 2, 700, 32)]
+    check(Target("cpu", "cpu"), factored(4, op), shapes)
+
+
 def test_any_number_of_threads_gives_the_same_bits():
     program, shapes, before = factored(2), [(9001, 67), (40, 30011)], torch.get_num_threads()
     tensors = tensors_for(program, shapes) | {"param": [draw(shape) for shape in shapes]}

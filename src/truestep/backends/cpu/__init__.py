@@ -1,7 +1,8 @@
 """Programs as vectorised machine code, made by LLVM and run on torch's threads.
 
-`codegen` writes a program's functions with `turns`, `assembly` and `pairs`, and `jit` compiles
-them. `tasks` orders their calls in `tables`, and `launch` has the `threads` run the `worker` loop
+`codegen` writes a program's functions with `turns`, `by_line`, `assembly` and `pairs`, and `jit`
+compiles them. `walks` and `lines` bring strided tensors to them.
+ `tasks` orders their calls in `tables`, and `launch` has the `threads` run the `worker` loop
 over those. `checks` is the native form of the engine's survey.
 """
 

@@ -1,15 +1,18 @@
 """A program as LLVM functions, each `void f(int64 *context, int64 *call, void **slots)`.
 
 passN       computes the tensor's scalars, then runs over the chunk in whole turns (`turns.py`),
-            then over the rest
+            then over the rest; with a `pattern`, it does so for each line (`by_line.py`)
 totalN      folds that pass's reductions over a tensor's chunks, in their order
 finish      stores the tensor's own numbers, such as its step count, and the results
 all_passes  all passes and the finish, for a tensor of one chunk
 """
 
+from collections.abc import Collection
+
 import torch
 
 from truestep.backends.cpu.assembly import MEMORY, Assembly
+from truestep.backends.cpu.by_line import LineLoop, Pattern
 from truestep.backends.cpu.jit import Prefetching
 from truestep.backends.cpu.tables import CHUNK, Call, Context, read
 from truestep.backends.cpu.turns import TOTALS, Turns
@@ -22,11 +25,11 @@ _KEEP = 3  # LLVM's locality for data that should stay in every cache
 _PARAMETERS = "ptr %context, ptr %call, ptr %slots"
 
 
-def generate(program: Program, prefetching: Prefetching) -> Assembly:
+def generate(program: Program, prefetching: Prefetching, pattern: Pattern = ()) -> Assembly:
     out = Assembly()
     passes = schedule(program).passes
     for index, each in enumerate(passes):
-        _Function(out, program, each, f"pass{index}").sweep(prefetching)
+        _Function(out, program, each, f"pass{index}").sweep(prefetching, pattern)
         if each.reductions:
             _Function(out, program, each, f"total{index}").total()
     _Function(out, program, schedule(program).finish, "finish").finish()
@@ -139,29 +142,40 @@ class _Function:
         out.line("done:")
         self._end()
 
-    def sweep(self, prefetching: Prefetching) -> None:
+    def sweep(self, prefetching: Prefetching, pattern: Pattern) -> None:
         out, work = self.out, self.work
         turns = self.turns = Turns(out, self.program, work)
         self._begin()
-        self._set_up()
+        self._set_up(dict(pattern))
+        lines = LineLoop(turns, pattern) if pattern else None
         out.wide = True
-        reductions = [REDUCTIONS[self.program.nodes[n].op] for n in work.reductions]
+        reductions = [reduction for reduction, _ in turns.totals()]
+        starts = [out.constant(reduction.start, torch.float64) for reduction in reductions]
+        before, first, end, count = "%begin", "0", "%count", len(work.reductions)
+        if lines:
+            lines.open(
+                [
+                    f"%carried{k} = phi {TOTALS} [{starts[k]}, %begin], [%lanes{k}, %fold]"
+                    for k in range(count)
+                ]
+            )
+            starts[:count] = [f"%carried{k}" for k in range(count)]
+            before, first, end = "%line", "%from", "%end"
         out.line("br label %head")
         out.line("head:")
-        out.emit("phi i64 [0, %begin], [%next, %body]", "%visited")
-        for k, reduction in enumerate(reductions):
-            start = out.constant(reduction.start, torch.float64)
-            out.emit(f"phi {TOTALS} [{start}, %begin], [%total{k}.body, %body]", f"%total{k}")
+        out.emit(f"phi i64 [{first}, {before}], [%next, %body]", "%visited")
+        for k, start in enumerate(starts):
+            out.emit(f"phi {TOTALS} [{start}, {before}], [%total{k}.body, %body]", f"%total{k}")
         self._position()
         out.emit(f"add i64 %visited, {turns.length}", "%next")
-        out.emit("icmp sle i64 %next, %count", "%whole")
+        out.emit(f"icmp sle i64 %next, {end}", "%whole")
         out.line("br i1 %whole, label %body, label %rest")
         out.line("body:")
         self._prefetch(prefetching)
         turns.write("body", None)
         out.line("br label %head")
         out.line("rest:")
-        out.emit("sub i64 %count, %visited", "%left")
+        out.emit(f"sub i64 {end}, %visited", "%left")
         out.emit("icmp sgt i64 %left, 0", "%ragged")
         out.line("br i1 %ragged, label %tail, label %fold")
         out.line("tail:")
@@ -169,22 +183,24 @@ class _Function:
         out.line("br label %fold")
         out.line("fold:")
         lanes = [
-            out.emit(f"phi {TOTALS} [%total{k}, %rest], [%total{k}.tail, %tail]")
+            out.emit(f"phi {TOTALS} [%total{k}, %rest], [%total{k}.tail, %tail]", f"%lanes{k}")
             for k in range(len(reductions))
         ]
+        if lines:
+            lines.close(lanes[count:])
         for k, (number, reduction) in enumerate(zip(work.reductions, reductions)):
             at = self._total_at(self._field("%call", Call.LINE), number)
             out.line(f"store double {out.fold_lanes(reduction.fold, lanes[k])}, ptr {at}")
         self._end()
 
-    def _set_up(self) -> None:
+    def _set_up(self, broadcast: Collection[str]) -> None:
         """All that does not change within the chunk."""
         out, program, work = self.out, self.program, self.work
         nodes = program.nodes
         out.line(read("count", "%call", Call.COUNT))
         start = self._field("%call", Call.START)
         names = dict.fromkeys([*work.loads.values(), *(name for name, _ in work.stores)])
-        self.ways = _STREAMS // len(names) if 0 < len(names) < _STREAMS else 1
+        self.ways = _STREAMS // len(names) if 0 < len(names) < _STREAMS and not broadcast else 1
         out.emit(f"icmp eq i64 %count, {CHUNK}", "%full")
         turns, offset = self.turns, self.turns.offset
         turns.bases = {name: offset(name, self._pointer(name), start) for name in names}
@@ -197,7 +213,7 @@ class _Function:
         self.beyond = {
             name: offset(name, self._pointer(name, slots), shift)
             for name in names
-            if program.slot(name).block == 1
+            if program.slot(name).block == 1 and name not in broadcast
         }
         for slot in program.slots:
             if slot.axes is CELL:

@@ -12,6 +12,7 @@ import torch
 from truestep.backends.batch import Batch, Integers, Operands, Unavailable
 from truestep.backends.cpu import jit, threads
 from truestep.backends.cpu.assembly import MEMORY
+from truestep.backends.cpu.by_line import Pattern
 from truestep.backends.cpu.codegen import generate
 from truestep.backends.cpu.tables import Context, Task, Use
 from truestep.backends.cpu.tasks import divide
@@ -20,14 +21,17 @@ from truestep.backends.cpu.worker import ENVIRONMENT_BYTES, worker
 from truestep.program import Pass, Program, schedule
 
 
-@lru_cache(maxsize=512)
-def compile_program(program: Program) -> jit.Module:
+def _require_support(program: Program) -> None:
     for dtype in program.dtypes - MEMORY.keys():
         raise Unavailable(f"the CPU kernels do not take {dtype}")
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     if is_x86 and not {"f16c", "fma", "sse4.1"} <= jit.features():
         raise Unavailable("this processor lacks the FMA or F16C instructions")
-    assembly = generate(program, jit.prefetching())
+
+
+@lru_cache(maxsize=512)
+def compile_program(program: Program, pattern: Pattern = ()) -> jit.Module:
+    assembly = generate(program, jit.prefetching(), pattern)
     for name in assembly.library:
         jit.require_symbol(name)
     return jit.Module(assembly.text())
@@ -47,9 +51,10 @@ class Kernels:
             raise Unavailable(f"the CPU kernels cannot reach {batch.device}")
         self._batch = batch
         self._program = program = batch.program
-        self._module = compile_program(program)
-        self._worker = worker()
+        _require_support(program)
         self._walks = Walks(batch)
+        self._modules = {each: compile_program(program, each) for each in self._walks.patterns}
+        self._worker = worker()
         self._arguments = np.zeros((int(batch.argument_rows.max()) + 1, len(program.arguments)))
         self._results = np.zeros((len(batch.sizes), len(program.results)))
         self._pointers: Integers | None = None
@@ -73,7 +78,7 @@ class Kernels:
         self._counters = context[Context.NEXT_TASK : Context.NEXT_THREAD + 1]
 
     def source(self) -> str:
-        return self._module.source
+        return next(iter(self._modules.values())).source
 
     def run(self, operands: Operands) -> torch.Tensor | None:
         if self._threads != torch.get_num_threads():
@@ -114,9 +119,14 @@ class Kernels:
         self._context[Context.SCRATCH] = self._walks.scratch(most_threads)
         self._threads = most_threads
 
-    def _function(self, name: str) -> tuple[int, int]:
-        uses = self._uses.get(name)
-        return self._module.address(name), 0 if uses is None else uses.ctypes.data
+    def _function(self, name: str) -> Integers:
+        uses, found = self._uses.get(name), np.empty((len(self._batch.sizes), 2), dtype=np.int64)
+        for pattern, rows in self._walks.patterns.items():
+            found[rows] = (
+                self._modules[pattern].address(name),
+                0 if uses is None else uses.ctypes.data,
+            )
+        return found
 
 
 def _uses(program: Program, passes: Sequence[Pass]) -> Integers:

@@ -2,6 +2,7 @@
 
 Each function is `void move(strided, dense, length, lines, stride, line_stride)`, with strides in
 elements. It is compiled on first use, for one size of item and for a stride of 0, 1 or any.
+Short lines of a known `length` get a function of their own, which needs no masks.
 """
 
 from functools import cache
@@ -12,25 +13,37 @@ from truestep.backends.cpu.assembly import LANES, Assembly
 from truestep.backends.cpu.jit import Module
 from truestep.program import REDUCTIONS
 
+SHORT = 48  # Lines of fewer elements are.
+
+_SIGNATURE = "ptr %strided, ptr %dense, i64 %length, i64 %lines, i64 %stride, i64 %line.stride"
 _MASK = f"<{LANES} x i1>"
 _LANE_NUMBERS = f"<{', '.join(f'i32 {lane}' for lane in range(LANES))}>"
 
 
-def gather(item_size: int, stride: int) -> int:
+def gather(item_size: int, stride: int, length: int = 0) -> int:
     """It may write up to a vector beyond the end of `dense`."""
-    return _compiled("gather", f"i{8 * item_size}", min(stride, 2)).address("move")
+    return _function("gather", f"i{8 * item_size}", stride, length)
 
 
-def scatter(item_size: int, stride: int, reduction: str | None) -> int:
+def scatter(item_size: int, stride: int, reduction: str | None, length: int = 0) -> int:
     """With a `reduction`, it combines float64 items with what is there, in a fixed order."""
     if reduction:
-        return _compiled(reduction, "double", min(stride, 2)).address("move")
-    return _compiled("scatter", f"i{8 * item_size}", 1 if stride == 1 else 2).address("move")
+        return _function(reduction, "double", stride, length)
+    return _function("scatter", f"i{8 * item_size}", 1 if stride == 1 else 2, 0)
+
+
+def _function(action: str, item: str, stride: int, length: int) -> int:
+    is_short = 0 < length < SHORT and stride < 2
+    module = _compiled(action, item, min(stride, 2), length if is_short else 0)
+    return module.address("short" if is_short else "move")
 
 
 @cache
-def _compiled(action: str, item: str, stride: int) -> Module:
-    return Module(_Move(action, item, stride).text())
+def _compiled(action: str, item: str, stride: int, length: int) -> Module:
+    out = _Move(action, item, stride)
+    if length:
+        out.add_short(length)
+    return Module(out.text())
 
 
 class _Move(Assembly):
@@ -41,10 +54,7 @@ class _Move(Assembly):
         self.to_one = self.reduction is not None and stride == 0
         width = LANES if stride < 2 else 1
         self.wide = width > 1
-        self.line(
-            "define void @move(ptr %strided, ptr %dense, i64 %length, i64 %lines, i64 %stride, "
-            'i64 %line.stride) nounwind "min-legal-vector-width"="512" {'
-        )
+        self.line(f'define void @move({_SIGNATURE}) nounwind "min-legal-vector-width"="512" {{')
         self.line("entry:")
         self.emit(f"urem i64 %length, {width}", "%left")
         self.emit("sub i64 %length, %left", "%whole")
@@ -77,6 +87,44 @@ class _Move(Assembly):
             total = self.fold_lanes(self.reduction.fold, lanes)
             self.wide = False
             self._store(self._combined(self._load("%far"), total), "%far")
+        self.emit("add i64 %n, 1", "%n.next")
+        self.line(f"br i1 {self.emit('icmp slt i64 %n.next, %lines')}, label %line, label %exit")
+        for line in ("exit:", "ret void", "}"):
+            self.line(line)
+
+    def add_short(self, length: int) -> None:
+        """The function for whole lines of `length`. It hands a part of one to `move`."""
+        self.wide, item, vector = False, self.item, f"<{length} x {self.item}>"
+        self.line(f"define void @short({_SIGNATURE}) nounwind {{")
+        self.line("entry:")
+        self.line(f"br i1 {self.emit(f'icmp eq i64 %length, {length}')}, label %line, label %part")
+        for line in ("part:", f"call void @move({_SIGNATURE})", "ret void", "line:"):
+            self.line(line)
+        self.emit("phi i64 [0, %entry], [%n.next, %line]", "%n")
+        far = self.emit(self._at("%strided", self.emit("mul i64 %n, %line.stride")))
+        near = self.emit(self._at("%dense", self.emit(f"mul i64 %n, {length}")))
+        if self.action == "gather":
+            loaded = self.emit(
+                f"load {vector if self.stride else f'<1 x {item}>'}, ptr {far}, align 1"
+            )
+            if not self.stride:
+                first = f"<1 x {item}> {loaded}, <1 x {item}> poison"
+                loaded = self.emit(f"shufflevector {first}, <{length} x i32> zeroinitializer")
+            self.line(f"store {vector} {loaded}, ptr {near}, align 1")
+        elif self.to_one:
+            terms = [self._load(self.emit(self._at(near, str(i)))) for i in range(length)]
+            while len(terms) > 1:
+                terms = [*terms[2:], self._combined(*terms[:2])]
+            self._store(self._combined(self._load(far), terms[0]), far)
+        elif self.action == "sum":
+            old, new = (self.emit(f"load {vector}, ptr {at}, align 1") for at in (far, near))
+            self.line(
+                f"store {vector} {self.emit(f'fadd {vector} {old}, {new}')}, ptr {far}, align 1"
+            )
+        else:
+            for i in map(str, range(length)):
+                at, term = self.emit(self._at(far, i)), self._load(self.emit(self._at(near, i)))
+                self._store(self._combined(self._load(at), term), at)
         self.emit("add i64 %n, 1", "%n.next")
         self.line(f"br i1 {self.emit('icmp slt i64 %n.next, %lines')}, label %line, label %exit")
         for line in ("exit:", "ret void", "}"):

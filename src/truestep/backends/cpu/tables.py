@@ -53,7 +53,7 @@ class Call(enum.IntEnum):
     PLACE = 6  # of its first element in the full tensor
     ARGUMENT_ROW = 7
     WHOLE_SIZE = 8
-    FIRST_WALK = 9
+    FIRST_WALK = 9  # Those that the kernel follows itself come just before it.
     END_WALK = 10
     BAND = 11  # of its tensor; see `walks.py`
     SIZE = 12
@@ -72,14 +72,16 @@ class Walk(enum.IntEnum):
     SLOT = 0
     ITEM_SIZE = 1
     DIMENSIONS = 2
-    SHAPE = 3  # the address of two or more (size, stride) pairs, innermost first
+    SHAPE = 3  # the address of three or more (size, stride) pairs, innermost first
     STEP = 4
     FIRST = 5
     GATHER = 6  # two functions of `lines.py`
     SCATTER = 7
     COPIES = 8  # if not 0, each band accumulates into a copy of its own there
     COPY_BYTES = 9
-    SIZE = 10
+    OFFSETS = 10  # these two only where the kernel itself goes line by line; see `by_line.py`
+    LENGTH = 11
+    SIZE = 12
 
 
 def read(name: str, table: str, index: int, kind: str = "i64") -> str:

@@ -45,11 +45,11 @@ class Work(NamedTuple):
 def divide(
     batch: Batch,
     walks: Walks,
-    function: Callable[[str], tuple[int, int]],
+    function: Callable[[str], Integers],
     threads: int,
     combines: bool,
 ) -> Work:
-    """`function` gives a generated function's address, and that of its uses of the slots."""
+    """`function` gives a generated function's address for each row, and that of its slots' uses."""
     chunks, summaries = _chunks(batch, walks)
     phases = list(_phases(batch, chunks, summaries, function, threads, combines))
     runs: list[tuple[Integers, tuple[int, ...]]] = []
@@ -84,8 +84,8 @@ def _chunks(batch: Batch, walks: Walks) -> tuple[Integers, Integers]:
     chunks[:, Call.COUNT] = counts
     chunks[:, Call.LINE] = len(sizes) + np.arange(len(chunks))
     chunks[:, Call.PLACE] = batch.starts[rows] + starts
-    chunks[:, Call.FIRST_WALK] = walks.bounds[rows] * (sizes[rows] > 0)
-    chunks[:, Call.END_WALK] = walks.bounds[rows + 1] * (sizes[rows] > 0)
+    chunks[:, Call.FIRST_WALK] = walks.firsts[rows] * (sizes[rows] > 0)
+    chunks[:, Call.END_WALK] = walks.ends[rows] * (sizes[rows] > 0)
     summaries[:, Call.START] = len(sizes) + np.searchsorted(rows, range(len(sizes)))
     summaries[:, Call.COUNT] = np.bincount(rows)
     return chunks, summaries
@@ -104,13 +104,13 @@ def _phases(
     batch: Batch,
     chunks: Integers,
     summaries: Integers,
-    function: Callable[[str], tuple[int, int]],
+    function: Callable[[str], Integers],
     threads: int,
     combines: bool,
 ) -> Iterator[Phase]:
     def calls(name: str, table: Integers, of_rows: NDArray[np.bool_]) -> Integers:
         chosen: Integers = table[of_rows[table[:, Call.ROW]]]
-        chosen[:, [Call.FUNCTION, Call.USES]] = function(name)
+        chosen[:, [Call.FUNCTION, Call.USES]] = function(name)[chosen[:, Call.ROW]]
         return chosen
 
     sizes = batch.sizes

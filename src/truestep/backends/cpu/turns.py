@@ -11,6 +11,7 @@ from truestep.backends.cpu import pairs
 from truestep.backends.cpu.assembly import LANES, MEMORY, Assembly
 from truestep.program import BLOCK, REDUCTIONS, Pass, Program
 from truestep.program.builder import fits
+from truestep.program.operations import Reduction
 
 TOTALS = f"<{LANES} x double>"
 
@@ -29,6 +30,10 @@ class Turns:
         self.spread: dict[int, str] = {}  # the scalars that meet the elements, as vectors
         self.keys: dict[int, str] = {}
         self.first_place = ""
+        # Where the kernel goes line by line: the reductions to one number for the line, and the
+        # slots that are reached in place, so that a store to a reduction must combine.
+        self.line_sums: list[str] = []
+        self.combined: set[str] = set()
         self.in_pairs = pairs.suits(program, work)
         # Without AVX-512 a masked access to narrow items is a branch for each, so a copy is made.
         self.scratch = out.emit(f"alloca [{LANES} x i16], align 32")
@@ -39,6 +44,12 @@ class Turns:
             inputs = () if number in work.loads else node.inputs
             before = max((self._levels.get(i, 0) for i in inputs), default=0)
             self._levels[number] = before + (bool(inputs) and node.op == "block_max")
+
+    def totals(self) -> list[tuple[Reduction, int]]:
+        """What is summed in registers, each with its terms: the reductions, then the line's."""
+        nodes, slot, stores = self.program.nodes, self.program.slot, dict(self.work.stores)
+        own = [(REDUCTIONS[nodes[n].op], nodes[n].inputs[0]) for n in self.work.reductions]
+        return own + [(REDUCTIONS[slot(k).reduction or ""], stores[k]) for k in self.line_sums]
 
     def offset(self, name: str, pointer: str, elements: str) -> str:
         slot = self.program.slot(name)
@@ -54,7 +65,7 @@ class Turns:
         out, work, by_block = self.out, self.work, self.program.by_block
         vectors = [_Vector(self, start, left) for start in range(0, self.length, LANES)]
         shared = dict(self.scalars)
-        totals = [f"%total{k}" for k in range(len(work.reductions))]
+        totals = [f"%total{k}" for k in range(len(self.totals()))]
         for level in range(max(self._levels.values(), default=0) + 1):
             numbers = [number for number in work.elements if self._levels[number] == level]
             stores = [(name, n) for name, n in work.stores if self._levels.get(n, 0) == level]
@@ -71,11 +82,11 @@ class Turns:
                 for number in numbers:
                     vector.compute(number, shared)
                 for name, number in stores:
-                    if self.program.slot(name).block == 1:
+                    if self.program.slot(name).block == 1 and name not in self.line_sums:
                         vector.store(name, number)
-        for k, number in enumerate(work.reductions):
+        for k, (reduction, source) in enumerate(self.totals()):
             for vector in vectors:
-                totals[k] = vector.accumulate(number, totals[k])
+                totals[k] = vector.accumulate(reduction, source, totals[k])
             out.emit(f"bitcast {TOTALS} {totals[k]} to {TOTALS}", f"%total{k}.{label}")
 
     def _for_block(self, number: int, shared: dict[int, str], vectors: list["_Vector"]) -> str:
@@ -125,6 +136,8 @@ class _Vector:
         node = nodes[number]
         if number in shared:
             value = out.spread(shared[number], node.dtype)
+        elif number in self.values:  # one value for the whole line
+            return
         elif number in loads:
             value = self._load(loads[number], node.dtype)
         elif node.op == "place":
@@ -140,9 +153,8 @@ class _Vector:
             value = out.node(node, inputs, nodes[node.inputs[-1]].dtype)
         self.values[number] = value
 
-    def accumulate(self, number: int, total: str) -> str:
+    def accumulate(self, reduction: Reduction, source: int, total: str) -> str:
         out, nodes = self.out, self.program.nodes
-        reduction, source = REDUCTIONS[nodes[number].op], nodes[number].inputs[0]
         term = out.cast(self.values[source], nodes[source].dtype, torch.float64)
         if reduction.squares:
             new = out.apply("fma", [term, term, total], torch.float64)
@@ -170,6 +182,8 @@ class _Vector:
         vector = out.shaped(MEMORY[dtype])
         pointer = self.turns.offset(name, self.turns.bases[name], self.at)
         slots = {slot.name: slot for slot in program.slots}
+        if name in self.turns.combined and (op := program.slot(name).reduction):
+            value = out.apply(REDUCTIONS[op].fold, [self._load(name, dtype), value], dtype)
         is_exact = dtype == torch.bfloat16 and fits(node, dtype, slots)
         if self.in_pairs:
             pairs.store(out, pointer, value, is_exact)

@@ -9,6 +9,9 @@ the same bits.
 
 import ctypes
 import math
+from collections import defaultdict
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,9 +19,10 @@ from numpy.typing import NDArray
 from truestep.backends.batch import Batch, Integers
 from truestep.backends.batch import Walk as Strides
 from truestep.backends.cpu import lines
+from truestep.backends.cpu.by_line import Pattern, lines_of, offsets
 from truestep.backends.cpu.tables import BROADCAST_CHUNK, CHUNK, Walk
 from truestep.backends.cpu.worker import SCRATCH_FOR_A_SLOT
-from truestep.program import REDUCTIONS, Slot
+from truestep.program import REDUCTIONS
 
 _SMALLEST_BAND = 1 << 18
 _MOST_BANDS = 64
@@ -26,33 +30,74 @@ _TERMS = 128  # that a band adds to each entry of a copy, at least; so the copie
 _ALIGNMENT = 64  # of a band's first element, as blocks of 8-bit state need
 
 
+class _Arranged(NamedTuple):
+    """One tensor's walks by slot, and their records. Those of the `pattern` come first."""
+
+    pattern: Pattern
+    walks: list[tuple[int, Strides]]
+    records: list[Integers]
+
+
+_DENSE = _Arranged((), [], [])
+
+
 class Walks:
     def __init__(self, batch: Batch) -> None:
-        slots, entries = batch.program.slots, sorted(batch.walks.items())
-        rows = np.array([row for (row, _), _ in entries], dtype=np.int64)
-        self.bounds = np.searchsorted(rows, np.arange(len(batch.sizes) + 1))
-        self._shapes: dict[tuple[int, Strides], Integers] = {}
-        records = {key: self._record(slots, *key) for key in {(s, w) for (_, s), w in entries}}
-        self.table = np.array([records[s, w] for (_, s), w in entries], dtype=np.int64)
+        self._program = batch.program
+        self._kept: list[Integers] = []  # what the table points to
+        of_rows: dict[int, list[tuple[int, Strides]]] = defaultdict(list)
+        for (row, slot), walk in sorted(batch.walks.items()):
+            of_rows[row].append((slot, walk))
+        arrange = cache(self._arrange)
+        arranged = {row: arrange(tuple(own), int(batch.sizes[row])) for row, own in of_rows.items()}
+        entries = [entry for each in arranged.values() for entry in each.walks]
+        self.table = np.array([r for each in arranged.values() for r in each.records], np.int64)
 
+        self.patterns: dict[Pattern, list[int]] = defaultdict(list)  # the rows that have each
         self.chunk_sizes = np.full_like(batch.sizes, CHUNK)
-        self.chunk_sizes[[row for (row, _), walk in entries if 0 in walk.strides]] = BROADCAST_CHUNK
+        counts, staged = np.zeros_like(batch.sizes), np.zeros_like(batch.sizes)
+        for row in range(len(batch.sizes)):
+            pattern, walks, _ = arranged.get(row, _DENSE)
+            self.patterns[pattern].append(row)
+            counts[row], staged[row] = len(walks), len(walks) - len(pattern)
+            if not pattern and any(0 in walk.strides for _, walk in walks):
+                self.chunk_sizes[row] = BROADCAST_CHUNK
+        self.ends = np.cumsum(counts)
+        self.firsts = self.ends - staged  # of each row's walks that pass through scratch memory
         self.band_sizes = self.chunk_sizes.copy()
         self._copies: list[tuple[int, int, str, NDArray[np.float64]]] = []
         for row in np.flatnonzero(batch.sizes > BROADCAST_CHUNK).tolist():
-            numbers = range(self.bounds[row], self.bounds[row + 1])
-            reducing = {i: entries[i][1] for i in numbers if slots[entries[i][0][1]].reduction}
+            numbers, slots = (
+                range(self.ends[row] - counts[row], self.ends[row]),
+                batch.program.slots,
+            )
+            reducing = {i: entries[i][1] for i in numbers if slots[entries[i][0]].reduction}
             if reducing:
                 self._cut_into_bands(batch, row, reducing)
 
-        most = int(np.diff(self.bounds).max())
-        self.bytes_a_thread = most and 8 * len(slots) + 64 + most * SCRATCH_FOR_A_SLOT
+        most = int(staged.max())
+        self.bytes_a_thread = most and 8 * len(batch.program.slots) + 64 + most * SCRATCH_FOR_A_SLOT
         self._scratch = np.empty(0, dtype=np.uint8)
 
-    def _record(self, slots: tuple[Slot, ...], slot: int, walk: Strides) -> Integers:
-        pairs = [(1, 0), *zip(walk.sizes, walk.strides)][::-1]
-        self._shapes[slot, walk] = shape = np.array(pairs, dtype=np.int64)
-        size, stride = slots[slot].dtype.itemsize, walk.strides[-1] * walk.step
+    def _arrange(self, walks: tuple[tuple[int, Strides], ...], size: int) -> _Arranged:
+        pattern, length = lines_of(self._program, dict(walks), size)
+        own = [(slot, walk) for slot, walk in walks if pattern and 0 in walk.strides]
+        others = [each for each in walks if each not in own]
+        records = [self._followed(*each, length) for each in own]
+        return _Arranged(pattern, own + others, records + [self._staged(*each) for each in others])
+
+    def _followed(self, slot: int, walk: Strides, length: int) -> Integers:
+        self._kept.append(starts := offsets(walk, length))
+        record = np.zeros(Walk.SIZE, dtype=np.int64)
+        record[[Walk.SLOT, Walk.OFFSETS, Walk.LENGTH]] = slot, starts.ctypes.data, length
+        return record
+
+    def _staged(self, slot: int, walk: Strides) -> Integers:
+        pairs = [(1, 0), (1, 0), *zip(walk.sizes, walk.strides)][::-1]
+        self._kept.append(shape := np.array(pairs, dtype=np.int64))
+        declared = self._program.slots[slot]
+        size, stride = declared.dtype.itemsize, walk.strides[-1] * walk.step
+        length = walk.sizes[-1] if 0 in walk.strides and walk.step == 1 else 0
         record = np.zeros(Walk.SIZE, dtype=np.int64)
         record[Walk.SLOT] = slot
         record[Walk.ITEM_SIZE] = size
@@ -60,8 +105,8 @@ class Walks:
         record[Walk.SHAPE] = shape.ctypes.data
         record[Walk.STEP] = walk.step
         record[Walk.FIRST] = walk.first
-        record[Walk.GATHER] = lines.gather(size, stride)
-        record[Walk.SCATTER] = lines.scatter(size, stride, slots[slot].reduction)
+        record[Walk.GATHER] = lines.gather(size, stride, length)
+        record[Walk.SCATTER] = lines.scatter(size, stride, declared.reduction, length)
         return record
 
     def _cut_into_bands(self, batch: Batch, row: int, reducing: dict[int, Strides]) -> None:

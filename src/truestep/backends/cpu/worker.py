@@ -14,7 +14,8 @@ from truestep.backends.cpu.tables import CHUNK, Call, Context, Task, Use, Walk, 
 SCRATCH_FOR_A_SLOT = CHUNK * 8 + 17 * 64  # spare lines, so that the slots fall on other cache sets
 ENVIRONMENT_BYTES = 512  # more than any `fenv_t`
 
-# Hands `move` as many whole lines at a time as lie evenly spaced, and else a part of one.
+# Hands `move` as many whole lines at a time as lie evenly spaced, and else a part of one. Whole
+# planes of such lines follow one another without being located, for they may be as small as 3 x 3.
 _TRANSFER = f"""
 define internal void @transfer(
     ptr %walk, ptr %base, ptr %dense, i64 %start, i64 %count, ptr %move) {{
@@ -28,10 +29,13 @@ entry:
   {read("inner.stride", "%shape", 1)}
   {read("plane", "%shape", 2)}
   {read("line.stride", "%shape", 3)}
+  {read("stack", "%shape", 4)}
+  {read("plane.stride", "%shape", 5)}
+  %plane.bytes = mul i64 %plane.stride, %item
   %stride = mul i64 %inner.stride, %every
   br label %line
 line:
-  %done = phi i64 [0, %entry], [%done.next, %located]
+  %done = phi i64 [0, %entry], [%done.next, %moved.all]
   %nth = add i64 %start, %done
   %skipped = mul i64 %nth, %every
   %place = add i64 %skipped, %first
@@ -69,12 +73,31 @@ located:
   %most = call i64 @llvm.smin.i64(i64 %plane.rest, i64 %chunk.rest)
   %lines = select i1 %are.even, i64 %most, i64 1
   %strided.bytes = mul i64 %offset.next, %item
-  %strided = getelementptr i8, ptr %base, i64 %strided.bytes
-  %packed.bytes = mul i64 %done, %item
+  %origin = getelementptr i8, ptr %base, i64 %strided.bytes
+  %moved = mul i64 %length, %lines
+  %plane.size = mul i64 %inner, %plane
+  %is.plane = icmp eq i64 %moved, %plane.size
+  %plane.number = udiv i64 %line.number, %plane
+  %in.stack = urem i64 %plane.number, %stack
+  %stack.rest = sub i64 %stack, %in.stack
+  %chunk.planes = udiv i64 %chunk.rest, %plane
+  %most.planes = call i64 @llvm.smin.i64(i64 %stack.rest, i64 %chunk.planes)
+  %are.planes = and i1 %is.plane, %are.even
+  %planes = select i1 %are.planes, i64 %most.planes, i64 1
+  br label %each
+each:
+  %n = phi i64 [0, %located], [%n.next, %each]
+  %at = phi i64 [%done, %located], [%done.next, %each]
+  %strided = phi ptr [%origin, %located], [%strided.next, %each]
+  %packed.bytes = mul i64 %at, %item
   %packed = getelementptr i8, ptr %dense, i64 %packed.bytes
   call void %move(ptr %strided, ptr %packed, i64 %length, i64 %lines, i64 %stride, i64 %line.stride)
-  %moved = mul i64 %length, %lines
-  %done.next = add i64 %done, %moved
+  %done.next = add i64 %at, %moved
+  %strided.next = getelementptr i8, ptr %strided, i64 %plane.bytes
+  %n.next = add i64 %n, 1
+  %more.planes = icmp slt i64 %n.next, %planes
+  br i1 %more.planes, label %each, label %moved.all
+moved.all:
   %more = icmp slt i64 %done.next, %count
   br i1 %more, label %line, label %exit
 exit:
