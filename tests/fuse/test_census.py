@@ -12,14 +12,16 @@ FUSED = {
     "pytorch_optimizer.Lamb": "stacks its norms",
     "pytorch_optimizer.MADGRAD": "keeps state outside of state[p]",
     "pytorch_optimizer.PNM": "swaps the roles of two buffers",
+    "pytorch_optimizer.Prodigy": "adds to totals, and branches on them",
     "pytorch_optimizer.ScheduleFreeAdamW": "writes the gradient, and has train()",
     "torch_optimizer.A2GradUni": "keeps a float from the data, and takes its root",
     "torch_optimizer.AggMo": "keeps tensors in a container",
     "torch_optimizer.DiffGrad": "rebinds a tensor of its state",
     "torch_optimizer.Lookahead": "wraps an optimizer",
     "torch_optimizer.RAdam": "keeps a cache in its group",
+    "torch_optimizer.SWATS": "may change its group on a branch",
 }
-UNFUSED = ["pytorch_optimizer.Prodigy", "pytorch_optimizer.SAM", "torch_optimizer.SWATS"]
+UNFUSED = ["pytorch_optimizer.SAM"]
 
 
 @pytest.mark.parametrize("name", [*FUSED, *UNFUSED])

@@ -12,6 +12,7 @@ import truestep as ts
 from tests.fuse.twins import (
     assert_alike,
     assert_falls_back,
+    assert_fuses,
     everything,
     our_warnings,
     params_of,
@@ -98,7 +99,7 @@ def test_no_alarm_comes_from_a_branch_that_is_not_taken(verb, capsys, caplog):
         p.sub_(p.grad)
 
     real = builtins.print, warnings.warn, logging.Logger.handle
-    assert_falls_back(per_parameter(update), f"it {verb} after a branch")
+    assert_fuses(per_parameter(update))
     assert not capsys.readouterr().out and not caplog.records
     assert real == (builtins.print, warnings.warn, logging.Logger.handle)
 

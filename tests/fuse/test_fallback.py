@@ -62,12 +62,6 @@ def halves_until_small(self, p, state):
     p.sub_(p.grad)
 
 
-def raises_on_a_branch(self, p, state):
-    if not torch.isfinite(p.grad).all():
-        raise FloatingPointError
-    p.sub_(p.grad)
-
-
 def sets_an_attribute(self, p, state):
     p.seen = getattr(p, "seen", 0) + 1
     p.sub_(p.grad, alpha=p.seen)
@@ -83,13 +77,12 @@ OBSTACLES = [
     (lambda self, p, state: p.sub_(round(p.grad.norm().item(), 2)), "in plain Python"),
     (lambda self, p, state: state.update(note=random.Random) or p.sub_(1), "keeps a type"),
     (lambda self, p, state: p.div_(torch.stack([p.norm(), p.max()]).max()), "of one parameter's"),
-    (sums_over_all, "depends on another's data"),
-    (sums_floats, "depends on another's data"),
+    (sums_over_all, "carrying a value"),
+    (sums_floats, "carrying a value"),
     (keeps_the_last_norm, "outside of that parameter's state"),
-    (slows_down_all, "changes what all of them share"),
+    (slows_down_all, "carrying a value from one to the next"),
     (swallows_errors, "cumsum"),
     (halves_until_small, "branches on the data too often"),
-    (raises_on_a_branch, "FloatingPointError"),
     (sets_an_attribute, "attribute"),
 ]
 

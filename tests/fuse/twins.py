@@ -10,6 +10,7 @@ import torch
 
 import truestep as ts
 from tests.sameness import largest, parameters, set_gradients
+from truestep.engine import Step
 from truestep.fuse.closures import StepCall
 from truestep.fuse.watch.effects import Effects
 
@@ -132,4 +133,5 @@ def assert_falls_back(factory, reason, steps=4):
 def next_assignments(fused):
     """Those that the optimizer's next step would run."""
     call = StepCall(fused._unfused.step, fused, (), {}, True)
-    return fused._truestep.planner.plan(fused, lambda: call, Effects(False)).assignments
+    query = Step(fused, fused._truestep).query
+    return fused._truestep.planner.plan(fused, lambda: call, Effects(False), query).assignments

@@ -72,7 +72,8 @@ def assert_same(found, expected, exact=True, where=""):
         for index, pair in enumerate(zip(found, expected)):
             assert_same(*pair, exact, f"{where}/{index}")
     elif isinstance(expected, float) and not exact:
-        assert abs(found - expected) <= 2e-6 * abs(expected), (where, found, expected)
+        is_close = found == expected or abs(found - expected) <= 2e-6 * abs(expected)
+        assert is_close, (where, found, expected)
     else:
         assert type(found) is type(expected) and found == expected, (where, found, expected)
 

@@ -57,6 +57,9 @@ def make(path, model, **options):
         ("po.AdaBelief", dict(weight_decay=0.1, weight_decouple=False), True),
         ("po.LARS", dict(weight_decay=0.1), False),
         ("to.AggMo", {}, True),
+        ("po.Prodigy", {}, False),
+        ("po.Lamb", dict(pre_norm=True), False),
+        ("po.AdamS", {}, False),
     ],
 )
 @on_ranks(3)
@@ -73,9 +76,6 @@ def test_programs_get_even_shares_on_the_kernels(group, path, options, exact):
         ("Unfusable", dict(foreach=True)),
         ("torch.Muon", {}),
         ("to.Shampoo", {}),
-        ("po.Prodigy", {}),
-        ("po.Lamb", dict(pre_norm=True)),
-        ("po.AdamS", {}),
     ],
 )
 @on_ranks(3)

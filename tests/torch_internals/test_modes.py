@@ -22,3 +22,14 @@ def test_a_traced_step_is_in_the_graph():
 
     graph = make_fx(step)(torch.ones(3), torch.ones(3))
     assert graph(torch.ones(3), torch.full((3,), 4.0)).tolist() == [-1, -1, -1]
+
+
+def test_without_modes_leaves_subclasses_working_and_puts_the_modes_back():
+    class Marked(torch.Tensor):
+        pass
+
+    with torch.device("meta"):
+        with modes.unobserved(), modes.without_modes():
+            assert torch.ones(2).is_cpu
+            assert type(torch.ones(2).as_subclass(Marked) + 1) is Marked
+        assert torch.ones(2).is_meta

@@ -101,7 +101,7 @@ class FusedBuckets:
             rows[assignment].append(row)
         assignments = [_take(assignment, sorted(own)) for assignment, own in rows.items()]
         try:
-            prepared = self._stepper.prepare(
+            prepared = self._stepper.prepare_part(
                 self._step, self._recorded._replace(assignments=assignments)
             )
         except Unfusable as unfusable:

@@ -30,6 +30,9 @@ class Share(Protocol):
     def agree(self, written: Sequence[tuple[int, str]]) -> None:
         """The last point at which a rank may fail. These slots of these jobs will be written."""
 
+    def agree_on_query(self) -> None:
+        """As `agree`, for jobs that write nothing. The step goes on afterwards."""
+
     def exchange(self) -> None:
         """The jobs have run: give every rank what the others have written."""
 

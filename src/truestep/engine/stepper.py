@@ -215,11 +215,15 @@ class Step:
             share.agree(self._prepared.written)
         return self._prepared
 
-    def prepare_query(self, jobs: list[Job], round_clipped: bool = False) -> Prepared:
-        """Check jobs that store nothing. Call it before `prepare`, and run its result after."""
+    def query(self, jobs: list[Job], round_clipped: bool = False) -> list[torch.Tensor]:
+        """Run jobs that store nothing, before `prepare`. Every rank gets each job's results."""
         jobs, share = self._clipped(jobs, round_clipped), self._stepper.share
-        jobs = jobs if share is None else share.cut(jobs)
-        return self.engine.prepare(jobs, self._name)
+        prepared = self.engine.prepare(jobs if share is None else share.cut(jobs), self._name)
+        if share is not None:
+            share.agree_on_query()
+        with named_range("truestep::query"):
+            prepared.run()
+        return list(map(prepared.results, range(len(jobs))))
 
     def _clipped(self, jobs: list[Job], rounded: bool) -> list[Job]:
         norm, threshold = self.norm, self._stepper.clip_grad_norm

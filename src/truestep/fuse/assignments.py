@@ -14,7 +14,6 @@ from truestep.engine import Job
 from truestep.fuse.buckets import Bucket, Member, State
 from truestep.fuse.errors import Unfusable
 from truestep.fuse.merging import merge
-from truestep.fuse.paths import Paths
 from truestep.fuse.structure import (
     FLOATS,
     GRAD_FIELD,
@@ -28,6 +27,7 @@ from truestep.fuse.structure import (
     pick,
     same,
 )
+from truestep.fuse.traces import Paths
 from truestep.program import Program
 from truestep.torch_internals.recording import held_elsewhere, shares_storage
 
@@ -75,7 +75,7 @@ class Assignment:
         self.arguments = {
             name: paths[path].scalars[place] for name, path, place in self.update.arguments
         }
-        self.columns: list[list[Any]] = []
+        self.columns = bucket.columns
         self.copied: set[int] = set()  # columns with tensors that the state does not hold yet
 
     def bind(self, shard_of: Callable[[torch.Tensor], torch.Tensor] | None) -> None:

@@ -3,8 +3,10 @@
 import inspect
 import linecache
 import os
+import sys
 import sysconfig
 from collections.abc import Callable
+from functools import cache
 from types import FrameType
 from typing import Any
 
@@ -16,8 +18,13 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD = sysconfig.get_paths()["stdlib"]
 
 Place = tuple[str, int] | None  # a file and a line's number
+Site = tuple[int, int]  # one instruction: the id of its code, and its offset
 
 BETWEEN_PARAMETERS = "one parameter's update depends on another's data"
+NEEDS_NUMBER = "it needs a number from the data in plain Python"
+LEAK = "it keeps or returns a parameter's data outside of that parameter's state"
+SHARED_BRANCH = "a branch on one parameter's data changes what all of them share"
+MID_STEP = "it calls its closure in the middle of the step, or more than once"
 WITH_AUTOGRAD = "it computes with autograd on; step under torch.no_grad()"
 RANDOM = "it draws random numbers"
 COLLECTIVE = "it calls a collective"
@@ -88,16 +95,46 @@ class NeedsRealParameters(Unfusable):
     """A sample will not do. The step pays: it is recorded on all parameters, or runs as it is."""
 
 
+class NeedsValues(Unfusable):
+    """Recording every path will not do, but a recording that measures each number as it goes."""
+
+
+class Unexpected(NeedsRealParameters):
+    """The data takes a branch that all parameters were assumed to leave alone."""
+
+    def __init__(self, is_unanimous: bool) -> None:
+        super().__init__(COUPLED)
+        self.is_unanimous = is_unanimous  # whether all parameters take it
+
+
+class Question(NeedsRealParameters):
+    """The step needs a total whose terms depend on branches, which must be recorded first."""
+
+
+class RaisedOnGuess(NeedsRealParameters):
+    """The step has raised on a path or a number that the real data may not give."""
+
+
 class StepRaised(NeedsRealParameters):
     """The original step raises `__cause__` too: no guess about the data has led there."""
 
 
+def refusal(error: Exception) -> Unfusable:
+    """The engine's sentence about a tensor, as a reason."""
+    return Unfusable(str(error)[0].lower() + str(error)[1:].rstrip("."))
+
+
 def optimizers_frame() -> FrameType | None:
     """The innermost frame of the optimizer's own code."""
-    frame = inspect.currentframe()
-    while frame is not None and not _is_optimizers(frame):
-        frame = None if frame.f_code.co_filename == _SANDBOX else frame.f_back
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not _is_optimizers(file := frame.f_code.co_filename):
+        frame = None if file == _SANDBOX else frame.f_back
     return frame
+
+
+def current_site() -> Site:
+    frame = optimizers_frame()
+    return (0, 0) if frame is None else (id(frame.f_code), frame.f_lasti)
 
 
 def current_place() -> Place:
@@ -116,7 +153,7 @@ def line_at(place: Place) -> str:
 def line_of_error(error: BaseException) -> str:
     line, trace = "", error.__traceback__
     while trace is not None:
-        if _is_optimizers(trace.tb_frame):
+        if _is_optimizers(trace.tb_frame.f_code.co_filename):
             line = _line(trace.tb_frame.f_code.co_filename, trace.tb_lineno or 0)
         trace = trace.tb_next
     return line
@@ -132,8 +169,8 @@ def line_of_function(function: Callable[..., object]) -> str:
     return _line(code.co_filename, number)
 
 
-def _is_optimizers(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
+@cache
+def _is_optimizers(file: str) -> bool:
     if file.startswith(_TORCH):
         return file.startswith(_TORCH + "optim") and os.path.basename(file) != "optimizer.py"
     is_standard = file.startswith((_STANDARD, "<frozen")) and "-packages" not in file

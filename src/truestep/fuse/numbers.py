@@ -16,7 +16,7 @@ import torch
 
 from truestep.errors import TruestepError
 from truestep.fuse.symbols import Symbol, static
-from truestep.fuse.traps import note_traps
+from truestep.fuse.traps import note_signs_of_extreme, note_traps
 from truestep.program import OPERATIONS
 from truestep.trace import LOWERINGS, POWERS
 
@@ -198,6 +198,15 @@ def convert(kind: type, value: Any) -> Any:
     result = recorder.apply("to", (value, torch.float64 if kind is float else torch.int64))
     if kind is int and result.memory.node in result.owner.graph.from_data:
         note_traps(recorder, "int", result, (value,))
+    return recorder.number(result)
+
+
+def extreme(name: str, left: Any, right: Any) -> "Number":
+    """Python's `max` or `min` of two floats, without a branch."""
+    recorder = (left if type(left) is Number else right).recorder
+    wins = recorder.number(recorder.apply("gt" if name == "max" else "lt", (right, left)))
+    result = recorder.apply("where", (wins, right, left))
+    note_signs_of_extreme(name, result, [recorder.symbol_of(x) or x for x in (left, right)])
     return recorder.number(result)
 
 

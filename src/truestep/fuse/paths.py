@@ -7,27 +7,39 @@ from truestep.fuse.buckets import Member
 from truestep.fuse.errors import (
     BETWEEN_PARAMETERS,
     COUPLED,
+    SHARED_BRANCH,
     NeedsRealParameters,
+    NeedsValues,
     Unfusable,
     line_at,
 )
 from truestep.fuse.sandbox import Sandbox
 from truestep.fuse.symbols import Choices
-from truestep.fuse.traces import Trace
+from truestep.fuse.traces import Paths, Trace
 from truestep.fuse.watch.changes import Changes
 
 MOST_PATHS = 32
-
-Paths = list[Trace]  # one for each way through the step's branches on the data
+_SPARE_QUESTIONS = 4  # beyond two for each group
 
 
 class Recording(NamedTuple):
     paths: list[Paths]  # for each member
     changes: Changes
     inserted: list[list[Any]]  # see `Observed`; from the run that has most
+    is_question: bool = False
 
 
 def explore(sandbox: Sandbox, members: Sequence[Member], real: bool) -> Recording:
+    """All paths through the step. Those that lead to a total come first, and give its value."""
+    for _ in range(2 * len(sandbox.groups) + _SPARE_QUESTIONS):
+        recording = _explore(sandbox, members, real)
+        if not recording.is_question:
+            return recording
+        sandbox.queries.answer([(m, not real, p) for m, p in zip(members, recording.paths)])
+    raise NeedsValues(BETWEEN_PARAMETERS)
+
+
+def _explore(sandbox: Sandbox, members: Sequence[Member], real: bool) -> Recording:
     """Run the step until each member has taken each of its paths, depth first."""
     paths: list[Paths] = [[] for _ in members]
     untried: list[list[Choices]] = [[()] for _ in members]
@@ -39,6 +51,8 @@ def explore(sandbox: Sandbox, members: Sequence[Member], real: bool) -> Recordin
         run = sandbox.run(members, choices, real)
         first = first or run
         inserted.append(run.inserted)
+        if first.is_question != run.is_question:
+            raise NeedsRealParameters(COUPLED, line_at(sandbox.branch_place))
         if not first.changes.equals(run.changes):
             raise _shares_a_branch(first.changes, run.changes, line_at(sandbox.branch_place))
         is_mixed = not (shared.isdisjoint(run.private) and private.isdisjoint(run.shared))
@@ -53,15 +67,18 @@ def explore(sandbox: Sandbox, members: Sequence[Member], real: bool) -> Recordin
                 made = trace.effects.choices
                 todo += [(*made[:depth], True) for depth in range(len(new), len(made))]
                 if len(taken) + len(todo) > MOST_PATHS:
-                    raise Unfusable(f"it has more than {MOST_PATHS} paths that depend on the data")
-    return Recording(paths, first.changes, max(inserted, key=lambda keys: sum(map(len, keys))))
+                    raise NeedsValues(
+                        f"it has more than {MOST_PATHS} paths that depend on the data"
+                    )
+    most = max(inserted, key=lambda keys: sum(map(len, keys)))
+    return Recording(paths, first.changes, most, first.is_question)
 
 
 def _shares_a_branch(one: Changes, other: Changes, line: str) -> Unfusable:
     if not Changes([], one.output, None).equals(Changes([], other.output, None)):
         verb = max(one.output, other.output, key=len)[-1].verb
-        return Unfusable(f"it {verb} after a branch on the data", line)
-    return Unfusable("a branch on one parameter's data changes what all of them share", line)
+        return NeedsValues(f"it {verb} after a branch on the data", line)
+    return NeedsValues(SHARED_BRANCH, line)
 
 
 def _follows(trace: Trace, choices: Choices, taken: Paths) -> bool:

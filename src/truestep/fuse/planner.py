@@ -3,10 +3,16 @@
 The quick recording runs the step on stand-ins for the first and last parameter of each bucket. If
 the step does anything there that might not hold for the others, it pays, at that very step. Which
 way a step takes depends on that step alone, so that a resumed run takes the same.
+
+A branch on the data may change what the parameters share, or raise, as a guard against NaN does.
+The quick recording then assumes that no parameter takes it, and a query checks that. Where one
+does, and wherever else a parameter's numbers reach another than through a total, the last resort is
+a full recording that **measures**: it runs a query for each number that Python looks at.
 """
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,22 +20,32 @@ import torch
 from torch.optim import Optimizer
 
 from truestep.errors import TruestepError
-from truestep.fuse.assignments import Assignment
+from truestep.fuse.assignments import Assignment, Scratch
 from truestep.fuse.buckets import Bucket, Bucketer, Member
 from truestep.fuse.closures import StepCall
 from truestep.fuse.errors import (
     BETWEEN_PARAMETERS,
     CARRIES,
+    COUPLED,
+    EFFECT_IN_LOOP,
+    LEAVES_EARLY,
+    NEIGHBOUR,
     NeedsRealParameters,
+    NeedsValues,
     Paused,
+    RaisedOnGuess,
     Restart,
+    Site,
     StepRaised,
+    Unexpected,
     Unfusable,
     line_at,
 )
-from truestep.fuse.paths import Paths, Recording, agree, confirm, explore
+from truestep.fuse.paths import Recording, agree, confirm, explore
+from truestep.fuse.queries import Queries, RunJobs
 from truestep.fuse.sandbox import Sandbox
 from truestep.fuse.structure import identical
+from truestep.fuse.traces import Paths
 from truestep.fuse.watch.changes import Changes
 from truestep.fuse.watch.effects import Effects
 
@@ -39,7 +55,11 @@ CHECK_INTERVAL = 256  # steps, or as many as there are parameters
 # on this many elements, and recording one parameter takes that many. A device is that much quicker.
 _ELEMENTS_TO_SAVE_ONE = 32768
 _COST_OF_RECORDING = 12
+_COST_OF_MEASURING = 48
 _DEVICE_SPEED = 64
+
+_MOST_ASSUMPTIONS = 4
+_AFTER_BRANCHES = (CARRIES, COUPLED, EFFECT_IN_LOOP, LEAVES_EARLY, NEIGHBOUR)
 
 Result = TypeVar("Result")
 
@@ -65,16 +85,23 @@ class StepPlanner:
         self._parameters: list[list[torch.Tensor]] = []
         self._unchecked = 0  # quick recordings in a row
         self._checks = 0
-        self._deeper: dict[tuple[str, str], tuple[str, str] | None] = {}
+        self._scratch = Scratch()
+        self._sites: set[Site] = set()  # see `watch/ledger.py`
+        self._likely: dict[Site, bool] = {}  # the assumptions that have last held
+        self._deeper: dict[tuple[str, str], tuple[type[Unfusable], str, str] | None] = {}
 
     def plan(
-        self, optimizer: Optimizer, make_call: Callable[[], StepCall], effects: Effects
+        self,
+        optimizer: Optimizer,
+        make_call: Callable[[], StepCall],
+        effects: Effects,
+        run_jobs: RunJobs | None,
     ) -> RecordedStep:
         """Raises `Unfusable` or `Paused`."""
         if self._bucketer.is_overgrown():
             self._bucketer = Bucketer()
         bucketer = self._bucketer
-        sandbox = Sandbox(optimizer, make_call, bucketer, self._inner, effects)
+        sandbox = self._sandbox(optimizer, make_call, effects, run_jobs)
         self._refuse_repeats(sandbox.groups)
         recorded = _learning(sandbox, self._plan)
         bucketer.shape_use = sandbox.shape_use
@@ -90,7 +117,7 @@ class StepPlanner:
                 for field in assignment.bucket.structure.fields
             )
             if any(field.path in bucketer.cell_paths and not field.from_data for field in fields):
-                return self.plan(optimizer, make_call, effects)
+                return self.plan(optimizer, make_call, effects, run_jobs)
         return recorded
 
     def first_pause(self, call: StepCall, effects: Effects) -> Paused | None:
@@ -104,7 +131,7 @@ class StepPlanner:
                     raise
                 sandbox.run(members := _all_members(buckets), [()] * len(members), real=True)
 
-        sandbox = Sandbox(call.optimizer, lambda: call, self._bucketer, self._inner, effects)
+        sandbox = self._sandbox(call.optimizer, lambda: call, effects, None)
         sandbox.notes_early_reads = True
         try:
             _learning(sandbox, attempt)
@@ -112,39 +139,81 @@ class StepPlanner:
             return Paused(pause.at_start, pause.reads)  # without the frames
         return None
 
-    def confirm_paths(self, recorded: RecordedStep, taken: Sequence[Sequence[int]]) -> None:
-        """Record once more, with each row of each assignment on the path that its data will take.
-
-        A full recording does not watch whether one parameter's branches affect another. If all end
-        as expected here, each has met the conditions that it was expected to, so this is the step.
-        """
-        assignments = recorded.assignments
-        wanted = [
-            assignment.paths[path]
-            for assignment, paths in zip(assignments, taken)
-            for path in paths
-        ]
-        members = _all_members([assignment.bucket for assignment in assignments])
-        try:
-            if confirm(recorded.sandbox, members, wanted, recorded.changes):
-                return
-        except (Restart, Paused):
-            pass
-        raise Unfusable(BETWEEN_PARAMETERS, line_at(recorded.sandbox.branch_place))
+    def _sandbox(
+        self,
+        optimizer: Optimizer,
+        make_call: Callable[[], StepCall],
+        effects: Effects,
+        run_jobs: RunJobs | None,
+    ) -> Sandbox:
+        queries, inner = Queries(run_jobs, self._scratch), self._inner
+        return Sandbox(optimizer, make_call, self._bucketer, inner, effects, queries, self._sites)
 
     def _plan(self, sandbox: Sandbox, buckets: list[Bucket]) -> RecordedStep:
-        paid_for = None
+        """The cheapest way that is sure, of a sample, a full recording, and one that measures."""
+        sandbox.is_measuring, failure = False, None
         if not self.always_in_full:
             try:
-                quick = _record_sample(sandbox, buckets)
-            except NeedsRealParameters as error:
-                paid_for = error.reason, error.line
-                if not self._may_pay(buckets):
+                quick, assignments = self._on_sample(sandbox, buckets)
+            except Unfusable as error:
+                if not (isinstance(error, NeedsRealParameters) or _needs_values(error)):
+                    raise
+                failure = type(error), error.reason, error.line
+                if not _needs_values(error) and not self._may_pay(buckets):
                     raise self._diagnosed(sandbox, buckets, error) from None
             else:
+                if not sandbox.assumed:
+                    sandbox.queries.precheck(assignments)
                 self._check_now_and_then(sandbox, buckets, quick)
-                assignments = list(map(Assignment, buckets, quick.paths))
                 return RecordedStep(assignments, quick.changes, sandbox, quick.inserted)
+        sandbox.assumed.clear()
+        if failure is None or not _needs_values(failure[0](*failure[1:])):
+            try:
+                return self._in_full(sandbox, buckets, failure and failure[1:])
+            except Unfusable as error:
+                if not (_needs_values(error) or _may_be_a_wrong_guess(error)):
+                    raise
+                failure = type(error), error.reason, error.line
+        if not self._may_pay(buckets, _COST_OF_MEASURING):
+            raise NeedsRealParameters(*failure[1:])
+        sandbox.is_measuring = True
+        return self._in_full(sandbox, buckets, failure[1:])
+
+    def _on_sample(
+        self, sandbox: Sandbox, buckets: list[Bucket]
+    ) -> tuple[Recording, list[Assignment]]:
+        """With as few assumptions as it takes. If there are any, it has been prechecked."""
+        assumed, first, may_turn = sandbox.assumed, None, True
+        assumed.clear()
+        while True:
+            try:
+                quick = _record_sample(sandbox, buckets)
+                assignments = list(map(Assignment, buckets, quick.paths))
+                if assumed:
+                    sandbox.queries.precheck(assignments)
+                    self._likely |= assumed
+                return quick, assignments
+            except Unexpected as unexpected:
+                assert first is not None
+                if not (may_turn and unexpected.is_unanimous and len(assumed) == 1):
+                    raise NeedsValues(*first[1:]) from None
+                assumed |= {site: not outcome for site, outcome in assumed.items()}
+                may_turn = False
+            except Unfusable as error:
+                first = first or (type(error), error.reason, error.line)
+                may_help = _needs_values(error) or _may_be_a_wrong_guess(error)
+                may_help = may_help or error.reason in _AFTER_BRANCHES
+                may_help = may_help and sandbox.queries.has_data
+                if not (may_help and sandbox.suspect and len(assumed) < _MOST_ASSUMPTIONS):
+                    if not assumed:
+                        raise
+                    raise first[0](*first[1:]) from None
+                site, outcome = sandbox.suspect
+                assumed[site] = self._likely.get(site, not outcome)
+
+    def _in_full(
+        self, sandbox: Sandbox, buckets: list[Bucket], paid_for: tuple[str, str] | None
+    ) -> RecordedStep:
         members = _all_members(buckets)
         recording = explore(sandbox, members, real=True)
         alike: dict[Any, tuple[Bucket, Paths, list[int]]] = {}
@@ -157,25 +226,29 @@ class StepPlanner:
         assignments = [
             Assignment(bucket.select(rows), paths, unsure) for bucket, paths, rows in alike.values()
         ]
+        taken = sandbox.queries.precheck(assignments)
+        if unsure and sandbox.queries.has_data:
+            _confirm_paths(sandbox, assignments, taken, recording.changes)
         return RecordedStep(assignments, recording.changes, sandbox, recording.inserted, paid_for)
 
     def _diagnosed(self, sandbox: Sandbox, buckets: list[Bucket], error: Unfusable) -> Unfusable:
         """Paying might not have helped. One full recording finds the reason to give for that."""
         key = error.reason, error.line
+        sandbox.assumed.clear()
         if key not in self._deeper and not isinstance(error, StepRaised):
+            self._deeper = {key: None}
             try:
                 explore(sandbox, _all_members(buckets), real=True)
-                self._deeper = {key: None}
             except Unfusable as deeper:
-                self._deeper = {key: (deeper.reason, deeper.line)}
+                kind = NeedsRealParameters if _needs_values(deeper) else Unfusable
+                self._deeper = {key: (kind, deeper.reason, deeper.line)}
         found = self._deeper.get(key)
-        return Unfusable(*found) if found else type(error)(*key)
+        return found[0](*found[1:]) if found else type(error)(*key)
 
-    def _may_pay(self, buckets: list[Bucket]) -> bool:
+    def _may_pay(self, buckets: list[Bucket], cost: int = _COST_OF_RECORDING) -> bool:
         if self.always_pays or self.always_in_full:
             return True
-        count = sum(len(bucket.places) for bucket in buckets)
-        return _saving(buckets) > _COST_OF_RECORDING * count
+        return _saving(buckets) > cost * sum(len(bucket.places) for bucket in buckets)
 
     def _check_now_and_then(
         self, sandbox: Sandbox, buckets: list[Bucket], quick: Recording
@@ -206,6 +279,30 @@ class StepPlanner:
                 raise Unfusable("a parameter is listed twice", parameter=parameter)
             seen.add(id(parameter))
         self._parameters = [list(parameters) for parameters in groups]
+
+
+def _needs_values(error: Unfusable) -> bool:
+    return isinstance(error, NeedsValues) or error.reason == BETWEEN_PARAMETERS
+
+
+def _may_be_a_wrong_guess(error: Unfusable) -> bool:
+    """Whether the run may have failed only because its data was not real."""
+    return type(error) is RaisedOnGuess or error.reason == COUPLED
+
+
+def _confirm_paths(
+    sandbox: Sandbox, assignments: list[Assignment], taken: list[list[int]], changes: Changes
+) -> None:
+    """Record once more, with each parameter on the path that its data will take.
+
+    A full recording does not watch whether one parameter's branches affect another. If all end
+    as expected here, each has met the conditions that it was expected to, so this is the step.
+    """
+    wanted = [each.paths[path] for each, paths in zip(assignments, taken) for path in paths]
+    with suppress(Restart, Paused):
+        if confirm(sandbox, _all_members([each.bucket for each in assignments]), wanted, changes):
+            return
+    raise NeedsValues(BETWEEN_PARAMETERS, line_at(sandbox.branch_place))
 
 
 def _saving(buckets: Sequence[Bucket]) -> float:

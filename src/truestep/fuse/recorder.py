@@ -15,9 +15,11 @@ from truestep.engine import PLAIN_TYPES
 from truestep.fuse.errors import (
     BETWEEN_PARAMETERS,
     FROM_OUTSIDE,
+    NEEDS_NUMBER,
     NEIGHBOUR,
     WITH_AUTOGRAD,
     NeedsRealParameters,
+    NeedsValues,
     Place,
     Restart,
     Stop,
@@ -75,6 +77,7 @@ class Recorder(TorchFunctionMode):
         self.is_some_parameters = is_some_parameters  # whether a real tensor is in such memory
         self.guesses = guesses
         self.is_closed = False
+        self.is_measuring = False  # see `watch/mode.py`
         self.focus: Owner | None = EVERY_OWNER  # who may be computed on now; see `watch/loops.py`
         self.computed = 0  # rises with each change to a parameter or its state
         self.on_scalar_write: Callable[[Owner | None], object] | None = None  # given `made[...]`
@@ -95,6 +98,7 @@ class Recorder(TorchFunctionMode):
         self.blamed: Place = None  # for a failure that is found after the step has returned
         self.probe: Probe | None = None
         self.failure: tuple[type[Exception], str, str] | None = None  # with reason and line
+        self.error: Exception | None = None  # of our own, which has ended the run
 
     def call(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Record a call as if the step had made it."""
@@ -120,7 +124,12 @@ class Recorder(TorchFunctionMode):
         raise Stop
 
     def need_value(self) -> NoReturn:
-        self.stop("it needs a number from the data in plain Python")
+        self.stop(NEEDS_NUMBER, NeedsValues)
+
+    def abandon(self, error: Exception) -> NoReturn:
+        """End the run with an error that the step must not catch."""
+        self.error = self.error or error
+        self.stop(str(error))
 
     def attend(self, owner: Owner, changes: bool = True) -> None:
         """The step computes with a parameter's tensors, or changes one."""
@@ -345,13 +354,29 @@ class Recorder(TorchFunctionMode):
         if tensor.numel() != 1 or tensor.is_complex():
             self.stop("it uses a tensor that is in no parameter's state", NeedsRealParameters)
 
+    def note_made(self, tensor: torch.Tensor) -> torch.Tensor:
+        self.made[id(tensor)] = self.focus
+        self.alive.append(tensor)
+        return tensor
+
+    def draft_of(self, thing: Any) -> Any:
+        """The copy that takes the step's writes to a real tensor, or else the thing itself."""
+        if not self.drafts or type(thing) not in PLAIN_TYPES or is_stand_in(thing):
+            return thing
+        with natively():
+            draft = thing.numel() == 1 and self.drafts.get((thing.data_ptr(), thing.dtype))
+        return draft[1] if draft else thing
+
+    def whole_vector(self, items: list[Any]) -> torch.Tensor | None:
+        """A stack as the real tensor that the original step would have; see `watch/mode.py`."""
+        raise NotImplementedError
+
     def present(self, tensor: torch.Tensor) -> torch.Tensor:
         """A real tensor as the step's writes have left it."""
-        if not self.drafts or type(tensor) not in PLAIN_TYPES:
+        if (draft := self.draft_of(tensor)) is tensor:
             return tensor
         with natively():
-            draft = tensor.numel() == 1 and self.drafts.get((tensor.data_ptr(), tensor.dtype))
-            return draft[1].view(tensor.shape) if draft else tensor
+            return draft.view(tensor.shape)
 
     def constant(self, owner: Owner, tensor: torch.Tensor) -> Symbol:
         """A real tensor's present value, as an argument of the program."""

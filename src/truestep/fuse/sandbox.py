@@ -11,21 +11,23 @@ from torch.optim import Optimizer
 
 from truestep.engine import PLAIN_TYPES, stepper_of
 from truestep.fuse.buckets import Bucket, Bucketer, Member
-from truestep.fuse.calls import RecordingMode
 from truestep.fuse.closures import StepCall
 from truestep.fuse.errors import (
     LEAVES_EARLY,
     NEIGHBOUR,
-    NeedsRealParameters,
     Pause,
     Paused,
     Place,
+    Question,
+    RaisedOnGuess,
     Restart,
+    Site,
     StepRaised,
     Stop,
     Unfusable,
     line_of_error,
 )
+from truestep.fuse.queries import NO_TERMS, Queries
 from truestep.fuse.shapes import is_in_order
 from truestep.fuse.structure import GRAD_FIELD, PARAM_FIELD, Container, KeyPath, Leaf, identical
 from truestep.fuse.symbols import (
@@ -42,6 +44,8 @@ from truestep.fuse.watch import Run
 from truestep.fuse.watch.changes import Changes, changes_of, edits_of
 from truestep.fuse.watch.early import EarlyReads
 from truestep.fuse.watch.effects import Effects
+from truestep.fuse.watch.ledger import Measure
+from truestep.fuse.watch.mode import WatchedMode
 from truestep.fuse.watch.notes import Closed, Note, Owned, Parameters, States
 from truestep.program import HALF_DTYPES
 from truestep.torch_internals.recording import (
@@ -60,6 +64,7 @@ class Observed(NamedTuple):
     shared: set[Any]  # see `Loops.shared`
     private: set[Any]
     inserted: list[list[Any]]  # for each state its new keys in order; a parameter as a `Member`
+    is_question: bool = False  # then the traces only lead to the terms of totals
 
 
 class _Inputs(NamedTuple):
@@ -81,6 +86,8 @@ class Sandbox:
         bucketer: Bucketer,
         inner: list["weakref.ref[Optimizer]"],
         effects: Effects,
+        queries: Queries,
+        sites: set[Site],
     ) -> None:
         if getattr(optimizer, "defaults", {}).get("differentiable"):
             raise Unfusable("it is differentiable, and autograd cannot follow a kernel")
@@ -97,6 +104,11 @@ class Sandbox:
         self.takes_ranges = True  # for positions, where they are as long as a list with owners
         self.has_taken_a_range = False
         self.notes_early_reads = False
+        self.queries, self.sites = queries, sites
+        self.measure: Measure = queries.measure
+        self.is_measuring = False  # see `WatchedMode`
+        self.assumed: dict[Site, bool] = {}
+        self.suspect: tuple[Site, bool] | None = None  # the branch that has set the last run apart
         self.states: list[dict[Any, Any]] = [state]
         self._inner = inner  # the other optimizers whose state earlier runs have used
         for other in filter(None, (reference() for reference in inner)):
@@ -131,7 +143,9 @@ class Sandbox:
 
         It computes on neither. Raises `Unfusable`, `Restart` or `Paused`.
         """
-        recorder = RecordingMode(self._is_some_parameters, self._bucketer.guesses)
+        recorder = WatchedMode(self._is_some_parameters, self._bucketer.guesses)
+        recorder.assumed, recorder.is_measuring = self.assumed, self.is_measuring
+        self.suspect = None
         run = self._run = Run(recorder, self, self.effects, not real)
         run.early = [] if self.notes_early_reads else None
         try:
@@ -141,6 +155,7 @@ class Sandbox:
                 _pair(inputs)
             tables = list(map(self._state_table, range(len(self.states))))
             result, seen = self._call_step(run), set[int]()
+            recorder.finish()
             traces = [
                 TraceReader(run, seen, owner, member.bucket, fields).read(
                     [table.view.get(fields[PARAM_FIELD]) for table in tables]
@@ -150,6 +165,7 @@ class Sandbox:
             by_id = {each.owner.parameter_id: each.member for each in inputs}
             inserted = [[by_id.get(id(key), key) for key in t.inserted] for t in tables]
             changes, loops = changes_of(run, result, seen), run.loops
+            self.suspect = recorder.chosen_branch
             return Observed(traces, changes, loops.log, loops.shared, loops.private, inserted)
         except Pause:
             raise Paused(
@@ -158,8 +174,16 @@ class Sandbox:
         except Stop:
             assert recorder.failure is not None
             kind, reason, line = recorder.failure
+            if recorder.error is not None:
+                raise recorder.error from None
+            if kind is Question:
+                self.suspect, asked = recorder.chosen_branch, self.queries.unanswered
+                traces = [asked.get(each.owner, NO_TERMS) for each in inputs]
+                return Observed(traces, Changes([], [], None), [], set(), set(), [], True)
             raise kind(reason, line) from None
         finally:
+            self.suspect = self.suspect or recorder.last_branch
+            self.queries.unanswered = {}
             self.branch_place = recorder.branch_place or self.branch_place
             self.change_place = run.loops.change_place or self.change_place
             for each in self._inputs:
@@ -202,13 +226,15 @@ class Sandbox:
         recorder, (bucket, row) = self._run.recorder, member
         structure = bucket.structure
         owner = Owner(bucket.graph, tuple(bucket.parameters[row].shape), choices)
+        owner.member, owner.group = member, bucket.group
+        owner.places = bucket.places[row : row + 1] if real else bucket.places
         fields: list[Any] = []
         for index, info in enumerate(_field_infos(bucket, owner.shape)):
             memory, item = Memory(owner.graph.loads[index], index), bucket.columns[index][row]
             owner.memories.append(memory)
             symbol = Symbol(owner, memory, info)
             if info.is_number:
-                fields.append(recorder.number(symbol, type(item)))
+                fields.append(item if self.is_measuring else recorder.number(symbol, type(item)))
                 continue
             is_grad = index == GRAD_FIELD and structure.has_grad
             if not real or is_grad or id(item) in recorder.known:
@@ -361,5 +387,5 @@ def _explained(error: Exception, has_guessed: bool) -> Unfusable:
     line, text = line_of_error(error), str(error).split("\n")[0]
     if "Cannot access data pointer" in text:
         return Unfusable("it passes a tensor to native code", line)
-    kind = NeedsRealParameters if has_guessed else StepRaised
+    kind = RaisedOnGuess if has_guessed else StepRaised
     return kind(f"it raised {type(error).__name__} while it was recorded: {text}", line)

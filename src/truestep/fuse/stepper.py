@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from truestep import signals
 from truestep.engine import (
     Changing,
+    Job,
     Outcome,
     Prepared,
     Refused,
@@ -28,14 +29,18 @@ from truestep.fuse.assignments import Assignment, Scratch, write_states
 from truestep.fuse.closures import Closure, FirstCall, StepCall, pause, with_signals
 from truestep.fuse.errors import (
     COLLECTIVE,
+    MID_STEP,
     NeedsRealParameters,
     Paused,
+    Restart,
     StepRaised,
     Unfusable,
     advice_for,
     line_of_function,
+    refusal,
 )
 from truestep.fuse.planner import RecordedStep, StepPlanner, is_a_loss
+from truestep.fuse.queries import Queries, RunJobs
 from truestep.fuse.watch.effects import Effects
 from truestep.torch_internals.conversion import storage_id
 from truestep.torch_internals.modes import tracing
@@ -43,7 +48,6 @@ from truestep.torch_internals.profiler import named_range
 
 _LOSS_JUDGED_AT = 10  # the step; the first ones learn and compile
 
-_MID_STEP = "it calls its closure in the middle of the step, or more than once"
 _NO_CAPTURE = (
     "ts.fuse runs the optimizer's Python at every step, which a replay leaves out. Use an "
     "optimizer of ts.optim with capturable=True."
@@ -130,8 +134,8 @@ class FusedStepper(Stepper):
         if step.is_skipped():
             return loss
         try:
-            recorded = self._record(optimizer, to_record, effects)
-            ready = self.prepare(step, recorded)
+            recorded = self._record(optimizer, to_record, effects, partial(self._query, step))
+            ready = self._prepare(step, recorded)
         except Unfusable as unfusable:
             effects.release()
             self._fail(call, unfusable)
@@ -156,7 +160,7 @@ class FusedStepper(Stepper):
                 raise Unfusable("it is given several functions to call")
             paused = self.planner.first_pause(call.with_closure(first), effects)
             if paused is not None and not paused.at_start:
-                raise Unfusable(_MID_STEP)
+                raise Unfusable(MID_STEP)
             first.reads = paused and paused.reads
             if first.reads and not self.strict and first.reads.are_likely_to_change():
                 raise Unfusable("it reads numbers before its closure, which may change them")
@@ -176,11 +180,16 @@ class FusedStepper(Stepper):
     # The fused step.
 
     def _record(
-        self, optimizer: Optimizer, step: Callable[[], StepCall], effects: Effects
+        self,
+        optimizer: Optimizer,
+        call: Callable[[], StepCall],
+        effects: Effects,
+        query: RunJobs | None,
     ) -> RecordedStep:
+        plan = partial(self.planner.plan, optimizer, call, effects, query)
         try:
             with named_range("truestep::record"):
-                recorded = self.planner.plan(optimizer, step, effects)
+                recorded = plan()
                 if any(assignment.update.keeps_grad for assignment in recorded.assignments):
                     keeps = "it keeps the gradient itself in its state"
                     if self.share is not None:
@@ -196,10 +205,15 @@ class FusedStepper(Stepper):
                 ):
                     raise Unfusable("it has rows, columns or flat state, which are not cut")
                 if self.share is not None and self.share.use_pieces():
-                    return self.planner.plan(optimizer, step, effects)
+                    return plan()
                 return recorded
         except Paused:
-            raise Unfusable(_MID_STEP) from None
+            raise Unfusable(MID_STEP) from None
+
+    def _query(self, step: Step, jobs: list[Job]) -> list[torch.Tensor]:
+        if self.share is not None and self.share.use_pieces():
+            raise Restart
+        return step.query(jobs, round_clipped=True)
 
     def record_ahead(self, call: StepCall) -> RecordedStep:
         """Record a step for `step_in_backward`, which cannot fall back. Raises `Unfusable`."""
@@ -209,12 +223,16 @@ class FusedStepper(Stepper):
         self.planner.always_pays = self.strict or self.wants_kernels
         effects = Effects(may_perform=False)
         try:
-            return self._record(call.optimizer, lambda: call, effects)
+            return self._record(call.optimizer, lambda: call, effects, None)
         finally:
             effects.release()
 
-    def prepare(self, step: Step, recorded: RecordedStep) -> Prepared:
-        """Check the tensors, and that Python would raise for none of them."""
+    def prepare_part(self, step: Step, part: RecordedStep) -> Prepared:
+        """For some parameters of a step that was recorded ahead, and so could not be prechecked."""
+        Queries(partial(self._query, step), self._scratch).precheck(part.assignments)
+        return self._prepare(step, part)
+
+    def _prepare(self, step: Step, recorded: RecordedStep) -> Prepared:
         scratch, assignments = self._scratch, recorded.assignments
         scratch.clear()
         for assignment in assignments:
@@ -224,29 +242,10 @@ class FusedStepper(Stepper):
             for assignment in assignments
             if not assignment.update.is_idle
         ]
-        prechecks = {t: t.job(t.update.precheck, scratch) for t in assignments if t.update.precheck}
         try:
-            query = step.prepare_query([*prechecks.values()], True) if prechecks else None
-            ready = step.prepare(jobs, round_clipped=True)
-        except Refused as refusal:
-            raise Unfusable(str(refusal)[0].lower() + str(refusal)[1:].rstrip(".")) from None
-        if query is not None:
-            query.run()  # only now, when the ranks of a sharded step have agreed
-            tables = {
-                assignment: query.results(number).cpu()
-                for number, assignment in enumerate(prechecks)
-            }
-            for assignment, table in tables.items():
-                _refuse_failures(assignment, table[:, : len(assignment.update.failures)])
-            if any(assignment.foresees_path for assignment in assignments):
-                taken = [
-                    tables[t][:, -1].int().tolist()
-                    if t.foresees_path
-                    else [0] * len(t.bucket.places)
-                    for t in assignments
-                ]
-                self.planner.confirm_paths(recorded, taken)
-        return ready
+            return step.prepare(jobs, round_clipped=True)
+        except Refused as error:
+            raise refusal(error) from None
 
     def _run(
         self, optimizer: Optimizer, step: Step, recorded: RecordedStep, ready: Prepared
@@ -395,16 +394,6 @@ def results_of(assignments: list[Assignment], ready: Prepared) -> list[torch.Ten
     jobs = count()
     numbered = [(t.update, -1 if t.update.is_idle else next(jobs)) for t in assignments]
     return [ready.results(job) if u.program.results else None for u, job in numbered]
-
-
-def _refuse_failures(assignment: Assignment, results: torch.Tensor) -> None:
-    """Leave the step to the original, which raises, if a precheck says that it would."""
-    for row, column in results.nonzero()[:1].tolist():
-        error, message, _ = assignment.update.failures[column]
-        parameter = assignment.bucket.parameters[row]
-        if error is TruestepError:  # Python does not raise, but no kernel can follow it
-            raise Unfusable(message, parameter=parameter)
-        raise StepRaised(message, parameter=parameter) from error(message)
 
 
 def _refuse_aliases(optimizer: Optimizer) -> None:

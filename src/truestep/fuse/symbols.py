@@ -116,6 +116,9 @@ class Owner:
         # In a sample: the other of its bucket's two, which is `first` too if it comes earlier.
         self.twin: Owner | None = None
         self.first: Owner | None = None
+        self.member: Any = None  # its bucket and its row there
+        self.group = 0
+        self.places: list[int] = []  # in the group: its own, or in a sample those of its bucket
         self.stands_for = 1  # how many parameters
         self.has_views = False
         self.made_sizes: list[Shape] = []  # of each tensor that it has made with a guessed shape
@@ -132,6 +135,15 @@ class Owner:
     def argument_at(self, index: int) -> int:
         """Two branches pass different scalars in the same places, so the name holds the path."""
         return self.graph.argument(f"{self.path}#{index}")
+
+
+class Term(NamedTuple):
+    """A number that one parameter gives to a total."""
+
+    owner: Owner
+    node: int
+    branches: int  # how many the owner had taken by then
+    scalars: int  # and how many it had used
 
 
 class Symbol:

@@ -27,6 +27,7 @@ from truestep.fuse.traps import Trap
 from truestep.fuse.watch import Run
 from truestep.fuse.watch.loops import Position
 from truestep.fuse.watch.notes import Closed, Owned
+from truestep.fuse.watch.totals import real
 from truestep.trace import Dims, ParameterShape, ShapeUse, Untraceable
 
 _leaf = cache(Leaf)
@@ -65,6 +66,9 @@ class Trace(NamedTuple):
             and same(self.scalars, other.scalars)
             and same(self.values, other.values)
         )
+
+
+Paths = list[Trace]  # one for each way through the step's branches on the data
 
 
 class TraceReader:
@@ -173,7 +177,7 @@ class TraceReader:
         return memory
 
     def _tree(self, item: Any) -> Tree:
-        kind = type(item)
+        kind = type(item := real(item))
         if kind in PLAIN:
             self._values.append(item)
             return _leaf("value", len(self._values) - 1)
@@ -240,6 +244,7 @@ class TraceReader:
         new = (owner.graph.narrowed(recorder.node_of(symbol), slot.axes), spec)
         if self._new_tensors.setdefault(symbol.memory, new) != new:
             recorder.stop(_OTHER_SHAPE)
+        self._seen.add(id(symbol.memory))
         return _leaf("new", list(self._new_tensors).index(symbol.memory))
 
     def _dims_to_keep(self, symbol: Symbol) -> Dims:

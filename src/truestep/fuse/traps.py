@@ -81,6 +81,12 @@ INEXACT = Failure(
     lambda is_out: is_out != 0,
 )
 
+# By the outcome that is assumed of a branch; see `planner.py`.
+ASSUMPTIONS = (
+    Failure(TruestepError, "a branch is taken", lambda condition: condition != 0),
+    Failure(TruestepError, "a branch is not taken", lambda condition: condition == 0),
+)
+
 _OVERFLOWING = {"math.exp", "math.expm1", "math.hypot"}
 _NEVER_RAISING = {"tanh", "atan", "atan2", "erf", "copysign", "fabs"}
 
@@ -133,6 +139,27 @@ def _add_trap(recorder: "Recorder", owner: Owner, trap: Trap) -> None:
         owner.traps.append(trap)
     elif recorder.branch(owner, trap.condition(graph)):
         raise failure.error(failure.message)
+
+
+def assume(owner: Owner, condition: int, outcome: bool) -> bool:
+    owner.traps.append(Trap(ASSUMPTIONS[outcome], (owner.graph.convert(condition, torch.float64),)))
+    return outcome
+
+
+def note_signs_of_extreme(name: str, result: Symbol, operands: Sequence[Symbol | float]) -> None:
+    """Python's `max` or `min` has chosen one of the operands."""
+    owner, node = result.owner, result.memory.node
+    nodes = [x.memory.node for x in operands if isinstance(x, Symbol)]
+    plain = [x for x in operands if not isinstance(x, Symbol)]
+    nonnegative = all(n in owner.nonnegative or n in owner.graph.nonnegative for n in nodes)
+    if (nonnegative and all(x >= 0 for x in plain)) or (
+        name == "max" and any(x >= 0 for x in plain)
+    ):
+        owner.nonnegative.add(node)
+    if (owner.nonzero.issuperset(nodes) and all(plain)) or (
+        name == "max" and any(x > 0 for x in plain)
+    ):
+        owner.nonzero.add(node)
 
 
 def largest_exact(dtype: torch.dtype) -> int:

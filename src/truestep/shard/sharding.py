@@ -122,12 +122,21 @@ class Sharding:
             self.votes.cast("is skipped")
 
     def cut(self, jobs: list[Job]) -> list[Job]:
+        if not isinstance(self.optimizer, RuleOptimizer):
+            # Since `begin`, a step that assigns `.data` may have given a parameter new memory.
+            self._survey = survey([[p for g in self.optimizer.param_groups for p in g["params"]]])
         return self._even_step.cut(jobs, self._survey)
 
     def agree(self, written: Sequence[tuple[int, str]]) -> None:
         self._even_step.written = written
         if self.votes.is_due and not self._whole_step.is_running:
             self.votes.cast("is taken", self._even_step.digest())
+
+    def agree_on_query(self) -> None:
+        if self.votes.is_due and not self._whole_step.is_running:
+            self.votes.cast("measures its tensors", self._even_step.digest())
+            self.votes.is_due = True
+        self._even_step.forget_jobs()
 
     def exchange(self) -> None:
         if not self._even_step.written:

@@ -24,3 +24,17 @@ def unobserved() -> Iterator[None]:
     """Hide work on scratch tensors, such as a self-test, from the caller's modes."""
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         yield
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Ordinary torch, tensor subclasses included, whatever the caller has switched on or off."""
+    modes = [
+        torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
+    ]
+    try:
+        with _disable_current_modes(), torch._C._EnableTorchFunction():
+            yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)

@@ -188,7 +188,7 @@ def _run_for_real(
         if name in _HARMLESS:
             return func(*args, **kwargs)
         if name == LIFT_FRESH:
-            recorder.require_scalar(_note_made(recorder, args[0]))
+            recorder.require_scalar(recorder.note_made(args[0]))
             return args[0]
         if name in ("grad", "grad=", "data="):
             recorder.stop(FROM_OUTSIDE, NeedsRealParameters)
@@ -215,7 +215,7 @@ def _run_for_real(
         elif isinstance(result, torch.Tensor) and not any(result is x for x in tensors):
             viewed = [x for x in tensors if x.data_ptr() == result.data_ptr()]
             _forget_made(recorder, viewed)
-            recorder.require_scalar(result if viewed else _note_made(recorder, result))
+            recorder.require_scalar(result if viewed else recorder.note_made(result))
         return result
 
 
@@ -255,9 +255,3 @@ def _on_drafts(recorder: Recorder, func: Any, args: Arguments, kwargs: Keywords)
 def _forget_made(recorder: Recorder, tensors: list[torch.Tensor]) -> None:
     for tensor in tensors:
         recorder.made.pop(id(tensor), None)
-
-
-def _note_made(recorder: Recorder, tensor: torch.Tensor) -> torch.Tensor:
-    recorder.made[id(tensor)] = recorder.focus
-    recorder.alive.append(tensor)
-    return tensor

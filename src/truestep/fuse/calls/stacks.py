@@ -1,7 +1,8 @@
 """Vectors with a number from each of many parameters, which foreach code makes to save calls.
 
 A stack is a list of 0-d tensors, stand-ins or real, behind a stand-in of its own. Whatever keeps
-its items apart is done to each. Nothing that combines them can be recorded.
+its items apart is done to each. A reduction of them is a total: a query finds every parameter's
+number, and torch reduces the real vector.
 """
 
 from typing import Any
@@ -14,8 +15,12 @@ from truestep.fuse.calls.table import HANDLERS
 from truestep.fuse.errors import BETWEEN_PARAMETERS
 from truestep.fuse.recorder import Arguments, Keywords, Recorder
 from truestep.fuse.symbols import tensor_info
+from truestep.torch_internals.recording import natively
+from truestep.trace import REDUCING
 
 _ITEM_BY_ITEM = {*ELEMENTWISE, clone, convert, overwrite}
+_REDUCTIONS = {*REDUCING, "linalg_norm", "prod", "median", "quantile", "logsumexp", "argmax"}
+_REDUCTIONS |= {"argmin", "nansum", "nanmean", "nanmedian", "nanquantile"}
 
 
 def join(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> torch.Tensor | None:
@@ -63,6 +68,8 @@ def call_on_stacks(
             return getattr(args[0], name)
     operands = (*args, *kwargs.values())
     vectors = [x for x in operands if id(x) in stacks]
+    if name in _REDUCTIONS and (result := _reduced(recorder, func, args, kwargs)) is not None:
+        return result
     # In type promotion an item could lose to another tensor, where its stack would not.
     others = [x for x in operands if _is_item(recorder, x)]
     lengths = {len(stacks[id(x)]) for x in vectors}
@@ -78,6 +85,22 @@ def call_on_stacks(
         results.append(call(func, *row[: len(args)], **dict(zip(kwargs, row[len(args) :]))))
     written = [x for x in vectors if stacks[id(x)][0] is results[0]]
     return written[0] if written else _new_stack(recorder, results)
+
+
+def _reduced(recorder: Recorder, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """None if the call takes other tensors than stacks, or gives more than one number."""
+    if not args or any(
+        _is_item(recorder, x) or recorder.symbol_of(x) for x in (*args, *kwargs.values())
+    ):
+        return None
+    stacks = recorder.stacks
+    vectors = [recorder.whole_vector(stacks[id(x)]) if id(x) in stacks else x for x in args]
+    if vectors[0] is None or any(id(x) in stacks for x in kwargs.values()):
+        return None
+    with natively():
+        result = func(*vectors, **kwargs)
+        is_single = isinstance(result, torch.Tensor) and result.numel() == 1
+    return recorder.note_made(result) if is_single else None
 
 
 def _why_not(recorder: Recorder, name: str, vectors: list[Any]) -> str:

@@ -84,7 +84,7 @@ def call(
     for array in written:
         run.notes[id(_root(array))].write()
     options = {name: lending.lend(run, value) for name, value in kwargs.items()}
-    result = lending.noted(run, function(*[lending.lend(run, each) for each in args], **options))
+    result = lending.noted(run, function(*[lending.lend_to_read(run, x) for x in args], **options))
     if isinstance(result, np.ndarray):
         for draft in run.arrays.values():
             if _root(result) is draft.copy:

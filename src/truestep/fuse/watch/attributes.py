@@ -15,7 +15,7 @@ from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN
 from truestep.fuse.watch import calling, effects, items
 from truestep.fuse.watch.files import LaterFile
-from truestep.fuse.watch.loops import Position, Variable, is_same
+from truestep.fuse.watch.loops import Position, Variable
 from truestep.fuse.watch.notes import BASES, Draft, Note
 from truestep.fuse.watch.run import Run, hook
 
@@ -241,7 +241,7 @@ def set_plainly(run: Run, thing: Any, name: str, value: Any = _NOWHERE) -> None:
 
 def _set_place(run: Run, thing: Any, name: str, value: Any) -> None:
     place = run.shadow.places.get((id(thing), name))
-    changes = not is_same(place[1] if place else getattr(thing, name, items.MISSING), value)
+    changes = run.loops.differs(place[1] if place else getattr(thing, name, items.MISSING), value)
     if run.shadow.is_fresh(thing):
         run.notes[id(thing)].write(changes, value)
         store(thing, name, value)

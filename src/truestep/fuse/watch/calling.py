@@ -26,6 +26,7 @@ from truestep.fuse.watch.natives import WITH_RESULT, Sort, sort_of
 from truestep.fuse.watch.notes import BASES, Note
 from truestep.fuse.watch.rewriting import NOTHING, UnknownInstructionError, rewrite
 from truestep.fuse.watch.run import HOOKS, Run, hook
+from truestep.fuse.watch.totals import real
 from truestep.torch_internals import recording, step_hooks
 
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -237,7 +238,7 @@ def _call_natively(
 
 def call_purely(run: Run, function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
     options = {name: lending.lend(run, value) for name, value in kwargs.items()}
-    return lending.noted(run, function(*[lending.lend(run, each) for each in args], **options))
+    return lending.noted(run, function(*[lending.lend_to_read(run, x) for x in args], **options))
 
 
 def _draw(run: Run, function: Any, args: Any, kwargs: Keywords) -> Any:
@@ -271,25 +272,27 @@ def torch_call(
     if loops.turn or any(other != owners for other in found):
         loops.pay(POSITION)
     loops.require_whole_buckets(owners)
-    lent = list(operands)
+    lent = list(map(real, operands))
     for place, note in enumerate(notes[:-1]):
         plain = note is not None and not note.owners and note.read()
         if plain and not items.is_uniform(run, plain, owners):
             loops.pay(POSITION)
         if note is not None and not isinstance(note.view, torch.Tensor):
-            lent[place] = note.view[: len(owners)]
-    recorder.focus = EVERY_OWNER
+            lent[place] = type(note.view)(map(real, note.view[: len(owners)]))
+    recorder.focus, recorder.listed = EVERY_OWNER, owners
     try:
         result = function(*lent[: len(args)], **dict(zip(kwargs, lent[len(args) :])))
     finally:
-        recorder.focus = None
+        recorder.focus = recorder.listed = None
     for given, passed in zip((*operands, subject), (*lent, subject)):
         if result is passed:
             return given
     is_list = type(result) in (list, tuple) and len(result) == len(owners)
     if is_list or id(result) in recorder.stacks:
         return run.shadow.fresh(result, owners[:])
-    if type(result) not in (torch.dtype, torch.device) and function.__name__ != "dim":
+    if id(result) in recorder.made:  # a total
+        recorder.made[id(result)] = None
+    elif type(result) not in (torch.dtype, torch.device) and function.__name__ != "dim":
         loops.pay(POSITION)
     return result
 

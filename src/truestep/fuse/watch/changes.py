@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from truestep.fuse.errors import KEEPS_PARAMETERS, POSITION
+from truestep.fuse.errors import KEEPS_PARAMETERS, LEAK, POSITION, NeedsValues
 from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN, same
+from truestep.fuse.symbols import Memory, Symbol
 from truestep.fuse.watch.attributes import store
 from truestep.fuse.watch.effects import Deferred, outside_call
 from truestep.fuse.watch.files import LaterFile
@@ -23,10 +24,9 @@ from truestep.fuse.watch.lending import Lent
 from truestep.fuse.watch.loops import Position
 from truestep.fuse.watch.notes import Draft, Note, Owned, States, base_of
 from truestep.fuse.watch.run import Run
+from truestep.fuse.watch.totals import Pending
 
 Edit = tuple[Callable[..., Any], tuple[Any, ...]]  # its first argument is what it changes
-
-_LEAK = "it keeps or returns a parameter's data outside of that parameter's state"
 
 
 class Changes(NamedTuple):
@@ -43,7 +43,7 @@ class Changes(NamedTuple):
 
 
 def changes_of(run: Run, result: Any, in_state: set[int]) -> Changes:
-    """`in_state` has the ids of the new containers in the parameters' state."""
+    """`in_state` has the ids of the new containers and memories in the parameters' state."""
     keeper = _Keeper(run, in_state)
     edits = [(edit, (thing, *map(keeper.kept, rest))) for edit, thing, *rest in edits_of(run)]
     return Changes(edits, run.deferred, keeper.kept(result))
@@ -124,16 +124,21 @@ class _Keeper:
     def __init__(self, run: Run, in_state: set[int]) -> None:
         self._run, self._in_state = run, in_state
         self._seen: set[int] = set()
+        self._copies: dict[Memory, torch.Tensor] = {}
 
     def kept(self, thing: Any) -> Any:
         kind, run, recorder = type(thing), self._run, self._run.recorder
         if kind in PLAIN:
             return thing
+        if kind is Pending:
+            return thing.value
         note, symbol = run.notes.get(id(thing)), recorder.known.get(id(thing))
         if isinstance(note, Owned) or (symbol and symbol.owner.parameter_id == id(thing)):
             run.loops.pay(KEEPS_PARAMETERS)
         elif symbol or kind is Number or id(thing) in recorder.stacks:
-            recorder.stop(_LEAK)
+            return self._measured(thing, symbol)
+        elif kind is torch.Tensor and run.ledger.tensors:
+            run.ledger.settle_tensor(thing)
         if kind is Position or (type(note) is Note and note.owners):
             run.loops.pay(POSITION)
         if kind is Lent:
@@ -152,6 +157,20 @@ class _Keeper:
             self._look_inside(thing)
         return run.shadow.real(thing)
 
+    def _measured(self, thing: Any, symbol: Symbol | None) -> torch.Tensor:
+        """A single number of a parameter's as a real tensor, unless the state holds it too."""
+        recorder = self._run.recorder
+        if type(thing) is not Number:
+            if not (symbol and recorder.is_single(thing)) or symbol.memory.field is not None:
+                recorder.stop(LEAK)
+            if id(symbol.memory) in self._in_state:
+                recorder.stop(LEAK)
+        if symbol is None or not recorder.is_measuring:
+            recorder.stop(LEAK, NeedsValues)
+        if symbol.memory not in self._copies:
+            self._copies[symbol.memory] = recorder.real_copy(symbol)
+        return self._copies[symbol.memory]
+
     def _look_inside(self, thing: Any) -> None:
         if isinstance(thing, (dict, list, deque)):
             base = base_of(thing)
@@ -159,10 +178,18 @@ class _Keeper:
             for key in keys:
                 base.__setitem__(thing, self.kept(key), self.kept(base.__getitem__(thing, key)))
         elif isinstance(thing, (set, frozenset)):
-            self.kept(tuple(thing))
+            self._require_final(tuple(thing))
         if type(thing).__dictoffset__ and not isinstance(thing, (type, torch.Tensor)):
             self._look_inside(vars(thing))
-        self.kept(tuple(_hidden_parts(thing)))
+        self._require_final(tuple(_hidden_parts(thing)))
+
+    def _require_final(self, parts: tuple[Any, ...]) -> None:
+        """For those that cannot be replaced where they are."""
+        if Pending in map(type, parts):
+            self._run.recorder.stop(LEAK, NeedsValues)
+        if any(map(self._run.recorder.symbol_of, parts)) and self._run.recorder.is_measuring:
+            self._run.recorder.stop(LEAK)
+        self.kept(parts)
 
 
 def _hidden_parts(thing: Any) -> Iterator[Any]:

@@ -13,6 +13,7 @@ from truestep.fuse.watch import arrays, attributes, calling, effects, iteration,
 from truestep.fuse.watch.loops import Owners, Position, is_same, summary
 from truestep.fuse.watch.notes import BASES, Closed, Draft, Note, Owned, States, base_of
 from truestep.fuse.watch.run import Run, hook
+from truestep.fuse.watch.totals import real
 
 MISSING: Any = object()
 
@@ -25,7 +26,7 @@ _READERS = frozenset(
 
 def key(run: Run, value: Any) -> Any:
     """A value is about to be hashed, or compared with others by identity."""
-    if type(value) not in PLAIN and run.loops.is_sample:
+    if type(value := real(value)) not in PLAIN and run.loops.is_sample:
         if isinstance(value, torch.Tensor) or type(run.notes.get(id(value))) in (Owned, Closed):
             run.loops.pay(IDENTITY)
         if isinstance(value, (tuple, list, set, frozenset)):
@@ -87,7 +88,7 @@ def put(run: Run, note: Note, name: Any, value: Any) -> None:
     if table is None and type(note) is Owned:
         table = note.write()
     elif table is None:
-        changes = run.loops.turn != 0 and not is_same(find(run, note, name), value)
+        changes = run.loops.turn != 0 and _differs(run, note, find(run, note, name), value)
         table = note.view if type(note) is States else None
         if table is None and value is not MISSING:
             table = note.additions()
@@ -101,6 +102,10 @@ def put(run: Run, note: Note, name: Any, value: Any) -> None:
         base_of(table).__setitem__(table, name, value)
     if is_keyed:
         note.owners, note.appended_in = iteration.key_owners(run, note), run.loops.turn
+
+
+def _differs(run: Run, note: Note, old: Any, new: Any) -> bool:
+    return run.loops.differs(old, new) if note.born is None else not is_same(old, new)
 
 
 def _note_addition(run: Run, value: Any) -> None:
@@ -280,7 +285,9 @@ def _set_item(run: Run, thing: Any, index: Any, value: Any = MISSING) -> None:
             note.view[place] = value
         else:
             old = base_of(thing).__getitem__(note.read(), place)
-            base_of(thing).__setitem__(note.write(not is_same(old, value), value), place, value)
+            base_of(thing).__setitem__(
+                note.write(_differs(run, note, old, value), value), place, value
+            )
     elif isinstance(thing, torch.Tensor):
         calling.torch_call(run, function, operands, {})
     elif isinstance(thing, np.ndarray):

@@ -6,15 +6,17 @@ import copy
 import functools
 import heapq
 import itertools
+import math
 import operator
 import types
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from truestep.fuse.errors import BETWEEN_PARAMETERS, COUPLED, IDENTITY, POSITION
+from truestep.fuse import numbers
+from truestep.fuse.errors import COUPLED, IDENTITY, POSITION, NeedsRealParameters
 from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN
 from truestep.fuse.watch import attributes, calling, items, iteration, lending, operators
@@ -24,9 +26,11 @@ from truestep.fuse.watch.handlers import (
     serves,
     serves_each,
 )
-from truestep.fuse.watch.loops import Owners, positions, summary
+from truestep.fuse.watch.ledger import COUNTABLE, NUMBERS
+from truestep.fuse.watch.loops import positions, summary
 from truestep.fuse.watch.notes import BASES
 from truestep.fuse.watch.run import Run
+from truestep.fuse.watch.totals import UNSET, Link, Pending, real
 from truestep.torch_internals.recording import group_by_device_and_dtype
 
 
@@ -166,49 +170,86 @@ def _any_or_all(function: Any, run: Run, iterable: Any) -> bool:
     return function is all
 
 
-@serves_each(set, frozenset, max, min, sum)
-def _of_distinct_values(function: Any, run: Run, *args: Any, **options: Any) -> Any:
-    """But for a sum, it does not matter how many parameters have each of some plain values."""
-    if len(args) == 1 or function is sum:
-        values, owners = iteration.collect(run, args[0])
-        sources = {each.owner for each in map(run.recorder.symbol_of, values) if each}
-        if len(sources) > 1 and function not in (set, frozenset) and "key" not in options:
-            run.recorder.stop(BETWEEN_PARAMETERS)
-        if owners and function is sum and (weighted := _weighted(run, values, owners)):
-            run.loops.log += values
-            values, owners = weighted, None
-        is_plain = PLAIN.issuperset(map(type, values))
-        if owners and ("key" in options or function is sum or not is_plain):
-            is_coupled = function is sum and run.recorder.has_branched
-            run.loops.pay(COUPLED if is_coupled else POSITION if is_plain else IDENTITY)
-        if owners:
-            run.loops.log += map(summary, values)
-        args = (run.shadow.fresh(values), *args[1:])
-    if function in (set, frozenset):
-        items.key(run, args)
-    if options.get("key") is None:
+@serves_each(set, frozenset)
+def _set(function: Any, run: Run, values: Any = ()) -> Any:
+    return calling.call_purely(run, function, items.key(run, (_distinct(run, values),)), {})
+
+
+def _distinct(run: Run, iterable: Any, has_key: bool = False) -> list[Any]:
+    """The items, where it does not matter how many parameters have each of some plain values."""
+    values, owners = iteration.collect(run, iterable)
+    if owners:
+        if not (is_plain := PLAIN.issuperset(map(type, values))) or has_key:
+            run.loops.pay(POSITION if is_plain else IDENTITY)
+        run.loops.log += map(summary, values)
+    return run.shadow.fresh(values)
+
+
+@serves_each(max, min)
+def _extreme(function: Any, run: Run, *args: Any, **options: Any) -> Any:
+    if PLAIN.issuperset(map(type, (*args, *options.values()))):
+        return function(*args, **options)
+    recorder, ledger, key = run.recorder, run.ledger, options.get("key")
+    if len(args) == 1:
+        things, owners = iteration.collect(run, args[0])
+        if key is None and _are_numbers(run, things) and ledger.is_over_parameters(things, owners):
+            link = None
+            for item in ledger.items_of(things, owners):
+                link = Link(function.__name__, link or UNSET, item, None, 0)
+            assert link is not None
+            is_number = COUNTABLE.issuperset(map(type, things))
+            if not is_number and not COUNTABLE.isdisjoint(map(type, things)):
+                recorder.stop(COUPLED, NeedsRealParameters)
+            return ledger.number(link) if is_number else recorder.extreme(link, things)
+        args = (_distinct(run, run.shadow.fresh(things, owners), key is not None),)
+    elif not options and _are_numbers(run, args) and not recorder.is_measuring:
+        return functools.reduce(functools.partial(_extreme_of_two, function, run), args)
+    if key is None:
         return calling.call_purely(run, function, args, options)
-    return function(*args, **options | {"key": lending.lend(run, options["key"])})
+    return function(*args, **options | {"key": lending.lend(run, key)})
 
 
-def _weighted(run: Run, values: list[Any], owners: Owners) -> list[int] | None:
-    """Integers with the sum that all parameters would give, if each bucket's two agree."""
-    run.loops.require_whole_buckets(owners)
-    if not all(type(value) in (int, bool) for value in values):
-        return None
-    totals: Counter[Any] = Counter()
-    for value, owner in zip(values, owners):
-        totals[owner] += value
-    if any(owner and owner.twin and totals[owner.twin] != totals[owner] for owner in owners):
-        return None
-    return [total * (owner.stands_for if owner else 1) for owner, total in totals.items()]
+def _are_numbers(run: Run, things: Any) -> bool:
+    return all(type(each) is Pending or run.recorder.is_single(each) for each in things)
+
+
+def _extreme_of_two(function: Any, run: Run, left: Any, right: Any) -> Any:
+    ledger, name, pair = run.ledger, function.__name__, (left, right)
+    if (place := ledger.find_total(name, left, right)) is not None:
+        link = ledger.add(f"swapped {name}" if place else name, pair[place], pair[1 - place])
+        is_number = COUNTABLE.issuperset(map(type, pair))
+        return ledger.number(link) if is_number else run.recorder.extreme(link, pair)
+    left, right = real(left), real(right)
+    if Number in (type(left), type(right)) and left.__class__ is right.__class__ is float:
+        return numbers.extreme(name, left, right)
+    return function(left, right)
+
+
+@serves(sum)
+def _sum(run: Run, iterable: Any, /, start: Any = 0) -> Any:
+    ledger, (things, owners) = run.ledger, iteration.collect(run, iterable)
+    if owners and NUMBERS.issuperset(map(type, things)):
+        things, owners = ledger.expanded(ledger.items_of(things, owners)), None
+    elif _are_numbers(run, (start, *things)) and ledger.is_over_parameters(things, owners):
+        return run.recorder.sum_of(
+            real(start), [*map(real, things)], ledger.items_of(things, owners)
+        )
+    return calling.call_purely(run, sum, (run.shadow.fresh(things, owners), start), {})
+
+
+@serves(math.fsum)
+def _fsum(run: Run, iterable: Any) -> Any:
+    return calling.call_purely(
+        run, math.fsum, (run.shadow.fresh(*iteration.collect(run, iterable)),), {}
+    )
 
 
 @serves(sorted)
 def _sorted(run: Run, iterable: Any, **options: Any) -> Any:
-    values = items.collect_plain(run, iterable)
     if options.get("key") is None:
+        values = run.shadow.fresh(*iteration.collect(run, iterable))
         return calling.call_purely(run, sorted, (values,), options)
+    values = items.collect_plain(run, iterable)
     return run.shadow.fresh(sorted(values, **options | {"key": lending.lend(run, options["key"])}))
 
 

@@ -16,10 +16,12 @@ from truestep.fuse.errors import POSITION
 from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN
 from truestep.fuse.watch import arrays, attributes, calling, items, iteration, operators
+from truestep.fuse.watch.ledger import COUNTABLE
 from truestep.fuse.watch.loops import Position
 from truestep.fuse.watch.natives import is_watched
 from truestep.fuse.watch.notes import BASES, copy_of
 from truestep.fuse.watch.run import Run
+from truestep.fuse.watch.totals import Pending
 from truestep.torch_internals import recording
 
 INERT = PLAIN | {Number, torch.Tensor, torch.nn.Parameter}
@@ -52,6 +54,8 @@ def lend(run: Run, thing: Any, deeply: bool = True) -> Any:
         view = run.shadow.lend(note)
         inside = _lend_inside(run, view) if deeply else view
         return view if inside is view else run.shadow.lend(note, inside)
+    if kind is Pending:
+        return thing.value
     if kind in WINDOWS:
         return through(run, thing)
     if kind is Position:
@@ -67,6 +71,17 @@ def lend(run: Run, thing: Any, deeply: bool = True) -> Any:
         return Lent(run, thing)
     refuse_changed(run, [thing])
     return thing
+
+
+def lend_to_read(run: Run, thing: Any) -> Any:
+    """As `lend`. A list with a number from each parameter becomes that of the real numbers."""
+    if type(thing) in (list, tuple) and Number in map(type, (note := run.shadow.note(thing)).view):
+        owners, things = iteration.owners_of(run, note), note.read()
+        if COUNTABLE.issuperset(map(type, things)) and run.ledger.is_over_parameters(
+            things, owners
+        ):
+            return type(thing)(run.ledger.expanded(run.ledger.items_of(things, owners)))
+    return lend(run, thing)
 
 
 def through(run: Run, window: Any) -> Any:
@@ -165,7 +180,7 @@ def _lend_inside(run: Run, view: Any) -> Any:
         refuse_changed(run, values)
     if isinstance(view, set) or INERT.issuperset(map(type, values)):
         return view
-    holders = (*BASES, tuple, np.ndarray, Position)
+    holders = (*BASES, tuple, np.ndarray, Position, Pending)
     refuse_changed(run, [each for each in values if not isinstance(each, (*holders, type))])
     lent = [lend(run, each) if isinstance(each, holders) else each for each in values]
     return view if all(a is b for a, b in zip(lent, values)) else refilled(view, lent)
@@ -182,6 +197,8 @@ def refilled(container: Any, values: list[Any]) -> Any:
 
 def frozen(run: Run, thing: Any) -> Any:
     """A value as it is now, for a call that is made later or outside of the shadow."""
+    if type(thing) is Pending:
+        return thing.value
     if run.recorder.symbol_of(thing) or id(thing) in run.recorder.stacks:
         if type(thing) is Number:
             run.recorder.need_value()

@@ -33,6 +33,7 @@ from truestep.fuse.watch.handlers import (
 )
 from truestep.fuse.watch.loops import Position
 from truestep.fuse.watch.run import Run
+from truestep.fuse.watch.totals import Pending
 
 # Attributes, items and operators.
 
@@ -203,7 +204,7 @@ def _directly(function: Any, run: Run, *args: Any, **kwargs: Any) -> Any:
 @serves(type)
 def _type(run: Run, *args: Any, **kwargs: Any) -> Any:
     kind = type(*args, **kwargs)
-    return args[0].__class__ if kind in (Number, Position) else kind
+    return args[0].__class__ if kind in (Number, Position, Pending) else kind
 
 
 @serves_each(id, hash, weakref.ref, weakref.proxy)

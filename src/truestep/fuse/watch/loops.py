@@ -7,7 +7,8 @@ parameters left out get what their bucket's two have got, provided that
 - a parameter's tensors and state are changed only in its own turn, or by a foreach call;
 - its identity and position are never looked at;
 - at most one turn of a loop changes what the turns share, as a flag or a cache does. Any parameter
-  then meets shared values that one of its bucket's two has met, and has left alone;
+  then meets shared values that one of its bucket's two has met, and has left alone.
+  Adding to a total is no such change; see `ledger.py`;
 - a loop that is left early has computed nothing;
 - what the turns share is the same whichever way the branches on data go: see `log`.
 
@@ -15,7 +16,7 @@ A step that breaks a rule **pays**: it is recorded on all parameters, or runs as
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from truestep.fuse.errors import (
@@ -74,6 +75,9 @@ class Loops:
         self.private: set[tuple[int, str]] = set()
         self.counted: dict[int, Owners] = {}  # by the length that `len` has given
         self.change_place: Place = None  # of the last change to something shared
+        # The `Ledger` sets these: whether a new value only adds to the old, and its last word.
+        self.continues: Callable[[Any, Any], bool] | None = None
+        self.before_paying: Callable[[], object] | None = None
         self._recorder = recorder
         self._turns = 0
         recorder.focus = None if is_sample else EVERY_OWNER
@@ -138,11 +142,19 @@ class Loops:
         self.counted[count] = owners[:]
         return count
 
+    def differs(self, old: Any, new: Any) -> bool:
+        """Whether this turn changes something shared by replacing its value."""
+        return not (
+            is_same(old, new) or (self.turn and self.continues and self.continues(old, new))
+        )
+
     def changed(self, turn: int, value: Any = None) -> None:
         """Something shared has changed in this turn, which may be over."""
         loop = self.loop
         if loop is not None and turn >= loop.first_turn:
             if loop.changed_in not in (0, turn) or turn in loop.repeats:
+                if self.before_paying is not None:
+                    self.before_paying()
                 self.pay(CARRIES)
             loop.changed_in, self.change_place = turn, current_place()
             self.log.append(summary(value))
@@ -164,8 +176,10 @@ class Loops:
         self._settle(variable)
 
     def wrote(self, variable: Variable, value: Any) -> None:
-        if self.turn and not is_same(variable.value, value):
-            variable.changed_in.append(self.turn)
+        if self.turn:
+            old, is_exposed = variable.value, variable.exposed_in == self.turn
+            if self.differs(old, value) if is_exposed else not is_same(old, value):
+                variable.changed_in.append(self.turn)
         variable.value, variable.written_in = value, self.turn
         self._settle(variable)
 

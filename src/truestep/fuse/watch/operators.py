@@ -12,9 +12,11 @@ from truestep.fuse.errors import IDENTITY, POSITION
 from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN
 from truestep.fuse.watch import arrays, attributes, calling, effects, items, iteration, lending
+from truestep.fuse.watch.ledger import COUNTABLE
 from truestep.fuse.watch.loops import Position
 from truestep.fuse.watch.notes import BASES
 from truestep.fuse.watch.run import Run, hook
+from truestep.fuse.watch.totals import Pending, real
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor".split()  # noqa: SIM905
 _MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
@@ -23,11 +25,16 @@ _IN_PLACE = {f"i{name}": name for name in _ARITHMETIC}
 BINARY = {name: getattr(operator, f"__{name}__") for name in (*_MIRRORED, *_IN_PLACE)}
 
 _SIMPLE = (PLAIN - {str, bytes}) | {Number, torch.Tensor, torch.nn.Parameter}
+_FOLDS = {f"{i}{op}": op for op in ("add", "sub", "mul") for i in ("", "i")}
 
 
 @hook
 def binary(run: Run, name: str, left: Any, right: Any) -> Any:
     function = BINARY[name]
+    if name in _FOLDS and (total := _added(run, _FOLDS[name], left, right)) is not None:
+        return total
+    if type(left) is Pending or type(right) is Pending:
+        left, right = real(left), real(right)
     if type(left) in _SIMPLE and type(right) in _SIMPLE:
         if run.recorder.stacks:
             return calling.torch_call(run, function, (left, right), {})
@@ -65,6 +72,17 @@ def binary(run: Run, name: str, left: Any, right: Any) -> Any:
     return lending.noted(
         run, function(lending.lend(run, left, is_deep), lending.lend(run, right, is_deep))
     )
+
+
+def _added(run: Run, op: str, left: Any, right: Any) -> Any:
+    """The result, where Python's numbers may be added to a total."""
+    kinds = type(left), type(right)
+    if kinds[0] not in COUNTABLE or kinds[1] not in COUNTABLE:
+        return None
+    total = run.ledger.add_numbers(op, left, right) if Number in kinds or Pending in kinds else None
+    if total is not None or Number in kinds:
+        return total
+    return run.ledger.add_plain(real(left), real(right)) if op == "add" and run.loops.turn else None
 
 
 @hook

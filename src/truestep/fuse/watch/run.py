@@ -8,8 +8,9 @@ from types import GeneratorType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from truestep.fuse.errors import Stop
-from truestep.fuse.recorder import Recorder
+from truestep.fuse.watch.ledger import Ledger
 from truestep.fuse.watch.loops import Loops, Variable
+from truestep.fuse.watch.mode import WatchedMode
 from truestep.fuse.watch.shadow import Shadow, Surroundings
 
 if TYPE_CHECKING:
@@ -41,12 +42,14 @@ def current_run(_: None) -> "Run | None":
 
 class Run:
     def __init__(
-        self, recorder: Recorder, surroundings: Surroundings, effects: "Effects", is_sample: bool
+        self, recorder: WatchedMode, surroundings: Surroundings, effects: "Effects", is_sample: bool
     ) -> None:
         self.recorder = recorder
         self.surroundings = surroundings
         self.effects = effects
         self.loops = Loops(recorder, is_sample)
+        self.ledger = Ledger(recorder, self.loops, surroundings.sites, surroundings.measure)
+        recorder.ledger = self.ledger
         self.shadow = Shadow(self.loops, surroundings)
         self.notes = self.shadow.notes
         self.optimizer: Any = None  # whose hooks have been called already

@@ -4,6 +4,8 @@ from typing import Any, Protocol
 
 import torch
 
+from truestep.fuse.errors import Site
+from truestep.fuse.watch.ledger import Measure
 from truestep.fuse.watch.loops import Loops, Owners
 from truestep.fuse.watch.notes import BASES, LONG, Draft, Note, base_of, copy_of
 
@@ -12,6 +14,9 @@ class Surroundings(Protocol):
     """What the sandbox knows about the optimizer, and keeps from one run of a step to the next."""
 
     copies: dict[int, tuple[Any, Any]]  # by id: a container and its contents as first seen
+
+    sites: set[Site]  # see `ledger.py`
+    measure: Measure
 
     takes_ranges: bool
     has_taken_a_range: bool
