@@ -1,10 +1,14 @@
 """The manual's examples run: each page's Python blocks in order, in one namespace."""
 
+import doctest
+import inspect
+import pkgutil
 import re
 import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
 import truestep as ts
 
@@ -47,6 +51,36 @@ def test_the_api_page_lists_every_public_name():
     page = (ROOT / "docs" / "api.md").read_text()
     names = [f"ts.{name}" for name in ts.__all__] + ts.optim.__all__
     assert [name for name in names if not re.search(rf"\b{name}\b", page)] == []
+
+
+PUBLIC = [
+    *(f"truestep:{name}" for name in ts.__all__ if name != "optim"),
+    *(f"truestep.optim:{name}" for name in ts.optim.__all__),
+    *(f"truestep.integrations.transformers:{name}" for name in ("EMACallback", "ShardCallback")),
+    *(f"truestep.integrations.lightning:{name}" for name in ("EMACallback", "CheckpointIO")),
+]
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_each_public_docstring_has_an_example_that_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if name.startswith("truestep.optim"):
+        monkeypatch.setenv("TRUESTEP_BACKEND", "loop")  # which saves compiling each
+    thing = pkgutil.resolve_name(name)
+    scope = {"torch": torch, "nn": torch.nn, "ts": ts, thing.__name__: thing}
+    example = doctest.DocTestParser().get_doctest(thing.__doc__, scope, name, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
+
+
+@pytest.mark.parametrize("name", ts.optim.__all__)
+def test_each_optimizers_docstring_explains_its_own_arguments(name):
+    kind = getattr(ts.optim, name)
+    explained = ts.optim.RuleOptimizer.__doc__ + kind.__doc__
+    arguments = inspect.signature(kind).parameters.keys() - {"options"}
+    assert [
+        each for each in arguments if not re.search(rf"(?m)^ +(\w+, )*{each}[:,]", explained)
+    ] == []
 
 
 def test_the_learning_rate_example_learns(capsys):

@@ -5,11 +5,29 @@ import warnings
 
 
 class TruestepError(RuntimeError):
-    """A call was refused, and has changed nothing."""
+    """truestep refused a call. The message names the cause and, where it can, what to do.
+
+    The call has changed nothing, unless the message says otherwise.
+
+    Example:
+        >>> try:
+        ...     ts.load("no-such-run")
+        ... except ts.TruestepError as error:
+        ...     print(str(error).partition(":")[0])
+        There is no checkpoint at no-such-run
+    """
 
 
 class TruestepWarning(UserWarning):
-    """A call went through, but more slowly or less usefully than its caller would expect."""
+    """A call went through, but more slowly or less usefully than you would expect.
+
+    Example:
+        To make these warnings errors, as you might in a test:
+
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", ts.TruestepWarning)
+    """
 
 
 class PartlyUpdatedError(TruestepError):

@@ -83,7 +83,25 @@ class Report:
 
 
 def explain(optimizer: torch.optim.Optimizer, model: torch.nn.Module | None = None) -> Report:
-    """Report on the last step. Names come from `model`, or from the optimizer if it has them."""
+    """Report how the last step ran: which tensors were on kernels, and why any were not.
+
+    Args:
+        optimizer: One from `ts.optim`, `ts.fuse` or `ts.shard`, or a framework's wrapper of it.
+        model: Gives the tensors their names, if the optimizer was built without them.
+
+    Returns:
+        A report that prints as a table. `fused_fraction` is the share of the elements that ran on
+        kernels, and `reasons` explains the rest. `program` and `code` show what was generated.
+
+    Example:
+        >>> model = nn.Linear(4, 2)
+        >>> optimizer = ts.optim.SGD(model.named_parameters())
+        >>> model(torch.ones(4)).sum().backward()
+        >>> optimizer.step()
+        >>> report = ts.explain(optimizer)
+        >>> report.fused_fraction, [tensor.name for tensor in report.tensors]
+        (1.0, ['weight', 'bias'])
+    """
     optimizer = behind_proxies(optimizer)
     stepper = stepper_of(optimizer)
     if stepper is None:

@@ -88,16 +88,30 @@ def verify(
     steps: int = 24,
     device: torch.device | str = "cpu",
 ) -> Verification:
-    """Check that `ts.fuse(factory(params))` gives the result of `factory(params)`.
+    """Check that an optimizer fuses, and that it then gives the same result.
 
-    Both get the same gradients for asymmetric tensors, with zero weights, missing gradients, a
-    schedule, and a save and resume. Weights, gradients, state and groups are compared after each
-    step. In float32 the fused run may be twice as far from a float64 run as the plain one gets,
-    plus eps times the largest value; in float64 it may be off by 1e-12 of that value.
+    This trains with `factory(params)` and `ts.fuse(factory(params))` side by side, on the same
+    gradients. The tensors differ in shape and scale, and the run includes zero weights, missing
+    gradients, a schedule, and a save and resume. Weights, gradients, state and groups are compared
+    after each step.
+
+    In float32, the fused run may be twice as far from a float64 run as the plain run gets, plus
+    eps times the largest value. In float64, it may be off by 1e-12 of that value.
 
     Args:
-        factory: makes an optimizer for a list of parameters.
-        reference: makes the plain optimizer, where that is another one than `factory`'s.
+        factory: An optimizer's class, or a function that builds one for a list of parameters.
+        reference: Builds the plain optimizer, if you want to compare with a different one.
+        steps: How many steps to compare.
+        device: Where to run them.
+
+    Returns:
+        A report that prints as a table. `ok` says whether the results are the same, `difference`
+        where they first differ, and `fused_fraction` how much ran on kernels.
+
+    Example:
+        >>> report = ts.verify(torch.optim.SGD, steps=3)
+        >>> report.ok, report.fused_fraction
+        (True, 1.0)
     """
     if steps < 1:
         raise ValueError(f"Invalid steps: {steps}. There must be at least one.")

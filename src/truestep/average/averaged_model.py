@@ -29,8 +29,19 @@ class NameMatchedAveragedModel(AveragedModel):
     are reordered, registered again, tied or untied later follow their names. Any other change
     of structure is an error until you `adopt` it.
 
-    >>> average = ts.NameMatchedAveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.999))
-    >>> average.update_parameters(model)
+    Args:
+        model: The module to average. It is deep-copied into `self.module`.
+        device: Where to keep that copy. By default it is where the model is.
+        avg_fn: A function of an average, a weight and the count, which returns the new average.
+        multi_avg_fn: The same for lists of tensors, in place. With neither, it is a plain mean.
+        use_buffers: Average the buffers too, in place of copying them.
+
+    Example:
+        >>> model = nn.Linear(4, 2)
+        >>> average = ts.NameMatchedAveragedModel(model)
+        >>> average.update_parameters(model)
+        >>> torch.equal(average.module.weight, model.weight)
+        True
     """
 
     def __init__(

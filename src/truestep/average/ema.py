@@ -32,26 +32,40 @@ _all: "weakref.WeakSet[EMA]" = weakref.WeakSet()
 
 
 class EMA:
-    """An exponential moving average of a model's weights, held as tensors under their names.
+    """An exponential moving average of a model's weights, to evaluate and export in their place.
 
-    An update is `average += (1 - decay) * (weight - average)`, in float32 at least. The first
-    copies the weights, and until then the average is the live model.
+    Each update is::
 
-    >>> ema = ts.EMA(model, decay=0.999)
-    >>> ema.attach(optimizer)  # or call ema.update() after each step
-    >>> with ema.applied():
-    ...     evaluate(model)
+        average = average + (1 - decay) * (weight - average)
+
+    The first update copies the weights, and until then the average is the live model. Averages
+    are kept in float32 at least, and are matched to the model's tensors by name.
 
     Args:
-        decay: a number from 0 to 1; a function of the number of updates so far; "equal" for a
-            plain mean (SWA); or a list of these, for several averages in one pass.
-        warmup: caps the decay at `(1 + updates) / (warmup + updates)`. 10 is usual; 0 is off.
-        start: how many steps pass before the first update.
-        every: from then on, one step in this many updates.
-        trainable_only: leave out frozen parameters, and buffers unless they are averaged.
-        buffers: "copy" or "average". Integers and bools are always copied.
-        device: where to keep the averages. By default they follow the model.
-        capturable: count on the model's device, so that `update()` can be in a CUDA graph.
+        model: The module to average. It is not copied.
+        decay: A number from 0 to 1; a function of the number of updates so far; "equal" for a
+            plain mean (SWA); or a list of these, to keep several averages in one pass.
+        warmup: Limit the decay to `(1 + updates) / (warmup + updates)`. 10 is usual, and 0 is off.
+        start: How many steps pass before the first update.
+        every: From then on, update once in this many steps.
+        trainable_only: Leave out frozen parameters, and buffers unless they are averaged.
+        buffers: Whether to "copy" or "average" buffers. Integers and bools are always copied.
+        device: Where to keep the averages. By default they follow the model.
+        capturable: Count on the model's device, so that `update()` can be in a CUDA graph.
+
+    Example:
+        >>> model = nn.Linear(1, 1, bias=False)
+        >>> _ = nn.init.zeros_(model.weight)
+        >>> optimizer = ts.optim.SGD(model.parameters(), lr=1.0)
+        >>> ema = ts.EMA(model, decay=0.5).attach(optimizer)
+        >>> for _ in range(2):
+        ...     model.weight.grad = -torch.ones(1, 1)
+        ...     optimizer.step()
+        >>> with ema.applied():
+        ...     print(model.weight.item())
+        1.5
+        >>> model.weight.item()
+        2.0
     """
 
     def __init__(
@@ -100,7 +114,7 @@ class EMA:
 
     @not_compiled
     def update(self) -> None:
-        """Count one step, and fold the model's present weights in if an update is due."""
+        """Count one step, and move the averages toward the weights if an update is due."""
         if self._attachment is not None:
             warn(
                 "This EMA is attached, so every optimizer step updates it already. Leave out "
@@ -133,9 +147,13 @@ class EMA:
 
     @contextmanager
     def applied(self, index: int = 0) -> Iterator[None]:
-        """The model holds the averages of decay `index` in here, and its own values again after.
+        """Put the averages into the model for the length of a `with` block, to evaluate or save it.
 
-        Stepping an optimizer or updating an EMA of these weights inside is refused.
+        The live weights come back afterwards, even after an exception. Inside the block, it is an
+        error to step an optimizer or to update an EMA of these weights.
+
+        Args:
+            index: Which average to use, if there are several decays.
         """
         self._check_index(index)
         self._follow()
@@ -146,7 +164,7 @@ class EMA:
             yield
 
     def copy_to_model(self, index: int = 0) -> None:
-        """Put the averages of decay `index` into the model for good."""
+        """Overwrite the model's weights with the averages. `index` chooses among several decays."""
         self._check_index(index)
         self._follow()
         self._refuse_if_applied("copy the averages into the model")
@@ -190,9 +208,10 @@ class EMA:
         self._checkpoint_commit({})
 
     def state_dict(self, index: int = 0) -> "OrderedDict[str, Tensor]":
-        """The averages of decay `index` under the model's own names, ready for a model to load.
+        """The averages under the model's own names, so that a model can load them.
 
-        The counts and the other decays travel in the dict's metadata, which `torch.save` keeps.
+        `index` chooses among several decays. The counts and the other decays are stored in the
+        dict's metadata, which `torch.save` keeps.
         """
         self._check_index(index)
         self._refresh()
@@ -203,8 +222,9 @@ class EMA:
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
         """Resume from `state_dict()`, or start every average from a plain dict of weights.
 
-        Of tied names, one is enough. A tensor that is not averaged may be there too, with the
-        model's values. If any name or shape does not fit, nothing changes.
+        A tied tensor needs only one of its names. The dict may also hold tensors that are not
+        averaged, if they have the model's values. If a name or a shape does not fit, this raises
+        and changes nothing.
         """
         averages, counts = unpack(state_dict) or ([state_dict] * self._store.count, {})
         problems = self._checkpoint_check(counts)

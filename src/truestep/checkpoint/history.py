@@ -33,13 +33,20 @@ _SCANS = 100
 def latest(root: StrPath, *, storage_options: Mapping[str, Any] | None = None) -> Path | str | None:
     """The most recently saved complete checkpoint among `root` and its subfolders, or None.
 
-    A save that never finished is passed over. So is a checkpoint with a damaged manifest or a
-    missing or truncated file, with a warning. One that may be whole, but cannot be read just now,
-    is an error. The data's checksums are left to `ts.load`.
+    A save that never finished is skipped. So is a checkpoint with a damaged manifest or a missing
+    or truncated file, with a warning. A checkpoint that may be whole, but cannot be read just now,
+    is an error. The data's checksums are verified later, by `ts.load`.
 
     Args:
         root: A folder, or an fsspec URL. For a URL the answer is one too, as a string.
         storage_options: Arguments for the URL's file system, such as credentials.
+
+    Example:
+        >>> ts.latest("runs") is None
+        True
+        >>> ts.save("runs/step-10", {"step": 10})
+        >>> ts.latest("runs").name
+        'step-10'
     """
     place = place_of(root, storage_options)
     finish_pending()

@@ -67,6 +67,14 @@ def load(
 
     Returns:
         A dict of the checkpoint's plain values, with a `.report`.
+
+    Example:
+        >>> model = nn.Linear(4, 2)
+        >>> run = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+        >>> ts.save("run", run | {"step": 7})
+        >>> loaded = ts.load("run", run)
+        >>> loaded["step"], loaded.report.restored
+        (7, ['model', 'optimizer'])
     """
     objects = flatten({} if run is None else run)
     # A handler that saved meanwhile would put half-restored state in the checkpoint's place.

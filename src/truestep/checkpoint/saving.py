@@ -73,6 +73,14 @@ def save(
 
     Returns:
         With `background`, a handle with `wait()` and `done()`. Otherwise None.
+
+    Example:
+        >>> model = nn.Linear(4, 2)
+        >>> run = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+        >>> for step in (10, 20, 30):
+        ...     ts.save(f"runs/step-{step}", run | {"step": step}, keep=2)
+        >>> ts.load(ts.latest("runs"), run)["step"]
+        30
     """
     folder = place_of(path, storage_options).absolute()
     objects = flatten(run)

@@ -307,6 +307,16 @@ def grad_norm(*optimizers: Optimizer) -> torch.Tensor:
 
     Pass it as `step(grad_norm=norm)` to clip several optimizers by one norm, or to look at the
     norm before the step without paying for it twice. A parameter counts once.
+
+    Example:
+        >>> body, head = torch.zeros(1), torch.zeros(1)
+        >>> body.grad, head.grad = torch.tensor([3.0]), torch.tensor([4.0])
+        >>> optimizers = [ts.optim.SGD([p], lr=1.0, clip_grad_norm=1.0) for p in (body, head)]
+        >>> norm = ts.grad_norm(*optimizers)
+        >>> for optimizer in optimizers:
+        ...     optimizer.step(grad_norm=norm)
+        >>> norm.item(), body, head
+        (5.0, tensor([-0.6000]), tensor([-0.8000]))
     """
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         raise TypeError("grad_norm takes one or more optimizers.")

@@ -39,18 +39,27 @@ def fuse(
     skip_nonfinite: bool = False,
     record_in_full: bool = False,
 ) -> AnyOptimizer:
-    """Make an optimizer run its own `step`, unchanged, on generated kernels. Returns it.
+    """Speed up any optimizer by running its own `step`, unchanged, on generated kernels.
 
-    A step that cannot be fused runs as it is, with one warning. `ts.explain` says how the last
-    step ran. A second call sets the options that it is given, and leaves the others.
+    The result is the original's. A step that cannot be fused runs as it is, with one warning, and
+    `ts.explain` says how the last step ran. A second call sets only the options that you pass.
 
     Args:
-        strict: raise `TruestepError` where a step cannot be fused.
-        clip_grad_norm: scale the gradients, inside the step, to at most this global norm.
+        optimizer: It is changed in place, and returned.
+        strict: Raise `TruestepError` where a step cannot be fused.
+        clip_grad_norm: Scale the gradients, inside the step, to at most this global norm.
             `optimizer.grad_norm` then holds the last step's norm before clipping.
-        skip_nonfinite: take no step when that norm is not finite; see `optimizer.skipped`.
-        record_in_full: record the step on every parameter each time, which is slower, and not
+        skip_nonfinite: Take no step when that norm is not finite; see `optimizer.skipped`.
+        record_in_full: Record the step on every parameter each time, which is slower, and not
             only where it tells parameters apart.
+
+    Example:
+        >>> model = nn.Linear(4, 2)
+        >>> optimizer = ts.fuse(torch.optim.SGD(model.parameters()), clip_grad_norm=1.0)
+        >>> model(torch.ones(4)).sum().backward()
+        >>> optimizer.step()
+        >>> ts.explain(optimizer).fused_fraction
+        1.0
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"ts.fuse takes a torch.optim.Optimizer, not {type(optimizer).__name__}.")

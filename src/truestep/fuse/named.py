@@ -61,7 +61,8 @@ def _resolve(name: str) -> Any:
 
 def _argument_names(build: Callable[..., Optimizer]) -> set[str]:
     """The keywords that `build` names, including those that it hands to a base class."""
-    chain = [kind.__init__ for kind in build.__mro__[:-1]] if inspect.isclass(build) else [build]
+    kinds: Any = inspect.getmro(build)[:-1] if inspect.isclass(build) else ()
+    chain = [kind.__init__ for kind in kinds] or [build]
     names: set[str] = set()
     for function in chain:
         parameters = inspect.signature(function).parameters

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from typing_extensions import Unpack
 
 from truestep.average import EMA, Decay, refuse_if_applied
 from truestep.checkpoint import load, made_plain, remove, save_values
 from truestep.errors import TruestepError, warn
 from truestep.integrations import _requiring
-from truestep.integrations.options import EMAOptions
+from truestep.integrations.options import EMAKeywords, EMAOptions
 from truestep.torch_internals.state_dicts import module_versions, set_module_versions
 
 
@@ -46,16 +47,18 @@ _StrPath = str | os.PathLike[str]
 class EMACallback(pl.Callback):
     """Keeps a `ts.EMA`, validates, tests and predicts with it, and saves and resumes it.
 
-    >>> trainer = L.Trainer(callbacks=[EMACallback(decay=0.999)])
-
     Args:
-        decay, options: as for `ts.EMA`. With a peft adapter, `trainable_only` is on by default.
-        index: which of several decays to evaluate with.
-        optimizer: which of several optimizers makes a step of the average.
+        decay, options: As for `ts.EMA`. With a peft adapter, `trainable_only` is on by default.
+        index: Which of several decays to evaluate with.
+        optimizer: Which of several optimizers makes a step of the average.
 
     Attributes:
-        ema: the `ts.EMA`, once a fit has begun or a checkpoint is loaded. The model keeps its
+        ema: The `ts.EMA`, once a fit has begun or a checkpoint is loaded. The model keeps its
             live weights at the end; `ema.copy_to_model()` replaces them.
+
+    Example:
+        >>> import lightning as L
+        >>> trainer = L.Trainer(callbacks=[EMACallback(decay=0.999)], logger=False)
     """
 
     def __init__(
@@ -64,7 +67,7 @@ class EMACallback(pl.Callback):
         *,
         index: int = 0,
         optimizer: int = -1,
-        **options: Any,
+        **options: Unpack[EMAKeywords],
     ) -> None:
         self._options = EMAOptions(decay, index, options)
         self._optimizer = optimizer
@@ -173,9 +176,11 @@ class EMACallback(pl.Callback):
 class CheckpointIO(TorchCheckpointIO):
     """Writes Lightning's checkpoints in truestep's format: atomic, checksummed, never pickled.
 
-    >>> trainer = L.Trainer(plugins=[CheckpointIO()])
-
     Each `.ckpt` is then a folder. Files that Lightning wrote by itself still load.
+
+    Example:
+        >>> import lightning as L
+        >>> trainer = L.Trainer(plugins=[CheckpointIO()], logger=False)
     """
 
     def save_checkpoint(

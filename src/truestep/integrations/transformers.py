@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
+from typing_extensions import Unpack
 
 from truestep.average import EMA, Decay
 from truestep.checkpoint import TRAINER_EMA, is_collective, load, save, share_of
 from truestep.engine import behind_proxies
 from truestep.errors import TruestepError, warn
 from truestep.integrations import _requiring
-from truestep.integrations.options import EMAOptions
+from truestep.integrations.options import EMAKeywords, EMAOptions
 from truestep.shard import shard
 
 with _requiring("transformers"):
@@ -73,15 +74,18 @@ class _Callback(TrainerCallback):
 class EMACallback(_Callback):
     """Keeps a `ts.EMA`, evaluates and predicts with it, and saves and resumes it with the run.
 
-    >>> trainer.add_callback(EMACallback(trainer, decay=0.999))
-
     Args:
-        decay, options: as for `ts.EMA`. With a peft adapter, `trainable_only` is on by default.
-        index: which of several decays to evaluate with.
+        decay, options: As for `ts.EMA`. With a peft adapter, `trainable_only` is on by default.
+        index: Which of several decays to evaluate with.
 
     Attributes:
-        ema: the `ts.EMA`, once training has begun. The model keeps its live weights at the end;
+        ema: The `ts.EMA`, once training has begun. The model keeps its live weights at the end;
             `ema.copy_to_model()` replaces them.
+
+    Example:
+        >>> from transformers import Trainer, TrainingArguments
+        >>> trainer = Trainer(nn.Linear(4, 2), TrainingArguments("out"))
+        >>> trainer.add_callback(EMACallback(trainer, decay=0.999))
     """
 
     def __init__(
@@ -90,7 +94,7 @@ class EMACallback(_Callback):
         decay: Decay | Sequence[Decay] = 0.999,
         *,
         index: int = 0,
-        **options: Any,
+        **options: Unpack[EMAKeywords],
     ) -> None:
         self._options = EMAOptions(decay, index, options)
         super().__init__(trainer)
@@ -158,10 +162,13 @@ class EMACallback(_Callback):
 class ShardCallback(_Callback):
     """Passes the trainer's optimizer to `ts.shard`, and gathers its state for each checkpoint.
 
-    >>> trainer.add_callback(ShardCallback(trainer))
-
     `optimizer.pt` is then the plain optimizer's, so the run resumes on any number of ranks, with
     or without this callback. In a single process it does nothing.
+
+    Example:
+        >>> from transformers import Trainer, TrainingArguments
+        >>> trainer = Trainer(nn.Linear(4, 2), TrainingArguments("out"))
+        >>> trainer.add_callback(ShardCallback(trainer))
     """
 
     def __init__(self, trainer: Trainer) -> None:

@@ -18,13 +18,19 @@ from truestep.torch_internals.modules import before_each_load, is_assigning
 
 @contextmanager
 def keep_ties(model: nn.Module) -> Iterator[None]:
-    """What is tied in `model` on entry is tied again on exit, and views are views again.
+    """Protect a model's tied weights from the code in a `with` block.
 
-    Different values under two tied names are an error that names both. `load_state_dict` raises
-    it before it loads anything; for other code it is raised on exit.
+    Tensors that are tied on entry are tied again on exit, and views of one storage are views
+    again. Different values under two tied names are an error that names both. `load_state_dict`
+    raises it before it loads anything. For other code it is raised on exit.
 
-    >>> with ts.keep_ties(model):
-    ...     model.load_state_dict(weights, assign=True)
+    Example:
+        >>> model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5))
+        >>> model[1].weight = model[0].weight
+        >>> with ts.keep_ties(model):
+        ...     _ = model.load_state_dict(model.state_dict(), assign=True)
+        >>> model[1].weight is model[0].weight
+        True
     """
     named = names.named_tensors(model)
     tied = {group: id(tensor) for group, tensor in names.distinct(named) if len(group) > 1}

@@ -31,15 +31,23 @@ def move(
     optimizer: Optimizer | Sequence[Optimizer] | None = None,
     **kwargs: Any,
 ) -> Model:
-    """`model.to(*args, **kwargs)`, but tied tensors stay tied and views stay views.
+    """Move or cast a model, like `model.to`, and keep its ties. Returns the model.
 
-    A shared tensor is transferred once. `requires_grad`, gradients, gradient hooks and
-    attributes survive. The parameters, state and attached averages of `optimizer`, which may be
-    a list of optimizers, follow the model.
+    A shared tensor is transferred once, and views of one storage stay views. `requires_grad`,
+    gradients, gradient hooks and attributes survive. Nothing is replaced until everything is
+    converted, so a failure leaves the model as it was.
 
-    Nothing is replaced until everything is converted, so a failure leaves the model as it was.
+    Args:
+        model: The module, which is changed in place.
+        *args, **kwargs: The arguments of `Module.to`, such as a device and a dtype.
+        optimizer: An optimizer, or a list of them. Their parameters, state and attached averages
+            move with the model.
 
-    >>> ts.move(model, "cuda", torch.bfloat16, optimizer=opt)
+    Example:
+        >>> model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5))
+        >>> model[1].weight = model[0].weight
+        >>> ts.ties(ts.move(model, "meta", torch.bfloat16))
+        [('0.weight', '1.weight')]
     """
     conversion = Conversion(*parse_to(*args, **kwargs))
     if (dtype := conversion.dtype) and not (dtype.is_floating_point or dtype.is_complex):
@@ -49,10 +57,17 @@ def move(
 
 
 def materialize(model: Model, device: torch.device | str | int | None) -> Model:
-    """`model.to_empty(device=device)`, but tied tensors stay tied and views stay views.
+    """Give memory to a model on the meta device, like `model.to_empty`, and keep its ties.
 
-    What was on the meta device is left uninitialised: load or initialise it next. Any other
-    tensor keeps its values.
+    Tensors that were on the meta device are left uninitialised, so load or initialise them next.
+    Any other tensor keeps its values. Views of one storage stay views. Returns the model.
+
+    Example:
+        >>> with torch.device("meta"):
+        ...     model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5))
+        >>> model[1].weight = model[0].weight
+        >>> ts.ties(ts.materialize(model, "cpu"))
+        [('0.weight', '1.weight')]
     """
     _convert(model, Conversion(None if device is None else torch.device(device), empty=True), [])
     return model

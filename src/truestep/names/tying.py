@@ -9,12 +9,13 @@ from truestep.names.walk import named_tensors
 
 
 def ties(model: nn.Module) -> list[tuple[str, ...]]:
-    """The names of each parameter or buffer that `model` registers more than once.
+    """List the tied weights: the names of each tensor that `model` registers more than once.
 
-    >>> model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5))
-    >>> model[1].weight = model[0].weight
-    >>> ties(model)
-    [('0.weight', '1.weight')]
+    Example:
+        >>> model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5))
+        >>> model[1].weight = model[0].weight
+        >>> ts.ties(model)
+        [('0.weight', '1.weight')]
     """
     return [names for names, _ in distinct(named_tensors(model)) if len(names) > 1]
 

@@ -40,16 +40,22 @@ AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 def shard(
     optimizer: AnyOptimizer, process_group: "dist.ProcessGroup | None" = None
 ) -> AnyOptimizer:
-    """Split an optimizer's state among the ranks of a process group (ZeRO-1). Call it on all.
+    """Split an optimizer's state among the ranks of a data-parallel job (ZeRO-1).
 
-    Every rank must have the same weights and gradients, as DistributedDataParallel gives them.
-    Each updates its share and sends the new weights to the others, so the result is that of the
-    unsharded optimizer. An optimizer that is not from `ts.optim` goes through `ts.fuse` first.
+    Call it on all ranks. They must have the same weights and gradients, as DistributedDataParallel
+    gives them. Each updates its share and sends the new weights to the others, so the result is
+    that of the unsharded optimizer. One that is not from `ts.optim` goes through `ts.fuse` first.
 
     Args:
         optimizer: It is changed in place and returned. Outside of torch.distributed, it is
             returned as it is.
         process_group: By default, all ranks.
+
+    Example:
+        >>> model = nn.Linear(4, 2)  # inside DistributedDataParallel, under torchrun
+        >>> optimizer = ts.shard(ts.optim.AdamW(model.parameters()))
+        >>> model(torch.ones(4)).sum().backward()
+        >>> optimizer.step()
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"ts.shard takes a torch.optim.Optimizer, not {type(optimizer).__name__}.")
