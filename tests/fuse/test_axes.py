@@ -188,3 +188,16 @@ def test_factored_optimizers_on_awkward_tensors(name):
         return params
 
     assert_fuses(PUBLIC[name], 4, idle=True, error=1e-11, make_weights=make_weights)
+
+
+def test_what_follows_a_branch_is_done_once_while_its_numbers_are_equal():
+    def update(self, p, state):
+        rate = self.rates[bool(p.norm() > 1)]
+        p.sub_((p.grad * rate).square().add(1e-3).mean(1, keepdim=True))
+
+    kind = per_parameter(update)
+    pair = twins(kind, lambda: weights(shapes=[(5, 7)] * 3), strict=True)
+    for step, rates in enumerate([(0.5, 0.5), (0.25, 0.25), (0.5, 0.25)]):
+        kind.rates = rates
+        take_steps(pair, 1, first=step)
+        assert ts.explain(pair[1]).program.count("= sum(") == (1 if step < 2 else 2)

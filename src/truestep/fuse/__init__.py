@@ -14,7 +14,7 @@ them becomes a program. To follow a step, read from the top:
                `.item()` gives are `numbers`, and `traps` says where those would make Python raise
     shapes     says which of the parameter's dimensions a row, a column or a view lies along
     traces     reads what the run has done to each parameter
-    merging    makes one program of the traces of all paths
+    merging    makes one program of the traces of all paths, with the `synonyms` among their numbers
     assignments
                bind the program to real tensors, and write the Python state afterwards
     errors     are the ways in which a recording ends early

@@ -67,10 +67,9 @@ class Assignment:
         self.paths = paths
         self.foresees_path = foresees_path and len(paths) > 1
         reports_path = any(not same(t.values, paths[0].values) for t in paths[1:])
-        effects = tuple([trace.effects for trace in paths])
         shape = tuple(bucket.parameters[0].shape)
         self.update = merge(
-            bucket.graph, bucket.structure, shape, effects, reports_path, self.foresees_path
+            bucket.graph, bucket.structure, shape, paths, reports_path, self.foresees_path
         )
         self.arguments = {
             name: paths[path].scalars[place] for name, path, place in self.update.arguments

@@ -19,11 +19,14 @@ from truestep.fuse.structure import (
     leaves,
     slot_name,
 )
-from truestep.fuse.traces import Effects
+from truestep.fuse.synonyms import Renaming, Synonyms, find_synonyms, hold
+from truestep.fuse.traces import Effects, Trace
 from truestep.fuse.traps import INEXACT, Failure
 from truestep.program import CELL, REDUCTIONS, Program, compute_dtype
 
 Branches = tuple[tuple[int, bool], ...]
+
+_MOST_VARIANTS = 4  # of one update, each of which is compiled; see `synonyms.py`
 
 
 class FinalState(NamedTuple):
@@ -66,16 +69,21 @@ def merge(
     graph: SharedGraph,
     structure: StateStructure,
     parameter: Shape,
-    paths: tuple[Effects, ...],
+    paths: Sequence[Trace],
     reports_path: bool,
     foresees_path: bool,
 ) -> Update:
     """The program reports each row's path if asked to, or if the structure depends on it."""
-    key = (structure.states, len(parameter), paths, reports_path, foresees_path)
-    if (update := graph.updates.get(key)) is None:
-        merger = _Merger(graph, structure, parameter, paths)
-        update = graph.updates[key] = merger.update(reports_path, foresees_path)
-    return update
+    effects = tuple([trace.effects for trace in paths])
+    key = (structure.states, len(parameter), effects, reports_path, foresees_path)
+    known: list[tuple[Synonyms, Update]] = graph.updates.setdefault(key, [])
+    for synonyms, update in known:
+        if hold(synonyms, paths):
+            return update
+    synonyms = find_synonyms(graph, paths) if len(known) < _MOST_VARIANTS else ()
+    merger = _Merger(graph, structure, parameter, effects, Renaming(graph, synonyms))
+    known.append((synonyms, merger.update(reports_path, foresees_path)))
+    return known[-1][1]
 
 
 class _Merger:
@@ -85,11 +93,13 @@ class _Merger:
         structure: StateStructure,
         parameter: Shape,
         paths: Sequence[Effects],
+        renamed: Renaming,
     ) -> None:
         self._graph = graph
         self._structure = structure
         self._parameter = parameter  # the shape of one of the bucket
         self._paths = paths
+        self._renamed = renamed
         self._allocated: dict[tuple[KeyPath, TensorSpec], int] = {}
         self._replaced: set[int] = set()
         self._results: dict[KeyPath, int] = {}
@@ -213,7 +223,7 @@ class _Merger:
     def _merged(self, nodes: Sequence[int | str | None], dtype: torch.dtype = torch.float64) -> int:
         """The node that is each path's own where that path is taken. None fits anything."""
         options = [
-            (effects.branches, self._graph.convert(node, dtype))
+            (effects.branches, self._graph.convert(self._renamed(node), dtype))
             for effects, node in zip(self._paths, nodes)
             if isinstance(node, int)
         ]
@@ -226,7 +236,7 @@ class _Merger:
         no = [(branches, node) for branches, node in options if not branches[depth][1]]
         if not yes or not no:
             return self._choose(options, depth + 1)
-        condition = yes[0][0][depth][0]
+        condition = self._renamed(yes[0][0][depth][0])
         return self._select(condition, self._choose(yes, depth + 1), self._choose(no, depth + 1))
 
     def _select(self, condition: int, yes: int, no: int) -> int:
