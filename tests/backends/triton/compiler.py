@@ -5,8 +5,9 @@ they would on a GPU, and through Triton's own `ptxas`.
 """
 
 import pickle
+import re
+import subprocess
 import sys
-from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -43,8 +44,17 @@ class Driver:
         return lambda *arguments: None
 
 
+def resources(cubin):
+    """The registers of a thread, and its bytes of local memory, which is where spills go."""
+    Path("kernel.cubin").write_bytes(cubin)
+    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", "kernel.cubin"]
+    report = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
+    usage = {name: int(count) for name, count in re.findall(r"(REG|STACK|LOCAL):(\d+)", report)}
+    return {"registers": usage["REG"], "spilled": usage["STACK"] + usage["LOCAL"]}
+
+
 def compile_all(requests):
-    """For each (label, capability): each kernel's PTX, once for each time that it was compiled."""
+    """For each (label, capability): the kernels by name. None may be compiled twice."""
     driver = Driver()
     triton.runtime.driver.set_active(driver)
     launched = {}
@@ -68,10 +78,15 @@ def compile_all(requests):
                 )
                 pointers = np.zeros((rows, len(program.slots)), dtype=np.int64)
                 Pipeline(kernels, batch).run(pointers, np.zeros((1, len(program.arguments))))
-            texts = made[label, driver.capability] = defaultdict(list)
-            for kernel in launched.values():
-                assert kernel.asm["cubin"]
-                texts[kernel.name].append(kernel.asm["ptx"])
+            made[label, driver.capability] = found = {
+                kernel.name: SimpleNamespace(
+                    ptx=kernel.asm["ptx"],
+                    threads=32 * kernel.metadata.num_warps,
+                    **resources(kernel.asm["cubin"]),
+                )
+                for kernel in launched.values()
+            }
+            assert len(found) == len(launched) == len(kernels.source.kernels)
     return made
 
 

@@ -91,7 +91,7 @@ def instructions(ptx):
 
 def check_words(program, kernels):
     """Each element of a whole aligned block is loaded and stored as part of a 16-byte word."""
-    from truestep.backends.triton.tables import BLOCK, WARPS
+    from truestep.backends.triton.tables import LANES
 
     for index, work in enumerate(schedule(program).passes):
         (ptx,) = kernels[f"sweep_{index}"]
@@ -101,7 +101,7 @@ def check_words(program, kernels):
         }
         for kind, slots in names.items():
             word = re.compile(rf"{kind}\.global\.(v4\.b32|v2\.b64)")
-            size = sum(program.slot(name).dtype.itemsize for name in slots) * BLOCK // (32 * WARPS)
+            size = sum(program.slot(name).dtype.itemsize for name in slots) * LANES // (32 * 4)
             assert (
                 len(list(filter(word.fullmatch, instructions(ptx)))) == size // 16 > 0 or not slots
             )

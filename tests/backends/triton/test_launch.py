@@ -90,7 +90,7 @@ def batch_of(program, sizes, **fields):
         ("lane < count", "lane <= count", "wrote outside"),
         ("lane < count", "lane + 1 < count", "differs"),
         ("ragged |=", "ragged *=", "differs|wrote outside"),
-        ("(chunk - tl.load(entry + 0))", "(chunk * 0)", "differs"),
+        ("chunk - tl.load(entry + 0)", "chunk * 0", "differs"),
         ("fold_maximum", "fold_minimum", "differs"),
         ("tl.store(results + row * 2 + 0,", "tl.store(results + row * 2 + 0, 1 +", "reductions"),
     ],
@@ -174,8 +174,8 @@ def test_offsets_have_64_bits():
 
 def test_a_fold_takes_more_chunks_than_it_has_lanes():
     source = codegen.Source(standardise(torch.float32))
-    fold = source.stages[1]
-    chunks = [3, 2 * tables.BLOCK + 1]
+    fold = source.kernels[1]
+    chunks = [3, 2 * tables.LANES + 1]
     batch = batch_of(source.program, [count * tables.CHUNK - 1 for count in chunks])
     table = TRITON.put(torch.from_numpy(tables.Table(batch).with_addresses(0)))
     partials = TRITON.put(torch.arange(sum(chunks), dtype=torch.float64))

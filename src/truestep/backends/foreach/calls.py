@@ -120,6 +120,8 @@ class _Lowering:
         op, inputs, dtype, _ = self.nodes[n]
         if op == "noise":  # A seed does not fit in float32, and the device may lack float64.
             return Call(n, None, (self._add(Node("cast", inputs, torch.int64)),))
+        if op == "bitcast":
+            return Call(n, "view", inputs)
         if op in REDUCTIONS or not dtype.is_floating_point:
             return Call(n, None, inputs)
         if compound := self._compound(n):

@@ -82,7 +82,7 @@ def _routine(setting: _Setting) -> Routine:
     borrowed = [
         n
         for n, name in lowered.loads.items()
-        if not setting.joined and program.slot(name).dtype == program.nodes[n].dtype
+        if not setting.joined and _is_as_stored(program, n, name)
     ]
     writable = program.written if setting.in_place and not setting.skips else ()
     return arrange(lowered, borrowed, writable, setting.in_place)
@@ -187,9 +187,14 @@ class _Run:
         self.scalars.totals.update({n: table[:, i] for i, n in enumerate(reductions)})
 
 
+def _is_as_stored(program: Program, n: int, name: str) -> bool:
+    slot = program.slot(name)
+    return slot.dtype == program.nodes[n].dtype and slot.block == 1
+
+
 def _converts(program: Program, routine: Routine) -> bool:
     loads = routine.lowered.loads
-    return any(program.slot(name).dtype != program.nodes[n].dtype for n, name in loads.items())
+    return not all(_is_as_stored(program, n, name) for n, name in loads.items())
 
 
 def _is_one_trip(program: Program, routine: Routine) -> bool:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from truestep.backends.batch import Batch
+from truestep.program.ir import BLOCK
 from truestep.program.noise import memory_order
 
 # Elements in a slice: what stays in the cache of one CPU thread, or enough to hide an accelerator's
@@ -32,8 +33,8 @@ class Slice:
 
     rows: list[int]  # in the batch, in the order of their sizes
     sizes: list[int]
-    dense: bool  # whether each slot's tensors lie in memory as their parameters do, without gaps
-    offset: int | None = None  # where the part begins, in the order of the parameter's memory
+    dense: bool  # whether the tensors may be taken as vectors, and joined
+    offset: int | None = None  # where the part begins, in the order that elements are visited in
     index: tuple[slice, ...] = ()  # selects the part of a tensor that is not dense
 
     @cached_property
@@ -50,16 +51,24 @@ class Slice:
             return [flat(tensor)[self.offset : self.offset + self.sizes[0]]]
         return [tensor[self.index]]
 
+    def blocks(self, tensors: list[Tensor]) -> list[Tensor]:
+        """The same, of a slot with an entry for each block."""
+        if self.offset is None:
+            return self.views(tensors)
+        end = -(-(self.offset + self.sizes[0]) // BLOCK)
+        return [tensors[self.rows[0]][self.offset // BLOCK : end]]
+
 
 def cut(batch: Batch, leaders: Sequence[Tensor], limit: float) -> list[Slice]:
     """Slices of at most `limit` elements, without the empty rows. `leaders` are the parameters."""
     sizes = batch.sizes.tolist()
-    walked = {row for row, _ in batch.walks}
+    unit = BLOCK if batch.program.has_blocks else 1
+    shaped = {row for row, _ in batch.walks} | {r for r, size in enumerate(sizes) if size % unit}
     slices: list[Slice] = []
     room = 0.0  # in the last slice
-    for apart, size, row in sorted((row in walked, size, row) for row, size in enumerate(sizes)):
+    for apart, size, row in sorted((row in shaped, size, row) for row, size in enumerate(sizes)):
         if size > limit:
-            slices += _parts(row, leaders[row], int(limit), not apart)
+            slices += _parts(row, leaders[row], int(limit), not apart, unit)
             room = 0
         elif size > room or (size and slices[-1].dense == apart):
             slices.append(Slice([row], [size], not apart))
@@ -71,7 +80,7 @@ def cut(batch: Batch, leaders: Sequence[Tensor], limit: float) -> list[Slice]:
     return slices
 
 
-def _parts(row: int, leader: Tensor, limit: int, dense: bool) -> Iterator[Slice]:
+def _parts(row: int, leader: Tensor, limit: int, dense: bool, unit: int) -> Iterator[Slice]:
     total = leader.numel()
     if dense:
         for offset in range(0, total, limit):
@@ -79,20 +88,27 @@ def _parts(row: int, leader: Tensor, limit: int, dense: bool) -> Iterator[Slice]
         return
     offset = 0
     whole = [slice(0, size) for size in leader.shape]
-    for index in _boxes(whole, memory_order(leader.stride()), limit):
+    order = memory_order(leader.stride()) if unit == 1 else list(range(leader.ndim))
+    for index in _boxes(whole, order, limit, unit):
         size = math.prod(each.stop - each.start for each in index)
         yield Slice([row], [size], False, offset, index)
         offset += size
 
 
-def _boxes(box: list[slice], order: list[int], limit: int) -> Iterator[tuple[slice, ...]]:
-    """Cut along the outermost dimension, and further in where one index of it is too large."""
+def _boxes(
+    box: list[slice], order: list[int], limit: int, unit: int
+) -> Iterator[tuple[slice, ...]]:
+    """Cut along the outermost dimension, and further in where one index of it is too large.
+
+    Each part begins at a multiple of `unit`, even if it then exceeds the limit.
+    """
     d, *inner = order
-    each = math.prod(box[i].stop for i in inner)
-    step = max(1, limit // each)
-    for start in range(0, box[d].stop, step):
-        part = [*box[:d], slice(start, min(start + step, box[d].stop)), *box[d + 1 :]]
-        yield from _boxes(part, inner, limit) if each > limit else [tuple(part)]
+    each, length = math.prod(box[i].stop for i in inner), box[d].stop
+    least = unit // math.gcd(unit, each) if length > 1 else 1
+    step = max(1, limit // (each * least)) * least
+    for start in range(0, length, step):
+        part = [*box[:d], slice(start, min(start + step, length)), *box[d + 1 :]]
+        yield from _boxes(part, inner, limit, unit) if each > limit and least == 1 else [(*part,)]
 
 
 def flat(tensor: Tensor) -> Tensor:

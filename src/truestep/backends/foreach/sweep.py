@@ -4,6 +4,7 @@ A value is a list with a tensor for each row of the slice. Where many calls have
 the small tensors of a slice are first joined in one vector, and the list holds only that.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -17,7 +18,8 @@ from truestep.backends.foreach.reuse import Routine
 from truestep.backends.foreach.scalars import StepScalars
 from truestep.backends.foreach.slices import Slice, flat
 from truestep.program import OPERATIONS, REDUCTIONS, Node
-from truestep.program.evaluate import compute, held_dtype, scalar_device, to_device
+from truestep.program.evaluate import block_maxima, compute, held_dtype, scalar_device, to_device
+from truestep.program.ir import BLOCK
 from truestep.program.noise import noise, places
 from truestep.torch_internals.foreach import copy_all, foreach_form
 
@@ -57,16 +59,12 @@ class Sweep:
         values = {n: self._spread(scalar, part) for n, scalar in self.scalars.items()}
         skip = None if self.skip is None else values[self.skip]
         for n, name in self.routine.lowered.loads.items():
-            loaded = [torch.cat(views(name))] if self.joins else views(name)
-            dtype = held_dtype(self.nodes[n].dtype, self.batch.device)
-            values[n] = loaded if loaded[0].dtype == dtype else [x.to(dtype) for x in loaded]
+            values[n] = self._load(name, self.nodes[n].dtype, views(name), part)
 
         def elements(n: int) -> list[Tensor]:
             if n not in self.scalars:
                 return values[n]
-            if self.joins or (part.dense and part.offset is not None):
-                return [values[n][0].expand(sum(part.sizes))]
-            return list(map(Tensor.expand_as, values[n], views("param")))
+            return list(map(Tensor.expand, values[n], self._shapes(part)))
 
         partials = {}
         for call, dead in self.routine.calls:
@@ -75,7 +73,15 @@ class Sweep:
                 partials[call.result] = self._reduce(node.op, elements(call.operands[0]), part)
             elif node.op == "noise":
                 seeds = values[call.operands[0]]
-                values[call.result] = list(map(noise, seeds, self._places(part, views("param"))))
+                values[call.result] = list(map(noise, seeds, self._places(part)))
+            elif node.op == "place":
+                values[call.result] = [x.to(node.dtype) for x in self._places(part)]
+            elif node.op == "block_max":
+                terms = elements(call.operands[0])
+                values[call.result] = [_repeat(block_maxima(x.reshape(-1)), x.shape) for x in terms]
+            elif node.op == "bitcast":
+                own = (x if call.in_place else x.clone() for x in values[call.operands[0]])
+                values[call.result] = [x.view(node.dtype) for x in own]
             elif call.function:
                 values[call.result] = self._call(call, values, part)
             else:
@@ -91,8 +97,27 @@ class Sweep:
         return partials
 
     def _views(self, part: Slice, name: str) -> list[Tensor]:
+        if self._is_by_block(name):
+            return part.blocks(self.tensors(name))
         views = part.views(self.tensors(name))
         return list(map(flat, views)) if self.joins else views
+
+    def _is_by_block(self, name: str) -> bool:
+        return self.batch.program.slot(name).block > 1
+
+    def _is_vector(self, part: Slice) -> bool:
+        return bool(self.joins) or (part.dense and part.offset is not None)
+
+    def _shapes(self, part: Slice) -> list[tuple[int, ...]]:
+        if self._is_vector(part):
+            return [(sum(part.sizes),)]
+        return [x.shape for x in part.views(self.tensors("param"))]
+
+    def _load(self, name: str, held: torch.dtype, views: list[Tensor], part: Slice) -> list[Tensor]:
+        loaded = [torch.cat(views)] if self.joins else views
+        if loaded[0].dtype != (dtype := held_dtype(held, self.batch.device)):
+            loaded = [x.to(dtype) for x in loaded]
+        return list(map(_repeat, loaded, self._shapes(part))) if self._is_by_block(name) else loaded
 
     def _spread(self, scalar: Tensor, part: Slice) -> list[Tensor]:
         """Each tensor's entry of `scalar`, beside that tensor's elements."""
@@ -147,13 +172,13 @@ class Sweep:
             return operands[0].to(held_dtype(node.dtype, self.batch.device), copy=True)
         return compute(node, operands)
 
-    def _places(self, part: Slice, leaders: list[Tensor]) -> list[Tensor]:
+    def _places(self, part: Slice) -> list[Tensor]:
         starts = (self.batch.starts[part.rows] + (part.offset or 0)).tolist()
-        if not self.joins:
-            return [places(leader) + start for leader, start in zip(leaders, starts)]
+        if not self._is_vector(part) and not self.batch.program.has_blocks:
+            return [places(x) + at for x, at in zip(part.views(self.tensors("param")), starts)]
         device = self.batch.device
         spans = [torch.arange(at, at + size, device=device) for at, size in zip(starts, part.sizes)]
-        return [_join(spans)]
+        return [_join(spans)] if self.joins else list(map(Tensor.view, spans, self._shapes(part)))
 
     def _reduce(self, op: str, terms: list[Tensor], part: Slice) -> Tensor:
         device = self.batch.device
@@ -184,12 +209,17 @@ class Sweep:
             for target, value in zip(targets, values):
                 _accumulate(op, target, value)
             return
+        sizes = part.sizes
+        if self._is_by_block(name):
+            sizes = [len(target) for target in targets]
+            values = [x.reshape(-1)[::BLOCK] for x in values]
+            skip = skip and [x[::BLOCK] if x.ndim else x for x in skip]
         if skip is not None:
             olds = [torch.cat(targets)] if self.joins else targets
             values = [
                 torch.where(s, old, new.to(old.dtype)) for s, old, new in zip(skip, olds, values)
             ]
-        copy_all(targets, values[0].split(part.sizes) if self.joins else values)
+        copy_all(targets, values[0].split(sizes) if self.joins else values)
 
 
 def _reduced(op: str, terms: Tensor, dtype: torch.dtype, dims: list[int]) -> Tensor:
@@ -212,6 +242,11 @@ def _accumulate(op: str, target: Tensor, terms: Tensor) -> None:
     terms = terms.to(target.dtype)
     term = terms.square() if REDUCTIONS[op].squares else terms
     target.copy_(OPERATIONS[REDUCTIONS[op].fold].torch(target, term))
+
+
+def _repeat(blocks: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Each element's entry of `blocks`, in new memory."""
+    return blocks.repeat_interleave(BLOCK)[: math.prod(shape)].view(shape)
 
 
 def _join(parts: Sequence[Tensor]) -> Tensor:

@@ -1,8 +1,9 @@
 """Programs as Triton kernels, for NVIDIA GPUs. Read in this order:
 
-- `launch`: the entry point. It takes only kernels that have passed `selftest` on the device.
+- `launch`: the entry point. It takes only kernels that have passed `selftest` on the device,
+  against `reference`, on inputs that `branches` finds.
 - `tables`: how the work is cut into chunks, and the table that tells kernels where tensors are.
-- `codegen`: the kernels' source. They call the functions of `device`.
+- `codegen`: the kernels' source, with `elements`, `writer` and `values`. They call `device`.
 - `kernels`: compiling and launching them, on tables that `uploads` sends to the device.
 - `host`: counters that stay on the CPU.
 - `interpreter`: what Triton's interpreter lacks, for tests without a GPU.

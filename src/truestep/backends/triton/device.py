@@ -6,6 +6,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from truestep.backends.triton.tables import LANES
+from truestep.program.ir import BLOCK
 from truestep.program.noise import MIX
 
 # Triton too decides this once, as it is imported.
@@ -14,6 +16,8 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 SHIFT_0, FACTOR_0, SHIFT_1, FACTOR_1, SHIFT_2, FACTOR_2 = (
     tl.constexpr(number) for pair in MIX for number in pair
 )
+
+BLOCKS, BLOCK_SIZE = tl.constexpr(LANES // BLOCK), tl.constexpr(BLOCK)
 
 FUNCTIONS: dict[str, Any] = {}
 
@@ -72,6 +76,13 @@ def noise(seed: tl.tensor, place: tl.tensor) -> tl.tensor:
 
 
 @device_function
+def block_max(x: tl.tensor) -> tl.tensor:
+    blocks = tl.reshape(x, [BLOCKS, BLOCK_SIZE])
+    largest = tl.max(blocks, 1, keep_dims=True)
+    return tl.reshape(tl.broadcast_to(largest, [BLOCKS, BLOCK_SIZE]), [BLOCKS * BLOCK_SIZE])
+
+
+@device_function
 def row_of(chunk: tl.tensor, table: tl.tensor, width: tl.constexpr, rows: tl.tensor) -> tl.tensor:
     """The last row that begins at or before a chunk, by bisection."""
     low = rows * 0
@@ -87,6 +98,8 @@ def row_of(chunk: tl.tensor, table: tl.tensor, width: tl.constexpr, rows: tl.ten
 @device_function
 def follow(walk: tl.tensor, index: tl.tensor) -> tl.tensor:
     """The offsets of a strided tensor's elements; see `tables.Field`."""
+    index = tl.load(walk) + index * tl.load(walk + 1)
+    walk += 2
     offset = index * 0
     size = tl.load(walk)
     while size != 0:
@@ -98,17 +111,17 @@ def follow(walk: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def fold_add(x: tl.tensor) -> tl.tensor:
-    return tl.sum(x, 0)
+def fold_add(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    return tl.sum(x, axis)
 
 
 @device_function
-def fold_maximum(x: tl.tensor) -> tl.tensor:
+def fold_maximum(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     """Hands on a NaN, which `tl.max` drops."""
-    poison = tl.sum(tl.where(x != x, x, 0.0), 0)
-    return tl.where(poison != poison, poison, tl.max(tl.where(x != x, 0.0, x), 0))
+    poison = tl.sum(tl.where(x != x, x, 0.0), axis)
+    return tl.where(poison != poison, poison, tl.max(tl.where(x != x, 0.0, x), axis))
 
 
 @device_function
-def fold_minimum(x: tl.tensor) -> tl.tensor:
-    return fold_maximum(x * -1.0) * -1.0
+def fold_minimum(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    return fold_maximum(x * -1.0, axis) * -1.0

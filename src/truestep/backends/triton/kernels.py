@@ -13,18 +13,19 @@ from triton.language.extra import libdevice
 
 from truestep.backends.batch import Batch, Combine, Integers
 from truestep.backends.triton import device, uploads
-from truestep.backends.triton.codegen import Role, Source, Stage
-from truestep.backends.triton.tables import ROWS, WARPS, Table
+from truestep.backends.triton.codegen import Source
+from truestep.backends.triton.tables import ROWS, Table
+from truestep.backends.triton.writer import Kernel, Role
 
 # Triton unloads a kernel that Python collects, which it may do at any time. A graph may still run
 # that kernel, and a capture does not survive an unloading, not even that of a rejected kernel.
 _kept: list["Kernels"] = []
 
 
-def options(stage: Stage) -> dict[str, Any]:
+def options(kernel: Kernel) -> dict[str, Any]:
     """Round every operation as it is written, keep denormals, and let integers wrap."""
     return {
-        "num_warps": 1 if stage.role is Role.SCALARS else WARPS,
+        "num_warps": kernel.warps,
         "enable_fp_fusion": False,
         "enable_reflect_ftz": False,
         "sanitize_overflow": False,
@@ -42,13 +43,15 @@ class Kernels:
         name = f"<truestep kernels {hashlib.sha256(source.text.encode()).hexdigest()[:16]}>"
         linecache.cache[name] = (len(source.text), None, source.text.splitlines(True), name)
         exec(compile(source.text, name, "exec"), scope)
-        self.functions: dict[Stage, Any] = {stage: scope[stage.name] for stage in source.stages}
+        self.functions: dict[Kernel, Any] = {
+            kernel: scope[kernel.name] for kernel in source.kernels
+        }
         _kept.append(self)
 
-    def launch(self, stage: Stage, blocks: int, parameters: tuple[object, ...]) -> None:
+    def launch(self, kernel: Kernel, blocks: int, parameters: tuple[object, ...]) -> None:
         # The interpreter computes in numpy, which would warn of every overflow and NaN.
         with np.errstate(all="ignore"):
-            self.functions[stage][(blocks,)](*parameters, **options(stage))
+            self.functions[kernel][(blocks,)](*parameters, **options(kernel))
 
 
 def _maths_library() -> object:
@@ -59,21 +62,29 @@ def _maths_library() -> object:
     return Libdevice()
 
 
+def _thread_blocks(kernel: Kernel, table: Table) -> int:
+    match kernel.role:
+        case Role.SCALARS:
+            return -(-table.rows // ROWS)
+        case Role.ACCUMULATE:
+            return table.accumulating[kernel.slot]
+        case Role.SETTLE:
+            return table.settling[kernel.slot]
+    return table.chunks if kernel.role is Role.SWEEP else table.rows
+
+
 class Pipeline:
     """Kernels bound to a batch that has no cell on the host."""
 
     def __init__(self, kernels: Kernels, batch: Batch) -> None:
         self.kernels = kernels
         self._cuda = uploads.driver(batch.device)
-        self._table = Table(batch)
+        self._table = Table(batch, kernels.source.strided)
         self._table_upload = uploads.Upload(self._cuda, torch.int64)
         self._arguments_upload = uploads.Upload(self._cuda, torch.float64)
-        rows = self._table.rows
-        self._blocks = {
-            Role.SCALARS: -(-rows // ROWS),
-            Role.SWEEP: self._table.chunks,
-            Role.FOLD: rows,
-        }
+        source, table = kernels.source, self._table
+        self._blocks = {kernel: _thread_blocks(kernel, table) for kernel in source.kernels}
+        self._partials = max(table.chunks * source.partials, table.line_partials)
 
     def run(
         self, pointers: Integers, arguments: NDArray[np.float64], combine: Combine | None = None
@@ -87,19 +98,19 @@ class Pipeline:
                 numbers.new_empty(shape) if all(shape) else numbers
                 for shape in (
                     (rows, source.scalars),
-                    (self._table.chunks, source.partials),
+                    (self._partials,),
                     (rows, len(source.totals)),
                     (rows, len(source.program.results)),
                 )
             )
             parameters = (table, numbers, scalars, partials, totals, results, rows)
-            for stage in source.stages:
-                if blocks := self._blocks[stage.role]:
-                    self.kernels.launch(stage, blocks, parameters)
-                if stage.reductions and combine:
-                    first = source.totals.index(stage.reductions[0])
-                    made = totals[:, first : first + len(stage.reductions)]
+            for kernel in source.kernels:
+                if blocks := self._blocks[kernel]:
+                    self.kernels.launch(kernel, blocks, parameters)
+                if kernel.reductions and combine:
+                    first = source.totals.index(kernel.reductions[0])
+                    made = totals[:, first : first + len(kernel.reductions)]
                     whole = made.contiguous()
-                    combine(whole, [source.program.nodes[n].op for n in stage.reductions])
+                    combine(whole, [source.program.nodes[n].op for n in kernel.reductions])
                     made.copy_(whole)
         return results if source.program.results else None

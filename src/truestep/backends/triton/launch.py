@@ -6,11 +6,12 @@ import triton
 
 from truestep.backends.batch import WARM_UP, Batch, Operands, Unavailable, Uncapturable
 from truestep.backends.triton import selftest, uploads
-from truestep.backends.triton.codegen import MEMORY, Source
+from truestep.backends.triton.codegen import Source
 from truestep.backends.triton.device import INTERPRETED
 from truestep.backends.triton.host import HostCells
 from truestep.backends.triton.kernels import Kernels, Pipeline
 from truestep.backends.triton.tables import strided_slots
+from truestep.backends.triton.values import MEMORY
 from truestep.program import Program
 from truestep.torch_internals.modes import unobserved
 
@@ -20,10 +21,6 @@ _known: dict[tuple[Program, tuple[str, ...], torch.device], Kernels | str] = {}
 class Launcher:
     def __init__(self, batch: Batch) -> None:
         _require_reachable(batch.device)
-        if any(s.reduction for s in batch.program.slots) or any(
-            w.step > 1 for w in batch.walks.values()
-        ):
-            raise Unavailable("the Triton kernels do not take reductions over some dimensions")
         self._cells = HostCells(batch) if batch.host_slots else None
         if self._cells:
             batch = self._cells.on_device
@@ -78,6 +75,8 @@ def _compile_and_test(
         with unobserved(), torch.no_grad():
             kernels = Kernels(Source(program, strided))
             fault = selftest.difference(kernels, device)
+    except Unavailable as error:
+        return str(error)
     except torch.OutOfMemoryError:
         raise  # It may pass, so it is not remembered.
     except Exception as error:  # Triton, ptxas, the C compiler and the driver each have their own.

@@ -1,88 +1,160 @@
-"""Trying kernels on small scratch tensors, beside plain torch on the CPU, before any real one."""
+"""Trying kernels on small scratch tensors, beside the program's definition, before any real one."""
 
-from dataclasses import replace
+import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from truestep.backends.batch import Batch, Operands, Walk
-from truestep.backends.foreach import Sliced
+from truestep.backends.batch import Batch, Walk
+from truestep.backends.triton import branches
 from truestep.backends.triton.kernels import Kernels, Pipeline
-from truestep.backends.triton.tables import BLOCK, CHUNK
-from truestep.program import ELEMENTS, SHARED, Program, Slot
+from truestep.backends.triton.reference import evaluate
+from truestep.backends.triton.tables import CHUNK, LEAST_SEGMENT
+from truestep.program import CODE_DTYPES, Program, Slot
 
-# Each row's elements, and the untouched ones before them: aligned and over two chunks, unaligned,
-# empty, and tiny. The last row is the one that is strided.
-_ROWS = ((CHUNK + 5, 16), (BLOCK + 3, 17), (0, 16), (21, 16))
-_WALK = Walk((7, 3), (7, 2))
-_AFTER = 48
+_GAP = 48  # untouched elements after each tensor
+_TORCH_NAMES = {"sum": "sum", "max": "amax", "min": "amin"}
+
+
+class _Row(NamedTuple):
+    """A scratch tensor's size, and how the slots lie that need not be dense."""
+
+    size: int
+    before: int = 16  # untouched elements, which decide the alignment
+    written: Walk | None = None
+    read: Walk | None = None
+    accumulated: Walk | None = None
+    inputs: branches.Inputs = {}  # in place of ordinary numbers
+
+
+def _rows(program: Program, strided: bool, generator: torch.Generator) -> list[_Row]:
+    gapped, stepped = Walk((7, 3), (7, 2)), Walk((9, 8), (1, 9), 3, 2)
+    # Aligned and over two chunks, with sums of rows; unaligned, with sums of columns; and empty.
+    rows = [
+        _Row(CHUNK + 64, accumulated=Walk((CHUNK // 64 + 1, 64), (1, 0))),
+        _Row(31 * 35, before=17, accumulated=Walk((31, 35), (0, 1))),
+        _Row(0),
+    ]
+    if strided:
+        rows += [_Row(21, 16, gapped, gapped), _Row(21, read=stepped)]
+        rows += [_Row(21, read=Walk((7, 3), strides)) for strides in ((1, 0), (0, 1))]
+    if any(slot.reduction for slot in program.slots):
+        for walk in (Walk((2, LEAST_SEGMENT + 3), (1, 0)), Walk((2, 3, 2, 4), (1, 0, 2, 0))):
+            rows.append(_Row(math.prod(walk.sizes), accumulated=walk))
+    return rows + [_Row(branches.SIZE, inputs=each) for each in branches.cover(program, generator)]
 
 
 def difference(kernels: Kernels, device: torch.device) -> str | None:
     """What the kernels get wrong on this device, if anything. It waits for the device."""
     program, strided = kernels.source.program, kernels.source.strided
     generator = torch.Generator("cpu").manual_seed(0)
-    sizes = np.array([size for size, _ in _ROWS])
-    walks = {(len(_ROWS) - 1, program.slot_index[name]): _WALK for name in strided}
-    batch = Batch(program, device, sizes, sizes * 0, sizes, sizes * 0, walks, frozenset())
-    arguments = _draw(generator, torch.float64, len(program.arguments)).numpy()[None]
+    with torch.device("cpu"):
+        rows = _rows(program, bool(strided), generator)
+        scratch = [
+            _Scratch(slot, rows, generator, slot.name in strided, slot.name in program.written)
+            for slot in program.slots
+        ]
+        arguments = branches.draw(generator, torch.float64, len(rows), len(program.arguments))
+        for r, row in enumerate(rows):
+            for k, name in enumerate(program.arguments if row.inputs else ()):
+                arguments[r, k] = row.inputs["argument", name]
 
-    plain = {slot: _Scratch(slot, generator, slot.name in strided) for slot in program.slots}
-    tried = {slot: scratch.memory.to(device, copy=True) for slot, scratch in plain.items()}
-    addresses = [plain[slot].addresses(memory) for slot, memory in tried.items()]
-    pointers = np.array(addresses, dtype=np.int64).reshape(-1, len(_ROWS)).T
-    results = Pipeline(kernels, batch).run(pointers, arguments)
+    sizes = np.array([row.size for row in rows])
+    walks = {(r, k): walk for k, each in enumerate(scratch) for r, walk in each.walks.items()}
+    batch = Batch(
+        program, device, sizes, sizes * 0, sizes, np.arange(len(rows)), walks, frozenset()
+    )
+    tried = [each.memory.to(device, copy=True) for each in scratch]
+    addresses = [each.addresses(memory) for each, memory in zip(scratch, tried)]
+    pointers = np.array(addresses, dtype=np.int64).reshape(-1, len(rows)).T
+    results = Pipeline(kernels, batch).run(pointers, arguments.numpy())
 
-    dense = replace(batch, device=torch.device("cpu"), walks={})
-    columns = {slot.name: scratch.gather() for slot, scratch in plain.items()}
-    expected = Sliced(dense).run(Operands(pointers, arguments.tolist(), columns.__getitem__, None))
-
-    for slot, scratch in plain.items():
-        found = tried[slot].cpu()
-        if not torch.equal(found[scratch.outside], scratch.memory[scratch.outside]):
-            return f"it wrote outside {slot.name!r}"
-        tolerance = _tolerance(program, slot.dtype)
-        for index, wanted in zip(scratch.indices, columns[slot.name]):
-            if not _agree(found[index], wanted, tolerance):
-                return f"its {slot.name!r} differs from plain torch's"
-    if results is not None and expected is not None and program.skip is None:
+    with torch.device("cpu"):
+        expected = [
+            _step(program, scratch, r, row.size, arguments[r]) for r, row in enumerate(rows)
+        ]
+        for each, memory in zip(scratch, tried):
+            if fault := each.fault(memory.cpu(), _tolerance(program, each.slot.dtype)):
+                return fault
         tolerance = _tolerance(program, torch.float64)
-        if not all(_agree(*pair, tolerance) for pair in zip(results.cpu(), expected)):
-            return "its reductions differ from plain torch's"
+        for found, wanted in zip([] if results is None else results.cpu(), expected):
+            if wanted is not None and not _agree(found, wanted, tolerance):
+                return "its reductions differ from plain torch's"
     return None
+
+
+def _step(
+    program: Program, scratch: list["_Scratch"], row: int, size: int, arguments: Tensor
+) -> Tensor | None:
+    """Change a row's scratch memory as the kernels should. Returns its results, if any are due."""
+    inputs = {("load", each.slot.name): each.memory[each.indices[row]][None] for each in scratch}
+    inputs |= {("argument", name): x.view(1, 1) for name, x in zip(program.arguments, arguments)}
+    values, unspecified = evaluate(program, inputs, size)
+    if program.skip is not None and values[program.skip]:
+        return None
+    for name, number in program.stores:
+        scratch[program.slot_index[name]].store(row, values[number][0], unspecified[number][0])
+    if not program.results or any(unspecified[number].any() for number in program.results):
+        return None
+    return torch.cat([values[number][0] for number in program.results])
 
 
 class _Scratch:
     """A slot's memory for all rows, with room between them."""
 
-    def __init__(self, slot: Slot, generator: torch.Generator, strided: bool) -> None:
-        self.indices: list[torch.Tensor] = []
+    def __init__(
+        self, slot: Slot, rows: list[_Row], generator: torch.Generator, strided: bool, written: bool
+    ) -> None:
+        self.slot = slot
+        self.walks: dict[int, Walk] = {}
+        self.indices: list[Tensor] = []  # of each element, for each row
         self._starts: list[int] = []
         end = 0
-        for row, (size, before) in enumerate(_ROWS):
-            offsets = torch.arange(size if slot.axes is ELEMENTS else 1, device="cpu")
-            if strided and row == len(_ROWS) - 1:
-                offsets = torch.arange(size + _AFTER, device="cpu").as_strided(*_WALK).flatten()
-            self._starts.append(16 if slot.axes is SHARED else end + before)
+        for r, row in enumerate(rows):
+            walk = row.accumulated if slot.reduction else row.written if written else row.read
+            offsets = torch.arange(1 if slot.axes.is_scalar else row.size) // slot.block
+            if walk and (strided or slot.reduction):
+                self.walks[r], offsets = walk, _offsets(walk, row.size)
+            self._starts.append(end + row.before)
             self.indices.append(self._starts[-1] + offsets)
-            end += (before + len(offsets) + _AFTER) // 16 * 16
-        self.memory = _draw(generator, slot.dtype, end)
-        self.outside = torch.ones(end, dtype=torch.bool, device="cpu")
-        self.outside[torch.cat(self.indices)] = False
+            end += (row.before + (int(offsets.max()) if row.size else 0) + _GAP) // 16 * 16
+        self.memory = branches.draw(generator, slot.dtype, end)
+        for row, index in zip(rows, self.indices):
+            if row.inputs:
+                self.memory[index] = row.inputs["load", slot.name][0]
+        self._unspecified = torch.zeros(end, dtype=torch.bool)
 
-    def addresses(self, memory: torch.Tensor) -> list[int]:
+    def addresses(self, memory: Tensor) -> list[int]:
         return [memory.data_ptr() + start * memory.element_size() for start in self._starts]
 
-    def gather(self) -> list[torch.Tensor]:
-        return [self.memory[index] for index in self.indices]
+    def store(self, row: int, values: Tensor, unspecified: Tensor) -> None:
+        index = self.indices[row]
+        if values.is_floating_point() and not self.slot.dtype.is_floating_point:
+            unspecified = unspecified | ~values.isfinite()
+        self._unspecified[index[unspecified.expand(len(index))]] = True
+        values = values.to(self.slot.dtype).expand(len(index))
+        if self.slot.reduction:
+            self.memory.scatter_reduce_(0, index, values, _TORCH_NAMES[self.slot.reduction])
+        else:
+            self.memory[index] = values
+
+    def fault(self, found: Tensor, tolerance: float) -> str | None:
+        outside = torch.ones_like(self._unspecified).index_fill_(0, torch.cat(self.indices), False)
+        if not torch.equal(found[outside], self.memory[outside]):
+            return f"it wrote outside {self.slot.name!r}"
+        for index in self.indices:
+            index = index[~self._unspecified[index]]
+            if not _agree(found[index], self.memory[index], tolerance):
+                return f"its {self.slot.name!r} differs from plain torch's"
+        return None
 
 
-def _draw(generator: torch.Generator, dtype: torch.dtype, count: int) -> torch.Tensor:
-    """Numbers that are valid as a moment, a decay or a step size, and make a step large."""
-    values = torch.rand(count, generator=generator, dtype=torch.float64, device="cpu") * 0.6 + 0.3
-    if dtype == torch.bool:
-        return values > 0.6
-    return (values if dtype.is_floating_point else values * 10).to(dtype)
+def _offsets(walk: Walk, size: int) -> Tensor:
+    reach = 1 + sum(count * stride for count, stride in zip(walk.sizes, walk.strides))
+    every = torch.arange(reach).as_strided(walk.sizes, walk.strides).flatten()
+    return every[walk.first :: walk.step][:size]
 
 
 def _tolerance(program: Program, dtype: torch.dtype) -> float:
@@ -95,8 +167,9 @@ def _tolerance(program: Program, dtype: torch.dtype) -> float:
     return max(2 * coarsest, min(coarsest**0.5 / 16, 1e-4))
 
 
-def _agree(found: torch.Tensor, wanted: torch.Tensor, tolerance: float) -> bool:
-    found, wanted = found.double(), wanted.double()
-    close = torch.isclose(found, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
-    # A last bit can tip a sign or a threshold, in a rare element.
+def _agree(found: Tensor, wanted: Tensor, tolerance: float) -> bool:
+    # A last bit can move a code to its neighbour, or show in the low half of a split master.
+    slack = (1 if found.element_size() == 1 else 16) if found.dtype in CODE_DTYPES else tolerance
+    close = torch.isclose(found.double(), wanted.double(), tolerance, slack, equal_nan=True)
+    # It can also tip a sign or a threshold, in a rare element.
     return int((~close).sum()) <= len(close) // 1000

@@ -1,0 +1,108 @@
+"""Inputs that take a program through each of its branches.
+
+Ordinary numbers miss some, such as RAdam's after its fifth step, or that for a norm of 0. So many
+small tensors are drawn, with ever stranger numbers, and a few that reach all branches are kept.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from truestep.backends.triton.reference import evaluate
+from truestep.program import CODE_DTYPES, Program
+from truestep.program.ir import BLOCK
+
+Inputs = dict[tuple[str, str], Tensor]  # as `reference.evaluate` takes them
+
+SIZE = BLOCK  # the elements of each tensor
+_CANDIDATES = 256
+_CHOOSERS = {"select", "maximum", "minimum", "imax", "imin"}
+
+
+def draw(generator: torch.Generator, dtype: torch.dtype, *shape: int) -> Tensor:
+    """Numbers that are valid as a moment, a decay or a step size, and make a step large."""
+    values = torch.rand(shape, generator=generator, dtype=torch.float64) * 0.6 + 0.3
+    if dtype == torch.int16:  # As the scale of a block of 8-bit codes, this is a valid one.
+        return (values / 128).bfloat16().view(dtype) & ~8
+    if dtype in CODE_DTYPES:
+        return (values * 130).to(dtype)
+    if dtype == torch.bool:
+        return values > 0.6
+    return (values if dtype.is_floating_point else values * 10).to(dtype)
+
+
+def cover(program: Program, generator: torch.Generator) -> list[Inputs]:
+    """The inputs of a few tensors. Those with finite results are preferred, as they show more."""
+    inputs = _candidates(program, generator)
+    values = evaluate(program, inputs, SIZE).numbers
+    sides = [side.any(1).expand(_CANDIDATES) for side in _sides(program, values)]
+    if not sides:
+        return []
+    reached = torch.stack(sides, 1)
+    finite = torch.ones(_CANDIDATES, dtype=torch.bool)
+    for number in _outputs(program):
+        finite &= values[number].isfinite().all(1)
+    chosen = []
+    for allowed in (finite, ~finite):
+        while (gains := reached.sum(1) * allowed).any():
+            chosen.append(int(gains.argmax()))
+            reached = reached & ~reached[chosen[-1]]
+    return [{key: value[row : row + 1] for key, value in inputs.items()} for row in chosen]
+
+
+def _candidates(program: Program, generator: torch.Generator) -> Inputs:
+    inputs: Inputs = {}
+    for name in program.arguments:
+        inputs["argument", name] = _strange(generator, torch.float64, 1)
+    for slot in program.slots:
+        width = 1 if slot.axes.is_scalar else SIZE // slot.block
+        inputs["load", slot.name] = _strange(generator, slot.dtype, width)
+    return inputs
+
+
+def _strange(generator: torch.Generator, dtype: torch.dtype, width: int) -> Tensor:
+    """A line for each candidate. It is ordinary, or strange in one way, or strange in many."""
+
+    def pick(count: int, columns: int) -> Tensor:
+        return torch.randint(count, (_CANDIDATES, columns), generator=generator)
+
+    usual = draw(generator, dtype, _CANDIDATES, width)
+    if dtype == torch.bool:
+        return usual
+    if dtype.is_floating_point:
+        kinds = [(usual * 40).ceil(), usual / 1000, -usual]
+        fixed: list[float] = [0, 1, math.inf, math.nan]
+    else:
+        limits = torch.iinfo(dtype)
+        kinds, fixed = [usual * 9], [0, 1, *([limits.min, limits.max] * (dtype in CODE_DTYPES))]
+    choices = torch.stack([*kinds, *(torch.full_like(usual, value) for value in fixed)])
+    kind = torch.where(pick(2, 1) == 0, pick(len(choices), 1), pick(len(choices), width))
+    strange = pick(2 * _CANDIDATES, 1) < torch.arange(_CANDIDATES)[:, None]
+    return torch.where(strange, choices.gather(0, kind[None])[0], usual)
+
+
+def _outputs(program: Program) -> list[int]:
+    return [*(number for _, number in program.stores), *program.results]
+
+
+def _sides(program: Program, values: list[Tensor]) -> Iterator[Tensor]:
+    """For each side of each choice: where it is taken, and reaches what the program stores."""
+    runs = torch.ones((1, 1), dtype=torch.bool)
+    if program.skip is not None:
+        yield values[program.skip]
+        yield (runs := ~values[program.skip])
+    matters = dict.fromkeys(_outputs(program), runs)
+    for number in reversed(range(len(values))):
+        node = program.nodes[number]
+        if number not in matters:
+            continue
+        needs = [matters[number]] * len(node.inputs)
+        if node.op in _CHOOSERS:
+            first = values[node.inputs[0]]
+            taken = first if node.op == "select" else first == values[number]
+            needs[-2:] = matters[number] & taken, matters[number] & ~taken
+            yield from needs[-2:]
+        for i, need in zip(node.inputs, needs):
+            matters[i] = matters[i] | need if i in matters else need
