@@ -118,7 +118,7 @@ def verify(
     with _isolated():
         trial, plain, notes = _feasible_trial(reference or factory, steps, torch.device(device))
         fused = trial.run(factory, torch.float32, fused=True)
-        # An original step that ran as such, to the same bits, needs no float64 run.
+        # If every step fell back to the original and gave the same bits, no float64 run is needed.
         ran_original = all(report.backend == "original" for report in fused.reports)
         exact, is_wide = None, False
         if not (ran_original and all(map(_is_identical, plain, fused.snapshots))):
@@ -212,7 +212,7 @@ class _Trial(NamedTuple):
 
 
 def _closure(tensors: list[torch.nn.Parameter]) -> Callable[[], torch.Tensor]:
-    """For a loss whose gradients are the present ones, plus a share of the weights."""
+    """A closure whose gradients are the present ones, plus a small multiple of the weights."""
     slopes = [(p, p.grad.clone()) for p in tensors if p.grad is not None]
 
     def closure() -> torch.Tensor:
@@ -285,7 +285,10 @@ class _Widening(TorchFunctionMode):
 def _exact_run(
     trial: _Trial, factory: Factory, plain: list[Snapshot], notes: list[str]
 ) -> tuple[list[Snapshot] | None, bool]:
-    """A plain run wholly in float64, and whether float64 weights alone give that. Adds notes."""
+    """Run the plain optimizer wholly in float64, as the reference for errors.
+
+    Also returns whether float64 weights alone give that result. Problems are added to `notes`.
+    """
     widening = _Widening()
     try:
         exact = trial.run(factory, torch.float64, mode=widening).snapshots

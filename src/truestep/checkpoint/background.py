@@ -41,9 +41,10 @@ class PendingSave:
         return not self._has_ended and self._process == os.getpid()
 
     def _join(self) -> None:
-        """Before Python 3.13, an exception in `Thread.join` marks a running thread as ended.
+        """Wait for the writing thread by polling.
 
-        Nor can this wait on a lock, since a signal handler may interrupt it and wait too.
+        `Thread.join` will not do: before Python 3.13, an exception inside it marks a running thread
+        as ended. Nor will a lock, since a signal handler may interrupt this wait and then wait too.
         """
         while self._is_running():
             time.sleep(0.002)

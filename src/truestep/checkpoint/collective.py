@@ -1,4 +1,4 @@
-"""Saves and loads that all ranks make together, because each holds a part of something."""
+"""Saves and loads that all ranks make together, because each holds a shard of the run."""
 
 import time
 from collections.abc import Callable, Collection, Container, Iterator, Mapping
@@ -37,20 +37,23 @@ class ShardedOptimizer(Protocol):
     def plan_load(
         self, states: Mapping[Tensor, Any], replaced: Container[Tensor], order: Any
     ) -> Any:
-        """None if the state must be loaded whole. Else its `cuts` say how each tensor is cut."""
+        """Plan how each tensor is cut, in the plan's `cuts`. None if the state must load whole."""
 
     def load(self, undo: ExitStack, plan: Any, work: Callable[[ExitStack], object]) -> None:
-        """Have `work` put in state that is cut as `plan_load` has said."""
+        """Call `work`, which installs state that is already cut as `plan_load` has planned."""
 
 
 def share_of(optimizer: Any) -> ShardedOptimizer | None:
-    """What `ts.shard` has given an optimizer, or the one that a framework's proxy stands for."""
+    """The sharding that `ts.shard` has attached to an optimizer, if any. Looks through proxies."""
     stepper: Any = stepper_of(behind_proxies(optimizer))
     return None if stepper is None else stepper.share
 
 
 def refuse_wrapped_share(optimizer: Any) -> None:
-    """A wrapper such as Lookahead has state of its own, and takes the inner one's to be whole."""
+    """Raise if a wrapper such as Lookahead holds a sharded optimizer.
+
+    The wrapper has state of its own, and assumes that the inner optimizer's state is whole.
+    """
     outer = behind_proxies(optimizer)
     for share in filter(None, map(share_of, _with_wrapped(outer))):
         if share.optimizer is not outer:
@@ -186,7 +189,8 @@ def _process_groups(key: str, obj: Any) -> Iterator[Any]:
     elif kind == "value":
         with suppress(RecursionError):  # The save explains what is wrong with such a value.
             tensors = [tensor for _, tensor in tensors_in(obj)]
-    if any(map(is_flat_parameter, tensors)):  # A module inside the wrapper shows it only so.
+    # On a module inside an FSDP1 wrapper, flat parameters are the only sign of FSDP1.
+    if any(map(is_flat_parameter, tensors)):
         raise _fsdp1_error(key)
     for tensor in filter(is_dtensor, tensors):
         mesh = tensor.device_mesh
@@ -196,7 +200,7 @@ def _process_groups(key: str, obj: Any) -> Iterator[Any]:
 
 
 def _with_wrapped(optimizer: Any) -> list[Any]:
-    """As `with_inner`, for a checkpoint's optimizers, which need not derive from `Optimizer`."""
+    """The optimizer and all those inside it, even if they do not derive from `Optimizer`."""
     found = [optimizer]
     for each in found:
         values = list(getattr(each, "__dict__", {}).values())

@@ -51,7 +51,10 @@ def without_frozen_averages(
 
 
 def fingerprints(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
-    """By name, of those that have values. With a DTensor among them, all ranks must call this."""
+    """A hash, shape and dtype for each named tensor whose values can be read.
+
+    If any tensor is a DTensor, all ranks must call this.
+    """
     digests: dict[int, str] = {}
 
     def work(tensor: Tensor) -> None:

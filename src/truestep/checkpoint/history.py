@@ -55,7 +55,7 @@ def latest(root: StrPath, *, storage_options: Mapping[str, Any] | None = None) -
         with reading(place):
             folders = _survey([place, *place.children().values()])
             best, complaints = _choose(folders)
-            # A checkpoint may have come and gone under our eyes: then a second look differs.
+            # Another process may save or prune while we list the folder, so list it again to see.
             doubts = [
                 (folder.place.name, folder.created, folder.saves)
                 for folder in folders[1:]
@@ -85,7 +85,7 @@ def _survey(places: list[Place]) -> list[_Folder]:
         place, file = folder.place, folder.place / manifest.NAME
         try:
             if place.exists() and not place.is_folder() and place.exists():
-                folder.created = 0  # A file raises no doubt.
+                folder.created = 0  # A plain file cannot be a checkpoint.
                 folder.has_manifest = place.is_dangling()  # Its disk may not be mounted.
                 return
             folder.has_manifest = file.exists()
@@ -102,7 +102,7 @@ def _survey(places: list[Place]) -> list[_Folder]:
 
 
 def _choose(folders: list[_Folder]) -> tuple[Place | None, list[str]]:
-    """The newest whole checkpoint, and what has to be said of those that may be newer."""
+    """The newest complete checkpoint, and a warning for each skipped one that may be newer."""
     passed_over = [(f, "") for f in folders if f.error or (f.has_manifest and not f.is_checkpoint)]
     whole: dict[tuple[int, str], Place] = {}
     for folder in _newest_first([f for f in folders if f.is_checkpoint and not f.error]):
@@ -157,7 +157,7 @@ def check_series(folder: Place, keep: int | None) -> None:
 
 
 def time_to_follow(folder: Place) -> int:
-    """When this series was last saved to, perhaps by a machine whose clock is ahead of ours."""
+    """The time of the series' last save, which a machine with a faster clock may have made."""
     if len(_split(folder)) == 1:
         return 0
     with suppress(OSError):
@@ -207,7 +207,7 @@ def _beyond(keep: int, own: _Folder, others: list[_Folder]) -> Iterator[_Folder]
 
 
 def _is_whole(folder: Place) -> bool:
-    """As far as its manifest and the sizes of its files tell."""
+    """Whether a checkpoint is complete, judged by its manifest and the sizes of its files."""
     with suppress(TruestepError), Checkpoint(folder):
         return True
     return False
@@ -233,7 +233,10 @@ def _others_in_series(folder: Place) -> list[Place]:
 
 
 def _split(place: Place) -> list[str]:
-    """The name around its last number. Earlier ones tell runs apart, as in "seed1-step-10"."""
+    """Split a folder's name into what precedes its last number, that number, and the rest.
+
+    Earlier numbers tell runs apart, as in "seed1-step-10".
+    """
     return re.split(r"([0-9]+)(?=[^0-9]*$)", place.name, maxsplit=1)
 
 
@@ -246,7 +249,7 @@ def _are_in_series(one: Place, other: Place) -> bool:
 
 
 def _newest_first(folders: list[_Folder]) -> list[_Folder]:
-    """One whose time cannot be read comes first, so that opening it tells the user why."""
+    """Sort by time. A folder whose time cannot be read comes first, so opening it reports why."""
     return sorted(
         folders, key=lambda f: (f.created is None, f.created or 0, f.place.name), reverse=True
     )

@@ -14,7 +14,7 @@ from truestep.ranks import CutTensor
 
 
 def inner_optimizers(optimizer: Any) -> dict[str, Any]:
-    """Those at any depth, outermost first, each under the attributes and keys that lead to it."""
+    """All optimizers inside this one, outermost first, keyed by the path that leads to each."""
     waiting, seen, found = [("", optimizer)], {id(optimizer)}, {}
     for path, holder in waiting:
         if kind_of(holder) == "optimizer":
@@ -32,7 +32,10 @@ def inner_optimizers(optimizer: Any) -> dict[str, Any]:
 
 
 def _helpers_optimizers(helper: Any, outer: Any) -> Iterator[tuple[str, Any]]:
-    """Those that an object holds for the outer one's parameters. A trainer has others too."""
+    """The optimizers that a helper object holds for the outer optimizer's parameters.
+
+    The helper may be a trainer, whose other optimizers must be left out.
+    """
     if isinstance(helper, type | ModuleType) or type_name(helper).startswith("truestep."):
         return
     is_method = isinstance(helper, MethodType)
@@ -65,7 +68,7 @@ def state_dicts(optimizer: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def sharing(outer: Any, inner: Any) -> Callable[[], None]:
-    """A function that makes the two share again the groups that they share now.
+    """Returns a function that makes the two optimizers share their present groups again.
 
     torch's loader replaces an optimizer's groups, and a schedule would then reach only one of them.
     """
@@ -76,7 +79,7 @@ def sharing(outer: Any, inner: Any) -> Callable[[], None]:
     def restore() -> None:
         for number, other, before in shared:
             own, outers = inner.param_groups[number], outer.param_groups[other]
-            if own is not outers and own is not before:  # It has been loaded, so it is right.
+            if own is not outers and own is not before:  # The inner group was loaded: it wins.
                 outers.update(own)
             inner.param_groups[number] = outers
         if is_one_list and "param_groups" in vars(inner):

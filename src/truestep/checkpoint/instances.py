@@ -49,7 +49,7 @@ def records_in(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, dict[s
 
 
 def made_plain(value: Any, path: KeyPath = ()) -> Iterator[KeyPath]:
-    """Where the enums and dataclasses are, which a save turns into plain values."""
+    """The paths of the enums and dataclasses in a value, which a save turns into plain values."""
     if isinstance(value, enum.Enum) or (fields_of(value) is not None and not is_sharded(value)):
         yield path
     for key, item in children(value):
@@ -66,7 +66,7 @@ def is_hollow(value: Any) -> bool:
 
 
 def record_of(obj: Any, name: str | None = None) -> dict[str, Any]:
-    """The attributes in it are as they were."""
+    """The record of one object. Objects among its attributes are not converted."""
     record: dict[str, Any] = {CLASS: name or type_name(obj)}
     if isinstance(obj, enum.Enum):
         return record | {ARGUMENTS: (obj.value,)}
@@ -199,7 +199,7 @@ def _member(kind: type[enum.Enum], value: Any, default: Any = None) -> Any:
 
 
 def _packages(optimizer: Any) -> set[str]:
-    """That of its class, and those of the classes that it derives from."""
+    """The top-level packages of the optimizer's class and of its base classes."""
     return {kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__} - _NOBODYS_OWN
 
 

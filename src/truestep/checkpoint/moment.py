@@ -30,7 +30,7 @@ _is_loading = ContextVar("is_loading", default=False)
 
 @contextmanager
 def loading() -> Iterator[None]:
-    """A second Ctrl-C runs its handler even inside a load, and that may try to save."""
+    """Mark a load as under way, so that a handler run by a second Ctrl-C cannot save inside it."""
     token = _is_loading.set(True)
     try:
         yield
@@ -72,7 +72,7 @@ def require_whole(objects: Mapping[str, Any]) -> None:
 
 
 def _stack() -> list[FrameType]:
-    """The caller's and those around it. Listing this call's own would make a cycle."""
+    """The frames of the call stack, without this call's own, which would make a reference cycle."""
     return [frame for frame, _ in traceback.walk_stack(inspect.currentframe())][1:]
 
 
@@ -95,11 +95,11 @@ def _is_step(frame: FrameType) -> bool:
 
 
 def _doubt(frames: list[FrameType], objects: Mapping[str, Any]) -> str:
-    """Names a plain step among these calls, and a tensor of the run that it changes."""
+    """Describe a plain optimizer's step among these frames that may have half changed the run."""
     for frame, callee in zip_longest(frames, frames[1:]):
         if not _is_step(frame) or stepper_of(optimizer := frame.f_locals["self"]):
             continue
-        # But for LBFGS, torch's own steps call the closure before they change anything.
+        # Except for LBFGS, torch's own steps call the closure before they change anything.
         if (
             callee
             and _is_torchs(frame)

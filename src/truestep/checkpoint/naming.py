@@ -71,7 +71,7 @@ class Naming:
         return {p: found[mark] for mark, p in parameters.items()}
 
     def holds_any(self, key: str, parameters: Iterable[Tensor]) -> bool:
-        """Whether the run's module under `key` has any of these."""
+        """Whether the run's module under `key` has any of these parameters."""
         return not self._sources[1][key].keys().isdisjoint(map(id, parameters))
 
     @property

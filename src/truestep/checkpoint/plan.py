@@ -141,11 +141,11 @@ class LoadPlan:
                 self._fills.append(fill)
 
     def mark_weights(self) -> None:
-        """All fills so far are of models' tensors."""
+        """Note that the fills scheduled so far are the models' weights."""
         self._weight_count = len(self._fills)
 
     def claim(self, fill: Fill) -> bool:
-        """Whether this is the first value for a live tensor. Any later one must be the same."""
+        """Whether this is the first fill of its live tensor. A later one must agree with it."""
         mark = id(fill.out) if storage_id(fill.out) is None else identity(fill.out)
         first = self._claims.setdefault(mark, fill)
         if not identical(first.stored, fill.stored):
@@ -242,7 +242,7 @@ def _overlapping(fills: list[Fill]) -> Iterator[list[Fill]]:
 
 
 def _overwritten(fills: list[Fill]) -> Iterator[Fill]:
-    """Those of overlapping fills that another would change, by a trial in scratch memory."""
+    """The overlapping fills whose values another would overwrite, found in scratch memory."""
     start = min(fill.out.data_ptr() for fill in fills) // 16 * 16
     end = max(fill.out.data_ptr() + extent(fill.out) for fill in fills)
     scratch = torch.empty(-(-(end - start) // 16) * 16, dtype=torch.uint8, device="cpu")

@@ -44,7 +44,10 @@ def require_alike(
     entries: Mapping[str, Entry],
     objects: Mapping[str, Any],
 ) -> Callable[[Transaction], None]:
-    """Compare the ranks that save together. Returns the check against any others of the job."""
+    """Raise if the ranks that save together differ in something that is saved only once.
+
+    Returns a check to run at the commit, against ranks that save to the same folder on their own.
+    """
     if has_peers():
         marks = _fingerprints(writer, entries, objects)
         if rendezvous:
@@ -90,7 +93,7 @@ def _fingerprints(
 
 
 def _broadcasts(model: nn.Module) -> bool:
-    """DDP replaces every rank's buffers by rank 0's before each forward, so nothing is lost."""
+    """Whether DDP overwrites all ranks' buffers with rank 0's, so that saving those is enough."""
     kind = nn.parallel.DistributedDataParallel
     return any(isinstance(m, kind) and m.broadcast_buffers for m in model.modules())
 
@@ -128,7 +131,7 @@ def _warn_of_buffers(keys: list[str], whose: str) -> None:
 
 
 def _compare(rendezvous: Rendezvous, entries: Mapping[str, Entry], own: Fingerprints) -> None:
-    """For ranks that save together. Of a value or an object, such as a loss, rank 0's is taken."""
+    """Raise if the ranks' weights or state differ. For other values, warn and save rank 0's."""
     unlike, buffers = rendezvous.exchange(own, lambda all: [_unlike(all, 0), _unlike(all, 1)])
     if trained := [key for key in unlike if entries[key].kind not in ("value", "object")]:
         raise TruestepError(
@@ -162,7 +165,10 @@ def has_peers(together: int = 1) -> bool:
 
 
 class _Peers:
-    """The other ranks, as one that saves alone sees them. A store that has gone stops no save."""
+    """Compares a save with those that other ranks make on their own, through the job's store.
+
+    If the store cannot be reached, the save goes ahead.
+    """
 
     def __init__(self, folder: Place, marks: Fingerprints) -> None:
         group: Any = dist.group.WORLD
@@ -199,7 +205,7 @@ class _Peers:
             _warn_of_buffers(buffers, "one rank's")
 
     def _rivals(self, ids: set[str]) -> dict[str, _Post]:
-        """Each other rank's last save, unless it belongs with one that we have made before."""
+        """The last save of each other rank, unless it matches an earlier save of this rank."""
         posts = {id: _Post(*json.loads(text)) for id in ids if (text := self._get(id))}
         last = {posts[id].rank: id for id in sorted(posts, key=lambda id: posts[id].number)}
         return {

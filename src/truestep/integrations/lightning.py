@@ -167,7 +167,7 @@ class EMACallback(pl.Callback):
         self.ema, self._fits_weights = ema, True
 
     def _drop_if_stale(self, trainer: "pl.Trainer") -> None:
-        """Weights from a checkpoint without an average must not be covered by an older one."""
+        """Forget the average after loading a checkpoint without one: it is of older weights."""
         if trainer.ckpt_path and not self._fits_weights:
             self.ema = None
         self._fits_weights = True

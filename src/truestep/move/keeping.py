@@ -80,7 +80,10 @@ def _check_load(
     missing_keys: list[str],
     *_: Any,
 ) -> None:
-    """A load copies into a tied tensor once for each name, so afterwards no conflict is left."""
+    """Before `load_state_dict` copies anything, raise if tied names have different values.
+
+    Afterwards it would be too late, because the last name overwrites the others.
+    """
     incoming = names.incoming_tensors(module, state_dict, prefix)
     conflicts = names.conflicts(names.ties(module), incoming)
     for views in names.find_views(names.named_tensors(module)):

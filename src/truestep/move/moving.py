@@ -103,7 +103,7 @@ class _TensorMove:
         return self.data
 
     def commit(self) -> Tensor:
-        """Give every name the one tensor that now stands under the first."""
+        """Register the tensor that torch has put under the first name under all the others too."""
         first = self.slots[0]
         tensor = (parameters_of if first.is_parameter else buffers_of)(first.owner)[first.attribute]
         self._install(tensor, self.grad)

@@ -34,7 +34,10 @@ def all_of(optimizers: Optimizer | Sequence[Optimizer] | None) -> list[Optimizer
 def converted_state(
     optimizers: list[Optimizer], moving: Mapping[int, Tensor], conversion: Conversion
 ) -> list[Write]:
-    """The writes that make state follow the parameters whose ids are in `moving`. None is made."""
+    """Convert the state of the parameters whose ids are in `moving`, but do not install it.
+
+    Returns the writes that would install it.
+    """
     converted = dict(moving)  # By id, so that shared state stays shared.
     writes: list[Write] = []
     for optimizer in optimizers:
@@ -81,7 +84,7 @@ class _Converter:
     def _state_dtype(
         self, group: Group, param: Tensor, key: Any, tensor: Tensor
     ) -> torch.dtype | None:
-        """None for a tensor with a precision of its own, such as a counter or a float32 copy."""
+        """The state's new dtype. None if it keeps its own, as a counter or a float32 copy does."""
         dtype = self._conversion.dtype
         if dtype is None or (key in self._counters and tensor.numel() == 1):
             return None

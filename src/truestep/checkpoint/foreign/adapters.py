@@ -79,7 +79,7 @@ def own_name(short: str, model: nn.Module) -> str:
 
 
 def _folders(model: nn.Module) -> dict[str, str]:
-    """Where each adapter's files go. An only one is at the top, whatever its name."""
+    """The subfolder for each adapter's files. A lone adapter has none, whatever its name."""
     found = getattr(model, "peft_config", None)
     if not isinstance(found, dict) or not all(hasattr(c, "peft_type") for c in found.values()):
         return {}
@@ -97,7 +97,7 @@ def _ask_peft(
         is_table = own == [f"prompt_encoder.{adapter}.embedding.weight"]
         has_heads = any(".modules_to_save." in name for name in tensors)
         return {"prompt_embeddings": own[0]} if is_table and not has_heads else None
-    # peft is given empty tensors, which it cannot gather or change, and is watched pick them.
+    # Give peft empty tensors, which it cannot gather or change, and see which ones it picks.
     empty = {n: torch.empty(t.shape, dtype=t.dtype, device="meta") for n, t in tensors.items()}
     name_of = {id(t): name for each in (tensors, empty) for name, t in each.items()}
     try:

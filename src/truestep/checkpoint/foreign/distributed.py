@@ -149,7 +149,7 @@ def _assemble(parts: list[tuple[Box, Any]], shape: tuple[int, ...]) -> Any:
 
 
 def _with_lists(node: Any) -> Any:
-    """Flattening turns a list's indices into integer keys."""
+    """Restore the lists that flattening has turned into dicts with integer keys."""
     if type(node) is not dict:
         return node
     node = {key: _with_lists(value) for key, value in node.items()}

@@ -35,7 +35,7 @@ def read(path: Path) -> tuple[str, Any]:
 
 
 def read_part(path: Path) -> Any:
-    """What a file of a checkpoint's folder holds. There, one of no known format is damage."""
+    """Read one file of a checkpoint's folder. In there, an unknown format counts as damage."""
     try:
         return read(path)[1]
     except NoCheckpointError as error:

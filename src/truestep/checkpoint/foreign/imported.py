@@ -55,7 +55,7 @@ class Imported(Source):
 
     @contextmanager
     def reading(self, key: str, *paths: Path) -> Iterator[None]:
-        """In here, an error concerns only the entry `key`, which comes from `paths`."""
+        """Record an error in the block against the entry `key` alone, whose files are `paths`."""
         for path in paths:
             self.paths.setdefault(path, set()).add(key)
         try:
@@ -111,7 +111,7 @@ class Imported(Source):
         return found
 
     def verify(self, everything: bool = False, progress: Progress | None = None) -> None:
-        """Without `everything`: the files of the values, and of the entries that `find` gave."""
+        """Check files for damage: by default, those of plain values and requested entries."""
         needed = self._asked | {key for key, kind in self.kinds().items() if kind == "value"}
         paths = [path for path, keys in self.paths.items() if everything or keys & needed]
         sizes = {path: path.stat().st_size for path in paths if path.is_file()}

@@ -74,7 +74,7 @@ def from_file(model: Any, saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def would_rename(model: Any, wanted: Collection[str]) -> bool:
-    """Whether `save_pretrained` gives any of the model's tensors of these names another."""
+    """Whether `save_pretrained` would write any of these tensors under a different name."""
     own = {name: tensor for name, tensor in model.state_dict().items() if name in wanted}
     return _reverted(model, _empty(own)).keys() != own.keys()
 
@@ -104,5 +104,5 @@ def _empty(tensors: dict[str, Any]) -> dict[str, Tensor]:
 
 
 def _without_kernels(fields: dict[str, Any]) -> dict[str, Any]:
-    """An "implementation" may name code to download, and has no bearing on the tensors."""
+    """Drop the "implementation" settings. They may name code to download, and affect no tensor."""
     return {name: value for name, value in fields.items() if "implementation" not in name}

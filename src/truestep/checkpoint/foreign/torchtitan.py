@@ -74,7 +74,7 @@ def _optimizer(flat: dict[str, Any]) -> dict[str, Any]:
 
 
 def _averages(flat: dict[str, Any]) -> dict[str, Any]:
-    """One is "ema". Several keep their own labels, as "ema_decay_0p999" does."""
+    """The averages by key: "ema" if there is one, or else labels such as "ema_decay_0p999"."""
     by_decay: dict[str, dict[str, Any]] = {}
     for key, value in flat.items():
         if key.startswith(_STATE):

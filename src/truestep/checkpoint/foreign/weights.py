@@ -107,7 +107,10 @@ def _with_masters(
 def _from_pretrained(
     plan: LoadPlan, key: str, entry: Entry, model: nn.Module, target: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The names tell whether a file is `save_pretrained`'s. If they cannot, a config.json does."""
+    """The saved tensors, converted to the model's names if `save_pretrained` wrote them.
+
+    The names usually show whether it did. If they do not, a config.json beside them decides.
+    """
     saved: dict[str, Any] = entry.state
     is_own = "config.json" in (entry.files or ())
 
@@ -167,7 +170,7 @@ def describe(entry: Entry) -> str:
 
 
 def _tensors(average: Mapping[str, Any]) -> dict[str, Any]:
-    """Those in a state dict's metadata are still torch's."""
+    """The averages as stored tensors. Those from a state dict's metadata need wrapping."""
     return {
         name: InMemory(value) if isinstance(value, Tensor) else value
         for name, value in average.items()

@@ -41,7 +41,7 @@ def locate(plan: LoadPlan, objects: Mapping[str, Any], keys: Mapping[str, str]) 
 def _by_role(
     plan: LoadPlan, objects: Mapping[str, Any], keys: Mapping[str, str], found: Collection[str]
 ) -> dict[str, Found]:
-    """An entry for each object that is not `found`, where only one can be meant."""
+    """Guess the entry of each object whose key is missing, if there is exactly one candidate."""
     source, guessed = plan.source, {}
     taken = {keys.get(key, key) for key in found}
     missing = [key for key in objects if key not in found]
@@ -93,7 +93,7 @@ def _role(key: str, obj: Any) -> str | None:
 
 
 def _paths_with_role(source: Source, role: str | None) -> list[str]:
-    """The entries that their keys make candidates. One that could not be read still is one."""
+    """The entries whose keys suggest this role, including those that could not be read."""
     paths = [key for key in source.unread if role and role_of_key(key) == role]
     for key, kind in source.kinds().items():
         if not role or (role_of_key(key) != role and (role != "ema" or kind == "optimizer")):
@@ -108,7 +108,7 @@ def _paths_with_role(source: Source, role: str | None) -> list[str]:
 
 
 def _lookalikes(source: Source, role: str | None, options: list[str]) -> list[str]:
-    """Entries under keys that say nothing, which would load as well as the only candidate."""
+    """Other entries that would load as well as the only candidate, whatever their keys."""
     if len(options) != 1 or options[0] not in source.kinds():
         return []
     state = source.entry(options[0]).state

@@ -129,13 +129,16 @@ def _pair_groups(
 
 
 def _is_same_option(one: Any, other: Any) -> bool:
-    """A weight decay of 0 is one of 0.0."""
+    """Whether two hyperparameters are equal. The integer 0 equals the float 0.0."""
     are_numbers = isinstance(one, int | float) and isinstance(other, int | float)
     return identical(one, other) or (are_numbers and one == other)
 
 
 def _other_model(plan: LoadPlan, named: dict[Tensor, Named], records: dict[str, Any]) -> str | None:
-    """Twin models (two critics, a teacher and its student) have the same names inside."""
+    """An error message if the state was saved for a different model in the run.
+
+    Names cannot show that for twin models, such as two critics or a teacher and its student.
+    """
     theirs = {record["module"] for record in records.values()}
     ours = {item.module for item in named.values()}
     if len(theirs) != 1 or len(ours) != 1 or "" in ours:
@@ -182,7 +185,10 @@ def _depends_on_order(optimizer: Any, saved: dict[str, Any]) -> str | None:
 
 
 def group_holder(members: list[str], saved: dict[str, Any]) -> str | None:
-    """The one parameter of a group that has state, if that state is not shaped as it is."""
+    """The parameter that holds a whole group's stacked state, if there seems to be one.
+
+    It is the only one in its group that has state, and that state does not have its shape.
+    """
     holders = [label for label in members if saved["state"].get(label)]
     if len(members) < 2 or len(holders) != 1:
         return None

@@ -41,7 +41,7 @@ class Start(NamedTuple):
 def starts(
     optimizer: Any, options: dict[str, Any], p: Tensor, later: tuple[dict[str, Any], dict[str, Any]]
 ) -> dict[KeyPath, Start]:
-    """For each tensor of the state of such a parameter; none if the optimizer cannot be probed.
+    """The first value of each state tensor of a parameter like `p`. Empty if probing fails.
 
     `later` has the numbers in the group and in the parameter's state at a later step of the run.
     """
@@ -71,7 +71,10 @@ def starts(
 def _observe(
     optimizer: Any, options: dict[str, Any], p: Tensor, later: Any, is_early: bool, is_sparse: bool
 ) -> dict[KeyPath, Start]:
-    """The state `is_early` if the constructor makes it. Some steps need a sparse gradient."""
+    """Step a copy of the optimizer on `p`, and see how each state tensor starts.
+
+    `is_early` takes the state from the constructor, and `is_sparse` gives a sparse gradient.
+    """
     group = copy.deepcopy(options) | {"params": [p]}
     forms = FORM_OPTIONS if isinstance(optimizer, RuleOptimizer) else group.keys() & FORM_OPTIONS
     group |= dict.fromkeys(forms, False) | dict.fromkeys(group.keys() & {"weight_decay"}, 0.0)
@@ -106,7 +109,10 @@ def _observe(
 
 
 def _twin(optimizer: Any, group: dict[str, Any]) -> Any:
-    """A copy with this group alone, and without state, hooks, large tensors or what we added."""
+    """A copy of the optimizer with only this group.
+
+    It has no state, hooks or large tensors, and nothing that `ts.fuse` or `ts.shard` has added.
+    """
     originals = [optimizer, *inner_optimizers(optimizer).values()]
     copies: dict[int, Any] = {}
     for each in originals:
@@ -179,12 +185,12 @@ def _is_equal(one: Tensor, other: Tensor) -> bool:
 
 
 def _is_uniform(tensor: Tensor) -> bool:
-    """Vector and scalar code round differently."""
+    """Whether all elements are equal, up to the rounding differences of vector and scalar code."""
     return bool(torch.isclose(tensor, tensor.flatten()[0], atol=0, equal_nan=True).all())
 
 
 def _is_copy(tensor: Tensor, weights: Tensor) -> bool:
-    """But for rounding, which a lerp of a value with itself may have."""
+    """Whether the tensor equals the weights, up to the rounding of a few lerps toward them."""
     if tensor.shape != weights.shape or not (tensor.is_floating_point() or tensor.is_complex()):
         return False
     rounding = max(torch.finfo(each.dtype).eps for each in (tensor, weights))

@@ -29,7 +29,7 @@ class DataFile(ABC):
         """Raise unless the file is there and has its size."""
 
     def close(self) -> None:  # noqa: B027
-        """A later read opens it again."""
+        """Close the file. A later read opens it again."""
 
     @abstractmethod
     def verify(self, blocks: Sequence[int], will_read: bool = True) -> None:
@@ -111,7 +111,7 @@ class Spool:
         self._lock = threading.Lock()
 
     def add(self, content: memoryview) -> int:
-        """Returns its offset."""
+        """Append the bytes, and return the offset at which they begin."""
         try:
             with self._lock:
                 self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115

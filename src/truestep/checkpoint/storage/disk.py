@@ -40,7 +40,7 @@ def damaged(path: object, cause: str) -> DamagedCheckpointError:
 
 @contextmanager
 def reading(path: object) -> Iterator[None]:
-    """Tells a file that is missing, which is damage, from one that is out of reach for now."""
+    """Turn an `OSError` into our errors: a missing file is damage, and anything else is not."""
     try:
         yield
     except TruestepError:
@@ -54,7 +54,7 @@ def reading(path: object) -> Iterator[None]:
 
 
 def is_gone(error: OSError) -> bool:
-    """NFS has an error of its own for what another client has deleted."""
+    """Whether the file is missing. NFS reports one that another client deleted as stale."""
     return isinstance(error, FileNotFoundError) or error.errno == errno.ESTALE
 
 

@@ -71,7 +71,10 @@ def saving_to(folder: Place, advice: str = "") -> Iterator[None]:
 
 
 class Commits:
-    """What the manifests that we have read in a folder tell, however stale they were."""
+    """Which saves have committed to a folder, according to the manifests that we have read.
+
+    That stays true even if those manifests were out of date.
+    """
 
     def __init__(self, folder: Place) -> None:
         self._file = folder / manifest.NAME
@@ -101,7 +104,10 @@ class Commits:
         self.created = max(self.created, manifest.created(start) or 0)
 
     def has_finished(self, save: Save) -> bool:
-        """While a copy is there, the upload of the manifest may be sent once more."""
+        """Whether a save has committed and has nothing more to write.
+
+        As long as its copy of the manifest exists, the upload may still be sent again.
+        """
         return (save.id in self.made or save.id in self.replaced) and not (save.draft or save.copy)
 
 
@@ -192,7 +198,10 @@ class Transaction:
         return sorted(name for name in unlisted if not (self.folder / name).exists())
 
     def _end_others(self) -> set[str]:
-        """The saves that cannot commit any more. One that only seemed dead loses its draft."""
+        """The ids of other saves that can no longer commit.
+
+        A save that seems dead has its draft removed, in case it is only slow.
+        """
         others = self._others()
         over = [s for s in others if self._commits.has_finished(s) or s.is_over(self._now)]
         if stopped := [save for save in over if save.draft and not save.copy]:
@@ -254,7 +263,10 @@ class Transaction:
         )
 
     def _mend(self, content: bytes) -> None:
-        """A file system that is no object store may have mixed our writing with another save's."""
+        """Write the manifest again if a simultaneous save has garbled it.
+
+        That can happen on a file system that has neither a rename nor atomic uploads.
+        """
         for _ in range(_ATTEMPTS):
             with suppress(DamagedCheckpointError):
                 manifest.read(self._manifest)
@@ -360,9 +372,9 @@ def _remove(folder: Place, saves: Collection[Save]) -> None:
 
 
 def _take_draft(save: Save) -> bool:
-    """Take a save's draft away. True proves that it has not committed, and now never will."""
+    """Remove a save's draft manifest. If this returns True, that save has not and cannot commit."""
     with suppress(OSError):
-        if isinstance(draft := save.draft, Local):  # The new name keeps the proof, should we die.
+        if isinstance(draft := save.draft, Local):  # A rename leaves a record, in case we crash.
             marker = draft.parent / f"truestep-{save.id}.deleting"
             if draft.rename(marker):
                 save.deleting = marker

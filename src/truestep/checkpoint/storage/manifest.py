@@ -47,7 +47,7 @@ def head(file: Place) -> bytes:
 
 
 def head_of(content: bytes) -> bytes:
-    """In ASCII and without white space, whatever an editor has made of it."""
+    """The start of a manifest as ASCII without white space, so that reformatting keeps it equal."""
     text = content[:_HEAD_BYTES].decode(json.detect_encoding(content), "replace")
     return "".join(text.split()).encode("ascii", "replace")[:256]
 

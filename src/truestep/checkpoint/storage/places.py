@@ -98,7 +98,7 @@ class Place(ABC):
 
     @abstractmethod
     def remove_if_empty(self) -> None:
-        """Never fails."""
+        """Delete the folder if it is empty. This never raises."""
 
     def sync(self) -> None:  # noqa: B027
         """Make a folder's list of names durable."""
@@ -127,7 +127,11 @@ class Local(Place):
         return Local(self.path.absolute())
 
     def exists(self) -> bool:
-        """A client remembers "no such file" for some seconds, but it lists a folder afresh."""
+        """Whether the path exists.
+
+        An NFS client caches "no such file" for some seconds, so a miss is checked against a
+        listing.
+        """
         for _ in polling(PATIENCE):
             with _unless_gone():
                 return bool(os.lstat(self.path))

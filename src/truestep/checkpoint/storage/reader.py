@@ -185,7 +185,10 @@ class Checkpoint(Source):
 
     @contextmanager
     def _well_formed(self) -> Iterator[None]:
-        """A manifest with a right checksum and wrong contents comes from some other writer."""
+        """Report any error in the block as a manifest that does not follow the format.
+
+        Its checksum is right, so some other program must have written it.
+        """
         try:
             yield
         except (TruestepError, MemoryError):

@@ -184,7 +184,7 @@ class Remote(Place):
 
     @contextmanager
     def _afresh(self) -> Iterator[None]:
-        """fsspec keeps listings for good, and answers from them whether a file exists."""
+        """Drop fsspec's cached listings, which never expire and decide whether a file exists."""
         with _as_os_errors():
             self._store.invalidate_cache(self._path)
             self._store.invalidate_cache(self._path.rpartition("/")[0])
@@ -193,7 +193,7 @@ class Remote(Place):
 
 @contextmanager
 def _as_os_errors() -> Iterator[None]:
-    """Each store's client has errors of its own, for credentials or a lost connection."""
+    """Convert the store client's own errors, such as for a lost connection, to `OSError`."""
     try:
         yield
     except (OSError, TruestepError, MemoryError):

@@ -99,7 +99,7 @@ def has_ended(save_id: str) -> bool:
 
 
 def _sealed(start: str) -> str:
-    """The seal is the same wherever process numbers mean the same: one boot, one container."""
+    """Append a hash of this boot and container, within which process ids can be compared."""
     machine = [socket.gethostname()]
     with suppress(OSError):
         machine.append(Path("/proc/sys/kernel/random/boot_id").read_text())

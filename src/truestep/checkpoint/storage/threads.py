@@ -12,7 +12,10 @@ _MAX_THREADS = 8
 
 
 def _cores() -> int:
-    """Not torch's number of threads, which torchrun sets to 1. Two overlap a disk with the sums."""
+    """How many threads to use: at least two, so that disk work overlaps with checksums.
+
+    torch's number of threads is no guide, because torchrun sets it to 1.
+    """
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(usable or 1, 2)
 

@@ -94,7 +94,10 @@ def owner(key: str, averages: dict[str, Any], models: dict[str, dict[str, Any]])
 
 
 def _is_part(averages: dict[str, Any], live: dict[str, Any]) -> bool:
-    """One name of a tied tensor is enough, for Trainer saves no other."""
+    """Whether the model has every averaged tensor, under at least one of its tied names.
+
+    Trainer saves a tied tensor under one name only.
+    """
     name_of = unprefixed(averages, live, str)
     known = {id(tensor) for name, tensor in averages.items() if name_of[name] in live}
     return all(id(tensor) in known for tensor in averages.values())

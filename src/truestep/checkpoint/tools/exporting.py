@@ -121,7 +121,7 @@ def prepare(
 def _with_its_model(
     source: Source, key: str, entry: Entry, averages: Weights, skeleton: Any, tell: Tell
 ) -> tuple[Weights, Entry]:
-    """An average may leave out what is frozen. Returns the whole, and its entry."""
+    """Complete an average with its model's frozen weights. Returns the weights and their entry."""
     models = choosing.candidates(source, averaged=False)
     own = {
         name: _own_names(name, model, entry, averages, skeleton) for name, model in models.items()
@@ -217,7 +217,7 @@ def _as_transformers_writes(model: Any, weights: Weights, tell: Tell) -> Weights
 
 
 def _fields(name: str, text: str, origin: str) -> dict[str, Any]:
-    """`from_pretrained` would pass over some files that it cannot read, and take the defaults."""
+    """Parse a JSON file or raise, where `from_pretrained` might silently use its defaults."""
     try:
         if "\N{REPLACEMENT CHARACTER}" in text:
             raise ValueError("it is not UTF-8")

@@ -35,7 +35,7 @@ def for_evaluation(
 
 
 def _is_training(state: Any, is_optimizers: bool) -> bool:
-    """Wherever an optimizer keeps the flag, which is never in a parameter's state."""
+    """Whether `train_mode` is set anywhere in an optimizer's state dict but a parameter's state."""
     is_optimizers |= has_groups(state)
     if is_optimizers and isinstance(state, dict) and state.get("train_mode") is True:
         return True
