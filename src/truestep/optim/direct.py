@@ -1,6 +1,6 @@
 """A rule called on real tensors, one parameter at a time: the loop and the differentiable form."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,10 +9,11 @@ from torch.overrides import TorchFunctionMode
 
 from truestep.engine import Job, Template
 from truestep.errors import TruestepError
-from truestep.optim.precision import state_dtype
 from truestep.optim.rule import RuleCall, hyperparameters_of, plain
 from truestep.optim.shared import Shared, Totals
-from truestep.optim.traced import check_dtypes, slot_of
+from truestep.optim.traced import check_dtypes
+from truestep.precision import Keeper, Storage, eager, encoded, slot_of, stored
+from truestep.precision.keys import codes_key, scales_key
 from truestep.program import CELL, ELEMENTS, SHARED, Builder, Program
 from truestep.program.evaluate import scalar_device, to_device
 from truestep.torch_internals.conversion import storage_id
@@ -81,7 +82,7 @@ def step_directly(
     """Update `param` and `state`. With `rows_only`, just where a sparse gradient has entries."""
     differentiable = torch.is_grad_enabled()
     index: tuple[torch.Tensor, ...] | None = None
-    if rows_only and not differentiable:
+    if rows_only and not differentiable and not encoded(state):
         grad = grad.coalesce()
         index, grad = tuple(grad.indices()), grad.values()
     elif grad.is_sparse:
@@ -93,7 +94,7 @@ def step_directly(
         if differentiable or state.get(key) is None:
             state[key] = value.clone()
         else:
-            _write(state[key], value, None if key in call.counters else index)
+            _write(state[key], value, None if _is_count(call, key) else index)
 
 
 def _evaluate(
@@ -113,37 +114,95 @@ def _evaluate(
         tensor = as_real(tensor if index is None else tensor[index])
         return tensor.clone() if on_copies else tensor
 
-    stored = {
-        key: _scalar(value) if key in call.counters else read(value)
+    pairs = {part for pair in encoded(state).values() for part in pair}
+    held = {
+        key: _scalar(value) if _is_count(call, key) else read(value)
         for key, value in state.items()
         if isinstance(value, torch.Tensor)
-        and (key in call.counters or key in call.own_shapes or value.shape == param.shape)
+        and (
+            _is_count(call, key) or key in (*call.own_shapes, *pairs) or value.shape == param.shape
+        )
     }
     # `grad += ...` in a rule must not reach the caller's gradient.
     weights, grad = read(param), as_real(grad).clone()
+    storing = _Storing(call, weights, held)
     arguments = arguments_of(call.rule, group)
-    tensors = (param, scale, *stored.values(), *_flat(tuple(arguments.values())))
+    tensors = (param, scale, *held.values(), *_flat(tuple(arguments.values())))
     on_host = all(t.is_cpu for t in tensors if isinstance(t, torch.Tensor))
     with _LikeKernels(param.device, on_host) as mode:
         if scale is not None:
             grad = grad.to(torch.promote_types(grad.dtype, torch.float32)) * scale
-        new, changed = call(weights, grad, stored, arguments, shared)
+        new, changed = call(storing.weights, grad, storing.state, arguments, shared)
     mode.refuse_lost_writes()
 
     # A new value that is an input, or a view of one, must outlive the writes.
-    inputs = {None, *map(storage_id, (weights, *stored.values()))}
-    dtype = call.state_dtype(weights.dtype)
+    inputs = {None, *map(storage_id, (weights, *held.values()))}
+    new, changed = storing.encode(new, changed)
     for key, value in changed.items():
-        if key in call.counters:
+        if _is_count(call, key):
             changed[key] = value.to(state[key].device, state[key].dtype).reshape(state[key].shape)
-        else:
-            value = value.to(dtype, copy=storage_id(value) in inputs)
-            if key in call.own_shapes:
-                changed[key] = value.expand_as(stored[key])
-            else:
-                changed[key] = shaped_like(value.expand_as(weights), param, index is None)
-    new = new.to(weights.dtype, copy=storage_id(new) in inputs)
+            continue
+        value = value.clone() if storage_id(value) in inputs else value
+        is_own_shape = key in call.own_shapes or key in pairs
+        changed[key] = value if is_own_shape else shaped_like(value, param, index is None)
+    new = new.clone() if storage_id(new) in inputs else new
     return shaped_like(new, param, index is None), changed
+
+
+def _is_count(call: RuleCall, key: str) -> bool:
+    return key in call.counters or key == call.keeper.stream
+
+
+class _Storing:
+    """Between the tensors as they are stored, and the plain values that a rule computes with."""
+
+    def __init__(
+        self, call: RuleCall, weights: torch.Tensor, held: dict[str, torch.Tensor]
+    ) -> None:
+        self._call, self._like = call, weights
+        self._tensors = {slot_of(key): value for key, value in held.items()} | {"param": weights}
+        keys = call.keeper.plain_keys(held)
+        decoded = eager.read(self._storage(keys), self._tensors, weights)
+        self.weights = decoded.get("param", weights)
+        self.state = {key: held[key] if key in held else decoded[slot_of(key)] for key in keys}
+        for key in self.state.keys() - held.keys() - call.counters:
+            self.state[key] = self.state[key].view(held[codes_key(key)].shape)
+        if weights.dtype == torch.float64:
+            self.state = {k: v if k in call.counters else v.double() for k, v in self.state.items()}
+
+    def _storage(self, keys: Iterable[str]) -> Storage:
+        call, found = self._call, {name: value.dtype for name, value in self._tensors.items()}
+        tensors = [key for key in keys if key not in call.counters]
+        return call.keeper.storage(dict.fromkeys(tensors, call.state_dtype(found["param"])), found)
+
+    def encode(
+        self, new: torch.Tensor, changed: dict[str, torch.Tensor]
+    ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        """The weights and the entries to store."""
+        call, like = self._call, self._like
+        dtype, made = call.state_dtype(like.dtype), dict(changed)
+        values = {"param": (new.expand_as(like), like.dtype)}
+        for key in changed.keys() - call.counters:
+            value = changed[key].expand_as(self.state[key] if key in call.own_shapes else like)
+            if value.numel() == like.numel():
+                values[slot_of(key)] = value.reshape(like.shape), dtype
+            else:
+                made[key] = value.to(self._tensors[slot_of(key)].dtype)
+        stores = eager.write(self._storage(changed), self._tensors, values, like)
+        for key in [*changed, *call.keeper.own_keys]:
+            parts = [
+                part for part in (key, codes_key(key), scales_key(key)) if slot_of(part) in stores
+            ]
+            for part in parts:
+                value, old = stores[slot_of(part)], self._tensors.get(slot_of(part))
+                made[part] = (
+                    value.reshape(old.shape)
+                    if key in call.own_shapes and old is not None
+                    else value
+                )
+            if parts and key not in parts:
+                del made[key]
+        return stores["param"], made
 
 
 def differentiable_norm(grads: list[torch.Tensor]) -> torch.Tensor | None:
@@ -261,30 +320,38 @@ class _LikeKernels(TorchFunctionMode):
         return to_device(value, self._device)
 
 
-def checking_job(call: RuleCall, columns: dict[str, list[torch.Tensor]]) -> Job:
+def checking_job(
+    call: RuleCall, keys: tuple[str, ...], columns: dict[str, list[torch.Tensor]]
+) -> Job:
     """A job that is prepared and never run, so that the loop refuses what the kernels refuse."""
-    cells = frozenset(map(slot_of, call.counters))
-    options = tuple(columns), cells, call.master_weights
+    options = tuple(columns), keys, call.counters, call.keeper
     recipe = Template(_checking_program, tuple(columns), options)
     return Job(recipe, columns, backend="loop")
 
 
 def _checking_program(
-    slots: tuple[str, ...], cells: frozenset[str], master_weights: bool, *found: torch.dtype
+    slots: tuple[str, ...],
+    keys: tuple[str, ...],
+    counters: frozenset[str],
+    keeper: Keeper,
+    *found: torch.dtype,
 ) -> Program:
     dtypes = dict(zip(slots, found))
     check_dtypes(dtypes["param"], dtypes.get("grad", dtypes["param"]))
-    stored = state_dtype(dtypes["param"], master_weights)
+    wide = keeper.precision.plain_dtype(dtypes["param"])
     builder = Builder()
-    stores = {}
-    results = []
-    for name, dtype in dtypes.items():
-        if name == "grad":
-            results.append(builder.reduce("sum", builder.load(name, dtype)))
-        elif name == "param" or name.startswith("state["):
-            axes = CELL if name in cells else ELEMENTS
-            builder.declare(name, dtype if name in cells or name == "param" else stored, axes)
-            stores[name] = builder.constant(0)
-        else:
-            results.append(builder.convert(builder.load(name, dtype, SHARED), torch.float64))
-    return builder.finish(stores, results)
+    stores = {"param": builder.apply("neg", builder.load("param", dtypes["param"]))}
+    for key in keys:
+        is_count = key in counters
+        dtype = dtypes[slot_of(key)] if is_count else wide
+        builder.declare(slot_of(key), dtype, CELL if is_count else ELEMENTS)
+        stores[slot_of(key)] = builder.constant(0)
+    results = [
+        builder.reduce("sum", builder.load(name, dtype))
+        if name == "grad"
+        else builder.convert(builder.load(name, dtype, SHARED), torch.float64)
+        for name, dtype in dtypes.items()
+        if name != "param" and not name.startswith("state[")
+    ]
+    plain = {key: wide for key in keys if key not in counters}
+    return stored(builder.finish(stores, results), keeper.storage(plain, dtypes))

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from truestep.precision import Precision
+
 
 class Limit(NamedTuple):
     allows: Callable[[Any], Any]
@@ -62,10 +64,15 @@ def check(group: Mapping[str, Any], limits: Mapping[str, Limit], is_new: bool) -
         raise RuntimeError("`fused` does not support `differentiable`")
     if group.get("fused") and group.get("foreach"):
         raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
-    if group.get("stochastic_rounding"):
-        for other in ("master_weights", "differentiable"):
-            if group.get(other):
-                raise ValueError(f"stochastic_rounding excludes {other}; turn one of them off.")
+    precision = Precision.of(group)
+    if group.get("differentiable"):
+        for name, is_on in {
+            "stochastic_rounding": precision.rounds,
+            "master_weights='split'": precision.splits,
+            f"state_dtype={group.get('state_dtype')!r}": precision.is_narrow,
+        }.items():
+            if is_on:
+                raise ValueError(f"{name} excludes differentiable; turn one of them off.")
 
 
 def check_numbers(numbers: Mapping[str, float]) -> None:

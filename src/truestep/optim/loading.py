@@ -10,6 +10,8 @@ import torch
 from truestep.errors import TruestepError
 from truestep.optim.planner import Planner
 from truestep.optim.state import Entries, counter
+from truestep.precision import eager, encoded, is_bits
+from truestep.precision.keeper import apply
 from truestep.torch_internals.distributed import is_dtensor
 from truestep.torch_internals.optimizers import FORM_OPTIONS
 
@@ -42,9 +44,13 @@ def _without_prefix(names: list[str]) -> list[str]:
 def merged_group(own: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
     """The saved hyperparameters, with the target's own where the saver knew of none.
 
-    The parameters' names, and how a step is run, stay the target's.
+    The parameters' names, how a step is run, and a form of storage that it has chosen stay the
+    target's.
     """
     fixed = (*FORM_OPTIONS, "param_names") if "param_names" in own else FORM_OPTIONS
+    chosen = ["state_dtype"] * ("state_dtype" in own)
+    chosen += ["master_weights"] * all(group.get("master_weights") for group in (own, saved))
+    fixed = (*fixed, *chosen)
     kept = {key: value for key, value in own.items() if key != "initial_lr"}
     return kept | {key: value for key, value in saved.items() if key not in fixed}
 
@@ -86,25 +92,39 @@ def fitted_state(
     """
     state: dict[torch.Tensor, Entries] = {}
     problems = []
+    planner.storing.forget()
     for number, param in params.items():
         setting = planner.setting(group, param)
         call, required = setting.call, setting.required
         entries = {key: value for key, value in saved.get(number, {}).items() if value is not None}
-        if entries and (lacking := [key for key in required if key not in entries]):
+        plain, known = call.keeper.plain_keys(entries), len(problems)
+        if entries and (lacking := [key for key in required if key not in plain]):
             problems.append(f"{name(param)}: the state lacks {lacking}")
         unused = planner.unused_keys(setting, group, tuple(entries), param)
+        for key, pair in encoded(entries).items():
+            own = call.own_shapes.get(key)
+            shape = None if in_pieces else own.beside(param) if own else tuple(param.shape)
+            if problem := _misfit(*map(entries.get, pair), shape):
+                problems.append(f"{name(param)}: {key!r} is in 8 bits, but {problem}")
         for key, value in entries.items():
             is_tensor = isinstance(value, torch.Tensor)
             own = call.own_shapes.get(key)
             shape = own.beside(param) if own else tuple(param.shape)
-            if key in unused and is_tensor and not _like_weights(value, param, in_pieces):
+            dtype = call.state_dtype(param.dtype)
+            dtype = call.keeper.accepted(value.dtype, dtype) if is_tensor else dtype
+            if is_tensor and is_bits(key):
+                entries[key] = _own_bits(key, value, live.get(param, {}).get(key), param)
+                if key == call.keeper.remainder and not _is_remainder(value, param, in_pieces):
+                    problems.append(f"{name(param)}: {key!r} is not int16 of its shape")
+            elif key == call.keeper.stream and (not is_tensor or value.numel() == 1):
+                entries[key] = counter(value, param, group, torch.int64)
+            elif key in unused and is_tensor and not _like_weights(value, param, in_pieces):
                 entries[key] = value.detach().to(param.device if value.ndim else None, copy=True)
             elif key in call.counters and (not is_tensor or value.numel() == 1):
                 exact = is_tensor and value.dtype in (torch.float32, torch.float64)
-                dtype = torch.int64 if key == call.extra else value.dtype if exact else None
-                entries[key] = counter(value, param, group, dtype)
+                entries[key] = counter(value, param, group, value.dtype if exact else None)
             elif own and is_tensor and (value.shape == shape or (in_pieces and value.ndim)):
-                dtype = call.state_dtype(param.dtype).to_real()
+                dtype = dtype.to_real()
                 entries[key] = _own(value, live.get(param, {}).get(key), param, dtype)
             elif is_tensor and value.ndim and is_dtensor(param) and not is_dtensor(value):
                 problems.append(f"{name(param)}: {key!r} is whole, but the parameter is a DTensor")
@@ -114,15 +134,34 @@ def fitted_state(
                 and key not in call.counters
                 and _fits(value, param, in_pieces)
             ):
-                dtype = call.state_dtype(param.dtype)
                 entries[key] = _own(value, live.get(param, {}).get(key), param, dtype)
             elif key in required or (is_tensor and value.ndim):
                 found = f"has shape {tuple(value.shape)}" if is_tensor else "is not a tensor"
                 needed = "one number" if key in call.counters else shape
                 problems.append(f"{name(param)}: {key!r} {found}, where {needed} is needed")
+        is_stored = encoded(entries) or not call.keeper.precision.is_plain
+        if is_stored and not in_pieces and len(problems) == known:  # before the next is copied
+            apply(entries, planner.conversions(setting, group, param, entries))
         if entries:
             state[param] = entries
     return state, problems
+
+
+def _misfit(codes: Any, scales: Any, shape: tuple[int, ...] | None) -> str:
+    if problem := eager.misfit(codes, scales):
+        return problem
+    fits = shape in (None, codes.shape)
+    return "" if fits else f"its codes have shape {tuple(codes.shape)}, where {shape} is needed"
+
+
+def _is_remainder(value: torch.Tensor, param: torch.Tensor, in_pieces: bool) -> bool:
+    return value.dtype == torch.int16 and _fits(value, param, in_pieces)
+
+
+def _own_bits(key: str, value: torch.Tensor, live: Any, param: torch.Tensor) -> torch.Tensor:
+    """Codes and scales are in row-major order, and a remainder is laid out like the weights."""
+    own = _own(value, live, param, value.dtype)
+    return own.contiguous() if encoded([key]) else own
 
 
 def _fits(value: torch.Tensor, param: torch.Tensor, in_pieces: bool) -> bool:

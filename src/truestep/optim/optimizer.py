@@ -32,6 +32,7 @@ from truestep.optim.options import GroupOptions
 from truestep.optim.planner import Planner, Work
 from truestep.optim.rule import hyperparameters_of
 from truestep.optim.state import Entries
+from truestep.precision.keeper import apply
 from truestep.torch_internals.dynamo import import_compiler, not_compiled
 from truestep.torch_internals.optimizers import FORM_OPTIONS
 
@@ -55,7 +56,9 @@ class RuleOptimizer(Optimizer):
         clip_grad_norm: Scale the gradients to at most this global 2-norm, inside the step.
         skip_nonfinite: Skip a step whose gradient norm is inf or NaN.
         maximize: Climb the gradient, in place of descending it.
-        master_weights: Keep float32 weights and state for 16-bit parameters.
+        state_dtype: Keep the state as "int8" codes, or in "bfloat16" or "float32".
+        master_weights: Keep float32 weights and state for 16-bit parameters. With "split", only
+            the bits that bfloat16 weights lack are kept.
         stochastic_rounding: Round 16-bit weights and state up or down at random, so that small
             updates are not lost.
         rounding_seed: The seed of that rounding.
@@ -190,7 +193,7 @@ class RuleOptimizer(Optimizer):
     ) -> torch.dtype | None:
         """For `ts.move`: the dtype of `state[key]` beside such a parameter; None for a counter."""
         call = self._planner.setting(self._rule_group(group), param).call
-        if key in call.counters:
+        if key in call.counters or key == call.keeper.stream:
             return None
         return call.state_dtype(param_dtype)
 
@@ -315,7 +318,9 @@ class RuleOptimizer(Optimizer):
         if work.calls:
             with torch.enable_grad():
                 scale = step.coefficient()
-        states = [self.state.get(each.param, {}) | new.pop(each.param, {}) for each in work.calls]
+        states = [
+            apply(dict(self.state.get(c.param, {})), new.get(c.param, {})) for c in work.calls
+        ]
         common = None
         if work.calls and self._planner.takes_shared:
             common = SharedStep(work.calls, states, scale, self._shared_keys)
@@ -327,11 +332,11 @@ class RuleOptimizer(Optimizer):
                 shared = common.view(group) if common else None
                 step_directly(call, param, grad, state, group, scale, rows_only, shared)
             if state:
-                self.state[param].update(state)
+                apply(self.state[param], new.pop(param, {})).update(state)
         if common:
             common.store()
         for param, entries in new.items():
-            self.state[param].update(entries)
+            apply(self.state[param], entries)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, but all is checked first, tensors are copied, and the form stays."""

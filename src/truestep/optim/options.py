@@ -4,11 +4,14 @@
 itself, and takes the type that has the remaining ones.
 """
 
-from typing import TypedDict
+from typing import Literal, TypedDict
+
+import torch
 
 
 class StorageOptions(TypedDict, total=False):
-    master_weights: bool
+    state_dtype: Literal["int8", "bfloat16", "float32"] | torch.dtype | None
+    master_weights: bool | Literal["split"]
     stochastic_rounding: bool
     rounding_seed: int
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from functools import cached_property
-from itertools import repeat
+from itertools import compress, repeat
 from operator import attrgetter, is_, itemgetter
 from typing import Any, NamedTuple
 
@@ -14,7 +14,6 @@ from truestep.engine import Job, Refused, Share, forced_backend, name_in
 from truestep.errors import TruestepError, warn
 from truestep.optim.direct import DirectCall, checking_job
 from truestep.optim.limits import check_numbers
-from truestep.optim.precision import extra_key, first_stream
 from truestep.optim.rule import Rule, RuleCall, hyperparameters_of, real_shape, takes_shared
 from truestep.optim.state import (
     Entries,
@@ -22,20 +21,23 @@ from truestep.optim.state import (
     InitialState,
     Outline,
     common_outline,
-    counter,
     counter_dtype,
     first_state,
     outline_for,
 )
-from truestep.optim.traced import FLOATS, NEEDS_FLOATS, Hyperparameters, TracedRule, slot_of
-from truestep.program import CELL, ELEMENTS, HALF_DTYPES, Slot
+from truestep.optim.storing import Storing
+from truestep.optim.traced import FLOATS, NEEDS_FLOATS, Hyperparameters, TracedRule
+from truestep.precision import Keeper, Precision, encoded, is_bits, noise, slot_of
+from truestep.precision.keeper import Changes, apply
+from truestep.precision.keys import codes_key, scales_key
+from truestep.precision.options import OPTIONS, SMALLEST
+from truestep.program import CELL, ELEMENTS, Slot
 from truestep.torch_internals.modes import unobserved
 from truestep.trace import ParameterShape
 
 Columns = dict[str, list[torch.Tensor]]
 Keys = tuple[str, ...]
 
-_FLAGS = ("maximize", "master_weights", "stochastic_rounding")
 _kind = attrgetter("shape", "dtype")
 _is_sparse = attrgetter("is_sparse")
 
@@ -54,7 +56,7 @@ class Work:
         self.jobs: list[Job] = []
         self.calls: list[DirectCall] = []
         self.checks: list[Job] = []  # of the tensors of those calls
-        self.new_state: list[tuple[torch.Tensor, Entries]] = []
+        self.new_state: list[tuple[torch.Tensor, Changes]] = []
 
     def name(self, param: torch.Tensor) -> str:
         return name_in(self.optimizer, param)
@@ -70,8 +72,11 @@ class Work:
     def _states_by_id(self) -> dict[int, Entries]:
         return dict(zip(map(id, self.optimizer.state), self.optimizer.state.values()))
 
+    def identity(self, param: torch.Tensor) -> int | bytes:
+        return noise.identity(param, self._positions[id(param)], len(self._positions))
+
     @cached_property
-    def positions(self) -> dict[int, int]:
+    def _positions(self) -> dict[int, int]:
         params = (param for group in self.optimizer.param_groups for param in group["params"])
         return {id(param): position for position, param in enumerate(params)}
 
@@ -89,18 +94,16 @@ class Setting(NamedTuple):
 class _Settings:
     """A group's one setting, or one for each outline that `initial_state` gives its parameters."""
 
-    def __init__(self, rule: Rule, flags: tuple[bool, ...], common: Outline | None) -> None:
+    def __init__(self, rule: Rule, flags: tuple[bool, Precision], common: Outline | None) -> None:
         self._rule, self._flags = rule, flags
         self._by_outline: dict[Outline, Setting] = {}
         self.by_kind: dict[object, Setting] = {}  # by shape and dtype
         self.common = None if common is None else self.of(common, is_elementwise=True)
 
     def of(self, outline: Outline, is_elementwise: bool = False) -> Setting:
-        maximize, masters, rounding = self._flags
-        extra = extra_key(masters, rounding, outline.keys)
-        counters = outline.counters | {extra} if extra and rounding else outline.counters
-        shapes = dict(outline.own_shapes)
-        call = RuleCall(self._rule, counters, maximize, masters, rounding, extra, shapes)
+        maximize, precision = self._flags
+        keeper, shapes = Keeper.of(precision, outline.keys), dict(outline.own_shapes)
+        call = RuleCall(self._rule, outline.counters, maximize, keeper, shapes)
         setting = Setting(call, outline.keys, is_elementwise, {}, {})
         return self._by_outline.setdefault(outline, setting)
 
@@ -129,8 +132,8 @@ class Planner:
                 hyperparameters_of(rule) + hyperparameters_of(initial_state) + shared_keys
             )
         )
-        self._flags: list[Any] = [None if name in reserved else name for name in _FLAGS]
-        self._reads_seed = "rounding_seed" not in reserved
+        self._reserved = reserved
+        self.storing = Storing(initial_state)
         self._settings: dict[object, _Settings] = {}
         self._warned: set[str] = set()
 
@@ -156,7 +159,8 @@ class Planner:
         return slots
 
     def _settings_of(self, group: Group, hyperparameters: Hyperparameters) -> _Settings:
-        flags = tuple(map(bool, map(group.get, self._flags)))
+        options = {k: group.get(k) for k in ("maximize", *OPTIONS) if k not in self._reserved}
+        flags = bool(options.get("maximize")), Precision.of(options)
         key = (hyperparameters.structure, flags, *map(bool, hyperparameters.numbers.values()))
         settings = self._settings.get(key)
         if settings is None:
@@ -195,7 +199,7 @@ class Planner:
         params: list[torch.Tensor],
         grads: list[torch.Tensor],
     ) -> None:
-        states = self._states(work, group, params, setting)
+        states = self._states(work, group, hyperparameters, params, setting)
         backend, reason = _backend(group)
         sparse = self._takes_sparse and any(map(_is_sparse, grads))
         if sparse and work.share:
@@ -212,16 +216,18 @@ class Planner:
                 self._plan_calls(work, setting, group, keys, columns, why_direct)
                 continue
             for traced, part in self._by_trace(setting, hyperparameters, keys, columns):
-                part |= hyperparameters.tensors
                 first, obstacle = part["param"][0], traced.obstacle
                 if traced.looks_at_shape and first.is_complex():
                     obstacle = obstacle or "it looks at the shape of a complex parameter"
                 if obstacle:
                     why = self._untraceable(work, obstacle, first)
+                    part |= hyperparameters.tensors
                     self._plan_calls(work, setting, group, keys, part, why)
                 else:
-                    _fit_to_trace(work, setting.call, traced, part)
-                    work.jobs.append(Job(traced, part, hyperparameters.numbers, backend, reason))
+                    for own in self._fitted(work, setting.call, traced, part):
+                        own |= hyperparameters.tensors
+                        job = Job(traced, own, hyperparameters.numbers, backend, reason)
+                        work.jobs.append(job)
 
     def _by_trace(
         self, setting: Setting, hyperparameters: Hyperparameters, keys: Keys, columns: Columns
@@ -234,39 +240,92 @@ class Planner:
         return [(self._traced(setting, hyperparameters, keys, p["param"][0]), p) for p in parts]
 
     def _states(
-        self, work: Work, group: Group, params: list[torch.Tensor], setting: Setting
+        self,
+        work: Work,
+        group: Group,
+        hyperparameters: Hyperparameters,
+        params: list[torch.Tensor],
+        setting: Setting,
     ) -> list[Entries]:
-        """Each parameter's entries, with those that this step would add."""
+        """Each parameter's entries, as this step would make, convert or complete them."""
         states = work.states(params)
-        call, share = setting.call, work.share
-        extra = call.extra
-        if not extra and (not setting.required or all(states)):
+        call, share, storing = setting.call, work.share, self.storing
+        is_plain = call.keeper.precision.is_plain and not storing.is_used
+        if is_plain and (not setting.required or all(states)):
             return states
-        for row, (param, entries) in enumerate(zip(params, states)):
+        for row in range(len(params)) if is_plain else storing.doubtful(call, params, states):
+            param, entries = params[row], states[row]
             new = {} if entries else self._first_state(setting, group, param, share)
-            if extra and extra not in entries and param.dtype in HALF_DTYPES:
-                if call.master_weights:
-                    new[extra] = (share.piece(param) if share else param).detach().float()
-                else:
-                    seed = group.get("rounding_seed", 0) if self._reads_seed else 0
-                    stream = first_stream(seed, work.positions[id(param)])
-                    new[extra] = counter(stream, param, group, torch.int64)
+            if not is_plain:
+                new |= self.conversions(setting, group, param, entries | new, hyperparameters)
+                piece = share.piece(param) if share else param
+                new |= storing.additions(call, group, param, piece, entries, work.identity)
             if new:
-                states[row] = entries | new
+                states[row] = apply(dict(entries), new)
                 work.new_state.append((param, new))
+            elif not is_plain:
+                storing.note_in_form(call, param, entries)
         return states
+
+    def initial(self, group: Group, param: torch.Tensor) -> Entries:
+        """For a class that makes its state in the constructor."""
+        setting = self.setting(group, param)
+        entries = self._first_state(setting, group, param, None)
+        is_plain = setting.call.keeper.precision.is_plain
+        return apply(entries, {} if is_plain else self.conversions(setting, group, param, entries))
+
+    def conversions(
+        self,
+        setting: Setting,
+        group: Group,
+        param: torch.Tensor,
+        entries: Entries,
+        hyperparameters: Hyperparameters | None = None,
+    ) -> Changes:
+        """What stores a parameter's entries as its group asks. A step refuses incomplete ones."""
+        entries = {key: value for key, value in entries.items() if value is not None}
+        plain = setting.call.keeper.plain_keys(entries)
+        if param.dtype not in FLOATS or not set(plain).issuperset(setting.required):
+            return {}
+        hyperparameters = hyperparameters or Hyperparameters(group, self._names)
+        traced = self._traced(setting, hyperparameters, plain, param)
+        return self.storing.conversions(
+            setting.call, setting.required, traced, group, param, entries
+        )
+
+    def _fitted(
+        self, work: Work, call: RuleCall, traced: TracedRule, columns: Columns
+    ) -> list[Columns]:
+        """Drop the columns that the program does not use, and add the state that it creates."""
+        for key in traced.unused:
+            for part in (key, codes_key(key), scales_key(key)):
+                columns.pop(slot_of(part), None)
+        if not traced.created:
+            return [columns]
+        parts: dict[tuple[str, ...], Columns] = {}
+        for row, param in enumerate(columns["param"]):
+            piece, made = work.share.piece(param) if work.share else param, {}
+            for key in traced.created:
+                made |= self.storing.created(call, traced, key, param, piece)
+            work.new_state.append((param, made))
+            own = {name: column[row] for name, column in columns.items()}
+            for name, tensor in (own | {slot_of(key): t for key, t in made.items()}).items():
+                parts.setdefault(tuple(made), {}).setdefault(name, []).append(tensor)
+        return list(parts.values())
 
     def _first_state(
         self, setting: Setting, group: Group, param: torch.Tensor, share: Share | None
     ) -> Entries:
         """With `share`, that of this rank's piece."""
-        masters, own_shapes = setting.call.master_weights, setting.call.own_shapes
+        precision, own_shapes = setting.call.keeper.precision, setting.call.own_shapes
         if not setting.required:
             return {}
         if share is None or setting.is_elementwise:
             like = param if share is None else share.piece(param)
-            return first_state(self._initial_state, like, group, masters, own_shapes)
-        whole = first_state(self._initial_state, param, group, masters, own_shapes)
+            is_large = like.numel() >= SMALLEST and type(like.detach()) is torch.Tensor
+            may_expand = precision.is_narrow and is_large and not like.is_complex()
+            return first_state(self._initial_state, like, group, precision, own_shapes, may_expand)
+        whole = first_state(self._initial_state, param, group, precision, own_shapes)
         return {key: share.own_part(param, tensor) for key, tensor in whole.items()}
 
     def _traced(
@@ -320,24 +379,31 @@ class Planner:
         if self._takes_sparse and columns["grad"][0].is_sparse:
             del columns["grad"]
         for key, own in setting.call.own_shapes.items():
-            for param, tensor in zip(columns["param"], columns.pop(slot_of(key))):
+            is_encoded = slot_of(key) not in columns
+            stored = columns.pop(slot_of(codes_key(key) if is_encoded else key))
+            for param, tensor in zip(columns["param"], stored):
                 dtype = setting.call.state_dtype(param.dtype).to_real()
+                found = getattr(tensor, "dtype", dtype)
+                dtype = found if is_encoded else setting.call.keeper.accepted(found, dtype)
                 _require_own_shape(work, key, param, tensor, own.beside(param), dtype)
         unused = set.intersection(
             *(self.unused_keys(setting, group, keys, p[0]) for (p,) in _by_kind(columns["param"]))
         )
-        for key in set(keys).difference(setting.required):
+        plain = setting.call.keeper.plain_keys(keys)
+        for key in set(keys).intersection(plain).difference(setting.required):
             if key in unused or not isinstance(columns[slot_of(key)][0], torch.Tensor):
                 del columns[slot_of(key)]
         work.calls += [DirectCall(setting.call, group, *pair, reason) for pair in pairs]
-        work.checks.append(checking_job(setting.call, columns))
+        checked = [k for k in plain if slot_of(k) in columns or slot_of(codes_key(k)) in columns]
+        work.checks.append(checking_job(setting.call, tuple(checked), columns))
 
     def unused_keys(
         self, setting: Setting, group: Group, keys: Keys, param: torch.Tensor
     ) -> set[str]:
         """Those state keys that the rule is known not to touch: users keep their own there."""
-        others = set(keys).difference(setting.required, [setting.call.extra])
-        if not others or not set(keys).issuperset(setting.required):
+        plain = set(setting.call.keeper.plain_keys(keys))
+        others = plain.difference(setting.required)
+        if not others or not plain.issuperset(setting.required):
             return set()
         traced = self._traced(setting, Hyperparameters(group, self._names), keys, param)
         return set() if traced.obstacle else others.intersection(traced.unused)
@@ -374,12 +440,17 @@ def _by_keys(
     sparse: bool,
 ) -> list[tuple[Keys, Columns]]:
     """The columns of each set of parameters that have the same state keys. None is no entry."""
-    if not sparse and len(set(map(len, states))) == 1:
+    lengths = list(map(len, states))
+    if not sparse and len(distinct := dict.fromkeys(lengths)) > 1:
+        masks = [list(map(length.__eq__, lengths)) for length in distinct]
+        parts = ([list(compress(each, mask)) for each in (params, grads, states)] for mask in masks)
+        return [found for a, b, c in parts for found in _by_keys(a, b, c, required, sparse)]
+    if not sparse:
         keys, columns = tuple(states[0]), {"param": params, "grad": grads}
         try:
             for key in keys:
                 column = columns[slot_of(key)] = list(map(itemgetter(key), states))
-                if key not in required and any(map(is_, column, repeat(None))):
+                if key not in required and not is_bits(key) and any(map(is_, column, repeat(None))):
                     break
             else:
                 return [(keys, columns)]
@@ -399,7 +470,13 @@ def _by_keys(
 def _require_state(work: Work, setting: Setting, keys: Keys, param: torch.Tensor) -> None:
     if (param.dtype.to_real() if param.is_complex() else param.dtype) not in FLOATS:
         raise Refused(f"the data of {work.name(param)} is {param.dtype}; {NEEDS_FLOATS}.")
-    if lacking := [key for key in setting.required if key not in keys]:
+    for key in () if setting.call.keeper.precision.state_dtype else encoded(keys):
+        raise Refused(
+            f"{slot_of(key)} of {work.name(param)} is in 8 bits, but its group has no state_dtype. "
+            "Give it state_dtype='int8', or 'float32' to decode the state."
+        )
+    plain = setting.call.keeper.plain_keys(keys)
+    if lacking := [key for key in setting.required if key not in plain]:
         raise Refused(
             f"The state of {work.name(param)} lacks {lacking}; load the whole state, or clear it "
             "to start afresh."
@@ -424,15 +501,3 @@ def _require_own_shape(
         f"{slot_of(key)} of {work.name(param)} {found}, but the update needs shape {shape} and "
         f"{dtype} on {param.device}; load or make it for this parameter."
     )
-
-
-def _fit_to_trace(work: Work, call: RuleCall, traced: TracedRule, columns: Columns) -> None:
-    """Drop the columns that the program does not use, and add the state that it creates."""
-    for key in traced.unused:
-        del columns[slot_of(key)]
-    for key in traced.created:
-        made = columns[slot_of(key)] = []
-        for param in columns["param"]:
-            like = work.share.piece(param) if work.share else param
-            made.append(torch.empty_like(like, dtype=call.state_dtype(param.dtype)))
-            work.new_state.append((param, {key: made[-1]}))

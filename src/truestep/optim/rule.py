@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from truestep.errors import TruestepError
-from truestep.optim.precision import round_stochastically, state_dtype
 from truestep.optim.shared import Shared
+from truestep.precision import Keeper
 from truestep.program import compute_dtype
 from truestep.trace import Dims, ParameterShape, Priority, Value
 
@@ -112,13 +112,12 @@ class RuleCall(NamedTuple):
     rule: Rule
     counters: frozenset[str]
     maximize: bool
-    master_weights: bool
-    stochastic_rounding: bool
-    extra: str | None  # the state key of the masters or of the rounding's seeds, if either is on
+    keeper: Keeper
     own_shapes: Mapping[str, OwnShape]
 
     def state_dtype(self, param_dtype: torch.dtype) -> torch.dtype:
-        return state_dtype(param_dtype, self.master_weights)
+        """That of the state beside such a parameter, where it is not made narrower."""
+        return self.keeper.precision.plain_dtype(param_dtype)
 
     def __call__(
         self,
@@ -132,29 +131,15 @@ class RuleCall(NamedTuple):
         wide = compute_dtype(param.dtype)
         weights, grad = param.to(wide), grad.to(wide)
         state = State(stored, self.counters)
-        extra = self.extra if self.extra and self.extra in state else ""
-        if extra and self.master_weights:
-            # Whatever else wrote the parameter, such as a load, wins over its master.
-            weights = torch.where(state[extra].to(param.dtype) == param, state[extra], weights)
         views = (state,) if shared is None else (state, shared)
         new = self.rule(weights, -grad if self.maximize else grad, *views, **hyperparameters)
-        if self.extra in state.changed:
+        for key in self.keeper.own_keys.intersection(state.changed):
             raise TruestepError(
-                f"The rule assigns state[{self.extra!r}], where master_weights or "
+                f"The rule assigns state[{key!r}], where state_dtype, master_weights or "
                 "stochastic_rounding keeps a tensor. Create that key in initial_state, and the "
                 "option takes another."
             )
         if not isinstance(new, (torch.Tensor, Value)):
             raise TypeError(f"A rule returns the new parameter, not {type(new).__name__}.")
         # An entry that was only read may have been changed in place, as by `average *= beta`.
-        state.changed = state.read | state.changed
-        if extra and self.master_weights:
-            state[extra] = new
-        if extra and self.stochastic_rounding and wide != param.dtype:
-            stream = state[extra]
-            tensors = sorted(state.changed.keys() - self.counters - self.own_shapes.keys())
-            new = round_stochastically(new.to(wide), param, stream)
-            for offset, key in enumerate(tensors, 1):
-                state[key] = round_stochastically(state[key].to(wide), param, stream + offset)
-            state[extra] = stream + (len(tensors) + 1)
-        return new, state.changed
+        return new, state.read | state.changed

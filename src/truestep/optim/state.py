@@ -1,6 +1,8 @@
 """Creating a parameter's state, and finding out what keys and shapes it has."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -10,7 +12,9 @@ from torch.overrides import TorchFunctionMode
 from truestep.optim.direct import arguments_of, as_real, shaped_like
 from truestep.optim.rule import OwnShape
 from truestep.optim.traced import FLOATS
-from truestep.program import compute_dtype
+from truestep.precision import Precision
+from truestep.precision.eager import is_expanded
+from truestep.torch_internals.memory_layout import version_of
 from truestep.torch_internals.operators import without_dispatch_modes
 from truestep.torch_internals.optimizers import counters_on_device
 from truestep.trace import ParameterShape
@@ -102,27 +106,43 @@ def first_state(
     initial_state: InitialState,
     param: torch.Tensor,
     group: Group,
-    may_have_masters: bool = True,
+    precision: Precision | None = None,
     own_shapes: Container[str] = (),
+    may_expand: bool = False,
 ) -> Entries:
-    """The state before the first step."""
+    """The state before the first step, as plain values.
+
+    With `may_expand`, a tensor of equal elements may come with strides of 0, and take no memory.
+    """
     like = as_real(param.detach())
     if like.dtype not in FLOATS:
         return {}
-    if may_have_masters and group.get("master_weights"):
-        like = like.to(compute_dtype(like.dtype))
+    dtype = (precision or Precision.of(group)).plain_dtype(like.dtype)
+    start = partial(initial_state, **arguments_of(initial_state, group))
     # State may start from a hyperparameter that is being learned.
     with torch.set_grad_enabled(bool(group.get("differentiable"))):
-        entries = initial_state(like, **arguments_of(initial_state, group))
+        entries = _expanded(start, like, dtype) if may_expand else start(like.to(dtype))
         state = {}
         for key, value in entries.items():
             if is_counter(value):
                 state[key] = counter(value, param, group)
             elif key in own_shapes:  # `torch.zeros(len(param))` says nothing of device or dtype
-                state[key] = value.to(like.device, like.dtype)
+                state[key] = value.to(like.device, dtype)
             else:
                 state[key] = shaped_like(value, param)
         return state
+
+
+def _expanded(start: InitialState, like: torch.Tensor, dtype: torch.dtype) -> Entries:
+    mode = _Expanding(dtype)
+    with suppress(RuntimeError), mode:  # It may write to such a tensor.
+        entries = start(like)
+        is_wide = like.dtype == dtype or all(
+            is_counter(v) or is_expanded(v) for v in entries.values()
+        )
+        if is_wide and not any(map(version_of, mode.made)):
+            return entries
+    return start(like.to(dtype))
 
 
 def is_counter(value: Any) -> bool:
@@ -142,6 +162,27 @@ def counter(
     if isinstance(value, torch.Tensor):
         return value.reshape(()).to(device, dtype, copy=True)
     return torch.full((), value, dtype=dtype, device=device)
+
+
+class _Expanding(TorchFunctionMode):
+    """Makes `zeros_like` and its kin give one element, expanded."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+        self.made: list[torch.Tensor] = []
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if func not in (torch.zeros_like, torch.ones_like, torch.full_like) or not args:
+            return func(*args, **(kwargs or {}))
+        self.made.append(func(args[0].new_empty((), dtype=self._dtype), *args[1:], **kwargs or {}))
+        return self.made[-1].expand(args[0].shape)
 
 
 class _NotElementwise(BaseException):

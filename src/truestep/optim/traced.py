@@ -5,7 +5,7 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from functools import cache
+from functools import cached_property
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from truestep.engine import BadTensor
 from truestep.optim.rule import RuleCall, plain, takes_shared
 from truestep.optim.shared import Shared
+from truestep.precision import Role, roles, slot_of, stored
 from truestep.program import CELL, ELEMENTS, SHARED, Program, compute_dtype
 from truestep.trace import Graph, ParameterShape, Priority, ShapeUse, Untraceable, Value
 from truestep.trace.reductions import Span
@@ -61,11 +62,6 @@ def _input_of(name: str) -> str:
     return f"group[{name!r}]" if name in ("param", "grad", "state") else name
 
 
-@cache
-def slot_of(key: str) -> str:
-    return f"state[{key!r}]"
-
-
 class TracedRule:
     """A recipe for the engine. It holds wherever the rule's branches go as they did here, for
     parameters whose shapes agree in all that the rule has looked at."""
@@ -85,14 +81,15 @@ class TracedRule:
         self._sizes = sizes
         self._shape = ParameterShape(sizes)
         self._numbers = hyperparameters.numbers
-        self._keys = tuple(keys)
+        self._keys = call.keeper.plain_keys(keys)
         self._guards: dict[Guard, bool] = {}
         self._programs: dict[tuple[Any, ...], Program] = {}
         self.unused: list[str] = []  # the state keys that it neither reads nor changes
         self.created: list[str] = []
         self.obstacle = ""  # why there is no program
+        self._example: Program | None = None
         try:
-            # A rule sees two dtypes, and a 16-bit parameter brings in the state of the options.
+            # A rule sees two dtypes.
             narrow, wide = (
                 self._trace({"param": dtype, "grad": dtype})
                 for dtype in (torch.bfloat16, torch.float64)
@@ -100,11 +97,22 @@ class TracedRule:
         except Untraceable as error:
             self.obstacle = str(error)
             return
+        self._example = wide[0]
         slots = narrow[0].slot_index.keys() | wide[0].slot_index.keys()
         self.unused = [key for key in self._keys if slot_of(key) not in slots]
         self.created = [key for key in narrow[1] if key not in self._keys]
         if set(self.created) != set(wide[1]).difference(self._keys):
             self.obstacle = "the state that it creates depends on the dtype"
+
+    @cached_property
+    def roles(self) -> dict[str, Role]:
+        """That of each slot of the state which is no counter."""
+        state = set(map(slot_of, self._tensor_keys))
+        return roles(self._example, state, self._numbers) if self._example else {}
+
+    @property
+    def _tensor_keys(self) -> list[str]:
+        return [key for key in (*self._keys, *self.created) if key not in self._call.counters]
 
     @property
     def looks_at_shape(self) -> bool:
@@ -125,7 +133,9 @@ class TracedRule:
         key = tuple(dtypes.items())
         if key not in self._programs:
             check_dtypes(dtypes["param"], dtypes["grad"])
-            self._programs[key] = self._trace(dtypes)[0]
+            plain = dict.fromkeys(self._tensor_keys, self._call.state_dtype(dtypes["param"]))
+            storage = self._call.keeper.storage(plain, dtypes)
+            self._programs[key] = stored(self._trace(dtypes)[0], storage)
         return self._programs[key]
 
     def _trace(self, dtypes: Mapping[str, torch.dtype]) -> tuple[Program, list[str]]:

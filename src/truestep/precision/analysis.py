@@ -22,6 +22,8 @@ class Role(enum.Enum):
     DIVISOR = "the step divides by it, and it may have either sign"
     SAMPLED = "the step reads a sample of it"
     FACTORED = "it is smaller than the parameter"
+    MOVED = "the step moves it to another place in the state"
+    UNTRACED = "the rule is no program, so nothing shows what it holds"
 
     @property
     def may_narrow(self) -> bool:
@@ -91,7 +93,7 @@ class _Reader:
                 return Role.WEIGHTS
             if self.loads.get(name) in sampled:
                 return Role.SAMPLED
-            if name not in self.stores:
+            if name not in self.stores or self.is_scalar[self.stores[name]]:
                 return Role.UNCHANGED
             if own[name] & rooted:
                 return Role.ROOTED

@@ -33,6 +33,8 @@ def run(program: Program, tensors: Mapping[str, Tensor], like: Tensor) -> dict[s
             ]
         if node.op == "load":
             value = tensors[node.attribute].to(node.dtype)
+            if program.axes[number] is ELEMENTS and not program.by_block[number]:
+                value = value.reshape(shape)
         elif node.op == "constant":
             value = torch.tensor(float.fromhex(node.attribute), dtype=torch.float64, device="cpu")
             value = value.to(node.dtype)

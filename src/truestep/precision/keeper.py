@@ -42,7 +42,7 @@ class Keeper(NamedTuple):
     @staticmethod
     def of(precision: Precision, taken: Container[object] = ()) -> "Keeper":
         """`taken` are the optimizer's own keys."""
-        is_random = precision.rounds or precision.state_dtype in (torch.int8, torch.bfloat16)
+        is_random = precision.rounds or precision.is_narrow
         keys = {MASTER: precision.masters, REMAINDER: precision.masters, STREAM: is_random}
         return Keeper(precision, *(own_key(key, taken) if on else "" for key, on in keys.items()))
 
@@ -122,12 +122,14 @@ class Keeper(NamedTuple):
         is_decided &= self.stream in entries
         changes: Changes = {}
         for key, (role, dtype) in plain.items():
-            now = dtypes.get(key) or entries[codes_key(key)].dtype
+            now = dtypes.get(key) or entries[pairs[key][0]].dtype
             target, reason = self.target(role, dtype, param)
             if role.may_narrow and is_decided and key not in pairs and not reason:
-                if now not in (target, *HALF_DTYPES) and dtype != torch.float64:
+                if now != target:
                     target, reason = now, reasons.get(key) or Role.WEIGHTS.value
-            elif role is Role.UNCHANGED and (now in CODES if asked == torch.int8 else now == asked):
+            elif role in (Role.UNCHANGED, Role.UNTRACED) and (
+                now in CODES if asked == torch.int8 else now == asked
+            ):
                 target, reason = now, ""
             if target == torch.uint8 and role is not Role.ROOTED and now != torch.uint8:
                 is_signed = now == torch.int8 or eager.has_negatives(entries[key])
@@ -141,8 +143,7 @@ class Keeper(NamedTuple):
         if precision.rounds and param.dtype in HALF_DTYPES:
             return True
         is_large = precision.state_dtype != torch.int8 or param.numel() >= SMALLEST
-        is_narrow = precision.state_dtype in (torch.int8, torch.bfloat16)
-        return is_narrow and is_large and not param.is_complex()
+        return precision.is_narrow and is_large and not param.is_complex()
 
     def masters(self, entries: Entries, weights: Tensor) -> Changes:
         """What gives 16-bit `weights`, or a piece of them, the kind of master that is asked for."""

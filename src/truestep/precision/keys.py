@@ -28,6 +28,11 @@ def scales_key(key: str) -> str:
     return f"{key}_scales_v{VERSION}"
 
 
+def dtype_key(key: str) -> str:
+    """Where a fused optimizer's state notes the dtype that the step has given an entry."""
+    return f"{key}_dtype"
+
+
 def own_key(key: str, taken: Container[object]) -> str:
     """Where one of the three is kept, beside an optimizer's own keys."""
     return f"truestep.{key}" if key in taken else key

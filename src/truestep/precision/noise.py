@@ -21,7 +21,12 @@ def first_stream(seed: int, position: int | bytes) -> int:
     return int.from_bytes(digest[:8], "little") >> 12
 
 
-def fingerprint(param: torch.Tensor, grad: torch.Tensor | None) -> bytes:
+def identity(param: torch.Tensor, position: int, count: int) -> int | bytes:
+    """What tells a parameter from others, given its position among an optimizer's `count`."""
+    return position if count > 1 else _fingerprint(param, param.grad)
+
+
+def _fingerprint(param: torch.Tensor, grad: torch.Tensor | None) -> bytes:
     """What tells apart parameters that each have an optimizer, and so all have position 0.
 
     It is equal on the replicas of a model, and does not change when the gradient is scaled.

@@ -33,6 +33,10 @@ class Precision(NamedTuple):
     def is_plain(self) -> bool:
         return not (self.state_dtype or self.masters or self.rounds)
 
+    @property
+    def is_narrow(self) -> bool:
+        return self.state_dtype in (torch.int8, torch.bfloat16)
+
     def plain_dtype(self, weights: torch.dtype) -> torch.dtype:
         """That of a rule's state beside such weights, where it is not made narrower."""
         is_widened = weights in HALF_DTYPES and (self.masters or self.state_dtype)

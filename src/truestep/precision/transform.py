@@ -85,7 +85,7 @@ class _Rewriter:
             )
         value = self._value(slot.name)
         if slot.name == "param" and storage.master:
-            return halves.whole_master(value, slot.dtype, self._value(storage.master))
+            return halves.whole_master(value, (held or slot).dtype, self._value(storage.master))
         if slot.name == "param" and storage.remainder:
             return halves.join(value, self._bits(storage.remainder))
         return value
@@ -121,7 +121,7 @@ class _Rewriter:
             return True
         is_half = (held or slot).dtype in HALF_DTYPES and slot.axes is ELEMENTS
         is_state = slot.name.startswith("state") or slot.name == "param"
-        is_asked = storage.rounds or (storage.dithers and held is not None)
+        is_asked = storage.rounds or (storage.dithers and held is not None and slot.name != "param")
         return bool(storage.stream) and is_half and is_state and is_asked
 
     def _noise(self, name: str) -> Term:

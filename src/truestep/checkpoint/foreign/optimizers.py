@@ -25,7 +25,7 @@ from truestep.checkpoint.state_dicts import (
 from truestep.checkpoint.storage.nested import materialize
 from truestep.checkpoint.storage.source import TRAINER, Entry
 from truestep.optim import RuleOptimizer
-from truestep.optim.precision import MASTER
+from truestep.precision import MASTER
 
 Order = Sequence[str] | None
 Groups = list[list[str]]

@@ -13,7 +13,6 @@ from truestep.optim.optimizer import RuleOptimizer
 from truestep.optim.options import ExtrasAndCapturable
 from truestep.optim.rule import Scalar, State, is_set
 from truestep.optim.rules.parts import decayed
-from truestep.optim.state import first_state
 
 
 def adagrad(
@@ -88,7 +87,7 @@ class Adagrad(RuleOptimizer):
         super().__init__(params, defaults, **options)
         for group in self.param_groups:
             for param in group["params"]:
-                self.state[param] = first_state(type(self).initial_state, param, group)
+                self.state[param] = self._planner.initial(group, param)
 
     def share_memory(self) -> None:
         """Put the sums in shared memory, for processes that train one model together."""
