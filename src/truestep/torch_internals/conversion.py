@@ -23,7 +23,7 @@ def apply_to_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> 
 
 
 def can_set_data(tensor: Tensor, data: Tensor) -> bool:
-    """Whether `tensor.data = data` is allowed. It is from CPU to CUDA, and not to meta or XLA."""
+    """Whether `tensor.data = data` is allowed, as it is from CPU to CUDA but not to meta or XLA."""
     return torch._has_compatible_shallow_copy_type(tensor, data)
 
 

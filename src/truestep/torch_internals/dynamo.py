@@ -12,7 +12,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def import_compiler() -> None:
-    """As the first optimizer of a process does anyway.
+    """Import `torch._dynamo` now, as the first optimizer of a process would, and collect garbage.
 
     That import leaves a reference cycle through its callers' frames, which would keep their model.
     """

@@ -47,7 +47,10 @@ def follow_rounds(
 
 
 class _Announcing:
-    """Only `Join.notify_join_context`, which begins a round, asks who is the first joinable."""
+    """A join config that calls `before_round` whenever a round begins.
+
+    It can tell because only `Join.notify_join_context` reads `is_first_joinable`.
+    """
 
     enable, throw_on_early_termination = True, False
 

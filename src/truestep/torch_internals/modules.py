@@ -54,7 +54,7 @@ def is_fsdp2(module: nn.Module) -> bool:
 
 
 def before_each_load(module: nn.Module, hook: Callable[..., None]) -> RemovableHandle:
-    """`register_load_state_dict_pre_hook`, which a scripted module blocks but honours."""
+    """Register a load pre-hook, even on a scripted module, which blocks the public method."""
     return nn.Module._register_load_state_dict_pre_hook(module, hook, with_module=True)
 
 

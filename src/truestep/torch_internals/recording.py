@@ -46,7 +46,7 @@ _stand_in_storages: set[int] = set()
 
 
 def function_name(func: Any) -> str:
-    """Of what a function mode is given. A property's setter is its name and "="."""
+    """The name of a callable that a function mode is given. A property's setter ends in "="."""
     name: str = getattr(func, "__name__", None) or str(func)
     if name in ("__get__", "__set__"):
         descriptor = getattr(func.__self__, "fget", func.__self__)
@@ -59,7 +59,7 @@ def function_name(func: Any) -> str:
 
 @contextmanager
 def natively() -> Iterator[None]:
-    """Real operations, past a recording's function mode and its guard."""
+    """Run real operations in the block, unseen by a recording's function mode and its guard."""
     with unguarded(), torch._C.DisableTorchFunction():
         yield
 
@@ -135,7 +135,10 @@ class OperatorGuard(TorchDispatchMode):
 
 
 def call_under(function_mode: Any, dispatch_mode: Any, call: Callable[[], Any]) -> Any:
-    """`with` would set flags for all threads, and a Ctrl-C inside it could leave a mode on."""
+    """Call `call` under both modes, without entering them by `with`.
+
+    `with` would set flags for all threads, and a Ctrl-C inside it could leave a mode on.
+    """
     c = torch._C
     functions, dispatchers = c._len_torch_function_stack(), c._len_torch_dispatch_stack()
     grad_enabled = c.is_grad_enabled()
@@ -164,7 +167,7 @@ def storages_of(tensors: Iterable[torch.Tensor]) -> set[int]:
 
 
 def shares_storage(tensors: list[torch.Tensor]) -> set[int]:
-    """The places of the tensors whose storage another tensor uses too."""
+    """The indices of the tensors whose storage another tensor uses too."""
     counts = list(map(torch._C._storage_Use_Count, map(_storage_address, tensors)))
     if max(counts) == 1:
         return set()
@@ -173,7 +176,7 @@ def shares_storage(tensors: list[torch.Tensor]) -> set[int]:
 
 
 def held_elsewhere(tensors: list[torch.Tensor], are_grads: bool) -> set[int]:
-    """The places of the tensors that more holds than this list, and one dict or one `.grad`."""
+    """The indices of the tensors that have a reference beyond this list and one dict or `.grad`."""
     counts, usual = list(map(sys.getrefcount, tensors)), _usual_reference_count(are_grads)
     return set() if max(counts) <= usual else {i for i, n in enumerate(counts) if n > usual}
 

@@ -18,7 +18,11 @@ _HOOK_RUNNER = Optimizer.profile_hook_step(lambda: None).__code__
 
 
 def runs_hooks(optimizer: Optimizer) -> bool:
-    """False for a wrapper that never called `Optimizer.__init__`, as many Lookaheads do not."""
+    """Whether `step` calls the step hooks.
+
+    It does not in a wrapper that never called `Optimizer.__init__`, which is true of many
+    Lookaheads.
+    """
     return bool(getattr(type(optimizer).step, "hooked", False))
 
 
@@ -82,7 +86,7 @@ def as_a_step(optimizer: Optimizer) -> Iterator[None]:
 
 
 def hook_tables(optimizer: Optimizer) -> list[Any]:
-    """Those of all six kinds of hooks."""
+    """The dicts in which an optimizer keeps its six kinds of hooks."""
     named = vars(optimizer).items()
     return [table for name, table in named if name.startswith("_optimizer_") and "hooks" in name]
 
@@ -102,7 +106,10 @@ def step_hooks_hidden(optimizer: Optimizer) -> Iterator[None]:
 
 
 def is_schedulers_wrapper(step: object) -> bool:
-    """By where it was written, since `functools.wraps` passes its mark on to any wrapper."""
+    """Whether `step` is the wrapper that a scheduler installs.
+
+    This goes by the module that defines it, since `functools.wraps` copies its mark to any wrapper.
+    """
     module = getattr(step, "__globals__", {}).get("__name__")
     return module in (LRScheduler.__module__, __name__) and hasattr(step, "_wrapped_by_lr_sched")
 

@@ -160,7 +160,7 @@ def _by_name(
 def _entry(
     groups: Groups, options: list[dict[str, Any]], by_name: dict[str, Tensor]
 ) -> dict[str, Any]:
-    """The records have no dtype, and "renamed" says that `rename=` has been applied already."""
+    """An optimizer entry without state. "renamed" marks that `rename=` is already applied."""
     parameters: dict[str, Any] = {}
     for label in (label for members in groups for label in members):
         parameters[label] = {"module": "", "names": [label], "renamed": True}
@@ -240,7 +240,7 @@ def _opaque(
     live: Groups,
     by_name: dict[str, Tensor],
 ) -> dict[str, Any] | None:
-    """A wrapper's own layout can only be handed to the same wrapper."""
+    """An entry for state in a wrapper's own layout, which only the same wrapper can load."""
     expected = optimizer.state_dict()
     if has_standard_layout(expected) or not raw.keys() & expected.keys():
         plan.mismatch(f"{key}: the checkpoint has {list(raw)} here, but expected {list(expected)}")
