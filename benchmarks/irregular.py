@@ -94,7 +94,7 @@ def layer_decay(title: str, make_groups) -> list[str]:
 
 
 def changing_gradients(title: str, make) -> list[str]:
-    """Each step leaves out another eighth of 50 blocks. The steady one always leaves out the same."""
+    """Each step leaves out 6 of 48 unlike blocks; the steady one always the same 6."""
     models = {"ours": workload("many"), "peer": workload("many")}
     gradients = {label: [(p, p.grad) for p in model] for label, model in models.items()}
     optimizers = {label: make(model.parameters()) for label, model in models.items()}
@@ -103,9 +103,9 @@ def changing_gradients(title: str, make) -> list[str]:
     generator = random.Random(0)
 
     def drop_blocks(label: str) -> None:
-        dropped = generator.sample(range(50), 6) if label == "ours" else range(6)
+        dropped = generator.sample(range(48), 6) if label == "ours" else range(6)
         for index, (p, gradient) in enumerate(gradients[label]):
-            p.grad = None if index // 20 in dropped else gradient.clone()
+            p.grad = None if index // 21 in dropped else gradient.clone()
 
     title = f"{title}, another set of gradients at each step"
     return row(

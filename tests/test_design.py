@@ -26,6 +26,7 @@ NOT_TORCHS_API = {
     *("_extra_state", "_StorageInfo", "_MEM_FORMAT_ENCODING", "_get_layout"),  # in checkpoints
     *("_diffusers_version", "_stable_baselines3_version"),  # in those libraries' files
     *("_getframe", "_random", "_count_elements"),  # of the standard library, for watching a step
+    "_data",  # of os.environ
     "_like",  # the end of a public name, such as zeros_like
 }
 

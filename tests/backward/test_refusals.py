@@ -58,6 +58,7 @@ class NoisyRule(ts.optim.RuleOptimizer):
         (partial(ts.optim.SGD, clip_grad_norm=1.0), "Pass grad_norm="),
         (partial(ts.optim.SGD, skip_nonfinite=True), "skip_nonfinite"),
         (partial(ts.optim.SGD, differentiable=True), "differentiable"),
+        (partial(ts.optim.Prodigy, d0=1e-5), "sums over all parameters"),
         (torch.optim.SGD, "Pass it to ts.fuse"),
         (Clamping, "overridden"),
         (NoisyRule, "cannot be traced"),

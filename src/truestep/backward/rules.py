@@ -20,6 +20,9 @@ class RuleBuckets:
             for number, group in enumerate(optimizer.param_groups)
             for place, p in enumerate(group["params"])
         }
+        if optimizer._planner.takes_shared:
+            name = type(optimizer).__name__
+            raise refusal(f"{name} sums over all parameters before it updates the first")
         self._rehearse()
 
     def _rehearse(self) -> None:

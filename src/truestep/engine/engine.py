@@ -1,6 +1,5 @@
 """Binds jobs to their tensors, checks them, and launches."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import count
@@ -13,6 +12,7 @@ from truestep.engine import capture, dtensors
 from truestep.engine.job import Job, Namer, Outcome
 from truestep.engine.plan import Plan
 from truestep.engine.survey import advance_versions, survey
+from truestep.environment import variable
 from truestep.errors import TruestepError
 from truestep.program import Program
 from truestep.program.stages import Fold
@@ -20,9 +20,11 @@ from truestep.torch_internals.modes import tracing
 
 PLANS_KEPT = 8
 
+_backend_variable = variable("TRUESTEP_BACKEND")
+
 
 def forced_backend() -> str | None:
-    forced = os.environ.get("TRUESTEP_BACKEND") or None
+    forced = _backend_variable() or None
     if forced is not None and forced not in BACKENDS:
         raise TruestepError(f"TRUESTEP_BACKEND is {forced!r}; use one of {', '.join(BACKENDS)}.")
     return forced

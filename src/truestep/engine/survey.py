@@ -5,7 +5,6 @@ The work is native code where a self-test shows that it reads this torch rightly
 otherwise, or for a step with any tensor out of the ordinary.
 """
 
-import os
 from collections.abc import Iterable
 from functools import cache
 from itertools import chain, repeat
@@ -18,6 +17,7 @@ import torch
 from truestep.backends import Unavailable
 from truestep.backends.batch import Integers
 from truestep.engine.layout import PLAIN_TYPES, Layout, describe
+from truestep.environment import variable
 from truestep.torch_internals import memory_layout
 from truestep.torch_internals.modes import unobserved
 
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 Columns = list[list[torch.Tensor]]
 
 _MANY = 32
+
+_checks_variable = variable("TRUESTEP_CHECKS")
 
 
 class Survey(NamedTuple):
@@ -122,7 +124,7 @@ def advance_versions(versions: bytes, places: bytes) -> None:
 
 
 def native_checks() -> "NativeChecks | None":
-    return None if os.environ.get("TRUESTEP_CHECKS") == "python" else _tested_native_checks()
+    return None if _checks_variable() == "python" else _tested_native_checks()
 
 
 @cache

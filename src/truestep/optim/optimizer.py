@@ -30,6 +30,7 @@ from truestep.optim import limits, loading
 from truestep.optim.direct import SharedStep, differentiable_norm, step_directly
 from truestep.optim.options import GroupOptions
 from truestep.optim.planner import Planner, Work
+from truestep.optim.readings import Reading, can_keep
 from truestep.optim.rule import hyperparameters_of
 from truestep.optim.state import Entries
 from truestep.precision.keeper import apply
@@ -152,6 +153,7 @@ class RuleOptimizer(Optimizer):
             kind.rule, kind.initial_state, self._takes_sparse, self._reserved, self._shared_keys
         )
         self._checker = Engine()
+        self._readings: dict[int, Reading] = {}  # by the number of the group
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_truestep": self._truestep, "_reserved": self._reserved}
@@ -248,9 +250,18 @@ class RuleOptimizer(Optimizer):
     def _plan(self, stepped: list[Stepped], share: Share | None = None, direct: str = "") -> Work:
         work = Work(self, share, self._truestep.strict, direct)
         for number, (group, (params, grads)) in enumerate(zip(self.param_groups, stepped)):
-            self._check_again(number, group)
+            reading = self._readings.get(number)
+            if reading is None or not reading.follow(group, self._limits):
+                self._readings.pop(number, None)
+                self._check_again(number, group)
+                if not params:
+                    continue
+                own, group = group, self._rule_group(group)
+                reading = self._planner.read(group)
+                if group is own and can_keep(group, self._planner.names):
+                    self._readings[number] = reading
             if params:
-                self._planner.plan(work, self._rule_group(group), params, grads)
+                self._planner.plan(work, group, reading, params, grads)
         if work.calls and work.jobs and self._planner.takes_shared:
             reason = f"it shares sums with {work.name(work.calls[0].param)}, which runs in the loop"
             return self._plan(stepped, share, reason)

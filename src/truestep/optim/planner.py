@@ -14,6 +14,7 @@ from truestep.engine import Job, Refused, Share, forced_backend, name_in
 from truestep.errors import TruestepError, warn
 from truestep.optim.direct import DirectCall, checking_job
 from truestep.optim.limits import check_numbers
+from truestep.optim.readings import Reading
 from truestep.optim.rule import Rule, RuleCall, hyperparameters_of, real_shape, takes_shared
 from truestep.optim.state import (
     Entries,
@@ -127,7 +128,7 @@ class Planner:
         self._rule = rule
         self._initial_state = initial_state
         self._takes_sparse = takes_sparse
-        self._names = tuple(
+        self.names = tuple(
             dict.fromkeys(
                 hyperparameters_of(rule) + hyperparameters_of(initial_state) + shared_keys
             )
@@ -138,7 +139,7 @@ class Planner:
         self._warned: set[str] = set()
 
     def setting(self, group: Group, param: torch.Tensor) -> Setting:
-        settings = self._settings_of(group, Hyperparameters(group, self._names))
+        settings = self._settings_of(group, Hyperparameters(group, self.names))
         return settings.common or self._setting_for(settings, group, param)
 
     def declared(self, group: Group, param: torch.Tensor) -> dict[str, Slot]:
@@ -176,13 +177,21 @@ class Planner:
             setting = settings.by_kind[_kind(param)] = settings.of(outline)
         return setting
 
+    def read(self, group: Group) -> Reading:
+        hyperparameters = Hyperparameters(group, self.names)
+        check_numbers(hyperparameters.numbers)
+        return Reading(group, hyperparameters, self._settings_of(group, hyperparameters))
+
     def plan(
-        self, work: Work, group: Group, params: list[torch.Tensor], grads: list[torch.Tensor]
+        self,
+        work: Work,
+        group: Group,
+        reading: Reading,
+        params: list[torch.Tensor],
+        grads: list[torch.Tensor],
     ) -> None:
         """Add a group's parameters that have gradients to `work`."""
-        hyperparameters = Hyperparameters(group, self._names)
-        check_numbers(hyperparameters.numbers)
-        settings = self._settings_of(group, hyperparameters)
+        hyperparameters, settings = reading.hyperparameters, reading.settings
         if settings.common:
             self._plan_alike(work, group, hyperparameters, settings.common, params, grads)
             return
@@ -287,7 +296,7 @@ class Planner:
         plain = setting.call.keeper.plain_keys(entries)
         if param.dtype not in FLOATS or not set(plain).issuperset(setting.required):
             return {}
-        hyperparameters = hyperparameters or Hyperparameters(group, self._names)
+        hyperparameters = hyperparameters or Hyperparameters(group, self.names)
         traced = self._traced(setting, hyperparameters, plain, param)
         return self.storing.conversions(
             setting.call, setting.required, traced, group, param, entries
@@ -405,7 +414,7 @@ class Planner:
         others = plain.difference(setting.required)
         if not others or not plain.issuperset(setting.required):
             return set()
-        traced = self._traced(setting, Hyperparameters(group, self._names), keys, param)
+        traced = self._traced(setting, Hyperparameters(group, self.names), keys, param)
         return set() if traced.obstacle else others.intersection(traced.unused)
 
 

@@ -72,6 +72,7 @@ def compile_all(requests):
             launched.clear()
             # Triton would specialise on an integer that is 1 or a multiple of 16.
             for rows in (4, 1, 16):
+                kernels._compiled.clear()
                 sizes = np.full(rows, 5000)
                 batch = Batch(
                     program, torch.device("cpu"), sizes, sizes, sizes, 0 * sizes, {}, frozenset()

@@ -6,19 +6,35 @@ new value that depends on the device's data is waited for.
 
 from dataclasses import replace
 from functools import lru_cache
-from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from truestep.backends.batch import Batch, Integers, Operands
+from truestep.addresses import Scattered
+from truestep.backends.batch import Batch, Integers
 from truestep.program import REDUCTIONS, Builder, Program
 from truestep.program.builder import needed
-from truestep.program.evaluate import Scalars
+from truestep.program.evaluate import compute
+from truestep.program.ir import Node
 
-_CPU = torch.device("cpu")
+_EXACT = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
+# numpy has no bfloat16, whose bits it holds as integers.
+_STORED: dict[torch.dtype, Any] = {torch.bfloat16: np.int16} | {
+    getattr(torch, name): np.dtype(name)
+    for name in (
+        "float64",
+        "float32",
+        "float16",
+        "int64",
+        "int32",
+        "int16",
+        "int8",
+        "uint8",
+        "bool",
+    )
+}
 
 
 class Split(NamedTuple):
@@ -85,53 +101,72 @@ class HostCells:
             },
             host_slots=frozenset(),
         )
+        self._pointers: Integers | None = None
+        self._addresses = b""
+        self._cells: dict[str, Scattered] = {}
+        self._argument_rows = batch.argument_rows if batch.argument_rows.any() else 0
+        self._places = {name: place for place, name in enumerate(batch.program.arguments)}
+        # The device's arguments are gathered from a table of the job's own, and then the cells.
+        self._dtypes = {name: batch.program.slot(name).dtype for name in sorted(batch.host_slots)}
+        self._places |= {_argument(n): len(self._places) + i for i, n in enumerate(self._dtypes)}
+        self._wanted = np.array([self._places[name] for name in program.arguments], dtype=np.intp)
+        self._values = np.empty((len(batch.sizes), len(self._places)))
 
-    def read(self, operands: Operands) -> dict[str, NDArray[np.float64]]:
-        """Each argument and each host cell, with a value for every row."""
-        program = self._batch.program
-        given = np.array(operands.arguments, dtype=np.float64)[self._batch.argument_rows]
-        values = dict(zip(program.arguments, given.T))
-        for name in self._batch.host_slots:
-            memory, index = self._bytes(name, operands.pointers)
-            cells = torch.from_numpy(memory[index]).view(program.slot(name).dtype)
-            values[_argument(name)] = cells.double().numpy()[:, 0]
-        return values
+    def point_at(self, pointers: Integers) -> Integers:
+        """Returns the device's part of the table: the same object, if `pointers` is."""
+        if pointers is not self._pointers:
+            slot_index = self._batch.program.slot_index
+            columns = {name: pointers[:, slot_index[name]] for name in self._dtypes}
+            if (addresses := b"".join(c.tobytes() for c in columns.values())) != self._addresses:
+                self._cells = {
+                    n: Scattered(c, _STORED[self._dtypes[n]]) for n, c in columns.items()
+                }
+                self._addresses = addresses
+            self._pointers, self._kept = pointers, pointers.take(self.kept_slots, 1)
+        return self._kept
 
-    def arguments(self, values: dict[str, NDArray[np.float64]]) -> NDArray[np.float64]:
-        return np.array([values[name] for name in self._split.device.arguments]).T
+    def arguments(self, given: list[list[float]]) -> NDArray[np.float64]:
+        """Read the cells. Returns the device's arguments, with a row for each parameter."""
+        values, count = self._values, len(given[0])
+        values[:, :count] = np.array(given)[self._argument_rows]
+        for place, (name, cells) in enumerate(self._cells.items(), count):
+            found = cells.read()
+            if self._dtypes[name] is torch.bfloat16:
+                found = torch.from_numpy(found).view(torch.bfloat16).float().numpy()
+            values[:, place] = found
+        return values.take(self._wanted, 1)
 
-    def write(
-        self, values: dict[str, NDArray[np.float64]], pointers: Integers, made: torch.Tensor | None
-    ) -> torch.Tensor | None:
+    @np.errstate(all="ignore")
+    def write(self, made: torch.Tensor | None) -> torch.Tensor | None:
         """Store the cells, given the device's results. Returns the program's own results."""
-        batch, host = self._batch, self._split.host
-        own = len(batch.program.results)
-
-        def leaf(number: int) -> torch.Tensor:
-            node = host.nodes[number]
-            return torch.from_numpy(
-                batch.whole_sizes if node.op == "numel" else values[node.attribute]
-            )
-
-        scalars = Scalars(host, _CPU, leaf)
-        new = {name: scalars[number] for name, number in zip(self._split.computed, host.results)}
+        host, own = self._split.host, len(self._batch.program.results)
+        values: list[Any] = []
+        for node in host.nodes:
+            if node.op == "argument":
+                values.append(self._values[:, self._places[node.attribute]])
+            elif node.op == "numel":
+                values.append(self._batch.whole_sizes.astype(np.float64))
+            else:
+                values.append(_compute(node, [values[number] for number in node.inputs]))
+        new = {name: values[number] for name, number in zip(self._split.computed, host.results)}
         if made is not None and self._split.fetched:
-            new.update(zip(self._split.fetched, made[:, own:].to(_CPU).unbind(1)))
+            new.update(zip(self._split.fetched, made[:, own:].cpu().numpy().T))
         for name, value in new.items():
-            memory, index = self._bytes(name, pointers)
-            cells = torch.empty((len(index), 1), dtype=batch.program.slot(name).dtype, device=_CPU)
-            memory[index] = cells.copy_(value.reshape(-1, 1)).view(torch.uint8).numpy()
-        return made[:, :own] if made is not None and own else None
+            if (dtype := self._dtypes[name]) in (torch.bfloat16, torch.float16):
+                value = torch.from_numpy(value).to(dtype).view(torch.int16).numpy()
+                value = value.view(_STORED[dtype])
+            self._cells[name].write(value)
+        if made is None or not own:
+            return None
+        return made[:, :own] if self._split.fetched else made
 
-    def _bytes(self, name: str, pointers: Integers) -> tuple[NDArray[np.uint8], Integers]:
-        """An array over the span of a slot's cells, and the index of their bytes in it.
 
-        One gather by address is a hundred times as fast as a torch call for each cell.
-        """
-        program = self._batch.program
-        addresses = pointers[:, program.slot_index[name], None]
-        size = program.slot(name).dtype.itemsize
-        low, high = int(addresses.min()), int(addresses.max()) + size
-        span = {"data": (low, False), "shape": (high - low,), "typestr": "|u1", "version": 3}
-        memory = np.asarray(SimpleNamespace(__array_interface__=span))
-        return memory, addresses - low + np.arange(size)
+def _compute(node: Node, inputs: list[Any]) -> Any:
+    """By numpy where that is exact, since a call of torch takes several times as long."""
+    if node.op == "constant":
+        return np.array([float.fromhex(node.attribute)], _STORED[node.dtype])
+    if node.op == "cast" and node.dtype.is_floating_point:
+        return inputs[0].astype(_STORED[node.dtype])
+    if node.op in _EXACT:
+        return _EXACT[node.op](*inputs)
+    return compute(node, list(map(torch.from_numpy, inputs))).numpy()

@@ -21,6 +21,8 @@ from truestep.backends.triton.writer import Kernel, Role
 # that kernel, and a capture does not survive an unloading, not even that of a rejected kernel.
 _kept: list["Kernels"] = []
 
+_MOST_PARTIALS_KEPT = 1 << 17  # A larger scratch is allocated anew at each step.
+
 
 def options(kernel: Kernel) -> dict[str, Any]:
     """Round every operation as it is written, keep denormals, and let integers wrap."""
@@ -46,12 +48,20 @@ class Kernels:
         self.functions: dict[Kernel, Any] = {
             kernel: scope[kernel.name] for kernel in source.kernels
         }
+        self._compiled: dict[tuple[str, int], Any] = {}  # for each kernel and device
         _kept.append(self)
 
     def launch(self, kernel: Kernel, blocks: int, parameters: tuple[object, ...]) -> None:
-        # The interpreter computes in numpy, which would warn of every overflow and NaN.
-        with np.errstate(all="ignore"):
-            self.functions[kernel][(blocks,)](*parameters, **options(kernel))
+        if device.INTERPRETED:  # It computes in numpy, which would warn of every overflow and NaN.
+            with np.errstate(all="ignore"):
+                self.functions[kernel][(blocks,)](*parameters, **options(kernel))
+            return
+        # All launches have one signature, so Triton need not look for the kernel again.
+        key = kernel.name, triton.runtime.driver.active.get_current_device()
+        if compiled := self._compiled.get(key):
+            compiled[blocks, 1, 1](*parameters)
+        else:
+            self._compiled[key] = self.functions[kernel][(blocks,)](*parameters, **options(kernel))
 
 
 def _maths_library() -> object:
@@ -85,25 +95,35 @@ class Pipeline:
         source, table = kernels.source, self._table
         self._blocks = {kernel: _thread_blocks(kernel, table) for kernel in source.kernels}
         self._partials = max(table.chunks * source.partials, table.line_partials)
+        self._pointers: Integers | None = None
+        self._scratch: list[torch.Tensor] = []
+        self._scratch_stream: int | None = None
 
     def run(
         self, pointers: Integers, arguments: NDArray[np.float64], combine: Combine | None = None
     ) -> torch.Tensor | None:
         source, rows = self.kernels.source, self._table.rows
+        if pointers is not self._pointers:
+            self._pointers, self._entries = pointers, self._table.with_addresses(pointers)
         with self._cuda.selected():
-            table = self._table_upload.of(self._table.with_addresses(pointers))
+            table = self._table_upload.of(self._entries)
             numbers = self._arguments_upload.of(arguments)
-            # Scratch memory is new at each step, and so belongs to this stream or this capture.
-            scalars, partials, totals, results = (
-                numbers.new_empty(shape) if all(shape) else numbers
-                for shape in (
+            # Scratch memory belongs to one stream, or to one capture.
+            stream = self._table_upload.stream
+            if stream is None or stream != self._scratch_stream:
+                shapes = [
                     (rows, source.scalars),
                     (self._partials,),
                     (rows, len(source.totals)),
-                    (rows, len(source.program.results)),
-                )
-            )
-            parameters = (table, numbers, scalars, partials, totals, results, rows)
+                ]
+                scratch = [numbers.new_empty(s if all(s) else 1) for s in shapes]
+                if stream is not None and self._partials <= _MOST_PARTIALS_KEPT:
+                    self._scratch_stream, self._scratch = stream, scratch
+            else:
+                scratch = self._scratch
+            count, totals = len(source.program.results), scratch[-1]
+            results = numbers.new_empty((rows, count)) if count else numbers
+            parameters = (table, numbers, *scratch, results, rows)
             for kernel in source.kernels:
                 if blocks := self._blocks[kernel]:
                     self.kernels.launch(kernel, blocks, parameters)

@@ -35,11 +35,9 @@ class Launcher:
         if cells is None:
             arguments = np.array(operands.arguments, dtype=np.float64)
             return self._pipeline.run(pointers, arguments, operands.combine)
-        values = cells.read(operands)
-        made = self._pipeline.run(
-            pointers[:, cells.kept_slots], cells.arguments(values), operands.combine
-        )
-        return cells.write(values, pointers, made)
+        pointers = cells.point_at(pointers)
+        arguments = cells.arguments(operands.arguments)
+        return cells.write(self._pipeline.run(pointers, arguments, operands.combine))
 
 
 def _require_reachable(device: torch.device) -> None:

@@ -97,6 +97,7 @@ class Upload:
     def __init__(self, cuda: Cuda, dtype: torch.dtype) -> None:
         self._cuda = cuda
         self._dtype = dtype
+        self.stream: int | None = None  # that of the last `of`; None if that was in a capture
         self._sent: tuple[int, bytes] | None = None
         self._copy = torch.empty(0, dtype=dtype, device="cpu")
 
@@ -107,9 +108,11 @@ class Upload:
         if cuda.capturing():
             # The copy becomes part of the graph, into the graph's own memory. So a replay depends
             # on nothing that a later step replaces, and a later step on nothing never replayed.
+            self.stream = None
             return self._send(data, _reserve.take(len(data)))
         _reserve.provide(cuda, len(data))
-        wanted = (cuda.stream(), data)
+        self.stream = cuda.stream()
+        wanted = (self.stream, data)
         if wanted != self._sent:
             self._copy = self._send(data, cuda.pinned(len(data)))
             self._sent = wanted
