@@ -23,7 +23,7 @@ import pytest
 import torch
 
 import truestep as ts
-from tests.fuse.scripts import compare, is_quick
+from tests.fuse.scripts import build, compare, is_quick
 from tests.fuse.twins import (
     assert_alike,
     assert_fuses,
@@ -279,3 +279,21 @@ def test_new_objects_are_known_while_another_thread_is_in_compiled_code():
     finally:
         done.set()
         thread.join()
+
+
+@pytest.mark.parametrize("wrap", ["np.vectorize(rate)", "np.frompyfunc(rate, 1, 1)"])
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_vectorized_function_sees_the_steps_changes_and_has_its_effects_once(wrap, is_kept):
+    body = f"""
+        def rate(x): self.log.append(self.t); return x / self.t
+        rates = (self.table.get('rates') or {wrap})
+        for p in ps: descend(p, lr)
+        self.n += float(rates(np.arange(3.0)).sum())
+    """
+    plain, fused = (build(body)[0] for _ in range(2))
+    for optimizer in (plain, ts.fuse(fused, strict=True)):
+        if is_kept:
+            rate = lambda x, o=optimizer: o.log.append(o.t) or x / o.t  # noqa: E731
+            optimizer.table["rates"] = eval(wrap, {"np": np, "rate": rate})
+    take_steps((plain, fused), 3)
+    assert (fused.n, fused.log) == (plain.n, plain.log) and ts.explain(fused).fused_fraction == 1

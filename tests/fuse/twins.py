@@ -12,7 +12,7 @@ import truestep as ts
 from tests.sameness import largest, parameters, set_gradients
 from truestep.engine import Step
 from truestep.fuse.closures import StepCall
-from truestep.fuse.watch.effects import Effects
+from truestep.fuse.watch.deferred import Effects
 
 SHAPES = [(5, 7), (5, 7), (5, 7), (5, 7), (19,), (19,), (19,), (2, 3, 5)]
 

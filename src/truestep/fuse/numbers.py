@@ -9,22 +9,30 @@ import numbers
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 import torch
 
 from truestep.errors import TruestepError
 from truestep.fuse.symbols import Symbol, static
-from truestep.fuse.traps import note_signs_of_extreme, note_traps
+from truestep.fuse.traps import Branching, note_signs_of_extreme, note_traps
 from truestep.program import OPERATIONS
 from truestep.trace import LOWERINGS, POWERS
 
-if TYPE_CHECKING:
-    from truestep.fuse.recorder import Recorder
-
 _PYTHON_NUMBERS = (float, int, bool)
 _STALE = "a number that stood for data while ts.fuse recorded a step"
+
+
+class Arithmetic(Branching, Protocol):
+    """What a `Number` needs of the recorder."""
+
+    is_closed: bool
+
+    def apply(self, op: str, args: tuple[Any, ...]) -> Symbol: ...
+    def decide(self, symbol: Symbol) -> bool: ...
+    def number(self, symbol: Symbol, kind: type | None = None) -> "Number": ...
+    def need_value(self) -> NoReturn: ...
 
 
 def with_static_exponent(operands: Sequence[Any]) -> tuple[Any, ...]:
@@ -34,7 +42,7 @@ def with_static_exponent(operands: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(operands)
 
 
-def _in_python(recorder: "Recorder", name: str, op: str, operands: tuple[Any, ...]) -> "Number":
+def _in_python(recorder: Arithmetic, name: str, op: str, operands: tuple[Any, ...]) -> "Number":
     """Python's arithmetic, which may raise. `name` is that of the operator or function."""
     result = recorder.apply(op, with_static_exponent(operands) if op == "pow" else operands)
     if result.memory.node in result.owner.graph.from_data:
@@ -116,7 +124,7 @@ class Number:
 
     __slots__ = ("kind", "recorder", "symbol")
 
-    def __init__(self, recorder: "Recorder", symbol: Symbol, kind: type) -> None:
+    def __init__(self, recorder: Arithmetic, symbol: Symbol, kind: type) -> None:
         self.recorder = recorder
         self.symbol = symbol
         self.kind = kind

@@ -47,7 +47,7 @@ from truestep.fuse.sandbox import Sandbox
 from truestep.fuse.structure import identical
 from truestep.fuse.traces import Paths
 from truestep.fuse.watch.changes import Changes
-from truestep.fuse.watch.effects import Effects
+from truestep.fuse.watch.deferred import Effects
 
 CHECK_INTERVAL = 256  # steps, or as many as there are parameters
 

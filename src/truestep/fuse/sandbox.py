@@ -42,8 +42,8 @@ from truestep.fuse.symbols import (
 from truestep.fuse.traces import Trace, TraceReader
 from truestep.fuse.watch import Run
 from truestep.fuse.watch.changes import Changes, changes_of, edits_of
+from truestep.fuse.watch.deferred import Effects
 from truestep.fuse.watch.early import EarlyReads
-from truestep.fuse.watch.effects import Effects
 from truestep.fuse.watch.ledger import Measure
 from truestep.fuse.watch.mode import WatchedMode
 from truestep.fuse.watch.notes import Closed, Note, Owned, Parameters, States

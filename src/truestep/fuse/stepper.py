@@ -41,7 +41,7 @@ from truestep.fuse.errors import (
 )
 from truestep.fuse.planner import RecordedStep, StepPlanner, is_a_loss
 from truestep.fuse.queries import Queries, RunJobs
-from truestep.fuse.watch.effects import Effects
+from truestep.fuse.watch.deferred import Effects
 from truestep.torch_internals.conversion import storage_id
 from truestep.torch_internals.modes import tracing
 from truestep.torch_internals.profiler import named_range

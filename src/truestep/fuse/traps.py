@@ -10,7 +10,7 @@ A program holds integers as float64, so an integer that would wrap or be rounded
 from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import and_
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -18,9 +18,6 @@ from truestep.errors import TruestepError
 from truestep.fuse.graph import SharedGraph
 from truestep.fuse.symbols import Owner, Symbol
 from truestep.trace import Priority, Value, category
-
-if TYPE_CHECKING:
-    from truestep.fuse.recorder import Recorder
 
 
 class Failure(NamedTuple):
@@ -47,6 +44,15 @@ class Probe(NamedTuple):
 
     def note_escaped(self, error: Exception) -> None:
         self.graph.caught[self.key] = error is not self.error
+
+
+class Branching(Protocol):
+    """What traps need of the recorder."""
+
+    probe: Probe | None
+
+    def symbol_of(self, thing: object) -> Symbol | None: ...
+    def branch(self, owner: Owner, condition: int) -> bool: ...
 
 
 def _makes_nan(result: Value, *operands: Value) -> Value:
@@ -91,7 +97,7 @@ _OVERFLOWING = {"math.exp", "math.expm1", "math.hypot"}
 _NEVER_RAISING = {"tanh", "atan", "atan2", "erf", "copysign", "fabs"}
 
 
-def note_traps(recorder: "Recorder", name: str, result: Symbol, operands: Sequence[Any]) -> None:
+def note_traps(recorder: Branching, name: str, result: Symbol, operands: Sequence[Any]) -> None:
     """Python has computed `result` from data, by an operator, "int", or such as "math.exp"."""
     owner, node = result.owner, result.memory.node
     symbols = map(recorder.symbol_of, operands)
@@ -129,7 +135,7 @@ def note_traps(recorder: "Recorder", name: str, result: Symbol, operands: Sequen
             _add_trap(recorder, owner, Trap(failure, (node, *inputs)))
 
 
-def _add_trap(recorder: "Recorder", owner: Owner, trap: Trap) -> None:
+def _add_trap(recorder: Branching, owner: Owner, trap: Trap) -> None:
     graph, failure, key = owner.graph, trap.failure, (trap, owner.path)
     if key not in graph.caught and recorder.probe is None and failure is not _COMPLEX:
         graph.caught[key] = True  # unless it comes out of the step

@@ -7,48 +7,18 @@ import types
 import weakref
 from typing import Any
 
-import numpy as np
 import torch
 
 from truestep.fuse.errors import ATTRIBUTES
-from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN
-from truestep.fuse.watch import calling, effects, items
+from truestep.fuse.watch import effects, items
 from truestep.fuse.watch.files import LaterFile
-from truestep.fuse.watch.loops import Position, Variable
-from truestep.fuse.watch.notes import BASES, Draft, Note
+from truestep.fuse.watch.loops import Variable
+from truestep.fuse.watch.members import NATIVE, NOWHERE, is_ours, look_up, python_method
+from truestep.fuse.watch.notes import MISSING, Draft, Note
 from truestep.fuse.watch.run import Run, hook
 
-# Objects whose attributes and operators are native code, or our own.
-NATIVE = frozenset(
-    {*PLAIN, *BASES, tuple, frozenset, range, slice, np.ndarray, Number, Position}
-    | {types.GeneratorType, types.MethodType, types.BuiltinFunctionType}
-)
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
-_NATIVE_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
-_NOWHERE: Any = object()
-
-
-def look_up(run: Run, kind: type, name: str, after: type | None = None) -> Any:
-    """In a class and its bases, or in those that follow `after`."""
-    bases, shadow = kind.__mro__, run.shadow
-    for base in bases if after is None else bases[bases.index(after) + 1 :]:
-        value = base.__dict__.get(name, _NOWHERE)
-        if shadow.has_changed_classes and (id(base), name) in shadow.places:
-            value = shadow.places[id(base), name][1]
-        if value is not _NOWHERE and value is not items.MISSING:
-            return value
-    return _NOWHERE
-
-
-def python_method(run: Run, thing: Any, name: str) -> Any:
-    """The method of that name, if it is written in Python, or is a native one renamed."""
-    kind = type(thing)
-    if kind in NATIVE or issubclass(kind, torch.Tensor) or calling.is_ours(kind):
-        return None
-    method = getattr(kind, name, None)
-    is_alias = type(method) in _NATIVE_METHODS and method.__name__ != name  # type: ignore[union-attr]
-    return method if is_alias or type(method) is types.FunctionType else None
 
 
 def bound(run: Run, member: Any, thing: Any, kind: type, name: str) -> Any:
@@ -57,9 +27,9 @@ def bound(run: Run, member: Any, thing: Any, kind: type, name: str) -> Any:
     if sort is types.FunctionType:
         return member if thing is None else types.MethodType(member, thing)
     if method := python_method(run, member, "__get__"):
-        return calling.invoke(run, method, (member, thing, kind))
+        return run.invoke(method, (member, thing, kind))
     if thing is not None and issubclass(sort, property) and member.fget is not None:
-        return calling.invoke(run, member.fget, (thing,))
+        return run.invoke(member.fget, (thing,))
     if name == "__dict__" and thing is not None and not isinstance(thing, type):
         return attributes_of(run, thing).thing  # type: ignore[union-attr]
     if sort is types.MemberDescriptorType and thing is not None:
@@ -75,7 +45,7 @@ def _touch(run: Run, thing: Any) -> None:
 
 
 def _present(value: Any, thing: Any, name: str) -> Any:
-    if value is items.MISSING or value is _NOWHERE:
+    if value is MISSING or value is NOWHERE:
         raise AttributeError(f"{type(thing).__name__!r} object has no attribute {name!r}")
     return value
 
@@ -109,7 +79,7 @@ def written_names(run: Run) -> set[Any]:
     names: set[Any] = {name for _, name in run.shadow.places}
     for draft in run.shadow.drafts:
         if isinstance(draft.view, dict) and draft.base is not None:
-            names.update(k for k, v in draft.view.items() if draft.base.get(k, _NOWHERE) is not v)
+            names.update(k for k, v in draft.view.items() if draft.base.get(k, NOWHERE) is not v)
     return names
 
 
@@ -144,24 +114,24 @@ def get_attribute(run: Run, name: str, thing: Any) -> Any:
             raise
     if kind is LaterFile and not hasattr(kind, name):
         effects.outside_call(run, open, (), {}, False)
-    if kind in NATIVE or calling.is_ours(kind):
+    if kind in NATIVE or is_ours(kind):
         return getattr(thing, name)
     if kind is types.ModuleType:
         note = run.notes.get(id(thing.__dict__))
-        value = items.MISSING if note is None else items.find(run, note, name)
-        return getattr(thing, name) if value is items.MISSING else value
+        value = MISSING if note is None else items.find(run, note, name)
+        return getattr(thing, name) if value is MISSING else value
     if kind is super:
         return get_from_super(run, name, super, thing.__thisclass__, thing.__self__)
     if kind in weakref.ProxyTypes:
         return get_attribute(run, name, thing.__repr__.__self__)
     try:
         if method := python_method(run, thing, "__getattribute__"):
-            return calling.invoke(run, method, (thing, name))
+            return run.invoke(method, (thing, name))
         return get_plainly(run, thing, name)
     except AttributeError:
         if not (method := python_method(run, thing, "__getattr__")):
             raise
-    return calling.invoke(run, method, (thing, name))
+    return run.invoke(method, (thing, name))
 
 
 def _of_tensor(run: Run, tensor: torch.Tensor) -> Any:
@@ -178,12 +148,12 @@ def get_plainly(run: Run, thing: Any, name: str) -> Any:
     member = look_up(run, kind, name)
     if not hasattr(type(member), "__set__"):
         if issubclass(kind, type):
-            if (own := look_up(run, thing, name)) is not _NOWHERE:
+            if (own := look_up(run, thing, name)) is not NOWHERE:
                 return bound(run, own, None, thing, name)
         elif note := attributes_of(run, thing):
-            if (value := items.find(run, note, name)) is not items.MISSING:
+            if (value := items.find(run, note, name)) is not MISSING:
                 return _met(run, thing, name, value)
-        elif member is _NOWHERE and not hasattr(kind, "__getattr__"):
+        elif member is NOWHERE and not hasattr(kind, "__getattr__"):
             return getattr(thing, name)
     return _met(run, thing, name, bound(run, _present(member, thing, name), thing, kind, name))
 
@@ -198,24 +168,24 @@ def _met(run: Run, thing: Any, name: str, value: Any) -> Any:
 def set_attribute(run: Run, name: str, value: Any, thing: Any) -> None:
     if type(thing) in weakref.ProxyTypes:
         thing = thing.__repr__.__self__
-    if value is items.MISSING and (method := python_method(run, thing, "__delattr__")):
-        calling.invoke(run, method, (thing, name))
-    elif value is not items.MISSING and (method := python_method(run, thing, "__setattr__")):
-        calling.invoke(run, method, (thing, name, value))
+    if value is MISSING and (method := python_method(run, thing, "__delattr__")):
+        run.invoke(method, (thing, name))
+    elif value is not MISSING and (method := python_method(run, thing, "__setattr__")):
+        run.invoke(method, (thing, name, value))
     else:
         set_plainly(run, thing, name, value)
 
 
 @hook
 def delete_attribute(run: Run, name: str, thing: Any) -> None:
-    set_attribute(run, name, items.MISSING, thing)
+    set_attribute(run, name, MISSING, thing)
 
 
-def set_plainly(run: Run, thing: Any, name: str, value: Any = _NOWHERE) -> None:
+def set_plainly(run: Run, thing: Any, name: str, value: Any = NOWHERE) -> None:
     """As `object.__setattr__`, or without a value `__delattr__`."""
-    deletes = value is _NOWHERE or value is items.MISSING
+    deletes = value is NOWHERE or value is MISSING
     function: Any = delattr if deletes else setattr
-    value, operands = (items.MISSING, (thing,)) if deletes else (value, (thing, value))
+    value, operands = (MISSING, (thing,)) if deletes else (value, (thing, value))
     member = look_up(run, type(thing), name)
     is_data = hasattr(type(member), "__set__")
     if isinstance(thing, torch.Tensor):
@@ -223,9 +193,9 @@ def set_plainly(run: Run, thing: Any, name: str, value: Any = _NOWHERE) -> None:
             run.recorder.stop("it sets an attribute of a tensor")
         function(thing, name, *operands[1:])
     elif method := python_method(run, member, "__delete__" if deletes else "__set__"):
-        calling.invoke(run, method, (member, *operands))
+        run.invoke(method, (member, *operands))
     elif isinstance(member, property) and (method := member.fdel if deletes else member.fset):
-        calling.invoke(run, method, operands)
+        run.invoke(method, operands)
     elif type(member) is types.MemberDescriptorType or (isinstance(thing, type) and not is_data):
         run.shadow.has_changed_classes |= isinstance(thing, type)
         _set_place(run, thing, name, value)
@@ -241,7 +211,7 @@ def set_plainly(run: Run, thing: Any, name: str, value: Any = _NOWHERE) -> None:
 
 def _set_place(run: Run, thing: Any, name: str, value: Any) -> None:
     place = run.shadow.places.get((id(thing), name))
-    changes = run.loops.differs(place[1] if place else getattr(thing, name, items.MISSING), value)
+    changes = run.loops.differs(place[1] if place else getattr(thing, name, MISSING), value)
     if run.shadow.is_fresh(thing):
         run.notes[id(thing)].write(changes, value)
         store(thing, name, value)
@@ -255,7 +225,7 @@ def _set_place(run: Run, thing: Any, name: str, value: Any) -> None:
 def store(thing: Any, name: str, value: Any) -> None:
     """For good, and past any `__setattr__`."""
     base: Any = type if isinstance(thing, type) else object
-    if value is items.MISSING:
+    if value is MISSING:
         base.__delattr__(thing, name)
     else:
         base.__setattr__(thing, name, value)
@@ -296,15 +266,15 @@ def get_global(run: Run, name: str) -> Any:
 def get_name(run: Run, name: str) -> Any:
     frame = sys._getframe(1)
     value = items.find(run, run.shadow.note(frame.f_locals), name)
-    return _global(run, frame.f_globals, name) if value is items.MISSING else value
+    return _global(run, frame.f_globals, name) if value is MISSING else value
 
 
 def _global(run: Run, namespace: dict[str, Any], name: str) -> Any:
     note = run.notes.get(id(namespace))
-    value = namespace.get(name, items.MISSING) if note is None else items.find(run, note, name)
+    value = namespace.get(name, MISSING) if note is None else items.find(run, note, name)
     if run.early is not None and type(value) in PLAIN:
         run.early.append((namespace, name, value))
-    if value is items.MISSING and (value := vars(builtins).get(name, value)) is items.MISSING:
+    if value is MISSING and (value := vars(builtins).get(name, value)) is MISSING:
         raise NameError(f"name {name!r} is not defined")
     return value
 
@@ -316,7 +286,7 @@ def set_global(run: Run, name: str, value: Any) -> None:
 
 @hook
 def delete_global(run: Run, name: str) -> None:
-    items.put(run, run.shadow.note(sys._getframe(1).f_globals), name, items.MISSING)
+    items.put(run, run.shadow.note(sys._getframe(1).f_globals), name, MISSING)
 
 
 def _variable(run: Run, name: str, cell: Any) -> Variable:

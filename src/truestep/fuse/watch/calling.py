@@ -4,14 +4,13 @@ import functools
 import inspect
 import types
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from truestep.fuse.errors import COLLECTIVE, POSITION, RANDOM
-from truestep.fuse.recorder import EVERY_OWNER, NO_KEYWORDS, Keywords
+from truestep.fuse.errors import CARRIES, COLLECTIVE, RANDOM
+from truestep.fuse.recorder import NO_KEYWORDS, Keywords
 from truestep.fuse.watch import (
     arrays,
     attributes,
@@ -22,11 +21,13 @@ from truestep.fuse.watch import (
     lending,
     operators,
 )
+from truestep.fuse.watch.lending import call_purely
+from truestep.fuse.watch.members import python_method
 from truestep.fuse.watch.natives import WITH_RESULT, Sort, sort_of
-from truestep.fuse.watch.notes import BASES, Note
+from truestep.fuse.watch.notes import BASES
 from truestep.fuse.watch.rewriting import NOTHING, UnknownInstructionError, rewrite
 from truestep.fuse.watch.run import HOOKS, Run, hook
-from truestep.fuse.watch.totals import real
+from truestep.fuse.watch.tensors import torch_call
 from truestep.torch_internals import recording, step_hooks
 
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -36,10 +37,6 @@ _MUTABLE_BUILTINS = (bytearray, memoryview)
 
 # By the id of a code object, for as long as that lives.
 _rewritten: dict[int, types.CodeType] = {}
-
-
-def is_ours(kind: type) -> bool:
-    return str(kind.__module__).startswith("truestep.fuse.watch")
 
 
 @hook
@@ -92,7 +89,7 @@ def invoke(
     if kind is functools.partial:
         options = function.keywords | kwargs
         return invoke(run, function.func, (*function.args, *args), options, is_unused)
-    if method := attributes.python_method(run, function, "__call__"):
+    if method := python_method(run, function, "__call__"):
         return invoke(run, method, (function, *args), kwargs, is_unused)
     if issubclass(kind, type):
         return instantiate(run, function, args, kwargs, is_unused)
@@ -100,6 +97,8 @@ def invoke(
         return handler(run, function, *args, **kwargs)
     if not callable(function):
         return function(*args, **kwargs)  # raises
+    if kind is np.ufunc and function.__name__.endswith("(vectorized)"):
+        function = arrays.watched_ufunc(run, function)
     module = "numpy" if kind is np.ufunc else str(getattr(function, "__module__", kind.__module__))
     sort = sort_of(module, str(getattr(function, "__name__", kind.__name__)), False)
     return _call_natively(run, sort, function, args, kwargs, is_unused)
@@ -158,9 +157,9 @@ def _call_builtin(run: Run, function: Any, args: Any, kwargs: Keywords, is_unuse
         module = function.__module__ if is_bound else "builtins"
     elif name in handlers.PLAIN_METHODS:
         return handlers.PLAIN_METHODS[name](run, thing, *rest, **kwargs)
-    elif kind in lending.WINDOWS:
+    elif kind in iteration.WINDOWS:
         return call_purely(
-            run, getattr(lending.through(run, thing), name), items.key(run, rest), kwargs
+            run, getattr(iteration.through(run, thing), name), items.key(run, rest), kwargs
         )
     elif issubclass(kind, BASES):
         return items.call_method(run, thing, name, rest, kwargs)
@@ -225,7 +224,7 @@ def _call_natively(
     if sort is Sort.NUMPY:
         return arrays.call(run, function, args, kwargs, arrays.written_by(function, args, kwargs))
     if sort is Sort.CLOCK:
-        return effects.read_clock(run, function, args, kwargs)
+        return _read_clock(run, function, args, kwargs)
     if sort is Sort.RANDOM:
         return _draw(run, function, args, kwargs)
     if sort is Sort.COLLECTIVE:
@@ -234,11 +233,6 @@ def _call_natively(
         run.recorder.stop("it calls an optimizer or another part of truestep, which runs by itself")
     can_wait = sort is Sort.OUTPUT and (is_unused or function.__name__ not in WITH_RESULT)
     return effects.outside_call(run, function, args, kwargs, can_wait)
-
-
-def call_purely(run: Run, function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
-    options = {name: lending.lend(run, value) for name, value in kwargs.items()}
-    return lending.noted(run, function(*[lending.lend_to_read(run, x) for x in args], **options))
 
 
 def _draw(run: Run, function: Any, args: Any, kwargs: Keywords) -> Any:
@@ -255,49 +249,14 @@ def _draw(run: Run, function: Any, args: Any, kwargs: Keywords) -> Any:
     return run.shadow.fresh(call_purely(run, function, args, kwargs))
 
 
-def torch_call(
-    run: Run, function: Any, args: Sequence[Any], kwargs: Keywords, subject: Any = None
-) -> Any:
-    """The recorder sees it. Lists with owners must all have the same, and so has the result."""
-    recorder, operands = run.recorder, (*args, *kwargs.values()) if kwargs else args
-    if lending.INERT.issuperset(map(type, operands)) and not recorder.stacks:
-        result = function(*args, **kwargs)
-        return run.shadow.fresh(result) if type(result) is list else result
-    notes = [_note_of(run, each) for each in (*operands, subject)]
-    found = [owners for note in notes if note and (owners := iteration.owners_of(run, note))]
-    if not found:
-        options = {name: lending.lend(run, value) for name, value in kwargs.items()}
-        return lending.noted(run, function(*[lending.lend(run, each) for each in args], **options))
-    owners, loops = found[0], run.loops
-    if loops.turn or any(other != owners for other in found):
-        loops.pay(POSITION)
-    loops.require_whole_buckets(owners)
-    lent = list(map(real, operands))
-    for place, note in enumerate(notes[:-1]):
-        plain = note is not None and not note.owners and note.read()
-        if plain and not items.is_uniform(run, plain, owners):
-            loops.pay(POSITION)
-        if note is not None and not isinstance(note.view, torch.Tensor):
-            lent[place] = type(note.view)(map(real, note.view[: len(owners)]))
-    recorder.focus, recorder.listed = EVERY_OWNER, owners
-    try:
-        result = function(*lent[: len(args)], **dict(zip(kwargs, lent[len(args) :])))
-    finally:
-        recorder.focus = recorder.listed = None
-    for given, passed in zip((*operands, subject), (*lent, subject)):
-        if result is passed:
-            return given
-    is_list = type(result) in (list, tuple) and len(result) == len(owners)
-    if is_list or id(result) in recorder.stacks:
-        return run.shadow.fresh(result, owners[:])
-    if id(result) in recorder.made:  # a total
-        recorder.made[id(result)] = None
-    elif type(result) not in (torch.dtype, torch.device) and function.__name__ != "dim":
-        loops.pay(POSITION)
-    return result
-
-
-def _note_of(run: Run, operand: Any) -> Note | None:
-    return (
-        run.shadow.note(operand) if type(operand) in (list, tuple) else run.notes.get(id(operand))
-    )
+def _read_clock(run: Run, function: Any, args: Any, kwargs: Keywords) -> Any:
+    """All runs of a step get the same times."""
+    if run.loops.turn:
+        run.loops.pay(CARRIES)
+    times = run.effects.times
+    run.timed += 1
+    if run.timed > len(times):
+        times.append(None)
+    if times[run.timed - 1] is None or times[run.timed - 1][0] != function:
+        times[run.timed - 1] = function, call_purely(run, function, args, kwargs)
+    return times[run.timed - 1][1]

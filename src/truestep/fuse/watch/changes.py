@@ -18,7 +18,8 @@ from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN, same
 from truestep.fuse.symbols import Memory, Symbol
 from truestep.fuse.watch.attributes import store
-from truestep.fuse.watch.effects import Deferred, outside_call
+from truestep.fuse.watch.deferred import Deferred
+from truestep.fuse.watch.effects import outside_call
 from truestep.fuse.watch.files import LaterFile
 from truestep.fuse.watch.lending import Lent
 from truestep.fuse.watch.loops import Position

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from truestep.fuse.structure import identical
-from truestep.fuse.watch.items import MISSING
 from truestep.fuse.watch.loops import is_same
+from truestep.fuse.watch.notes import MISSING
 from truestep.fuse.watch.run import Run
 
 

@@ -6,82 +6,15 @@ the kernels are required, the first run on all parameters makes it, and later on
 
 import inspect
 import sys
-import threading
-import types
-from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
-from logging import Logger
-from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-from torch import Tensor
-
-from truestep.fuse.errors import CARRIES, CAUGHT_EFFECT, EFFECT, EFFECT_IN_LOOP, Restart, Stop
+from truestep.fuse.errors import CAUGHT_EFFECT, EFFECT, EFFECT_IN_LOOP, Restart, Stop
 from truestep.fuse.recorder import Keywords
-from truestep.fuse.structure import PLAIN
-from truestep.fuse.watch import attributes, calling, lending, operators
-from truestep.fuse.watch.files import LaterFile
+from truestep.fuse.watch import lending
+from truestep.fuse.watch.deferred import RELAY, Deferred, Frame
 from truestep.fuse.watch.rewriting import catches_errors
 from truestep.fuse.watch.run import Run
 from truestep.torch_internals.modes import unobserved
-
-_LOCKS = (type(threading.Lock()), type(threading.RLock()))
-
-
-_RELAY = (lambda function, args, kwargs: function(*args, **kwargs)).__code__  # all on one line
-
-
-Frame = tuple[types.CodeType, int, dict[str, Any]]  # its code, line and globals
-
-
-class Deferred(NamedTuple):
-    function: Any
-    args: tuple[Any, ...]
-    kwargs: Keywords
-    frames: tuple[Frame, ...]  # the step's that have led to the call, innermost first
-
-    @property
-    def verb(self) -> str:
-        if getattr(self.function, "__module__", None) == "logging":
-            return "logs"
-        return {"print": "prints", "warn": "warns"}.get(self.function.__name__, "writes")
-
-    def __call__(self) -> Any:
-        """From frames like the step's own, which a warning or a log record names."""
-        call = self.function, self.args, self.kwargs
-        for code, line, namespace in self.frames:
-            relay = _RELAY.replace(
-                co_filename=code.co_filename, co_name=code.co_name, co_firstlineno=line
-            )
-            call = types.FunctionType(relay, namespace), call, {}
-        return call[0](*call[1])
-
-
-class Effects:
-    """Serves all runs of one step. Leave `locks` once the step is taken, or is given up."""
-
-    def __init__(self, may_perform: bool) -> None:
-        self.may_perform = may_perform
-        self.performs = False  # whether a call has been met that cannot wait
-        self.is_rehearsing = False  # whether a sample may have effects, which nobody will apply
-        self.performed: list[tuple[Any, Any, Exception | None]] = []  # site, result and error
-        self.times: list[Any] = []
-        self.locks = ExitStack()
-        self._held: set[Any] = set()
-
-    def release(self) -> None:
-        self.locks.close()
-        self._held.clear()
-
-    def hold(self, manager: Any) -> Any:
-        """A lock is kept until the step's changes are made. The context to use in its place."""
-        if type(manager) not in _LOCKS:
-            return None
-        if manager not in self._held:
-            self.locks.enter_context(manager)
-            self._held.add(manager)
-        return nullcontext(True)
 
 
 def steps_frames() -> list[Frame]:
@@ -93,7 +26,7 @@ def steps_frames() -> list[Frame]:
             found.append((frame.f_code, frame.f_lineno or 0, frame.f_globals))
         if (frame := frame.f_back) is None:
             break
-    return found or [(_RELAY, 0, {})]
+    return found or [(RELAY, 0, {})]
 
 
 def outside_call(run: Run, function: Any, args: Any, kwargs: Keywords, can_wait: bool) -> Any:
@@ -148,66 +81,3 @@ def _perform(run: Run, call: Deferred, reason: str) -> Any:
     if failure is not None:
         raise failure
     return result
-
-
-def print_later(run: Run, args: Any, kwargs: Keywords) -> None:
-    file = kwargs.get("file")
-    file = attributes.get_attribute(run, "stdout", sys) if file is None else file
-    if file is not None:
-        texts = [str(operators.show(run, each)) for each in args]
-        outside_call(run, print, texts, kwargs | {"file": file}, True)
-
-
-@dataclass
-class _Text:
-    """What an object looked like when it was logged."""
-
-    plain: str
-    exact: str
-    number: float | None
-
-    def __float__(self) -> float:
-        return float(self.number)  # type: ignore[arg-type]
-
-    def __str__(self) -> str:
-        return self.plain
-
-    def __repr__(self) -> str:
-        return self.exact
-
-
-def log_later(run: Run, function: Any, args: Any, kwargs: Keywords) -> None:
-    def as_now(value: Any) -> Any:
-        if type(value) is dict:
-            table = lending.lend(run, value, deeply=False)
-            return run.shadow.fresh({key: as_now(item) for key, item in table.items()})
-        if type(value) in PLAIN or isinstance(value, (Logger, Number, Tensor, np.ndarray)):
-            return value
-        shown = operators.show(run, value)
-        number = calling.invoke(run, float, (value,)) if hasattr(type(value), "__float__") else None
-        return _Text(str(shown), repr(shown), number)
-
-    needs_stack = kwargs.get("exc_info") or kwargs.get("stack_info")
-    outside_call(run, function, tuple(map(as_now, args)), kwargs, not needs_stack)
-
-
-def open_later(run: Run, args: Any, kwargs: Keywords) -> Any:
-    mode = args[1] if len(args) > 1 else kwargs.get("mode", "r")
-    if "r" in mode or "+" in mode or (run.effects.performs and not run.recorder.has_branched):
-        return outside_call(run, open, args, kwargs, False)
-    file = run.shadow.fresh(LaterFile())
-    outside_call(run, LaterFile.open, (file, *args), kwargs, True)
-    return file
-
-
-def read_clock(run: Run, function: Any, args: Any, kwargs: Keywords) -> Any:
-    """All runs of a step get the same times."""
-    if run.loops.turn:
-        run.loops.pay(CARRIES)
-    times = run.effects.times
-    run.timed += 1
-    if run.timed > len(times):
-        times.append(None)
-    if times[run.timed - 1] is None or times[run.timed - 1][0] != function:
-        times[run.timed - 1] = function, calling.call_purely(run, function, args, kwargs)
-    return times[run.timed - 1][1]

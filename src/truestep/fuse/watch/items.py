@@ -9,13 +9,13 @@ import torch
 
 from truestep.fuse.errors import IDENTITY, NEIGHBOUR, POSITION, current_place
 from truestep.fuse.structure import PLAIN
-from truestep.fuse.watch import arrays, attributes, calling, effects, iteration, lending
-from truestep.fuse.watch.loops import Owners, Position, is_same, summary
-from truestep.fuse.watch.notes import BASES, Closed, Draft, Note, Owned, States, base_of
+from truestep.fuse.watch import arrays, effects, iteration, lending
+from truestep.fuse.watch.loops import Owners, Position, is_same, is_uniform, summary
+from truestep.fuse.watch.members import python_method
+from truestep.fuse.watch.notes import BASES, MISSING, Closed, Draft, Note, Owned, States, base_of
 from truestep.fuse.watch.run import Run, hook
+from truestep.fuse.watch.tensors import torch_call
 from truestep.fuse.watch.totals import real
-
-MISSING: Any = object()
 
 _READERS = frozenset(
     {"index", "count", "keys", "values", "items", "union", "intersection", "difference"}
@@ -114,21 +114,15 @@ def _note_addition(run: Run, value: Any) -> None:
 
 
 def _missing(run: Run, thing: Any, note: Note, name: Any) -> Any:
-    if method := attributes.python_method(run, thing, "__missing__"):
-        return calling.invoke(run, method, (thing, name))
+    if method := python_method(run, thing, "__missing__"):
+        return run.invoke(method, (thing, name))
     if not isinstance(thing, defaultdict) or thing.default_factory is None:
         raise KeyError(name)
-    put(run, note, name, value := calling.invoke(run, thing.default_factory, ()))
+    put(run, note, name, value := run.invoke(thing.default_factory, ()))
     return value
 
 
 # Lists whose items have owners.
-
-
-def is_uniform(run: Run, items: Any, owners: Owners) -> bool:
-    """Whether a plain list has one value for each of the parameters that these stand for."""
-    count = sum([1 if owner is None else owner.stands_for for owner in owners])
-    return len(items) == count and all(is_same(items[0], item) for item in items)
 
 
 def _place(run: Run, note: Note, index: Any, writes: bool) -> Any:
@@ -139,7 +133,7 @@ def _place(run: Run, note: Note, index: Any, writes: bool) -> Any:
             loops.pay(NEIGHBOUR)
         if owners == index.owners:
             return index.place
-        if owners or not is_uniform(run, note.read(), index.owners):
+        if owners or not is_uniform(note.read(), index.owners):
             loops.pay(POSITION)
         if not writes:
             return 0
@@ -223,8 +217,8 @@ def get_item(run: Run, thing: Any, index: Any) -> Any:
         value = find(run, run.notes.get(id(thing)) or run.shadow.note(thing), index)
         if value is not MISSING:
             return value
-    elif method := attributes.python_method(run, thing, "__getitem__"):
-        return calling.invoke(run, method, (thing, index))
+    elif method := python_method(run, thing, "__getitem__"):
+        return run.invoke(method, (thing, index))
     return _get_item(run, thing, index)
 
 
@@ -239,8 +233,8 @@ def _get_item(run: Run, thing: Any, index: Any) -> Any:
         return arrays.call(run, operator.getitem, (thing, index), {})
     if issubclass(kind, torch.Tensor) and (note := run.notes.get(id(thing))) and note.owners:  # type: ignore[assignment]
         return run.recorder.stacks[id(thing)][_place_in_stack(run, note.owners, index)]
-    if kind in lending.WINDOWS:
-        thing = lending.through(run, thing)
+    if kind in iteration.WINDOWS:
+        thing = iteration.through(run, thing)
     return thing[index if issubclass(kind, torch.Tensor) else key(run, index)]
 
 
@@ -253,8 +247,8 @@ def _place_in_stack(run: Run, owners: Owners, index: Any) -> int:
 @hook
 def set_item(run: Run, value: Any, thing: Any, index: Any) -> None:
     name = "__delitem__" if value is MISSING else "__setitem__"
-    if type(thing) is not dict and (method := attributes.python_method(run, thing, name)):
-        calling.invoke(run, method, (thing, index) if value is MISSING else (thing, index, value))
+    if type(thing) is not dict and (method := python_method(run, thing, name)):
+        run.invoke(method, (thing, index) if value is MISSING else (thing, index, value))
     else:
         _set_item(run, thing, index, value)
 
@@ -289,7 +283,7 @@ def _set_item(run: Run, thing: Any, index: Any, value: Any = MISSING) -> None:
                 note.write(_differs(run, note, old, value), value), place, value
             )
     elif isinstance(thing, torch.Tensor):
-        calling.torch_call(run, function, operands, {})
+        torch_call(run, function, operands, {})
     elif isinstance(thing, np.ndarray):
         arrays.call(run, function, operands, {}, [thing])
     elif type(thing) in PLAIN or isinstance(thing, tuple):
@@ -302,8 +296,8 @@ def _set_item(run: Run, thing: Any, index: Any, value: Any = MISSING) -> None:
 
 @hook
 def contains(run: Run, is_negated: bool, value: Any, thing: Any) -> bool:
-    if type(thing) is not dict and (method := attributes.python_method(run, thing, "__contains__")):
-        return bool(calling.invoke(run, method, (thing, value))) != is_negated
+    if type(thing) is not dict and (method := python_method(run, thing, "__contains__")):
+        return bool(run.invoke(method, (thing, value))) != is_negated
     return _contains(run, thing, value) != is_negated
 
 
@@ -411,14 +405,14 @@ def _pop(run: Run, note: Note, name: Any, default: Any = MISSING) -> Any:
 @hook
 def contents(run: Run, thing: Any) -> Any:
     """A mapping or a sequence for native code that only takes its items out."""
-    if isinstance(thing, dict) and not attributes.python_method(run, thing, "__iter__"):
+    if isinstance(thing, dict) and not python_method(run, thing, "__iter__"):
         return lending.lend(run, thing, deeply=False)
-    if attributes.python_method(run, thing, "keys"):
-        names = collect_plain(run, calling.invoke(run, type(thing).keys, (thing,)))
+    if python_method(run, thing, "keys"):
+        names = collect_plain(run, run.invoke(type(thing).keys, (thing,)))
         return {name: get_item(run, thing, name) for name in names}
     return (
         lending.lend(run, thing, deeply=False)
-        if isinstance(thing, (list, tuple, deque, *lending.WINDOWS))
+        if isinstance(thing, (list, tuple, deque, *iteration.WINDOWS))
         else thing
     )
 

@@ -19,7 +19,7 @@ from truestep.fuse import numbers
 from truestep.fuse.errors import COUPLED, IDENTITY, POSITION, NeedsRealParameters
 from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN
-from truestep.fuse.watch import attributes, calling, items, iteration, lending, operators
+from truestep.fuse.watch import calling, items, iteration, lending, operators
 from truestep.fuse.watch.handlers import (
     HANDLERS,
     PLAIN_METHODS,
@@ -27,7 +27,8 @@ from truestep.fuse.watch.handlers import (
     serves_each,
 )
 from truestep.fuse.watch.ledger import COUNTABLE, NUMBERS
-from truestep.fuse.watch.loops import positions, summary
+from truestep.fuse.watch.loops import is_uniform, positions, summary
+from truestep.fuse.watch.members import NATIVE, python_method
 from truestep.fuse.watch.notes import BASES
 from truestep.fuse.watch.run import Run
 from truestep.fuse.watch.totals import UNSET, Link, Pending, real
@@ -36,12 +37,12 @@ from truestep.torch_internals.recording import group_by_device_and_dtype
 
 @serves(len)
 def _len(run: Run, thing: Any) -> int:
-    if method := attributes.python_method(run, thing, "__len__"):
-        return calling.invoke(run, method, (thing,))
+    if method := python_method(run, thing, "__len__"):
+        return run.invoke(method, (thing,))
     if isinstance(thing, (*BASES, tuple)):
         return items.length(run, thing)
-    if type(thing) in lending.WINDOWS:
-        return len(lending.through(run, thing))
+    if type(thing) in iteration.WINDOWS:
+        return len(iteration.through(run, thing))
     note = run.notes.get(id(thing))
     return run.loops.count(note.owners) if note and note.owners else len(thing)
 
@@ -83,7 +84,7 @@ def _zip(run: Run, *iterables: Any, **options: Any) -> Any:
             columns.append(iterable)
         elif type(iterable) in (list, tuple) and type(iterator) is not iteration.Walk:
             columns.append(values := list(iterator))
-            if not items.is_uniform(run, values, owners):
+            if not is_uniform(values, owners):
                 run.loops.pay(POSITION)
         else:
             run.loops.pay(POSITION)
@@ -94,9 +95,9 @@ def _zip(run: Run, *iterables: Any, **options: Any) -> Any:
 
 @serves(reversed)
 def _reversed(run: Run, thing: Any) -> Any:
-    if method := attributes.python_method(run, thing, "__reversed__"):
-        return calling.invoke(run, method, (thing,))
-    if attributes.python_method(run, thing, "__getitem__"):
+    if method := python_method(run, thing, "__reversed__"):
+        return run.invoke(method, (thing,))
+    if python_method(run, thing, "__getitem__"):
         return run.made_iterator(reversed(items.collect_plain(run, thing)))
     if isinstance(thing, (list, tuple)):
         note = run.shadow.note(thing)
@@ -119,13 +120,13 @@ def _map(run: Run, function: Any, *iterables: Any, **options: Any) -> Iterator[A
         rows: Any = ((item,) for item in iteration.iterate(run, iterables[0]))
     else:
         rows = _zip(run, *iterables, **options)
-    return run.made_iterator(calling.invoke(run, function, row) for row in rows)
+    return run.made_iterator(run.invoke(function, row) for row in rows)
 
 
 @serves(filter)
 def _filter(run: Run, function: Any, iterable: Any) -> Any:
     def holds(item: Any) -> bool:
-        return operators.truth(run, calling.invoke(run, function or bool, (item,)))
+        return operators.truth(run, run.invoke(function or bool, (item,)))
 
     return run.made_iterator(item for item in iteration.iterate(run, iterable) if holds(item))
 
@@ -133,18 +134,18 @@ def _filter(run: Run, function: Any, iterable: Any) -> Any:
 @serves(itertools.starmap)
 def _starmap(run: Run, function: Any, rows: Any) -> Any:
     unpacked = (tuple(iteration.unpack(run, row)) for row in iteration.iterate(run, rows))
-    return run.made_iterator(calling.invoke(run, function, row) for row in unpacked)
+    return run.made_iterator(run.invoke(function, row) for row in unpacked)
 
 
 @serves(itertools.groupby)
 def _groupby(run: Run, *args: Any, **options: Any) -> Any:
-    groups = calling.call_purely(run, itertools.groupby, args, options)
+    groups = lending.call_purely(run, itertools.groupby, args, options)
     return run.made_iterator((key, run.made_iterator(group)) for key, group in groups)
 
 
 @serves(itertools.tee)
 def _tee(run: Run, *args: Any) -> tuple[Any, ...]:
-    return tuple(map(run.made_iterator, calling.call_purely(run, itertools.tee, args, {})))
+    return tuple(map(run.made_iterator, lending.call_purely(run, itertools.tee, args, {})))
 
 
 def chained(run: Run, iterables: Any) -> Any:
@@ -172,7 +173,7 @@ def _any_or_all(function: Any, run: Run, iterable: Any) -> bool:
 
 @serves_each(set, frozenset)
 def _set(function: Any, run: Run, values: Any = ()) -> Any:
-    return calling.call_purely(run, function, items.key(run, (_distinct(run, values),)), {})
+    return lending.call_purely(run, function, items.key(run, (_distinct(run, values),)), {})
 
 
 def _distinct(run: Run, iterable: Any, has_key: bool = False) -> list[Any]:
@@ -205,7 +206,7 @@ def _extreme(function: Any, run: Run, *args: Any, **options: Any) -> Any:
     elif not options and _are_numbers(run, args) and not recorder.is_measuring:
         return functools.reduce(functools.partial(_extreme_of_two, function, run), args)
     if key is None:
-        return calling.call_purely(run, function, args, options)
+        return lending.call_purely(run, function, args, options)
     return function(*args, **options | {"key": lending.lend(run, key)})
 
 
@@ -234,12 +235,12 @@ def _sum(run: Run, iterable: Any, /, start: Any = 0) -> Any:
         return run.recorder.sum_of(
             real(start), [*map(real, things)], ledger.items_of(things, owners)
         )
-    return calling.call_purely(run, sum, (run.shadow.fresh(things, owners), start), {})
+    return lending.call_purely(run, sum, (run.shadow.fresh(things, owners), start), {})
 
 
 @serves(math.fsum)
 def _fsum(run: Run, iterable: Any) -> Any:
-    return calling.call_purely(
+    return lending.call_purely(
         run, math.fsum, (run.shadow.fresh(*iteration.collect(run, iterable)),), {}
     )
 
@@ -248,7 +249,7 @@ def _fsum(run: Run, iterable: Any) -> Any:
 def _sorted(run: Run, iterable: Any, **options: Any) -> Any:
     if options.get("key") is None:
         values = run.shadow.fresh(*iteration.collect(run, iterable))
-        return calling.call_purely(run, sorted, (values,), options)
+        return lending.call_purely(run, sorted, (values,), options)
     values = items.collect_plain(run, iterable)
     return run.shadow.fresh(sorted(values, **options | {"key": lending.lend(run, options["key"])}))
 
@@ -284,15 +285,15 @@ _HEAPS = (heapq.heappush, heapq.heappop, heapq.heapify, heapq.heapreplace, heapq
 def _changing_the_first(function: Any, run: Run, thing: Any, *args: Any, **kwargs: Any) -> Any:
     lending.lend(run, thing)
     view = run.shadow.note(thing).write()
-    return calling.call_purely(run, functools.partial(function, view), items.key(run, args), kwargs)
+    return lending.call_purely(run, functools.partial(function, view), items.key(run, args), kwargs)
 
 
 @serves(copy.copy)
 def _copy(run: Run, thing: Any) -> Any:
     if type(thing) in BASES:
         return items.call_method(run, thing, "copy", (), {})
-    if type(thing) in attributes.NATIVE or isinstance(thing, torch.Tensor):
-        return calling.call_purely(run, copy.copy, (thing,), {})
+    if type(thing) in NATIVE or isinstance(thing, torch.Tensor):
+        return lending.call_purely(run, copy.copy, (thing,), {})
     return calling.call_python(run, copy.copy, (thing,), {}, False)
 
 

@@ -1,5 +1,8 @@
 """Iterating while a step is watched: a list whose items have owners gives each its turn."""
 
+import gc
+import types
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -7,10 +10,14 @@ import numpy as np
 import torch
 
 from truestep.fuse.errors import CARRIES, NEIGHBOUR, POSITION, STATE_ORDER
-from truestep.fuse.watch import arrays, attributes, calling, lending
 from truestep.fuse.watch.loops import Owners
+from truestep.fuse.watch.members import python_method
 from truestep.fuse.watch.notes import BASES, Note, States, base_of
 from truestep.fuse.watch.run import Run, hook
+
+_TABLES: tuple[Any, ...] = ({}, OrderedDict())
+WINDOWS: set[type] = {type(view) for t in _TABLES for view in (t.keys(), t.values(), t.items())}
+WINDOWS.add(types.MappingProxyType)
 
 
 class Walk:
@@ -63,12 +70,12 @@ def owners_of(run: Run, note: Note) -> Owners | None:
 def iterate(run: Run, thing: Any, is_native: bool = False) -> Any:
     kind = type(thing)
     if kind is not list and not is_native:
-        if method := attributes.python_method(run, thing, "__iter__"):
-            return advancing(run, calling.invoke(run, method, (thing,)))
-        if not hasattr(kind, "__iter__") and attributes.python_method(run, thing, "__getitem__"):
+        if method := python_method(run, thing, "__iter__"):
+            return advancing(run, run.invoke(method, (thing,)))
+        if not hasattr(kind, "__iter__") and python_method(run, thing, "__getitem__"):
             return run.made_iterator(_by_index(run, thing))
     if issubclass(kind, torch.Tensor) and id(thing) in run.recorder.stacks:
-        thing, kind = calling.torch_call(run, torch.Tensor.unbind, (thing,), {}), tuple
+        thing, kind = run.invoke(torch.Tensor.unbind, (thing,)), tuple
     if issubclass(kind, (*BASES, tuple)):
         note = run.shadow.note(thing)
         if owners := owners_of(run, note):
@@ -76,17 +83,17 @@ def iterate(run: Run, thing: Any, is_native: bool = False) -> Any:
         base = tuple if issubclass(kind, tuple) else base_of(thing)
         return run.made_iterator(base.__iter__(note.live()))
     if kind is np.ndarray:
-        return run.made_iterator(arrays.rows(run, thing))
+        return run.made_iterator(
+            run.invoke(np.ndarray.__getitem__, (thing, row)) for row in range(len(thing))
+        )
     if hasattr(kind, "__next__"):
         return advancing(run, thing)
-    return run.made_iterator(
-        iter(lending.through(run, thing) if kind in lending.WINDOWS else thing)
-    )
+    return run.made_iterator(iter(through(run, thing) if kind in WINDOWS else thing))
 
 
 def advancing(run: Run, iterator: Any) -> Any:
     """An iterator that the step is about to advance."""
-    if method := attributes.python_method(run, iterator, "__next__"):
+    if method := python_method(run, iterator, "__next__"):
         return run.made_iterator(_by_calls(run, method, iterator))
     born = run.iterators.get(id(iterator))
     if born is None:
@@ -100,7 +107,7 @@ def advancing(run: Run, iterator: Any) -> Any:
 def _by_calls(run: Run, method: Any, iterator: Any) -> Iterator[Any]:
     while True:
         try:
-            yield calling.invoke(run, method, (iterator,))
+            yield run.invoke(method, (iterator,))
         except StopIteration:
             return
 
@@ -109,7 +116,7 @@ def _by_index(run: Run, thing: Any) -> Iterator[Any]:
     index = 0
     while True:
         try:
-            yield calling.invoke(run, type(thing).__getitem__, (thing, index))
+            yield run.invoke(type(thing).__getitem__, (thing, index))
         except IndexError:
             return
         index += 1
@@ -146,3 +153,16 @@ def collect(run: Run, thing: Any) -> tuple[list[Any], Owners | None]:
         items.append(item)
         owners.append(loops.owner)
     return items, owners if any(owners) else None
+
+
+def through(run: Run, window: Any) -> Any:
+    """A view of a dict, or a proxy for one, as it is with the step's writes."""
+    table = gc.get_referents(window)[0]
+    if not isinstance(table, dict):
+        return window
+    if owners_of(run, note := run.shadow.note(table)):
+        run.loops.pay(POSITION)
+    view = run.shadow.lend(note)
+    if type(window) is types.MappingProxyType:
+        return types.MappingProxyType(view)
+    return getattr(view, type(window).__name__.partition("_")[2])()

@@ -3,10 +3,10 @@
 import copy
 import gc
 import logging
+import operator
 import sys
 import types
-from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,13 @@ import torch
 
 from truestep.fuse.errors import POSITION
 from truestep.fuse.numbers import Number
+from truestep.fuse.recorder import Keywords
 from truestep.fuse.structure import PLAIN
-from truestep.fuse.watch import arrays, attributes, calling, items, iteration, operators
+from truestep.fuse.watch import iteration
+from truestep.fuse.watch.array_drafts import root_of
 from truestep.fuse.watch.ledger import COUNTABLE
 from truestep.fuse.watch.loops import Position
+from truestep.fuse.watch.members import python_method
 from truestep.fuse.watch.natives import is_watched
 from truestep.fuse.watch.notes import BASES, copy_of
 from truestep.fuse.watch.run import Run
@@ -25,9 +28,6 @@ from truestep.fuse.watch.totals import Pending
 from truestep.torch_internals import recording
 
 INERT = PLAIN | {Number, torch.Tensor, torch.nn.Parameter}
-_TABLES: tuple[Any, ...] = ({}, OrderedDict())
-WINDOWS: set[type] = {type(view) for t in _TABLES for view in (t.keys(), t.values(), t.items())}
-WINDOWS.add(types.MappingProxyType)
 
 _MOST_OBJECTS = 10_000
 _NO_DATA = (
@@ -56,17 +56,17 @@ def lend(run: Run, thing: Any, deeply: bool = True) -> Any:
         return view if inside is view else run.shadow.lend(note, inside)
     if kind is Pending:
         return thing.value
-    if kind in WINDOWS:
-        return through(run, thing)
+    if kind in iteration.WINDOWS:
+        return iteration.through(run, thing)
     if kind is Position:
         run.loops.pay(POSITION)
     if issubclass(kind, np.ndarray):
-        return arrays.current(run, thing)
+        return current_array(run, thing)
     if issubclass(kind, type):
         return thing
     if hasattr(kind, "__next__"):
         return iteration.without_turns(run, iteration.iterate(run, thing))
-    is_routine = callable(thing) and not attributes.python_method(run, thing, "__call__")
+    is_routine = callable(thing) and not python_method(run, thing, "__call__")
     if is_routine or any(_is_watched(run, thing, name) for name in ("__iter__", "__call__")):
         return Lent(run, thing)
     refuse_changed(run, [thing])
@@ -82,17 +82,6 @@ def lend_to_read(run: Run, thing: Any) -> Any:
         ):
             return type(thing)(run.ledger.expanded(run.ledger.items_of(things, owners)))
     return lend(run, thing)
-
-
-def through(run: Run, window: Any) -> Any:
-    """A view of a dict, or a proxy for one, as it is with the step's writes."""
-    table = gc.get_referents(window)[0]
-    if not isinstance(table, dict):
-        return window
-    view = lend(run, table, deeply=False)
-    if type(window) is types.MappingProxyType:
-        return types.MappingProxyType(view)
-    return getattr(view, type(window).__name__.partition("_")[2])()
 
 
 def holds_changes(run: Run, things: list[Any]) -> bool:
@@ -129,7 +118,7 @@ def refuse_changed(run: Run, things: list[Any]) -> None:
 
 def as_changed(run: Run, thing: Any) -> Any:
     """For native code that only looks: a deep copy with the step's changes, if there are any."""
-    return calling.invoke(run, copy.deepcopy, (thing,)) if holds_changes(run, [thing]) else thing
+    return run.invoke(copy.deepcopy, (thing,)) if holds_changes(run, [thing]) else thing
 
 
 class Lent:
@@ -139,22 +128,22 @@ class Lent:
         self._run, self.__wrapped__ = run, thing
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return calling.invoke(self._run, self.__wrapped__, args, kwargs)
+        return self._run.invoke(self.__wrapped__, args, kwargs)
 
     def __iter__(self) -> Iterator[Any]:
         return iteration.without_turns(self._run, iteration.iterate(self._run, self.__wrapped__))
 
     def __len__(self) -> int:
-        return calling.invoke(self._run, len, (self.__wrapped__,))
+        return self._run.invoke(len, (self.__wrapped__,))
 
     def __getitem__(self, index: Any) -> Any:
-        return items.get_item(self._run, self.__wrapped__, index)
+        return self._run.invoke(operator.getitem, (self.__wrapped__, index))
 
     def __getattr__(self, name: str) -> Any:
-        return attributes.get_attribute(self._run, name, self.__wrapped__)
+        return self._run.invoke(getattr, (self.__wrapped__, name))
 
     def __bool__(self) -> bool:
-        return operators.truth(self._run, self.__wrapped__)
+        return self._run.invoke(bool, (self.__wrapped__,))
 
     def __eq__(self, other: object) -> bool:
         return bool(self.__wrapped__ == (other.__wrapped__ if type(other) is Lent else other))
@@ -170,7 +159,7 @@ class Lent:
 
 
 def _is_watched(run: Run, thing: Any, name: str) -> bool:
-    method = attributes.python_method(run, thing, name)
+    method = python_method(run, thing, name)
     return type(method) is types.FunctionType and is_watched(method)
 
 
@@ -208,7 +197,7 @@ def frozen(run: Run, thing: Any) -> Any:
         with recording.natively():
             return now.clone() if now.numel() == 1 else now
     if isinstance(thing, np.ndarray):
-        return arrays.current(run, thing).copy()
+        return current_array(run, thing).copy()
     if type(thing) is not Position and not isinstance(thing, (*BASES, tuple)):
         return thing
     view = lend(run, thing, deeply=False)
@@ -235,3 +224,17 @@ def noted(run: Run, result: Any, may_be_new: bool = True) -> Any:
 def _references(run: None, result: Any) -> int:
     """To an argument that nothing else holds. A debugger or `torch.compile` changes the count."""
     return sys.getrefcount(result)
+
+
+def current_array(run: Run, array: np.ndarray) -> np.ndarray:
+    root = root_of(array)
+    if note := run.notes.get(id(root)):
+        note.read()
+    if (draft := run.arrays.get(id(root))) is None:
+        return array
+    return draft.current(array)
+
+
+def call_purely(run: Run, function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
+    options = {name: lend(run, value) for name, value in kwargs.items()}
+    return noted(run, function(*[lend_to_read(run, x) for x in args], **options))

@@ -2,7 +2,6 @@
 
 import builtins
 import functools
-import logging
 import operator
 import sys
 import types
@@ -32,6 +31,7 @@ from truestep.fuse.watch.handlers import (
     serves_each,
 )
 from truestep.fuse.watch.loops import Position
+from truestep.fuse.watch.members import python_method
 from truestep.fuse.watch.run import Run
 from truestep.fuse.watch.totals import Pending
 
@@ -92,8 +92,6 @@ _SPELLINGS: dict[Any, Handler] = {
     iter: lambda run, thing, *end: iteration.iterate(run, thing) if not end else _no_sentinel(run),
     tuple: lambda run, values=(): items.as_tuple(run, values),
     list: lambda run, values=(): run.shadow.fresh(*iteration.collect(run, values)),
-    print: lambda run, *args, **kwargs: effects.print_later(run, args, kwargs),
-    open: lambda run, *args, **kwargs: effects.open_later(run, args, kwargs),
     operator.getitem: lambda run, thing, index: items.get_item(run, thing, index),
     operator.setitem: lambda run, thing, index, value: items.set_item(run, value, thing, index),
     operator.delitem: lambda run, thing, index: items.delete_item(run, thing, index),
@@ -148,7 +146,7 @@ def _call_method(run: Run, caller: Any, thing: Any) -> Any:
     make, args = caller.__reduce__()
     given = getattr(make, "args", ()) + args
     method = attributes.get_attribute(run, given[0], thing)
-    return calling.invoke(run, method, given[1:], getattr(make, "keywords", {}))
+    return run.invoke(method, given[1:], getattr(make, "keywords", {}))
 
 
 def _init(run: Run, thing: Any, *args: Any, **kwargs: Any) -> None:
@@ -159,7 +157,7 @@ def _init(run: Run, thing: Any, *args: Any, **kwargs: Any) -> None:
     if not run.shadow.is_fresh(thing):
         effects.outside_call(run, base.__init__, (thing, *args), kwargs, False)
     elif base is not object:
-        calling.call_purely(run, functools.partial(base.__init__, thing), args, kwargs)
+        lending.call_purely(run, functools.partial(base.__init__, thing), args, kwargs)
 
 
 def _is_python(member: Any) -> bool:
@@ -171,7 +169,7 @@ BY_TYPE[type(functools.cache(int))] = _cached
 BY_TYPE[operator.methodcaller] = _call_method
 BY_TYPE[type(functools.cmp_to_key(max))] = lambda run, wrap, thing: wrap(thing)
 BY_TYPE[weakref.ref] = lambda run, reference: reference()
-BY_TYPE[staticmethod] = lambda run, method, *a, **k: calling.invoke(run, method.__func__, a, k)
+BY_TYPE[staticmethod] = lambda run, method, *a, **k: run.invoke(method.__func__, a, k)
 PLAIN_METHODS.update(
     __getattribute__=lambda run, *args: attributes.get_plainly(run, *args),
     __setattr__=lambda run, *args: attributes.set_plainly(run, *args),
@@ -209,8 +207,8 @@ def _type(run: Run, *args: Any, **kwargs: Any) -> Any:
 
 @serves_each(id, hash, weakref.ref, weakref.proxy)
 def _identity(function: Any, run: Run, thing: Any, *rest: Any) -> Any:
-    if function is hash and (method := attributes.python_method(run, thing, "__hash__")):
-        return calling.invoke(run, method, (thing,))
+    if function is hash and (method := python_method(run, thing, "__hash__")):
+        return run.invoke(method, (thing,))
     if function is hash or not isinstance(thing, (list, set, tuple)) or _has_owner(run, thing):
         items.key(run, thing)
     return function(run.shadow.real(thing), *rest)
@@ -228,35 +226,10 @@ def _numeric(function: Any, run: Run, *args: Any, **kwargs: Any) -> Any:
     if PLAIN.issuperset(map(type, args)):
         return function(*args, **kwargs)
     special = "__float__" if function in numbers.MATH else f"__{function.__name__}__"
-    if method := attributes.python_method(run, args[0], special):
+    if method := python_method(run, args[0], special):
         if function not in numbers.MATH:
-            return calling.invoke(run, method, args, kwargs)
-        args = (calling.invoke(run, method, args[:1]), *args[1:])
+            return run.invoke(method, args, kwargs)
+        args = (run.invoke(method, args[:1]), *args[1:])
     if function in (float, int) and len(args) == 1:
         return numbers.convert(function, lending.lend(run, args[0]))
-    return calling.call_purely(run, numbers.MATH.get(function, function), args, kwargs)
-
-
-# Logging.
-
-_LEVELS = ("debug", "info", "warning", "error", "critical")
-
-
-@serves(logging.Logger.log)
-def _log_at(run: Run, logger: logging.Logger, level: int, *args: Any, **kwargs: Any) -> None:
-    if logger.isEnabledFor(level):
-        effects.log_later(run, logging.Logger.log, (logger, level, *args), kwargs)
-
-
-@serves_each(*[getattr(logging, name) for name in (*_LEVELS, "log")])
-def _log_to_root(function: Any, run: Run, *args: Any, **kwargs: Any) -> None:
-    if function is logging.log or logging.root.isEnabledFor(
-        getattr(logging, function.__name__.upper())
-    ):
-        effects.log_later(run, function, args, kwargs)
-
-
-@serves_each(*[getattr(logging.Logger, name) for name in _LEVELS])
-def _log(function: Any, run: Run, logger: logging.Logger, *args: Any, **kwargs: Any) -> None:
-    if logger.isEnabledFor(getattr(logging, function.__name__.upper())):
-        effects.log_later(run, function, (logger, *args), kwargs)
+    return lending.call_purely(run, numbers.MATH.get(function, function), args, kwargs)

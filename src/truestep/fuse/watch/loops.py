@@ -240,3 +240,9 @@ def summary(value: Any) -> Any:
 def positions(loops: Loops, owners: Owners) -> Sequence[Position]:
     owners = owners[:]
     return [Position(loops, owners, place) for place in range(len(owners))]
+
+
+def is_uniform(items: Any, owners: Owners) -> bool:
+    """Whether a plain list has one value for each of the parameters that these stand for."""
+    count = sum([1 if owner is None else owner.stands_for for owner in owners])
+    return len(items) == count and all(is_same(items[0], item) for item in items)

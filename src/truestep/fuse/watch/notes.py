@@ -15,6 +15,7 @@ from truestep.fuse.symbols import Owner
 from truestep.fuse.watch.loops import Loops, Owners
 
 BASES: tuple[Any, ...] = (OrderedDict, defaultdict, dict, list, set, deque)
+MISSING: Any = object()  # in the place of an item or attribute that is deleted, or is not there
 LONG = 1024  # items, above which a container is not copied until it has to be
 
 

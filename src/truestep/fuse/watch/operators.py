@@ -11,11 +11,13 @@ import torch
 from truestep.fuse.errors import IDENTITY, POSITION
 from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN
-from truestep.fuse.watch import arrays, attributes, calling, effects, items, iteration, lending
+from truestep.fuse.watch import arrays, attributes, effects, items, iteration, lending
 from truestep.fuse.watch.ledger import COUNTABLE
 from truestep.fuse.watch.loops import Position
+from truestep.fuse.watch.members import python_method
 from truestep.fuse.watch.notes import BASES
 from truestep.fuse.watch.run import Run, hook
+from truestep.fuse.watch.tensors import torch_call
 from truestep.fuse.watch.totals import Pending, real
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor".split()  # noqa: SIM905
@@ -37,15 +39,15 @@ def binary(run: Run, name: str, left: Any, right: Any) -> Any:
         left, right = real(left), real(right)
     if type(left) in _SIMPLE and type(right) in _SIMPLE:
         if run.recorder.stacks:
-            return calling.torch_call(run, function, (left, right), {})
+            return torch_call(run, function, (left, right), {})
         return function(left, right)
     if type(left) is Position or type(right) is Position:
         run.loops.pay(POSITION)
     plain = _IN_PLACE.get(name, name)
     tries = [(name, left, right), (plain, left, right), (_MIRRORED[plain], right, left)]
     for special, first, second in tries[name == plain :]:
-        if method := attributes.python_method(run, first, f"__{special}__"):
-            result = calling.invoke(run, method, (first, second))
+        if method := python_method(run, first, f"__{special}__"):
+            result = run.invoke(method, (first, second))
             if result is not NotImplemented:
                 return result
     if isinstance(left, np.ndarray) or isinstance(right, np.ndarray):
@@ -87,10 +89,10 @@ def _added(run: Run, op: str, left: Any, right: Any) -> Any:
 
 @hook
 def unary(run: Run, name: str, operand: Any) -> Any:
-    if method := attributes.python_method(run, operand, f"__{name}__"):
-        return calling.invoke(run, method, (operand,))
+    if method := python_method(run, operand, f"__{name}__"):
+        return run.invoke(method, (operand,))
     if isinstance(operand, torch.Tensor):
-        return calling.torch_call(run, getattr(operator, name), (operand,), {})
+        return torch_call(run, getattr(operator, name), (operand,), {})
     return lending.noted(run, getattr(operator, name)(lending.lend(run, operand)))
 
 
@@ -99,12 +101,12 @@ def truth(run: Run, value: Any) -> bool:
     if type(value) in _SIMPLE:
         return bool(value)
     for name in ("__bool__", "__len__"):
-        if method := attributes.python_method(run, value, name):
-            return bool(calling.invoke(run, method, (value,)))
+        if method := python_method(run, value, name):
+            return bool(run.invoke(method, (value,)))
     if isinstance(value, BASES) or (type(value) is tuple and id(value) in run.notes):
         return items.length(run, value, is_exact=False) > 0
     return bool(
-        lending.lend(run, value) if type(value) in (np.ndarray, *lending.WINDOWS) else value
+        lending.lend(run, value) if type(value) in (np.ndarray, *iteration.WINDOWS) else value
     )
 
 
@@ -142,10 +144,8 @@ class _Shown:
 
     def _text(self, names: str, *args: str) -> str:
         for name in names.split():
-            if method := attributes.python_method(self._run, self._thing, name):
-                return calling.invoke(
-                    self._run, method, (self._thing, *args[: name == "__format__"])
-                )
+            if method := python_method(self._run, self._thing, name):
+                return self._run.invoke(method, (self._thing, *args[: name == "__format__"]))
         thing = self._thing
         if isinstance(thing, (dict, list, tuple, deque)):
             view = lending.lend(self._run, thing, deeply=False)
@@ -176,14 +176,12 @@ class _Managed:
 
     def __enter__(self) -> Any:
         self._run.suppressing += isinstance(self._manager, suppress)
-        return calling.invoke(
-            self._run, attributes.get_attribute(self._run, "__enter__", self._manager), ()
-        )
+        return self._run.invoke(attributes.get_attribute(self._run, "__enter__", self._manager), ())
 
     def __exit__(self, *error: Any) -> Any:
         self._run.suppressing -= isinstance(self._manager, suppress)
         method = attributes.get_attribute(self._run, "__exit__", self._manager)
-        return calling.invoke(self._run, method, error, is_unused=error[0] is None)
+        return self._run.invoke(method, error, is_unused=error[0] is None)
 
 
 @hook

@@ -5,17 +5,16 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from types import GeneratorType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from truestep.fuse.errors import Stop
+from truestep.fuse.recorder import NO_KEYWORDS, Keywords
+from truestep.fuse.watch.array_drafts import ArrayDraft
+from truestep.fuse.watch.deferred import Deferred, Effects
 from truestep.fuse.watch.ledger import Ledger
 from truestep.fuse.watch.loops import Loops, Variable
 from truestep.fuse.watch.mode import WatchedMode
 from truestep.fuse.watch.shadow import Shadow, Surroundings
-
-if TYPE_CHECKING:
-    from truestep.fuse.watch.arrays import ArrayDraft
-    from truestep.fuse.watch.effects import Deferred, Effects
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -42,7 +41,7 @@ def current_run(_: None) -> "Run | None":
 
 class Run:
     def __init__(
-        self, recorder: WatchedMode, surroundings: Surroundings, effects: "Effects", is_sample: bool
+        self, recorder: WatchedMode, surroundings: Surroundings, effects: Effects, is_sample: bool
     ) -> None:
         self.recorder = recorder
         self.surroundings = surroundings
@@ -71,10 +70,20 @@ class Run:
             self._generators.append(weakref.ref(iterator))
         return iterator
 
+    def invoke(
+        self,
+        function: Any,
+        args: tuple[Any, ...],
+        kwargs: Keywords = NO_KEYWORDS,
+        is_unused: bool = False,
+    ) -> Any:
+        """Call something as the step would. Any hook may need that, for a special method."""
+        return HOOKS["invoke"](self, function, args, kwargs, is_unused)
+
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outer, _current.run = _current.run, self
         try:
-            return HOOKS["invoke"](self, function, args, kwargs)
+            return self.invoke(function, args, kwargs)
         finally:
             try:
                 self._close_generators()
