@@ -14,6 +14,7 @@ from truestep.engine import Job
 from truestep.fuse.buckets import Bucket, Member, State
 from truestep.fuse.errors import Unfusable
 from truestep.fuse.merging import merge
+from truestep.fuse.stored_rows import StoredRows
 from truestep.fuse.structure import (
     FLOATS,
     GRAD_FIELD,
@@ -74,6 +75,7 @@ class Assignment:
         self.arguments = {
             name: paths[path].scalars[place] for name, path, place in self.update.arguments
         }
+        self.stored = StoredRows(bucket, self.update, self.arguments) if bucket.stored else None
         self.columns = bucket.columns
         self.copied: set[int] = set()  # columns with tensors that the state does not hold yet
 
@@ -89,22 +91,33 @@ class Assignment:
                     raise Unfusable(_VIEW_WOULD_MISS, parameter=column[row])
                 column[row].data = column[row].detach().clone()
         self.columns = list(self.bucket.columns)
-        for spec in self.update.allocated:
-            like = map(shard_of, self.bucket.parameters) if shard_of else self.bucket.parameters
-            self.columns.append([_allocate(tensor, spec) for tensor in like])
+        piece = shard_of or (lambda parameter: parameter)
+
+        def make(spec: TensorSpec) -> list[torch.Tensor]:
+            return [_allocate(piece(parameter), spec) for parameter in self.bucket.parameters]
+
+        stored = self.stored
+        self.copied |= stored.convert(self.columns, piece) if stored else set()
+        for column, spec in enumerate(self.update.allocated, len(self.columns)):
+            self.columns.append(stored.allocate(column, spec, make) if stored else make(spec))
 
     def job(self, program: Program, scratch: Scratch) -> Job:
         columns = {"param": self.bucket.parameters}
         for name, column in zip(self.update.names, self.columns):
             if name in program.slot_index:
                 columns[name] = scratch.cells(column) if type(column[0]) in FLOATS else column
+        if self.stored:
+            program = self.stored.fit(program, self.columns, columns)
         return Job(program, columns, self.arguments)
 
     def _replace_if_held(self, field: int) -> None:
         """Whoever else holds one of these tensors, or a view of it, must keep its value."""
         column = self.bucket.columns[field]
         is_grad = field == GRAD_FIELD and self.bucket.structure.has_grad
-        for row in shares_storage(column) | held_elsewhere(column, is_grad):
+        if self.stored and self.stored.is_encoded(field):
+            return
+        in_view = bool(self.stored) and self.bucket.structure.fields[field].path[:-1] == (0,)
+        for row in shares_storage(column) | held_elsewhere(column, is_grad, known=in_view):
             column[row] = column[row].detach().clone()
             self.copied.add(field)
             if is_grad:
@@ -134,6 +147,9 @@ def write_states(
         for path in np.unique(taken).tolist():
             rows = np.flatnonzero(taken == path).tolist()
             _StateWriter(assignment, path, rows, numbers[rows]).write(states)
+    for assignment in assignments:
+        if assignment.stored:
+            assignment.stored.commit(states[0])
     # New items stand in the order that the step gave them, and not in that of the assignments.
     for state, keys in zip(states, inserted):
         for new in keys:

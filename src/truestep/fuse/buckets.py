@@ -18,6 +18,7 @@ from truestep.engine.survey import prefetch_gradients, survey
 from truestep.fuse.errors import Unfusable
 from truestep.fuse.graph import SharedGraph
 from truestep.fuse.shapes import Guesses, dims_in_order, is_in_order
+from truestep.fuse.storage import Form, StoredGroup, Viewer
 from truestep.fuse.structure import (
     CONTAINERS,
     FLOATS,
@@ -45,6 +46,8 @@ MOST_NODES = 200_000
 # A column for each place in the parameters' state, and for these three; a row for each parameter.
 Table = dict[KeyPath, list[Any]]
 PARAM, GRAD, PLACE = ("param",), ("grad",), ("place",)
+# With storage options: the dicts of which the table has views, and the number of each one's form.
+REAL, FORM = ("real",), ("form",)
 
 State = dict[Any, Any]
 
@@ -65,6 +68,7 @@ class Bucket:
     places: list[int]  # of each row in the group
     columns: list[list[Any]]  # for each field
     containers: Table  # of the state, by their `origin`
+    stored: StoredGroup | None = None
 
     @property
     def parameters(self) -> list[torch.Tensor]:
@@ -99,6 +103,7 @@ class Bucketer:
     def __init__(self) -> None:
         self.shape_use = ShapeUse.NONE
         self.guesses = Guesses()
+        self.viewer: Viewer | None = None  # for the next `sort`
         # Where the step keeps floats, and one-element tensors, that it computes from data.
         self.float_paths: set[KeyPath] = set()
         self.cell_paths: set[KeyPath] = set()
@@ -147,7 +152,12 @@ class Bucketer:
             for which, state in enumerate(by_id):
                 table[which,] = list(map(state.get, map(id, parameters)))
             roots = [(which,) for which in range(len(states))]
-            for alike in self._split(table, [*roots, GRAD, PARAM]):
+            pending: list[KeyPath] = [*roots, GRAD, PARAM]
+            if self.viewer:
+                table[REAL] = [{} if entries is None else entries for entries in table[0,]]
+                table[0,], table[FORM] = self.viewer.views(group, parameters, table[0,])
+                pending.append(FORM)
+            for alike in self._split(table, pending):
                 buckets += self._buckets(group, alike, roots, share)
         return buckets
 
@@ -213,8 +223,11 @@ class Bucketer:
             [None if table[r][0] is None else self._tree(table, r, paths, values) for r in roots]
         )
         tensors = [path for path in paths if type(table[path][0]) not in FLOATS]
+        stored = self.viewer.stored(group, table[FORM][0]) if self.viewer else None
         for specs, rows in self._by_layout(table, tensors, share):
             found = dict(zip(tensors, specs))
+            if stored:
+                found = {path: _as_seen(stored.form, path, *found[path], table) for path in found}
             fields = tuple([self._field(path, found.get(path)) for path in paths])
             key = (fields, torch.get_default_dtype())
             if key not in self._graphs:
@@ -228,7 +241,9 @@ class Bucketer:
                 (parameter.requires_grad, grad is not None and grad.requires_grad),
                 table[PLACE],
                 [table[path] for path in paths],
-                {each.origin: table[each.origin] for each in containers(trees)},
+                {each.origin: table[each.origin] for each in containers(trees)}
+                | ({REAL: table[REAL]} if stored else {}),
+                stored,
             )
             yield bucket if rows is None else bucket.select(rows)
 
@@ -306,6 +321,19 @@ class Bucketer:
             dims = dims_in_order(layout.shape, param.shape, ParameterShape(param.shape))
         spec = spec._replace(dims=dims)
         return spec, spec.slot("", param.shape).axes
+
+
+def _as_seen(
+    form: Form, path: KeyPath, spec: TensorSpec, axes: Axes | None, table: Table
+) -> tuple[TensorSpec, Axes | None]:
+    """A tensor in the dtype that the step knows it by, however it is stored."""
+    parameter = table[PARAM][0]
+    if path in (PARAM, GRAD):
+        return spec._replace(dtype=form.seen) if spec.dtype == parameter.dtype else spec, axes
+    is_own = path[:-1] == (0,) and parameter.ndim
+    if is_own and (spec.holds_values or (path[1], path[1]) not in form.sources):
+        return spec._replace(dtype=form.dtype_of(path[1])), axes
+    return spec, axes
 
 
 def _tensor_keys(path: KeyPath, column: list[torch.Tensor]) -> Iterable[Hashable] | None:

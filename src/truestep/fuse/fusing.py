@@ -5,7 +5,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
-from typing import Any, SupportsIndex, TypeVar
+from typing import Any, Literal, SupportsIndex, TypeVar
 
 import torch
 from torch.optim import Optimizer
@@ -23,6 +23,8 @@ from truestep.engine import (
 from truestep.errors import TruestepError
 from truestep.fuse.closures import StepCall
 from truestep.fuse.stepper import FusedStepper
+from truestep.fuse.storage import FusedStorage
+from truestep.precision.options import OPTIONS, Precision
 from truestep.torch_internals import step_hooks
 from truestep.torch_internals.optimizers import FORM_OPTIONS, counters_on_device
 
@@ -38,6 +40,10 @@ def fuse(
     *,
     skip_nonfinite: bool = False,
     record_in_full: bool = False,
+    state_dtype: Literal["int8", "bfloat16", "float32"] | torch.dtype | None = None,
+    master_weights: bool | Literal["split"] | None = None,
+    stochastic_rounding: bool | None = None,
+    rounding_seed: int | None = None,
 ) -> AnyOptimizer:
     """Speed up any optimizer by running its own `step`, unchanged, on generated kernels.
 
@@ -52,6 +58,12 @@ def fuse(
         skip_nonfinite: Take no step when that norm is not finite; see `optimizer.skipped`.
         record_in_full: Record the step on every parameter each time, which is slower, and not
             only where it tells parameters apart.
+        state_dtype: Keep the state as "int8" codes, or in "bfloat16" or "float32". A parameter
+            group may have its own, as it may for the next three.
+        master_weights: Step 16-bit weights as float32 ones, which are kept in the state. With
+            "split", only the bits that bfloat16 weights lack are kept.
+        stochastic_rounding: Step 16-bit weights as float32 ones, and round them at random.
+        rounding_seed: The seed of that rounding, and of the rounding of narrow state.
 
     Example:
         >>> model = nn.Linear(4, 2)
@@ -76,6 +88,9 @@ def fuse(
                 f"{type(optimizer).__name__} has an attribute {name!r} of its own, in which "
                 "clipping and skipping would report. Clip with torch.nn.utils.clip_grad_norm_."
             )
+    values = (state_dtype, master_weights, stochastic_rounding, rounding_seed)
+    storage = {name: value for name, value in zip(OPTIONS, values) if value is not None}
+    _check_storage(optimizer, storage)
     if stepper is None:
         stepper = _install(optimizer)
     stepper.clip_grad_norm = given.clip_grad_norm or stepper.clip_grad_norm
@@ -83,8 +98,26 @@ def fuse(
     stepper.strict |= strict
     if isinstance(stepper, FusedStepper):
         stepper.planner.always_in_full |= record_in_full
+        stepper.storage.choose(optimizer, storage)
+    else:
+        for group in (*optimizer.param_groups, optimizer.defaults):
+            group.update({k: v for k, v in storage.items() if _is_inherited(optimizer, group, k)})
     keep_watching(optimizer)
     return optimizer
+
+
+def _check_storage(optimizer: Optimizer, given: dict[str, Any]) -> None:
+    stepper = stepper_of(optimizer)
+    if stepper is None or isinstance(stepper, FusedStepper):
+        FusedStorage((stepper.storage.options if stepper else {}) | given).keepers(optimizer)
+        return
+    for group in optimizer.param_groups if given else ():
+        own = {k: v for k, v in given.items() if _is_inherited(optimizer, group, k)}
+        Precision.of(group | own)
+
+
+def _is_inherited(optimizer: Optimizer, group: dict[str, Any], key: str) -> bool:
+    return group.get(key) == optimizer.defaults.get(key)
 
 
 def use_plain_form(optimizer: Optimizer) -> None:
@@ -153,6 +186,11 @@ def _fused_class(unfused: Any) -> Any:
         make, arguments, *state = unfused.__reduce_ex__(self, 2)
         if make is not copyreg.__newobj__:  # type: ignore[attr-defined]
             # The class rebuilds itself in a way of its own, and so unfused.
+            if _storage_of(self).keepers(self):
+                raise TruestepError(
+                    f"{unfused.__name__} copies itself in a way that drops the storage options of "
+                    "ts.fuse. Use state_dict() or ts.save."
+                )
             make, *given = (unfused if x is type(self) else x for x in (make, *arguments))
             return make, tuple(given), *state
         stepper = stepper_of(self) or FusedStepper()
@@ -164,17 +202,37 @@ def _fused_class(unfused: Any) -> Any:
         for own, loaded in zip(vars(self).get("param_groups", ()), groups):
             _keep_form(own, loaded, state.get("state", {}))
         unfused.__setstate__(self, state)
+        if "param_groups" in vars(self):
+            _storage_of(self).adopt(self)
+
+    @functools.wraps(unfused.state_dict)
+    def state_dict(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        return _storage_of(self).saved(self, lambda: unfused.state_dict(self, *args, **kwargs))
+
+    @functools.wraps(unfused.load_state_dict)
+    def load_state_dict(self: Optimizer, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        def load(rest: Any) -> Any:
+            return unfused.load_state_dict(self, rest, *args, **kwargs)
+
+        return _storage_of(self).load(self, state_dict, load)
 
     members = {
         "step": step_hooks.with_hook_calls(entry) if calls_hooks else entry,
         "__reduce_ex__": __reduce_ex__,
         "__setstate__": __setstate__,
+        "state_dict": state_dict,
+        "load_state_dict": load_state_dict,
         "_unfused": unfused,
         "__slots__": (),
     }
     members |= {name: getattr(unfused, name) for name in ("__module__", "__qualname__", "__doc__")}
     metaclass: Any = type(unfused)
     return _forwarding(metaclass)(unfused.__name__, (unfused,), members)
+
+
+def _storage_of(optimizer: Optimizer) -> FusedStorage:
+    stepper = stepper_of(optimizer)
+    return stepper.storage if isinstance(stepper, FusedStepper) else FusedStorage()
 
 
 def call_of_step(optimizer: Any) -> StepCall:

@@ -1,7 +1,7 @@
 """A fused optimizer's step: on the engine where it can be recorded, and otherwise the original."""
 
 import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import count
@@ -41,6 +41,7 @@ from truestep.fuse.errors import (
 )
 from truestep.fuse.planner import RecordedStep, StepPlanner, is_a_loss
 from truestep.fuse.queries import Queries, RunJobs
+from truestep.fuse.storage import FusedStorage
 from truestep.fuse.watch.deferred import Effects
 from truestep.torch_internals.conversion import storage_id
 from truestep.torch_internals.modes import tracing
@@ -75,10 +76,12 @@ class FusedStepper(Stepper):
         skip_nonfinite: bool = False,
         strict: bool = False,
         record_in_full: bool = False,
+        storage: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(clip_grad_norm, skip_nonfinite, strict)
         self.is_enabled = True
         self.wants_kernels = False
+        self.storage = FusedStorage(storage)
         self.planner = StepPlanner()
         self.planner.always_in_full = record_in_full
         self.instance_step: Callable[..., Any] | None = None  # a patch from before `ts.fuse`
@@ -91,13 +94,21 @@ class FusedStepper(Stepper):
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = (self.clip_grad_norm, self.skip_nonfinite, self.strict)
-        return FusedStepper, (*options, self.planner.always_in_full)
+        return FusedStepper, (
+            *options,
+            self.planner.always_in_full,
+            *filter(None, [self.storage.options]),
+        )
 
     def step(self, call: StepCall, norm: Norm) -> Any:
-        self.planner.always_pays = self.strict or self.wants_kernels or self.share is not None
+        self.planner.always_pays = self._needs_kernels(call.optimizer) or self.share is not None
         effects = Effects(may_perform=self.planner.always_pays or self.planner.always_in_full)
         with signals.held(), effects.locks:
             return self._step(call.wrapping(with_signals), norm, effects)
+
+    def _needs_kernels(self, optimizer: Optimizer) -> bool:
+        """Whether to record a step even where the original would be quicker."""
+        return self.strict or self.wants_kernels or bool(self.storage.keepers(optimizer))
 
     def _step(self, call: StepCall, norm: Norm, effects: Effects) -> Any:
         optimizer = call.optimizer
@@ -220,7 +231,7 @@ class FusedStepper(Stepper):
         if reason := self._why_not_record():
             raise Unfusable(reason)
         refuse_capture(_NO_CAPTURE)
-        self.planner.always_pays = self.strict or self.wants_kernels
+        self.planner.always_pays = self._needs_kernels(call.optimizer)
         effects = Effects(may_perform=False)
         try:
             return self._record(call.optimizer, lambda: call, effects, None)
@@ -297,6 +308,7 @@ class FusedStepper(Stepper):
         if type(unfusable) is NeedsRealParameters and not self.planner.always_pays:
             self.notes.append(f"{_ORIGINAL}{self._advice}.")
         if not self.strict:
+            self.storage.refuse_original(optimizer, self._reason, self.share is not None)
             return
         cause = unfusable.__cause__
         if isinstance(unfusable, StepRaised) and cause is not None:
@@ -310,6 +322,7 @@ class FusedStepper(Stepper):
 
     def _fall_back(self, call: StepCall, norm: Norm, reason: str, warns: bool = True) -> Any:
         """The original step, whose closure has not been called."""
+        self.storage.refuse_original(call.optimizer, reason, self.share is not None)
         if self.needs_norm and call.closures and self._closure_use is not _ClosureUse.NEVER:
             return self._fall_back_clipping_in_closure(call, norm, reason, warns)
         step = self._begin(call.optimizer, norm)
@@ -370,7 +383,7 @@ class FusedStepper(Stepper):
         if self.share is not None:
             return self.share.run_whole(step, reason)
         waits = signals.released() if reason.startswith(COLLECTIVE) else nullcontext()
-        with Changing(step.optimizer, may_refuse=True), waits:
+        with Changing(step.optimizer, may_refuse=True), waits, self.storage.decoded(step.optimizer):
             return step()
 
     def _finish_original(self, optimizer: Optimizer, step: Step, reason: str, warns: bool) -> None:
@@ -383,9 +396,10 @@ class FusedStepper(Stepper):
         # Only now, because a step that raises by itself deserves no warning.
         if warns and not self._warned:
             self._warned = True
+            lost = ", and takes the full memory" * bool(self.storage.keepers(optimizer))
             warn(
                 f"{type(optimizer).__name__}.step runs unfused: {reason}. The result is right, but "
-                f"no faster; {self._advice}, or leave out ts.fuse."
+                f"no faster{lost}; {self._advice}, or leave out ts.fuse."
             )
 
 

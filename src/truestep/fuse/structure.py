@@ -45,6 +45,11 @@ class TensorSpec(NamedTuple):
             return ParameterShape(parameter).sizes_of(self.dims)
         return parameter if self.shape is None else self.shape
 
+    @property
+    def holds_values(self) -> bool:
+        """Whether it has floating-point numbers for the parameter's elements, rows or columns."""
+        return self.dtype.is_floating_point and self.shape is None
+
     def can_hold(self, other: "TensorSpec") -> bool:
         return self._replace(contiguous=other.contiguous) == other
 

@@ -105,8 +105,11 @@ def _places(like: Tensor, is_row_major: bool) -> Tensor:
 def zeros(like: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The codes and the scales of zeros."""
     codes = torch.zeros_like(like, dtype=dtype, memory_format=torch.contiguous_format)
-    blocks = -(-_local(like).numel() // BLOCK)
-    return codes, torch.zeros(blocks, dtype=SCALE_DTYPE, device=like.device)
+    return codes, zero_scales(codes)
+
+
+def zero_scales(codes: Tensor) -> Tensor:
+    return torch.zeros(-(-_local(codes).numel() // BLOCK), dtype=SCALE_DTYPE, device=codes.device)
 
 
 def encode(values: Tensor, signed: bool) -> tuple[Tensor, Tensor]:

@@ -193,5 +193,5 @@ def apply(entries: dict[Any, Any], changes: Changes) -> dict[Any, Any]:
         if value is None:
             dict.pop(entries, key, None)
         else:
-            entries[key] = value
+            dict.__setitem__(entries, key, value)
     return entries

@@ -30,7 +30,7 @@ def scales_key(key: str) -> str:
 
 def dtype_key(key: str) -> str:
     """Where a fused optimizer's state notes the dtype that the step has given an entry."""
-    return f"{key}_dtype"
+    return f"{key}_values_dtype"
 
 
 def own_key(key: str, taken: Container[object]) -> str:

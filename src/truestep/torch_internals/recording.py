@@ -175,9 +175,10 @@ def shares_storage(tensors: list[torch.Tensor]) -> set[int]:
     return {i for i, count in enumerate(counts) if count > 1 and not has_one_user(tensors[i])}
 
 
-def held_elsewhere(tensors: list[torch.Tensor], are_grads: bool) -> set[int]:
-    """The indices of the tensors that have a reference beyond this list and one dict or `.grad`."""
-    counts, usual = list(map(sys.getrefcount, tensors)), _usual_reference_count(are_grads)
+def held_elsewhere(tensors: list[torch.Tensor], are_grads: bool, known: int = 0) -> set[int]:
+    """The indices of the tensors that have a reference beyond this list, one dict or `.grad`, and
+    `known` others."""
+    counts, usual = list(map(sys.getrefcount, tensors)), _usual_reference_count(are_grads) + known
     return set() if max(counts) <= usual else {i for i, n in enumerate(counts) if n > usual}
 
 

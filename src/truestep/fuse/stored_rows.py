@@ -1,0 +1,238 @@
+"""An assignment's program and tensors, fitted to how its parameters' state is stored."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Mapping
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from truestep.errors import TruestepError
+from truestep.fuse.buckets import REAL, Bucket, State
+from truestep.fuse.merging import Update
+from truestep.fuse.storage import Entries, holder
+from truestep.fuse.structure import GRAD_FIELD, TensorSpec, leaves
+from truestep.precision import Role, Storage, eager, noise, roles, stored
+from truestep.precision.analysis import roundings_into
+from truestep.precision.entries import EncodedEntries
+from truestep.precision.keeper import CODES, Changes, apply, converted
+from truestep.precision.keys import codes_key, dtype_key, scales_key
+from truestep.precision.transform import Held
+from truestep.program import HALF_DTYPES, Program
+
+
+class _Entry(NamedTuple):
+    """A column of floating-point tensors that lie directly in the optimizer's own state."""
+
+    key: Any
+    column: int
+    dtype: torch.dtype  # as the step sees it
+    role: Role
+
+
+class _Reading(NamedTuple):
+    """What follows from an update, whatever its parameters."""
+
+    old: list[_Entry]
+    new: dict[int, _Entry]  # by the column
+    dtypes: dict[Any, torch.dtype]  # of each key after the step
+    programs: dict[tuple[Program, Storage], Program]
+
+
+_readings: "weakref.WeakKeyDictionary[Update, _Reading]" = weakref.WeakKeyDictionary()
+
+
+class StoredRows:
+    """The columns of an assignment hold values or codes. This keeps the tensors beside them."""
+
+    def __init__(self, bucket: Bucket, update: Update, arguments: Mapping[str, float]) -> None:
+        assert bucket.stored is not None
+        self._bucket, self._update, self._group = bucket, update, bucket.stored
+        self._form = form = bucket.stored.form
+        if update not in _readings:
+            _readings[update] = _read(bucket, update, arguments)
+        self._reading = reading = _readings[update]
+        for key in form.keeper.own_keys.intersection(reading.dtypes):
+            raise TruestepError(
+                f"This optimizer has a state {key!r} of its own, where ts.fuse would keep its "
+                "masters or its rounding counter. Leave that option of ts.fuse out."
+            )
+        scales = (scales_key(key) for key, source in form.sources if source != key)
+        real = bucket.containers[REAL]
+        self._beside = {key: list(map(itemgetter(key), real)) for key in (*scales, *form.own)}
+
+    def is_encoded(self, column: int) -> bool:
+        tensor = self._bucket.columns[column][0]
+        return any(e.column == column for e in self._reading.old) and tensor.dtype in CODES
+
+    # Bringing the tensors into form, beside the state.
+
+    def convert(self, columns: list[list[Any]], piece: Callable[[Tensor], Tensor]) -> set[int]:
+        """Returns the columns that it has replaced. The first row shows whether any need that."""
+        if not (first := self._changes(0, columns, piece)):
+            return set()
+        count = len(self._bucket.places)
+        changes = [first, *(self._changes(row, columns, piece) for row in range(1, count))]
+        rows = [apply(self._entries(row, columns), each) for row, each in enumerate(changes)]
+        replaced = set()
+        for key, column, _, _ in self._reading.old:
+            source = codes_key(key) if codes_key(key) in rows[0] else key
+            # One program serves all rows, so if one has a negative value, all take signed codes.
+            if len({row[source].dtype for row in rows}) > 1:
+                for row, parameter in zip(rows, self._bucket.parameters):
+                    apply(row, converted(row, key, torch.int8, parameter))
+            columns[column] = [row.pop(source) for row in rows]
+            replaced.add(column)
+        self._beside = {key: [row[key] for row in rows] for key in rows[0]}
+        return replaced
+
+    def _entries(self, row: int, columns: list[list[Any]]) -> Entries:
+        entries = {key: column[row] for key, column in self._beside.items()}
+        for key, column, _, _ in self._reading.old:
+            value = columns[column][row]
+            entries[codes_key(key) if value.dtype in CODES else key] = value
+            if value.dtype not in CODES:
+                entries.pop(scales_key(key), None)
+        return entries
+
+    def _changes(
+        self, row: int, columns: list[list[Any]], piece: Callable[[Tensor], Tensor]
+    ) -> Changes:
+        keeper, parameter = self._form.keeper, self._bucket.parameters[row]
+        entries, program = self._entries(row, columns), self._update.program
+        plain = {entry.key: (entry.role, self._plain(entry)) for entry in self._reading.old}
+        changes = keeper.conversions(entries, plain, parameter, self._reasons(parameter))
+        if "param" in program.written and keeper.master:
+            changes |= keeper.masters(entries, piece(parameter))
+        if program.stores and keeper.stream not in entries and keeper.needs_stream(parameter):
+            position = self._group.first + self._bucket.places[row]
+            identity = noise.identity(parameter, position, self._group.total)
+            first = noise.first_stream(keeper.precision.seed, identity)
+            changes[keeper.stream] = torch.tensor(first, device="cpu")
+        return changes
+
+    def _reasons(self, parameter: Tensor) -> dict[Any, str]:
+        return self._group.reasons.setdefault(id(parameter), {})
+
+    def _plain(self, entry: _Entry) -> torch.dtype:
+        """The dtype of an entry that `state_dtype` leaves alone."""
+        precision = self._form.keeper.precision
+        is_like_weights = entry.dtype == self._form.seen and not precision.state_dtype
+        return (
+            self._bucket.parameters[0].dtype
+            if precision.rounds and is_like_weights
+            else entry.dtype
+        )
+
+    def allocate(
+        self, column: int, spec: TensorSpec, make: Callable[[TensorSpec], list[Tensor]]
+    ) -> list[Tensor]:
+        """A column of new tensors, each in the form in which it is stored."""
+        if (entry := self._reading.new.get(column)) is None:
+            return make(spec)
+        parameters = self._bucket.parameters
+        dtype, reason = self._form.keeper.target(entry.role, self._plain(entry), parameters[0])
+        for parameter in parameters:
+            self._reasons(parameter)[entry.key] = reason
+        made = make(spec._replace(dtype=dtype, contiguous=spec.contiguous or dtype in CODES))
+        if dtype in CODES:
+            self._beside[scales_key(entry.key)] = list(map(eager.zero_scales, made))
+        return made
+
+    # The job.
+
+    def fit(
+        self, program: Program, columns: list[list[Any]], tensors: dict[str, list[Tensor]]
+    ) -> Program:
+        """The program for the tensors as they are stored, under whose names it puts them."""
+        bucket, keeper = self._bucket, self._form.keeper
+        names, weights = self._update.names, bucket.parameters[0].dtype
+        held = [Held("param", weights)] if weights != self._form.seen else []
+        if held and "grad" in tensors:
+            held.append(Held("grad", columns[GRAD_FIELD][0].dtype))
+        state = []
+        for key, column, seen, role in (*self._reading.old, *self._reading.new.values()):
+            if (name := names[column]) not in tensors:
+                continue
+            dtype = tensors[name][0].dtype
+            if dtype in CODES:
+                state.append(Held(name, dtype, codes_key(name), scales_key(name)))
+                tensors[codes_key(name)] = tensors.pop(name)
+                tensors[scales_key(name)] = self._beside[scales_key(key)]
+            elif dtype != seen or (role.may_narrow and dtype == keeper.precision.state_dtype):
+                state.append(Held(name, dtype))
+        is_half = weights in HALF_DTYPES
+        uses = (is_half, weights == torch.bfloat16, True)
+        own = [key if key in self._beside and on else "" for key, on in zip(keeper[1:], uses)]
+        master, remainder, stream = (key and f"state.{key}" for key in own)
+        rounds, dithers = keeper.precision.rounds and is_half, bool(keeper.precision.state_dtype)
+        storage = Storage((*held, *state), master, remainder, stream, rounds, dithers)
+
+        programs = self._reading.programs
+        if (fitted := programs.get((program, storage))) is None:
+            # The step's own rounding to 16 bits would lose what the stored form is there to keep.
+            unrounded = roundings_into(program, [each.slot for each in state])
+            fitted = programs[program, storage] = stored(program, storage, unrounded)
+        for key in own:
+            if f"state.{key}" in fitted.slot_index:
+                tensors[f"state.{key}"] = self._beside[key]
+        return fitted
+
+    # The state afterwards.
+
+    def commit(self, state: State) -> None:
+        """The step's changes are in the views, or in dicts that it has put in the state."""
+        bucket, form, beside = self._bucket, self._form, self._beside
+        views = bucket.containers.get((0,)) or [None] * len(bucket.places)
+        notes = {key: dtype for key, dtype in self._reading.dtypes.items() if dtype != form.seen}
+        coded = {key for key in self._reading.dtypes if scales_key(key) in beside}
+        own = [key for key in form.keeper[1:] if key in beside]
+        rows = zip(bucket.parameters, bucket.containers[REAL], views)
+        for row, (parameter, real, view) in enumerate(rows):
+            now = state.get(parameter)
+            view = view if now is real else now
+            new: Entries = {}
+            for key, value in view.items() if view else ():
+                if key in coded and getattr(value, "dtype", None) in CODES:
+                    new[codes_key(key)], new[scales_key(key)] = value, beside[scales_key(key)][row]
+                else:
+                    new[key] = value
+                if key in notes:
+                    new[dtype_key(key)] = notes[key]
+            for key in own:
+                new[key] = beside[key][row]
+            real.clear()
+            dict.update(real, new)
+            if coded and type(real) is not EncodedEntries:
+                state[parameter] = holder(new, parameter)
+            elif now is not real and (new or view is not None):
+                state[parameter] = real
+
+
+def _read(bucket: Bucket, update: Update, arguments: Mapping[str, float]) -> _Reading:
+    structure, names = bucket.structure, update.names
+    specs = [*(field.spec for field in structure.fields), *update.allocated]
+    before = {(field.path, "column", number) for number, field in enumerate(structure.fields)}
+    after = {(path, *leaf) for final in update.finals for path, leaf in leaves(final.states)}
+    after = {place for place in after if place[1] in ("column", "alias")}
+    homes = Counter(number for _, _, number in before | after)
+    holders = Counter(path for path, _, _ in before | after)
+
+    def values(places: set[Any]) -> list[tuple[Any, int]]:
+        own = [(path[1], n) for path, _, n in sorted(places, key=repr) if path[:-1] == (0,)]
+        has_elements = bucket.parameters[0].ndim > 0
+        return [(key, n) for key, n in own if has_elements and specs[n].holds_values]
+
+    found = roles(update.program, [names[n] for _, n in values(before | after)], arguments)
+
+    def entry(key: Any, number: int) -> _Entry:
+        stays = homes[number] == holders[0, key] == 1 and ((0, key), "alias", number) not in after
+        role = found.get(names[number], Role.UNCHANGED)
+        role = role if stays and isinstance(key, str) else Role.MOVED
+        return _Entry(key, number, specs[number].dtype, role)
+
+    new = {n: entry(key, n) for key, n in values(after) if n >= len(structure.fields)}
+    dtypes = {key: specs[number].dtype for key, number in values(after)}
+    return _Reading([entry(*place) for place in values(before)], new, dtypes, {})
