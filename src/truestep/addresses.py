@@ -15,16 +15,18 @@ class Scattered:
 
     def __init__(self, addresses: NDArray[np.int64], dtype: DTypeLike) -> None:
         low, high = int(addresses.min()), int(addresses.max())
-        # An array with an item at every byte from the first address to the last.
+        # An array over all that lies between the first and the last.
+        step = np.dtype(dtype).itemsize
+        step = 1 if (addresses % step).any() else step
         span = {
             "data": (low, False),
-            "shape": (high - low + 1,),
-            "strides": (1,),
+            "shape": ((high - low) // step + 1,),
+            "strides": (step,),
             "typestr": np.dtype(dtype).str,
             "version": 3,
         }
         self._memory = np.asarray(SimpleNamespace(__array_interface__=span))
-        self._index = addresses - low
+        self._index = (addresses - low) // step
 
     def read(self) -> NDArray[Any]:
         found: NDArray[Any] = self._memory[self._index]

@@ -188,7 +188,8 @@ class Attachment:
     def _weights_may_change_later(self) -> bool:
         """By a subclass or a wrapper after our step, or by a post-hook before ours."""
         optimizer = self._optimizer
-        is_wrapped = watch(optimizer).is_open or not is_own_step(type(optimizer).step)
+        watched = watch(optimizer)
+        is_wrapped = watched.is_open or not watched.is_own(type(optimizer).step)
         return is_wrapped or self.follows_a_hook()
 
     def _found_inf(self) -> Tensor | None:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from truestep import names
 from truestep.average.adoption import Adoption, adoption_of, can_average, predecessors
 from truestep.engine import Share
-from truestep.engine.survey import native_layouts
+from truestep.engine.survey import native_layouts, prefetch_gradients
 from truestep.errors import TruestepError
 from truestep.ranks import Communicator, Cut, CutTensor, Rendezvous, assemble, cut_evenly
 from truestep.torch_internals.conversion import storage_id
@@ -90,7 +90,7 @@ class Store:
             self._snapshot is not None
             and self._snapshot.is_current()
             and _fingerprint(self._lives) == self._fingerprint
-            and not any(map(_requires_grad, self._frozen))
+            and not _any_trainable(self._frozen)
         ):
             return
         snapshot = self._take_snapshot()
@@ -326,3 +326,8 @@ def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
 def _fingerprint(tensors: list[Tensor]) -> object:
     """Equal at two times only if no shape, dtype or device has changed in between."""
     return native_layouts(tensors) or list(map(_shape_dtype_device, tensors))
+
+
+def _any_trainable(parameters: list[Tensor]) -> bool:
+    prefetch_gradients(parameters)  # `requires_grad` reads the same records
+    return any(map(_requires_grad, parameters))

@@ -1,6 +1,5 @@
 """One update of the averages: inside an optimizer's jobs where it can be, and after them."""
 
-from dataclasses import replace
 from itertools import chain, filterfalse
 from operator import is_
 from typing import Any, NamedTuple
@@ -141,10 +140,8 @@ class Updater:
                 result.append(job.select(match.others))
                 job = job.select(match.joined)
             recipe = self._recipe(f"average{len(job.tensors)}.")
-            columns = job.tensors | recipe.columns(match.averages, weights)
-            arguments = job.arguments | recipe.arguments(weights)
-            chained = Chain(job.recipe, recipe)
-            result.append(replace(job, recipe=chained, tensors=columns, arguments=arguments))
+            columns, arguments = recipe.columns(match.averages, weights), recipe.arguments(weights)
+            result.append(job.extended(Chain(job.recipe, recipe), columns, arguments))
         return result
 
     def finish(self, skipped: Tensor | None) -> None:

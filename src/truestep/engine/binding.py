@@ -34,10 +34,21 @@ class Binding(NamedTuple):
     host_slots: frozenset[str]
     remote_slots: frozenset[str]  # shared slots that lie on another accelerator
     needs_torch: str
+    walks: dict[object, list[tuple[int, Walk]]]  # what `walks_of` has found
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.layouts["param"].shape
+
+    def walks_of(self, stage: Stage, slots: Mapping[str, Slot]) -> list[tuple[int, Walk]]:
+        """The numbers of a stage's slots that are not visited in order, each with its walk."""
+        if (key := (stage.program, stage.domain)) not in self.walks:
+            self.walks[key] = [
+                (index, walk)
+                for index, slot in enumerate(stage.program.slots)
+                if slot.axes is ELEMENTS and (walk := self.walk(slots[slot.name], stage))
+            ]
+        return self.walks[key]
 
     def walk(self, slot: Slot, stage: Stage) -> Walk | None:
         """How a stage visits a slot's or a temporary's tensor; None if in order."""
@@ -78,7 +89,7 @@ def bind(recipe: Recipe, found: Mapping[str, Layout], start: int = 0) -> Binding
         if layout.device != param.device:
             (host if layout.device.type == "cpu" else remote).add(slot.name)
     return Binding(
-        program, param.device, layouts, start, frozenset(host), frozenset(remote), needs_torch
+        program, param.device, layouts, start, frozenset(host), frozenset(remote), needs_torch, {}
     )
 
 

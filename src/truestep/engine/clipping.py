@@ -77,18 +77,14 @@ def clipped(job: Job, norm: torch.Tensor, threshold: float, rounded: bool) -> Jo
     """`job` on scaled gradients; `rounded` to their dtype, as if they were clipped in place."""
     if "grad" not in job.tensors or threshold == math.inf:
         return job
-    return replace(
-        job,
-        recipe=Chain(Template(_scale, ("grad", NORM), (rounded,)), job.recipe, keep=False),
-        tensors=job.tensors | {NORM: [norm]},
-        arguments=job.arguments | {THRESHOLD: threshold},
-    )
+    recipe = Chain(Template(_scale, ("grad", NORM), (rounded,)), job.recipe, keep=False)
+    return job.extended(recipe, {NORM: [norm]}, {THRESHOLD: threshold})
 
 
 def guarded(job: Job, norm: torch.Tensor) -> Job:
     """`job`, storing nothing unless the norm is finite."""
     recipe = Chain(Template(_guard, (NORM,)), job.recipe)
-    return replace(job, recipe=recipe, tensors=job.tensors | {NORM: [norm]})
+    return job.extended(recipe, {NORM: [norm]}, {})
 
 
 def _squares(dtype: torch.dtype) -> Program:

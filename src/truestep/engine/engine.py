@@ -11,6 +11,7 @@ from truestep.backends import BACKENDS
 from truestep.engine import capture, dtensors
 from truestep.engine.job import Job, Namer, Outcome
 from truestep.engine.plan import Plan
+from truestep.engine.rows import Fit
 from truestep.engine.survey import advance_versions, survey
 from truestep.environment import variable
 from truestep.errors import TruestepError
@@ -35,6 +36,7 @@ class Engine:
 
     def __init__(self) -> None:
         self._plans: dict[object, Plan] = {}
+        self._fits: dict[object, Fit] = {}
         self._localiser: dtensors.Localiser | None = None  # once a DTensor has been met
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -51,10 +53,11 @@ class Engine:
         forced = forced_backend()
         key = (forced, found.layouts, *[job.plan_key() for job in jobs])
         known = self._plans.pop(key, None)
-        if known is None and self._localiser is None and dtensors.has_dtensors(jobs):
+        is_unusual = known is None and found.versions is None  # or else all tensors are plain
+        if is_unusual and self._localiser is None and dtensors.has_dtensors(jobs):
             self._localiser = dtensors.Localiser()
             return self.prepare(given, name)
-        plan = known or Plan(jobs, found, name, forced)
+        plan = known or Plan(jobs, found, name, forced, self._fits)
         if known is None:
             dtensors.refuse_flat_parameters(plan, jobs, name)
         if capture.is_capturing():

@@ -123,6 +123,15 @@ class Job:
         """The same job kept off the kernels, unless it is already."""
         return self if self.backend else replace(self, backend=backend, reason=reason)
 
+    def extended(
+        self, recipe: Recipe, tensors: dict[str, list[torch.Tensor]], arguments: dict[str, float]
+    ) -> "Job":
+        """The same job with a larger program, which has these further inputs."""
+        job = Job(**vars(self))  # several times as quick as `replace`
+        job.recipe = recipe
+        job.tensors, job.arguments = self.tensors | tensors, self.arguments | arguments
+        return job
+
     def select(self, rows: Sequence[int]) -> "Job":
         """The same job on some of its rows."""
         count = len(self.parameters)

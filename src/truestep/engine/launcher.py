@@ -49,8 +49,7 @@ class Launcher:
         walks = {
             (row, index): walk
             for group, each in enumerate(members.bindings)
-            for index, slot in enumerate(program.slots)
-            if slot.axes is ELEMENTS and (walk := each.walk(self._slots[slot.name], stage))
+            for index, walk in each.walks_of(stage, self._slots)
             for row in np.flatnonzero(members.group_of_row == group).tolist()
         }
         host_slots = (binding.host_slots | temporaries.on_host).intersection(program.slot_index)
@@ -74,7 +73,7 @@ class Launcher:
         table = self._pointers.copy() if self._places is None else pointers.take(self._places)
         for index, own in self._own.items():
             table[:, index] = own
-        if not np.array_equal(table, self._pointers):
+        if table.tobytes() != self._pointers.tobytes():
             self._pointers = table
 
     def run(self, jobs: Sequence[Job]) -> torch.Tensor | None:

@@ -80,9 +80,9 @@ def with_gradients(parameters: Iterable[torch.Tensor]) -> Stepped:
     parameters = list(parameters)
     prefetch_gradients(parameters)
     gradients = list(map(_grad, parameters))
-    has = list(map(is_not, gradients, repeat(None)))
-    if all(has):
+    if all(map(is_not, gradients, repeat(None))):
         return parameters, gradients
+    has = list(map(is_not, gradients, repeat(None)))
     return list(compress(parameters, has)), list(compress(gradients, has))
 
 

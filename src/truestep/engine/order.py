@@ -40,7 +40,7 @@ class Order:
                 continue
             stage = launcher.stage
             for column, each in enumerate(stage.gives):
-                terms.setdefault(each, []).append(fold(each[0], table.select(1, column)))
+                terms.setdefault(each, []).append(_fold(each[0], table, column))
             for column, name in enumerate(stage.shares, len(stage.gives)):
                 for job, span in self._units[number].spans.items():
                     target = jobs[job].tensors[name][0]
@@ -76,7 +76,15 @@ def _in_order(units: list[Unit]) -> Iterator[tuple[int, Launcher, list[Fold]]]:
             )
 
 
+def _fold(op: str, table: torch.Tensor, column: int) -> torch.Tensor:
+    if op == "sum" and table.shape[1] == 1:  # as for the gradient norm, in one call
+        return table.sum()
+    return fold(op, table.select(1, column))
+
+
 def _total(op: str, terms: list[torch.Tensor]) -> torch.Tensor:
+    if len(terms) == 1:
+        return terms[0]
     device = scalar_device(next((t for t in terms if not t.is_cpu), terms[0]).device)
     combine = OPERATIONS[REDUCTIONS[op].fold].torch
     return reduce(combine, [t if t.device == device else to_device(t, device) for t in terms])

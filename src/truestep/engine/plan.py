@@ -10,7 +10,7 @@ from truestep.engine.binding import Refused, slot_title
 from truestep.engine.job import Job, Namer, Outcome
 from truestep.engine.order import Order
 from truestep.engine.overlap import OverlapCheck
-from truestep.engine.rows import sort_rows
+from truestep.engine.rows import Fit, sort_rows
 from truestep.engine.survey import Survey
 from truestep.engine.unit import make_units
 from truestep.errors import TruestepError
@@ -19,8 +19,15 @@ from truestep.errors import TruestepError
 class Plan:
     """Making one checks every tensor's shape, dtype and device, and compiles what is new."""
 
-    def __init__(self, jobs: Sequence[Job], found: Survey, name: Namer, forced: str | None) -> None:
-        self._groups = list(sort_rows(jobs, found.numbers, name))
+    def __init__(
+        self,
+        jobs: Sequence[Job],
+        found: Survey,
+        name: Namer,
+        forced: str | None,
+        fits: dict[object, Fit],
+    ) -> None:
+        self._groups = list(sort_rows(jobs, found.numbers, name, fits))
         self.units = list(make_units(jobs, self._groups, forced))
         self.run = Order(self.units).run
         places = [unit.written_places() for unit in self.units if unit.backend in GENERATED]

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from truestep import signals
 from truestep.engine import clipping
-from truestep.engine.capture import refuse_capture
+from truestep.engine.capture import is_capturing, refuse_capture
 from truestep.engine.changes import Changing
 from truestep.engine.engine import Engine, Prepared
 from truestep.engine.job import Job, Namer, Outcome
@@ -77,6 +77,7 @@ class Stepper:
         self.share: Share | None = None  # set by `ts.shard`
         self.engine = Engine()
         self.norm_engine = Engine()
+        self._norm: torch.Tensor | None = None
         self.outcomes: Callable[[], Iterable[Outcome]] | None = None  # of the last step
         self.notes: list[str] = []  # further lines for `explain`
 
@@ -96,6 +97,16 @@ class Stepper:
             return clipping.measure(
                 engine or self.norm_engine, jobs, partial(_name_in_any, optimizers)
             )
+
+    def fixed(self, squares: clipping.Squares) -> torch.Tensor:
+        """Their norm, at the last one's address, so that the kernels' tables need not change."""
+        if is_capturing() or dispatch_mode_active():
+            return squares.norm()
+        norm, total = self._norm, squares.total
+        if norm is None or norm.dtype != squares.dtype or norm.device != total.device:
+            with torch.inference_mode(False):
+                norm = self._norm = total.new_empty((), dtype=squares.dtype)
+        return torch.sqrt(total, out=norm)
 
 
 def stepper_of(optimizer: object) -> Stepper | None:
@@ -132,12 +143,14 @@ class Step:
         self._optimizers = () if optimizer is None else (optimizer,)
         self._name = name or partial(_name_in_any, self._optimizers)
         self._groups: list[Stepped] | None = None
+        fixed = None
         if stepper.share is not None:
             stepper.share.begin(self.groups)
         if norm is not None and not stepper.needs_norm:
             raise ValueError("step(grad_norm=) needs clip_grad_norm= or skip_nonfinite=True.")
         if norm is None and stepper.needs_norm:
-            norm = stepper.measure(self._optimizers, self.groups).norm()
+            fixed = stepper.fixed(stepper.measure(self._optimizers, self.groups))
+            norm = fixed.clone()
         elif norm is not None and not isinstance(norm, torch.Tensor):
             if norm < 0:
                 raise ValueError(f"grad_norm must not be negative, but is {norm!r}.")
@@ -146,6 +159,7 @@ class Step:
             raise ValueError(f"grad_norm must be one floating-point number, but is {norm!r}.")
         self._stepper = stepper
         self.norm: torch.Tensor | None = norm
+        self._norm_for_kernels = norm if fixed is None else fixed
         self.skipped = None  # a bool tensor
         if norm is not None and stepper.skip_nonfinite:
             self.skipped = ~(norm.detach().reshape(()) < math.inf)
@@ -193,7 +207,7 @@ class Step:
 
     def prepare(self, jobs: list[Job], round_clipped: bool = False) -> Prepared:
         """Join clipping and extensions to the jobs, and check them all."""
-        stepper, norm = self._stepper, self.norm
+        stepper, norm = self._stepper, self._norm_for_kernels
         jobs = self._clipped(jobs, round_clipped)
         share = stepper.share
         asked = jobs
@@ -226,7 +240,7 @@ class Step:
         return list(map(prepared.results, range(len(jobs))))
 
     def _clipped(self, jobs: list[Job], rounded: bool) -> list[Job]:
-        norm, threshold = self.norm, self._stepper.clip_grad_norm
+        norm, threshold = self._norm_for_kernels, self._stepper.clip_grad_norm
         if norm is None or threshold is None:
             return jobs
         return [clipping.clipped(job, norm, threshold, rounded) for job in jobs]

@@ -91,9 +91,16 @@ class Watch:
         self.hooked_steps = 0  # counted by the followers of an optimizer that is not ours
         self._delegating: object = None  # the code that was last seen to call the real step
         self._nature: tuple[Any, ...] = (None,)  # the last step function, and what it is like
+        self._own: tuple[Any, bool] = None, False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watch, ()
+
+    def is_own(self, step: Any) -> bool:
+        """`is_own_step`, which is asked of the same function at every step."""
+        if step is not self._own[0]:
+            self._own = step, is_own_step(step)
+        return self._own[1]
 
     def is_needed(self, optimizer: Optimizer, step: Any) -> bool:
         stepper = stepper_of(optimizer)

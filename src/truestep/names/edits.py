@@ -27,17 +27,24 @@ class Edits:
     def __init__(self, dicts: Sequence[dict[str, Any]], owned: int) -> None:
         self._dicts = dicts
         addresses = np.fromiter(map(id, dicts), np.int64, len(dicts))
-        self._versions = Scattered(np.append(addresses + _VERSION_AT, addresses[:owned]), np.int64)
-        self._known = self._found = self._versions.read()
+        addresses = np.append(addresses + _VERSION_AT, addresses[:owned])
+        order = (
+            addresses.argsort()
+        )  # The time goes in waiting for memory, which is quicker in order.
+        self._places = order % len(dicts)
+        self._versions = Scattered(addresses[order], np.int64)
+        self._known = self._found = self._versions.read().tobytes()
 
     def __reduce__(self) -> Any:
         raise TypeError("Edits holds addresses, which a copy cannot use.")
 
     def changed(self) -> list[int]:
         """The places of the dicts that have changed since the start, or the last `accept`."""
-        self._found = self._versions.read()
-        places = (self._found != self._known).nonzero()[0].tolist()
-        return sorted({place % len(self._dicts) for place in places})
+        self._found = self._versions.read().tobytes()
+        if self._found == self._known:
+            return []
+        found, known = (np.frombuffer(each, np.int64) for each in (self._found, self._known))
+        return sorted(set(self._places[found != known].tolist()))
 
     def accept(self) -> None:
         """The changes that were last reported do not matter."""

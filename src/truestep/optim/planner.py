@@ -241,6 +241,12 @@ class Planner:
     def _by_trace(
         self, setting: Setting, hyperparameters: Hyperparameters, keys: Keys, columns: Columns
     ) -> list[tuple[TracedRule, Columns]]:
+        # A trace that looks at no shape will do for all parameters.
+        for traced in setting.traces.get(keys, ()):
+            if traced.looks_at_shape:
+                break
+            if traced.holds(hyperparameters.numbers):
+                return [(traced, columns)]
         traced = self._traced(setting, hyperparameters, keys, columns["param"][0])
         # Where `initial_state` is not elementwise, the parameters are of one shape already.
         if not traced.looks_at_shape or not setting.is_elementwise:

@@ -81,6 +81,7 @@ class TracedRule:
         self._sizes = sizes
         self._shape = ParameterShape(sizes)
         self._numbers = hyperparameters.numbers
+        self._held: object = None  # the last numbers for which it held
         self._keys = call.keeper.plain_keys(keys)
         self._guards: dict[Guard, bool] = {}
         self._programs: dict[tuple[Any, ...], Program] = {}
@@ -124,9 +125,11 @@ class TracedRule:
         return not self.looks_at_shape or sizes == self._sizes
 
     def holds(self, numbers: Mapping[str, float]) -> bool:
-        for guard, was in self._guards.items():  # noqa: SIM110 (quicker than a generator)
-            if _outcome(guard, numbers) != was:
-                return False
+        if numbers is not self._held:
+            for guard, was in self._guards.items():
+                if _outcome(guard, numbers) != was:
+                    return False
+            self._held = numbers
         return True
 
     def specialise(self, dtypes: Mapping[str, torch.dtype]) -> Program:
@@ -193,6 +196,7 @@ class TracedRule:
         return graph.finish(stores), list(changed)
 
     def _decide(self, guard: Guard) -> bool:
+        self._held = None
         return self._guards.setdefault(guard, _outcome(guard, self._numbers))
 
 

@@ -1,6 +1,7 @@
 """The wrappers around `Optimizer.step` that call its hooks and serve its schedulers."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -42,7 +43,8 @@ def is_nested_step(optimizer: Optimizer) -> bool:
 
 def is_priming_step() -> bool:
     """Whether this is the step at lr 0 by which torch.distributed.checkpoint creates state."""
-    return is_called_from("torch.distributed.checkpoint.state_dict", "_init_optim_state")
+    module = "torch.distributed.checkpoint.state_dict"
+    return module in sys.modules and is_called_from(module, "_init_optim_state")
 
 
 def without_hook_calls(step: Callable[..., Any]) -> Callable[..., Any] | None:

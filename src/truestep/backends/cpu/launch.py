@@ -60,10 +60,7 @@ class Kernels:
         self._pointers: Integers | None = None
         self._threads = 0  # for which the runs were made
 
-        self._uses = {
-            f"pass{i}": _uses(program, [p]) for i, p in enumerate(schedule(program).passes)
-        }
-        self._uses["all_passes"] = _uses(program, schedule(program).passes)
+        self._uses = _uses_by_function(program)
         self._context = context = np.zeros(Context.SIZE, dtype=np.int64)
         context[Context.SLOT_COUNT] = len(program.slots)
         context[Context.ARGUMENTS] = self._arguments.ctypes.data
@@ -122,11 +119,18 @@ class Kernels:
     def _function(self, name: str) -> Integers:
         uses, found = self._uses.get(name), np.empty((len(self._batch.sizes), 2), dtype=np.int64)
         for pattern, rows in self._walks.patterns.items():
-            found[rows] = (
+            found[rows if len(rows) < len(found) else slice(None)] = (
                 self._modules[pattern].address(name),
                 0 if uses is None else uses.ctypes.data,
             )
         return found
+
+
+@lru_cache(maxsize=512)
+def _uses_by_function(program: Program) -> dict[str, Integers]:
+    passes = schedule(program).passes
+    uses = {f"pass{number}": _uses(program, [each]) for number, each in enumerate(passes)}
+    return uses | {"all_passes": _uses(program, passes)}
 
 
 def _uses(program: Program, passes: Sequence[Pass]) -> Integers:

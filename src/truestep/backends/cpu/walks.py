@@ -11,6 +11,7 @@ import ctypes
 import math
 from collections import defaultdict
 from functools import cache
+from itertools import filterfalse
 from typing import NamedTuple
 
 import numpy as np
@@ -38,9 +39,6 @@ class _Arranged(NamedTuple):
     records: list[Integers]
 
 
-_DENSE = _Arranged((), [], [])
-
-
 class Walks:
     def __init__(self, batch: Batch) -> None:
         self._program = batch.program
@@ -56,8 +54,9 @@ class Walks:
         self.patterns: dict[Pattern, list[int]] = defaultdict(list)  # the rows that have each
         self.chunk_sizes = np.full_like(batch.sizes, CHUNK)
         counts, staged = np.zeros_like(batch.sizes), np.zeros_like(batch.sizes)
-        for row in range(len(batch.sizes)):
-            pattern, walks, _ = arranged.get(row, _DENSE)
+        if dense := list(filterfalse(arranged.__contains__, range(len(batch.sizes)))):
+            self.patterns[()] = dense
+        for row, (pattern, walks, _) in arranged.items():
             self.patterns[pattern].append(row)
             counts[row], staged[row] = len(walks), len(walks) - len(pattern)
             if not pattern and any(0 in walk.strides for _, walk in walks):

@@ -4,6 +4,7 @@ No table is ever written twice. A changed one goes to new memory, on the stream 
 and torch's allocators reuse the old memory only in that stream's order.
 """
 
+import ctypes
 import threading
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -119,5 +120,5 @@ class Upload:
         return self._copy
 
     def _send(self, data: bytes, pinned: torch.Tensor) -> torch.Tensor:
-        memoryview(pinned.numpy())[:] = data  # type: ignore[arg-type]
+        ctypes.memmove(pinned.data_ptr(), data, len(data))
         return pinned.view(self._dtype).to(self._cuda.device, non_blocking=True, copy=True)
