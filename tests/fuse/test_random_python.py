@@ -105,10 +105,10 @@ by = dict()
 """
 
 
-def expand(text, draw):
+def expand(text, draw, choices=CHOICES):
     def choose(match):
         kind, _, name = match[1].partition(":")
-        chosen = expand(draw.choice(CHOICES[kind]), draw)
+        chosen = expand(draw.choice(choices[kind]), draw, choices)
         return re.sub(r"\bp\b", name, chosen) if name else chosen
 
     return re.sub(r"{([\w:]+)}", choose, text)
