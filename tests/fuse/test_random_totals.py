@@ -13,8 +13,10 @@ CHOICES = PYTHON | {
     "term": ["{size}", "{size}", "{size}.item()", "float({size}) * lr", "p.numel()", "1", "0.25"],
     "number": ["{size}.item()", "{size}.item()", "p.numel()", "1"],
     "add": [
-        *("a += {number}", "a = {number} + a", "a += {number}", "b = b + {term}", "b -= {term} / 99"),
-        *("most = max(most, {size}.item())", "most = min({number}, most)", "c.add_({size}, alpha=lr)"),
+        *("a += {number}", "a = {number} + a", "a += {number}", "b = b + {term}"),
+        "b -= {term} / 99",
+        *("most = max(most, {size}.item())", "most = min({number}, most)"),
+        "c.add_({size}, alpha=lr)",
         *("c += {term}", "self.n += {number}", "self.cell.add_({size})", "sizes.append({size})"),
         *("self.table['sum'] = self.table.get('sum', 0) + {number}", "numbers.append({number})"),
         "top = torch.maximum(top, {size})",
@@ -23,7 +25,8 @@ CHOICES = PYTHON | {
         *("a", "a", "b", "c", "most", "top", "self.n", "self.cell", "sum(sizes)", "sum(numbers)"),
         *("max(sizes, default=0)", "min(numbers, default=0)", "np.std([0.5, *numbers])"),
         *("(torch.stack(sizes).norm() if sizes else 0)", "(sorted(numbers) + [1])[0]"),
-        *("sum({size:q} for q in {list})", "(np.array(numbers)[len(numbers) // 3] if numbers else 0)"),
+        "sum({size:q} for q in {list})",
+        "(np.array(numbers)[len(numbers) // 3] if numbers else 0)",
     ],
     "rate": ["lr", "lr / (1 + abs(float({total})))", "lr * math.cos({total})"],
     "turn": [
@@ -37,9 +40,11 @@ CHOICES = PYTHON | {
         *("if {late}: self.state[p]['a'] = a", "if {late} and sizes: sizes[-1].mul_(2)"),
     ],
     "between": [
-        *("self.log.append(float({total}))", "group['total'] = {total} * 1", "{effect}", "a = b = 1"),
+        *("self.log.append(float({total}))", "group['total'] = {total} * 1", "{effect}"),
+        "a = b = 1",
         *("if {total} > 3.21: {effect}", "if {late} and {total} > 3.21: return float({total})"),
-        *("print(f'{float({total}):.4f}')", "c.sqrt_()", "self.deep.a.b[0]['c'].value = {total} + 1"),
+        *("print(f'{float({total}):.4f}')", "c.sqrt_()"),
+        "self.deep.a.b[0]['c'].value = {total} + 1",
     ],
 }
 TOTALS = """

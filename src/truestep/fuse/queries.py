@@ -4,6 +4,7 @@ One kind finds the terms of totals while the step is recorded. The other checks 
 Python would raise for no parameter, and that every assumption about a branch holds.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ from truestep.fuse.errors import (
     refusal,
 )
 from truestep.fuse.recorder import Recorder
-from truestep.fuse.structure import Container, Leaf, same
+from truestep.fuse.structure import Container, Leaf, pick, same
 from truestep.fuse.symbols import Owner, Term
 from truestep.fuse.traces import Effects, Paths, Trace
 from truestep.fuse.traps import ASSUMPTIONS
@@ -43,7 +44,16 @@ class _Result(NamedTuple):
 
     mark: tuple[int, int]  # which query, and which of its results
     scalars: list[float]
-    values: dict[int, float]  # by the parameter's place in its group
+    places: list[int]  # of the parameters in their group, in order
+    values: list[float]
+
+    def values_at(self, places: list[int]) -> list[float] | None:
+        if places == self.places:
+            return self.values
+        rows = [bisect_left(self.places, place) for place in places]
+        if rows[-1] < len(self.places) and pick(self.places, rows) == places:
+            return pick(self.values, rows)
+        return None
 
 
 class Queries:
@@ -53,7 +63,7 @@ class Queries:
         self._run_jobs, self._scratch = run_jobs, scratch
         self.has_data = run_jobs is not None  # not so before the gradients exist
         self._count = 0
-        self._results: dict[tuple[Any, ...], dict[int, _Result]] = {}  # by `_key`, and by place
+        self._results: dict[tuple[Any, ...], list[_Result]] = {}  # by `_key`
         self.unanswered: dict[Owner, Trace] = {}
 
     # The terms of totals.
@@ -108,22 +118,21 @@ class Queries:
             columns = table.T.tolist()
             for trace in assignment.paths:
                 for place, (node, _) in enumerate(trace.effects.numbers):
-                    values = dict(zip(bucket.places, columns[place]))
-                    result = _Result((self._count, place), trace.scalars, values)
+                    result = _Result(
+                        (self._count, place), trace.scalars, bucket.places, columns[place]
+                    )
                     key = _key(bucket, node, trace.effects.branches[: trace.values[place]])
-                    self._results.setdefault(key, {}).update(dict.fromkeys(values, result))
+                    self._results.setdefault(key, []).append(result)
 
     def _known(self, term: Term) -> tuple[object, list[float]] | None:
         owner = term.owner
         branches = tuple(owner.branches.items())[: term.branches]
-        results = self._results.get(_key(owner.member.bucket, term.node, branches), {})
-        result = results.get(owner.places[0])
-        if result is None or not _start_alike(result.scalars, owner.scalars[: term.scalars]):
-            return None
-        try:
-            return result.mark, list(map(result.values.__getitem__, owner.places))
-        except KeyError:
-            return None
+        key, scalars = _key(owner.member.bucket, term.node, branches), owner.scalars[: term.scalars]
+        for result in reversed(self._results.get(key, ())):
+            values = result.values_at(owner.places)
+            if values is not None and _start_alike(result.scalars, scalars):
+                return result.mark, values
+        return None
 
     # The check of a recorded step.
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
@@ -29,7 +29,15 @@ from truestep.fuse.errors import (
 )
 from truestep.fuse.queries import NO_TERMS, Queries
 from truestep.fuse.shapes import is_in_order
-from truestep.fuse.structure import GRAD_FIELD, PARAM_FIELD, Container, KeyPath, Leaf, identical
+from truestep.fuse.structure import (
+    GRAD_FIELD,
+    PARAM_FIELD,
+    Container,
+    Field,
+    KeyPath,
+    Leaf,
+    identical,
+)
 from truestep.fuse.symbols import (
     Choices,
     Memory,
@@ -119,6 +127,7 @@ class Sandbox:
         bucketer.guesses.begin_step()
         self._buckets: list[Bucket] = []
         self._extras: list[Any] = []  # for each state, its items that are no parameter's
+        self._storages: dict[bool, set[int]] = {}
         self._run: Any = None
         self._inputs: list[_Inputs] = []
 
@@ -129,7 +138,7 @@ class Sandbox:
         if any(map(_is_autocast, buckets)):
             raise Unfusable("it runs under autocast, which changes what is done to 16-bit tensors")
         self._extras = list(map(self._extras_of, range(len(self.states))))
-        vars(self).pop("_storages", None)
+        self._storages.clear()
         return buckets
 
     def _extras_of(self, which: int) -> dict[Any, Any]:
@@ -342,13 +351,24 @@ class Sandbox:
         return any(any(map(vars, c)) for c in columns if isinstance(c[0], torch.Tensor))
 
     def _is_some_parameters(self, tensor: torch.Tensor) -> bool:
-        return not storages_of([tensor]).isdisjoint(self._storages)
+        """Whether it is in the memory of a parameter, of its gradient or of its state."""
+        is_alone = tensor.untyped_storage().nbytes() <= tensor.element_size()
+        if is_alone not in self._storages:
+            columns = [
+                column
+                for bucket in self._buckets
+                for column, field in zip(bucket.columns, bucket.structure.fields)
+                if type(column[0]) in PLAIN_TYPES and (not is_alone or _may_be_one(bucket, field))
+            ]
+            self._storages[is_alone] = storages_of(chain.from_iterable(columns))
+        return not storages_of([tensor]).isdisjoint(self._storages[is_alone])
 
-    @cached_property
-    def _storages(self) -> set[int]:
-        """Of the parameters, their gradients and their state."""
-        columns = (column for bucket in self._buckets for column in bucket.columns)
-        return storages_of(chain.from_iterable(c for c in columns if type(c[0]) in PLAIN_TYPES))
+
+def _may_be_one(bucket: Bucket, field: Field) -> bool:
+    """Whether some of a field's tensors may fit in the memory of a single number."""
+    spec = field.spec
+    is_dense_and_whole = spec.contiguous and spec.dims is None and spec.shape is None
+    return not is_dense_and_whole or bucket.parameters[0].numel() <= 1
 
 
 def _pair(inputs: list[_Inputs]) -> None:

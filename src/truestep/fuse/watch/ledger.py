@@ -9,6 +9,7 @@ like items, and no turn has looked at the total while its loop was still adding 
 """
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ from truestep.fuse.errors import (
 )
 from truestep.fuse.numbers import Number
 from truestep.fuse.recorder import Recorder
-from truestep.fuse.structure import PLAIN, same
+from truestep.fuse.structure import PLAIN, pick, same
 from truestep.fuse.symbols import Owner, Symbol, Term
 from truestep.fuse.watch.loops import Loops, Owners, summary
 from truestep.fuse.watch.totals import UNSET, Item, Link, Pending, real
@@ -51,6 +52,7 @@ class Ledger:
         self._recorder, self._loops, self._measure = recorder, loops, measure
         self._terms: dict[tuple[Owner, int], tuple[Term, object]] = {}  # each with its loop
         self._answers: Answers = {}
+        self._orders: dict[tuple[Any, ...], list[int]] = {}
         self._sum: tuple[Any, Any, Site] | None = None  # the last of plain numbers, in a turn
         self._counting: set[Site] = set()  # the sites of those that have changed something shared
         loops.continues, loops.before_paying = self._continues, self._learn_counters
@@ -276,18 +278,20 @@ class Ledger:
     def _in_order(self, stretch: dict[Owner, list[Item]]) -> list[Any]:
         """The values of whole buckets, whose parameters a loop meets in one direction."""
         values: list[Any] = []
-        ranks = []
+        owners = []
         for owner, items in stretch.items():
-            if owner.first is not None:
-                if not all(map(_are_twins, items, stretch[owner.first])):
-                    self._loops.pay(CARRIES)
-                continue
-            for item in items:
-                values += self._values(item)
-                ranks.append(np.add(owner.places, owner.group << 32))
+            if owner.first is None:
+                owners += [owner] * len(items)
+                values += chain.from_iterable(map(self._values, items))
+            elif not all(map(_are_twins, items, stretch[owner.first])):
+                self._loops.pay(CARRIES)
         descends = next(iter(stretch)).first is not None
-        order = np.argsort(np.concatenate(ranks) * (-1 if descends else 1), kind="stable")
-        return list(map(values.__getitem__, order.tolist()))
+        if len(owners) == 1:
+            return values[::-1] if descends else values
+        if (key := (descends, *owners)) not in self._orders:
+            ranks = np.concatenate([np.array(x.places, np.int64) + (x.group << 32) for x in owners])
+            self._orders[key] = np.argsort(-ranks if descends else ranks, kind="stable").tolist()
+        return pick(values, self._orders[key])
 
     def _values(self, item: Item) -> list[Any]:
         if type(item.value) is Term:
