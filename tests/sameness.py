@@ -16,7 +16,8 @@ FORMS = {
 }
 BACKEND_OF = {"fused": "cpu", "capturable": "cpu", "differentiable": "loop"}
 
-BUILT_INS = [name for name in ts.optim.__all__ if name != "RuleOptimizer"]
+# Muon takes only matrices, and has tests of its own.
+BUILT_INS = [name for name in ts.optim.__all__ if name not in ("RuleOptimizer", "Muon")]
 IN_TORCH = [name for name in BUILT_INS if hasattr(torch.optim, name)]
 STAGED = ["Adafactor", "Prodigy"]  # Their steps have several stages, and tests of their own.
 

@@ -144,14 +144,19 @@ def test_the_signatures_are_those_on_the_page():
 
 def test_the_optimizers_have_only_the_attributes_on_the_page(monkeypatch):
     def params():
-        return [nn.Parameter(torch.ones(2))]
+        return [nn.Parameter(torch.ones(2, 2))]
 
     reports = {"grad_norm", "skipped"}
     assert reports <= names_in(rows("optimizer.step(")[0][0])
     for name in set(ts.optim.__all__) - {"RuleOptimizer"}:
         plain = getattr(torch.optim, name, torch.optim.SGD)(params())
         ours = getattr(ts.optim, name)(params())
-        assert public(ours, plain) == reports | {"rule", "initial_state"}, name
+        own = (
+            names_in(rows("`Muon.orthogonalize")[0][0].replace("Muon.", ""))
+            if name == "Muon"
+            else set()
+        )
+        assert public(ours, plain) == reports | {"rule", "initial_state"} | own, name
     plain = torch.optim.SGD(params())
     assert public(ts.fuse(torch.optim.SGD(params())), plain) == reports
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

@@ -7,6 +7,7 @@ from torch import nn
 
 import truestep as ts
 from tests.optim.test_own_names import ByShape
+from tests.sameness import BUILT_INS, STAGED
 from tests.shard.pool import on_ranks
 from tests.shard.runs import (
     Model,
@@ -22,7 +23,7 @@ from tests.shard.runs import (
 WITH_NORMS = ("Lamb", "Lars")
 
 
-@pytest.mark.parametrize("name", [name for name in ts.optim.__all__ if name != "RuleOptimizer"])
+@pytest.mark.parametrize("name", [name for name in BUILT_INS if name not in STAGED])
 @on_ranks(3)
 def test_every_built_in_equals_the_unsharded_one(group, name):
     def make(model):

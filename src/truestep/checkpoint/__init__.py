@@ -15,6 +15,7 @@ Read them in that order. Higher layers import only from here.
 """
 
 from truestep.checkpoint.collective import is_collective, refuse_wrapped_share, share_of
+from truestep.checkpoint.declared import declared_slots, group_after_load
 from truestep.checkpoint.foreign.trainer import TRAINER_EMA
 from truestep.checkpoint.history import latest
 from truestep.checkpoint.instances import made_plain
@@ -31,6 +32,8 @@ from truestep.checkpoint.storage.writer import save_values
 __all__ = [
     "TRAINER_EMA",
     "StoredTensor",
+    "declared_slots",
+    "group_after_load",
     "has_plain_loader",
     "has_standard_layout",
     "is_collective",

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from truestep import names
 from truestep.checkpoint import frozen, inner
 from truestep.checkpoint.collective import share_of
+from truestep.checkpoint.declared import unpacked
 from truestep.checkpoint.foreign.exports import describe
 from truestep.checkpoint.foreign.roles import role_of_key
 from truestep.checkpoint.instances import take_apart
@@ -19,6 +20,7 @@ from truestep.checkpoint.storage.memory import DTYPE_NAMES
 from truestep.checkpoint.storage.source import Entry
 from truestep.errors import TruestepError
 from truestep.strides import memory_order
+from truestep.torch_internals.distributed import is_dtensor
 
 
 def capture(key: str, obj: Any, naming: Naming, trainable_only: bool = False) -> Entry:
@@ -119,7 +121,14 @@ def _by_name(
         for members, group in zip(live, groups)
         for p, position in zip(members["params"], group["params"])
     }
-    return result | take_apart(key, split_state(state_dict, label_at), optimizer)
+    content = split_state(state_dict, label_at)
+    states = content["state"]
+    for group in live:
+        for p in group["params"]:
+            if is_dtensor(p) and (label := label_of[p]) in states:
+                states[label], parts = unpacked(optimizer, group, p, states[label])
+                result["parameters"][label] |= {"parts": parts} if parts else {}
+    return result | take_apart(key, content, optimizer)
 
 
 def hyperparameters(optimizer: Any) -> list[str]:

@@ -11,6 +11,7 @@ files each serve one option.
 
 from truestep.backends import GENERATED
 from truestep.engine.binding import BadTensor, Refused
+from truestep.engine.calls import cost_of_call
 from truestep.engine.capture import WARM_UP, is_capturing, refuse_capture
 from truestep.engine.changes import Changing, why_not_whole
 from truestep.engine.engine import Engine, Prepared, forced_backend
@@ -65,6 +66,7 @@ __all__ = [
     "around_closures",
     "behind_proxies",
     "combining",
+    "cost_of_call",
     "describe",
     "forced_backend",
     "forwarding",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +12,10 @@ from truestep.engine.job import Job, Namer, Pieces
 from truestep.engine.plan import Plan
 from truestep.engine.share import Combining, combining
 from truestep.errors import TruestepError
-from truestep.program import REDUCTIONS
-from truestep.ranks import Communicator
+from truestep.parts import parts_for
+from truestep.program import REDUCTIONS, Slot
+from truestep.program.calls import has_calls
+from truestep.ranks import Box, Communicator, Spread, batches, block
 from truestep.torch_internals.distributed import (
     is_dtensor,
     is_flat_parameter,
@@ -21,12 +24,23 @@ from truestep.torch_internals.distributed import (
     spec_of,
 )
 
+_ELEMENTS_AT_ONCE = 1 << 22
+
 
 class _Place(NamedTuple):
     start: int
     whole_size: int
     combine: Combining | None
     whole_shape: tuple[int, ...]
+
+
+class WholeState(NamedTuple):
+    """State that is not cut as its parameter is. Each rank updates its own block of a whole."""
+
+    tensor: Any
+    whole: torch.Tensor  # its memory, or a copy
+    region: Box
+    combine: Combining | None  # among the ranks that update different blocks
 
 
 def has_dtensors(jobs: Iterable[Job]) -> bool:
@@ -53,17 +67,62 @@ class Localiser:
     def __init__(self) -> None:
         self._places: dict[object, _Place] = {}
 
-    def __call__(self, job: Job, name: Namer) -> Job:
-        """The same rows in the same order. A reduction still runs over all of each tensor."""
+    def __call__(self, job: Job, name: Namer, wholes: list[WholeState]) -> Job:
+        """The same rows in the same order. A reduction still runs over all of each tensor.
+
+        What it adds to `wholes` must be given to `complete` after the job has run.
+        """
         if not has_dtensors([job]):
             return job
-        leaders = list(map(_summed, job.tensors["param"]))
-        columns = {
-            slot: [_local(slot, *row, name) for row in zip(column, leaders, job.parameters)]
-            for slot, column in (job.tensors | {"param": leaders}).items()
-        }
+        leaders, program = list(map(_summed, job.tensors["param"])), job.first_program()
+        slots = {s.name: s for s in program.slots if s.has_own_shape} if program else {}
+        columns = {}
+        for key, column in (job.tensors | {"param": leaders}).items():
+            rows = zip(column, leaders, job.parameters)
+            if program and key in slots:
+                written = wholes if key in program.written else []
+                columns[key] = [self._beside(slots[key], *row, name, written) for row in rows]
+            else:
+                columns[key] = [_local(key, *row, name) for row in rows]
         pieces = Pieces(*zip(*map(self._place, leaders)))
+        if program and has_calls(program):
+            pieces = pieces._replace(spreads=tuple(map(partial(_spread, name), job.parameters)))
         return replace(job, tensors=columns, pieces=pieces, owners=job.parameters)
+
+    def _beside(
+        self,
+        slot: Slot,
+        tensor: Any,
+        leader: Any,
+        owner: Any,
+        name: Namer,
+        wholes: list[WholeState],
+    ) -> Any:
+        """This rank's part of state with a shape of its own, such as a mean of each row."""
+        if not is_dtensor(leader) or not isinstance(tensor, torch.Tensor):
+            return _local(slot.name, tensor, leader, owner, name)
+        parts = parts_for(leader)
+        if (form := parts.form(slot)) is None:
+            raise Refused(
+                f"{slot.name} of {name(owner)} cannot be cut to match the placements "
+                f"{leader.placements}. Shard that parameter along its first dimension only."
+            )
+        if parts.holds(form, tensor):
+            return parts.local(form, tensor)
+        placements = tensor.placements if is_dtensor(tensor) else ()
+        is_whole = tensor.shape == slot.shape(parts.shape)
+        if form.region is None or not is_whole or any(each.is_partial() for each in placements):
+            raise Refused(
+                f"{slot.name} of {name(owner)} has shape {tuple(tensor.shape)}, where the update "
+                f"needs {form.shape} with placements {form.placements}; carry state over with "
+                "ts.save and ts.load."
+            )
+        is_cut = not all(each.is_replicate() for each in placements)
+        whole = tensor.detach().full_tensor() if is_cut else local_part(tensor)
+        combine = self._place(leader).combine
+        kept = [dim for dim in range(leader.ndim) if slot.axes.has(dim)]
+        wholes.append(WholeState(tensor, whole, form.region, combine and combine.over(kept)))
+        return block(whole, form.region)
 
     def _place(self, leader: Any) -> _Place:
         reals = 2 if leader.is_complex() else 1
@@ -81,6 +140,38 @@ class Localiser:
             start, size = _start(leader, [comm for comm, _ in cutting]), leader.numel()
             self._places[spec] = _Place(start * reals, size * reals, combine, tuple(leader.shape))
         return self._places[spec]
+
+
+def complete(states: Sequence[WholeState]) -> None:
+    """Collective. Give every rank the blocks that the others have updated."""
+    alike: dict[tuple[Combining, torch.device], list[WholeState]] = {}
+    for state in states:
+        if state.combine:
+            alike.setdefault((state.combine, state.whole.device), []).append(state)
+    for (combine, device), members in alike.items():
+        for batch in batches(members, lambda state: state.whole.numel(), _ELEMENTS_AT_ONCE):
+            sizes = [state.whole.numel() for state in batch]
+            line = torch.zeros(sum(sizes), dtype=torch.float64, device=device)
+            sums = [run.view(state.whole.shape) for run, state in zip(line.split(sizes), batch)]
+            for total, state in zip(sums, batch):
+                block(total, state.region).copy_(block(state.whole, state.region))
+            combine(line[:, None], ["sum"])
+            for total, state in zip(sums, batch):
+                state.whole.detach().copy_(total)
+    for tensor, whole, _, _ in states:
+        if whole is not (own := local_part(tensor)) and own.numel():
+            own.detach().copy_(block(whole, parts_for(tensor).own))
+
+
+def _spread(name: Namer, parameter: Any) -> Spread | None:
+    if not is_dtensor(parameter):
+        return None
+    if not (parts := parts_for(parameter)).is_block:
+        raise Refused(
+            f"{name(parameter)} has the placements {parameter.placements}, so a rank's part is no "
+            "block of the matrix, and the parts cannot be joined. Redistribute it."
+        )
+    return parts.spread
 
 
 def _start(tensor: Any, comms: Sequence[Communicator]) -> int:

@@ -44,9 +44,9 @@ class Engine:
 
     def prepare(self, jobs: Sequence[Job], name: Namer) -> "Prepared":
         """Check everything and change nothing. Run the result before any tensor is replaced."""
-        given = jobs
+        given, copies = jobs, list[dtensors.WholeState]()
         if self._localiser is not None:
-            jobs = [self._localiser(job, name) for job in jobs]
+            jobs = [self._localiser(job, name, copies) for job in jobs]
         if tracing():
             jobs = [job.on("foreach", "its operations are being traced") for job in jobs]
         found = survey([column for job in jobs for column in job.tensors.values()])
@@ -57,7 +57,7 @@ class Engine:
         if is_unusual and self._localiser is None and dtensors.has_dtensors(jobs):
             self._localiser = dtensors.Localiser()
             return self.prepare(given, name)
-        plan = known or Plan(jobs, found, name, forced, self._fits)
+        plan = known or Plan(jobs, found, name, forced, self._fits, Engine)
         if known is None:
             dtensors.refuse_flat_parameters(plan, jobs, name)
         if capture.is_capturing():
@@ -66,15 +66,24 @@ class Engine:
         if len(self._plans) > PLANS_KEPT:
             del self._plans[next(iter(self._plans))]
         plan.point_at(found, jobs, name)
-        return Prepared(plan, jobs, given, None if self._localiser else found.versions)
+        versions = None if self._localiser else found.versions
+        return Prepared(plan, jobs, given, versions, name, copies)
 
 
 class Prepared:
     """Jobs that have passed their checks."""
 
     def __init__(
-        self, plan: Plan, jobs: Sequence[Job], given: Sequence[Job], versions: bytes | None
+        self,
+        plan: Plan,
+        jobs: Sequence[Job],
+        given: Sequence[Job],
+        versions: bytes | None,
+        name: Namer,
+        copies: list[dtensors.WholeState],
     ) -> None:
+        self._name, self._copies = name, copies
+        self._of_rounds: list[Callable[[], Iterator[Outcome]]] = []
         self._given = given  # with DTensors, where `jobs` have their local parts
         self._versions = versions
         self._plan = plan
@@ -102,8 +111,7 @@ class Prepared:
     @property
     def written(self) -> list[tuple[int, str]]:
         """Each job's number with each of the slots that it stores."""
-        units = self._plan.units
-        return sorted({(j, s) for u in units for j in u.rows for s in u.binding.program.written})
+        return self._plan.written
 
     def run(self) -> None:
         # Autograd must refuse a graph that saved the old values, as after any in-place operation.
@@ -113,7 +121,11 @@ class Prepared:
             for jobs in [self._jobs] if self._given is self._jobs else [self._jobs, self._given]:
                 for job, slot in self.written:
                     torch.autograd.graph.increment_version(jobs[job].tensors[slot])
+        if self._plan.rounds:
+            self._of_rounds = self._plan.rounds.run(self._jobs, self._name)
         self.tables, self.totals = self._plan.run(self._jobs)
+        if self._copies:
+            dtensors.complete(self._copies)
 
     def results(self, job: int) -> torch.Tensor:
         """After `run`: a job's rows x results, in float64, on the device of its first rows."""
@@ -138,4 +150,9 @@ class Prepared:
 
     def outcomes(self) -> Callable[[], Iterator[Outcome]]:
         """How the rows ran, on demand. It holds only the parameters."""
-        return partial(self._plan.outcomes, [job.parameters for job in self._jobs])
+        own = partial(self._plan.outcomes, [job.parameters for job in self._jobs])
+        return partial(_all_outcomes, [*self._of_rounds, own]) if self._of_rounds else own
+
+
+def _all_outcomes(reports: list[Callable[[], Iterator[Outcome]]]) -> Iterator[Outcome]:
+    return (outcome for report in reports for outcome in report())

@@ -113,6 +113,14 @@ class Job:
     def parameters(self) -> list[torch.Tensor]:
         return self.tensors["param"] if self.owners is None else self.owners
 
+    def first_program(self) -> Program | None:
+        """That of its first row. None if a tensor does not suit the recipe; a plan will say why."""
+        firsts = {name: column[0] for name, column in self.tensors.items() if column}
+        try:
+            return self.recipe.specialise({name: t.dtype.to_real() for name, t in firsts.items()})
+        except Exception:
+            return None
+
     def plan_key(self) -> tuple[object, ...]:
         """All that a plan depends on, beside the layouts of the tensors."""
         pieces = self.pieces and self.pieces.plan_key()

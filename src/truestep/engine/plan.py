@@ -1,12 +1,14 @@
 """What the engine works out once for given jobs and layouts: who runs where, on which tables."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 from truestep.backends import GENERATED
 from truestep.engine.binding import Refused, slot_title
+from truestep.engine.calls import Rounds
 from truestep.engine.job import Job, Namer, Outcome
 from truestep.engine.order import Order
 from truestep.engine.overlap import OverlapCheck
@@ -14,6 +16,7 @@ from truestep.engine.rows import Fit, sort_rows
 from truestep.engine.survey import Survey
 from truestep.engine.unit import make_units
 from truestep.errors import TruestepError
+from truestep.program.calls import has_calls
 
 
 class Plan:
@@ -26,9 +29,14 @@ class Plan:
         name: Namer,
         forced: str | None,
         fits: dict[object, Fit],
+        make_engine: Callable[[], Any],
     ) -> None:
         self._groups = list(sort_rows(jobs, found.numbers, name, fits))
-        self.units = list(make_units(jobs, self._groups, forced))
+        calling = [group for group in self._groups if has_calls(group.binding.program)]
+        others = [group for group in self._groups if not has_calls(group.binding.program)]
+        self.rounds = Rounds(jobs, calling, make_engine) if calling else None
+        self.units = list(make_units(jobs, others, forced))
+        self.written = sorted({(g.job, s) for g in self._groups for s in g.binding.program.written})
         self.run = Order(self.units).run
         places = [unit.written_places() for unit in self.units if unit.backend in GENERATED]
         self.written_by_kernels = b"".join(each.tobytes() for each in places)

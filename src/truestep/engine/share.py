@@ -1,6 +1,6 @@
 """Where a step meets other ranks: the one seam for every kind of sharded optimizer."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from truestep.engine.job import Job, Stepped
-from truestep.program import REDUCTIONS
+from truestep.program import REDUCTIONS, Program
 from truestep.ranks import Communicator
 
 
@@ -42,14 +42,17 @@ class Share(Protocol):
     def piece(self, parameter: torch.Tensor) -> torch.Tensor:
         """This rank's part of a parameter. Its state has that shape, in place of the whole one."""
 
-    def own_part(self, parameter: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+    def own_part(self, parameter: torch.Tensor, key: str, whole: torch.Tensor) -> torch.Tensor:
         """This rank's part of a new tensor for a parameter's state."""
 
     def whole_like(self, parameter: torch.Tensor, entry: torch.Tensor) -> torch.Tensor | None:
         """A tensor shaped as the whole, if this entry of a parameter's state is a piece."""
 
-    def use_pieces(self) -> bool:
-        """The step has jobs. True if the state had to move for that, so they must be made anew."""
+    def use_pieces(self, programs: Iterable[tuple[Program | None, list[torch.Tensor]]]) -> bool:
+        """The step has these programs, each for some parameters. Cut the state as they declare.
+
+        True if the pieces have changed, so that the jobs must be made anew.
+        """
 
     def cut_edits(self) -> bool:
         """Cut any whole tensors that the user has put into the state. True if there were some."""

@@ -29,7 +29,9 @@ from truestep.fuse.structure import (
     same,
 )
 from truestep.fuse.traces import Paths
+from truestep.parts import parts_for
 from truestep.program import Program
+from truestep.torch_internals.distributed import is_dtensor
 from truestep.torch_internals.recording import held_elsewhere, shares_storage
 
 _exhaust: Callable[[Iterator[Any]], object] = partial(deque, maxlen=0)
@@ -240,6 +242,11 @@ class _StateWriter:
 
 def _allocate(parameter: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
     """Memory for a new tensor of the state; the program fills it."""
+    if spec.dims is not None and is_dtensor(parameter):
+        parts = parts_for(parameter)
+        # The step's own code, should it ever run, would not understand a packed tensor.
+        if (form := parts.form(spec.slot("", parts.shape))) and not form.is_packed:
+            return parts.zeros(form, spec.dtype, spec.device)
     if spec.shape is not None or spec.dims is not None:
         return torch.empty(spec.sizes(parameter.shape), dtype=spec.dtype, device=spec.device)
     order = torch.contiguous_format if spec.contiguous else torch.preserve_format

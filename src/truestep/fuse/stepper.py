@@ -207,22 +207,19 @@ class FusedStepper(Stepper):
                         raise Unfusable(f"{keeps}, which is not cut")
                     if self.clip_grad_norm is not None:
                         raise Unfusable(f"{keeps}, which must be clipped")
-                programs = [each.update.program for each in recorded.assignments]
-                if self.share is not None and any(
-                    program.dimension_counts
-                    or any(slot.dims for slot in program.slots)
-                    or any(axes.step > 1 for axes in program.axes)
-                    for program in programs
+                if self.share is not None and self.share.use_pieces(
+                    (program, each.bucket.parameters)
+                    for each in recorded.assignments
+                    for program in (each.update.precheck, each.update.program)
                 ):
-                    raise Unfusable("it has rows, columns or flat state, which are not cut")
-                if self.share is not None and self.share.use_pieces():
                     return plan()
                 return recorded
         except Paused:
             raise Unfusable(MID_STEP) from None
 
     def _query(self, step: Step, jobs: list[Job]) -> list[torch.Tensor]:
-        if self.share is not None and self.share.use_pieces():
+        programs = ((job.first_program(), job.parameters) for job in jobs)
+        if self.share is not None and self.share.use_pieces(programs):
             raise Restart
         return step.query(jobs, round_clipped=True)
 

@@ -19,6 +19,7 @@ from truestep.optim.rules.asgd import ASGD
 from truestep.optim.rules.lamb import Lamb
 from truestep.optim.rules.lars import Lars
 from truestep.optim.rules.lion import Lion
+from truestep.optim.rules.muon import Muon
 from truestep.optim.rules.nadam import NAdam
 from truestep.optim.rules.prodigy import Prodigy
 from truestep.optim.rules.radam import RAdam
@@ -40,6 +41,7 @@ __all__ = [
     "Lamb",
     "Lars",
     "Lion",
+    "Muon",
     "NAdam",
     "Prodigy",
     "RAdam",

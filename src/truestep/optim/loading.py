@@ -10,6 +10,7 @@ import torch
 from truestep.errors import TruestepError
 from truestep.optim.planner import Planner
 from truestep.optim.state import Entries, counter
+from truestep.parts import parts_for
 from truestep.precision import eager, encoded, is_bits
 from truestep.precision.keeper import apply
 from truestep.torch_internals.distributed import is_dtensor
@@ -123,7 +124,7 @@ def fitted_state(
             elif key in call.counters and (not is_tensor or value.numel() == 1):
                 exact = is_tensor and value.dtype in (torch.float32, torch.float64)
                 entries[key] = counter(value, param, group, value.dtype if exact else None)
-            elif own and is_tensor and (value.shape == shape or (in_pieces and value.ndim)):
+            elif own and is_tensor and (value.shape == shape or _is_piece(value, param, in_pieces)):
                 dtype = dtype.to_real()
                 entries[key] = _own(value, live.get(param, {}).get(key), param, dtype)
             elif is_tensor and value.ndim and is_dtensor(param) and not is_dtensor(value):
@@ -166,6 +167,11 @@ def _own_bits(key: str, value: torch.Tensor, live: Any, param: torch.Tensor) -> 
 
 def _fits(value: torch.Tensor, param: torch.Tensor, in_pieces: bool) -> bool:
     return value.shape == param.shape or (in_pieces and value.numel() != 1)
+
+
+def _is_piece(value: torch.Tensor, param: torch.Tensor, in_pieces: bool) -> bool:
+    """Whether state with a shape of its own may have been cut. The step checks its exact shape."""
+    return (in_pieces and value.ndim > 0) or (is_dtensor(param) and parts_for(param).packs(value))
 
 
 def _like_weights(value: torch.Tensor, param: torch.Tensor, in_pieces: bool) -> bool:

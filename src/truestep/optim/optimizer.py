@@ -34,6 +34,7 @@ from truestep.optim.readings import Reading, can_keep
 from truestep.optim.rule import hyperparameters_of
 from truestep.optim.state import Entries
 from truestep.precision.keeper import apply
+from truestep.program import Slot
 from truestep.torch_internals.dynamo import import_compiler, not_compiled
 from truestep.torch_internals.optimizers import FORM_OPTIONS
 
@@ -186,6 +187,14 @@ class RuleOptimizer(Optimizer):
         """The group as the rule sees it."""
         return group
 
+    def _planner_of(self, group: Mapping[str, Any]) -> Planner:
+        """A class may give some groups another rule."""
+        return self._planner
+
+    def _declared(self, group: Any, param: torch.Tensor) -> dict[str, Slot]:
+        """The slot of each key in a parameter's state, which says how it can be cut."""
+        return self._planner_of(group).declared(self._rule_group(group), param)
+
     def _ignores_zero_gradients(self, group: Mapping[str, Any]) -> bool:
         """Whether a gradient of 0 changes nothing, so a sparse one need touch only its rows."""
         return False
@@ -194,7 +203,7 @@ class RuleOptimizer(Optimizer):
         self, group: Any, param: torch.Tensor, key: Any, param_dtype: torch.dtype
     ) -> torch.dtype | None:
         """For `ts.move`: the dtype of `state[key]` beside such a parameter; None for a counter."""
-        call = self._planner.setting(self._rule_group(group), param).call
+        call = self._planner_of(group).setting(self._rule_group(group), param).call
         if key in call.counters or key == call.keeper.stream:
             return None
         return call.state_dtype(param_dtype)
@@ -250,18 +259,18 @@ class RuleOptimizer(Optimizer):
     def _plan(self, stepped: list[Stepped], share: Share | None = None, direct: str = "") -> Work:
         work = Work(self, share, self._truestep.strict, direct)
         for number, (group, (params, grads)) in enumerate(zip(self.param_groups, stepped)):
-            reading = self._readings.get(number)
+            reading, planner = self._readings.get(number), self._planner_of(group)
             if reading is None or not reading.follow(group, self._limits):
                 self._readings.pop(number, None)
                 self._check_again(number, group)
                 if not params:
                     continue
                 own, group = group, self._rule_group(group)
-                reading = self._planner.read(group)
-                if group is own and can_keep(group, self._planner.names):
+                reading = planner.read(group)
+                if group is own and can_keep(group, planner.names):
                     self._readings[number] = reading
             if params:
-                self._planner.plan(work, group, reading, params, grads)
+                planner.plan(work, group, reading, params, grads)
         if work.calls and work.jobs and self._planner.takes_shared:
             reason = f"it shares sums with {work.name(work.calls[0].param)}, which runs in the loop"
             return self._plan(stepped, share, reason)
@@ -297,7 +306,9 @@ class RuleOptimizer(Optimizer):
         work = self._plan(step.groups, share)
         if not work.calls:
             try:
-                self._take(step, self._plan(step.groups, share) if share.use_pieces() else work)
+                if share.use_pieces((job.first_program(), job.parameters) for job in work.jobs):
+                    work = self._plan(step.groups, share)
+                self._take(step, work)
             except Refused:  # cheaper than looking for whole tensors in the state at every step
                 if not share.cut_edits():
                     raise
@@ -369,7 +380,7 @@ class RuleOptimizer(Optimizer):
                 name = partial(name_in, self)
                 saved = self._loaded_state(group, params, loaded["state"])
                 fitted, found = loading.fitted_state(
-                    self._planner,
+                    self._planner_of(group),
                     self._rule_group(group),
                     params,
                     saved,

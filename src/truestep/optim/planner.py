@@ -28,11 +28,13 @@ from truestep.optim.state import (
 )
 from truestep.optim.storing import Storing
 from truestep.optim.traced import FLOATS, NEEDS_FLOATS, Hyperparameters, TracedRule
+from truestep.parts import parts_for
 from truestep.precision import Keeper, Precision, encoded, is_bits, noise, slot_of
 from truestep.precision.keeper import Changes, apply
 from truestep.precision.keys import codes_key, scales_key
 from truestep.precision.options import OPTIONS, SMALLEST
 from truestep.program import CELL, ELEMENTS, Slot
+from truestep.torch_internals.distributed import is_dtensor
 from truestep.torch_internals.modes import unobserved
 from truestep.trace import ParameterShape
 
@@ -335,13 +337,18 @@ class Planner:
         precision, own_shapes = setting.call.keeper.precision, setting.call.own_shapes
         if not setting.required:
             return {}
+        if is_dtensor(param) and not setting.is_elementwise:
+            gathered = param.full_tensor()  # type: ignore[attr-defined]
+            whole = first_state(self._initial_state, gathered, group, precision, own_shapes)
+            parts, slots = parts_for(param), self.declared(group, param)
+            return {k: parts.cut(slots[k], t) if k in slots else t for k, t in whole.items()}
         if share is None or setting.is_elementwise:
             like = param if share is None else share.piece(param)
             is_large = like.numel() >= SMALLEST and type(like.detach()) is torch.Tensor
             may_expand = precision.is_narrow and is_large and not like.is_complex()
             return first_state(self._initial_state, like, group, precision, own_shapes, may_expand)
         whole = first_state(self._initial_state, param, group, precision, own_shapes)
-        return {key: share.own_part(param, tensor) for key, tensor in whole.items()}
+        return {key: share.own_part(param, key, tensor) for key, tensor in whole.items()}
 
     def _traced(
         self, setting: Setting, hyperparameters: Hyperparameters, keys: Keys, param: torch.Tensor

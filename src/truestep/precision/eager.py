@@ -8,14 +8,17 @@ import torch
 from torch import Tensor
 
 from truestep.errors import TruestepError
+from truestep.parts import parts_for
 from truestep.precision.codes import SCALE_DTYPE
 from truestep.precision.transform import Held, Storage, stored
-from truestep.program import BLOCK, ELEMENTS, Builder, Program, compute_dtype
+from truestep.program import BLOCK, ELEMENTS, Builder, Program, Slot, compute_dtype
 from truestep.program.evaluate import block_maxima, compute, each_element, to_device
 from truestep.torch_internals.distributed import is_dtensor, local_part
 
 _SLICE = 1 << 17  # elements
 _VALUE = "value of "
+
+SCALES = Slot("scales", SCALE_DTYPE, ELEMENTS, block=BLOCK)
 
 
 def run(program: Program, tensors: Mapping[str, Tensor], like: Tensor) -> dict[str, Tensor]:
@@ -88,9 +91,13 @@ def _run_anywhere(
 ) -> dict[str, Tensor]:
     if not is_dtensor(like):
         return run(program, tensors, like)
-    made = run(program, {name: _local(tensor) for name, tensor in tensors.items()}, _local(like))
+    blocks = {slot.name for slot in program.slots if slot.block > 1}
+    own = {n: _local_scales(t, like) if n in blocks else _local(t) for n, t in tensors.items()}
+    made = run(program, own, _local(like))
     for name, part in made.items():
-        if (slot := program.slot(name)).axes is ELEMENTS and slot.block == 1:
+        if name in blocks:
+            made[name] = _beside(like, part)
+        elif program.slot(name).axes is ELEMENTS:
             made[name] = torch.empty_like(like, dtype=part.dtype)
             _local(made[name]).copy_(part)
     return made
@@ -109,19 +116,33 @@ def zeros(like: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def zero_scales(codes: Tensor) -> Tensor:
-    return torch.zeros(-(-_local(codes).numel() // BLOCK), dtype=SCALE_DTYPE, device=codes.device)
+    blocks = -(-_local(codes).numel() // BLOCK)
+    return _beside(codes, torch.zeros(blocks, dtype=SCALE_DTYPE, device=codes.device))
+
+
+def _beside(like: Tensor, scales: Tensor) -> Tensor:
+    """The scales of this rank's part, as a DTensor if `like` is one."""
+    form = parts_for(like).form(SCALES) if is_dtensor(like) else None
+    return parts_for(like).wrap(form, scales) if form else scales
+
+
+def _local_scales(scales: Tensor, like: Tensor) -> Tensor:
+    """The reverse of `_beside`. Scales in any other form stay as they are."""
+    form = parts_for(like).form(SCALES) if is_dtensor(like) else None
+    is_beside = form and parts_for(like).holds(form, scales)
+    return parts_for(like).local(form, scales) if form and is_beside else scales
 
 
 def encode(values: Tensor, signed: bool) -> tuple[Tensor, Tensor]:
     """The nearest codes, and their scales. Unless they are `signed`, a negative value is NaN."""
     codes, scales = zeros(values, torch.int8 if signed else torch.uint8)
-    values = _local(values)
+    values, own = _local(values), _local_scales(scales, codes)
     if values.is_meta or not _distinct(values).any():
         return codes, scales
     for elements, blocks in _slices(values.numel()):
         part = _flat_part(values.detach(), elements)
         made = write(_as_codes(codes.dtype), {}, {"state": (part, torch.float32)}, part)
-        _local(codes).view(-1)[elements], scales[blocks] = made["codes"], made["scales"]
+        _local(codes).view(-1)[elements], own[blocks] = made["codes"], made["scales"]
     return codes, scales
 
 
@@ -130,7 +151,7 @@ def decode(codes: Tensor, scales: Any, dtype: torch.dtype = torch.float32) -> Te
     if problem := misfit(codes, scales):
         raise TruestepError(f"This 8-bit state cannot be read: {problem}.")
     values = torch.empty_like(codes, dtype=dtype, memory_format=torch.contiguous_format)
-    codes, scales = _local(codes), _local(scales)
+    codes, scales = _local(codes), _local_scales(scales, codes)
     for elements, blocks in _slices(0 if codes.is_meta else codes.numel()):
         part = {"codes": _flat_part(codes, elements), "scales": scales[blocks]}
         _local(values).view(-1)[elements] = read(_as_codes(codes.dtype), part, part["codes"])[
@@ -148,7 +169,7 @@ def misfit(codes: object, scales: object) -> str:
             f"its codes are {codes.dtype} and its scales {scales.dtype}, so something has cast "
             "them, as a plain optimizer's load_state_dict does"
         )
-    blocks, scales = -(-_local(codes).numel() // BLOCK), _local(scales)
+    blocks, scales = -(-_local(codes).numel() // BLOCK), _local_scales(scales, codes)
     if scales.shape != (blocks,):
         return f"its scales have shape {tuple(scales.shape)}, and its codes need {(blocks,)}"
     return ""

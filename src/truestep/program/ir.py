@@ -11,6 +11,7 @@ operations and reductions of `operations.py` there are these nodes:
     sample      its input at every `attribute`-th element of the flattened parameter
     fold        its input combined over all parameters whose programs have a fold with the same
                 `attribute`, which is the name of a reduction and a key
+    call        a torch function of its first input as a matrix; see `calls.py`
     cast        its input in the node's dtype; a float must be within an int32's range
     bitcast     the bits of its float32 input as an int32, or the other way round
     place       int32: the low bits of the element's index in the whole tensor, counted in the
@@ -66,6 +67,12 @@ class Slot(NamedTuple):
     dims: Dims | None = None
     reduction: str | None = None
     block: int = 1
+
+    @property
+    def has_own_shape(self) -> bool:
+        """Whether its tensor is neither one number nor shaped like the parameter."""
+        is_alike = self.axes is ELEMENTS and self.dims is None and self.block == 1
+        return not (is_alike or self.axes.is_scalar)
 
     def merged(self, ndim: int) -> Dims:
         return tuple((d,) for d in range(ndim)) if self.dims is None else self.dims
@@ -207,7 +214,7 @@ def axes_of(node: Node, earlier: Sequence[Axes], slots: Mapping[str, Slot]) -> A
 
 
 _FIXED_AXES = {"numel": CELL, "fold": SHARED} | dict.fromkeys(
-    ("noise", "place", "block_max"), ELEMENTS
+    ("noise", "place", "block_max", "call"), ELEMENTS
 )
 
 

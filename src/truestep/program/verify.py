@@ -102,6 +102,9 @@ def _has_right_axes(program: Program, node: Node) -> bool:
         over, to = node.span
         is_smaller = to is not over and to is not SHARED and over.covers(to)
         return is_smaller and over.covers(source)
+    if node.op == "call":
+        are_arguments = all(program.nodes[i].op == "argument" for i in node.inputs[1:])
+        return are_arguments and ELEMENTS.covers(source)
     if node.op == "sample":
         return ELEMENTS.covers(source)
     return source.is_scalar or node.op not in ("fold", "noise")

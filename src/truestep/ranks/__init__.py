@@ -8,14 +8,15 @@
 - `disagreement`: the wording of errors about ranks that differ.
 """
 
-from truestep.ranks.collecting import Collecting, Spread
+from truestep.ranks.collecting import Box, Collecting, Spread, block
 from truestep.ranks.communicator import Communicator
-from truestep.ranks.cuts import Cut, CutTensor, assign_owners, cut_evenly
+from truestep.ranks.cuts import Cut, CutTensor, assign_owners, cut_evenly, divide, outermost_first
 from truestep.ranks.disagreement import digest
 from truestep.ranks.rendezvous import Rendezvous
-from truestep.ranks.transfer import Transfer, assemble, recut, spreading
+from truestep.ranks.transfer import Transfer, assemble, batches, recut, spreading
 
 __all__ = [
+    "Box",
     "Collecting",
     "Communicator",
     "Cut",
@@ -25,8 +26,12 @@ __all__ = [
     "Transfer",
     "assemble",
     "assign_owners",
+    "batches",
+    "block",
     "cut_evenly",
     "digest",
+    "divide",
+    "outermost_first",
     "recut",
     "spreading",
 ]

@@ -117,6 +117,11 @@ class CutTensor:
     cut: Cut
     rank: int
 
+    @classmethod
+    def of_run(cls, data: Tensor, start: int, length: int) -> "CutTensor":
+        """A run of a vector, where it is not known which ranks hold the rest."""
+        return cls(data, Cut((length,), None, 0, (0, start, start + len(data), length)), 1)
+
     @property
     def shape(self) -> torch.Size:
         return torch.Size(self.cut.shape)

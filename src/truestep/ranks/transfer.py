@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -28,6 +28,7 @@ IN_FLIGHT = 1 << 28
 _CHUNK = 1 << 24
 _ALIGNMENT = 16
 
+Item = TypeVar("Item")
 Segment = tuple[int, Tensor]
 """An owner, and the tensor that it sends or that this rank receives into, with any strides."""
 Copier = Callable[[list[Tensor], list[Tensor]], Callable[[], None]]
@@ -124,9 +125,13 @@ class Transfer:
     def _rounds_of(self, owner: int, tensors: list[Tensor]) -> Iterator[list[_Message]]:
         """One owner's messages, round by round. Its packs take turns in one buffer."""
         size = self._comm.size
-        packs = _batches([t for t in tensors if t.nbytes < LARGE], max(PACKED // size, LARGE))
-        large_batches = _batches(
-            [s for t in tensors if t.nbytes >= LARGE for s in _chunks(t)], self._in_flight // size
+        packs = batches(
+            [t for t in tensors if t.nbytes < LARGE], _padded, max(PACKED // size, LARGE)
+        )
+        large_batches = batches(
+            [s for t in tensors if t.nbytes >= LARGE for s in _chunks(t)],
+            _padded,
+            self._in_flight // size,
         )
         room = max((sum(map(_padded, pack)) for pack in packs), default=0)
         buffer = torch.zeros(room, dtype=torch.uint8, device="cpu")
@@ -226,16 +231,17 @@ def recut(comm: Communicator, tensor: CutTensor, new: Cut) -> Tensor:
     return own
 
 
-def _batches(tensors: list[Tensor], limit: int) -> list[list[Tensor]]:
-    batches: list[list[Tensor]] = []
-    room = 0
-    for tensor in tensors:
-        if _padded(tensor) > room:
-            batches.append([])
+def batches(items: Iterable[Item], size: Callable[[Item], int], limit: int) -> list[list[Item]]:
+    """Consecutive items whose sizes add up to `limit` at most, or one that is larger."""
+    found: list[list[Item]] = []
+    room = -1
+    for item in items:
+        if size(item) > room:
+            found.append([])
             room = limit
-        batches[-1].append(tensor)
-        room -= _padded(tensor)
-    return batches
+        found[-1].append(item)
+        room -= size(item)
+    return found
 
 
 def _chunks(tensor: Tensor) -> Sequence[Tensor]:

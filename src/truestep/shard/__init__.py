@@ -6,6 +6,7 @@ and all included. Read in this order:
 - `optimizer`: `ts.shard`, and the methods that it gives an optimizer.
 - `sharding`: the object behind them, which the engine calls in the course of a step.
 - `partition`, `planning`: which rank holds what, and how that is chosen.
+- `declared`: what the step's programs say of the state, which decides where it can be cut.
 - `state`, `entries`: finding the pieces in `optimizer.state`, and moving them between ranks.
 - `even_shares`: a step that is a program, on pieces that cut through tensors.
 - `whole_tensors/`: any other step, with each operation on the rank that has its tensors.

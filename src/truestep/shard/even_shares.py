@@ -2,21 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from truestep.engine import Job, Pieces, combining, refuse_aliases
+from truestep.engine import Combining, Job, Pieces, combining, refuse_aliases
 from truestep.engine.copying import copier
 from truestep.engine.survey import Survey, survey
-from truestep.ranks import Cut, Transfer, digest, spreading
+from truestep.ranks import Cut, Spread, Transfer, digest, spreading
 from truestep.ranks.gathering import Gathering, Part
 from truestep.shard.partition import single_numbers
 from truestep.shard.state import ShardedState
 
-_kind = attrgetter("dtype", "device")
 _ROWS_KEPT = 256
 
 
@@ -32,11 +30,11 @@ class _Rows(NamedTuple):
     empties: dict[bytes, list[Tensor]]  # the last gradients' layouts, and an empty piece for each
 
 
-class _Empties(dict[tuple[torch.dtype, torch.device], Tensor]):
-    """An empty piece for each dtype and device, made once: a step needs one for most rows."""
+class _Empties(dict[tuple[Any, ...], Tensor]):
+    """An empty piece for each shape, dtype and device, made once: most of a step's are empty."""
 
-    def __missing__(self, kind: tuple[torch.dtype, torch.device]) -> Tensor:
-        return self.setdefault(kind, torch.empty(0, dtype=kind[0], device=kind[1]))
+    def __missing__(self, kind: tuple[Any, ...]) -> Tensor:
+        return self.setdefault(kind, torch.empty(kind[0], dtype=kind[1], device=kind[2]))
 
 
 class EvenShareStep:
@@ -47,7 +45,6 @@ class EvenShareStep:
         self._parameters = [p for group in state.optimizer.param_groups for p in group["params"]]
         self._places = {id(p): place for place, p in enumerate(self._parameters)}
         self._addresses = b""
-        self._combine = combining((state.comm,), (None,))
         self._empties = _Empties()
         self._known: dict[tuple[int, ...], _Rows] = {}
         self._transfer: tuple[list[int], Gathering | Transfer] | None = None
@@ -114,10 +111,14 @@ class EvenShareStep:
         rank, cuts = self._comm.rank, list(map(self._cuts.get, parameters))
         reals = [2 if p.is_complex() else 1 for p in parameters]
         own = [cut.piece(p, rank) if cut else p for p, cut in zip(parameters, cuts)]
+        combines = tuple(cut and self._combining(cut) for cut in cuts)
+        keeps_dims = any(cut and cut.keeps_dims for cut in cuts)
         pieces = Pieces(
             tuple(cut.elements(rank).start * n if cut else 0 for cut, n in zip(cuts, reals)),
             tuple(p.numel() * n for p, n in zip(parameters, reals)),
-            self._combine if all(cuts) else tuple(cut and self._combine for cut in cuts),
+            combines[0] if len(set(combines)) == 1 else combines,
+            tuple(tuple(p.shape) for p in parameters) if keeps_dims else (),
+            tuple(cut and self._spread(cut) for cut in cuts) if keeps_dims else (),
         )
         return _Rows(
             digest([self._places[id(p)] for p in parameters]),
@@ -129,6 +130,14 @@ class EvenShareStep:
             {},
         )
 
+    def _combining(self, cut: Cut) -> Combining:
+        return combining((self._comm,), (cut.order[0] if cut.order and cut.keeps_dims else None,))
+
+    def _spread(self, cut: Cut) -> Spread | None:
+        """A matrix that a call needs is never cut through."""
+        whole = (0,) * len(cut.shape), cut.shape
+        return Spread(self._comm, {cut.first: whole}) if len(cut.bounds) == 2 else None
+
     def _cut(self, job: Job, rows: _Rows) -> Job:
         columns = job.tensors | {"param": rows.parameters}
         if "grad" in columns:
@@ -136,7 +145,10 @@ class EvenShareStep:
             layouts = survey([grads]).layouts
             if layouts not in rows.empties:
                 rows.empties.clear()
-                rows.empties[layouts] = list(map(self._empties.__getitem__, map(_kind, grads)))
+                rows.empties[layouts] = [
+                    self._empties[cut.shape_on(-1) if cut else (0,), grad.dtype, grad.device]
+                    for cut, grad in zip(rows.cuts, grads)
+                ]
             own = columns["grad"] = rows.empties[layouts].copy()
             for row in rows.whole_rows:
                 own[row] = grads[row]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from truestep.engine import PLAIN_TYPES
 from truestep.ranks import Cut
+from truestep.shard.declared import Declared, cut_of_slot
 from truestep.shard.entries import Path
 
 
@@ -14,14 +15,16 @@ from truestep.shard.entries import Path
 class Partition:
     """Where the state is. What it does not mention is on every rank.
 
-    With even shares, a parameter has one of the `cuts`, and its entries of the piece's shape are
-    pieces. With whole tensors it has one of the `owners`, and `kept` says which entries one rank
-    keeps; the others hold an empty tensor in their place.
+    With even shares, a parameter has one of the `cuts`. Its state is cut to match: as `declared`
+    says, and otherwise like the parameter if it has that shape. With whole tensors it has one of
+    the `owners`, and `kept` says which entries one rank keeps; the others hold an empty tensor in
+    their place.
     """
 
     whole_because: str = ""
     replicated_because: str = ""
     cuts: dict[Tensor, Cut] = field(default_factory=dict)
+    declared: dict[Tensor, Declared] = field(default_factory=dict)
     owners: dict[Tensor, int] = field(default_factory=dict)
     kept: dict[Tensor, dict[Path, Cut]] = field(default_factory=dict)
 
@@ -29,7 +32,7 @@ class Partition:
         return parameter in self.cuts or parameter in self.kept
 
     def divides_like(self, other: "Partition") -> bool:
-        return self.cuts == other.cuts and self.kept == other.kept
+        return (self.cuts, self.declared, self.kept) == (other.cuts, other.declared, other.kept)
 
     def without_state(self) -> "Partition":
         return Partition(self.whole_because, self.replicated_because)
@@ -45,7 +48,11 @@ class Partition:
         return cut if cut and entry.shape == cut.shape_on(rank) else None
 
     def _cut(self, parameter: Tensor, path: Path) -> Cut | None:
-        return self.cuts.get(parameter) or self.kept.get(parameter, {}).get(path)
+        if (cut := self.cuts.get(parameter)) is None:
+            return self.kept.get(parameter, {}).get(path)
+        declared = self.declared.get(parameter)
+        slot = declared and declared.slot_at(path)
+        return cut_of_slot(slot, cut) if slot else cut
 
 
 def single_numbers(tensors: Iterable[Tensor]) -> list[tuple[Cut, Tensor]]:

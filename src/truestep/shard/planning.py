@@ -6,18 +6,18 @@ the first one did.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
-from truestep.checkpoint import tensors_in
-from truestep.engine import Refused, name_in
+from truestep.checkpoint import declared_slots, tensors_in
+from truestep.engine import Refused, cost_of_call, name_in
 from truestep.optim import RuleOptimizer
-from truestep.ranks import Cut, assign_owners, cut_evenly
+from truestep.ranks import Cut, assign_owners, divide
 from truestep.shard import entries
+from truestep.shard.declared import Declared
 from truestep.shard.entries import Path
 from truestep.shard.partition import Partition, can_cut
 from truestep.shard.state import ShardedState
@@ -47,9 +47,11 @@ def for_step(state: ShardedState, active: Collection[Tensor], whole_because: str
         if p in now.kept:
             partition.kept[p] = now.kept[p]
         elif p in now.cuts:
-            cut = now.cuts[p]._replace(first=owner, bounds=(0, now.cuts[p].bounds[-1]))
-            found = entries.entries_of(tables, p)
-            partition.kept[p] = {path: cut for path, t in found if state.cut_of(p, path, t)}
+            partition.kept[p] = {
+                path: Cut.whole(cut.empty(cut.shape, tensor.dtype, "meta"), owner)
+                for path, tensor in entries.entries_of(tables, p)
+                if (cut := state.cut_of(p, path, tensor))
+            }
     return partition
 
 
@@ -63,7 +65,7 @@ def back_to_even_shares(state: ShardedState, active: Collection[Tensor]) -> Part
                 f"The entry {path[-1]!r} in the state of {name_in(state.optimizer, p)} is another "
                 "tensor as well, so it cannot be cut."
             )
-    return Partition(cuts=_even_cuts(state, active))
+    return _even_shares(state, active, {})
 
 
 def for_load(
@@ -75,8 +77,8 @@ def for_load(
     """For when these whole states, real or stored, have replaced all but those of `staying`."""
     whole = {p: dict(tensors_in(found, (0,))) for p, found in incoming.items() if found}
     new, old = _choose(state, {*whole, *staying}, whole, "", order), state.partition
-    tables: list[Any] = [(new.cuts, old.cuts), (new.owners, old.owners), (new.kept, old.kept)]
-    for chosen, present in tables:
+    for name in ("cuts", "declared", "owners", "kept"):
+        chosen, present = getattr(new, name), getattr(old, name)
         for p in staying:
             chosen.pop(p, None)
         chosen.update((p, present[p]) for p in staying if p in present)
@@ -113,9 +115,9 @@ def _choose(
         return now.without_state()
     tensors = [leaf for found in whole.values() for leaf in found.values()]
     aliased = entries.aliased(tensors, entries.beside_state(state.optimizer) if tensors else ())
-    reason = now.whole_because or whole_because or _why_not_even(state.optimizer, whole, aliased)
+    reason = now.whole_because or whole_because or _why_not_even(state, whole, aliased)
     if not reason:
-        return Partition(cuts=_even_cuts(state, active))
+        return _even_shares(state, active, whole)
     owners = choose_owners(state, active)
     kept = {
         p: {
@@ -129,36 +131,60 @@ def _choose(
     return Partition(reason, owners=owners, kept=kept)
 
 
-def _even_cuts(state: ShardedState, active: Container[Tensor]) -> dict[Tensor, Cut]:
-    """Each group and dtype is cut by itself, because they may differ in state for each element."""
-    kinds = {
-        p: (number, p.dtype)
-        for number, group in enumerate(state.optimizer.param_groups)
-        for p in group["params"]
-        if p in active and can_cut(p)
-    }
+def _even_shares(state: ShardedState, active: Container[Tensor], whole: _WholeEntries) -> Partition:
+    """Parameters that may differ in their state for each element are divided separately.
+
+    Those are each group and dtype, and each kind of state, such as Adafactor's for matrices and for
+    vectors. A matrix that a call needs goes whole to one rank, which saves sending it there.
+    """
+    kinds, declared, tables = {}, {}, entries.tables(state.optimizer)
+    for number, group in enumerate(state.optimizer.param_groups):
+        for p in group["params"]:
+            if p in active and can_cut(p):
+                paths = whole[p] if p in whole else dict(entries.entries_of(tables, p))
+                kinds[p], declared[p] = (number, p.dtype), _declared(state, group, p, paths)
+    matrices = [p for p in kinds if declared[p].has_calls]
+    owners = assign_owners([cost_of_call(p.shape) for p in matrices], [0] * state.comm.size)
+    cuts = {p: declared[p].whole(p)[0]._replace(first=owner) for p, owner in zip(matrices, owners)}
+
+    kinds = {p: kind for p, kind in kinds.items() if p not in cuts}
     sizes: Counter[object] = Counter()
     for p, kind in kinds.items():
         sizes[kind] += p.numel()
     minor = sizes.total() * _MINOR
     runs: dict[object, list[Tensor]] = {}
     for p, kind in kinds.items():
-        runs.setdefault(kind if sizes[kind] >= minor else p.dtype, []).append(p)
-    return {
-        p: cut for run in runs.values() for p, cut in zip(run, cut_evenly(run, state.comm.size))
-    }
+        shaped = frozenset(slot.name for slot in declared[p].slots)
+        runs.setdefault((kind if sizes[kind] >= minor else p.dtype, shaped), []).append(p)
+    for run in runs.values():
+        cuts.update(zip(run, divide([declared[p].whole(p) for p in run], state.comm.size)))
+    return Partition(cuts=cuts, declared={p: each for p, each in declared.items() if each.slots})
 
 
-def _why_not_even(optimizer: Optimizer, whole: _WholeEntries, aliased: set[int]) -> str:
-    """Why this state is of no program, so that it cannot be cut through."""
-    if isinstance(optimizer, RuleOptimizer):
+def _declared(
+    state: ShardedState, group: Any, parameter: Tensor, paths: Iterable[Path]
+) -> Declared:
+    """Rules and 8-bit state are declared ahead of any step, so a load cuts them as steps will."""
+    known = state.declared.get(parameter, Declared())
+    keys = [path[1] for path in paths if len(path) == 2]
+    ahead = declared_slots(state.optimizer, group, parameter, keys).values()
+    slots = {slot.name: slot for slot in (*known.slots, *ahead)}
+    return known._replace(slots=Declared.of_slots(list(slots.values())).slots)
+
+
+def _why_not_even(state: ShardedState, whole: _WholeEntries, aliased: set[int]) -> str:
+    """Why this state cannot be cut through, at least until a step has declared it."""
+    if isinstance(state.optimizer, RuleOptimizer):
         return ""
     for p in filter(can_cut, whole):
+        declared = _declared(state, {}, p, whole[p])
         for path, leaf in whole[p].items():
-            is_odd = tuple(leaf.shape) != p.shape or not _can_cut(leaf)
+            slot = declared.slot_at(path)
+            shape = slot.shape(p.shape) if slot else p.shape
+            is_odd = tuple(leaf.shape) != shape or not _can_cut(leaf)
             if leaf.numel() > 1 and (is_odd or id(leaf) in aliased):
                 fault = "is not shaped like it" if is_odd else "is another tensor as well"
-                return f"{path[-1]!r} in the state of {name_in(optimizer, p)} {fault}"
+                return f"{path[-1]!r} in the state of {name_in(state.optimizer, p)} {fault}"
     return ""
 
 

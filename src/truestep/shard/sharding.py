@@ -1,7 +1,7 @@
 """A sharded optimizer's steps, saves and loads, as the engine and the checkpoints ask for them."""
 
 import weakref
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import chain, compress, repeat
@@ -17,6 +17,7 @@ from truestep.engine import Changing, Job, Stepped, name_in, refuse_capture, ste
 from truestep.engine.survey import Survey, survey
 from truestep.errors import TruestepError, warn
 from truestep.optim import RuleOptimizer
+from truestep.program import Program
 from truestep.ranks import Communicator, CutTensor, digest
 from truestep.shard import entries, planning
 from truestep.shard.even_shares import EvenShareStep
@@ -109,6 +110,7 @@ class Sharding:
             return
         require_shardable(self.optimizer)
         self.state.refuse_reassigned_pieces()
+        self.state.forget_former()
         active = list(compress(parameters, is_active))
         self._active = set(active)
         self.votes.note_parameters(active, is_active)
@@ -154,11 +156,9 @@ class Sharding:
         cut = self.state.partition.cuts.get(parameter)
         return parameter if cut is None else cut.piece(parameter, self.comm.rank)
 
-    def own_part(self, parameter: Tensor, whole: Tensor) -> Tensor:
-        cut = self.state.partition.cuts.get(parameter)
-        if cut is None or whole.shape != cut.shape:
-            return whole
-        return cut.copy_of_piece(whole, self.comm.rank)
+    def own_part(self, parameter: Tensor, key: str, whole: Tensor) -> Tensor:
+        cut = self.state.partition.cut_of_whole(parameter, (0, key), whole.shape)
+        return whole if cut is None else cut.copy_of_piece(whole, self.comm.rank)
 
     def whole_like(self, parameter: Tensor, entry: Tensor) -> Tensor | None:
         for path, tensor in entries.entries_of(entries.tables(self.optimizer), parameter):
@@ -176,11 +176,14 @@ class Sharding:
             for t in tensors
         ]
 
-    def use_pieces(self) -> bool:
-        if not self.state.partition.whole_because:
-            return False
-        self._repartition(planning.back_to_even_shares(self.state, self._active))
-        return True
+    def use_pieces(self, programs: Iterable[tuple[Program | None, list[Tensor]]]) -> bool:
+        is_news, before = self.state.declare(programs), self.state.partition
+        if before.whole_because:
+            self._repartition(planning.back_to_even_shares(self.state, self._active))
+            return True
+        if is_news:
+            self._repartition(planning.for_step(self.state, self._active))
+        return not self.state.partition.divides_like(before) if is_news else False
 
     def cut_edits(self) -> bool:
         return self.state.cut_whole_entries()

@@ -1,7 +1,7 @@
 """One rank's share of an optimizer's state: which entries are pieces, and moving them."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,8 +13,10 @@ from torch.optim import Optimizer
 from truestep.checkpoint import map_with_path
 from truestep.engine import name_in, parameter_names
 from truestep.errors import TruestepError
+from truestep.program import Program
 from truestep.ranks import Communicator, Cut, CutTensor, assemble, recut
 from truestep.shard import entries
+from truestep.shard.declared import Declared, says_anything
 from truestep.shard.entries import Path
 from truestep.shard.partition import Partition
 
@@ -25,6 +27,8 @@ class ShardedState:
     def __init__(self, optimizer: Optimizer, comm: Communicator) -> None:
         self.reference, self.comm = weakref.ref(optimizer), comm  # The optimizer holds this.
         self.partition = Partition()
+        self.declared: dict[Tensor, Declared] = {}  # by the programs of the steps so far
+        self._seen: dict[Program, set[int]] = {}  # the ids of the parameters of each
 
     @property
     def optimizer(self) -> Optimizer:
@@ -40,6 +44,27 @@ class ShardedState:
     def with_state(self) -> list[Tensor]:
         tables = entries.tables(self.optimizer)
         return [p for p in self.parameters if any(table.get(p) for table in tables)]
+
+    def declare(self, programs: Iterable[tuple[Program | None, list[Tensor]]]) -> bool:
+        """Note what a step's programs say of their parameters. True if any of it is new."""
+        is_news = False
+        for program, parameters in programs:
+            if program is None or not says_anything(program):
+                continue
+            seen = self._seen.setdefault(program, set())
+            if seen.issuperset(map(id, parameters)):
+                continue
+            seen.update(map(id, parameters))
+            for p in parameters:
+                old = self.declared.get(p, Declared())
+                self.declared[p] = old.updated(program)
+                is_news |= self.declared[p] != old
+        return is_news
+
+    def forget_former(self) -> None:
+        """Let go of what was declared for parameters that have left the optimizer."""
+        self.declared = {p: self.declared[p] for p in self.parameters if p in self.declared}
+        self._seen = {}
 
     def cut_of(self, parameter: Tensor, path: Path, entry: Tensor) -> Cut | None:
         """How the whole is cut, if this entry is a piece."""

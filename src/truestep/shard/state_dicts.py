@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from truestep.checkpoint import has_plain_loader, has_standard_layout, map_tensors, wrong_shapes
+from truestep.checkpoint import (
+    group_after_load,
+    has_plain_loader,
+    has_standard_layout,
+    map_tensors,
+    wrong_shapes,
+)
 from truestep.engine import name_in
 from truestep.errors import TruestepError
 from truestep.ranks import Rendezvous
@@ -103,7 +109,7 @@ def _own_share(sharding: Sharding, state_dict: Any) -> tuple[Any, IncomingState 
     plan = sharding.plan_load(states, replaced=set(sharding.state.parameters))
     if plan is None:
         return state_dict, None
-    _check_shapes(optimizer, states)
+    _check_shapes(optimizer, list(map(group_after_load, groups, saved_groups)), states)
 
     def own(p: Tensor, tensor: Tensor) -> Tensor:
         """A copy: torch keeps the tensors that it is given, and the caller's must not change."""
@@ -115,7 +121,7 @@ def _own_share(sharding: Sharding, state_dict: Any) -> tuple[Any, IncomingState 
     return state_dict | {"state": saved | pieces}, plan
 
 
-def _check_shapes(optimizer: Optimizer, states: dict[Tensor, Any]) -> None:
+def _check_shapes(optimizer: Optimizer, groups: list[Any], states: dict[Tensor, Any]) -> None:
     tensors = {
         p: {key: value for key, value in state.items() if isinstance(value, Tensor)}
         for p, state in states.items()
@@ -125,10 +131,9 @@ def _check_shapes(optimizer: Optimizer, states: dict[Tensor, Any]) -> None:
     holders = [[p for p in g["params"] if tensors.get(p)] for g in optimizer.param_groups]
     stacked = {found[0] for found in holders if len(found) == 1}
     problems = [
-        f"  {name_in(optimizer, p)}: {key!r} has shape {tuple(tensors[p][key].shape)}, "
-        f"but the parameter has {tuple(p.shape)}"
-        for p, keys in wrong_shapes(optimizer, tensors, suspects=tensors.keys() - stacked).items()
-        for key in keys
+        f"  {name_in(optimizer, p)}: {key!r} has shape {tuple(tensors[p][key].shape)}, but {needs}"
+        for p, wrong in wrong_shapes(optimizer, groups, tensors, tensors.keys() - stacked).items()
+        for key, needs in wrong.items()
     ]
     if problems:
         headline = "This state does not fit the optimizer, and none of it was loaded:"

@@ -1,5 +1,6 @@
 """A process group's store, time-out and gloo twin, a DTensor's local part, and who reads state."""
 
+import itertools
 import math
 import sys
 from datetime import timedelta
@@ -91,6 +92,25 @@ def local_box(tensor: Any) -> tuple[Shape, Shape] | None:
             if _local_indices(tensor, dim) != list(range(offsets[dim], offsets[dim] + sizes[dim])):
                 return None
     return tuple(offsets), tuple(local_part(tensor).shape)
+
+
+def all_boxes(
+    shape: Shape, mesh: Any, placements: Any, only: int | None = None
+) -> list[tuple[Shape, Shape]]:
+    """As `local_box`, for such a DTensor on each rank in the mesh's order, or on `only` one."""
+    from torch.distributed.tensor._utils import _compute_local_shape_and_global_offset as compute
+
+    coordinates = list(itertools.product(*map(range, mesh.shape)))
+    chosen = coordinates if only is None else [coordinates[only]]
+    found = (compute(shape, mesh.shape, list(at), placements) for at in chosen)
+    return [(tuple(offsets), tuple(sizes)) for sizes, offsets in found]
+
+
+def group_of_mesh(mesh: Any) -> Any:
+    """A process group of all its ranks. One may have to be made, which is collective."""
+    if mesh.ndim > 1 and mesh.size() == dist.get_world_size():
+        return dist.group.WORLD
+    return (mesh if mesh.ndim == 1 else mesh._flatten()).get_group()
 
 
 def _local_indices(tensor: Any, dim: int) -> list[int]:

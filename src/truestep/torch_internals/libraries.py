@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -44,3 +45,13 @@ def _forked_before_import() -> bool:
     except (OSError, IndexError):
         return False
     return bool(int(flags) & _FORKED_WITHOUT_EXEC)
+
+
+@cache
+def cpu_multiplies_bfloat16() -> bool:
+    """Whether it has instructions for that. Without them, products in float32 are much quicker."""
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        return bool(torch.cpu._is_avx512_bf16_supported())
+    return torch.backends.mkldnn.is_available() and bool(
+        torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from truestep.checkpoint.collective import share_of
+from truestep.checkpoint.declared import forms_of, group_after_load
 from truestep.checkpoint.foreign.optimizers import (
     Order,
     as_optimizer,
@@ -19,6 +20,7 @@ from truestep.checkpoint.inner import inner_optimizers, sharing
 from truestep.checkpoint.instances import obstacles, rebuild
 from truestep.checkpoint.naming import Named
 from truestep.checkpoint.plan import Action, Fill, LoadPlan
+from truestep.checkpoint.restore.blocks import with_own_blocks, with_whole_blocks
 from truestep.checkpoint.restore.groups import merge_options
 from truestep.checkpoint.restore.growth import grow_state
 from truestep.checkpoint.restore.loaders import has_built_in_loader, has_plain_loader, undo_casts
@@ -38,10 +40,11 @@ from truestep.checkpoint.storage.nested import (
     tensors_in,
 )
 from truestep.checkpoint.storage.pieces import local_piece, region_of
-from truestep.checkpoint.storage.regions import Region, Shape
+from truestep.checkpoint.storage.regions import Box, Region, Shape
 from truestep.checkpoint.storage.source import Entry, check_layout
 from truestep.checkpoint.storage.stored import StoredTensor
 from truestep.optim import RuleOptimizer
+from truestep.parts import Form, parts_for
 from truestep.ranks import Cut
 from truestep.strides import memory_order
 from truestep.torch_internals.conversion import storage_id
@@ -80,6 +83,7 @@ def _checked(
         for path, reason in found:
             plan.mismatch(f"{path_text((key, *path))}: {reason}")
         return None
+    saved = with_whole_blocks(saved)
     if saved_type != type_name(optimizer):
         saved = with_own_steps(plan, key, optimizer, saved)
     if plan.grow and (saved := grow_state(plan, key, optimizer, saved, pairing.label_of)) is None:
@@ -89,6 +93,7 @@ def _checked(
     if "opaque" not in saved:
         check_shapes(plan, key, optimizer, saved, pairing, is_native=bool(saved_type))
         casts = check_dtypes(plan, key, optimizer, saved, pairing, saved_type)
+        saved = with_own_blocks(plan, key, optimizer, saved, pairing.label_of)
     return _OptimizerLoad(plan, key, optimizer, saved, pairing, casts)
 
 
@@ -152,6 +157,15 @@ class _OptimizerLoad:
         self.states = {p: by_label[n] for p, n in self.label_of.items() if n in by_label}
         self.share = share_of(optimizer)
         self.cuts: Mapping[tuple[Tensor, int], Cut] = {}
+        self.forms: dict[tuple[Tensor, int], Form] = {}  # of what lies beside DTensors
+        for group, options in zip(self.groups, self.options):
+            loaded = group_after_load(group, options.saved)
+            for p in filter(self.states.__contains__, group["params"]):
+                for name, (slot, form) in forms_of(optimizer, loaded, p, self.states[p]).items():
+                    stored = self.states[p][name]
+                    shape = slot.shape(p.shape) if form.region else form.shape
+                    if getattr(stored, "shape", None) == shape:
+                        self.forms[p, id(stored)] = form
 
     def schedule(self, saved_type: str, inner: list["_OptimizerLoad"]) -> None:
         is_plain = "opaque" not in self.saved and has_plain_loader(self.optimizer)
@@ -231,9 +245,9 @@ class _OptimizerLoad:
                 taken.add(local_part(tensor).data_ptr())
             else:
                 tensor = self._empty(stored, p, device)
-            if local_part(tensor).numel():
+            if (own := self._own_part(tensor, stored, p)).numel():
                 label = path_text((self.key, self.label_of[p], *path))
-                fills.append(Fill(label, local_part(tensor), stored, self._region(stored, p)))
+                fills.append(Fill(label, own, stored, self._region(stored, p)))
             made[id(stored)] = tensor
             return tensor
 
@@ -245,10 +259,21 @@ class _OptimizerLoad:
         }
         return state, fills
 
+    def _own_part(self, tensor: Tensor, stored: StoredTensor, p: Tensor) -> Tensor:
+        """The memory that takes the `_region`."""
+        form = self.forms.get((p, id(stored)))
+        return (
+            parts_for(p).local(form, tensor)
+            if form and form.is_packed and form.region
+            else local_part(tensor)
+        )
+
     def _region(self, stored: StoredTensor, p: Tensor) -> Region | None:
         """What this rank reads of a tensor, if not all."""
         if self.share and (cut := self.cuts.get((p, id(stored)))):
             return region_of(cut, self.share.comm.rank)
+        if form := self.forms.get((p, id(stored))):
+            return Box(*parts_for(p).read_by(form))
         piece = local_piece(p) if is_dtensor(p) and stored.shape == p.shape and p.ndim else None
         return None if piece is None else piece.region
 
@@ -262,6 +287,8 @@ class _OptimizerLoad:
         dtype = self.casts.get(id(stored), stored.dtype)
         if self.share and (cut := self.cuts.get((p, id(stored)))):
             return cut.empty(cut.shape_on(self.share.comm.rank), dtype, device)
+        if form := self.forms.get((p, id(stored))):
+            return parts_for(p).zeros(form, dtype, device)
         if is_dtensor(p) and stored.shape == p.shape and torch.device(device) == p.device:
             return torch.empty_like(p.detach(), dtype=dtype)
         if is_dtensor(p) and stored.shape:  # torch replicates it, as it does Adafactor's factors.
@@ -277,6 +304,8 @@ class _OptimizerLoad:
             return False
         if local.dtype != self.casts.get(id(stored), stored.dtype) or local.device != device:
             return False
+        if form := self.forms.get((p, id(stored))):
+            return parts_for(p).holds(form, old)
         # The pattern takes no memory, but for a DTensor's factors, which are small.
         if is_dtensor(p) and stored.shape == p.shape and device == p.device:
             return _layout(old) == _layout(p)

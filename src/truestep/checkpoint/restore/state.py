@@ -1,12 +1,13 @@
 """Whether saved optimizer state can be a parameter's, by its shapes and its dtypes."""
 
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from truestep.checkpoint.declared import declared_slots, group_after_load
 from truestep.checkpoint.instances import TENSOR, records_in
 from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.restore.loaders import has_built_in_loader
@@ -48,12 +49,16 @@ def check_shapes(
                 plan.mismatch(
                     f"{key}/{label}: its saved state is not for the shape {tuple(p.shape)}"
                 )
-    for p, wrong in wrong_shapes(optimizer, states, suspects).items():
+    groups = [
+        group_after_load(group, saved["groups"][origins[0]]["options"] if origins else {})
+        for group, origins in zip(optimizer.param_groups, pairing.origins)
+    ]
+    for p, wrong in wrong_shapes(optimizer, groups, states, suspects).items():
         label = pairing.label_of.pop(p)
-        for name in wrong:
+        for name, expectation in wrong.items():
             plan.mismatch(
                 f"{key}/{label}/{name}: shape {states[p][name].shape} in the checkpoint, "
-                f"but the parameter has {tuple(p.shape)}"
+                f"but {expectation}"
             )
 
 
@@ -102,13 +107,18 @@ def check_dtypes(
 
 
 def wrong_shapes(
-    optimizer: Any, states: Mapping[Tensor, Mapping[str, Any]], suspects: Container[Tensor]
-) -> dict[Tensor, list[str]]:
-    """The keys of the state that cannot be its parameter's.
+    optimizer: Any,
+    groups: Sequence[Mapping[str, Any]],
+    states: Mapping[Tensor, Mapping[str, Any]],
+    suspects: Container[Tensor],
+) -> dict[Tensor, dict[str, str]]:
+    """The keys of the state that cannot be its parameter's, each with what was expected.
 
-    What torch's and our optimizers keep is known. Any other may keep factors or the like, so only
-    `suspects`, whose state was placed by position, are judged, by what is plausible.
+    Rules and 8-bit state declare their shapes, given the `groups` as they will be, and torch's
+    moments are known. Any other optimizer may keep factors or the like, so only `suspects`, whose
+    state was placed by position, are judged, by what is plausible.
     """
+    group_of = {p: group for group in groups for p in group["params"]}
     votes: dict[str, int] = {}  # above 0 for a key that mostly has its parameter's shape
     for p, state in states.items():
         for name, stored in state.items():
@@ -117,9 +127,17 @@ def wrong_shapes(
     is_built_in = has_built_in_loader(optimizer)
     found = {}
     for p, state in states.items():
-        odd = {name: s for name, s in state.items() if s.shape != p.shape}
+        slots = declared_slots(optimizer, group_of[p], p, state)
+        odd = {name: s for name, s in state.items() if s.shape != p.shape and name not in slots}
         wrong = [
-            name for name, s in odd.items() if name in known or (is_built_in and s.numel() > 1)
+            name
+            for name, s in odd.items()
+            if name in known
+            or (
+                is_built_in
+                and s.numel() > 1
+                and name not in _undeclarable(optimizer, group_of[p], p)
+            )
         ]
         if p in suspects and not known and not is_built_in:
             shape = tuple(p.shape)
@@ -130,9 +148,24 @@ def wrong_shapes(
                 if not _derives(stored.shape, shape, elementwise=name in _ELEMENTWISE)
                 and (votes[name] > 0 or not (is_related or set(stored.shape) & set(shape)))
             ]
-        if wrong:
-            found[p] = wrong
+        expected = dict.fromkeys(wrong, f"the parameter has {tuple(p.shape)}")
+        for name in filter(slots.__contains__, state):
+            # A loader may take one number for a tensor, as Prodigy's does for a `p0` of zeros.
+            slot, stored = slots[name], state[name]
+            is_number = stored.numel() == 1 if slot.axes.is_scalar else not stored.shape
+            if tuple(stored.shape) != slot.shape(p.shape) and not (
+                is_number and (slot.axes.is_scalar or slot.has_own_shape)
+            ):
+                needs = f", and needs {slot.shape(p.shape)}" if slot.has_own_shape else ""
+                expected[name] = f"the parameter has {tuple(p.shape)}{needs}"
+        if expected:
+            found[p] = expected
     return found
+
+
+def _undeclarable(optimizer: RuleOptimizer, group: Any, p: Tensor) -> Container[str]:
+    """The keys to which a rule gives shapes that no program can have. Its step checks those."""
+    return optimizer._planner_of(group).setting(optimizer._rule_group(group), p).call.own_shapes
 
 
 def _derives(shape: Shape, parameter: Shape, elementwise: bool = False) -> bool:
