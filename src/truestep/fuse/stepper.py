@@ -145,8 +145,11 @@ class FusedStepper(Stepper):
         if step.is_skipped():
             return loss
         try:
-            recorded = self._record(optimizer, to_record, effects, partial(self._query, step))
-            ready = self._prepare(step, recorded)
+            ready = None
+            while ready is None:
+                recorded = self._record(optimizer, to_record, effects, partial(self._query, step))
+                with suppress(Restart):
+                    ready = self._prepare(step, recorded)
         except Unfusable as unfusable:
             effects.release()
             self._fail(call, unfusable)
@@ -218,10 +221,14 @@ class FusedStepper(Stepper):
             raise Unfusable(MID_STEP) from None
 
     def _query(self, step: Step, jobs: list[Job]) -> list[torch.Tensor]:
+        self._require_pieces(jobs)
+        return step.query(jobs, round_clipped=True)
+
+    def _require_pieces(self, jobs: list[Job]) -> None:
+        """If these jobs need sharded state to be cut anew, the step must be recorded again."""
         programs = ((job.first_program(), job.parameters) for job in jobs)
         if self.share is not None and self.share.use_pieces(programs):
             raise Restart
-        return step.query(jobs, round_clipped=True)
 
     def record_ahead(self, call: StepCall) -> RecordedStep:
         """Record a step for `step_in_backward`, which cannot fall back. Raises `Unfusable`."""
@@ -250,6 +257,7 @@ class FusedStepper(Stepper):
             for assignment in assignments
             if not assignment.update.is_idle
         ]
+        self._require_pieces(jobs)  # Only the jobs show the blocks of 8-bit state.
         try:
             return step.prepare(jobs, round_clipped=True)
         except Refused as error:

@@ -10,9 +10,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from truestep.checkpoint import map_tensors, tensors_in
-from truestep.engine import with_inner
+from truestep.engine import stepper_of, with_inner
+from truestep.fuse.stepper import FusedStepper
 from truestep.move.conversion import Conversion
 from truestep.optim import RuleOptimizer
+from truestep.precision import encoded
+from truestep.precision.entries import EncodedEntries
 from truestep.torch_internals.optimizers import COUNTERS, HOST_COUNTERS, counters_on_device
 
 Group = dict[str, Any]
@@ -46,6 +49,10 @@ def converted_state(
             params = [param for param in group["params"] if id(param) in moving]
             for param in params:
                 state = optimizer.state.get(param, {})
+                if isinstance(state, EncodedEntries):  # It decodes to the parameter's dtype.
+                    state.close()
+                    state = EncodedEntries(state, conversion.dtype or state.dtype)
+                    writes.append((optimizer.state, param, state))
                 for key, value in state.items():
                     change = partial(converter.state, group, param, key)
                     writes.append((state, key, map_tensors(value, change)))
@@ -63,6 +70,12 @@ class _Converter:
         self, optimizer: Optimizer, conversion: Conversion, converted: dict[int, Tensor]
     ) -> None:
         self._optimizer, self._conversion, self._converted = optimizer, conversion, converted
+        stepper = stepper_of(optimizer)
+        keepers = stepper.storage.keepers(optimizer) if isinstance(stepper, FusedStepper) else None
+        self._precisions = {
+            id(group): keeper.precision
+            for group, keeper in zip(optimizer.param_groups, keepers or ())
+        }
         # Beside a 0-d parameter a counter looks like a moment, so the other parameters tell.
         self._counters = {*COUNTERS} | {
             key
@@ -73,8 +86,12 @@ class _Converter:
         }
 
     def state(self, group: Group, param: Tensor, key: Any, tensor: Tensor) -> Tensor:
-        on_host = key in HOST_COUNTERS and tensor.numel() == 1 and not counters_on_device(group)
-        return self._convert(tensor, param, self._state_dtype(group, param, key, tensor), on_host)
+        optimizer = self._optimizer
+        options = optimizer._rule_group(group) if isinstance(optimizer, RuleOptimizer) else group
+        on_host = key in HOST_COUNTERS and tensor.numel() == 1 and not counters_on_device(options)
+        dtype = self._state_dtype(group, param, key, tensor)
+        # Kernels read codes in row-major order, whatever the layout of the weights.
+        return self._convert(tensor, param, dtype, on_host, keeps_layout=bool(encoded([key])))
 
     def option(self, group: Group, param: Tensor, tensor: Tensor) -> Tensor:
         is_number = tensor.numel() == 1  # such as a learning rate
@@ -93,15 +110,26 @@ class _Converter:
         if isinstance(self._optimizer, RuleOptimizer):
             state_dtype = partial(self._optimizer._state_dtype, group, param, key)
             old, new = state_dtype(param.dtype), state_dtype(dtype)
+        elif (precision := self._precisions.get(id(group))) and (
+            precision.masters or precision.state_dtype
+        ):
+            return None  # The next step gives it the dtype that these options ask for.
         return new if tensor.dtype == old and (tensor.dim() > 0 or param.dim() == 0) else None
 
     def _convert(
-        self, tensor: Tensor, param: Tensor, dtype: torch.dtype | None, on_host: bool
+        self,
+        tensor: Tensor,
+        param: Tensor,
+        dtype: torch.dtype | None,
+        on_host: bool,
+        keeps_layout: bool = False,
     ) -> Tensor:
         if id(tensor) not in self._converted:
             stays = tensor.device != param.device or (on_host and tensor.is_cpu)
             device = None if stays else self._conversion.device
             conversion = replace(self._conversion, device=device, dtype=dtype)
+            if keeps_layout:
+                conversion = replace(conversion, memory_format=None)
             self._converted[id(tensor)] = conversion(tensor)
         return self._converted[id(tensor)]
 

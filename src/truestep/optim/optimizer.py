@@ -202,9 +202,9 @@ class RuleOptimizer(Optimizer):
     def _state_dtype(
         self, group: Any, param: torch.Tensor, key: Any, param_dtype: torch.dtype
     ) -> torch.dtype | None:
-        """For `ts.move`: the dtype of `state[key]` beside such a parameter; None for a counter."""
+        """For `ts.move`: the dtype of `state[key]` beside such a parameter; None if it stays."""
         call = self._planner_of(group).setting(self._rule_group(group), param).call
-        if key in call.counters or key == call.keeper.stream:
+        if key in call.counters or key == call.keeper.stream or call.keeper.precision.state_dtype:
             return None
         return call.state_dtype(param_dtype)
 

@@ -24,7 +24,7 @@ def tables(optimizer: Optimizer) -> list[Table]:
 
 def count_elements(states: Iterable[Table]) -> int:
     """Of the tensors that are not nested. It is quick enough for every step."""
-    dicts = [each for state in states for each in state.values() if type(each) is dict]
+    dicts = [each for state in states for each in state.values() if isinstance(each, dict)]
     values = chain.from_iterable(map(dict.values, dicts))
     return sum([value.numel() for value in values if type(value) is Tensor])
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from truestep.checkpoint import map_with_path
 from truestep.engine import name_in, parameter_names
 from truestep.errors import TruestepError
+from truestep.precision.entries import EncodedEntries
 from truestep.program import Program
 from truestep.ranks import Communicator, Cut, CutTensor, assemble, recut
 from truestep.shard import entries
@@ -189,4 +190,7 @@ class ShardedState:
         with torch.inference_mode(False), torch.no_grad():
             for which, table in enumerate(entries.tables(self.optimizer)):
                 for p in filter(table.__contains__, parameters):
-                    table[p] = map_with_path(table[p], partial(change, p), (which,))
+                    old = table[p]
+                    table[p] = map_with_path(old, partial(change, p), (which,))
+                    if isinstance(old, EncodedEntries):  # A copy of one is a plain dict.
+                        table[p] = EncodedEntries(table[p], old.dtype)

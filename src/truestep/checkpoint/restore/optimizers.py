@@ -224,9 +224,9 @@ class _OptimizerLoad:
         weights = [t for p in self.parameters for t in (p, p.grad) if t is not None]
         off_limits, taken = set(map(storage_id, weights)), set[int]()
         made: dict[int, Tensor] = {}
-        fills = []
+        fills, is_rule = [], isinstance(self.optimizer, RuleOptimizer)
 
-        def allocate(group: dict[str, Any], p: Tensor, path: KeyPath, stored: Any) -> Tensor:
+        def allocate(group: Mapping[str, Any], p: Tensor, path: KeyPath, stored: Any) -> Tensor:
             if not isinstance(stored, StoredTensor):  # It is sparse.
                 return stored.to(p.device, copy=True)
             if id(stored) in made:
@@ -252,8 +252,9 @@ class _OptimizerLoad:
             return tensor
 
         state = {
-            p: map_with_path(self.states[p], partial(allocate, group, p))
+            p: map_with_path(self.states[p], partial(allocate, options, p))
             for group in self.groups
+            for options in [self.optimizer._rule_group(group) if is_rule else group]
             for p in group["params"]
             if p in self.states
         }
