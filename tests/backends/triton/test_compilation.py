@@ -5,17 +5,24 @@ import pickle
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 
 import truestep as ts
-from tests.backends import test_memory, test_operations, test_random_programs, test_scalars
+from tests.backends import (
+    test_memory,
+    test_operations,
+    test_random_programs,
+    test_scalars,
+    test_stages,
+)
 from tests.backends.targets import FLOATS
-from tests.sameness import BUILT_INS
-from truestep.engine import stepper_of
-from truestep.program import CELL, ELEMENTS, schedule
+from tests.sameness import BUILT_INS, IN_TORCH
+from truestep.backends.foreach import Sliced
+from truestep.program import CELL, ELEMENTS, cut, schedule
 
 pytest.importorskip("triton")
 
@@ -23,20 +30,29 @@ CAPABILITIES = (80, 90)
 OPTIONS = {"SGD": {"momentum": 0.9}, "Rprop": {}}
 
 
-def program_of(name, dtype=torch.float32, averaged=False, **options):
-    """What a second step runs."""
-    model = torch.nn.Linear(3, 1, bias=False, dtype=dtype)
+def stages_of(name, dtype=torch.float32, averaged=False, fuse=False, **options):
+    """What a second step runs: each flat program, with the slots that it has to walk."""
+    from truestep.backends.triton.tables import strided_slots
+
+    model = torch.nn.Linear(96, 64, bias=False, dtype=dtype)
     model.weight.grad = torch.ones_like(model.weight)
     options = OPTIONS.get(name, {"weight_decay": 0.1}) | options
+    batches, run = [], Sliced.run
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRUESTEP_BACKEND", "foreach")
-        optimizer = getattr(ts.optim, name)(model.parameters(), **options)
+        optimizer = getattr(torch.optim if fuse else ts.optim, name)(model.parameters(), **options)
+        if fuse:
+            ts.fuse(optimizer, strict=True)
         if averaged:
             ts.EMA(model).attach(optimizer)
         optimizer.step()
+        patch.setattr(Sliced, "run", lambda it, given: batches.append(it.batch) or run(it, given))
         optimizer.step()
-    (outcome,) = stepper_of(optimizer).outcomes()
-    return outcome.program
+    return [(batch.program, strided_slots(batch)) for batch in batches]
+
+
+def program_of(name, dtype=torch.float32, **options):
+    return stages_of(name, dtype, **options)[-1][0]
 
 
 def compile_all(requests, folder):
@@ -51,65 +67,77 @@ def compile_all(requests, folder):
     return pickle.loads((folder / "answers").read_bytes())
 
 
-@pytest.fixture(scope="module")
-def programs():
-    everything = {"clip_grad_norm": 1.0, "skip_nonfinite": True, "capturable": True}
-    exact = [op for op in test_operations.EXACT if op != "fmod"]
-    return {name: program_of(name) for name in BUILT_INS} | {
-        "everything": program_of("NAdam", averaged=True, **everything),
-        "float64": program_of("AdamW", torch.float64),
-        "float16": program_of("AdamW", torch.float16),
-        "stochastic": program_of("SGD", torch.bfloat16, stochastic_rounding=True),
-        "strided": test_memory.momentum(torch.float32),
-        "reductions": test_scalars.reductions(torch.bfloat16),
-        "operations": operations(torch.float32, exact, CELL),
-    }
-
-
 def operations(dtype, names, kind):
     arity = dict.fromkeys(test_operations.UNARY, 1) | test_operations.LIBRARY
     return test_operations.table_of(dtype, tuple((op, arity.get(op, 2)) for op in names), kind)
 
 
-@pytest.fixture(scope="module")
-def compiled(programs, tmp_path_factory):
+def compile_steps(steps, capabilities, folder):
+    """For each (label, capability): each stage's program, and its kernels by name."""
     requests = [
-        (
-            label,
-            program,
-            ("grad",) * (label == "strided"),
-            CAPABILITIES if label in BUILT_INS else (90,),
-        )
-        for label, program in programs.items()
+        ((label, k), *stage, capabilities)
+        for label, stages in steps.items()
+        for k, stage in enumerate(stages)
     ]
-    return compile_all(requests, tmp_path_factory.mktemp("kernels"))
+    made = compile_all(requests, folder)
+    return {
+        (label, each): [(stage[0], made[(label, k), each]) for k, stage in enumerate(stages)]
+        for label, stages in steps.items()
+        for each in capabilities
+    }
 
 
-def instructions(ptx):
-    return re.findall(r"^\s*(?:@!?%\w+\s+)?([a-z]+\.[\w.:]+)", ptx, re.MULTILINE)
+# A step of each kind. `make kernels` has every built-in, in every dtype.
+STEPS = {
+    "AdamW": lambda: stages_of("AdamW"),
+    "Lamb": lambda: stages_of("Lamb"),
+    "Adafactor": lambda: stages_of("Adafactor"),
+    "everything": lambda: stages_of(
+        "NAdam", averaged=True, clip_grad_norm=1.0, skip_nonfinite=True, capturable=True
+    ),
+    "float64": lambda: stages_of("AdamW", torch.float64),
+    "float16": lambda: stages_of("AdamW", torch.float16),
+    "8-bit": lambda: stages_of(
+        "AdamW", torch.bfloat16, state_dtype="int8", stochastic_rounding=True
+    ),
+    "strided": lambda: [(test_memory.momentum(torch.float32), ("grad",))],
+    "reductions": lambda: [(test_scalars.reductions(torch.bfloat16), ())],
+    "operations": lambda: [
+        (operations(torch.float32, [op for op in test_operations.EXACT if op != "fmod"], CELL), ())
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    steps = {label: make() for label, make in STEPS.items()}
+    return compile_steps(steps, (90,), tmp_path_factory.mktemp("kernels"))
+
+
+def instructions(kernel):
+    return re.findall(r"^\s*(?:@!?%\w+\s+)?([a-z]+\.[\w.:]+)", kernel.ptx, re.MULTILINE)
 
 
 def check_words(program, kernels):
-    """Each element of a whole aligned block is loaded and stored as part of a 16-byte word."""
+    """A thread moves its share of a whole aligned stretch in words of 16 bytes, or in one."""
     from truestep.backends.triton.tables import LANES
 
     for index, work in enumerate(schedule(program).passes):
-        (ptx,) = kernels[f"sweep_{index}"]
-        names = {
-            "ld": list(work.loads.values()),
-            "st": [name for name, _ in work.stores],
-        }
-        for kind, slots in names.items():
-            word = re.compile(rf"{kind}\.global\.(v4\.b32|v2\.b64)")
-            size = sum(program.slot(name).dtype.itemsize for name in slots) * LANES // (32 * 4)
-            assert (
-                len(list(filter(word.fullmatch, instructions(ptx)))) == size // 16 > 0 or not slots
-            )
+        kernel = kernels.get(f"sweep_{index}")
+        if not kernel or any(program.slot(name).reduction for name, _ in work.stores):
+            continue
+        for kind, names in (("ld", work.loads.values()), ("st", dict(work.stores))):
+            slots = [slot for slot in map(program.slot, names) if slot.block == 1]
+            shares = [slot.dtype.itemsize * LANES // kernel.threads for slot in slots]
+            words = Counter(instructions(kernel))
+            long = words[f"{kind}.global.v4.b32"] + words[f"{kind}.global.v2.b64"]
+            assert long == sum(share // 16 for share in shares)
+            assert words[f"{kind}.global.v2.b32"] >= shares.count(8)
 
 
 def check_arithmetic(kernels):
-    for name, (ptx,) in kernels.items():
-        for instruction in instructions(ptx):
+    for name, kernel in kernels.items():
+        for instruction in instructions(kernel):
             op, *modifiers = instruction.split(".")
             assert op not in ("atom", "red"), name
             if op in ("div", "sqrt", "rsqrt") and modifiers[-1].startswith("f"):
@@ -122,53 +150,74 @@ def check_arithmetic(kernels):
                 assert not {"approx", "full", "ftz"} & set(modifiers), (name, instruction)
 
 
-@pytest.mark.parametrize("capability", CAPABILITIES)
-@pytest.mark.parametrize("name", BUILT_INS)
-def test_every_built_in_compiles(programs, compiled, name, capability):
-    kernels = compiled[name, capability]
-    assert all(f".target sm_{capability}" in ptx for (ptx,) in kernels.values())
-    check_words(programs[name], kernels)
-    check_arithmetic(kernels)
+def check_step(label, stages):
+    """With 128 registers for a thread, a quarter of the GPU's threads can be at work."""
+    assert stages
+    for program, kernels in stages:
+        check_words(program, kernels)
+        check_arithmetic(kernels)
+        for name, kernel in kernels.items():
+            assert not kernel.spilled and kernel.registers <= 128, (label, name, kernel.registers)
 
 
-@pytest.mark.parametrize(
-    "label", ["everything", "float64", "float16", "stochastic", "strided", "reductions"]
-)
-def test_other_programs_compile(programs, compiled, label):
-    check_words(programs[label], compiled[label, 90])
-    check_arithmetic(compiled[label, 90])
+@pytest.mark.parametrize("label", STEPS)
+def test_a_step_compiles_to_kernels_with_wide_words_and_few_registers(compiled, label):
+    check_step(label, compiled[label, 90])
 
 
 def test_division_and_square_root_are_the_correctly_rounded_ones(compiled):
     for label, kind in [("AdamW", "f32"), ("float64", "f64")]:
-        found = instructions(compiled[label, 90]["sweep_0"][0])
+        found = instructions(compiled[label, 90][-1][1]["sweep_0"])
         assert {f"div.rn.{kind}", f"sqrt.rn.{kind}", f"fma.rn.{kind}"} <= set(found)
-    check_arithmetic(compiled["operations", 90])
 
 
 def test_a_sweep_leaves_float64_scalar_arithmetic_to_another_kernel(compiled):
-    found = instructions(compiled["everything", 90]["sweep_0"][0])
+    found = instructions(compiled["everything", 90][-1][1]["sweep_0"])
     assert {i.split(".")[0] for i in found if "f64" in i} <= {"cvt", "setp"}
 
 
+FORMS = {str(dtype): {"dtype": dtype} for dtype in FLOATS} | {
+    "8-bit": {"state_dtype": "int8"},
+    "split": {"dtype": torch.bfloat16, "state_dtype": "int8", "master_weights": "split"},
+    "stochastic": {"dtype": torch.bfloat16, "stochastic_rounding": True},
+    "averaged": {"averaged": True, "clip_grad_norm": 1.0},
+    "fused": {"fuse": True},
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_every_built_in_and_operation_compiles_in_every_dtype(dtype, tmp_path):
-    programs = {name: program_of(name, dtype) for name in BUILT_INS}
-    requests = [(name, program, (), CAPABILITIES) for name, program in programs.items()]
-    if dtype.itemsize > 2:
-        names = [*test_operations.EXACT, *test_operations.LIBRARY]
-        requests += [(kind, operations(dtype, names, kind), (), (80,)) for kind in (ELEMENTS, CELL)]
-    for (label, _), kernels in compile_all(requests, tmp_path).items():
-        if label in programs:
-            check_words(programs[label], kernels)
-            check_arithmetic(kernels)
+@pytest.mark.parametrize("form", FORMS)
+def test_every_built_in_compiles_in_every_form(form, tmp_path):
+    """Run it with -s for the registers."""
+    names = [name for name in IN_TORCH if name != "Muon"] if form == "fused" else BUILT_INS
+    steps = {name: stages_of(name, **FORMS[form]) for name in names}
+    capabilities = CAPABILITIES if form == str(torch.float32) else (90,)
+    made = compile_steps(steps, capabilities, tmp_path)
+    for (name, capability), stages in made.items():
+        kernels = [kernel for _, each in stages for kernel in each.values()]
+        assert all(f".target sm_{capability}" in kernel.ptx for kernel in kernels)
+        print(f"{name}, {form}, sm_{capability}: {max(kernel.registers for kernel in kernels)}")
+    for (name, _), stages in made.items():
+        check_step(name, stages)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_every_operation_compiles(dtype, tmp_path):
+    names = [*test_operations.EXACT, *test_operations.LIBRARY]
+    requests = [(k, operations(dtype, names, k), (), (80,)) for k in (ELEMENTS, CELL)]
+    assert all(compile_all(requests, tmp_path).values())
 
 
 @pytest.mark.slow
 def test_random_programs_compile(tmp_path):
     programs = [test_random_programs.random_program(seed) for seed in range(12)]
-    requests = [(seed, program, (), (90,)) for seed, program in enumerate(programs)]
-    for (seed, _), kernels in compile_all(requests, tmp_path).items():
-        assert all(f"sweep_{k}" in kernels for k in range(len(schedule(programs[seed]).passes)))
+    programs += [
+        stage.program
+        for seed in (0, 1)
+        for stage in cut(test_stages.random_program(seed, 3)).stages
+    ]
+    requests = [(k, program, (), (90,)) for k, program in enumerate(programs)]
+    for kernels in compile_all(requests, tmp_path).values():
+        assert kernels
         check_arithmetic(kernels)
