@@ -84,7 +84,9 @@ class Axes:
         return "elements" if self.kept is None else "cell" if self.parameters else "shared"
 
 
-_axes = cache(Axes)
+@cache
+def _axes(parameters: bool, kept: tuple[bool, ...] | None, step: int) -> Axes:
+    return Axes(parameters, kept, step)
 
 
 def _keeping(kept: tuple[bool, ...]) -> Axes:

@@ -107,8 +107,8 @@ class Elements:
         return {name: k for name, k in self.program.slot_index.items() if name in chosen}
 
     def _warps(self, slots: dict[str, int]) -> int:
-        """More warps leave each thread fewer elements, and so save registers."""
-        return 4
+        """A thread takes 4 elements, or 2 of float64. With more, too few threads fit on the GPU."""
+        return 16 if any(self.program.slot(name).dtype.itemsize == 8 for name in slots) else 8
 
     def _handed(self, number: int) -> str:
         return f"tl.load(scalars + row * {len(self.handed)} + {self.handed.index(number)})"
@@ -124,7 +124,8 @@ class Elements:
 
     def _turn(self, used: list[int], slots: dict[str, int], masked: bool) -> None:
         out, work, program = self.out, self.work, self.program
-        out.line(f"index = start + turn * {LANES} + lane")
+        out.line(f"first = start + turn * {LANES}")
+        out.line("index = first + lane")
         self._point_at(slots, masked)
         self._compute(used, masked)
         # The compiler may give an element's load to one thread and its store to another.
@@ -149,6 +150,7 @@ class Elements:
             elif not masked:
                 # A hint marks the operation that made a value, so it gets a value of its own.
                 base = f"tl.multiple_of({out.pointer(name, f'(address{k} & -16)')}, 16)"
+                offsets = "first + lane"
             elif name in out.columns.walks:
                 offsets = f"follow(table + {out.field(out.columns.walks[name])}, index)"
             out.line(f"at{k} = {base} + {offsets}")
