@@ -1,9 +1,14 @@
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import truestep as ts
+from benchmarks.plain import shared_with_torch, traffic
 from tests.backends.targets import draw
 from truestep.backends.foreach import slices
+from truestep.engine import unit
+from truestep.program import evaluate
 
 # Out of order, with equal sizes apart, an empty tensor, and two that are larger than a slice.
 SHAPES = [(3, 4), (150,), (), (12,), (0,), (5,), (2, 6), (70,), (5,), (30,), (31,)]
@@ -31,3 +36,104 @@ def test_each_tensor_keeps_its_own_norms_and_counter(kind, device, dtype, monkey
     assert backend == "foreach"
     tolerance = 1e-12 if dtype == torch.float64 else 1e-5
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+
+
+VARIANTS = [(name, {}) for name in shared_with_torch()] + [
+    ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
+    ("Adam", {"amsgrad": True, "maximize": True, "weight_decay": 0.1}),
+    ("RMSprop", {"centered": True, "momentum": 0.9}),
+    ("ASGD", {"t0": 2}),
+]
+
+
+@pytest.mark.parametrize(("name", "options"), VARIANTS, ids=str)
+def test_a_step_moves_no_more_bytes_than_torchs(name, options, monkeypatch):
+    monkeypatch.setattr(slices, "CPU_SLICE", 1 << 15)
+    moved = []
+    for home in (ts.optim, torch.optim):
+        params = [draw(shape) for shape in [(64, 64), (96, 80), (300, 500), (4096,)]]
+        optimizer = getattr(home, name)(params, foreach=True, **options)
+        for param in params:
+            param.grad = draw(param.shape, seed=1)
+        optimizer.step()
+        for state in optimizer.state.values():
+            state.get("step", torch.zeros(())).fill_(9)
+        optimizer.step()
+        moved.append(traffic(optimizer.step).bytes)
+    assert 0 < moved[0] <= 1.1 * moved[1]
+
+
+@pytest.mark.parametrize("options", [{}, {"state_dtype": "int8"}], ids=str)
+@pytest.mark.parametrize("name", ["AdamW", "Adafactor"])
+def test_slices_change_no_result(name, options, monkeypatch):
+    """Lists, joined vectors, and cuts of tensors that are dense, transposed or not in blocks."""
+
+    def run(limit):
+        monkeypatch.setattr(slices, "usual_limit", lambda device: limit)
+        shapes = [(64, 70), (70, 64), (1, 3, 1501), (2, 2176), (5, 7), (6,)]
+        params = [draw(shape, seed=row) for row, shape in enumerate(shapes)]
+        params[1] = params[1].t().contiguous().t()
+        optimizer = getattr(ts.optim, name)(params, foreach=True, **options)
+        for step in range(2):
+            for row, param in enumerate(params):
+                param.grad = draw(param.shape, seed=10 * step + row + 9)
+            optimizer.step()
+        return params
+
+    torch.testing.assert_close(run(1024), run(1 << 20), rtol=0, atol=0)
+
+
+class NoFloat64(TorchDispatchMode):
+    """Makes the lazy device refuse float64, as MPS does."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        made = function(*args, **kwargs or {})
+        for x in tree_leaves((args, kwargs, made)):
+            if isinstance(x, torch.Tensor):
+                assert x.is_cpu or x.dtype != torch.float64, function
+        return made
+
+
+LOOP = {"foreach": False, "fused": False}
+NARROW = [
+    ("Lamb", torch.float32, {"clip_grad_norm": 1.0}),
+    ("Lamb", torch.float32, LOOP),
+    ("Lars", torch.float32, {"capturable": True}),
+    ("Adafactor", torch.float32, {}),
+    ("Adafactor", torch.float32, LOOP),
+    ("Prodigy", torch.float32, {}),
+    ("Prodigy", torch.float32, LOOP),
+    ("AdamW", torch.bfloat16, {"stochastic_rounding": True, "state_dtype": "int8"}),
+    ("AdamW", torch.bfloat16, {"stochastic_rounding": True, **LOOP}),
+    ("NAdam", torch.bfloat16, {"master_weights": "split", "skip_nonfinite": True}),
+]
+
+
+@pytest.fixture
+def like_mps(monkeypatch):
+    monkeypatch.setattr(evaluate, "WITHOUT_FLOAT64", {"lazy"})
+    return pytest.importorskip("tests.move.models").ready("lazy")
+
+
+@pytest.mark.parametrize(("name", "dtype", "options"), NARROW, ids=str)
+def test_no_float64_reaches_a_device_that_lacks_it(like_mps, name, dtype, options):
+    def run(device):
+        params = [draw(shape, dtype).to(device) for shape in [(64, 64), (5,)]]
+        optimizer = getattr(ts.optim, name)(params, **options)
+        for step in range(2):
+            for param in params:
+                param.grad = draw(param.shape, dtype, step + 1).to(device)
+            with NoFloat64():
+                optimizer.step()
+        return [param.cpu() for param in params]
+
+    torch.testing.assert_close(run(like_mps), run("cpu"))
+
+
+def test_a_device_without_kernels_is_named_once(like_mps, recwarn):
+    unit._warn_once.cache_clear()
+    for options, count in (({"foreach": True}, 0), ({}, 1), ({}, 1)):
+        param = torch.ones(3).to(like_mps)
+        param.grad = torch.ones(3).to(like_mps)
+        ts.optim.SGD([param], **options).step()
+        assert sum("no kernels for lazy" in str(each.message) for each in recwarn) == count

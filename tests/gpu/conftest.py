@@ -1,13 +1,17 @@
 """These tests run on a GPU where there is one. Elsewhere, all that can run do so in imitation."""
 
 import gc
+from dataclasses import replace
 
 import pytest
 import torch
 
 from tests.backends.targets import TRITON
+from truestep.backends.foreach import launch
 from truestep.engine import rows
 from truestep.program import CELL
+
+ELSEWHERE = torch.device("meta")
 
 
 class Gpu:
@@ -52,6 +56,8 @@ def gpu(monkeypatch):
 
     monkeypatch.setenv("TRUESTEP_BACKEND", "triton")
     monkeypatch.setattr("truestep.backends.triton.uploads.driver", Capturing)
+    known = launch.known_to_host  # Plain torch must not read the tensors that stand for a GPU's.
+    monkeypatch.setattr(launch, "known_to_host", lambda b: known(replace(b, device=ELSEWHERE)))
     return Imitation()
 
 

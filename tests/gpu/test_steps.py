@@ -26,6 +26,8 @@ from truestep.trace import Graph
 
 SHAPES = [(37, 29), (15,), (0, 3)]
 WIDE = (torch.float32, torch.float64)
+# `make gpu` runs these. In the interpreter they are left to `make kernels`.
+ON_A_GPU_OR_SLOW = () if torch.cuda.is_available() else pytest.mark.slow
 OPTIONS = {"SGD": {"momentum": 0.9}, "Rprop": {}}
 
 
@@ -104,6 +106,36 @@ def test_stochastic_rounding_draws_the_same_bits_as_plain_torch(gpu, host_counte
     assert_ran_on(optimizer, "triton")
     monkeypatch.setenv("TRUESTEP_BACKEND", "foreach")
     assert_identical(found, run("cpu")[1])
+
+
+def on_each(gpu, monkeypatch, make, dtype):
+    """The results of Triton and of plain torch, on tensors large enough for 8-bit state."""
+    runs = []
+    for backend, device in (("triton", gpu.device), ("foreach", "cpu")):
+        monkeypatch.setenv("TRUESTEP_BACKEND", backend)
+        params = [p.to(device) for p in parameters(dtype, [(67, 63), (15,)])]
+        optimizer = make(params)
+        runs.append(train(optimizer))
+        assert_ran_on(optimizer, backend)
+    return runs
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"state_dtype": "int8", "stochastic_rounding": True}]
+    + [
+        pytest.param(options, marks=ON_A_GPU_OR_SLOW)
+        for options in ({"state_dtype": "bfloat16"}, {"master_weights": "split"})
+    ],
+    ids=str,
+)
+def test_encodings_have_the_same_bits_as_in_plain_torch(gpu, host_counters, monkeypatch, options):
+    """Adamax has signed and unsigned state, and no square root for torch to round its own way."""
+    make = partial(ts.optim.Adamax, lr=0.01, **options)
+    found, expected = on_each(gpu, monkeypatch, make, torch.bfloat16)
+    for key, value in expected.items():
+        # Codes do take roots, so a rare one goes the other way.
+        assert (found[key] != value).sum() <= value.numel() // 500 * ("int8" in options.values())
 
 
 def test_a_fused_python_lamb(gpu):

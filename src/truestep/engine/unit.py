@@ -105,6 +105,8 @@ def make_units(jobs: Sequence[Job], groups: list[RowGroup], forced: str | None) 
     for group in groups:
         binding = group.binding
         backend, reason = _choose(jobs[group.job], binding, forced)
+        if reason and not (jobs[group.job].backend or forced or binding.device.type == "meta"):
+            _warn_once(reason)
         alone = backend not in GENERATED or group.combine is not None or binding.remote_slots
         job = group.job if alone else None
         shared = binding.program, binding.device, binding.host_slots, job, id(group.combine)

@@ -118,8 +118,6 @@ class _Lowering:
 
     def _call(self, n: int) -> Call:
         op, inputs, dtype, _ = self.nodes[n]
-        if op == "noise":  # A seed does not fit in float32, and the device may lack float64.
-            return Call(n, None, (self._add(Node("cast", inputs, torch.int64)),))
         if op == "bitcast":
             return Call(n, "view", inputs)
         if op in REDUCTIONS or not dtype.is_floating_point:

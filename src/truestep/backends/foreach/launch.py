@@ -134,7 +134,7 @@ class _Run:
         conditions = [n for n in work.broadcast if n in shared and nodes[n].dtype == torch.bool]
         one_launch = self.batch.device.type in ONE_LAUNCH
         setting = _Setting(
-            self.program, position, numbers, tuple((n, bool(known[n])) for n in conditions),
+            self.program, position, numbers, tuple((n, bool(known[n].tolist())) for n in conditions),
             skips=skip is not None, broadcasts=bool(numbers) and not one_launch,
             in_place=not launch.whole,
         )  # fmt: skip

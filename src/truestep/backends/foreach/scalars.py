@@ -67,7 +67,7 @@ class StepScalars:
         device, node = self._batch.device, program.nodes[n]
         dtype = held_dtype(node.dtype, device)
         if device != CPU and n in self.known and not self.on_host[n].ndim:
-            return torch.full((), self.on_host[n].item(), dtype=dtype, device=device)
+            return torch.full((), self.on_host[n].tolist(), dtype=dtype, device=device)
         return to_device(self._value(self.on_device, program, n).to(dtype), device)
 
     def stacked(self, name: str) -> Tensor:

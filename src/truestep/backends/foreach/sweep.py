@@ -20,7 +20,7 @@ from truestep.backends.foreach.slices import Slice, flat
 from truestep.program import OPERATIONS, REDUCTIONS, Node
 from truestep.program.evaluate import block_maxima, compute, held_dtype, scalar_device, to_device
 from truestep.program.ir import BLOCK
-from truestep.program.noise import noise, places
+from truestep.program.noise import places
 from truestep.torch_internals.foreach import copy_all, foreach_form
 
 _KEYWORDS = {"add": "alpha", "addcmul": "value", "addcdiv": "value"}
@@ -71,9 +71,6 @@ class Sweep:
             node = self.nodes[call.result]
             if node.op in REDUCTIONS:
                 partials[call.result] = self._reduce(node.op, elements(call.operands[0]), part)
-            elif node.op == "noise":
-                seeds = values[call.operands[0]]
-                values[call.result] = list(map(noise, seeds, self._places(part)))
             elif node.op == "place":
                 values[call.result] = [x.to(node.dtype) for x in self._places(part)]
             elif node.op == "block_max":

@@ -8,14 +8,9 @@ import triton.language as tl
 
 from truestep.backends.triton.tables import LANES
 from truestep.program.ir import BLOCK
-from truestep.program.noise import MIX
 
 # Triton too decides this once, as it is imported.
 INTERPRETED: bool = triton.knobs.runtime.interpret
-
-SHIFT_0, FACTOR_0, SHIFT_1, FACTOR_1, SHIFT_2, FACTOR_2 = (
-    tl.constexpr(number) for pair in MIX for number in pair
-)
 
 BLOCKS, BLOCK_SIZE = tl.constexpr(LANES // BLOCK), tl.constexpr(BLOCK)
 
@@ -58,21 +53,6 @@ def to_bfloat16(x: tl.tensor) -> tl.tensor:
     bits = x.to(tl.uint32, bitcast=True)
     rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     return tl.where(x != x, 0x7FC0, rounded).to(tl.uint16)
-
-
-@device_function
-def mix(x: tl.tensor) -> tl.tensor:
-    x = (x ^ (x >> SHIFT_0)) * FACTOR_0
-    x = (x ^ (x >> SHIFT_1)) * FACTOR_1
-    return (x ^ (x >> SHIFT_2)) * FACTOR_2
-
-
-@device_function
-def noise(seed: tl.tensor, place: tl.tensor) -> tl.tensor:
-    whole = seed.to(tl.int64)
-    key = mix(mix((whole >> 32).to(tl.uint32)) ^ whole.to(tl.uint32))
-    bits = mix(mix(place.to(tl.uint32) + key) ^ key ^ (place >> 32).to(tl.uint32))
-    return (bits >> 8).to(tl.float32) * (1 / 16777216)
 
 
 @device_function

@@ -12,6 +12,8 @@ from truestep.program import REDUCTIONS, Pass
 from truestep.program.builder import needed
 from truestep.program.ir import BLOCK
 
+_MANY_NODES = 100  # as where state is decoded and encoded
+
 
 class Elements:
     def __init__(self, out: Writer, work: Pass) -> None:
@@ -32,7 +34,7 @@ class Elements:
         out, work, nodes = self.out, self.work, self.program.nodes
         used = self._needed([*self.stores.values(), *(nodes[n].inputs[0] for n in work.reductions)])
         slots = self._slots([*(work.loads[n] for n in used if n in work.loads), *self.stores])
-        with out.kernel(Role.SWEEP, index, warps=self._warps(slots)):
+        with out.kernel(Role.SWEEP, index, warps=self._warps(slots, used)):
             out.find_row(Field.FIRST_CHUNK)
             out.line(f"start = part * {CHUNK}")
             out.line(f"count = tl.minimum({out.field(Field.SIZE)} - start, {CHUNK}).to(tl.int32)")
@@ -106,9 +108,10 @@ class Elements:
         chosen = set(names)
         return {name: k for name, k in self.program.slot_index.items() if name in chosen}
 
-    def _warps(self, slots: dict[str, int]) -> int:
-        """A thread takes 4 elements, or 2 of float64. With more, too few threads fit on the GPU."""
-        return 16 if any(self.program.slot(name).dtype.itemsize == 8 for name in slots) else 8
+    def _warps(self, slots: dict[str, int], used: list[int]) -> int:
+        """A thread takes 4 elements, or 2 where those would need too many registers."""
+        is_wide = any(self.program.slot(name).dtype.itemsize == 8 for name in slots)
+        return 16 if is_wide or len(used) > _MANY_NODES else 8
 
     def _handed(self, number: int) -> str:
         return f"tl.load(scalars + row * {len(self.handed)} + {self.handed.index(number)})"
@@ -166,11 +169,8 @@ class Elements:
 
     def _element(self, number: int, masked: bool) -> str:
         node = self.program.nodes[number]
-        place = f"({self.out.field(Field.START)} + index)"
         if node.op == "place":
-            return f"{place}.to(tl.int32)"
-        if node.op == "noise":
-            return f"noise(v{node.inputs[0]}, {place})"
+            return f"({self.out.field(Field.START)} + index).to(tl.int32)"
         if node.op == "block_max":
             terms = f"v{node.inputs[0]}"
             least = values.constant(-(2**31), torch.int32, LANES)

@@ -9,7 +9,6 @@ from torch import Tensor
 from truestep.program import REDUCTIONS, Node, Program
 from truestep.program.evaluate import compute, fold
 from truestep.program.ir import BLOCK
-from truestep.program.noise import noise
 
 
 class Values(NamedTuple):
@@ -51,8 +50,6 @@ def _elementwise(node: Node, given: list[Tensor], size: int) -> Tensor:
         return torch.tensor([[number]], dtype=torch.float64)
     if node.op == "place":
         return torch.arange(size)[None]
-    if node.op == "noise":
-        return noise(given[0], torch.arange(size)[None])
     if node.op in ("sqrt", "fma"):  # In float32, torch's are not correctly rounded on every CPU.
         given = [x.double() for x in given]
     return compute(node, given)
