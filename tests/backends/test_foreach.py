@@ -1,6 +1,6 @@
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import truestep as ts
@@ -83,14 +83,17 @@ def test_slices_change_no_result(name, options, monkeypatch):
     torch.testing.assert_close(run(1024), run(1 << 20), rtol=0, atol=0)
 
 
-class NoFloat64(TorchDispatchMode):
+class NoFloat64(TorchFunctionMode):
     """Makes the lazy device refuse float64, as MPS does."""
 
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+    calls = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
         made = function(*args, **kwargs or {})
         for x in tree_leaves((args, kwargs, made)):
             if isinstance(x, torch.Tensor):
                 assert x.is_cpu or x.dtype != torch.float64, function
+        self.calls += 1
         return made
 
 
@@ -123,8 +126,9 @@ def test_no_float64_reaches_a_device_that_lacks_it(like_mps, name, dtype, option
         for step in range(2):
             for param in params:
                 param.grad = draw(param.shape, dtype, step + 1).to(device)
-            with NoFloat64():
+            with NoFloat64() as mode:
                 optimizer.step()
+            assert mode.calls > 20
         return [param.cpu() for param in params]
 
     torch.testing.assert_close(run(like_mps), run("cpu"))

@@ -24,7 +24,7 @@ SHAPES = {2: [(3, 37), (19, 1), (1, 5), (3, 37)], 3: [(2, 5, 18), (4, 1, 3), (3,
 def total(out, op, *what):
     """Plain torch takes a sum of squares as a norm squared, which may miss float64's last bit."""
     found = out.reduce(op, *what)
-    return out.apply("rint", found) if op == "sum_squares" else found
+    return out.apply("rint", found) if op.startswith("sum") else found
 
 
 def random_program(seed, ndim):

@@ -53,7 +53,7 @@ def train(optimizer, steps=3, before=None):
 def plain(name, dtype, steps=3, before=None, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("TRUESTEP_BACKEND", raising=False)
-        if name in IN_TORCH:
+        if name in IN_TORCH and name not in ("Adafactor", "Muon"):  # Theirs take no empty tensor.
             optimizer = getattr(torch.optim, name)(placed("cpu", dtype), **options, foreach=False)
         else:
             optimizer = getattr(ts.optim, name)(placed("cpu", dtype), **options, **FORMS["loop"])

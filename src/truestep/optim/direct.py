@@ -15,7 +15,7 @@ from truestep.optim.traced import check_dtypes
 from truestep.precision import Keeper, Storage, eager, encoded, slot_of, stored
 from truestep.precision.keys import codes_key, scales_key
 from truestep.program import CELL, ELEMENTS, SHARED, Builder, Program
-from truestep.program.evaluate import scalar_device, to_device
+from truestep.program.evaluate import has_float64, scalar_device, to_device
 from truestep.torch_internals.conversion import storage_id
 from truestep.torch_internals.memory_layout import version_of
 
@@ -306,16 +306,32 @@ class _LikeKernels(TorchFunctionMode):
         if name == "sqrt" and operands and operands[0].requires_grad:
             zero = operands[0] == 0
             return torch.where(zero, 0.0, torch.where(zero, 1.0, operands[0]).sqrt())
-        if name in _NORMS and scalar_device(self._device) == self._device:
+        if not has_float64(self._device) and self._device in devices:
+            given = (*args, *kwargs.values())
+            if name == "double" or any(each is torch.float64 for each in given):
+                return self._widened(func, args, kwargs)
+        if name in _NORMS and has_float64(self._device):
             tensor, *rest = args or [kwargs.pop("input" if "input" in kwargs else "x")]
             dtype = kwargs.pop("dtype", None) or tensor.dtype
             return func(tensor.double(), *rest, **kwargs).to(dtype)
         return func(*args, **kwargs)
 
+    def _widened(
+        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """The device lacks float64: one number gets it on the host, and more stay in float32."""
+
+        def narrow(value: Any) -> Any:
+            return torch.float32 if value is torch.float64 else value
+
+        func = torch.Tensor.float if func.__name__ == "double" else func
+        made = func(*map(narrow, args), **{key: narrow(value) for key, value in kwargs.items()})
+        return made if made.ndim else made.cpu().double()
+
     def _bring(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or value.device == self._device:
             return value
-        if scalar_device(self._device) != self._device and value.dtype == torch.float64:
+        if not has_float64(self._device) and value.dtype == torch.float64:
             value = value.float()
         return to_device(value, self._device)
 

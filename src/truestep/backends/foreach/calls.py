@@ -110,11 +110,12 @@ class _Lowering:
 
     def _terms(self, op: str, n: int) -> tuple[str, int]:
         """Leave it to torch's reduction to square its terms and to widen them."""
-        factors = self._of(n, "mul")
-        if op == "sum" and factors and factors[0] == factors[1]:
-            op, n = "sum_squares", factors[0]
-        narrow = self._of(n, "cast")
-        return op, narrow[0] if narrow and self.nodes[narrow[0]].dtype == torch.float32 else n
+        match self._of(n, "cast"), self._of(n, "mul"):
+            case (narrow,), _ if self.nodes[narrow].dtype == torch.float32:
+                return self._terms(op, narrow)
+            case _, (a, b) if op == "sum" and a == b:
+                return self._terms("sum_squares", a)
+        return op, n
 
     def _call(self, n: int) -> Call:
         op, inputs, dtype, _ = self.nodes[n]

@@ -131,10 +131,11 @@ class _Run:
         known = {n: scalars.on_host[n] for n in work.scalars if n in scalars.known}
         numbers = frozenset(n for n in known if nodes[n].dtype.is_floating_point)
         shared = frozenset(n for n, value in known.items() if not value.ndim)
-        conditions = [n for n in work.broadcast if n in shared and nodes[n].dtype == torch.bool]
+        tests = [n for n in work.broadcast if n in shared and nodes[n].dtype == torch.bool]
+        conditions = tuple((n, bool(known[n].tolist())) for n in tests)
         one_launch = self.batch.device.type in ONE_LAUNCH
         setting = _Setting(
-            self.program, position, numbers, tuple((n, bool(known[n].tolist())) for n in conditions),
+            self.program, position, numbers, conditions,
             skips=skip is not None, broadcasts=bool(numbers) and not one_launch,
             in_place=not launch.whole,
         )  # fmt: skip
