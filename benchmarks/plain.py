@@ -42,7 +42,7 @@ class Traffic(TorchDispatchMode):
     ) -> Any:
         made = function(*args, **kwargs or {})
         if not function.is_view and function.namespace == "aten":
-            overwrites = function._schema.name.endswith("copy_")
+            overwrites = function._schema.name.endswith(("copy_", "fill_"))
             read = _sizes((args[overwrites:], kwargs))
             written = _sizes(args[0] if function._schema.is_mutable else made)
             self.bytes += read + written

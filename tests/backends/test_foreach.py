@@ -128,7 +128,7 @@ def test_no_float64_reaches_a_device_that_lacks_it(like_mps, name, dtype, option
                 param.grad = draw(param.shape, dtype, step + 1).to(device)
             with NoFloat64() as mode:
                 optimizer.step()
-            assert mode.calls > 20
+            assert mode.calls > 50 or device == "cpu"
         return [param.cpu() for param in params]
 
     torch.testing.assert_close(run(like_mps), run("cpu"))

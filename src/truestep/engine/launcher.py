@@ -16,6 +16,7 @@ from truestep.engine.job import Job
 from truestep.engine.temporaries import Temporaries
 from truestep.program import CELL, ELEMENTS, REDUCTIONS, Axes, Slot, cut
 from truestep.program.stages import Stage
+from truestep.torch_internals.modes import tracing
 
 
 class Members(Protocol):
@@ -60,6 +61,7 @@ class Launcher:
         # Where its slots' tensors are in the survey, and the addresses of those that are ours.
         columns = [binding.program.slot_index.get(name, 0) for name in program.slot_index]
         self._places = members.places[:, columns] if members.places.size else None
+        self._views: dict[str, list[torch.Tensor]] = {}  # those that are not of the jobs' tensors
         self._own: dict[int, Integers] = {}
         self._pointers = np.zeros((len(members.places), len(columns)), dtype=np.int64)
         if members.backend not in GENERATED:
@@ -115,18 +117,23 @@ class Launcher:
     def _tensors(self, jobs: Sequence[Job], name: str) -> list[torch.Tensor]:
         """A slot's tensor for each parameter, in the shape of the stage's domain."""
         members, domain = self._members, self.stage.domain
-        if name in members.temporaries.buffers:
+        if name in self._views:
+            return self._views[name]
+        if is_ours := name in members.temporaries.buffers:
             found = members.temporaries.parts(name, len(members.places))
         else:
             found = members.tensors(jobs, name)
         slot = self._slots.get(
             name, Slot(name, torch.float64, ELEMENTS if name == "param" else CELL)
         )
-        is_whole = slot.axes is ELEMENTS and slot.dims is None
-        if slot.axes.is_scalar or slot.axes.step > 1 or (is_whole and domain is ELEMENTS):
+        is_whole = slot.axes is domain and slot.dims is None and not is_ours
+        if slot.axes.is_scalar or slot.axes.step > 1 or is_whole:
             return found
         bindings = map(members.bindings.__getitem__, members.group_of_row.tolist())
-        return [_spread(tensor, slot, each, domain) for tensor, each in zip(found, bindings)]
+        found = [_spread(tensor, slot, each, domain) for tensor, each in zip(found, bindings)]
+        if (is_ours or (domain.step == 1 and not domain.covers(slot.axes))) and not tracing():
+            self._views[name] = found
+        return found
 
 
 def _spread(tensor: torch.Tensor, slot: Slot, binding: Binding, domain: Axes) -> torch.Tensor:

@@ -24,6 +24,7 @@ class Temporaries:
         self.buffers: dict[str, torch.Tensor] = {}
         self.mirrored = sorted(binding.remote_slots) if mirrors else []
         self._sizes = {name: sizes(slot.axes) for name, slot in stages.temporaries.items()}
+        self._cells = {name for name, slot in stages.temporaries.items() if slot.axes.is_scalar}
         self._parts: dict[str, list[torch.Tensor]] = {}
         device, for_scalars = binding.device, scalar_device(binding.device)
         with torch.inference_mode(False):  # A later step may run outside it.
@@ -46,11 +47,12 @@ class Temporaries:
         return buffer.data_ptr() + (np.cumsum(sizes) - sizes) * buffer.element_size()
 
     def parts(self, name: str, count: int) -> list[torch.Tensor]:
-        """Each parameter's part, flat."""
+        """Each parameter's part: a vector, or 0-d if it is a cell."""
         buffer = self.buffers[name]
         if name not in self._sizes:
             return [buffer] * count
         if name not in self._parts:
             ends = np.cumsum(self._sizes[name]).tolist()
-            self._parts[name] = [buffer[start:end] for start, end in zip([0, *ends], ends)]
+            parts = [buffer[start:end] for start, end in zip([0, *ends], ends)]
+            self._parts[name] = [x[0] for x in parts] if name in self._cells else parts
         return self._parts[name]

@@ -6,7 +6,7 @@ the temporaries do not grow with the model, and on a CPU stay in the cache.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 
@@ -36,6 +36,8 @@ class Slice:
     dense: bool  # whether the tensors may be taken as vectors, and joined
     offset: int | None = None  # where the part begins, in the order that elements are visited in
     index: tuple[slice, ...] = ()  # selects the part of a tensor that is not dense
+    # For each slot that accumulates: views of its tensors, which are the engine's own and stay.
+    totals: dict[str, list[tuple[Tensor, list[int]]]] = field(default_factory=dict)
 
     @cached_property
     def runs(self) -> list[tuple[int, int]]:

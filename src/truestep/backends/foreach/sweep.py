@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from truestep.backends.batch import Batch
-from truestep.backends.foreach.calls import Call
+from truestep.backends.foreach.calls import FUNCTIONS, Call
 from truestep.backends.foreach.reuse import Routine
 from truestep.backends.foreach.scalars import StepScalars
 from truestep.backends.foreach.slices import Slice, flat
-from truestep.program import OPERATIONS, REDUCTIONS, Node
+from truestep.program import REDUCTIONS, Node
 from truestep.program.evaluate import block_maxima, compute, held_dtype, scalar_device, to_device
 from truestep.program.ir import BLOCK
 from truestep.program.noise import places
@@ -203,8 +203,9 @@ class Sweep:
         part: Slice,
     ) -> None:
         if op := self.routine.lowered.accumulations.get(name):
-            for target, value in zip(targets, values):
-                _accumulate(op, target, value)
+            if name not in part.totals:
+                part.totals[name] = list(map(_totals_in, targets))
+            _accumulate(op, part.totals[name], values)
             return
         sizes = part.sizes
         if self._is_by_block(name):
@@ -219,26 +220,32 @@ class Sweep:
         copy_all(targets, values[0].split(sizes) if self.joins else values)
 
 
-def _reduced(op: str, terms: Tensor, dtype: torch.dtype, dims: list[int]) -> Tensor:
+def _reduced(
+    op: str, terms: Tensor, dtype: torch.dtype, dims: list[int], keepdim: bool = False
+) -> Tensor:
     """Over `dims`, or over all if there are none. A sum of squares is given as its square root."""
     if REDUCTIONS[op].squares:
-        found: Tensor = torch.linalg.vector_norm(terms, 2, dims or None, dtype=dtype)
+        found: Tensor = torch.linalg.vector_norm(terms, 2, dims or None, keepdim, dtype=dtype)
         return found
     if op == "sum":
-        return terms.sum(dims or None, dtype=dtype)
-    return terms.amax(dims) if op == "max" else terms.amin(dims)
+        return terms.sum(dims or None, keepdim, dtype=dtype)
+    return terms.amax(dims, keepdim) if op == "max" else terms.amin(dims, keepdim)
 
 
-def _accumulate(op: str, target: Tensor, terms: Tensor) -> None:
-    """Combine `terms` with `target`, whose stride is 0 in the dimensions to reduce over."""
+def _totals_in(target: Tensor) -> tuple[Tensor, list[int]]:
+    """A slot that accumulates with each entry once, and the dimensions to reduce over."""
     dims = [d for d in range(target.ndim) if target.stride(d) == 0]
-    for d in dims:
-        target = target.narrow(d, 0, 1)
-    if dims:
-        terms = _reduced(op, terms, target.dtype, dims).reshape(target.shape)
-    terms = terms.to(target.dtype)
-    term = terms.square() if REDUCTIONS[op].squares else terms
-    target.copy_(OPERATIONS[REDUCTIONS[op].fold].torch(target, term))
+    return target[tuple(slice(1 if d in dims else None) for d in range(target.ndim))], dims
+
+
+def _accumulate(op: str, totals: list[tuple[Tensor, list[int]]], terms: list[Tensor]) -> None:
+    made = [
+        _reduced(op, each, total.dtype, dims, keepdim=True) if dims else each.to(total.dtype)
+        for (total, dims), each in zip(totals, terms)
+    ]
+    operands = [made, made] if REDUCTIONS[op].squares else [made]
+    function = "addcmul" if REDUCTIONS[op].squares else FUNCTIONS[REDUCTIONS[op].fold]
+    foreach_form(f"{function}_")([total for total, _ in totals], *operands)
 
 
 def _repeat(blocks: Tensor, shape: tuple[int, ...]) -> Tensor:
