@@ -3,7 +3,17 @@
 import subprocess
 import sys
 
-USUAL = ["headline", "optim", "plain", "resources", "fuse", "average", "checkpoint", "shard", "muon"]
+USUAL = [
+    "headline",
+    "optim",
+    "plain",
+    "resources",
+    "fuse",
+    "average",
+    "checkpoint",
+    "shard",
+    "muon",
+]
 
 for name in sys.argv[1:] or USUAL:
     print(f"\n## {name}", flush=True)
