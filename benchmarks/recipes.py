@@ -7,6 +7,8 @@ import sys
 from functools import partial
 
 import came_pytorch
+import prodigyopt
+import pytorch_optimizer
 import torch
 from transformers.optimization import Adafactor
 
@@ -14,7 +16,37 @@ import truestep as ts
 from benchmarks import ROUNDS, ms, table
 from truestep.cli.measure import interleave, workload
 
+
+class GlobalNormLamb(torch.optim.Optimizer):
+    """LAMB after clipping by the norm of all gradients, as BERT's and ViT's recipes run it."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-6, "decay": 0.01})
+
+    @torch.no_grad()
+    def step(self):
+        params = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
+        excess = torch.stack([p.grad.norm() for p in params]).norm().clamp(min=1.0)
+        for group in self.param_groups:
+            beta1, beta2 = group["betas"]
+            count = group["step"] = group.get("step", 0) + 1
+            for p in filter(lambda p: p.grad is not None, group["params"]):
+                state, grad = self.state[p], p.grad / excess
+                if not state:
+                    state.update(mean=torch.zeros_like(p), square=torch.zeros_like(p))
+                mean = state["mean"].lerp_(grad, 1 - beta1)
+                square = state["square"].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+                spread = square.sqrt() / (1 - beta2**count) ** 0.5 + group["eps"]
+                update = (mean / (1 - beta1**count) / spread).add_(p, alpha=group["decay"])
+                size, length = p.norm(), update.norm()
+                trust = torch.where((size > 0) & (length > 0), size / length, 1.0)
+                p.sub_(update * trust, alpha=group["lr"])
+
+
 OPTIMIZERS = {
+    "prodigyopt's `Prodigy`": prodigyopt.Prodigy,
+    "a LAMB with a global norm": GlobalNormLamb,
+    "`pytorch_optimizer.Lamb(pre_norm=True)`": partial(pytorch_optimizer.Lamb, pre_norm=True),
     "transformers' `Adafactor`": Adafactor,
     "the same, as Trainer sets it up": partial(
         Adafactor, lr=1e-3, scale_parameter=False, relative_step=False

@@ -8,7 +8,7 @@ import sysconfig
 from collections.abc import Callable
 from functools import cache
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -117,6 +117,35 @@ class RaisedOnGuess(NeedsRealParameters):
 
 class StepRaised(NeedsRealParameters):
     """The original step raises `__cause__` too: no guess about the data has led there."""
+
+
+class Obstacle(NamedTuple):
+    """An `Unfusable` to keep for a while. The error itself would keep the run's tensors alive."""
+
+    kind: type[Unfusable]
+    reason: str
+    line: str
+    parameter: torch.Tensor | None = None
+    cause: BaseException | None = None
+
+    @classmethod
+    def of(cls, error: Unfusable) -> "Obstacle":
+        cause = error.__cause__ if isinstance(error, StepRaised) else None
+        return cls(type(error), error.reason, error.line, error.parameter, cause)
+
+    def error(self) -> Unfusable:
+        error = self.kind(self.reason, self.line, self.parameter)
+        error.__cause__ = self.cause
+        return error
+
+    @property
+    def needs_values(self) -> bool:
+        return self.kind is NeedsValues or self.reason == BETWEEN_PARAMETERS
+
+    @property
+    def may_be_a_wrong_guess(self) -> bool:
+        """Whether the run may have failed only because its data was not real."""
+        return self.kind is RaisedOnGuess or self.reason == COUPLED
 
 
 def refusal(error: Exception) -> Unfusable:

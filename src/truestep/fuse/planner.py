@@ -4,16 +4,13 @@ The quick recording runs the step on stand-ins for the first and last parameter 
 the step does anything there that might not hold for the others, it pays, at that very step. Which
 way a step takes depends on that step alone, so that a resumed run takes the same.
 
-A branch on the data may change what the parameters share, or raise, as a guard against NaN does.
-The quick recording then assumes that no parameter takes it, and a query checks that. Where one
-does, and wherever else a parameter's numbers reach another than through a total, the last resort is
+Where one parameter's numbers reach another's update other than through a total, the last resort is
 a full recording that **measures**: it runs a query for each number that Python looks at.
 """
 
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -21,28 +18,23 @@ from torch.optim import Optimizer
 
 from truestep.errors import TruestepError
 from truestep.fuse.assignments import Assignment, Scratch
-from truestep.fuse.buckets import Bucket, Bucketer, Member
+from truestep.fuse.buckets import Bucket, Bucketer
 from truestep.fuse.closures import StepCall
 from truestep.fuse.errors import (
     BETWEEN_PARAMETERS,
-    CARRIES,
-    COUPLED,
-    EFFECT_IN_LOOP,
-    LEAVES_EARLY,
-    NEIGHBOUR,
     NeedsRealParameters,
     NeedsValues,
+    Obstacle,
     Paused,
-    RaisedOnGuess,
     Restart,
     Site,
     StepRaised,
-    Unexpected,
     Unfusable,
     line_at,
 )
-from truestep.fuse.paths import Recording, agree, confirm, explore
+from truestep.fuse.paths import Recording, confirm, explore
 from truestep.fuse.queries import Queries, RunJobs
+from truestep.fuse.samples import all_members, pays_for_effects, record_quickly, sample
 from truestep.fuse.sandbox import Sandbox
 from truestep.fuse.structure import identical
 from truestep.fuse.traces import Paths
@@ -58,8 +50,6 @@ _COST_OF_RECORDING = 12
 _COST_OF_MEASURING = 48
 _DEVICE_SPEED = 64
 
-_MOST_ASSUMPTIONS = 4
-_AFTER_BRANCHES = (CARRIES, COUPLED, EFFECT_IN_LOOP, LEAVES_EARLY, NEIGHBOUR)
 
 Result = TypeVar("Result")
 
@@ -88,7 +78,7 @@ class StepPlanner:
         self._scratch = Scratch()
         self._sites: set[Site] = set()  # see `watch/ledger.py`
         self._likely: dict[Site, bool] = {}  # the assumptions that have last held
-        self._deeper: dict[tuple[str, str], tuple[type[Unfusable], str, str] | None] = {}
+        self._deeper: dict[tuple[str, str], Obstacle | None] = {}
 
     def plan(
         self,
@@ -125,11 +115,11 @@ class StepPlanner:
 
         def attempt(sandbox: Sandbox, buckets: list[Bucket]) -> None:
             try:
-                sandbox.run(members := _sample(buckets), [()] * len(members), real=False)
+                sandbox.run(members := sample(buckets), [()] * len(members), real=False)
             except NeedsRealParameters:
                 if not self._may_pay(buckets):
                     raise
-                sandbox.run(members := _all_members(buckets), [()] * len(members), real=True)
+                sandbox.run(members := all_members(buckets), [()] * len(members), real=True)
 
         sandbox = self._sandbox(call.optimizer, lambda: call, effects, None)
         sandbox.notes_early_reads = True
@@ -150,71 +140,36 @@ class StepPlanner:
         return Sandbox(optimizer, make_call, self._bucketer, inner, effects, queries, self._sites)
 
     def _plan(self, sandbox: Sandbox, buckets: list[Bucket]) -> RecordedStep:
-        """The cheapest way that is sure, of a sample, a full recording, and one that measures."""
-        sandbox.is_measuring, failure = False, None
+        """The cheapest way that is sure: on a sample, on all parameters, or measuring as well."""
+        sandbox.is_measuring, obstacle = False, None
         if not self.always_in_full:
-            try:
-                quick, assignments = self._on_sample(sandbox, buckets)
-            except Unfusable as error:
-                if not (isinstance(error, NeedsRealParameters) or _needs_values(error)):
-                    raise
-                failure = type(error), error.reason, error.line
-                if not _needs_values(error) and not self._may_pay(buckets):
-                    raise self._diagnosed(sandbox, buckets, error) from None
-            else:
-                if not sandbox.assumed:
-                    sandbox.queries.precheck(assignments)
+            found = record_quickly(sandbox, buckets, self._likely)
+            if not isinstance(found, Obstacle):
+                quick, assignments = found
                 self._check_now_and_then(sandbox, buckets, quick)
                 return RecordedStep(assignments, quick.changes, sandbox, quick.inserted)
-        sandbox.assumed.clear()
-        if failure is None or not _needs_values(failure[0](*failure[1:])):
+            obstacle = found
+            if not (obstacle.needs_values or issubclass(obstacle.kind, NeedsRealParameters)):
+                raise obstacle.error()
+            if not (obstacle.needs_values or self._may_pay(buckets)):
+                raise self._diagnosed(sandbox, buckets, obstacle).error()
+        if obstacle is None or not obstacle.needs_values:
             try:
-                return self._in_full(sandbox, buckets, failure and failure[1:])
+                return self._in_full(sandbox, buckets, obstacle)
             except Unfusable as error:
-                if not (_needs_values(error) or _may_be_a_wrong_guess(error)):
+                obstacle = Obstacle.of(error)
+                if not (obstacle.needs_values or obstacle.may_be_a_wrong_guess):
                     raise
-                failure = type(error), error.reason, error.line
         if not self._may_pay(buckets, _COST_OF_MEASURING):
-            raise NeedsRealParameters(*failure[1:])
+            raise NeedsRealParameters(obstacle.reason, obstacle.line)
         sandbox.is_measuring = True
-        return self._in_full(sandbox, buckets, failure[1:])
-
-    def _on_sample(
-        self, sandbox: Sandbox, buckets: list[Bucket]
-    ) -> tuple[Recording, list[Assignment]]:
-        """With as few assumptions as it takes. If there are any, it has been prechecked."""
-        assumed, first, may_turn = sandbox.assumed, None, True
-        assumed.clear()
-        while True:
-            try:
-                quick = _record_sample(sandbox, buckets)
-                assignments = list(map(Assignment, buckets, quick.paths))
-                if assumed:
-                    sandbox.queries.precheck(assignments)
-                    self._likely |= assumed
-                return quick, assignments
-            except Unexpected as unexpected:
-                assert first is not None
-                if not (may_turn and unexpected.is_unanimous and len(assumed) == 1):
-                    raise NeedsValues(*first[1:]) from None
-                assumed |= {site: not outcome for site, outcome in assumed.items()}
-                may_turn = False
-            except Unfusable as error:
-                first = first or (type(error), error.reason, error.line)
-                may_help = _needs_values(error) or _may_be_a_wrong_guess(error)
-                may_help = may_help or error.reason in _AFTER_BRANCHES
-                may_help = may_help and sandbox.queries.has_data
-                if not (may_help and sandbox.suspect and len(assumed) < _MOST_ASSUMPTIONS):
-                    if not assumed:
-                        raise
-                    raise first[0](*first[1:]) from None
-                site, outcome = sandbox.suspect
-                assumed[site] = self._likely.get(site, not outcome)
+        return self._in_full(sandbox, buckets, obstacle)
 
     def _in_full(
-        self, sandbox: Sandbox, buckets: list[Bucket], paid_for: tuple[str, str] | None
+        self, sandbox: Sandbox, buckets: list[Bucket], obstacle: Obstacle | None
     ) -> RecordedStep:
-        members = _all_members(buckets)
+        paid_for = obstacle and (obstacle.reason, obstacle.line)
+        members = all_members(buckets)
         recording = explore(sandbox, members, real=True)
         alike: dict[Any, tuple[Bucket, Paths, list[int]]] = {}
         for (bucket, row), paths in zip(members, recording.paths):
@@ -222,7 +177,7 @@ class StepPlanner:
             alike.setdefault(key, (bucket, paths, []))[2].append(row)
         # Effects are often one rank's alone, which must not run a pass that the others leave out.
         has_branches = any(len(paths) > 1 for paths in recording.paths)
-        unsure = has_branches and (self.always_in_full or not _pays_for_effects(sandbox, buckets))
+        unsure = has_branches and (self.always_in_full or not pays_for_effects(sandbox, buckets))
         assignments = [
             Assignment(bucket.select(rows), paths, unsure) for bucket, paths, rows in alike.values()
         ]
@@ -231,19 +186,18 @@ class StepPlanner:
             _confirm_paths(sandbox, assignments, taken, recording.changes)
         return RecordedStep(assignments, recording.changes, sandbox, recording.inserted, paid_for)
 
-    def _diagnosed(self, sandbox: Sandbox, buckets: list[Bucket], error: Unfusable) -> Unfusable:
+    def _diagnosed(self, sandbox: Sandbox, buckets: list[Bucket], obstacle: Obstacle) -> Obstacle:
         """Paying might not have helped. One full recording finds the reason to give for that."""
-        key = error.reason, error.line
-        sandbox.assumed.clear()
-        if key not in self._deeper and not isinstance(error, StepRaised):
-            self._deeper = {key: None}
+        key = obstacle.reason, obstacle.line
+        if key not in self._deeper and obstacle.kind is not StepRaised:
             try:
-                explore(sandbox, _all_members(buckets), real=True)
-            except Unfusable as deeper:
-                kind = NeedsRealParameters if _needs_values(deeper) else Unfusable
-                self._deeper = {key: (kind, deeper.reason, deeper.line)}
-        found = self._deeper.get(key)
-        return found[0](*found[1:]) if found else type(error)(*key)
+                explore(sandbox, all_members(buckets), real=True)
+                self._deeper = {key: None}
+            except Unfusable as error:
+                deeper = Obstacle.of(error)
+                kind = NeedsRealParameters if deeper.needs_values else Unfusable
+                self._deeper = {key: Obstacle(kind, deeper.reason, deeper.line)}
+        return self._deeper.get(key) or obstacle
 
     def _may_pay(self, buckets: list[Bucket], cost: int = _COST_OF_RECORDING) -> bool:
         if self.always_pays or self.always_in_full:
@@ -261,7 +215,7 @@ class StepPlanner:
         rows = [paths for bucket, paths in zip(buckets, quick.paths) for _ in bucket.places]
         wanted = [paths[(row + self._checks) % len(paths)] for row, paths in enumerate(rows)]
         count, self._unchecked = self._unchecked - 1, 0
-        if not confirm(sandbox, _all_members(buckets), wanted, quick.changes):
+        if not confirm(sandbox, all_members(buckets), wanted, quick.changes):
             self.always_in_full = True
             raise TruestepError(
                 "This optimizer's step tells its parameters apart in a way that ts.fuse has not "
@@ -281,15 +235,6 @@ class StepPlanner:
         self._parameters = [list(parameters) for parameters in groups]
 
 
-def _needs_values(error: Unfusable) -> bool:
-    return isinstance(error, NeedsValues) or error.reason == BETWEEN_PARAMETERS
-
-
-def _may_be_a_wrong_guess(error: Unfusable) -> bool:
-    """Whether the run may have failed only because its data was not real."""
-    return type(error) is RaisedOnGuess or error.reason == COUPLED
-
-
 def _confirm_paths(
     sandbox: Sandbox, assignments: list[Assignment], taken: list[list[int]], changes: Changes
 ) -> None:
@@ -300,7 +245,7 @@ def _confirm_paths(
     """
     wanted = [each.paths[path] for each, paths in zip(assignments, taken) for path in paths]
     with suppress(Restart, Paused):
-        if confirm(sandbox, _all_members([each.bucket for each in assignments]), wanted, changes):
+        if confirm(sandbox, all_members([each.bucket for each in assignments]), wanted, changes):
             return
     raise NeedsValues(BETWEEN_PARAMETERS, line_at(sandbox.branch_place))
 
@@ -319,7 +264,7 @@ def _saving(buckets: Sequence[Bucket]) -> float:
 def is_a_loss(recorded: RecordedStep) -> bool:
     """Whether recording a step takes longer than the original would."""
     buckets = [assignment.bucket for assignment in recorded.assignments]
-    return _COST_OF_RECORDING * (len(_sample(buckets)) + 2) > _saving(buckets)
+    return _COST_OF_RECORDING * (len(sample(buckets)) + 2) > _saving(buckets)
 
 
 def _learning(sandbox: Sandbox, attempt: Callable[[Sandbox, list[Bucket]], Result]) -> Result:
@@ -329,66 +274,6 @@ def _learning(sandbox: Sandbox, attempt: Callable[[Sandbox, list[Bucket]], Resul
             return attempt(sandbox, sandbox.buckets())
         except Restart:
             continue
-
-
-def _record_sample(sandbox: Sandbox, buckets: list[Bucket]) -> Recording:
-    """The paths of each bucket, whose first and last must agree."""
-    try:
-        recording = explore(sandbox, _sample(buckets), real=False)
-    except NeedsRealParameters as error:
-        if not sandbox.has_taken_a_range:
-            raise
-        sandbox.takes_ranges = False  # it may have been that long by chance
-        try:
-            recording = explore(sandbox, _sample(buckets), real=False)
-        except NeedsRealParameters:
-            raise error from None
-    found, paths = iter(recording.paths), []
-    for bucket in buckets:
-        paths.append(next(found))
-        if len(bucket.places) > 1 and not agree(paths[-1], next(found)):
-            raise NeedsRealParameters(CARRIES, line_at(sandbox.change_place))
-    return Recording(paths, recording.changes, list(map(_with_those_left_out, recording.inserted)))
-
-
-def _pays_for_effects(sandbox: Sandbox, buckets: list[Bucket]) -> bool:
-    """Whether a sample would do but for them."""
-    sandbox.effects.is_rehearsing = True
-    try:
-        _record_sample(sandbox, buckets)
-    except Unfusable:
-        return False
-    finally:
-        sandbox.effects.is_rehearsing = False
-    return True
-
-
-def _with_those_left_out(sampled: list[Any]) -> list[Any]:
-    """All parameters of the buckets, in the order that a sample has come in: stretch by stretch."""
-    keys: list[Any] = []
-    stretch: list[Member] = []
-    buckets: dict[int, Bucket] = {}
-    waiting = 0  # how many buckets of the stretch lack their second
-    for key in sampled:
-        (stretch if type(key) is Member else keys).append(key)
-        if type(key) is Member:
-            waiting += -1 if id(key.bucket) in buckets else len(key.bucket.places) > 1
-            buckets[id(key.bucket)] = key.bucket
-        if stretch and waiting <= 0:
-            descends = stretch[0].position > stretch[-1].position
-            keys += sorted(
-                _all_members([*buckets.values()]), key=attrgetter("position"), reverse=descends
-            )
-            stretch, buckets, waiting = [], {}, 0
-    return keys
-
-
-def _sample(buckets: list[Bucket]) -> list[Member]:
-    return [Member(b, row) for b in buckets for row in sorted({0, len(b.places) - 1})]
-
-
-def _all_members(buckets: list[Bucket]) -> list[Member]:
-    return [Member(bucket, row) for bucket in buckets for row in range(len(bucket.places))]
 
 
 def _marks(values: list[Any]) -> tuple[Any, ...]:

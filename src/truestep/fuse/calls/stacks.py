@@ -3,38 +3,63 @@
 A stack is a list of 0-d tensors, stand-ins or real, behind a stand-in of its own. Whatever keeps
 its items apart is done to each. A reduction of them is a total: a query finds every parameter's
 number, and torch reduces the real vector.
+
+Whole vectors that `cat` has `Joined` are kept in the same way, for the sake of a global norm.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 
 from truestep.fuse.calls.arithmetic import ELEMENTWISE
 from truestep.fuse.calls.copies import clone, convert, overwrite
-from truestep.fuse.calls.table import HANDLERS
+from truestep.fuse.calls.table import HANDLERS, named
 from truestep.fuse.errors import BETWEEN_PARAMETERS
 from truestep.fuse.recorder import Arguments, Keywords, Recorder
+from truestep.fuse.structure import PLAIN
 from truestep.fuse.symbols import tensor_info
 from truestep.torch_internals.recording import natively
-from truestep.trace import REDUCING
+from truestep.trace import REDUCING, ShapeUse
 
 _ITEM_BY_ITEM = {*ELEMENTWISE, clone, convert, overwrite}
 _REDUCTIONS = {*REDUCING, "linalg_norm", "prod", "median", "quantile", "logsumexp", "argmax"}
 _REDUCTIONS |= {"argmin", "nansum", "nanmean", "nanmedian", "nanquantile"}
 
 
+# For a reduction of joined vectors: what reduces each, and then the results.
+_IN_TWO_STEPS = {"sum": torch.sum, "any": torch.any, "all": torch.all}
+_IN_TWO_STEPS |= {"max": torch.max, "amax": torch.max, "min": torch.min, "amin": torch.min}
+_NORMS = {"norm": "p", "linalg_norm": "ord", "linalg_vector_norm": "ord"}
+_JOINS = "it joins tensors with cat, for more than their sum, extreme or norm"
+
+
+class Joined(list[Any]):
+    """The items of a stack where they are vectors of any length, and no index finds one."""
+
+
 def join(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> torch.Tensor | None:
-    """`stack` of 0-d tensors or `cat` of vectors of one element; None for anything else."""
+    """`stack` of 0-d tensors or `cat` of vectors; None for anything else."""
     tensors = args[0] if args else ()
     if any((*args[1:], *kwargs.values())) or not all(_is_item(recorder, x) for x in tensors):
         return None
     kinds = {(tuple(x.shape), x.dtype, x.device) for x in map(recorder.describe, tensors)}
-    if len(kinds) != 1 or kinds.pop()[0] != ((1,) if name == "cat" else ()):
-        return None
+    if len(kinds) != 1 or next(iter(kinds))[0] != ((1,) if name == "cat" else ()):
+        are_vectors = len({(len(shape), *rest) for shape, *rest in kinds}) == 1
+        return _join_vectors(recorder, tensors) if name == "cat" and are_vectors else None
     call = recorder.call
     if name == "cat":
         tensors = [call(torch.Tensor.squeeze, call(torch.clone, tensor)) for tensor in tensors]
     return _new_stack(recorder, [call(torch.clone, tensor) for tensor in tensors])
+
+
+def _join_vectors(recorder: Recorder, tensors: Any) -> torch.Tensor | None:
+    symbols = [recorder.known.get(id(tensor)) for tensor in tensors]
+    if not all(symbols) or len(recorder.describe(tensors[0]).shape) != 1:
+        return None
+    for symbol in filter(None, symbols):
+        recorder.note_shape_use(symbol.info, ShapeUse.DIMENSIONS)
+    return _new_stack(recorder, Joined([recorder.call(torch.clone, each) for each in tensors]))
 
 
 def _is_item(recorder: Recorder, tensor: Any) -> bool:
@@ -53,7 +78,10 @@ def call_on_stacks(
     recorder: Recorder, func: Any, name: str, args: Arguments, kwargs: Keywords
 ) -> Any:
     stacks, call = recorder.stacks, recorder.call
-    if items := stacks.get(id(args[0])) if args else None:
+    items = stacks.get(id(args[0])) if args else None
+    if any(type(stacks.get(id(x))) is Joined for x in (*args, *kwargs.values())):
+        return _call_on_joined(recorder, func, name, args, kwargs)
+    if items:
         if name == "unbind":
             return tuple(items)
         if name == "split" and type(args[-1]) is int and args[1:] == (1,):
@@ -85,6 +113,39 @@ def call_on_stacks(
         results.append(call(func, *row[: len(args)], **dict(zip(kwargs, row[len(args) :]))))
     written = [x for x in vectors if stacks[id(x)][0] is results[0]]
     return written[0] if written else _new_stack(recorder, results)
+
+
+def _call_on_joined(
+    recorder: Recorder, func: Any, name: str, args: Arguments, kwargs: Keywords
+) -> Any:
+    """A function of one joined vector and of plain numbers: elementwise, or a simple reduction."""
+    items, call = recorder.stacks.get(id(args[0])) if args else None, recorder.call
+    if not items or not PLAIN.issuperset(map(type, (*args[1:], *kwargs.values()))):
+        recorder.stop(_JOINS)
+    if HANDLERS.get(name) in _ITEM_BY_ITEM:
+        results = Joined([call(func, item, *args[1:], **kwargs) for item in items])
+        return args[0] if results[0] is items[0] else _new_stack(recorder, results)
+    dtype, options = args[0].dtype, named(args, kwargs, *_NORMS.get(name, "_").split())
+    order = options.pop(_NORMS.get(name, ""), None)
+    order = 2 if order in (None, "fro") and name in _NORMS else order
+    if any(x is not None and x is not False for x in options.values()) or (
+        len(args) > 1 and name not in _NORMS
+    ):
+        recorder.stop(_JOINS)
+    reduce: Any
+    if name in _NORMS and dtype.is_floating_point and not isinstance(order, str) and order > 0:
+        reduce = partial(torch.linalg.vector_norm, ord=order)
+        parts = [call(torch.linalg.vector_norm, x, order, dtype=torch.float64) for x in items]
+    elif name in _IN_TWO_STEPS and (name != "sum" or dtype.is_floating_point):
+        reduce, wide = _IN_TWO_STEPS[name], {"dtype": torch.float64} if name == "sum" else {}
+        parts = [call(reduce, item, **wide) for item in items]
+    else:
+        recorder.stop(_JOINS)
+    if (vector := recorder.whole_vector(parts)) is None:
+        recorder.stop(_JOINS)
+    with natively():
+        result = reduce(vector)
+        return recorder.note_made(result.to(dtype) if result.is_floating_point() else result)
 
 
 def _reduced(recorder: Recorder, func: Any, args: Arguments, kwargs: Keywords) -> Any:

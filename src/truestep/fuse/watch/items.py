@@ -231,11 +231,17 @@ def _get_item(run: Run, thing: Any, index: Any) -> Any:
         return _get_from_sequence(run, thing, run.shadow.note(thing), index)
     if issubclass(kind, np.ndarray):
         return arrays.call(run, operator.getitem, (thing, index), {})
-    if issubclass(kind, torch.Tensor) and (note := run.notes.get(id(thing))) and note.owners:  # type: ignore[assignment]
-        return run.recorder.stacks[id(thing)][_place_in_stack(run, note.owners, index)]
+    if owners := stack_owners(run, thing):
+        return run.recorder.stacks[id(thing)][_place_in_stack(run, owners, index)]
     if kind in iteration.WINDOWS:
         thing = iteration.through(run, thing)
     return thing[index if issubclass(kind, torch.Tensor) else key(run, index)]
+
+
+def stack_owners(run: Run, thing: Any) -> Owners | None:
+    """Of a tensor that has one element for each parameter."""
+    note = run.notes.get(id(thing)) if type(run.recorder.stacks.get(id(thing))) is list else None
+    return note.owners if note else None
 
 
 def _place_in_stack(run: Run, owners: Owners, index: Any) -> int:

@@ -43,8 +43,8 @@ def _len(run: Run, thing: Any) -> int:
         return items.length(run, thing)
     if type(thing) in iteration.WINDOWS:
         return len(iteration.through(run, thing))
-    note = run.notes.get(id(thing))
-    return run.loops.count(note.owners) if note and note.owners else len(thing)
+    owners = items.stack_owners(run, thing)
+    return run.loops.count(owners) if owners else len(thing)
 
 
 @serves(range)
