@@ -116,11 +116,12 @@ def test_every_pair_of_world_sizes(name, saved_on, resumed_on, tmp_path):
     resume(name, saved_on, resumed_on, tmp_path)
 
 
+@pytest.mark.parametrize("kind", [ts.optim.AdamW, torch.optim.AdamW], ids=["ours", "torch"])
 @on_ranks(2)
-def test_each_rank_writes_and_reads_only_its_share(group, tmp_path):
+def test_each_rank_writes_and_reads_only_its_share(group, kind, tmp_path):
     def new():
         model = nn.ParameterList([torch.ones(1 << 21)])
-        return model, ts.shard(ts.optim.AdamW(model.parameters()), group)
+        return model, ts.shard(kind(model.parameters()), group)
 
     model, optimizer = new()
     train(model, optimizer, [0])

@@ -22,10 +22,15 @@ def has_plain_loader(optimizer: Any) -> bool:
 
 
 def _loader(optimizer: Any) -> Any:
-    """The function behind `load_state_dict`, or behind the one that `ts.shard` has put over it."""
+    """The function behind `load_state_dict`, or behind those that we have put over it."""
     unsharded = getattr(optimizer, "_unsharded", None)
     loader = (unsharded or optimizer).load_state_dict
-    return loader if unsharded else getattr(loader, "__func__", None)
+    loader = loader if unsharded else getattr(loader, "__func__", None)
+    fused = (vars(kind) for kind in type(optimizer).__mro__ if "_unfused" in vars(kind))
+    return next(
+        (own["_unfused"].load_state_dict for own in fused if own["load_state_dict"] is loader),
+        loader,
+    )
 
 
 def undo_casts(given: Any, live: Any) -> Any:

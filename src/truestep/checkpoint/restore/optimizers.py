@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from truestep import precision
 from truestep.checkpoint.collective import share_of
 from truestep.checkpoint.declared import forms_of, group_after_load
 from truestep.checkpoint.foreign.optimizers import (
@@ -208,9 +209,10 @@ class _OptimizerLoad:
             restore()
 
     def _needs_adapting(self, saved_type: str) -> bool:
-        """Whether a built-in optimizer must see the values, to bring them into its own form."""
+        """Whether our own loader must see the values, to check them or to change their form."""
         if not has_built_in_loader(self.optimizer):
-            return False
+            states = (state for state in self.states.values() if isinstance(state, dict))
+            return hasattr(self.optimizer, "_unfused") and any(map(precision.encoded, states))
         # An option that the saved optimizer lacked, such as `master_weights`, may change the state.
         has_new_option = any(
             value is True and name not in FORM_OPTIONS
