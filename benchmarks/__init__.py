@@ -16,7 +16,7 @@ def median_of_runs(
     before: Callable[[str], object] | None = None,
 ) -> tuple[float, dict[str, float]]:
     """The peer's seconds, and each contender's time over that, as medians of interleaved runs."""
-    runs = [interleave(contenders, rounds, 0 if run else 3, before) for run in range(RUNS)]
+    runs = [interleave(contenders, rounds, 0 if run else 2, before) for run in range(RUNS)]
     ratios = {key: statistics.median(t[key] / t[peer] for t in runs) for key in contenders}
     return statistics.median(t[peer] for t in runs), ratios
 

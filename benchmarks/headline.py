@@ -9,8 +9,8 @@ import torch_optimizer
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 import truestep as ts
-from benchmarks import ROUNDS, ms, table
-from truestep.cli.measure import interleave, workload
+from benchmarks import median_of_runs, ms, table
+from truestep.cli.measure import workload
 
 CHART = Path(__file__).parent.parent / "docs" / "speed.svg"
 YARDSTICK = "torch's fused AdamW"
@@ -23,28 +23,74 @@ OURS = {
 PLAIN = {"torch's NAdam": torch.optim.NAdam, "`torch_optimizer.Lamb`": torch_optimizer.Lamb}
 
 
+class Bare(ts.optim.RuleOptimizer):
+    """Reads and writes what AdamW and NAdam do, 28 bytes an element, and hardly computes."""
+
+    def __init__(self, params) -> None:
+        super().__init__(params, {"lr": 1e-6})
+
+    @staticmethod
+    def initial_state(param):
+        return {"first": torch.zeros_like(param), "second": torch.zeros_like(param)}
+
+    @staticmethod
+    def rule(param, grad, state, *, lr):
+        state["first"], state["second"] = state["first"] + grad, state["second"] - grad
+        return param - lr * grad
+
+
+class BareTwoPasses(Bare):
+    """The same for LAMB, whose weights wait for a sum over the tensor: 40 bytes an element."""
+
+    @staticmethod
+    def rule(param, grad, state, *, lr):
+        state["first"], state["second"] = state["first"] + grad, state["second"] - grad
+        update = state["first"] + state["second"]
+        return param - lr * (param + update).sum() * update
+
+
+FLOORS = {
+    "a bare kernel of 28 bytes": Bare,
+    "a bare kernel of 40 bytes, in two passes": BareTwoPasses,
+}
+TURNS = {"large": 3, "many": 15}  # in each run
+Times = tuple[float, dict[str, float]]  # the peer's seconds, and each contender's time over that
+
+
 def renew_gradients(model: torch.nn.Module) -> None:
     """New tensors at other addresses, as `zero_grad()` and `backward()` leave them."""
     for parameter in model.parameters():
         parameter.grad = parameter.grad.clone()
 
 
-def both_ways(steps: dict[str, Callable], models: dict, rounds: int) -> list[dict[str, float]]:
-    """The times with gradients that stay, and with new ones at every step."""
+def both_ways(steps: dict[str, Callable], peer: str, models: dict, name: str) -> list[Times]:
+    """With gradients that stay, and with new ones at every step."""
     renew = lambda label: renew_gradients(models[label])  # noqa: E731
-    return [interleave(steps, rounds), interleave(steps, rounds, 1, before=renew)]
+    turns = TURNS[name]
+    return [median_of_runs(steps, peer, turns), median_of_runs(steps, peer, turns // 2, renew)]
 
 
-def race(name: str, makers: dict[str, Callable], timer: Callable) -> list[dict[str, float]]:
+def contenders(name: str, makers: dict[str, Callable]) -> tuple[dict, dict]:
+    """No cache holds large, so there they can share one model."""
     makers = {YARDSTICK: partial(torch.optim.AdamW, fused=True)} | makers
-    models = {label: workload(name) for label in makers}
-    optimizers = {label: make(models[label].parameters()) for label, make in makers.items()}
-    times = timer({label: each.step for label, each in optimizers.items()}, models, ROUNDS[name])
-    assert all(ts.explain(optimizers[label]).fused_fraction == 1 for label in makers.keys() & OURS)
+    shared = workload(name) if name == "large" else None
+    models = {label: shared or workload(name) for label in makers}
+    return {label: make(models[label].parameters()) for label, make in makers.items()}, models
+
+
+def race(name: str) -> list[Times]:
+    optimizers, models = contenders(name, OURS | FLOORS)
+    times = both_ways({label: o.step for label, o in optimizers.items()}, YARDSTICK, models, name)
+    assert all(ts.explain(optimizers[label]).fused_fraction == 1 for label in OURS | FLOORS)
     return times
 
 
-def whole_update(name: str) -> list[dict[str, float]]:
+def plain_race(name: str) -> dict[str, float]:
+    steps = {label: each.step for label, each in contenders(name, PLAIN)[0].items()}
+    return median_of_runs(steps, YARDSTICK, 1)[1]
+
+
+def whole_update(name: str) -> list[Times]:
     """Clipping, AdamW and an EMA: one step of ours, and torch's three calls."""
     models = {"ours": workload(name), "torch": workload(name)}
     ours = ts.optim.AdamW(models["ours"].parameters(), clip_grad_norm=1.0)
@@ -58,7 +104,7 @@ def whole_update(name: str) -> list[dict[str, float]]:
         theirs.step()
         average(averages, params, None)
 
-    times = both_ways({"ours": ours.step, "torch": three_calls}, models, ROUNDS[name])
+    times = both_ways({"ours": ours.step, "torch": three_calls}, "torch", models, name)
     assert ts.explain(ours).fused_fraction == 1
     return times
 
@@ -93,27 +139,18 @@ def draw(ratios: dict[str, dict[str, float]]) -> None:
 def main() -> None:
     runs = [(name, renew) for name in ("large", "many") for renew in (False, True)]
     header = ["", *(name + ", new gradients" * renew for name, renew in runs)]
-    times = dict(zip(runs, race("large", OURS, both_ways) + race("many", OURS, both_ways)))
-    whole = dict(zip(runs, whole_update("large") + whole_update("many")))
+    times, whole = race("large") + race("many"), whole_update("large") + whole_update("many")
     table(
         "Time over the peer's.",
         header,
         [
-            [f"{YARDSTICK}, ms", *(ms(t[YARDSTICK]) for t in times.values())],
-            *([k, *(f"{t[k] / t[YARDSTICK]:.2f}" for t in times.values())] for k in OURS),
-            [
-                "torch's clipping, fused AdamW and EMA, ms",
-                *(ms(t["torch"]) for t in whole.values()),
-            ],
-            ["those as one step", *(f"{t['ours'] / t['torch']:.2f}" for t in whole.values())],
+            [f"{YARDSTICK}, ms", *(ms(seconds) for seconds, _ in times)],
+            *([key, *(f"{ratios[key]:.2f}" for _, ratios in times)] for key in OURS | FLOORS),
+            ["torch's clipping, fused AdamW and EMA, ms", *(ms(seconds) for seconds, _ in whole)],
+            ["those as one step", *(f"{ratios['ours']:.2f}" for _, ratios in whole)],
         ],
     )
-    ratios = {}
-    for name in ("large", "many"):
-        plain = race(name, PLAIN, lambda steps, _, rounds: [interleave(steps, rounds // 2, 1)])
-        found = times[name, False], *plain
-        ratios[name] = {key: each[key] / each[YARDSTICK] for each in found for key in each}
-    draw(ratios)
+    draw({name: times[runs.index((name, False))][1] | plain_race(name) for name in TURNS})
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 import torch_optimizer
-from pytorch_optimizer import Lion
+from pytorch_optimizer import AdaBelief, Lion
 from torch import nn
 
 import truestep as ts
@@ -135,6 +135,7 @@ def main() -> None:
     kinds = {
         "`torch_optimizer.Lamb`": torch_optimizer.Lamb,
         "`torch.optim.NAdam`": torch.optim.NAdam,
+        "`pytorch_optimizer.AdaBelief`": AdaBelief,
     }
     table(
         "The first three fused steps on 10,000 tensors, in seconds.",
