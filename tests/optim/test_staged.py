@@ -92,7 +92,7 @@ def contents(optimizer):
 
 
 def estimates(optimizer):
-    return {key: optimizer.param_groups[-1].get(key) for key in ESTIMATES}
+    return {key: value for key, value in optimizer.param_groups[-1].items() if key in ESTIMATES}
 
 
 def assert_like_the_original(name, run, forms, dtypes=(F64, F32)):
@@ -136,7 +136,23 @@ def test_every_option_on_odd_shapes_and_layouts(name, options, arrange):
     def run(dtype, form):
         return train(make(name, arrange(parameters(dtype, ODD)), form, **options))
 
-    assert_like_the_original(name, run, FORMS)
+    assert_like_the_original(name, run, FORMS, (F64, F32) if name == "Adafactor" else (F64,))
+
+
+@slow
+@pytest.mark.parametrize("form", ["fused", "foreach", "loop"])
+@pytest.mark.parametrize("options", OPTIONS["Prodigy"], ids=str)
+def test_each_float32_step_of_prodigy_is_as_exact_as_the_packages(options, form):
+    """Over a run, the error of the one number `d` scales all others, so their ratio is luck."""
+    ours = make("Prodigy", in_other_layouts(parameters(F32, ODD)), form, **options)
+    for step in range(8):
+        twins = [make("Prodigy", [p.to(t, copy=True) for p in params_of(ours)]) for t in (F32, F64)]
+        for twin in twins:
+            twin.load_state_dict(copy.deepcopy(ours.state_dict()))
+        assert_same(*(contents(train(each, 1, step)) for each in (ours, *twins)))
+        assert estimates(ours) == pytest.approx(estimates(twins[1]), rel=1e-6)
+    whole_run = train(make("Prodigy", parameters(F64, ODD), **options))
+    assert estimates(ours) == pytest.approx(estimates(whole_run), rel=1e-5)
 
 
 @pytest.mark.parametrize("form", ["fused", "loop", pytest.param("foreach", marks=slow)])

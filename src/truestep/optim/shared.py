@@ -80,7 +80,9 @@ class Totals:
                 )
             for key in ready:
                 parts = [each[key] for each in asked if key in each]
-                self._known[key] = fold(key[0], torch.stack([p.to(parts[0].device) for p in parts]))
+                with torch.enable_grad():  # Only a differentiable step's parts have a history.
+                    stacked = torch.stack([part.to(parts[0].device) for part in parts])
+                    self._known[key] = fold(key[0], stacked)
         self._parts = None
 
     def _rehearse(self, call: Callable[["Totals"], object]) -> dict[Key, torch.Tensor]:

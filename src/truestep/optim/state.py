@@ -15,6 +15,7 @@ from truestep.optim.traced import FLOATS
 from truestep.precision import Precision
 from truestep.precision.eager import is_expanded
 from truestep.torch_internals.memory_layout import version_of
+from truestep.torch_internals.modes import without_modes
 from truestep.torch_internals.operators import without_dispatch_modes
 from truestep.torch_internals.optimizers import counters_on_device
 from truestep.trace import ParameterShape
@@ -60,7 +61,7 @@ def outline_for(initial_state: InitialState, param: torch.Tensor, group: Group) 
 
     def without_data(sizes: Sequence[int]) -> Entries:
         """It takes no memory and draws no random numbers."""
-        with torch.device("meta"):
+        with without_modes(), torch.device("meta"):
             return initial_state(torch.empty(sizes, dtype=like.dtype), **arguments)
 
     try:

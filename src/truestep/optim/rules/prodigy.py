@@ -17,7 +17,7 @@ from truestep.optim.limits import COMMON, Limit, non_negative, positive
 from truestep.optim.optimizer import RuleOptimizer
 from truestep.optim.options import Options
 from truestep.optim.rule import Scalar, State, is_set
-from truestep.optim.rules.parts import add_scaled, decayed, zeros
+from truestep.optim.rules.parts import add_scaled, zeros
 from truestep.optim.shared import Shared
 from truestep.optim.state import Entries
 from truestep.torch_internals.distributed import is_dtensor
@@ -35,7 +35,11 @@ def prodigy(
     dlr = d * shared["largest_lr"]
     if use_bias_correction:
         dlr = dlr * ((1 - beta2**k) ** 0.5 / (1 - beta1**k))
-    weights, grad = decayed(param, grad, dlr, weight_decay, decouple)
+    weights = param
+    if is_set(weight_decay) and decouple:  # Early on, 1 - dlr * weight_decay would round to 1.
+        weights = add_scaled(param, param, -weight_decay * dlr)
+    elif is_set(weight_decay):
+        grad = add_scaled(grad, param, weight_decay)
 
     # Adam's moments of d * grad, and s. A group whose lr is 0 keeps its own and has no say in d.
     counts, sample = d * lr > 0, grad.flatten()[::slice_p]
