@@ -5,7 +5,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: random-steps stress census test lint demo bench xla endurance gpu kernels frameworks trainers timm install-test ranks
+.PHONY: random-steps stress census test lint demo bench xla endurance gpu kernels frameworks trainers timm
+.PHONY: install-test ranks arm versions oldest newest
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile
@@ -43,12 +44,53 @@ gpu:
 		--ignore tests/backends/triton/test_compilation.py; \
 	passed=$$?; $(PYTHON) -m benchmarks.gpu && exit $$passed
 
+# The CPU kernels and the engine on 64-bit Arm, emulated. It needs Debian's qemu-user-static and
+# mmdebstrap, and fetches Debian's arm64 Python and the aarch64 wheels.
+ARM ?= .venv-arm
+ARM_TESTS ?= tests/backends tests/engine tests/precision --ignore tests/backends/triton \
+	--ignore tests/engine/test_process.py -k "not subprocess"
+arm: $(ARM)/.ready
+	PYTHONHOME=$(abspath $(ARM))/root/usr PYTHONPATH=$(abspath $(ARM))/packages \
+		qemu-aarch64-static -L $(ARM)/root $(ARM)/root/usr/bin/python3 \
+		-m pytest -q --timeout 1800 $(ARM_TESTS)
+
+$(ARM)/.ready:
+	rm -rf $(ARM)/root $(ARM)/packages && mkdir -p $(ARM)
+	mmdebstrap --quiet --variant=extract --architectures=arm64 \
+		--include=python3,libstdc++6,libgomp1 bookworm $(ARM)/root
+	$(ARM_PIP) --no-deps torch==2.9.1
+	$(ARM_PIP) filelock jinja2 networkx sympy $(DEPENDENCIES) pytest pytest-timeout
+	touch $@
+
+ARM_PIP = $(PYTHON) -m pip install -q --target $(ARM)/packages --only-binary :all: \
+	--python-version 3.11 $(foreach tag,_2_28 _2_27 2014,--platform manylinux$(tag)_aarch64)
+DEPENDENCIES := bytecode fsspec llvmlite numpy safetensors typing-extensions zlib-ng
+
+# The oldest and the newest Python, torch and llvmlite that pyproject.toml admits. Each environment
+# takes about 7 GB. Left out are the tests that need frameworks, servers or several processes.
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.14
+VERSIONS_VENV ?= .venv-
+VERSIONS_TESTS ?= $(addprefix tests/,torch_internals trace program backends engine optim precision \
+	backward fuse released) --ignore tests/fuse/test_sharded.py
+oldest: BASE = $(OLDEST_PYTHON)
+oldest: PINS = torch==2.9.0 llvmlite==0.44.0 numpy==1.24.0 bytecode==0.17.0
+newest: BASE = $(NEWEST_PYTHON)
+newest: PINS = --upgrade torch
+versions: oldest newest
+oldest newest:
+	test -x $(VERSIONS_VENV)$@/bin/pip || $(BASE) -m venv $(VERSIONS_VENV)$@
+	$(VERSIONS_VENV)$@/bin/pip install -q $(PINS) $(DEPENDENCIES) transformers \
+		$(shell grep -oE '^(came|expecttest|prodigy|psutil|pytest|pytorch_opt|tensorboardX|torch-opt)\S*' requirements-dev.txt)
+	$(VERSIONS_VENV)$@/bin/pip install -q --no-deps pytorch-lamb==1.0.0
+	$(VERSIONS_VENV)$@/bin/python -m pytest -q $(VERSIONS_TESTS)
+
 # torch-xla pins an older torch, so it gets an environment of its own.
 XLA_VENV ?= .venv-xla
 xla:
 	test -x $(XLA_VENV)/bin/pip || $(PYTHON) -m venv $(XLA_VENV)
 	$(XLA_VENV)/bin/pip install -q torch==2.9.0 torch-xla==2.9.0 transformers==5.27.1 \
-		bytecode llvmlite safetensors pytest pytest-timeout
+		$(DEPENDENCIES) pytest pytest-timeout
 	$(XLA_VENV)/bin/python -m pytest -q -s -m slow tests/move/test_xla.py
 
 # Long random training scripts, 100,000 steps, a signal at every bytecode, and a 9 GB tensor.

@@ -50,4 +50,6 @@ def test_a_feature_that_is_turned_off_is_not_used(monkeypatch):
     assert_ran_on(optimizer, "cpu")
     assert_identical(contents(optimizer), expected)
     code = ts.explain(optimizer).code
+    if llvm.llvm_version_info[0] == 15:
+        pytest.skip("this LLVM cannot read the code untranslated")
     assert "zmm" not in jit.target_machine().emit_assembly(llvm.parse_assembly(code))

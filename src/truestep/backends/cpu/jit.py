@@ -12,7 +12,10 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 
 from truestep.backends.batch import Unavailable
+from truestep.backends.cpu import llvm15
 from truestep.torch_internals.libraries import native_function
+
+_IS_OLD = llvm.llvm_version_info[0] == 15
 
 _lock = threading.Lock()
 if hasattr(os, "register_at_fork"):
@@ -91,14 +94,15 @@ class Module:
 
     def __init__(self, source: str) -> None:
         self.source = source
+        text = llvm15.translated(source) if _IS_OLD else source
         # The context must go last. Left to the cycle collector, it would go first, and crash.
         parts = ExitStack()
         weakref.finalize(self, parts.close).atexit = False
         with _lock:
             machine = target_machine()
             try:
-                context = parts.enter_context(llvm.create_context())
-                module = parts.enter_context(llvm.parse_assembly(source, context))
+                context = parts.enter_context((llvm15 if _IS_OLD else llvm).create_context())
+                module = parts.enter_context(llvm.parse_assembly(text, context))
                 module.triple = llvm.get_process_triple()
                 module.verify()
                 self._engine = parts.enter_context(llvm.create_mcjit_compiler(module, machine))
