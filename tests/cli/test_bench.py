@@ -13,7 +13,7 @@ QUICK = ["bench", "--workload", "mlp", "--rounds", "1"]
 def test_every_step_is_timed_on_the_kernels(capsys):
     assert main([*QUICK, "--json"]) == 0
     results = json.loads(capsys.readouterr().out)["results"]
-    assert [(each["backend"], each["reasons"]) for each in results] == [("cpu", [])] * 4
+    assert [(each["backend"], each["reasons"]) for each in results] == [("cpu", [])] * 8
     assert all(each["truestep_seconds"] > 0 < each["torch_seconds"] for each in results)
 
 
@@ -30,7 +30,7 @@ def test_the_table_says_when_no_kernel_ran(capsys, monkeypatch):
     monkeypatch.setenv("TRUESTEP_BACKEND", "foreach")
     assert main(QUICK) == 0
     out = capsys.readouterr().out
-    assert len(re.findall(r"\d\.\dx +foreach\n", out)) == 4
+    assert len(re.findall(r"\d\.\dx +foreach\n", out)) == 8
     assert "mlp: 6 tensors, 235,146 float32 elements" in out and "TRUESTEP_BACKEND" in out
 
 
@@ -48,6 +48,8 @@ def test_the_users_optimizer_is_measured_on_the_users_shapes(capsys):
     assert plain["peak_bytes"] > 22 * elements  # with its temporaries
     for each in (fused, ours):
         assert each["backend"] == "cpu" and 20 * elements < each["peak_bytes"] < 20.1 * elements
+    state, weights, gradients = (each["peak_bytes"] / elements for each in list(found.values())[3:])
+    assert (round(state), round(weights), round(gradients)) == (11, 7, 6)
 
 
 def test_shapes_come_from_a_checkpoint_with_ties_counted_once(tmp_path, capsys):

@@ -26,6 +26,7 @@ class Variant(NamedTuple):
     label: str
     build: Callable[[list[Tensor]], Optimizer]
     dtype: torch.dtype
+    in_backward: bool = False
 
 
 class _Gradient(torch.autograd.Function):
@@ -47,16 +48,20 @@ class Training:
     def __init__(self, variant: Variant, shapes: Sequence[Shape], noise: Tensor) -> None:
         self._noise = [noise[1 : math.prod(shape) + 1].view(shape) for shape in shapes]
         self.params = [noise[: math.prod(s)].view(s).clone().requires_grad_() for s in shapes]
-        self.optimizer = variant.build(self.params)
+        self.optimizer, self._in_backward = variant.build(self.params), variant.in_backward
         getattr(self.optimizer, "train", lambda: None)()  # A schedule-free one needs it.
 
     def backward(self) -> None:
         torch.stack(list(map(_Gradient.apply, self.params, self._noise))).sum().backward()
 
     def iterate(self) -> None:
-        self.backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        if self._in_backward:
+            with ts.step_in_backward(self.optimizer):
+                self.backward()
+        else:
+            self.backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
 
 
 def run(
@@ -95,7 +100,8 @@ def run(
         for variant in _variants(factory, name, plain.optimizer, dtype):
             try:
                 ours, result = start(variant)
-                result |= _time({"plain": plain, "own": ours}, device, rounds)
+                if not variant.in_backward:  # There the step has no time of its own.
+                    result |= _time({"plain": plain, "own": ours}, device, rounds)
                 del ours
             except Exception as error:
                 result = {"step": variant.label, "error": targets.describe_error(error)}
@@ -105,7 +111,7 @@ def run(
 def _variants(
     factory: "partial[Optimizer]", name: str, plain: Optimizer, dtype: torch.dtype
 ) -> Iterator[Variant]:
-    """A label that starts with "+" is the variant above it, with one more change."""
+    """A label that starts with "+" is the variant before it, with one more change."""
     kind = type(plain)
 
     def fused(params: list[Tensor], **options: Any) -> Optimizer:
@@ -118,6 +124,12 @@ def _variants(
     if is_replaced and kind is factory.func:
         best = partial(getattr(ts.optim, name), **factory.keywords)
         yield Variant(f"ts.optim.{name}", best, dtype)
+    best = partial(best, state_dtype="int8")
+    yield Variant('+ state_dtype="int8"', best, dtype)
+    if dtype.itemsize > 2:
+        best, dtype = partial(best, stochastic_rounding=True, master_weights=False), torch.bfloat16
+        yield Variant("+ bfloat16 weights, stochastic_rounding", best, dtype)
+    yield Variant("+ ts.step_in_backward", best, dtype, in_backward=True)
 
 
 def _time(trainings: dict[str, Training], device: torch.device, rounds: int) -> dict[str, Any]:

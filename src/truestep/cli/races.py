@@ -23,8 +23,28 @@ def _adamw(model: nn.Module) -> Race:
     return ts.optim.AdamW(model.parameters()), [theirs.step]
 
 
+def _adamw_in_8_bits(model: nn.Module) -> Race:
+    return ts.optim.AdamW(model.parameters(), state_dtype="int8"), _adamw(model)[1]
+
+
+def _prodigy(model: nn.Module) -> Race:
+    return ts.optim.Prodigy(model.parameters()), _adamw(model)[1]
+
+
 def _loop_and_foreach(cls: Any, model: nn.Module) -> list[Callable[[], object]]:
     return [cls(model.parameters(), foreach=foreach).step for foreach in (False, True)]
+
+
+def _adafactor(model: nn.Module) -> Race:
+    return ts.optim.Adafactor(model.parameters()), _loop_and_foreach(torch.optim.Adafactor, model)
+
+
+def _muon(model: nn.Module) -> Race | None:
+    """Matrix products take seconds on a CPU, so this takes only the last tenth of the matrices."""
+    matrices = [param for param in model.parameters() if param.ndim == 2]
+    if not (last := matrices[len(matrices) * 9 // 10 :]):
+        return None
+    return ts.optim.Muon(last), [torch.optim.Muon(last).step]
 
 
 def _nadam(model: nn.Module) -> Race:
@@ -46,8 +66,12 @@ def _whole_update(model: nn.Module) -> Race:
     return ours, [lambda: (clip(), theirs.step(), average())]
 
 
-_RACES: dict[str, tuple[str, Callable[[nn.Module], Race]]] = {
+_RACES: dict[str, tuple[str, Callable[[nn.Module], Race | None]]] = {
     "ts.optim.AdamW": ("fused AdamW", _adamw),
+    "ts.optim.AdamW, 8-bit state": ("fused AdamW", _adamw_in_8_bits),
+    "ts.optim.Adafactor": ("Adafactor, loop or foreach", _adafactor),
+    "ts.optim.Prodigy": ("fused AdamW (it has no Prodigy)", _prodigy),
+    "ts.optim.Muon, on a tenth of the matrices": ("Muon", _muon),
     "ts.optim.NAdam": ("NAdam, loop or foreach", _nadam),
     "ts.fuse(torch.optim.RMSprop)": ("RMSprop, loop or foreach", _fused_rmsprop),
     "clipping, AdamW and EMA": ("its three calls", _whole_update),
@@ -55,12 +79,14 @@ _RACES: dict[str, tuple[str, Callable[[nn.Module], Race]]] = {
 
 
 def run(model: nn.Module, rounds: int) -> Iterator[dict[str, Any]]:
-    return (_race(label, model, rounds) for label in _RACES)
+    return filter(None, (_race(label, model, rounds) for label in _RACES))
 
 
-def _race(label: str, model: nn.Module, rounds: int) -> dict[str, Any]:
+def _race(label: str, model: nn.Module, rounds: int) -> dict[str, Any] | None:
     peer, prepare = _RACES[label]
-    ours, theirs = prepare(model)
+    if (race := prepare(model)) is None:
+        return None
+    ours, theirs = race
     steps = {"ours": ours.step} | {f"torch {index}": step for index, step in enumerate(theirs)}
     device = next(model.parameters()).device
     times = interleave(
