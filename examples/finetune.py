@@ -1,4 +1,4 @@
-"""Fine-tune distilgpt2 on Python's reference manual, stop half-way, and resume exactly.
+"""Fine-tune distilgpt2 on Python's reference manual, resume it exactly, and compare with torch.
 
 python examples/finetune.py                      # about three minutes on two cores
 python examples/finetune.py --small --steps 8    # seconds, and no download
@@ -44,7 +44,7 @@ def small(text):
 
 def make_run(model, lr, steps):
     """Everything that a checkpoint has to hold."""
-    optimizer = ts.optim.NAdam(model.parameters(), lr=lr, clip_grad_norm=CLIP)
+    optimizer = ts.optim.AdamW(model.parameters(), lr=lr, clip_grad_norm=CLIP, state_dtype="int8")
     scheduler = transformers.get_cosine_schedule_with_warmup(optimizer, steps // 10, steps)
     ema = ts.EMA(model, decay=DECAY)
     ema.attach(optimizer)  # From now on, optimizer.step() clips, steps and averages.
@@ -65,21 +65,19 @@ def backward(model, rows):
 
 
 def train(run, rows, first, last):
-    """Take the steps from `first` to `last`. Returns the seconds that each update took."""
-    seconds = []
+    """Take the steps from `first` to `last`."""
     for step in range(first, last + 1):
         loss = backward(run["model"], rows)
-        seconds.append(timed(run["optimizer"].step))
+        run["optimizer"].step()
         run["scheduler"].step()
         if step % 5 == 0 or step == last:
             norm = run["optimizer"].grad_norm
             print(f"  step {step:3}  loss {loss:.3f}  gradient norm {norm:.2f}", flush=True)
-    return seconds
 
 
-def train_in_plain_torch(model, rows, lr, steps):
-    """The same job without truestep. Returns the seconds that each update took."""
-    optimizer = torch.optim.NAdam(model.parameters(), lr=lr)
+def plain_update(model, lr, **options):
+    """Clipping, AdamW and an EMA without truestep. Returns the optimizer and the update."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=lr, **options)
     fold_in = torch.optim.swa_utils.get_ema_multi_avg_fn(DECAY)
     average = torch.optim.swa_utils.AveragedModel(model, multi_avg_fn=fold_in)
 
@@ -88,11 +86,58 @@ def train_in_plain_torch(model, rows, lr, steps):
         optimizer.step()
         average.update_parameters(model)
 
-    seconds = []
-    for _ in range(steps):
+    return optimizer, update
+
+
+def our_update(model, lr, **options):
+    optimizer = ts.optim.AdamW(model.parameters(), lr=lr, clip_grad_norm=CLIP, **options)
+    ts.EMA(model, decay=DECAY).attach(optimizer)
+    return optimizer, optimizer.step
+
+
+def compare_updates(model, rows, lr):
+    """Print the time and the memory of each way to update the model. They take turns."""
+    ways = {
+        "torch.optim.AdamW": plain_update(model, lr),
+        "torch.optim.AdamW(fused=True)": plain_update(model, lr, fused=True),
+        "ts.optim.AdamW": our_update(model, lr),
+        '+ state_dtype="int8"': our_update(model, lr, state_dtype="int8"),
+    }
+    seconds = {label: [] for label in ways}
+    for _ in range(6):
         backward(model, rows)
-        seconds.append(timed(update))
-    return seconds
+        for label, (_, update) in ways.items():
+            seconds[label].append(timed(update))
+    for label, (optimizer, _) in ways.items():
+        # The first update creates the state, and ours compiles.
+        time_taken = f"{statistics.median(seconds[label][1:]) * 1000:.1f} ms"
+        show(label, time_taken, optimizer, gradient_bytes(model))
+
+
+def smallest_update(model, rows, lr):
+    """Print the memory with every option that saves some, as it is at the fullest moment."""
+    optimizer = ts.optim.AdamW(
+        model.bfloat16().parameters(), lr=lr, state_dtype="int8", stochastic_rounding=True
+    )
+    held = []
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(lambda _: held.append(gradient_bytes(model)))
+    model.zero_grad()
+    with ts.step_in_backward(optimizer):
+        loss_on(model, rows[:1, :9]).backward()
+    show("+ bfloat16, stepping in backward", "", optimizer, max(held))
+
+
+def gradient_bytes(model):
+    return sum(p.grad.nbytes for p in model.parameters() if p.grad is not None)
+
+
+def show(label, time_taken, optimizer, gradients):
+    weights = optimizer.param_groups[0]["params"]
+    state = [value for each in optimizer.state.values() for value in each.values()]
+    total = gradients + sum(tensor.nbytes for tensor in weights + state)
+    each = total / sum(weight.numel() for weight in weights)
+    print(f"  {label:33}{time_taken:>10}{total / 1e6:9.1f} MB{each:6.1f} bytes a parameter")
 
 
 def timed(call):
@@ -156,11 +201,13 @@ def main(argv=None):
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "half-way")
-        print(f"\nTraining for {steps} steps with NAdam, clipping, a cosine schedule and an EMA")
-        ours = train(run, rows, 1, half)
+        print(
+            f"\nTraining for {steps} steps with 8-bit AdamW, clipping, a cosine schedule and an EMA"
+        )
+        train(run, rows, 1, half)
         ts.save(path, run | {"step": half, "random": torch.get_rng_state()})
         print(f"  saved at step {half}")
-        ours += train(run, rows, half + 1, steps)
+        train(run, rows, half + 1, steps)
 
         print(f"Held-out loss, live weights:     {evaluate(model, held_out):.3f}")
         with run["ema"].applied():
@@ -180,12 +227,9 @@ def main(argv=None):
     print(f"The resumed run equals the uninterrupted one bit for bit, in all {len(found)} tensors.")
     del run, resumed, expected, found
 
-    print("\nTiming the same update (clip, NAdam, EMA) in plain torch")
-    theirs = train_in_plain_torch(model, rows, lr, min(steps, 7))
-    # The first update creates the state, and ours compiles.
-    ours, theirs = statistics.median(ours[1:]), statistics.median(theirs[1:])
-    print(f"  truestep    {ours * 1000:8.1f} ms")
-    print(f"  plain torch {theirs * 1000:8.1f} ms, {theirs / ours:.1f} times as long")
+    print("\nThe time to clip, step and average; and the memory of weights, gradients and state")
+    compare_updates(model, rows, lr)
+    smallest_update(make_model(), rows, lr)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
-"""A LoRA fine-tune under transformers' Trainer, with a fused third-party optimizer and an EMA.
+"""A LoRA fine-tune under transformers' Trainer, with 8-bit state and an EMA.
 
     pip install "truestep[transformers]" peft torch-optimizer
     python examples/trainer_lora.py
+
+The optimizer is a third-party LAMB, which has no 8-bit version of its own; `ts.fuse` gives it one.
 
 Kill it at any moment and run it again: it goes on from the last checkpoint. At the end it exports
 the averaged adapter, loads that into a fresh base model, and compares the two.
@@ -58,7 +60,7 @@ def main() -> None:
     lora = peft.LoraConfig(r=8, lora_alpha=16, fan_in_fan_out=True, task_type="CAUSAL_LM")
     model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(arguments.model), lora)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = ts.fuse(torch_optimizer.Lamb(trainable, lr=0.01), strict=True)
+    optimizer = ts.fuse(torch_optimizer.Lamb(trainable, lr=0.01), strict=True, state_dtype="int8")
 
     settings = TrainingArguments(
         arguments.output,

@@ -1,3 +1,4 @@
+import re
 import runpy
 from pathlib import Path
 
@@ -19,3 +20,5 @@ def test_the_demo_trains_a_small_model_when_the_download_fails(monkeypatch, caps
         float(line.split()[-1]) for line in output.splitlines() if line.startswith("Held-out")
     )
     assert live < averaged < before
+    plain, _, ours, smaller, smallest = map(float, re.findall(r"(\S+) bytes a parameter", output))
+    assert plain == ours == 16 and smaller < 10.5 and smallest < 5

@@ -15,12 +15,18 @@ class Config(NamedTuple):
 
 
 ADAMW = {"lr": 0.01, "betas": [0.8, 0.9]}
+PRODIGY = {"lr": 1.0, "d0": 1e-3, "slice_p": 11}
 # Each plain optimizer, and what takes its place.
 PAIRS = {
     "built-in": (Config("torch.optim.AdamW", ADAMW), Config("truestep.optim.AdamW", ADAMW)),
     "fused": (
         Config("torch_optimizer.Lamb", ADAMW),
         Config("truestep.Fused", {"optimizer": "torch_optimizer.Lamb", "strict": True, **ADAMW}),
+    ),
+    "prodigy": (Config("prodigyopt.Prodigy", PRODIGY), Config("truestep.optim.Prodigy", PRODIGY)),
+    "fused-prodigy": (
+        Config("prodigyopt.Prodigy", PRODIGY),
+        Config("truestep.Fused", {"optimizer": "prodigyopt.Prodigy", "strict": True, **PRODIGY}),
     ),
 }
 
@@ -59,5 +65,11 @@ def check(train, model, plain, ours):
     assert distance(movement) < 1e-3
     for group, theirs in zip(optimizer.param_groups, reference.param_groups, strict=True):
         assert (group["lr"], group["weight_decay"]) == (theirs["lr"], theirs["weight_decay"])
-    assert torch.equal(run(ours, resume=True)[0], movement)
+
+    small = Config(ours.name, ours.options | {"state_dtype": "int8"})
+    movement, optimizer = run(small)
+    assert ts.explain(optimizer).fused_fraction == 1
+    assert distance(movement) < 0.1
+    assert state_bytes(optimizer) < 0.6 * state_bytes(reference)
+    assert torch.equal(run(small, resume=True)[0], movement)
     return optimizer

@@ -10,7 +10,8 @@ import yaml
 from torch import nn
 
 import truestep as ts
-from tests.integrations.configs import check, pairs
+from tests.integrations.configs import check, flat, pairs
+from tests.sameness import BUILT_INS
 
 
 def mlp():
@@ -96,6 +97,31 @@ def test_trainer(tmp_path, pair):
     model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
     optimizer = check(train, model, *pair)
     assert [group["weight_decay"] for group in optimizer.param_groups] == [0.1, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted({*BUILT_INS, "Muon"}))
+def test_every_built_in_trains_an_adapter_in_trainer(tmp_path, name):
+    import peft
+    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+    from tests.integrations.trainer_runs import DATA, SETTINGS
+
+    weights = []
+    for resume in (None, str(tmp_path / "checkpoint-2")):
+        torch.manual_seed(0)
+        base = GPT2LMHeadModel(GPT2Config(vocab_size=17, n_embd=48, n_layer=1, n_head=2))
+        model = peft.get_peft_model(base, peft.LoraConfig(r=32, fan_in_fan_out=True))
+        trainer = Trainer(
+            model,
+            TrainingArguments(tmp_path, **SETTINGS | {"eval_strategy": "no", "max_steps": 3}),
+            train_dataset=DATA,
+            optimizer_cls_and_kwargs=(getattr(ts.optim, name), {"state_dtype": "int8"}),
+        )
+        trainer.train(resume_from_checkpoint=resume)
+        assert ts.explain(trainer.optimizer).fused_fraction == 1
+        weights.append(flat(model))
+    assert torch.equal(*weights)
 
 
 @pairs()
