@@ -11,18 +11,22 @@ from transformers.optimization import Adafactor
 
 import truestep as ts
 from tests.fuse.twins import (
+    assert_alike,
     assert_falls_back,
     assert_fuses,
+    everything,
     params_of,
     per_parameter,
     take_steps,
     twins,
     weights,
 )
+from tests.sameness import set_gradients
 
 MATRICES = [(5, 7), (6, 6), (5, 7), (3, 18), (5, 7)]
 KERNELS = [(3, 3, 2, 2), (4, 2, 3), (2, 5)]
 AWKWARD = [(1, 5), (5, 1), (1, 1), (4, 1, 4), (3, 3, 3, 3), (2, 2, 1, 1), (7,), (1,), ()]
+EMPTY = [(0, 3), (3, 0), (2, 3)]
 
 
 def of_shapes(shapes):
@@ -54,6 +58,8 @@ MORE = [
     "torch.ones_like(g).sum(0) * torch.full(g.shape[-1:], 0.5).mul(g).mul(g.mean(-1).numel())",
     "torch.linalg.norm(g, 1, dim=-1, keepdim=True).expand(g.shape) * g.max(dim=0)[0][None]",
     "g.sum(-1).unsqueeze_(-1).mul_(2) * torch.linalg.vector_norm(p, 3, (0, -1), True)",
+    "F.softmax(g, dim=0) + g.mean(-1).log_softmax(0)[..., None] * g.sum(axis=0, keepdims=True)",
+    "g.mean(0).repeat(len(g), *[1] * (g.ndim - 1)) / torch.linalg.matrix_norm(p, keepdim=True)",
     "g * g.reshape(-1)[::100].sum() + g.flatten()[::1].view(g.shape)[:, :]",
 ]
 
@@ -201,3 +207,49 @@ def test_what_follows_a_branch_is_done_once_while_its_numbers_are_equal():
         kind.rates = rates
         take_steps(pair, 1, first=step)
         assert ts.explain(pair[1]).program.count("= sum(") == (1 if step < 2 else 2)
+
+
+@pytest.mark.slow
+def test_tensors_without_elements():
+    def update(self, p, state):
+        state["rows"] = state.get("rows", 1) + p.grad.sum(1) + p.mean(0).sum()
+        p.sub_(state["rows"][:, None] * p.grad.norm(dim=0))
+
+    assert_fuses(per_parameter(update), 3, make_weights=lambda: weights(shapes=EMPTY))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PUBLIC)
+def test_each_16_bit_step_is_within_an_ulp(name):
+    """torch's `rsqrt` rounds twice on the elements after the last whole vector, so there are none."""
+    make_weights = partial(weights, torch.bfloat16, [(8, 8), (4, 32), (64,), (2, 4, 8)])
+    plain, fused = twins(PUBLIC[name], make_weights, strict=True)
+    for step in range(3):
+        for optimizer in (plain, fused):
+            set_gradients(params_of(optimizer), step)
+            optimizer.step()
+        for ours, theirs in zip(params_of(fused), params_of(plain)):
+            pairs = zip(
+                [ours, *fused.state[ours].values()], [theirs, *plain.state[theirs].values()]
+            )
+            for found, expected in pairs:
+                if torch.is_tensor(expected):
+                    torch.testing.assert_close(found, expected, rtol=2**-7, atol=0)
+                    found.data.copy_(expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["transformers", "came"])
+def test_with_clipping_and_an_average(name):
+    runs = []
+    for is_fused in (False, True):
+        model = torch.nn.ParameterList(of_shapes([*MATRICES, (9,)])())
+        optimizer, ema = PUBLIC[name](model.parameters()), ts.EMA(model, decay=0.5)
+        ema.attach(ts.fuse(optimizer, True, clip_grad_norm=0.3) if is_fused else optimizer)
+        for step in range(3):
+            set_gradients(list(model), step)
+            if not is_fused:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3)
+            optimizer.step()
+        runs.append([dict(ema.state_dict()), everything(optimizer) | {"grad": None}])
+    assert_alike(runs[1], runs[0])

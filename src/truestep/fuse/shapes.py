@@ -24,6 +24,8 @@ _MOST_COMBINATIONS = 4096
 
 def is_in_order(dims: Dims, parameter: Shape) -> bool:
     """Whether a tensor has each of the parameter's elements, in their order."""
+    if 0 in parameter:  # where the number of elements says nothing of the dimensions
+        return dims == ParameterShape(parameter).own()
     long = [d for d, size in enumerate(parameter) if size != 1]
     return sample_in(dims) is None and [d for d in merged(dims) if parameter[d] != 1] == long
 

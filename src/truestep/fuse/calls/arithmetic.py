@@ -88,7 +88,8 @@ ELEMENTWISE = {elementwise, in_place, reflected, where, where_method}
 def _reduce(recorder: Recorder, op: str, args: Arguments, options: Keywords) -> Any:
     """It takes `dim`, `keepdim` and `out` out of the options."""
     info = subject(recorder, args).info
-    dim, keepdim = options.pop("dim", None), options.pop("keepdim", False)
+    dim = options.pop("dim", options.pop("axis", None))
+    keepdim = options.pop("keepdim", options.pop("keepdims", False))
     out, count = options.pop("out", None), len(info.shape)
     if dim is not None or keepdim:
         recorder.note_shape_use(info, ShapeUse.DIMENSIONS)

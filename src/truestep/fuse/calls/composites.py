@@ -90,6 +90,39 @@ def with_mean(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) 
     )
 
 
+@handles("softmax", "log_softmax")
+def softmax(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
+    info, options = subject(recorder, args).info, named(args, kwargs, "dim", "dtype")
+    dim, dtype = options.get("dim"), options.get("dtype") or info.dtype
+    if dim is None or "out" in options or not dtype.is_floating_point or _is_autocast(info.device):
+        recorder.stop(f"it calls {name} without dim, with out=, on integers or under autocast")
+    with recorder:
+        wide = args[0].to(dtype).to(compute_dtype(dtype))
+        shifted = wide - wide.amax(dim, keepdim=True)
+        total = shifted.exp().sum(dim, keepdim=True)
+        return (shifted.exp() / total if name == "softmax" else shifted - total.log()).to(dtype)
+
+
+@handles("linalg_matrix_norm")
+def matrix_norm(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
+    options = {"ord": "fro", "dim": (-2, -1)} | named(args, kwargs, "ord", "dim", "keepdim")
+    return recorder.call(torch.linalg.norm, args[0], **options)
+
+
+@handles("repeat")
+def repeat(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
+    """Along dimensions of size 1, it is a copy of a broadcast."""
+    sizes = subject(recorder, args).info.shape
+    counts = (*args[1:], *kwargs.values())
+    counts = tuple(counts[0]) if counts and isinstance(counts[0], (list, tuple)) else counts
+    sizes = (1,) * (len(counts) - len(sizes)) + sizes
+    if len(sizes) != len(counts) or any(1 not in pair for pair in zip(sizes, counts)):
+        recorder.stop("it repeats several elements in a row")
+    with recorder:
+        wide = args[0].expand([size * count for size, count in zip(sizes, counts)])
+        return wide.clone(memory_format=torch.contiguous_format)
+
+
 @handles("allclose")
 def allclose(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> bool:
     return _all(recorder, recorder.call(torch.isclose, *args, **kwargs))

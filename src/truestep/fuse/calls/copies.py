@@ -93,7 +93,8 @@ def overwrite(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) 
 
 def placed(recorder: Recorder, owner: Owner, info: TensorInfo) -> TensorInfo:
     """The description of a tensor that is made from its sizes, with a guess at its traced shape."""
-    if info.is_single or math.prod(info.shape) == math.prod(owner.shape):
+    has_all = info.shape == owner.shape or math.prod(info.shape) == math.prod(owner.shape) != 0
+    if info.is_single or has_all:
         return info
     guess = ((current_place(), owner.made_sizes.count(info.shape)), info.shape)
     owner.made_sizes.append(info.shape)
