@@ -221,7 +221,7 @@ def test_tensors_without_elements():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLIC)
 def test_each_16_bit_step_is_within_an_ulp(name):
-    """torch's `rsqrt` rounds twice on the elements after the last whole vector, so there are none."""
+    """The sizes are whole vectors, for torch's `rsqrt` rounds twice on the elements left over."""
     make_weights = partial(weights, torch.bfloat16, [(8, 8), (4, 32), (64,), (2, 4, 8)])
     plain, fused = twins(PUBLIC[name], make_weights, strict=True)
     for step in range(3):

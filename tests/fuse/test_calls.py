@@ -258,3 +258,13 @@ def test_a_write_through_a_reshape_that_may_be_a_copy_is_left_to_torch():
 def test_torchs_foreach_forms(kind):
     make = getattr(torch.optim, kind)
     assert_fuses(lambda params: make(params, foreach=True, maximize=True), steps=3, error=1e-7)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_foreach_product_rounds_its_number_where_torch_does(dtype):
+    def update(self, p, state):
+        torch._foreach_mul_([p], 0.3771234)
+        torch._foreach_mul_([p.grad], [0.999])
+        state["scaled"] = torch._foreach_mul([p], 0.3771234)[0]
+
+    assert_fuses(per_parameter(update), 1, error=0, make_weights=lambda: weights(dtype))

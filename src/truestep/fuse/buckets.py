@@ -15,7 +15,7 @@ import torch
 
 from truestep.engine import PLAIN_TYPES, Layout, Share, describe
 from truestep.engine.survey import prefetch_gradients, survey
-from truestep.fuse.errors import Unfusable
+from truestep.fuse.errors import Site, Unfusable
 from truestep.fuse.graph import SharedGraph
 from truestep.fuse.shapes import Guesses, dims_in_order, is_in_order
 from truestep.fuse.storage import Form, StoredGroup, Viewer
@@ -108,6 +108,7 @@ class Bucketer:
         self.float_paths: set[KeyPath] = set()
         self.cell_paths: set[KeyPath] = set()
         self.opened: set[KeyPath] = set()  # the containers inside the state that it looks into
+        self.branching: set[Site] = set()  # see `watch/either.py`
         self.container_ids: set[int] = set()  # of all in the buckets of the last `sort`
         self._shared: set[int] = set()  # those of them that are in several places
         self._graphs: dict[tuple[Any, ...], SharedGraph] = {}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from truestep.fuse.structure import PARAM_FIELD, Field, Shape
-from truestep.program import CELL
+from truestep.program import CELL, REDUCTIONS
 from truestep.trace import Graph
 
 _NEVER_NEGATIVE = {"abs", "sqrt", "exp", "sum_squares", "numel"}
@@ -29,6 +29,7 @@ class SharedGraph(Graph):
         self.caught: dict[tuple[Any, ...], bool] = {}  # whether the step catches a trap's error
         self.limits: dict[tuple[int, torch.dtype], Any] = {}  # the trap for each integer
         self.items: dict[int, int] = {}  # for each node that `.item()` has read, the number's
+        self._selections: dict[tuple[int, int, int], int] = {}
 
         self.from_data: set[int] = set()  # the nodes that come from elements, now or earlier
         self.nonnegative: set[int] = set()  # those that cannot be below 0
@@ -61,3 +62,21 @@ class SharedGraph(Graph):
     def as_scalar(self, node: int) -> int:
         """The node of a one-element tensor as a scalar. It varies if the parameter has one too."""
         return self.narrowed(node, CELL)
+
+    def select(self, condition: int, yes: int, no: int) -> int:
+        """Choose by a scalar as early as can be, so that what both sides do is done once."""
+        if yes == no:
+            return yes
+        if (key := (condition, yes, no)) not in self._selections:
+            a, b = self.nodes[yes], self.nodes[no]
+            pairs = list(zip(a.inputs, b.inputs))
+            alike = (a.op, a.attribute) == (b.op, b.attribute) and all(
+                self.nodes[i].dtype == self.nodes[j].dtype for i, j in pairs
+            )
+            is_spread = self.axes(yes) is self.axes(no) and not self.axes(yes).is_scalar
+            if pairs and alike and is_spread and a.op not in REDUCTIONS:
+                inputs = tuple([self.select(condition, i, j) for i, j in pairs])
+                self._selections[key] = self.node(a.op, inputs, a.dtype, a.attribute)
+            else:
+                self._selections[key] = self.apply("select", condition, yes, no)
+        return self._selections[key]

@@ -22,7 +22,7 @@ from truestep.fuse.structure import (
 from truestep.fuse.synonyms import Renaming, Synonyms, find_synonyms, hold
 from truestep.fuse.traces import Effects, Trace
 from truestep.fuse.traps import INEXACT, Failure
-from truestep.program import CELL, REDUCTIONS, Program, compute_dtype
+from truestep.program import CELL, Program, compute_dtype
 
 Branches = tuple[tuple[int, bool], ...]
 
@@ -105,7 +105,6 @@ class _Merger:
         self._results: dict[KeyPath, int] = {}
         self._stores: list[dict[int, int]] = []  # for each path, the node of each column
         self._numbers: list[dict[int, int]] = []  # for each path, the node of each result
-        self._selections: dict[tuple[int, int, int], int] = {}
 
     def update(self, reports_path: bool, foresees_path: bool) -> Update:
         graph = self._graph
@@ -237,26 +236,9 @@ class _Merger:
         if not yes or not no:
             return self._choose(options, depth + 1)
         condition = self._renamed(yes[0][0][depth][0])
-        return self._select(condition, self._choose(yes, depth + 1), self._choose(no, depth + 1))
-
-    def _select(self, condition: int, yes: int, no: int) -> int:
-        """Choose as early as can be, so that what both branches do is done once."""
-        if yes == no:
-            return yes
-        graph, key = self._graph, (condition, yes, no)
-        if key not in self._selections:
-            a, b = graph.nodes[yes], graph.nodes[no]
-            pairs = list(zip(a.inputs, b.inputs))
-            alike = (a.op, a.attribute) == (b.op, b.attribute) and all(
-                graph.nodes[i].dtype == graph.nodes[j].dtype for i, j in pairs
-            )
-            is_spread = graph.axes(yes) is graph.axes(no) and not graph.axes(yes).is_scalar
-            if pairs and alike and is_spread and a.op not in REDUCTIONS:
-                inputs = tuple([self._select(condition, i, j) for i, j in pairs])
-                self._selections[key] = graph.node(a.op, inputs, a.dtype, a.attribute)
-            else:
-                self._selections[key] = graph.apply("select", condition, yes, no)
-        return self._selections[key]
+        return self._graph.select(
+            condition, self._choose(yes, depth + 1), self._choose(no, depth + 1)
+        )
 
     def _source(self, argument: str) -> tuple[str, int, int]:
         """Reads the name that `Owner.argument_at` has made."""

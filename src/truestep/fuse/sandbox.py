@@ -124,6 +124,7 @@ class Sandbox:
                 self.states.append(other.state)
         self._optimizer, self._make_call = optimizer, make_call
         self._bucketer, self.effects = bucketer, effects
+        self.branching = bucketer.branching
         bucketer.guesses.begin_step()
         self._buckets: list[Bucket] = []
         self._extras: list[Any] = []  # for each state, its items that are no parameter's

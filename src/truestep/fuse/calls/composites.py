@@ -77,8 +77,8 @@ def outer(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> A
 def aminmax(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
     if "out" in kwargs:
         recorder.stop(f"it calls {name} with out=")
-    extremes = [recorder.call(func, *args, **kwargs) for func in (torch.amin, torch.amax)]
-    return torch.return_types.aminmax(extremes)
+    low, high = (recorder.call(func, *args, **kwargs) for func in (torch.amin, torch.amax))
+    return torch.return_types.aminmax((low, high))
 
 
 @handles("var_mean", "std_mean")

@@ -22,7 +22,9 @@ from truestep.fuse.errors import (
     NeedsRealParameters,
 )
 from truestep.fuse.recorder import NO_KEYWORDS, Arguments, Keywords, Recorder
-from truestep.fuse.symbols import Symbol, tensor_info
+from truestep.fuse.symbols import CPU, Symbol, tensor_info
+from truestep.program import HALF_DTYPES
+from truestep.torch_internals.foreach import rounds_factors
 from truestep.torch_internals.recording import (
     BOOKKEEPING,
     FOREACH,
@@ -128,11 +130,20 @@ def _for_each(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) 
         recorder.stop(f"it calls {name} with empty or unequal lists")
     count, split = lengths.pop(), len(operands)
     columns = [column if type(column) in (list, tuple) else [column] * count for column in columns]
+    if method == "mul_" and len(columns) == 2 and rounds_factors():
+        columns[1] = [_rounded_factor(recorder, *pair) for pair in zip(*columns)]
     results = [
         recorder.__torch_function__(func, (), row[:split], dict(zip(options, row[split:])))
         for row in zip(*columns)
     ]
     return operands[0] if suffix else tuple(results)
+
+
+def _rounded_factor(recorder: Recorder, tensor: torch.Tensor, factor: Any) -> Any:
+    like = recorder.describe(tensor)
+    if like.dtype not in HALF_DTYPES or like.device != CPU or isinstance(factor, torch.Tensor):
+        return factor
+    return recorder.call(torch.full_like, tensor, factor)
 
 
 def _make(recorder: Recorder, func: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:

@@ -12,6 +12,7 @@ loops go through hooks. So nothing is done and then undone, and no other thread 
     tensors, arrays, effects
                 deal with calls of torch, of numpy, and of whatever `natives` does not list as pure
     lending     gives native code what it may see of the step's objects
+    either      is the `max` of a number and a tensor, which is the one or the other
     members     finds a class's special methods
     run         is what the hooks share during one run of the step, with the calls it has `deferred`
     shadow      holds the step's writes to objects from outside, in `notes` and `array_drafts`

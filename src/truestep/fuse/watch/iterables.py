@@ -19,7 +19,7 @@ from truestep.fuse import numbers
 from truestep.fuse.errors import COUPLED, IDENTITY, POSITION, NeedsRealParameters
 from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN
-from truestep.fuse.watch import calling, items, iteration, lending, operators
+from truestep.fuse.watch import calling, either, items, iteration, lending, operators
 from truestep.fuse.watch.handlers import (
     HANDLERS,
     PLAIN_METHODS,
@@ -223,7 +223,7 @@ def _extreme_of_two(function: Any, run: Run, left: Any, right: Any) -> Any:
     left, right = real(left), real(right)
     if Number in (type(left), type(right)) and left.__class__ is right.__class__ is float:
         return numbers.extreme(name, left, right)
-    return function(left, right)
+    return either.extreme(run, function, left, right)
 
 
 @serves(sum)

@@ -22,6 +22,7 @@ from truestep.fuse.watch import (
     natives,
     operators,
 )
+from truestep.fuse.watch.either import Either
 from truestep.fuse.watch.handlers import (
     BY_TYPE,
     HANDLERS,
@@ -202,7 +203,7 @@ def _directly(function: Any, run: Run, *args: Any, **kwargs: Any) -> Any:
 @serves(type)
 def _type(run: Run, *args: Any, **kwargs: Any) -> Any:
     kind = type(*args, **kwargs)
-    return args[0].__class__ if kind in (Number, Position, Pending) else kind
+    return args[0].__class__ if kind in (Number, Position, Pending, Either) else kind
 
 
 @serves_each(id, hash, weakref.ref, weakref.proxy)

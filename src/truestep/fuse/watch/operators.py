@@ -11,7 +11,8 @@ import torch
 from truestep.fuse.errors import IDENTITY, POSITION
 from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN
-from truestep.fuse.watch import arrays, attributes, effects, items, iteration, lending
+from truestep.fuse.watch import arrays, attributes, effects, either, items, iteration, lending
+from truestep.fuse.watch.either import Either
 from truestep.fuse.watch.ledger import COUNTABLE
 from truestep.fuse.watch.loops import Position
 from truestep.fuse.watch.members import python_method
@@ -41,6 +42,8 @@ def binary(run: Run, name: str, left: Any, right: Any) -> Any:
         if run.recorder.stacks:
             return torch_call(run, function, (left, right), {})
         return function(left, right)
+    if type(left) is Either or type(right) is Either:
+        return either.operate(name, left, right)
     if type(left) is Position or type(right) is Position:
         run.loops.pay(POSITION)
     plain = _IN_PLACE.get(name, name)
@@ -89,6 +92,8 @@ def _added(run: Run, op: str, left: Any, right: Any) -> Any:
 
 @hook
 def unary(run: Run, name: str, operand: Any) -> Any:
+    if type(operand) is Either:
+        return either.operate(name, operand)
     if method := python_method(run, operand, f"__{name}__"):
         return run.invoke(method, (operand,))
     if isinstance(operand, torch.Tensor):
@@ -114,6 +119,8 @@ def truth(run: Run, value: Any) -> bool:
 def identical(run: Run, is_negated: bool, left: Any, right: Any) -> bool:
     if left is None or right is None:
         return (left is right) != is_negated
+    if type(left) is Either or type(right) is Either:
+        either.refuse(left, right)
     if run.loops.is_sample:
         if Position in (type(left), type(right)):
             run.loops.pay(POSITION)

@@ -16,6 +16,7 @@ class Surroundings(Protocol):
     copies: dict[int, tuple[Any, Any]]  # by id: a container and its contents as first seen
 
     sites: set[Site]  # see `ledger.py`
+    branching: set[Site]  # see `either.py`
     measure: Measure
 
     takes_ranges: bool

@@ -7,7 +7,7 @@ import torch
 
 from truestep.fuse.errors import POSITION
 from truestep.fuse.recorder import EVERY_OWNER, Keywords
-from truestep.fuse.watch import iteration, lending
+from truestep.fuse.watch import either, iteration, lending
 from truestep.fuse.watch.loops import is_uniform
 from truestep.fuse.watch.notes import Note
 from truestep.fuse.watch.run import Run
@@ -22,6 +22,8 @@ def torch_call(
     if lending.INERT.issuperset(map(type, operands)) and not recorder.stacks:
         result = function(*args, **kwargs)
         return run.shadow.fresh(result) if type(result) is list else result
+    if either.Either in map(type, operands):
+        return either.call(function, args, kwargs)
     notes = [_note_of(run, each) for each in (*operands, subject)]
     found = [owners for note in notes if note and (owners := iteration.owners_of(run, note))]
     if not found:
