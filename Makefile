@@ -33,7 +33,7 @@ random-steps: $(READY)
 
 # More random programs on every back end, and every built-in compiled for GPUs in every dtype.
 kernels: $(READY)
-	$(BIN)/pytest -q -m slow --timeout 1800 tests/backends
+	$(BIN)/pytest -q -m slow --timeout 1800 tests/backends tests/optim
 
 # Installs nothing: $(PYTHON) must have a CUDA build of torch, Triton, numpy and pytest.
 gpu: export PYTHONPATH := src

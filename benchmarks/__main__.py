@@ -6,6 +6,7 @@ import sys
 USUAL = [
     "headline",
     "optim",
+    "staged",
     "plain",
     "resources",
     "fuse",

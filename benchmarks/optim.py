@@ -11,7 +11,8 @@ from truestep.cli.measure import interleave, workload
 from truestep.program import schedule
 
 OPTIONS = {"SGD": {"momentum": 0.9}}
-NAMES = sorted(set(ts.optim.__all__) - {"RuleOptimizer", "Muon"}, key=str.lower)
+APART = {"RuleOptimizer", "Adafactor", "Prodigy", "Muon"}  # see staged.py and muon.py
+NAMES = sorted(set(ts.optim.__all__) - APART, key=str.lower)
 
 
 def torch_forms(name: str) -> dict[str, dict[str, bool]]:

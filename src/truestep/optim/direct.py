@@ -20,7 +20,7 @@ from truestep.torch_internals.conversion import storage_id
 from truestep.torch_internals.memory_layout import version_of
 
 _NORMS = ("norm", "linalg_norm", "linalg_vector_norm")
-_SPECIAL = frozenset(["sqrt", "view", "view_as", *_NORMS])
+_SPECIAL = frozenset(["sqrt", "view", "view_as", "dot", *_NORMS])
 
 
 class DirectCall(NamedTuple):
@@ -262,9 +262,9 @@ def _widen(value: Any) -> Any:
 class _LikeKernels(TorchFunctionMode):
     """Makes torch treat a rule's text as the kernels do.
 
-    Scalars from any device meet the tensors. Norms are summed in float64. `view` works whatever
-    the strides are. And the square root has the derivative 0 at 0, where a moment that is exactly
-    0 would otherwise give NaN.
+    Scalars from any device meet the tensors. Norms and dots are summed in float64. `view` works
+    whatever the strides are. And the square root has the derivative 0 at 0, where a moment that is
+    exactly 0 would otherwise give NaN.
     """
 
     def __init__(self, device: torch.device, on_host: bool) -> None:
@@ -310,6 +310,8 @@ class _LikeKernels(TorchFunctionMode):
             given = (*args, *kwargs.values())
             if name == "double" or any(each is torch.float64 for each in given):
                 return self._widened(func, args, kwargs)
+        if name == "dot" and has_float64(self._device):
+            return func(*(operand.double() for operand in operands)).to(operands[0].dtype)
         if name in _NORMS and has_float64(self._device):
             tensor, *rest = args or [kwargs.pop("input" if "input" in kwargs else "x")]
             dtype = kwargs.pop("dtype", None) or tensor.dtype

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Container, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import compress, repeat
 from operator import attrgetter, is_, itemgetter
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from truestep.engine import Job, Refused, Share, forced_backend, name_in
+from truestep.engine.survey import native_layouts
 from truestep.errors import TruestepError, warn
 from truestep.optim.direct import DirectCall, checking_job
 from truestep.optim.limits import check_numbers
@@ -194,12 +195,13 @@ class Planner:
     ) -> None:
         """Add a group's parameters that have gradients to `work`."""
         hyperparameters, settings = reading.hyperparameters, reading.settings
+        states = work.states(params)
         if settings.common:
-            self._plan_alike(work, group, hyperparameters, settings.common, params, grads)
+            self._plan_alike(work, group, hyperparameters, settings.common, params, grads, states)
             return
-        for own_params, own_grads in _by_kind(params, grads):
-            setting = self._setting_for(settings, group, own_params[0])
-            self._plan_alike(work, group, hyperparameters, setting, own_params, own_grads)
+        for part in _by_kind(params, grads, states):
+            setting = self._setting_for(settings, group, part[0][0])
+            self._plan_alike(work, group, hyperparameters, setting, *part)
 
     def _plan_alike(
         self,
@@ -209,8 +211,9 @@ class Planner:
         setting: Setting,
         params: list[torch.Tensor],
         grads: list[torch.Tensor],
+        states: list[Entries],
     ) -> None:
-        states = self._states(work, group, hyperparameters, params, setting)
+        states = self._states(work, group, hyperparameters, params, states, setting)
         backend, reason = _backend(group)
         sparse = self._takes_sparse and any(map(_is_sparse, grads))
         if sparse and work.share:
@@ -262,10 +265,10 @@ class Planner:
         group: Group,
         hyperparameters: Hyperparameters,
         params: list[torch.Tensor],
+        states: list[Entries],
         setting: Setting,
     ) -> list[Entries]:
         """Each parameter's entries, as this step would make, convert or complete them."""
-        states = work.states(params)
         call, share, storing = setting.call, work.share, self.storing
         is_plain = call.keeper.precision.is_plain and not storing.is_used
         if is_plain and (not setting.required or all(states)):
@@ -447,11 +450,21 @@ def _backend(group: Group) -> tuple[str | None, str]:
 
 def _by_kind(params: list[torch.Tensor], *others: list[Any]) -> list[list[list[Any]]]:
     """These lists, cut into one part for each shape and dtype of the parameters."""
-    places: defaultdict[object, list[int]] = defaultdict(list)
-    for place, kind in enumerate(map(_kind, params)):
-        places[kind].append(place)
+    layouts = native_layouts(params)
+    places = _places_of_kinds(layouts) if layouts else {}
+    if not places:
+        found = defaultdict(list)
+        for place, kind in enumerate(map(_kind, params)):
+            found[kind].append(place)
+        places.update(found)
     lists = (params, *others)
-    return [[list(map(each.__getitem__, part)) for each in lists] for part in places.values()]
+    return [[[each[place] for place in part] for each in lists] for part in places.values()]
+
+
+@lru_cache(maxsize=64)
+def _places_of_kinds(layouts: bytes) -> dict[object, list[int]]:
+    """Where `_by_kind` keeps its answer: reading a thousand shapes takes half a millisecond."""
+    return {}
 
 
 def _by_keys(
