@@ -334,7 +334,7 @@ class RuleOptimizer(Optimizer):
     def _run_on_host(self, work: Work, step: Step) -> None:
         # New state waits until the rule has run, because a user's rule may raise.
         new: dict[torch.Tensor, Entries] = {}
-        for param, entries in work.new_state:
+        for param, entries in work.new_state_in_order():
             new.setdefault(param, {}).update(entries)
         scale = None
         if work.calls:

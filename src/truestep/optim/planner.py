@@ -76,6 +76,10 @@ class Work:
     def _states_by_id(self) -> dict[int, Entries]:
         return dict(zip(map(id, self.optimizer.state), self.optimizer.state.values()))
 
+    def new_state_in_order(self) -> list[tuple[torch.Tensor, Changes]]:
+        """In that of the parameters, as torch makes it and as `states` finds it quickest."""
+        return sorted(self.new_state, key=lambda pair: self._positions[id(pair[0])])
+
     def identity(self, param: torch.Tensor) -> int | bytes:
         return noise.identity(param, self._positions[id(param)], len(self._positions))
 
