@@ -72,7 +72,7 @@ def _files(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "target",
     [
-        "torch_optimizer:Lamb",
+        "torch_optimizer.Lamb",
         "torch:optim.SGD",
         "truestep.optim:Lion",
         "mine.plain:Plain",
@@ -112,6 +112,7 @@ def test_a_step_that_does_not_fuse_is_the_same_and_says_why(capsys):
     [
         (["absent.py:Lamb"], "absent.py could not be imported: FileNotFoundError"),
         (["absent:Lamb"], "No module named 'absent'\n"),
+        (["AdamW"], "as in torch.optim.AdamW"),
         (["mine.variants"], "needs a name after a colon.*Sorting, Wrong"),
         (["torch.optim:Lamb"], "has no class or function 'Lamb'.*AdamW"),
         (["torch.optim:SGD", "speed=1"], "TypeError.*speed"),

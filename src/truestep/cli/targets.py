@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+import truestep as ts
 from truestep.errors import TruestepError
 
 
@@ -58,6 +59,9 @@ def option(text: str) -> tuple[str, Any]:
 
 def find(target: str) -> Any:
     """The class or function at "module.Class", "module:name", "file.py:name" or "file.py"."""
+    if target in ts.optim.__all__:
+        package = "torch" if hasattr(torch.optim, target) else "truestep"
+        raise TruestepError(f"Give the module of {target} too, as in {package}.optim.{target}.")
     place, colon, name = target.rpartition(":")
     if not colon or not name.replace(".", "_").isidentifier():
         place, name = target, ""
