@@ -83,7 +83,7 @@ def aminmax(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) ->
 
 @handles("var_mean", "std_mean")
 def with_mean(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
-    spread = recorder.call(getattr(torch, name.removesuffix("_mean")), *args, **kwargs)
+    spread = recorder.call(getattr(torch, name[:3]), *args, **kwargs)
     options = spread_options(args, kwargs)
     return spread, recorder.call(
         torch.mean, args[0], options.get("dim"), options.get("keepdim", False)

@@ -87,9 +87,9 @@ def _reshaped(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) 
     info = symbol.info
     if any(isinstance(x, torch.dtype) for x in (*args, *kwargs.values())):
         recorder.stop("it looks at the bits of a tensor")
-    if name.endswith("_as"):
+    if name in ("view_as", "reshape_as"):
         sizes = recorder.describe((*args, *kwargs.values())[1]).shape
-        name, args, kwargs = name.removesuffix("_as"), (args[0], sizes), {}
+        name, args, kwargs = name.partition("_")[0], (args[0], sizes), {}
     others, options = _plain(args[1:], kwargs)
     with unguarded():
         shape = _viewed_sizes(info.shape, name, *others, **options)

@@ -36,10 +36,10 @@ class _Choice:
 
 
 class Either:
-    __slots__ = ("_choice", "_values")
+    __slots__ = ("_choice", "_ways")
 
     def __init__(self, choice: _Choice, yes: Any, no: Any) -> None:
-        self._choice, self._values = choice, (yes, no)
+        self._choice, self._ways = choice, (yes, no)
 
     def _give_up(self, *_: Any) -> NoReturn:
         self._choice.give_up()
@@ -122,7 +122,7 @@ def _each_way(
     if not fit or recorder.stacks or (totals and current_site() in totals):
         choice.give_up()
     for way in range(2):
-        given = [x._values[way] if type(x) is Either else x for x in operands]
+        given = [x._ways[way] if type(x) is Either else x for x in operands]
         try:
             results.append(function(*given[: len(args)], **dict(zip(kwargs, given[len(args) :]))))
         except Exception:  # which only some parameters may meet
