@@ -9,6 +9,7 @@ from truestep.engine import GENERATED, Outcome, behind_proxies, parameter_names,
 from truestep.errors import TruestepError
 from truestep.names import named_tensors
 from truestep.program import schedule
+from truestep.shard.sharding import Sharding
 
 
 @dataclass(frozen=True)
@@ -126,5 +127,5 @@ def explain(optimizer: torch.optim.Optimizer, model: torch.nn.Module | None = No
         )
         for o in outcomes
     )
-    sharing = stepper.share.notes() if stepper.share else ()
+    sharing = stepper.share.notes() if isinstance(stepper.share, Sharding) else ()
     return Report(tensors, (*stepper.notes, *sharing), outcomes)

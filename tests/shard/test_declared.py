@@ -5,7 +5,9 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
@@ -31,6 +33,13 @@ class RowNormMuon(ts.optim.Muon):
         state["rows"] = state["rows"].lerp(update.square().mean(1, keepdim=True), 0.5)
         update = update / (state["rows"].sqrt() + 1e-8)
         return param - lr * (update / update.norm()).view_as(param)
+
+
+class GlobalNormMuon(ts.optim.Muon):
+    @staticmethod
+    def rule(param, grad, state, shared, *, lr):
+        state["momentum_buffer"] += grad / shared.sum("squares", grad.square()).sqrt().float()
+        return param - lr * ts.optim.Muon.orthogonalize(state["momentum_buffer"], eps=1.0)
 
 
 def muon(kind, **options):
@@ -61,6 +70,7 @@ OPTIMIZERS = {
     "int8": lambda params: ts.optim.AdamW(params, lr=0.01, state_dtype="int8"),
     "split": lambda params: ts.optim.AdamW(params, master_weights="split", state_dtype="int8"),
     "fused int8": lambda params: ts.fuse(torch.optim.NAdam(params), state_dtype="int8"),
+    "int8 Prodigy": lambda params: ts.optim.Prodigy(params, d0=1e-3, state_dtype="int8"),
     "int8 Muon": muon(ts.optim.Muon, state_dtype="int8"),
 }
 ELEMENTWISE = ("int8", "split", "fused int8")
@@ -112,9 +122,9 @@ def weights(things):
     return [(p.full_tensor() if isinstance(p, DTensor) else p).detach() for p in things["model"]]
 
 
-def assert_follows(found, expected, name, same_blocks=True):
+def assert_follows(found, expected, name, same_blocks=True, fused_fraction=1):
     explanation = ts.explain(found["optimizer"])
-    assert explanation.fused_fraction == 1, explanation
+    assert explanation.fused_fraction == fused_fraction, explanation
     if "int8" in name and not same_blocks:
         for one, other, start in zip(weights(found), weights(expected), weights(build(name))):
             assert (one - other).norm() <= 0.08 * (other - start).norm()
@@ -189,6 +199,40 @@ def test_each_matrix_is_orthogonalised_once_and_the_work_is_balanced(group, kind
     assert sorted(shape for found in by_rank for shape in found) == sorted(shapes)
     work = [sum(math.prod(shape) * min(shape) for shape in found) for found in by_rank]
     assert max(work) < 1.2 * sum(work) / len(work)
+
+
+@pytest.mark.parametrize("kind", quick_only(["zero", "fsdp"], "zero"))
+@on_ranks(2)
+def test_a_rule_that_runs_in_the_loop_sums_over_all_ranks(group, kind):
+    with mock.patch.dict(OPTIMIZERS, loop=muon(GlobalNormMuon)):
+        things, expected = go(build("loop", group, kind), range(2)), go(build("loop"), range(2))
+    assert_follows(things, expected, "loop", fused_fraction=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Adafactor", "Prodigy", "Muon", "int8"])
+@on_ranks(2)
+def test_the_loop_form_under_fsdp2(group, name):
+    things, expected = build(name, group, "fsdp"), go(build(name), range(3))
+    for each in things["optimizer"].param_groups:
+        each.update(foreach=False, fused=False)
+    assert_follows(go(things, range(3)), expected, name, same_blocks=False, fused_fraction=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Adafactor", "sliced Prodigy", "int8", "fused int8"])
+@on_ranks(3)
+def test_torchs_distributed_checkpoint_resumes_on_the_same_mesh(group, name, tmp_path):
+    saved, loaded = go(build(name, group, "fsdp"), range(2)), build(name, group, "fsdp", seed=1)
+    dcp.save(
+        dict(zip("mo", get_state_dict(*saved.values()))),
+        checkpoint_id=tmp_path,
+        process_group=group,
+    )
+    states = dict(zip("mo", get_state_dict(*loaded.values())))
+    dcp.load(states, checkpoint_id=tmp_path, process_group=group)
+    set_state_dict(*loaded.values(), model_state_dict=states["m"], optim_state_dict=states["o"])
+    assert_same(weights(go(loaded, [2])), weights(go(saved, [2])))
 
 
 def first_part(group, kind, name, path):

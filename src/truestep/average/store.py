@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from truestep import names
 from truestep.average.adoption import Adoption, adoption_of, can_average, predecessors
-from truestep.engine import Share
+from truestep.engine import AverageShare
 from truestep.engine.survey import native_layouts, prefetch_gradients
 from truestep.errors import TruestepError
 from truestep.ranks import Communicator, Cut, CutTensor, Rendezvous, assemble, cut_evenly
@@ -70,7 +70,7 @@ class Store:
         """A new list whenever any entry, or any tensor in one, is replaced."""
         self.by_name: dict[str, Entry] = {}
         self.shapes: dict[str, torch.Size] = {}
-        self.share: Share | None = None
+        self.share: AverageShare | None = None
         self._snapshot: names.Snapshot | None = None
         self.adopt()
 
@@ -234,7 +234,7 @@ class Store:
 
     # Under `ts.shard`.
 
-    def shard(self, share: Share) -> None:
+    def shard(self, share: AverageShare) -> None:
         """From now on, hold only this rank's shards of the averages. Nothing is communicated."""
         if self.share is None:
             self.share, self._snapshot = share, None
@@ -281,7 +281,7 @@ def batches(entries: Sequence[Entry], elements: int) -> Iterator[list[Entry]]:
             batch, total = [], 0
 
 
-def _cut_new(entries: Sequence[Entry], share: Share) -> None:
+def _cut_new(entries: Sequence[Entry], share: AverageShare) -> None:
     """Buffers are not cut, because each rank has values of its own in them."""
     replicated = share.replicated([entry.live for entry in entries])
     new = [e for e, is_alike in zip(entries, replicated) if is_alike and e.averaged and not e.cut]

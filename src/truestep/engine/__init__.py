@@ -27,7 +27,7 @@ from truestep.engine.optimizers import (
     stepped_groups,
     with_inner,
 )
-from truestep.engine.share import Combining, Share, combining
+from truestep.engine.share import AverageShare, Combining, Share, StateShare, combining
 from truestep.engine.stepper import Step, Stepper, grad_norm, stepper_of
 from truestep.engine.subclasses import one_for_each_class
 from truestep.engine.watching import (
@@ -46,6 +46,7 @@ __all__ = [
     "GENERATED",
     "PLAIN_TYPES",
     "WARM_UP",
+    "AverageShare",
     "BadTensor",
     "Chain",
     "Changing",
@@ -58,6 +59,7 @@ __all__ = [
     "Prepared",
     "Refused",
     "Share",
+    "StateShare",
     "Step",
     "StepAttribute",
     "Stepped",

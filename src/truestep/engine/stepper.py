@@ -24,7 +24,7 @@ from truestep.engine.optimizers import (
     stepped_groups,
     with_gradients,
 )
-from truestep.engine.share import Share
+from truestep.engine.share import Share, StepShare
 from truestep.errors import TruestepError, warn
 from truestep.torch_internals.modes import dispatch_mode_active
 from truestep.torch_internals.profiler import named_range
@@ -144,8 +144,9 @@ class Step:
         self._name = name or partial(_name_in_any, self._optimizers)
         self._groups: list[Stepped] | None = None
         fixed = None
-        if stepper.share is not None:
-            stepper.share.begin(self.groups)
+        self._share: StepShare | None = stepper.share
+        if self._share is not None:
+            self._share.begin(self.groups)
         if norm is not None and not stepper.needs_norm:
             raise ValueError("step(grad_norm=) needs clip_grad_norm= or skip_nonfinite=True.")
         if norm is None and stepper.needs_norm:
@@ -187,8 +188,8 @@ class Step:
             )
         if self.skipped is None or not self.skipped:
             return False
-        if self._stepper.share is not None:
-            self._stepper.share.skip()
+        if self._share is not None:
+            self._share.skip()
         self._publish()
         self._stepper.outcomes = tuple
         warn(
@@ -209,7 +210,7 @@ class Step:
         """Join clipping and extensions to the jobs, and check them all."""
         stepper, norm = self._stepper, self._norm_for_kernels
         jobs = self._clipped(jobs, round_clipped)
-        share = stepper.share
+        share = self._share
         asked = jobs
         for extension in stepper.extensions:
             if not self.has_run:
@@ -231,10 +232,10 @@ class Step:
 
     def query(self, jobs: list[Job], round_clipped: bool = False) -> list[torch.Tensor]:
         """Run jobs that store nothing, before `prepare`. Every rank gets each job's results."""
-        jobs, share = self._clipped(jobs, round_clipped), self._stepper.share
+        jobs, share = self._clipped(jobs, round_clipped), self._share
         prepared = self.engine.prepare(jobs if share is None else share.cut(jobs), self._name)
         if share is not None:
-            share.agree_on_query()
+            share.agree(None)
         with named_range("truestep::query"):
             prepared.run()
         return list(map(prepared.results, range(len(jobs))))
@@ -265,9 +266,9 @@ class Step:
         assert prepared is not None
         with named_range("truestep::update"):
             prepared.run()
-        if self._stepper.share is not None:
+        if self._share is not None:
             with named_range("truestep::exchange"):
-                self._stepper.share.exchange()
+                self._share.exchange()
         self._reports.append(prepared.outcomes())
 
     def report(self, outcomes: Sequence[Outcome]) -> None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from truestep.engine import PLAIN_TYPES, Layout, Share, describe
+from truestep.engine import PLAIN_TYPES, Layout, StateShare, describe
 from truestep.engine.survey import prefetch_gradients, survey
 from truestep.fuse.errors import Site, Unfusable
 from truestep.fuse.graph import SharedGraph
@@ -119,7 +119,10 @@ class Bucketer:
         return sum(len(graph.nodes) + 100 for graph in self._graphs.values()) > MOST_NODES
 
     def sort(
-        self, groups: Sequence[list[torch.Tensor]], states: Sequence[State], share: Share | None
+        self,
+        groups: Sequence[list[torch.Tensor]],
+        states: Sequence[State],
+        share: StateShare | None,
     ) -> list[Bucket]:
         """A container that is in several places is no part of any, but a value that they share."""
         self._shared = set()
@@ -136,7 +139,10 @@ class Bucketer:
         return type(item) is not tuple and len(path) > 1 and path not in self.opened
 
     def _sort(
-        self, groups: Sequence[list[torch.Tensor]], states: Sequence[State], share: Share | None
+        self,
+        groups: Sequence[list[torch.Tensor]],
+        states: Sequence[State],
+        share: StateShare | None,
     ) -> list[Bucket]:
         buckets: list[Bucket] = []
         # A tensor's hash is a Python function.
@@ -210,7 +216,7 @@ class Bucketer:
         return None if column.count(column[0]) == len(column) else column
 
     def _buckets(
-        self, group: int, table: Table, roots: list[Any], share: Share | None
+        self, group: int, table: Table, roots: list[Any], share: StateShare | None
     ) -> Iterator[Bucket]:
         """Those of a uniform table, whose tensors may still differ in their layout."""
         parameter, grad = table[PARAM][0], table[GRAD][0]
@@ -272,7 +278,7 @@ class Bucketer:
         return Leaf("field", len(paths) - 1)
 
     def _by_layout(
-        self, table: Table, paths: list[KeyPath], share: Share | None
+        self, table: Table, paths: list[KeyPath], share: StateShare | None
     ) -> list[_LayoutGroup]:
         numbers = survey([table[path] for path in paths]).numbers.reshape(len(paths), -1)
         key = (self.shape_use, self.guesses.version, tuple(paths), numbers.tobytes())
@@ -283,7 +289,7 @@ class Bucketer:
         return self._layout_groups[key]
 
     def _group_layouts(
-        self, table: Table, paths: list[KeyPath], numbers: np.ndarray, share: Share | None
+        self, table: Table, paths: list[KeyPath], numbers: np.ndarray, share: StateShare | None
     ) -> list[_LayoutGroup]:
         alike: dict[tuple[Any, Any], list[int]] = {}
         for rows in _grouped(map(tuple, numbers.T.tolist())):
@@ -350,7 +356,7 @@ def _attributes(attributes: dict[str, Any]) -> Any:
     return tuple([(k, type(v), v if type(v) in PLAIN else id(v)) for k, v in attributes.items()])
 
 
-def _full_layout(tensor: torch.Tensor, parameter: torch.Tensor, share: Share | None) -> Layout:
+def _full_layout(tensor: torch.Tensor, parameter: torch.Tensor, share: StateShare | None) -> Layout:
     """A step sees full tensors, though this rank may hold only shards of them."""
     full: torch.Tensor | None
     if is_dtensor(tensor):

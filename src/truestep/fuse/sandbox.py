@@ -134,7 +134,8 @@ class Sandbox:
 
     def buckets(self) -> list[Bucket]:
         stepper: Any = stepper_of(self._optimizer)
-        share, self._bucketer.viewer = stepper.share, stepper.storage.viewer(self._optimizer)
+        share = stepper.share.state if stepper.share else None
+        self._bucketer.viewer = stepper.storage.viewer(self._optimizer)
         buckets = self._buckets = self._bucketer.sort(self.groups, self.states, share)
         if any(map(_is_autocast, buckets)):
             raise Unfusable("it runs under autocast, which changes what is done to 16-bit tensors")

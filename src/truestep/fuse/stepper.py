@@ -251,7 +251,7 @@ class FusedStepper(Stepper):
         scratch, assignments = self._scratch, recorded.assignments
         scratch.clear()
         for assignment in assignments:
-            assignment.bind(None if self.share is None else self.share.piece)
+            assignment.bind(None if self.share is None else self.share.state.piece)
         jobs = [
             assignment.job(assignment.update.program, scratch)
             for assignment in assignments

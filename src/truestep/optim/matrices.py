@@ -10,6 +10,7 @@ from torch import Tensor
 
 from truestep.optim.rule import plain
 from truestep.program.calls import Call
+from truestep.torch_internals.distributed import is_dtensor
 from truestep.torch_internals.libraries import cpu_multiplies_bfloat16
 from truestep.trace import Priority, Untraceable, Value
 
@@ -37,6 +38,11 @@ def on_matrices(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
             )
         if isinstance(update, Value):
             return _traced(function, update, args, tuple(kwargs.items()))
+        if is_dtensor(update):  # in a rule that is no program, where every rank makes the call
+            whole = call(update.full_tensor(), *args, **kwargs)
+            return update.from_local(whole, update.device_mesh).redistribute(
+                placements=update.placements
+            )
         if not update.numel():
             return update
         stack = update.clone(memory_format=torch.contiguous_format).view(1, len(update), -1)

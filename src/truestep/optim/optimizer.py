@@ -257,7 +257,7 @@ class RuleOptimizer(Optimizer):
         return loss
 
     def _plan(self, stepped: list[Stepped], share: Share | None = None, direct: str = "") -> Work:
-        work = Work(self, share, self._truestep.strict, direct)
+        work = Work(self, share.state if share else None, self._truestep.strict, direct)
         for number, (group, (params, grads)) in enumerate(zip(self.param_groups, stepped)):
             reading, planner = self._readings.get(number), self._planner_of(group)
             if reading is None or not reading.follow(group, self._limits):
@@ -310,7 +310,7 @@ class RuleOptimizer(Optimizer):
                     work = self._plan(step.groups, share)
                 self._take(step, work)
             except Refused:  # cheaper than looking for whole tensors in the state at every step
-                if not share.cut_edits():
+                if not share.state.cut_whole_entries():
                     raise
                 self._take(step, self._plan(step.groups, share))
         elif not step.is_skipped():

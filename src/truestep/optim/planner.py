@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from truestep.engine import Job, Refused, Share, forced_backend, name_in
+from truestep.engine import Job, Refused, StateShare, forced_backend, name_in
 from truestep.engine.survey import native_layouts
 from truestep.errors import TruestepError, warn
 from truestep.optim.direct import DirectCall, checking_job
@@ -54,7 +54,7 @@ class Work:
     """
 
     def __init__(
-        self, optimizer: Optimizer, share: Share | None, strict: bool, direct: str = ""
+        self, optimizer: Optimizer, share: StateShare | None, strict: bool, direct: str = ""
     ) -> None:
         self.optimizer, self.share, self.strict, self.direct = optimizer, share, strict, direct
         self.jobs: list[Job] = []
@@ -227,6 +227,10 @@ class Planner:
             if keys not in setting.traces:
                 _require_state(work, setting, keys, first)
             why_direct = work.direct or (reason if backend == "loop" and not work.share else "")
+            if why_direct and not group.get("differentiable") and any(map(is_dtensor, params)):
+                # Only a program knows how rows and matrices lie across the ranks.
+                traced = self._traced(setting, hyperparameters, keys, first)
+                why_direct = work.direct if traced.looks_at_shape else why_direct
             if sparse and columns["grad"][0].is_sparse:
                 why_direct = "its gradient is sparse"
             if why_direct:
@@ -338,7 +342,7 @@ class Planner:
         return list(parts.values())
 
     def _first_state(
-        self, setting: Setting, group: Group, param: torch.Tensor, share: Share | None
+        self, setting: Setting, group: Group, param: torch.Tensor, share: StateShare | None
     ) -> Entries:
         """With `share`, that of this rank's piece."""
         precision, own_shapes = setting.call.keeper.precision, setting.call.own_shapes

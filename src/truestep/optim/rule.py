@@ -131,7 +131,7 @@ class RuleCall(NamedTuple):
         wide = compute_dtype(param.dtype)
         weights, grad = param.to(wide), grad.to(wide)
         state = State(stored, self.counters)
-        views = (state,) if shared is None else (state, shared)
+        views = (state, shared) if shared is not None and takes_shared(self.rule) else (state,)
         new = self.rule(weights, -grad if self.maximize else grad, *views, **hyperparameters)
         for key in self.keeper.own_keys.intersection(state.changed):
             raise TruestepError(

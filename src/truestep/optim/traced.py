@@ -193,7 +193,10 @@ class TracedRule:
                     "it torch.zeros_like(param) in initial_state."
                 )
         stores |= {_input_of(key): graph.lift(value).node for key, value in shared.changed.items()}
-        return graph.finish(stores), list(changed)
+        program = graph.finish(stores)
+        if {"call", "fold"} <= {node.op for node in program.nodes}:
+            raise Untraceable("it has both a function of matrices and a sum over all parameters")
+        return program, list(changed)
 
     def _decide(self, guard: Guard) -> bool:
         self._held = None

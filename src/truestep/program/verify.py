@@ -32,6 +32,12 @@ def _problems(program: Program) -> Iterator[str]:
         axes = program.axes
     except ValueError as error:
         yield str(error).rstrip(".")
+    if any(node.op == "call" for node in program.nodes) and (
+        program.results
+        or any(node.op == "fold" for node in program.nodes)
+        or any(program.slot(name).axes is SHARED for name in program.written)
+    ):
+        yield "it has a call, so it runs on a few parameters at a time and can share nothing"
     if len(program.dimension_counts) > 1:
         yield "its values are for parameters of different dimensions"
     for number, node in enumerate(program.nodes):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from truestep.engine import parameter_names, stepper_of
+from truestep.optim import RuleOptimizer
 from truestep.ranks import Communicator, Cut
 from truestep.shard.partition import can_cut
 
@@ -42,12 +43,17 @@ def of_gradients(optimizer: Optimizer) -> dict[str, object]:
 
 def of_groups(optimizer: Optimizer, may_wait: bool) -> dict[str, object]:
     """Each piece is updated with its owner's learning rate, so they had better be the same."""
-    return {
-        f"{key} of group {number}": _plain(value, may_wait)
-        for number, group in enumerate(optimizer.param_groups)
-        for key, value in group.items()
-        if key in optimizer.defaults and (_is_choice(value) or _is_numeric(value))
-    }
+    facts = {}
+    for number, group in enumerate(optimizer.param_groups):
+        keys = dict.fromkeys(optimizer.defaults)
+        if isinstance(optimizer, RuleOptimizer):
+            keys |= dict.fromkeys(optimizer._planner_of(group).names)
+            # Numbers that the kernels change, such as Prodigy's `d`, are kept on the device.
+            keys = {key: None for key in keys if may_wait or key not in optimizer._shared_keys}
+        for key in filter(group.__contains__, keys):
+            if _is_choice(value := group[key]) or _is_numeric(value):
+                facts[f"{key} of group {number}"] = _plain(value, may_wait)
+    return facts
 
 
 def of_options(optimizer: Optimizer, may_wait: bool) -> dict[str, object]:

@@ -103,7 +103,7 @@ class Sharding:
             survey([parameters]),
         )
         key = list(map(id, parameters)), sizes, is_active, self._survey.layouts
-        # A built-in step asks for `cut_edits` once it has found a tensor that is no piece.
+        # A built-in step calls `cut_whole_entries` once it has found a tensor that is no piece.
         if key != self._planned_for or not isinstance(optimizer, RuleOptimizer):
             self._cut_if_edited()
         if key == self._planned_for:
@@ -129,16 +129,14 @@ class Sharding:
             self._survey = survey([[p for g in self.optimizer.param_groups for p in g["params"]]])
         return self._even_step.cut(jobs, self._survey)
 
-    def agree(self, written: Sequence[tuple[int, str]]) -> None:
-        self._even_step.written = written
+    def agree(self, written: Sequence[tuple[int, str]] | None) -> None:
+        self._even_step.written = written or ()
         if self.votes.is_due and not self._whole_step.is_running:
-            self.votes.cast("is taken", self._even_step.digest())
-
-    def agree_on_query(self) -> None:
-        if self.votes.is_due and not self._whole_step.is_running:
-            self.votes.cast("measures its tensors", self._even_step.digest())
-            self.votes.is_due = True
-        self._even_step.forget_jobs()
+            action = "measures its tensors" if written is None else "is taken"
+            self.votes.cast(action, self._even_step.digest())
+            self.votes.is_due = written is None
+        if written is None:
+            self._even_step.forget_jobs()
 
     def exchange(self) -> None:
         if not self._even_step.written:
@@ -151,20 +149,6 @@ class Sharding:
 
     def inside(self) -> AbstractContextManager[object]:
         return self.around_built_in()
-
-    def piece(self, parameter: Tensor) -> Tensor:
-        cut = self.state.partition.cuts.get(parameter)
-        return parameter if cut is None else cut.piece(parameter, self.comm.rank)
-
-    def own_part(self, parameter: Tensor, key: str, whole: Tensor) -> Tensor:
-        cut = self.state.partition.cut_of_whole(parameter, (0, key), whole.shape)
-        return whole if cut is None else cut.copy_of_piece(whole, self.comm.rank)
-
-    def whole_like(self, parameter: Tensor, entry: Tensor) -> Tensor | None:
-        for path, tensor in entries.entries_of(entries.tables(self.optimizer), parameter):
-            if tensor is entry and (cut := self.state.cut_of(parameter, path, tensor)):
-                return cut.empty(cut.shape, entry.dtype, "meta")
-        return None
 
     def replicated(self, tensors: Sequence[Tensor]) -> list[bool]:
         peers = [
@@ -184,9 +168,6 @@ class Sharding:
         if is_news:
             self._repartition(planning.for_step(self.state, self._active))
         return not self.state.partition.divides_like(before) if is_news else False
-
-    def cut_edits(self) -> bool:
-        return self.state.cut_whole_entries()
 
     def outside(self, closure: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:

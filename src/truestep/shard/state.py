@@ -23,7 +23,10 @@ from truestep.shard.partition import Partition
 
 
 class ShardedState:
-    """`optimizer.state`, read by its `partition`. Users may edit the state at any time."""
+    """`optimizer.state`, read by its `partition`. Users may edit the state at any time.
+
+    It is the engine's `StateShare`.
+    """
 
     def __init__(self, optimizer: Optimizer, comm: Communicator) -> None:
         self.reference, self.comm = weakref.ref(optimizer), comm  # The optimizer holds this.
@@ -70,6 +73,20 @@ class ShardedState:
     def cut_of(self, parameter: Tensor, path: Path, entry: Tensor) -> Cut | None:
         """How the whole is cut, if this entry is a piece."""
         return self.partition.cut_of_piece(parameter, path, entry, self.comm.rank)
+
+    def piece(self, parameter: Tensor) -> Tensor:
+        cut = self.partition.cuts.get(parameter)
+        return parameter if cut is None else cut.piece(parameter, self.comm.rank)
+
+    def own_part(self, parameter: Tensor, key: str, whole: Tensor) -> Tensor:
+        cut = self.partition.cut_of_whole(parameter, (0, key), whole.shape)
+        return whole if cut is None else cut.copy_of_piece(whole, self.comm.rank)
+
+    def whole_like(self, parameter: Tensor, entry: Tensor) -> Tensor | None:
+        for path, tensor in entries.entries_of(entries.tables(self.optimizer), parameter):
+            if tensor is entry and (cut := self.cut_of(parameter, path, tensor)):
+                return cut.empty(cut.shape, entry.dtype, "meta")
+        return None
 
     def walk(self) -> Iterator[tuple[Tensor, Path, Tensor, Cut | None]]:
         """Each tensor of the state, after its parameter and path, and before its `cut_of`."""
