@@ -33,7 +33,8 @@ random-steps: $(READY)
 
 # More random programs on every back end, and every built-in compiled for GPUs in every dtype.
 kernels: $(READY)
-	$(BIN)/pytest -q -m slow --timeout 1800 tests/backends tests/optim
+	$(BIN)/pytest -q -m slow --timeout 1800 tests/backends tests/optim tests/gpu \
+		--ignore tests/gpu/test_nccl.py
 
 # Installs nothing: $(PYTHON) must have a CUDA build of torch, Triton, numpy and pytest.
 gpu: export PYTHONPATH := src
@@ -80,9 +81,10 @@ newest: PINS = --upgrade torch
 versions: oldest newest
 oldest newest:
 	test -x $(VERSIONS_VENV)$@/bin/pip || $(BASE) -m venv $(VERSIONS_VENV)$@
-	$(VERSIONS_VENV)$@/bin/pip install -q $(PINS) $(DEPENDENCIES) transformers \
-		$(shell grep -oE '^(came|expecttest|prodigy|psutil|pytest|pytorch_opt|tensorboardX|torch-opt)\S*' requirements-dev.txt)
-	$(VERSIONS_VENV)$@/bin/pip install -q --no-deps pytorch-lamb==1.0.0
+	$(VERSIONS_VENV)$@/bin/pip install -q $(PINS) $(DEPENDENCIES) \
+		expecttest psutil pytest pytest-timeout tensorboardX transformers
+	$(VERSIONS_VENV)$@/bin/pip install -q --no-deps pytorch-lamb==1.0.0 pytorch-ranger \
+		$(shell grep -E '^(came-pytorch|prodigyopt|pytorch_optimizer|torch-optimizer)==' requirements-dev.txt)
 	$(VERSIONS_VENV)$@/bin/python -m pytest -q $(VERSIONS_TESTS)
 
 # torch-xla pins an older torch, so it gets an environment of its own.

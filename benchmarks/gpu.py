@@ -1,6 +1,8 @@
 """Steps on a GPU, beside torch's, against the targets of docs/gpu.md."""
 
 from collections.abc import Callable, Iterable
+from importlib import import_module
+from importlib.util import find_spec
 
 import torch
 
@@ -10,6 +12,7 @@ from truestep.engine.survey import native_checks
 
 # Steps between two waits for the device: in training too, the host prepares one while another runs.
 BURST = 10
+ROUNDS = 7
 ADAMW_BYTES = 28
 
 
@@ -50,21 +53,36 @@ def replayed(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
 def measure(name: str, device: str) -> dict[str, float]:
     """Seconds a step. The copy moves as many bytes as AdamW does."""
     params = list(workload(name, device=device))
+    matrices = [param for param in params if param.ndim == 2]
+    narrow = list(workload(name, torch.bfloat16, device))
     ours = {
+        "split masters": ts.optim.AdamW(narrow, master_weights="split", state_dtype="int8"),
         "AdamW": ts.optim.AdamW(params),
         "NAdam": ts.optim.NAdam(params),
         "Lamb": ts.optim.Lamb(params),
+        "Adafactor": ts.optim.Adafactor(params),
+        "Prodigy": ts.optim.Prodigy(params),
+        "8-bit AdamW": ts.optim.AdamW(params, state_dtype="int8"),
+        "AdamW, foreach": ts.optim.AdamW(params, foreach=True),
+        "Muon": ts.optim.Muon(matrices),
+        "torch AdamW under ts.fuse": ts.fuse(torch.optim.AdamW(params), strict=True),
         "plain LAMB, fused": ts.fuse(PlainLamb(params), strict=True),
     }
     theirs = {
         "torch AdamW, fused": torch.optim.AdamW(params, fused=True),
         "torch NAdam, foreach": torch.optim.NAdam(params, foreach=True),
+        "torch AdamW, foreach": torch.optim.AdamW(params, foreach=True),
+        "torch Adafactor, foreach": torch.optim.Adafactor(params, foreach=True),
+        "torch Muon": torch.optim.Muon(matrices),
         "plain LAMB": PlainLamb(params),
     }
+    if device == "cuda" and find_spec("bitsandbytes"):
+        theirs["bitsandbytes"] = import_module("bitsandbytes").optim.AdamW8bit(params)
     steps: dict[str, Callable[[], object]] = {k: each.step for k, each in (ours | theirs).items()}
     if device == "cuda":
         ours["AdamW, replayed"] = ts.optim.AdamW(params, capturable=True)
         steps["AdamW, replayed"] = replayed(ours["AdamW, replayed"])
+        steps["torch AdamW, compiled"] = torch.compile(torch.optim.AdamW(params).step)
     elements = sum(param.numel() for param in params)
     source, target = torch.zeros(2, elements * ADAMW_BYTES // 8, device=device)
     steps["copy"] = lambda: target.copy_(source)
@@ -72,10 +90,11 @@ def measure(name: str, device: str) -> dict[str, float]:
     def burst(step: Callable[[], object]) -> Callable[[], object]:
         return lambda: [step() for _ in range(BURST)]
 
-    times = interleave({label: burst(step) for label, step in steps.items()}, rounds=7, warm_up=1)
+    times = interleave({label: burst(step) for label, step in steps.items()}, ROUNDS, warm_up=1)
     for label, optimizer in ours.items():
         report = ts.explain(optimizer)
-        assert report.fused_fraction == 1, f"{label} did not run on kernels:\n{report}"
+        on_kernels = report.fused_fraction == 1 or "foreach" in label
+        assert on_kernels, f"{label} did not run on kernels:\n{report}"
     return {label: seconds / BURST for label, seconds in times.items()}
 
 
@@ -86,12 +105,21 @@ COMPARISONS = [
     ("NAdam", "torch NAdam, foreach", 2.5),
     ("plain LAMB, fused", "plain LAMB", 5.0),
     ("Lamb", "plain LAMB", None),
+    ("AdamW", "torch AdamW, compiled", None),
+    ("torch AdamW under ts.fuse", "torch AdamW, fused", None),
+    ("AdamW, foreach", "torch AdamW, foreach", 0.9),
+    ("Adafactor", "torch Adafactor, foreach", None),
+    ("Prodigy", "torch AdamW, fused", None),
+    ("Muon", "torch Muon", None),
+    ("8-bit AdamW", "torch AdamW, fused", None),
+    ("8-bit AdamW", "bitsandbytes", None),
+    ("split masters", "torch AdamW, fused", None),
 ]
 
 
 def print_rows(name: str, times: dict[str, float]) -> None:
     for ours, peer, target in COMPARISONS:
-        if ours in times:
+        if ours in times and peer in times:
             speed = times[peer] / times[ours]
             verdict = ""
             if target and name == "large":

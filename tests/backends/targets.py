@@ -1,11 +1,13 @@
 """Each back end on each device that it has here, behind one call."""
 
 import os
+from importlib.metadata import version
 from importlib.util import find_spec
 from typing import NamedTuple
 
 import pytest
 import torch
+from packaging.version import Version
 
 from truestep.engine import GENERATED, Engine, Job
 
@@ -48,10 +50,15 @@ TRITON = Target("triton", "cpu" if INTERPRETED else "cuda")
 TARGETS = [Target("foreach", "cpu"), Target("loop", "cpu")]
 if find_spec("llvmlite"):
     TARGETS.append(Target("cpu", "cpu"))
-if find_spec("triton"):
+if find_spec("triton") and Version(version("triton")) >= Version("3.6"):
     TARGETS.append(TRITON)
 if torch.cuda.is_available():
     TARGETS += [Target("foreach", "cuda"), Target("loop", "cuda")]
+
+
+def slow_without_a_gpu(*values):
+    """A test's case that `make gpu` runs. In the interpreter it is left to `make kernels`."""
+    return pytest.param(*values, marks=[pytest.mark.slow] if INTERPRETED else [])
 
 
 def draw(shape, dtype=torch.float32, seed=0):

@@ -49,7 +49,7 @@ class Imitation(Gpu):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", "3.6")
     if TRITON.device == "cuda":
         return Gpu()
     from tests.gpu.simulation import Capturing

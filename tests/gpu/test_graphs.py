@@ -8,6 +8,7 @@ import torch
 from torch.optim import swa_utils
 
 import truestep as ts
+from tests.backends.targets import slow_without_a_gpu
 from tests.sameness import assert_identical, assert_ran_on, assert_same, contents
 from truestep.engine import Engine, stepper_of
 
@@ -63,6 +64,10 @@ def warm_pair(gpu, **options):
     return runs
 
 
+def muon(named, **options):
+    return ts.optim.Muon([pair for pair in named if pair[1].ndim == 2], **options)
+
+
 def plain_run(dtype):
     """The steps of the test below, in torch on the CPU."""
     model = network("cpu", dtype)
@@ -90,6 +95,27 @@ def test_nadam_with_clipping_and_an_ema_replays_under_a_changing_lr(gpu):
     (plain, _), (exact, norm) = plain_run(torch.float32), plain_run(torch.float64)
     assert_same({key: value.cpu() for key, value in captured.contents().items()}, plain, exact)
     assert captured.optimizer.grad_norm.item() == pytest.approx(norm.item(), rel=2e-7)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "backend"),
+    [
+        (ts.optim.Adafactor, {}, "triton"),
+        slow_without_a_gpu(ts.optim.Adafactor, {}, "foreach"),
+        slow_without_a_gpu(ts.optim.Prodigy, {"slice_p": 3}, "triton"),
+        slow_without_a_gpu(ts.optim.AdamW, {"state_dtype": "bfloat16"}, "triton"),
+        slow_without_a_gpu(muon, {}, "triton"),
+    ],
+)
+def test_stages_and_dither_replay(gpu, monkeypatch, kind, options, backend):
+    monkeypatch.setenv("TRUESTEP_BACKEND", backend)
+    captured, eager = warm_pair(gpu, kind=kind, averaged=False, clip_grad_norm=None, **options)
+    graph = gpu.capture(captured.optimizer.step)
+    assert_ran_on(captured.optimizer, backend)
+    for seed, rate in enumerate(RATES[:2], 1):
+        captured.advance(graph.replay, seed, rate)
+        eager.advance(eager.optimizer.step, seed, rate)
+    assert_identical(captured.contents(), eager.contents())
 
 
 def test_gradients_may_be_made_inside_the_graph(gpu):

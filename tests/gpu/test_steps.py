@@ -1,5 +1,6 @@
 """Whole steps on Triton kernels, beside plain torch on the CPU."""
 
+from contextlib import nullcontext
 from functools import partial
 from importlib.util import find_spec
 
@@ -8,7 +9,7 @@ import torch
 
 import truestep as ts
 from benchmarks.gpu import PlainLamb
-from tests.backends.targets import TRITON
+from tests.backends.targets import TRITON, slow_without_a_gpu
 from tests.sameness import (
     BUILT_INS,
     FORMS,
@@ -26,8 +27,6 @@ from truestep.trace import Graph
 
 SHAPES = [(37, 29), (15,), (0, 3)]
 WIDE = (torch.float32, torch.float64)
-# `make gpu` runs these. In the interpreter they are left to `make kernels`.
-ON_A_GPU_OR_SLOW = () if torch.cuda.is_available() else pytest.mark.slow
 OPTIONS = {"SGD": {"momentum": 0.9}, "Rprop": {}}
 
 
@@ -124,7 +123,7 @@ def on_each(gpu, monkeypatch, make, dtype):
     "options",
     [{"state_dtype": "int8", "stochastic_rounding": True}]
     + [
-        pytest.param(options, marks=ON_A_GPU_OR_SLOW)
+        slow_without_a_gpu(options)
         for options in ({"state_dtype": "bfloat16"}, {"master_weights": "split"})
     ],
     ids=str,
@@ -136,6 +135,53 @@ def test_encodings_have_the_same_bits_as_in_plain_torch(gpu, host_counters, monk
     for key, value in expected.items():
         # Codes do take roots, so a rare one goes the other way.
         assert (found[key] != value).sum() <= value.numel() // 500 * ("int8" in options.values())
+
+
+def fused(kind, **options):
+    return lambda params: ts.fuse(kind(params), strict=True, **options)
+
+
+def prodigy(params):
+    return pytest.importorskip("prodigyopt").Prodigy(params, slice_p=3)
+
+
+MATRICES = {
+    "Muon": lambda params: ts.optim.Muon(params[:1], lr=0.02),
+    "sliced Prodigy": partial(ts.optim.Prodigy, slice_p=11),
+    "8-bit Prodigy": partial(ts.optim.Prodigy, state_dtype="int8"),
+    "8-bit Lamb": partial(ts.optim.Lamb, state_dtype="int8"),
+    "fused Adafactor": fused(torch.optim.Adafactor),
+    "fused Prodigy": fused(prodigy),
+    "fused 8-bit AdamW": fused(torch.optim.AdamW, state_dtype="int8"),
+}
+
+
+@pytest.mark.parametrize("label", [*map(slow_without_a_gpu, MATRICES)])
+def test_stages_calls_and_codes_move_the_weights_as_in_plain_torch(
+    gpu, host_counters, monkeypatch, label
+):
+    """A GPU rounds Muon's 16-bit products in its own way, and a last bit can tip a code."""
+    found, expected = on_each(gpu, monkeypatch, MATRICES[label], torch.float32)
+    key, start = next(iter(expected)), parameters(torch.float32, [(67, 63)])[0]
+    movement, error = (expected[key] - start).norm(), (found[key] - expected[key]).norm()
+    assert movement > 0 and error <= (0.05 if label == "Muon" else 1e-3) * movement
+
+
+@pytest.mark.parametrize("options", [slow_without_a_gpu({"state_dtype": "int8"})], ids=str)
+def test_a_step_inside_backward(gpu, host_counters, options):
+    def run(inside):
+        params = [p.to(gpu.device).requires_grad_() for p in parameters(shapes=[(67, 63), (15,)])]
+        optimizer = ts.optim.AdamW(params, **options)
+        for _ in range(2):
+            with ts.step_in_backward(optimizer) if inside else nullcontext():
+                sum(param.sin().sum() for param in params).backward()
+            if not inside:
+                optimizer.step()
+                optimizer.zero_grad()
+        assert_ran_on(optimizer, "triton")
+        return contents(optimizer)
+
+    assert_identical(run(True), run(False))
 
 
 def test_a_fused_python_lamb(gpu):
@@ -213,6 +259,9 @@ def test_a_pinned_lr_may_change_before_the_device_gets_there(gpu, hardware):
         partial(ts.optim.NAdam, capturable=True, skip_nonfinite=True),
         partial(ts.optim.Lamb, capturable=True),
         partial(ts.optim.Lamb, foreach=True),
+        ts.optim.Adafactor,
+        ts.optim.Prodigy,
+        partial(ts.optim.AdamW, state_dtype="bfloat16"),
         lambda params, **options: ts.fuse(PlainLamb(params), strict=True, **options),
         lambda params, **options: ts.fuse(torch.optim.AdamW(params), strict=True, **options),
     ],

@@ -24,8 +24,9 @@ from tests.sameness import BUILT_INS, IN_TORCH
 from truestep.backends.foreach import Sliced
 from truestep.program import CELL, ELEMENTS, cut, schedule
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", "3.6")
 
+EVERY = [*BUILT_INS, "Muon"]
 CAPABILITIES = (80, 90)
 OPTIONS = {"SGD": {"momentum": 0.9}, "Rprop": {}}
 
@@ -189,7 +190,7 @@ FORMS = {str(dtype): {"dtype": dtype} for dtype in FLOATS} | {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_built_in_compiles_in_every_form(form, tmp_path):
     """Run it with -s for the registers."""
-    names = [name for name in IN_TORCH if name != "Muon"] if form == "fused" else BUILT_INS
+    names = IN_TORCH if form == "fused" else EVERY
     steps = {name: stages_of(name, **FORMS[form]) for name in names}
     capabilities = CAPABILITIES if form == str(torch.float32) else (90,)
     made = compile_steps(steps, capabilities, tmp_path)

@@ -12,13 +12,14 @@ import numpy as np
 import pytest
 import torch
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", "3.6")
 
 import truestep as ts
-from tests.backends.targets import INTERPRETED, TRITON, assert_same, draw
+from tests.backends.targets import INTERPRETED, TRITON, assert_same, draw, slow_without_a_gpu
 from tests.backends.test_memory import NAMES, momentum, plain_momentum
 from tests.backends.test_scalars import assert_standardised, standardise, standardise_columns
-from tests.backends.triton.test_compilation import program_of
+from tests.backends.test_stages import check, factored
+from tests.backends.triton.test_compilation import program_of, stages_of
 from truestep import backends
 from truestep.backends import Batch, Operands, Unavailable
 from truestep.backends.triton import codegen, host, kernels, launch, tables
@@ -96,15 +97,61 @@ def batch_of(program, sizes, **fields):
     ],
 )
 def test_the_self_test_sees_a_planted_fault(first_use, monkeypatch, right, wrong, fault):
+    plant(monkeypatch, lambda text: text.replace(right, wrong))
+    with pytest.raises(Unavailable, match=f"self-test.*({fault})"):
+        backends.prepare("triton", batch_of(standardise(torch.float32), [3]))
+
+
+def plant(monkeypatch, change):
     def planted(*arguments):
         source = codegen.Source(*arguments)
-        assert right in source.text
-        source.text = source.text.replace(right, wrong)
+        right, source.text = source.text, change(source.text)
+        assert source.text != right
         return source
 
     monkeypatch.setattr(launch, "Source", planted)
-    with pytest.raises(Unavailable, match=f"self-test.*({fault})"):
-        backends.prepare("triton", batch_of(standardise(torch.float32), [3]))
+
+
+def choices(name, **options):
+    """Each side of each `select` that a second step makes, in its last stage."""
+    program = program_of(name, **options)
+    selects = [n for n, node in enumerate(program.nodes) if node.op == "select"]
+    return program, [(n, side) for n in selects for side in (1, 2)]
+
+
+@pytest.mark.parametrize("name", ["RAdam", *map(slow_without_a_gpu, ["Lamb", "Rprop", "ASGD"])])
+def test_the_self_test_reaches_both_sides_of_every_choice(monkeypatch, name):
+    program, sides = choices(name)
+    for number, side in sides[-2:] if name == "RAdam" else sides:
+        inputs = [f"v{i}" for i in program.nodes[number].inputs]
+        right = f"v{number} = tl.where({', '.join(inputs)})"
+        inputs[side] += " + 0.25"
+        wrong = f"v{number} = tl.where({', '.join(inputs)})"
+        plant(monkeypatch, lambda text, right=right, wrong=wrong: text.replace(right, wrong))
+        monkeypatch.setattr(launch, "_known", {})
+        with pytest.raises(Unavailable, match="self-test"):
+            backends.prepare("triton", batch_of(program, [3]))
+
+
+@pytest.mark.parametrize(
+    ("name", "stage", "right", "wrong"),
+    [
+        ("Adafactor", 0, "part // bands * segment", "0 * segment"),
+        slow_without_a_gpu("Adafactor", 0, "made = tl.where(across,", "made = tl.where(~across,"),
+        slow_without_a_gpu("Adafactor", 0, "at += lines", "at += 0"),
+        slow_without_a_gpu("Adafactor", -1, "+ follow(", "+ 0 * follow("),
+        slow_without_a_gpu("AdamW", -1, "= block_max(", "= ("),
+        slow_without_a_gpu("AdamW", -1, "(index >> 6)", "(index >> 7)"),
+    ],
+)
+def test_the_self_test_sees_faults_in_axes_and_codes(
+    first_use, monkeypatch, name, stage, right, wrong
+):
+    program, strided = stages_of(name, state_dtype="int8")[stage]
+    walks = {(0, program.slot_index[slot]): backends.Walk((3,), (2,)) for slot in strided}
+    plant(monkeypatch, lambda text: text.replace(right, wrong))
+    with pytest.raises(Unavailable, match="self-test"):
+        backends.prepare("triton", batch_of(program, [3], walks=walks))
 
 
 def test_the_self_test_leaves_the_random_state_alone(first_use):
@@ -229,3 +276,8 @@ def test_a_program_may_leave_nothing_for_the_device(dtype):
     )
     assert launcher.run(Operands(pointers, [[]], None, None)) is None
     assert counts.tolist() == [0, 21, 2, 13, 4]
+
+
+@pytest.mark.parametrize("op", ["sum_squares", slow_without_a_gpu("min")])
+def test_long_rows_and_columns_are_reduced_in_segments(op):
+    check(TRITON, factored(2, op), [(2, 600), (300, 3)])

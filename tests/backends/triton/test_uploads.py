@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", "3.6")
 
 import truestep as ts
 from truestep.backends.triton import uploads

@@ -104,5 +104,8 @@ def _sides(program: Program, values: list[Tensor]) -> Iterator[Tensor]:
             taken = first if node.op == "select" else first == values[number]
             needs[-2:] = matters[number] & taken, matters[number] & ~taken
             yield from needs[-2:]
+        elif node.op in ("and", "or"):  # Either input alone decides.
+            a, b = (values[i] for i in node.inputs)
+            yield from (matters[number] & a & ~b, matters[number] & b & ~a)
         for i, need in zip(node.inputs, needs):
             matters[i] = matters[i] | need if i in matters else need
