@@ -12,7 +12,7 @@ from truestep.backends.batch import Batch, Operands
 from truestep.backends.foreach import slices
 from truestep.backends.foreach.calls import Call, lower
 from truestep.backends.foreach.reuse import Routine, arrange
-from truestep.backends.foreach.scalars import StepScalars, known_to_host, zero_dim
+from truestep.backends.foreach.scalars import Leaves, StepScalars, known_to_host, zero_dim
 from truestep.backends.foreach.slices import Slice
 from truestep.backends.foreach.sweep import Sweep
 from truestep.program import REDUCTIONS, Program, schedule
@@ -53,6 +53,9 @@ class Sliced:
     def _each(self) -> list[Slice]:
         sizes = self.batch.sizes.tolist()
         return [Slice([row], [size], dense=False) for row, size in enumerate(sizes) if size]
+
+    def whole_sizes(self, device: torch.device) -> Tensor:
+        return self.indices(self.batch.whole_sizes.tolist(), device)
 
     def indices(self, numbers: list[int], device: torch.device) -> Tensor:
         key = (device, *numbers)
@@ -96,7 +99,10 @@ class _Run:
         self.batch, self.program = launch.batch, launch.batch.program
         self.tensors = cache(lambda name: _real(operands.column(name)))
         known = frozenset() if operands.recorded or tracing() else launch.known
-        self.scalars = StepScalars(self.batch, operands, self.tensors, known, self._whole_sizes)
+        self.leaves = Leaves(
+            self.program, operands.arguments[0], self.tensors, launch.whole_sizes, known, {}
+        )
+        self.scalars = StepScalars(self.leaves, self.batch.device)
 
     def all_passes(self) -> Tensor | None:
         program, scalars, rows = self.program, self.scalars, len(self.batch.sizes)
@@ -112,7 +118,7 @@ class _Run:
             value = source[n].to(program.slot(name).dtype)
             if skip is not None:
                 value = torch.where(
-                    source[skip], to_device(scalars.stacked(name), value.device), value
+                    source[skip], to_device(self.leaves.stacked(name), value.device), value
                 )
             # A copy, for it may be a view of a cell that changes first.
             cells.append((name, value.clone().unbind() if value.ndim else [value.clone()] * rows))
@@ -121,9 +127,6 @@ class _Run:
         for name, values in cells:
             copy_all(list(map(zero_dim, self.tensors(name))), values)
         return table
-
-    def _whole_sizes(self, device: torch.device) -> Tensor:
-        return self.launch.indices(self.batch.whole_sizes.tolist(), device)
 
     def _sweep(self, position: int, skip: int | None) -> None:
         launch, scalars, nodes = self.launch, self.scalars, self.program.nodes
@@ -185,7 +188,7 @@ class _Run:
         table = torch.stack(columns, 1).index_select(0, self.launch.indices(positions, device))
         if self.operands.combine:
             self.operands.combine(table, ops)
-        self.scalars.totals.update({n: table[:, i] for i, n in enumerate(reductions)})
+        self.leaves.totals.update({n: table[:, i] for i, n in enumerate(reductions)})
 
 
 def _is_as_stored(program: Program, n: int, name: str) -> bool:

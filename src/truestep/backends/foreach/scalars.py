@@ -5,12 +5,13 @@ functions take as `alpha`, `value` or `weight`. The others stay on the device, a
 """
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from truestep.backends.batch import Batch, Operands
+from truestep.backends.batch import Batch
 from truestep.program import REDUCTIONS, SHARED, Program
 from truestep.program.evaluate import Scalars, held_dtype, scalar_device, to_device
 
@@ -33,29 +34,47 @@ def known_to_host(batch: Batch) -> frozenset[int]:
     return frozenset(known)
 
 
+class Leaves(NamedTuple):
+    """What a step's scalars are computed from. No cycle may keep its tensors after the step."""
+
+    program: Program
+    arguments: list[float]
+    tensors: Callable[[str], list[Tensor]]
+    whole_sizes: Callable[[torch.device], Tensor]
+    known: frozenset[int]
+    totals: dict[int, Tensor]  # the reductions that have been made
+
+    def stacked(self, name: str) -> Tensor:
+        return torch.stack(list(map(zero_dim, self.tensors(name))))
+
+    def value(self, device: torch.device, n: int) -> Tensor | float:
+        node = self.program.nodes[n]
+        if node.op == "argument":
+            return self.arguments[self.program.arguments.index(node.attribute)]
+        if node.op == "numel":
+            return self.whole_sizes(device)
+        if node.op != "load":
+            return self.totals[n]
+        if self.program.slot(node.attribute).axes is SHARED:
+            return zero_dim(self.tensors(node.attribute)[0])
+        cells = self.stacked(node.attribute)
+        if n in self.known:
+            cells = cells.to(CPU)
+            bits = cells.view(_BITS[cells.element_size()])
+            if bits.equal(bits[0].expand_as(bits)):
+                return cells[0]
+        return cells
+
+
 class StepScalars:
     """A value is 0-d where it is known to be the same for all tensors, or has an entry for each."""
 
-    def __init__(
-        self,
-        batch: Batch,
-        operands: Operands,
-        tensors: Callable[[str], list[Tensor]],
-        known: frozenset[int],
-        whole_sizes: Callable[[torch.device], Tensor],
-    ) -> None:
-        self.known = known
-        self.totals: dict[int, Tensor] = {}  # the reductions that have been made
-        self._batch, self._operands, self._tensors = batch, operands, tensors
-        self._whole_sizes = whole_sizes
-        self.on_host = Scalars(batch.program, CPU, partial(self._leaf, CPU))
-
-    @cached_property
-    def on_device(self) -> Scalars:
-        device = scalar_device(self._batch.device)
-        if device == CPU:
-            return self.on_host
-        return Scalars(self._batch.program, device, partial(self._leaf, device))
+    def __init__(self, leaves: Leaves, device: torch.device) -> None:
+        self.known, self._device = leaves.known, device
+        self._count = len(leaves.program.nodes)
+        self.on_host = self.on_device = Scalars(leaves.program, CPU, partial(leaves.value, CPU))
+        if (place := scalar_device(device)) != CPU:
+            self.on_device = Scalars(leaves.program, place, partial(leaves.value, place))
 
     def number(self, program: Program, n: int) -> float | list[float]:
         """A node of `program`, which is the batch's with further scalars after its own."""
@@ -64,38 +83,14 @@ class StepScalars:
 
     def tensor(self, program: Program, n: int) -> Tensor:
         """The same on the elements' device."""
-        device, node = self._batch.device, program.nodes[n]
-        dtype = held_dtype(node.dtype, device)
+        device, dtype = self._device, held_dtype(program.nodes[n].dtype, self._device)
         if device != CPU and n in self.known and not self.on_host[n].ndim:
-            return torch.full((), self.on_host[n].tolist(), dtype=dtype, device=device)
+            number: Any = self.on_host[n].tolist()
+            return torch.full((), number, dtype=dtype, device=device)
         return to_device(self._value(self.on_device, program, n).to(dtype), device)
 
-    def stacked(self, name: str) -> Tensor:
-        return torch.stack(list(map(zero_dim, self._tensors(name))))
-
     def _value(self, scalars: Scalars, program: Program, n: int) -> Tensor:
-        return (
-            scalars[n] if n < len(self._batch.program.nodes) else scalars.further(program.nodes[n])
-        )
-
-    def _leaf(self, device: torch.device, n: int) -> Tensor | float:
-        program = self._batch.program
-        node = program.nodes[n]
-        if node.op == "argument":
-            return self._operands.arguments[0][program.arguments.index(node.attribute)]
-        if node.op == "numel":
-            return self._whole_sizes(device)
-        if node.op != "load":
-            return self.totals[n]
-        if program.slot(node.attribute).axes is SHARED:
-            return zero_dim(self._tensors(node.attribute)[0])
-        cells = self.stacked(node.attribute)
-        if n in self.known:
-            cells = cells.to(CPU)
-            bits = cells.view(_BITS[cells.element_size()])
-            if bits.equal(bits[0].expand_as(bits)):
-                return cells[0]
-        return cells
+        return scalars[n] if n < self._count else scalars.further(program.nodes[n])
 
 
 def zero_dim(cell: Tensor) -> Tensor:
