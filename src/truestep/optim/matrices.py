@@ -86,11 +86,13 @@ def orthogonalize(
 
 @on_matrices
 def newton_schulz(stack: Tensor, coefficients: Sequence[float], steps: int, eps: float) -> Tensor:
-    if stack.is_cpu and not cpu_multiplies_bfloat16():
+    short, long = sorted(stack.shape[1:])
+    # A thin matrix takes a fifth of the operations in float32, and is too small for bfloat16 tiles.
+    is_thin = short <= 64 and long >= 8 * short
+    if stack.is_cpu and (is_thin or not cpu_multiplies_bfloat16()):
         stack = stack.float()
     stack = stack / torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True).clamp(min=eps)
     is_tall = stack.shape[1] > stack.shape[2]
-    short, long = sorted(stack.shape[1:])
     if stack.dtype == torch.float32 and 2 * long > 3 * short:
         together = _steps_within_gain(coefficients[0])
         for done in range(0, steps, together):
