@@ -3,7 +3,8 @@
 `rules/` has the optimizers, and `optimizer` their base class. At each step `planner` turns
 its groups into work: jobs for the engine from a `traced` rule, or `direct` calls of the rule. Both
 go through `rule`, which adds `maximize` and the options of `precision`. `state` creates state,
-`loading` fits a state dict, and `limits` checks hyperparameters. `shared` has a rule's sums over
+`loading` fits a state dict, `limits` checks hyperparameters, and `signatures` a user's methods.
+`shared` has a rule's sums over
 all parameters, and `groups` shows numbers that stay on the device in the parameter groups.
 """
 

@@ -57,8 +57,13 @@ def check(group: Mapping[str, Any], limits: Mapping[str, Limit], is_new: bool) -
                 raise ValueError(f"Tensor {name} must be 1-element")
             if tensors and (not is_new or any(tensor.is_meta for tensor in tensors)):
                 continue
-        # A schedule that ends at 0 can round to just below it, which torch accepts.
-        if not limit.allows(abs(value) if name == "lr" and not is_new else value):
+        try:
+            # A schedule that ends at 0 can round to just below it, which torch accepts.
+            is_allowed = limit.allows(abs(value) if name == "lr" and not is_new else value)
+        except TypeError as error:
+            hint = " YAML may read 1e-3 as text; write 1.0e-3." if isinstance(value, str) else ""
+            raise TypeError(f"Invalid {name}: {value!r} has the wrong type.{hint}") from error
+        if not is_allowed:
             raise ValueError(limit.message(value))
     if group.get("fused") and group.get("differentiable"):
         raise RuntimeError("`fused` does not support `differentiable`")

@@ -32,6 +32,7 @@ from truestep.optim.options import GroupOptions
 from truestep.optim.planner import Planner, Work
 from truestep.optim.readings import Reading, can_keep
 from truestep.optim.rule import hyperparameters_of
+from truestep.optim.signatures import check_signatures
 from truestep.optim.state import Entries
 from truestep.precision.keeper import apply
 from truestep.program import Slot
@@ -121,6 +122,7 @@ class RuleOptimizer(Optimizer):
     ) -> None:
         for key in options.keys() - GroupOptions.__annotations__.keys():
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {key!r}")
+        check_signatures(type(self), defaults)
         import_compiler()
         self._reserved = self._names_taken(defaults, options)
         defaults = {**defaults, **options}

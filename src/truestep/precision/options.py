@@ -56,6 +56,8 @@ def _checked(state_dtype: Any, masters: Any, rounds: Any, seed: Any) -> Precisio
         raise ValueError(
             f"Invalid master_weights: {masters!r}. The choices are False, True and 'split'."
         )
+    if isinstance(rounds, str):  # "false" would turn it on
+        raise ValueError(f"Invalid stochastic_rounding: {rounds!r}. Pass True or False, not text.")
     if masters and rounds:
         raise ValueError("stochastic_rounding excludes master_weights; turn one of them off.")
     splits = isinstance(masters, str)
