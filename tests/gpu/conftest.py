@@ -8,7 +8,7 @@ import torch
 
 from tests.backends.targets import TRITON
 from truestep.backends.foreach import launch
-from truestep.engine import rows
+from truestep.engine import alike
 from truestep.program import CELL
 
 ELSEWHERE = torch.device("meta")
@@ -64,15 +64,15 @@ def gpu(monkeypatch):
 @pytest.fixture
 def host_counters(gpu, monkeypatch):
     """Beside a GPU's tensors, counters are on another device unless the step is capturable."""
-    bind = rows.bind
+    fit_to = alike.fit_to
 
     def apart(*arguments):
-        binding = bind(*arguments)
-        cells = (slot.name for slot in binding.program.slots if slot.axes is CELL)
-        return binding._replace(host_slots=frozenset(cells))
+        fit = fit_to(*arguments)
+        cells = (slot.name for slot in fit.program.slots if slot.axes is CELL)
+        return fit._replace(host_slots=frozenset(cells))
 
     if gpu.device != "cuda":
-        monkeypatch.setattr(rows, "bind", apart)
+        monkeypatch.setattr(alike, "fit_to", apart)
 
 
 @pytest.fixture

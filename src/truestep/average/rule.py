@@ -20,7 +20,7 @@ def fold_in(average: Any, param: Any, weight: Any) -> Any:
 
 @dataclass(frozen=True)
 class Averaging:
-    """The recipe that folds the column "param" into `count` averages.
+    """The program that folds the column "param" into `count` averages.
 
     Its names begin with `prefix`, so that several EMAs can join one step.
     """
@@ -47,12 +47,12 @@ class Averaging:
 
 
 @cache
-def _program(recipe: Averaging, param_dtype: torch.dtype, dtype: torch.dtype) -> Program:
+def _program(averaging: Averaging, param_dtype: torch.dtype, dtype: torch.dtype) -> Program:
     graph = Graph()
     param = graph.tensor("param", param_dtype).to(dtype)
     stores = {}
-    for name in (f"{recipe.prefix}{index}" for index in range(recipe.count)):
-        if recipe.weights_on_device:
+    for name in (f"{averaging.prefix}{index}" for index in range(averaging.count)):
+        if averaging.weights_on_device:
             weight = graph.tensor(f"{name}.weight", torch.float64, SHARED)
         else:
             weight = graph.number(f"{name}.weight")

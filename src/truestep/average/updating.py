@@ -12,8 +12,9 @@ from truestep.average.applying import refuse_if_applied
 from truestep.average.rule import Averaging
 from truestep.average.schedule import Clock
 from truestep.average.store import Entry, Store, batches
-from truestep.engine import Chain, Job, Step, Stepper, is_capturing
+from truestep.engine import Job, Step, Stepper, is_capturing
 from truestep.errors import TruestepError
+from truestep.program import Chained
 from truestep.torch_internals.distributed import is_dtensor, local_part
 from truestep.torch_internals.foreach import copy_all
 from truestep.torch_internals.profiler import named_range
@@ -139,9 +140,12 @@ class Updater:
             if match.others:
                 result.append(job.select(match.others))
                 job = job.select(match.joined)
-            recipe = self._recipe(f"average{len(job.tensors)}.")
-            columns, arguments = recipe.columns(match.averages, weights), recipe.arguments(weights)
-            result.append(job.extended(Chain(job.recipe, recipe), columns, arguments))
+            averaging = self._averaging(f"average{len(job.tensors)}.")
+            columns, arguments = (
+                averaging.columns(match.averages, weights),
+                averaging.arguments(weights),
+            )
+            result.append(job.extended(Chained(job.program, averaging), columns, arguments))
         return result
 
     def finish(self, skipped: Tensor | None) -> None:
@@ -180,13 +184,13 @@ class Updater:
             self._work = _Work(self.store.entries)
         return self._work
 
-    def _recipe(self, prefix: str) -> Averaging:
+    def _averaging(self, prefix: str) -> Averaging:
         return Averaging(prefix, self.store.count, self.clock.device is not None)
 
     def _job(self, columns: list[list[Tensor]], weights: list[Any]) -> Job:
-        recipe = self._recipe("average")
-        named = {"param": columns[0]} | recipe.columns(columns[1:], weights)
-        return Job(recipe, named, recipe.arguments(weights))
+        averaging = self._averaging("average")
+        named = {"param": columns[0]} | averaging.columns(columns[1:], weights)
+        return Job(averaging, named, averaging.arguments(weights))
 
     def _name(self, tensor: Tensor) -> str:
         names = (entry.names[0] for entry in self.store.entries if local_part(entry.live) is tensor)

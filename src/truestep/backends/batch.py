@@ -46,10 +46,10 @@ class Walk(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """One program on many tensors of one device, a row for each: all that holds from step to step.
+    """One stage on many parameters of one device, its members: all that holds from step to step.
 
     Elements are visited in the order of the parameter's memory. A slot's tensor is dense in that
-    order, unless `walks` has its (row, slot index). A complex tensor counts as real pairs.
+    order, unless `walks` has its (member, slot index). A complex tensor counts as real pairs.
     """
 
     program: Program
@@ -57,7 +57,7 @@ class Batch:
     sizes: Integers  # elements here; may be 0
     starts: Integers  # the place of the first of them in the whole tensor, when that is cut
     whole_sizes: Integers
-    argument_rows: Integers  # each row's row in `Operands.arguments`
+    jobs: Integers  # for each member, which of `Operands.arguments` it takes
     walks: dict[tuple[int, int], Walk]
     host_slots: frozenset[str]  # cells that lie on the CPU although `device` is another
 
@@ -65,9 +65,9 @@ class Batch:
 class Operands(NamedTuple):
     """What a batch runs on at one step. It has been checked, and nothing written overlaps."""
 
-    pointers: Integers  # rows x slots; the same object for as long as no address changes
+    pointers: Integers  # members x slots; the same object for as long as no address changes
     arguments: list[list[float]]  # in the order of `program.arguments`
-    column: Callable[[str], list[torch.Tensor]]  # a slot's tensor for each row
+    tensors: Callable[[str], list[torch.Tensor]]  # a slot's tensor for each member
     combine: Combine | None
     recorded: bool = False  # torch's operations may be replayed, so the host must read no tensor
 
@@ -76,7 +76,7 @@ class Launch(Protocol):
     """A batch made ready by a back end. It holds none of the caller's tensors."""
 
     def run(self, operands: Operands) -> torch.Tensor | None:
-        """Run all passes. Returns a new rows x results float64 tensor, if there are results."""
+        """Run all passes. Returns a new members x results float64 tensor, if there are results."""
 
     def source(self) -> str:
         """The generated code."""

@@ -1,21 +1,24 @@
 """Binds programs to real tensors, checks them, and launches.
 
-A `job` is a program with a column of tensors for each of its slots, and a row for each parameter.
-`stepper` joins clipping and weight averages to an optimizer's jobs, and hands them to the `engine`.
-That takes a `survey` of each tensor's `layout`, and finds or makes the `plan` for those layouts:
-`rows` groups equal rows, `binding` checks a group against the program, `unit` gives the groups to
-a back end, and `overlap` checks the addresses. `changes` knows which tensors a step has
-half updated, and `watching` sees when other code has taken the place of `optimizer.step`. The other
-files each serve one option.
+A `job` is a program with the tensors of some parameters, its members. `stepper` joins clipping and
+weight averages to an optimizer's jobs, and hands them to the `engine`, which returns a `plan`.
+
+The engine takes a `survey` of each tensor's `layout`, and finds or makes the `tables` for those
+layouts. `alike` sorts members by layout, `fit` checks each sort against the program, and `members`
+joins those that one back end can run together. A `launcher` gives each stage to that back end,
+`order` runs the stages, and `overlap` checks the addresses.
+
+`changes` knows which tensors a step has half updated, and `watching` sees when other code has taken
+the place of `optimizer.step`. The other files each serve one option.
 """
 
 from truestep.backends import GENERATED
-from truestep.engine.binding import BadTensor, Refused
 from truestep.engine.calls import cost_of_call
 from truestep.engine.capture import WARM_UP, is_capturing, refuse_capture
 from truestep.engine.changes import Changing, why_not_whole
-from truestep.engine.engine import Engine, Prepared, forced_backend
-from truestep.engine.job import Chain, Job, Outcome, Pieces, Template
+from truestep.engine.engine import Engine, forced_backend
+from truestep.engine.fit import BadTensor, Refused
+from truestep.engine.job import Job, Outcome, Pieces
 from truestep.engine.layout import PLAIN_TYPES, Layout, describe
 from truestep.engine.optimizers import (
     Stepped,
@@ -27,6 +30,7 @@ from truestep.engine.optimizers import (
     stepped_groups,
     with_inner,
 )
+from truestep.engine.plan import Plan
 from truestep.engine.share import AverageShare, Combining, Share, StateShare, combining
 from truestep.engine.stepper import Step, Stepper, grad_norm, stepper_of
 from truestep.engine.subclasses import one_for_each_class
@@ -48,7 +52,6 @@ __all__ = [
     "WARM_UP",
     "AverageShare",
     "BadTensor",
-    "Chain",
     "Changing",
     "Combining",
     "Engine",
@@ -56,7 +59,7 @@ __all__ = [
     "Layout",
     "Outcome",
     "Pieces",
-    "Prepared",
+    "Plan",
     "Refused",
     "Share",
     "StateShare",
@@ -64,7 +67,6 @@ __all__ = [
     "StepAttribute",
     "Stepped",
     "Stepper",
-    "Template",
     "around_closures",
     "behind_proxies",
     "combining",

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from truestep.engine.job import Job, Namer, Outcome, Recipe
-from truestep.engine.rows import RowGroup
-from truestep.program import Program
+from truestep.engine.alike import Alike
+from truestep.engine.job import Job, Namer, Outcome
+from truestep.program import GenericProgram, Program
 from truestep.program.calls import Part, parts_of
 from truestep.ranks import Collecting, Spread
 
@@ -37,18 +37,18 @@ def cost_of_call(shape: Sequence[int]) -> int:
 
 
 class _PartOf(NamedTuple):
-    """The recipe for one part of a program."""
+    """One part of a program."""
 
-    recipe: Recipe
+    program: GenericProgram
     number: int
 
     def specialise(self, dtypes: Mapping[str, torch.dtype]) -> Program:
-        return parts_of(self.recipe.specialise(dtypes))[self.number].program
+        return parts_of(self.program.specialise(dtypes))[self.number].program
 
 
 class _Matrix(NamedTuple):
     job: int
-    row: int
+    member: int
     shape: tuple[int, ...]  # of the whole parameter
     parts: tuple[Part, ...]
     spread: Spread | None
@@ -64,20 +64,20 @@ class _Matrix(NamedTuple):
 
 
 class Rounds:
-    """The rounds for some rows of a step's jobs. All ranks come to the same ones."""
+    """The rounds for some members of a step's jobs. All ranks come to the same ones."""
 
     def __init__(
         self,
         jobs: Sequence[Job],
-        groups: Sequence[RowGroup],
+        groups: Sequence[Alike],
         make_engine: Callable[[], Any],
     ) -> None:
         kinds: dict[object, list[_Matrix]] = {}
-        programs = {(g.job, row): g.binding.program for g in groups for row in g.rows.tolist()}
-        for (number, row), program in sorted(programs.items()):
-            matrix = _matrix(jobs[number], number, row, parts_of(program))
+        programs = {(g.job, member): g.fit.program for g in groups for member in g.members.tolist()}
+        for (number, member), program in sorted(programs.items()):
+            matrix = _matrix(jobs[number], number, member, parts_of(program))
             dtypes = tuple(part.call and part.call.dtype for part in matrix.parts)
-            device = jobs[number].tensors["param"][row].device
+            device = jobs[number].tensors["param"][member].device
             kinds.setdefault((device, matrix.spread and matrix.spread.comm, dtypes), []).append(
                 matrix
             )
@@ -88,16 +88,16 @@ class Rounds:
         ]
 
     def run(self, jobs: Sequence[Job], name: Namer) -> list[Callable[[], Iterator[Outcome]]]:
-        """Returns how the rows ran."""
+        """Returns how the members ran."""
         return [each.run(jobs, name) for each in self._rounds]
 
 
-def _matrix(job: Job, number: int, row: int, parts: tuple[Part, ...]) -> _Matrix:
-    pieces, here = job.pieces, job.tensors["param"][row]
-    if pieces and pieces.spreads and (spread := pieces.spreads[row]):
-        return _Matrix(number, row, pieces.whole_shapes[row], parts, spread)
-    assert not pieces or pieces.whole_sizes[row] == here.numel(), "a piece is no whole matrix"
-    return _Matrix(number, row, tuple(here.shape), parts, None)
+def _matrix(job: Job, number: int, member: int, parts: tuple[Part, ...]) -> _Matrix:
+    pieces, here = job.pieces, job.tensors["param"][member]
+    if pieces and pieces.spreads and (spread := pieces.spreads[member]):
+        return _Matrix(number, member, pieces.whole_shapes[member], parts, spread)
+    assert not pieces or pieces.whole_sizes[member] == here.numel(), "a piece is no whole matrix"
+    return _Matrix(number, member, tuple(here.shape), parts, None)
 
 
 def _dealt(matrices: list[_Matrix], limit: int) -> Iterator[list[_Matrix]]:
@@ -118,15 +118,16 @@ def _dealt(matrices: list[_Matrix], limit: int) -> Iterator[list[_Matrix]]:
 
 
 class _Round:
-    """Its matrices are in the order of the jobs and their rows, and are known by their places."""
+    """Its matrices are in the order of the jobs and their members, and are known by place."""
 
     def __init__(
         self, matrices: list[_Matrix], device: torch.device, make_engine: Callable[[], Any]
     ) -> None:
         self._matrices, self._device = matrices, device
         self._engines = [make_engine() for _ in matrices[0].parts]
-        self._rows = {
-            job: [each.row for each in own] for job, own in groupby(matrices, lambda each: each.job)
+        self._members = {
+            job: [each.member for each in own]
+            for job, own in groupby(matrices, lambda each: each.job)
         }
         self._stacks: dict[tuple[int, tuple[int, ...]], list[int]] = {}
         for place, matrix in enumerate(matrices):
@@ -138,7 +139,7 @@ class _Round:
         self._collecting = Collecting(spreads, [each.owner for each in moving]) if moving else None
 
     def run(self, jobs: Sequence[Job], name: Namer) -> Callable[[], Iterator[Outcome]]:
-        own = [jobs[number].select(rows) for number, rows in self._rows.items()]
+        own = [jobs[number].select(members) for number, members in self._members.items()]
         for number, engine in enumerate(self._engines[:-1]):
             part = self._matrices[0].parts[number]
             stacks, buffers = self._allocate(own, part)
@@ -156,9 +157,9 @@ class _Round:
                 stack.view(result.shape).copy_(result)
             if self._collecting:
                 self._collecting.hand_back(self._arrivals(stacks), travelling)
-        prepared = self._engines[-1].prepare(_parts(own, -1), name)
-        prepared.run()
-        return prepared.outcomes()  # type: ignore[no-any-return]
+        plan = self._engines[-1].prepare(_parts(own, -1), name)
+        plan.run()
+        return plan.outcomes()  # type: ignore[no-any-return]
 
     def _allocate(self, jobs: list[Job], part: Part) -> tuple[list[Tensor], list[Tensor]]:
         """The stacks, and for each matrix the memory for this rank's part of it."""
@@ -187,7 +188,7 @@ class _Round:
 
 
 def _with_slot(jobs: list[Job], name: str, tensors: list[Tensor]) -> list[Job]:
-    """The jobs with one more slot, given its tensors for all of their rows."""
+    """The jobs with one more slot, given its tensors for all of their members."""
     rest = iter(tensors)
     return [
         replace(job, tensors=job.tensors | {name: [next(rest) for _ in job.tensors["param"]]})
@@ -196,4 +197,4 @@ def _with_slot(jobs: list[Job], name: str, tensors: list[Tensor]) -> list[Job]:
 
 
 def _parts(jobs: list[Job], number: int) -> list[Job]:
-    return [replace(job, recipe=_PartOf(job.recipe, number)) for job in jobs]
+    return [replace(job, program=_PartOf(job.program, number)) for job in jobs]

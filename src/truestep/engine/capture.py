@@ -10,9 +10,9 @@ import torch
 
 from truestep.backends import GENERATED
 from truestep.backends.batch import WARM_UP, Uncapturable
-from truestep.engine.binding import slot_title
+from truestep.engine.fit import slot_title
 from truestep.engine.job import Job, Namer
-from truestep.engine.plan import Plan
+from truestep.engine.tables import Tables
 
 # Their small tensors are read by captured graphs, and nothing says when a graph dies.
 _kept: set[object] = set()
@@ -36,24 +36,23 @@ def refuse_capture(reason: str) -> None:
         raise Uncapturable(reason)
 
 
-def admit(plan: Plan, is_new: bool, jobs: Sequence[Job], name: Namer) -> None:
-    """During a capture: refuse a plan that a replay would not repeat in full."""
-    for unit in plan.units:
-        device, owner = unit.binding.device, name(next(unit.parameters(jobs)))
+def admit(tables: Tables, is_new: bool, jobs: Sequence[Job], name: Namer) -> None:
+    """During a capture: refuse a step that a replay would not repeat in full."""
+    for members, launchers in tables.launchers.items():
+        device, owner = members.fit.device, name(next(members.parameters(jobs)))
         if not is_captured(device):
             raise Uncapturable(
                 f"{owner} is on {device}, where no graph is being captured, so replays would not "
                 "update it. Give it an optimizer of its own, and step that outside the graph."
             )
-        for slot in sorted(unit.binding.host_slots | unit.binding.remote_slots):
+        for slot in sorted(members.fit.host_slots | members.fit.remote_slots):
             raise Uncapturable(
                 f"{slot_title(slot)} of {owner} is not on {device}, so replays would use today's "
                 "value for ever. Create the optimizer with capturable=True, and keep tensor "
                 "hyperparameters on the parameters' device."
             )
-        if unit.temporaries.buffers:
-            _kept.add(unit.temporaries)
-        if unit.backend not in GENERATED:
+        _kept.update(each.temporaries for each in launchers if each.temporaries.buffers)
+        if members.backend not in GENERATED:
             if is_new:
                 raise Uncapturable(f"{owner} has not had this update before. {WARM_UP}")
-            _kept.update(stage.launch for stage in unit.stages)
+            _kept.update(each.launch for each in launchers)

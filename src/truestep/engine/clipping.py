@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from truestep.engine.binding import Refused
 from truestep.engine.engine import Engine
-from truestep.engine.job import Chain, Job, Namer, Template
-from truestep.program import SHARED, Program, compute_dtype
+from truestep.engine.fit import Refused
+from truestep.engine.job import Job, Namer
+from truestep.program import SHARED, Built, Chained, Program, compute_dtype
 from truestep.program.evaluate import to_device
 from truestep.trace import Graph, Value
 
@@ -38,7 +38,7 @@ def coefficient(norm: Any, threshold: Any) -> Any:
 
 def norm_job(parameters: list[torch.Tensor], gradients: list[torch.Tensor]) -> Job:
     """The job that adds these gradients' squares to the fold `SQUARES`."""
-    return Job(Template(_squares, ("param",)), {"param": gradients}, owners=parameters)
+    return Job(Built(_squares, ("param",)), {"param": gradients}, owners=parameters)
 
 
 def _without_sparse(job: Job) -> Job:
@@ -63,13 +63,13 @@ class Squares(NamedTuple):
 def measure(engine: Engine, jobs: list[Job], name: Namer) -> Squares:
     """Run `norm_job`s."""
     try:
-        prepared = engine.prepare(jobs, name)
+        plan = engine.prepare(jobs, name)
     except Refused:  # cheaper than asking every gradient at every step
-        prepared = engine.prepare(list(map(_without_sparse, jobs)), name)
-    prepared.run()
-    if (total := prepared.totals.get(SQUARES)) is None:
+        plan = engine.prepare(list(map(_without_sparse, jobs)), name)
+    plan.run()
+    if (total := plan.totals.get(SQUARES)) is None:
         return Squares(torch.zeros((), dtype=torch.float64, device="cpu"), torch.float32)
-    wide = any(program.slots[0].dtype == torch.float64 for program in prepared.programs)
+    wide = any(program.slots[0].dtype == torch.float64 for program in plan.programs)
     return Squares(total, torch.float64 if wide else torch.float32)
 
 
@@ -77,14 +77,14 @@ def clipped(job: Job, norm: torch.Tensor, threshold: float, rounded: bool) -> Jo
     """`job` on scaled gradients; `rounded` to their dtype, as if they were clipped in place."""
     if "grad" not in job.tensors or threshold == math.inf:
         return job
-    recipe = Chain(Template(_scale, ("grad", NORM), (rounded,)), job.recipe, keep=False)
-    return job.extended(recipe, {NORM: [norm]}, {THRESHOLD: threshold})
+    program = Chained(Built(_scale, ("grad", NORM), (rounded,)), job.program, keep=False)
+    return job.extended(program, {NORM: [norm]}, {THRESHOLD: threshold})
 
 
 def guarded(job: Job, norm: torch.Tensor) -> Job:
     """`job`, storing nothing unless the norm is finite."""
-    recipe = Chain(Template(_guard, (NORM,)), job.recipe)
-    return job.extended(recipe, {NORM: [norm]}, {})
+    program = Chained(Built(_guard, (NORM,)), job.program)
+    return job.extended(program, {NORM: [norm]}, {})
 
 
 def _squares(dtype: torch.dtype) -> Program:

@@ -6,9 +6,9 @@ import torch
 
 from truestep.backends import GENERATED
 from truestep.engine.engine import Engine, forced_backend
-from truestep.engine.job import Job, Template
+from truestep.engine.job import Job
 from truestep.engine.survey import native_layouts
-from truestep.program import Program
+from truestep.program import Built, Program
 from truestep.ranks.transfer import plain_copier
 from truestep.trace import Graph
 
@@ -21,7 +21,7 @@ def copier(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> Callable
     takes_kernel = forced_backend() in (None, *GENERATED) and native_layouts(targets + sources)
     if not (takes_kernel and all(t.is_cpu and t.dtype in _DTYPES for t in targets + sources)):
         return plain_copier(targets, sources)
-    job = Job(Template(_copy, ("param",)), {"param": targets, "source": sources})
+    job = Job(Built(_copy, ("param",)), {"param": targets, "source": sources})
     return Engine().prepare([job], lambda _: "a piece that travels").run
 
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from truestep.engine.binding import Refused, slot_title
+from truestep.engine.fit import Refused, slot_title
 from truestep.engine.job import Job, Namer, Pieces
-from truestep.engine.plan import Plan
 from truestep.engine.share import Combining, combining
+from truestep.engine.tables import Tables
 from truestep.errors import TruestepError
 from truestep.parts import parts_for
 from truestep.program import REDUCTIONS, Slot
@@ -44,15 +44,15 @@ class WholeState(NamedTuple):
 
 
 def has_dtensors(jobs: Iterable[Job]) -> bool:
-    columns = (column for job in jobs for column in job.tensors.values())
-    return any(is_dtensor(t) for c in columns for t in dict(zip(map(type, c), c)).values())
+    lists = (tensors for job in jobs for tensors in job.tensors.values())
+    return any(is_dtensor(t) for c in lists for t in dict(zip(map(type, c), c)).values())
 
 
-def refuse_flat_parameters(plan: Plan, jobs: Sequence[Job], name: Namer) -> None:
+def refuse_flat_parameters(tables: Tables, jobs: Sequence[Job], name: Namer) -> None:
     """FSDP1 does not tell where a tensor's other parts are, so only elementwise updates work."""
-    for unit in plan.units:
-        reduces = any(node.op in (*REDUCTIONS, "fold") for node in unit.binding.program.nodes)
-        for parameter in unit.parameters(jobs) if reduces else ():
+    for members in tables.launchers:
+        reduces = any(node.op in (*REDUCTIONS, "fold") for node in members.fit.program.nodes)
+        for parameter in members.parameters(jobs) if reduces else ():
             if is_flat_parameter(parameter):
                 raise TruestepError(
                     f"{name(parameter)} is one rank's part of a flat parameter of "
@@ -68,7 +68,7 @@ class Localiser:
         self._places: dict[object, _Place] = {}
 
     def __call__(self, job: Job, name: Namer, wholes: list[WholeState]) -> Job:
-        """The same rows in the same order. A reduction still runs over all of each tensor.
+        """The same members in the same order. A reduction still runs over all of each tensor.
 
         What it adds to `wholes` must be given to `complete` after the job has run.
         """
@@ -76,18 +76,20 @@ class Localiser:
             return job
         leaders, program = list(map(_summed, job.tensors["param"])), job.first_program()
         slots = {s.name: s for s in program.slots if s.has_own_shape} if program else {}
-        columns = {}
-        for key, column in (job.tensors | {"param": leaders}).items():
-            rows = zip(column, leaders, job.parameters)
+        lists = {}
+        for key, tensors in (job.tensors | {"param": leaders}).items():
+            members = zip(tensors, leaders, job.parameters)
             if program and key in slots:
                 written = wholes if key in program.written else []
-                columns[key] = [self._beside(slots[key], *row, name, written) for row in rows]
+                lists[key] = [
+                    self._beside(slots[key], *member, name, written) for member in members
+                ]
             else:
-                columns[key] = [_local(key, *row, name) for row in rows]
+                lists[key] = [_local(key, *member, name) for member in members]
         pieces = Pieces(*zip(*map(self._place, leaders)))
         if program and has_calls(program):
             pieces = pieces._replace(spreads=tuple(map(partial(_spread, name), job.parameters)))
-        return replace(job, tensors=columns, pieces=pieces, owners=job.parameters)
+        return replace(job, tensors=lists, pieces=pieces, owners=job.parameters)
 
     def _beside(
         self,

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -11,59 +10,41 @@ from truestep import backends
 from truestep.backends import GENERATED, Batch, Combine, Launch, Operands
 from truestep.backends.batch import Integers
 from truestep.backends.foreach import Sliced
-from truestep.engine.binding import Binding
+from truestep.engine.fit import Fit
 from truestep.engine.job import Job
+from truestep.engine.members import Members
 from truestep.engine.temporaries import Temporaries
 from truestep.program import CELL, ELEMENTS, REDUCTIONS, Axes, Slot, cut
 from truestep.program.stages import Stage
 from truestep.torch_internals.modes import tracing
 
 
-class Members(Protocol):
-    """What a stage needs to know of the parameters that it runs on."""
-
-    backend: str
-    binding: Binding
-    bindings: list[Binding]
-    group_of_row: Integers
-    rows: dict[int, list[int]]
-    places: Integers
-    argument_rows: Integers
-    starts: Integers
-    whole_sizes: Integers
-    temporaries: Temporaries
-
-    def sizes(self, axes: Axes) -> Integers: ...
-
-    def tensors(self, jobs: Sequence[Job], name: str) -> list[torch.Tensor]: ...
-
-
 class Launcher:
-    def __init__(self, members: Members, stage: Stage) -> None:
-        self.stage, self._members = stage, members
-        binding, program, temporaries = members.binding, stage.program, members.temporaries
-        stages = cut(binding.program)
+    def __init__(self, members: Members, stage: Stage, temporaries: Temporaries) -> None:
+        self.stage, self.temporaries, self._members = stage, temporaries, members
+        fit, program = members.fit, stage.program
+        stages = cut(fit.program)
         self.awaits = {stages.folds[name] for name in program.slot_index if name in stages.folds}
-        self._slots = {slot.name: slot for slot in binding.program.slots} | stages.temporaries
+        self._slots = {slot.name: slot for slot in fit.program.slots} | stages.temporaries
         self._mirrored = [name for name in temporaries.mirrored if name in program.slot_index]
         self._accumulated = [slot for slot in program.slots if slot.reduction]
         walks = {
-            (row, index): walk
-            for group, each in enumerate(members.bindings)
+            (member, index): walk
+            for group, each in enumerate(members.fits)
             for index, walk in each.walks_of(stage, self._slots)
-            for row in np.flatnonzero(members.group_of_row == group).tolist()
+            for member in np.flatnonzero(members.fit_numbers == group).tolist()
         }
-        host_slots = (binding.host_slots | temporaries.on_host).intersection(program.slot_index)
+        host_slots = (fit.host_slots | temporaries.on_host).intersection(program.slot_index)
         self.batch = Batch(
-            program, binding.device, members.sizes(stage.domain), members.starts,
-            members.whole_sizes, members.argument_rows, walks, host_slots,
+            program, fit.device, members.sizes(stage.domain), members.starts,
+            members.whole_sizes, members.jobs, walks, host_slots,
         )  # fmt: skip
         # Where its slots' tensors are in the survey, and the addresses of those that are ours.
-        columns = [binding.program.slot_index.get(name, 0) for name in program.slot_index]
-        self._places = members.places[:, columns] if members.places.size else None
+        positions = [fit.program.slot_index.get(name, 0) for name in program.slot_index]
+        self._places = members.places[:, positions] if members.places.size else None
         self._views: dict[str, list[torch.Tensor]] = {}  # those that are not of the jobs' tensors
         self._own: dict[int, Integers] = {}
-        self._pointers = np.zeros((len(members.places), len(columns)), dtype=np.int64)
+        self._pointers = np.zeros((len(members.places), len(positions)), dtype=np.int64)
         if members.backend not in GENERATED:
             self.launch: Launch = Sliced(self.batch, whole=members.backend == "loop")
             return
@@ -80,15 +61,15 @@ class Launcher:
 
     def run(self, jobs: Sequence[Job]) -> torch.Tensor | None:
         """Returns its program's results for each parameter."""
-        members, buffers = self._members, self._members.temporaries.buffers
-        job, rows = next(iter(members.rows.items()))
+        members, buffers = self._members, self.temporaries.buffers
+        job, numbers = next(iter(members.numbers.items()))
         for name in self._mirrored:
             buffers[name].copy_(jobs[job].tensors[name][0].detach().reshape(()))
         for slot in self._accumulated:
             buffers[slot.name].fill_(REDUCTIONS[slot.reduction or ""].start)
-        combine = pieces.combine_of(rows[0]) if (pieces := jobs[job].pieces) else None
+        combine = pieces.combine_of(numbers[0]) if (pieces := jobs[job].pieces) else None
         names = self.batch.program.arguments
-        arguments = [[jobs[job].arguments[name] for name in names] for job in members.rows]
+        arguments = [[jobs[job].arguments[name] for name in names] for job in members.numbers]
         table = self.launch.run(
             Operands(
                 self._pointers,
@@ -110,7 +91,7 @@ class Launcher:
             return None
         if not domain.is_partial and kept is CELL:
             return combine
-        dims = range(len(self._members.binding.shape))
+        dims = range(len(self._members.fit.shape))
         removed = frozenset(d for d in dims if domain.has(d) and not kept.has(d))
         return combine.over(removed)  # type: ignore[attr-defined]
 
@@ -119,8 +100,8 @@ class Launcher:
         members, domain = self._members, self.stage.domain
         if name in self._views:
             return self._views[name]
-        if is_ours := name in members.temporaries.buffers:
-            found = members.temporaries.parts(name, len(members.places))
+        if is_ours := name in self.temporaries.buffers:
+            found = self.temporaries.parts(name, len(members.places))
         else:
             found = members.tensors(jobs, name)
         slot = self._slots.get(
@@ -129,16 +110,16 @@ class Launcher:
         is_whole = slot.axes is domain and slot.dims is None and not is_ours
         if slot.axes.is_scalar or slot.axes.step > 1 or is_whole:
             return found
-        bindings = map(members.bindings.__getitem__, members.group_of_row.tolist())
-        found = [_spread(tensor, slot, each, domain) for tensor, each in zip(found, bindings)]
+        fits = map(members.fits.__getitem__, members.fit_numbers.tolist())
+        found = [_spread(tensor, slot, each, domain) for tensor, each in zip(found, fits)]
         if (is_ours or (domain.step == 1 and not domain.covers(slot.axes))) and not tracing():
             self._views[name] = found
         return found
 
 
-def _spread(tensor: torch.Tensor, slot: Slot, binding: Binding, domain: Axes) -> torch.Tensor:
-    """What `Binding.walk` describes, as a tensor."""
-    sizes, shape = slot.axes.shape(binding.shape), binding.shape
+def _spread(tensor: torch.Tensor, slot: Slot, fit: Fit, domain: Axes) -> torch.Tensor:
+    """What `Fit.walk` describes, as a tensor."""
+    sizes, shape = slot.axes.shape(fit.shape), fit.shape
     if domain.step == 1 and not domain.covers(slot.axes):  # "param", asked for its shape alone
         return tensor.new_empty(()).expand(domain.shape(shape))
     order = [d for merged in slot.merged(len(shape)) for d in merged]
@@ -146,4 +127,4 @@ def _spread(tensor: torch.Tensor, slot: Slot, binding: Binding, domain: Axes) ->
     spread = split.permute([order.index(d) for d in sorted(order)]).view(sizes)
     if domain.step == 1:
         return spread.expand(domain.shape(shape))
-    return spread.expand(shape).reshape(-1)[-binding.start % domain.step :: domain.step]
+    return spread.expand(shape).reshape(-1)[-fit.start % domain.step :: domain.step]

@@ -13,9 +13,9 @@ import torch
 from torch.optim import Optimizer
 
 from truestep.engine.engine import Engine
-from truestep.engine.job import Job, Stepped, Template
+from truestep.engine.job import Job, Stepped
 from truestep.engine.survey import prefetch_gradients
-from truestep.program import Builder, Program
+from truestep.program import Builder, Built, Program
 
 _grad = attrgetter("grad")
 
@@ -107,7 +107,7 @@ def refuse_aliases(
 ) -> None:
     """Raise, naming both, if two of these parameters share memory."""
     if parameters:
-        job = Job(Template(_rewriting, ("param",)), {"param": parameters}, backend="loop")
+        job = Job(Built(_rewriting, ("param",)), {"param": parameters}, backend="loop")
         (engine or Engine()).prepare([job], partial(name_in, optimizer))
 
 

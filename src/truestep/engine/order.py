@@ -6,10 +6,10 @@ from functools import reduce
 
 import torch
 
-from truestep.engine.binding import Refused
+from truestep.engine.fit import Refused
 from truestep.engine.job import Job
 from truestep.engine.launcher import Launcher
-from truestep.engine.unit import Unit
+from truestep.engine.members import Members
 from truestep.program import OPERATIONS, REDUCTIONS, cut
 from truestep.program.evaluate import fold, scalar_device, to_device
 from truestep.program.stages import Fold
@@ -18,20 +18,20 @@ from truestep.program.stages import Fold
 class Order:
     """Each program runs as far as it can, and a fold is totalled when its last term is there."""
 
-    def __init__(self, units: list[Unit]) -> None:
-        self._units = units
-        self._stages = list(_in_order(units))
+    def __init__(self, launchers: dict[Members, list[Launcher]]) -> None:
+        self._members = list(launchers)
+        self._stages = list(_in_order([list(each) for each in launchers.values()]))
         self._readers: dict[Fold, list[torch.Tensor]] = defaultdict(list)
-        for unit in units:
-            for name, each in cut(unit.binding.program).folds.items():
-                if any(each in stage.awaits for stage in unit.stages):
-                    self._readers[each].append(unit.temporaries.buffers[name])
+        for members, stages in launchers.items():
+            for name, each in cut(members.fit.program).folds.items():
+                if any(each in stage.awaits for stage in stages):
+                    self._readers[each].append(stages[0].temporaries.buffers[name])
 
     def run(
         self, jobs: Sequence[Job]
     ) -> tuple[list[torch.Tensor | None], dict[Fold, torch.Tensor]]:
         """Returns each program's results, and each fold's total."""
-        tables: list[torch.Tensor | None] = [None] * len(self._units)
+        tables: list[torch.Tensor | None] = [None] * len(self._members)
         terms: dict[Fold, list[torch.Tensor]] = {}
         totals: dict[Fold, torch.Tensor] = {}
         shared: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -39,13 +39,13 @@ class Order:
             if (table := launcher.run(jobs)) is None:
                 continue
             stage = launcher.stage
-            for column, each in enumerate(stage.gives):
-                terms.setdefault(each, []).append(_fold(each[0], table, column))
-            for column, name in enumerate(stage.shares, len(stage.gives)):
-                for job, span in self._units[number].spans.items():
+            for result, each in enumerate(stage.gives):
+                terms.setdefault(each, []).append(_fold(each[0], table, result))
+            for result, name in enumerate(stage.shares, len(stage.gives)):
+                for job, span in self._members[number].spans.items():
                     target = jobs[job].tensors[name][0]
                     if id(target) not in shared:
-                        shared[id(target)] = target, table[span.start, column]
+                        shared[id(target)] = target, table[span.start, result]
             if table.shape[1] > (taken := len(stage.gives) + len(stage.shares)):
                 tables[number] = table[:, taken:] if taken else table
             for each in completed:
@@ -57,9 +57,8 @@ class Order:
         return tables, totals
 
 
-def _in_order(units: list[Unit]) -> Iterator[tuple[int, Launcher, list[Fold]]]:
+def _in_order(queues: list[list[Launcher]]) -> Iterator[tuple[int, Launcher, list[Fold]]]:
     """Each stage with the number of its program, and the folds that are complete after it."""
-    queues = [list(unit.stages) for unit in units]
     missing = Counter(each for queue in queues for it in queue for each in it.stage.gives)
     while any(queues):
         before = sum(map(len, queues))
@@ -76,10 +75,10 @@ def _in_order(units: list[Unit]) -> Iterator[tuple[int, Launcher, list[Fold]]]:
             )
 
 
-def _fold(op: str, table: torch.Tensor, column: int) -> torch.Tensor:
+def _fold(op: str, table: torch.Tensor, result: int) -> torch.Tensor:
     if op == "sum" and table.shape[1] == 1:  # as for the gradient norm, in one call
         return table.sum()
-    return fold(op, table.select(1, column))
+    return fold(op, table.select(1, result))
 
 
 def _total(op: str, terms: list[torch.Tensor]) -> torch.Tensor:

@@ -8,27 +8,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.backends.batch import Integers
+from truestep.engine.alike import Alike
 from truestep.engine.layout import Layout
-from truestep.engine.rows import RowGroup
 from truestep.program import SHARED
 
 
 class OverlapCheck:
     """The tensors of a step that have addresses, by their place in the survey."""
 
-    def __init__(self, groups: Sequence[RowGroup], count: int) -> None:
+    def __init__(self, groups: Sequence[Alike], count: int) -> None:
         self._layouts: list[Layout] = []
         kinds, extents = np.zeros((2, count), dtype=np.int64)
         written = np.zeros(count, dtype=np.bool_)
         for group in groups:
-            program = group.binding.program
-            kinds[group.places] = np.arange(len(group.layouts)) + len(self._layouts)
-            extents[group.places] = [x.extent if x.addressable else 0 for x in group.layouts]
+            program = group.fit.program
+            layouts = [group.fit.layouts[name] for name in program.slot_index]
+            kinds[group.places] = np.arange(len(layouts)) + len(self._layouts)
+            extents[group.places] = [x.extent if x.addressable else 0 for x in layouts]
             # A shared slot may be in many jobs. It is written last, from a copy.
             written[group.places] = [
                 slot.name in program.written and slot.axes is not SHARED for slot in program.slots
             ]
-            self._layouts += group.layouts
+            self._layouts += layouts
         self._places = places = np.flatnonzero(extents)
         self._kinds, self._extents, self._written = kinds[places], extents[places], written[places]
         self._order = np.arange(len(places))

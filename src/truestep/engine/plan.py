@@ -1,78 +1,102 @@
-"""What the engine works out once for given jobs and layouts: who runs where, on which tables."""
+"""Jobs that have passed their checks: running them, and reading what they gave."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from functools import cached_property, partial
+from itertools import count
 
-import numpy as np
 import torch
 
-from truestep.backends import GENERATED
-from truestep.engine.binding import Refused, slot_title
-from truestep.engine.calls import Rounds
+from truestep.engine import dtensors
 from truestep.engine.job import Job, Namer, Outcome
-from truestep.engine.order import Order
-from truestep.engine.overlap import OverlapCheck
-from truestep.engine.rows import Fit, sort_rows
-from truestep.engine.survey import Survey
-from truestep.engine.unit import make_units
-from truestep.errors import TruestepError
-from truestep.program.calls import has_calls
+from truestep.engine.survey import advance_versions
+from truestep.engine.tables import Tables
+from truestep.program import Program
+from truestep.program.stages import Fold
 
 
 class Plan:
-    """Making one checks every tensor's shape, dtype and device, and compiles what is new."""
+    """Nothing has changed until `run`."""
 
     def __init__(
         self,
+        tables: Tables,
         jobs: Sequence[Job],
-        found: Survey,
+        given: Sequence[Job],
+        versions: bytes | None,
         name: Namer,
-        forced: str | None,
-        fits: dict[object, Fit],
-        make_engine: Callable[[], Any],
+        copies: list[dtensors.WholeState],
     ) -> None:
-        self._groups = list(sort_rows(jobs, found.numbers, name, fits))
-        calling = [group for group in self._groups if has_calls(group.binding.program)]
-        others = [group for group in self._groups if not has_calls(group.binding.program)]
-        self.rounds = Rounds(jobs, calling, make_engine) if calling else None
-        self.units = list(make_units(jobs, others, forced))
-        self.written = sorted({(g.job, s) for g in self._groups for s in g.binding.program.written})
-        self.run = Order(self.units).run
-        places = [unit.written_places() for unit in self.units if unit.backend in GENERATED]
-        self.written_by_kernels = b"".join(each.tobytes() for each in places)
-        self._overlaps = OverlapCheck(self._groups, len(found.numbers))
-        self._addresses: bytes | None = None
+        self._name, self._copies = name, copies
+        self._of_rounds: list[Callable[[], Iterator[Outcome]]] = []
+        self._given = given  # with DTensors, where `jobs` have their local parts
+        self._versions = versions
+        self._tables = tables
+        self._jobs = jobs
+        self.asked: Sequence[Job] | None = None  # the jobs before extensions split them
+        self._results_of_members: list[torch.Tensor | None] = []
+        self.totals: dict[Fold, torch.Tensor] = {}  # after `run`: each fold's, in float64
 
-    def point_at(self, found: Survey, jobs: Sequence[Job], name: Namer) -> None:
-        """Take this step's addresses, unless the step would write memory that it meets twice."""
-        if found.addresses == self._addresses:
-            return
-        pointers = found.pointers
-        if clash := self._overlaps.clash(pointers):
-            pair = [self._tensor_at(place, jobs) for place in clash]
-            first, second = (f"{slot_title(slot)} of {name(owner)}" for slot, owner in pair)
-            # After `Refused` a caller may fall back on plain torch, which would step these twice.
-            twice = all(slot == "param" for slot, _ in pair)
-            raise (TruestepError if twice else Refused)(
-                f"{first} and {second} share memory, which one step would update twice or read "
-                "half updated. Tie weights by using one Parameter, listed once; otherwise clone() "
-                "one of them."
-            )
-        self._addresses = None
-        for unit in self.units:
-            unit.point_at(pointers)
-        self._addresses = found.addresses
+    @cached_property
+    def _parts(self) -> list[tuple[range, list[int]]]:
+        """For each job that was asked for: the jobs that it became, and its members in those."""
+        parts, stop = [], 0
+        for job in self.asked or ():
+            start, places = stop, dict[int, int]()
+            while stop == start or len(places) < len(job.parameters):
+                places.update(zip(map(id, self._jobs[stop].parameters), count(len(places))))
+                stop += 1
+            parts.append((range(start, stop), [places[id(p)] for p in job.parameters]))
+        return parts
 
-    def _tensor_at(self, place: int, jobs: Sequence[Job]) -> tuple[str, torch.Tensor]:
-        """The slot and the parameter of a place in the survey."""
-        group = next(group for group in self._groups if place in group.places)
-        row, slot = np.argwhere(group.places == place)[0]
-        return group.binding.program.slots[slot].name, jobs[group.job].parameters[group.rows[row]]
+    @property
+    def programs(self) -> list[Program]:
+        return [members.fit.program for members in self._tables.launchers]
 
-    def outcomes(self, parameters: Sequence[Sequence[torch.Tensor]]) -> Iterator[Outcome]:
-        """Given the parameters of each job."""
-        for unit in self.units:
-            how = (unit.backend, unit.reason, unit.binding.program, unit.source)
-            for job, rows in unit.rows.items():
-                for row, size in zip(rows, unit.whole_sizes[unit.spans[job]].tolist()):
-                    yield Outcome(parameters[job][row], size, *how)
+    @property
+    def written(self) -> list[tuple[int, str]]:
+        """Each job's number with each of the slots that it stores."""
+        return self._tables.written
+
+    def run(self) -> None:
+        # Autograd must refuse a graph that saved the old values, as after any in-place operation.
+        if self._versions is not None:
+            advance_versions(self._versions, self._tables.written_by_kernels)
+        else:
+            for jobs in [self._jobs] if self._given is self._jobs else [self._jobs, self._given]:
+                for job, slot in self.written:
+                    torch.autograd.graph.increment_version(jobs[job].tensors[slot])
+        if self._tables.rounds:
+            self._of_rounds = self._tables.rounds.run(self._jobs, self._name)
+        self._results_of_members, self.totals = self._tables.run(self._jobs)
+        if self._copies:
+            dtensors.complete(self._copies)
+
+    def results(self, job: int) -> torch.Tensor:
+        """After `run`: a job's members x results, in float64, on its first member's device."""
+        if self.asked is None:
+            return self._results(job)
+        parts, order = self._parts[job]
+        tables = list(map(self._results, parts))
+        return torch.cat([table.to(tables[0].device) for table in tables])[order]
+
+    def _results(self, job: int) -> torch.Tensor:
+        tables: list[torch.Tensor] = []
+        numbers: list[int] = []
+        for members, table in zip(self._tables.launchers, self._results_of_members):
+            if job in members.numbers:
+                table = members.folded_results(self.totals) if table is None else table
+                numbers += members.numbers[job]
+                tables.append(table[members.spans[job]])
+        if len(tables) == 1:
+            return tables[0]
+        joined = torch.cat([table.to(tables[0].device) for table in tables])
+        return joined[sorted(range(len(numbers)), key=numbers.__getitem__)]
+
+    def outcomes(self) -> Callable[[], Iterator[Outcome]]:
+        """How the members ran, on demand. It holds only the parameters."""
+        own = partial(self._tables.outcomes, [job.parameters for job in self._jobs])
+        return partial(_all_outcomes, [*self._of_rounds, own]) if self._of_rounds else own
+
+
+def _all_outcomes(reports: list[Callable[[], Iterator[Outcome]]]) -> Iterator[Outcome]:
+    return (outcome for report in reports for outcome in report())

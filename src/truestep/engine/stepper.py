@@ -15,7 +15,7 @@ from truestep import signals
 from truestep.engine import clipping
 from truestep.engine.capture import is_capturing, refuse_capture
 from truestep.engine.changes import Changing
-from truestep.engine.engine import Engine, Prepared
+from truestep.engine.engine import Engine
 from truestep.engine.job import Job, Namer, Outcome
 from truestep.engine.optimizers import (
     Stepped,
@@ -24,6 +24,7 @@ from truestep.engine.optimizers import (
     stepped_groups,
     with_gradients,
 )
+from truestep.engine.plan import Plan
 from truestep.engine.share import Share, StepShare
 from truestep.errors import TruestepError, warn
 from truestep.torch_internals.modes import dispatch_mode_active
@@ -167,7 +168,7 @@ class Step:
         self.undecided = self.skipped is not None  # whether the kernels have to look at the norm
         self.engine = stepper.engine  # the one whose plans serve the next `prepare`
         self.has_run = False
-        self._prepared: Prepared | None = None
+        self._plan: Plan | None = None
         self._reports: list[Callable[[], Iterable[Outcome]]] = []
 
     @property
@@ -206,7 +207,7 @@ class Step:
         factor: torch.Tensor = clipping.coefficient(self.norm.reshape(()), threshold)
         return factor
 
-    def prepare(self, jobs: list[Job], round_clipped: bool = False) -> Prepared:
+    def prepare(self, jobs: list[Job], round_clipped: bool = False) -> Plan:
         """Join clipping and extensions to the jobs, and check them all."""
         stepper, norm = self._stepper, self._norm_for_kernels
         jobs = self._clipped(jobs, round_clipped)
@@ -223,12 +224,12 @@ class Step:
             jobs = [clipping.guarded(job, norm) for job in jobs]
         jobs = _recordable(self._optimizers, jobs)
         with named_range("truestep::check"):
-            self._prepared = self.engine.prepare(jobs, self._name)
+            self._plan = self.engine.prepare(jobs, self._name)
         if len(jobs) != len(asked):
-            self._prepared.asked = asked
+            self._plan.asked = asked
         if share is not None:
-            share.agree(self._prepared.written)
-        return self._prepared
+            share.agree(self._plan.written)
+        return self._plan
 
     def query(self, jobs: list[Job], round_clipped: bool = False) -> list[torch.Tensor]:
         """Run jobs that store nothing, before `prepare`. Every rank gets each job's results."""
@@ -262,7 +263,7 @@ class Step:
 
     def run(self) -> None:
         """Launch the jobs that were prepared last, and let go of their tensors."""
-        prepared, self._prepared, self.has_run = self._prepared, None, True
+        prepared, self._plan, self.has_run = self._plan, None, True
         assert prepared is not None
         with named_range("truestep::update"):
             prepared.run()

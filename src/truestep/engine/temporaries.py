@@ -1,15 +1,16 @@
 """The small tensors that carry values from one stage to the next."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
+from truestep.backends import GENERATED
 from truestep.backends.batch import Integers
-from truestep.engine.binding import Binding
-from truestep.program import Axes
+from truestep.engine.job import Job
+from truestep.engine.members import Members
+from truestep.program import cut
 from truestep.program.evaluate import held_dtype, scalar_device
-from truestep.program.stages import Stages
 
 
 class Temporaries:
@@ -18,15 +19,14 @@ class Temporaries:
     Kernels also get a copy here of each shared slot that lies on another accelerator.
     """
 
-    def __init__(
-        self, stages: Stages, binding: Binding, sizes: Callable[[Axes], Integers], mirrors: bool
-    ) -> None:
+    def __init__(self, members: Members, jobs: Sequence[Job]) -> None:
+        fit, stages = members.fit, cut(members.fit.program)
         self.buffers: dict[str, torch.Tensor] = {}
-        self.mirrored = sorted(binding.remote_slots) if mirrors else []
-        self._sizes = {name: sizes(slot.axes) for name, slot in stages.temporaries.items()}
+        self.mirrored = sorted(fit.remote_slots) if members.backend in GENERATED else []
+        self._sizes = {name: members.sizes(slot.axes) for name, slot in stages.temporaries.items()}
         self._cells = {name for name, slot in stages.temporaries.items() if slot.axes.is_scalar}
         self._parts: dict[str, list[torch.Tensor]] = {}
-        device, for_scalars = binding.device, scalar_device(binding.device)
+        device, for_scalars = fit.device, scalar_device(fit.device)
         with torch.inference_mode(False):  # A later step may run outside it.
             for name, slot in stages.temporaries.items():
                 place = for_scalars if slot.axes.is_scalar else device
@@ -34,10 +34,12 @@ class Temporaries:
                 self.buffers[name] = torch.zeros(
                     size, dtype=held_dtype(slot.dtype, place), device=place
                 )
+            for name, axes in stages.counts.items():
+                self.buffers[name].copy_(torch.from_numpy(members.whole_counts(jobs, axes)))
             for name in stages.folds:
                 self.buffers[name] = torch.zeros((), dtype=torch.float64, device=for_scalars)
             for name in self.mirrored:
-                dtype = binding.program.slot(name).dtype
+                dtype = fit.program.slot(name).dtype
                 self.buffers[name] = torch.zeros((), dtype=dtype, device=device)
         self.on_host = {name for name, each in self.buffers.items() if each.device != device}
 

@@ -15,7 +15,7 @@ from truestep.engine import (
     Changing,
     Job,
     Outcome,
-    Prepared,
+    Plan,
     Refused,
     Step,
     Stepper,
@@ -242,12 +242,12 @@ class FusedStepper(Stepper):
         finally:
             effects.release()
 
-    def prepare_part(self, step: Step, part: RecordedStep) -> Prepared:
+    def prepare_part(self, step: Step, part: RecordedStep) -> Plan:
         """For some parameters of a step that was recorded ahead, and so could not be prechecked."""
         Queries(partial(self._query, step), self._scratch).precheck(part.assignments)
         return self._prepare(step, part)
 
-    def _prepare(self, step: Step, recorded: RecordedStep) -> Prepared:
+    def _prepare(self, step: Step, recorded: RecordedStep) -> Plan:
         scratch, assignments = self._scratch, recorded.assignments
         scratch.clear()
         for assignment in assignments:
@@ -263,9 +263,7 @@ class FusedStepper(Stepper):
         except Refused as error:
             raise refusal(error) from None
 
-    def _run(
-        self, optimizer: Optimizer, step: Step, recorded: RecordedStep, ready: Prepared
-    ) -> Any:
+    def _run(self, optimizer: Optimizer, step: Step, recorded: RecordedStep, ready: Plan) -> Any:
         with step.writing():
             step.run()
             results = results_of(recorded.assignments, ready)
@@ -408,7 +406,7 @@ class FusedStepper(Stepper):
             )
 
 
-def results_of(assignments: list[Assignment], ready: Prepared) -> list[torch.Tensor | None]:
+def results_of(assignments: list[Assignment], ready: Plan) -> list[torch.Tensor | None]:
     """The table of results of each assignment whose job has run, or None where it has none."""
     jobs = count()
     numbered = [(t.update, -1 if t.update.is_idle else next(jobs)) for t in assignments]

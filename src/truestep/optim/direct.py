@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from truestep.engine import Job, Template
+from truestep.engine import Job
 from truestep.errors import TruestepError
 from truestep.optim.rule import RuleCall, hyperparameters_of, plain
 from truestep.optim.shared import Shared, Totals
 from truestep.optim.traced import check_dtypes
 from truestep.precision import Keeper, Storage, eager, encoded, slot_of, stored
 from truestep.precision.keys import codes_key, scales_key
-from truestep.program import CELL, ELEMENTS, SHARED, Builder, Program
+from truestep.program import CELL, ELEMENTS, SHARED, Builder, Built, Program
 from truestep.program.evaluate import has_float64, scalar_device, to_device
 from truestep.torch_internals.conversion import storage_id
 from truestep.torch_internals.memory_layout import version_of
@@ -343,8 +343,8 @@ def checking_job(
 ) -> Job:
     """A job that is prepared and never run, so that the loop refuses what the kernels refuse."""
     options = tuple(columns), keys, call.counters, call.keeper
-    recipe = Template(_checking_program, tuple(columns), options)
-    return Job(recipe, columns, backend="loop")
+    program = Built(_checking_program, tuple(columns), options)
+    return Job(program, columns, backend="loop")
 
 
 def _checking_program(

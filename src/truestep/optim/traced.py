@@ -63,7 +63,7 @@ def _input_of(name: str) -> str:
 
 
 class TracedRule:
-    """A recipe for the engine. It holds wherever the rule's branches go as they did here, for
+    """A program for the engine. It holds wherever the rule's branches go as they did here, for
     parameters whose shapes agree in all that the rule has looked at."""
 
     def __init__(

@@ -127,7 +127,7 @@ class Program:
         return hash((self.slots, self.nodes, self.stores, self.results, self.skip))
 
     def specialise(self, dtypes: Mapping[str, torch.dtype]) -> "Program":
-        """A program is its own recipe: it takes the dtypes of its slots and no others."""
+        """As a `GenericProgram`, it takes the dtypes of its slots and no others."""
         return self
 
     @cached_property

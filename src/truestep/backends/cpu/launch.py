@@ -55,7 +55,7 @@ class Kernels:
         self._walks = Walks(batch)
         self._modules = {each: compile_program(program, each) for each in self._walks.patterns}
         self._worker = worker()
-        self._arguments = np.zeros((int(batch.argument_rows.max()) + 1, len(program.arguments)))
+        self._arguments = np.zeros((int(batch.jobs.max()) + 1, len(program.arguments)))
         self._results = np.zeros((len(batch.sizes), len(program.results)))
         self._pointers: Integers | None = None
         self._threads = 0  # for which the runs were made

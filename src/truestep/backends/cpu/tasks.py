@@ -71,7 +71,7 @@ def _chunks(batch: Batch, walks: Walks) -> tuple[Integers, Integers]:
     sizes = batch.sizes
     summaries = np.zeros((len(sizes), Call.SIZE), dtype=np.int64)
     summaries[:, Call.ROW] = range(len(sizes))
-    summaries[:, Call.ARGUMENT_ROW] = batch.argument_rows
+    summaries[:, Call.ARGUMENT_ROW] = batch.jobs
     summaries[:, Call.WHOLE_SIZE] = batch.whole_sizes
 
     band_rows, bands, band_sizes = _split(sizes, walks.band_sizes)

@@ -97,7 +97,7 @@ class _Run:
     def __init__(self, launch: Sliced, operands: Operands) -> None:
         self.launch, self.operands = launch, operands
         self.batch, self.program = launch.batch, launch.batch.program
-        self.tensors = cache(lambda name: _real(operands.column(name)))
+        self.tensors = cache(lambda name: _real(operands.tensors(name)))
         known = frozenset() if operands.recorded or tracing() else launch.known
         self.leaves = Leaves(
             self.program, operands.arguments[0], self.tensors, launch.whole_sizes, known, {}

@@ -93,7 +93,7 @@ class HostCells:
         self.on_device = replace(
             batch,
             program=program,
-            argument_rows=np.arange(len(batch.sizes)),
+            jobs=np.arange(len(batch.sizes)),
             walks={
                 (row, program.slot_index[slots[slot].name]): walk
                 for (row, slot), walk in batch.walks.items()
@@ -104,7 +104,7 @@ class HostCells:
         self._pointers: Integers | None = None
         self._addresses = b""
         self._cells: dict[str, Scattered] = {}
-        self._argument_rows = batch.argument_rows if batch.argument_rows.any() else 0
+        self._argument_rows = batch.jobs if batch.jobs.any() else 0
         self._places = {name: place for place, name in enumerate(batch.program.arguments)}
         # The device's arguments are gathered from a table of the job's own, and then the cells.
         self._dtypes = {name: batch.program.slot(name).dtype for name in sorted(batch.host_slots)}

@@ -100,7 +100,7 @@ class Table:
         fields[:, Field.SIZE] = batch.sizes
         fields[:, Field.START] = batch.starts
         fields[:, Field.WHOLE_SIZE] = batch.whole_sizes
-        fields[:, Field.ARGUMENT_ROW] = batch.argument_rows
+        fields[:, Field.ARGUMENT_ROW] = batch.jobs
         fields[:, list(place.walks.values())] = self._walk(Walk((0,), (1,)))
         for (row, slot), walk in batch.walks.items():
             if slots[slot].name in place.walks:

@@ -1,4 +1,4 @@
-"""Fitting one row of tensors to a program, or saying which of them does not fit."""
+"""Fitting one parameter's tensors to a program, or saying which of them does not fit."""
 
 import math
 from collections.abc import Mapping
@@ -7,10 +7,17 @@ from typing import NamedTuple
 import torch
 
 from truestep.backends import Walk
-from truestep.engine.job import Recipe
 from truestep.engine.layout import Layout
 from truestep.errors import TruestepError
-from truestep.program import CELL, ELEMENTS, Program, Slot, cut, verify
+from truestep.program import (
+    CELL,
+    ELEMENTS,
+    GenericProgram,
+    Program,
+    Slot,
+    cut,
+    verify,
+)
 from truestep.program.stages import Stage
 
 
@@ -19,17 +26,20 @@ class Refused(TruestepError):
 
 
 class BadTensor(Exception):
-    """A slot's tensor is wrong. The plan adds the parameter's name; a recipe may raise it too."""
+    """A slot's tensor is wrong. The engine adds the parameter's name."""
 
     def __init__(self, slot: str, problem: str) -> None:
         self.slot = slot
         self.problem = problem
 
 
-class Binding(NamedTuple):
+class Fit(NamedTuple):
+    """What all parameters whose tensors have these layouts have in common, at any step."""
+
     program: Program
     device: torch.device
     layouts: dict[str, Layout]  # with a complex number as a pair of real ones
+    positions: list[int]  # for each slot of the program, its place among the job's tensors
     start: int  # the place of the first element in the whole tensor
     host_slots: frozenset[str]
     remote_slots: frozenset[str]  # shared slots that lie on another accelerator
@@ -69,13 +79,13 @@ class Binding(NamedTuple):
         return whole._replace(step=domain.step, first=-self.start % domain.step)
 
 
-def bind(recipe: Recipe, found: Mapping[str, Layout], start: int = 0) -> Binding:
+def fit_to(generic: GenericProgram, found: Mapping[str, Layout], start: int = 0) -> Fit:
     for name, layout in found.items():
         if layout.fault:
             raise BadTensor(name, layout.fault)
     param = found["param"]
     layouts = {name: layout.as_real() for name, layout in found.items()}
-    program = recipe.specialise({name: layout.dtype for name, layout in layouts.items()})
+    program = generic.specialise({name: layout.dtype for name, layout in layouts.items()})
     verify(program)
     _check_dimensions(program, param)
     needs_torch = ""
@@ -88,9 +98,9 @@ def bind(recipe: Recipe, found: Mapping[str, Layout], start: int = 0) -> Binding
             needs_torch = needs_torch or f"{slot_title(slot.name)} {layout.needs_torch}"
         if layout.device != param.device:
             (host if layout.device.type == "cpu" else remote).add(slot.name)
-    return Binding(
-        program, param.device, layouts, start, frozenset(host), frozenset(remote), needs_torch, {}
-    )
+    positions = list(map(list(found).index, program.slot_index))
+    elsewhere = frozenset(host), frozenset(remote)
+    return Fit(program, param.device, layouts, positions, start, *elsewhere, needs_torch, {})
 
 
 def _check_dimensions(program: Program, param: Layout) -> None:
