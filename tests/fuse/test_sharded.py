@@ -2,7 +2,9 @@
 
 import math
 import threading
+from functools import partial
 
+import prodigyopt
 import pytest
 import torch
 
@@ -60,3 +62,45 @@ def test_one_rank_alone_has_effects(group, can_wait):
                     p.sub_(p.grad, alpha=0.1 if p.norm() > 0 else 0.2)
 
     compare(group, lambda model: ts.fuse(Chatty(model.matrices())), 3, exact=False)
+
+
+def with_a_global_norm(params):
+    class Clipped(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            live = [p for p in params_of(self) if p.grad is not None]
+            if any(p.grad.isnan().any() for p in live):
+                return
+            largest = max(p.grad.abs().max().item() for p in live)
+            norm = torch.stack([p.grad.norm() for p in live]).norm()
+            for p in live if torch.distributed.get_rank() == 0 else ():
+                print(p.ndim)  # so that one rank alone records all parameters
+            for p in live:
+                self.state[p].setdefault("m", torch.zeros_like(p)).lerp_(p.grad / norm, 0.5)
+                p.sub_(self.state[p]["m"], alpha=0.1 / largest)
+
+    return Clipped(params)
+
+
+def with_a_running_total(params):
+    def update(self, p, state):
+        self.total = getattr(self, "total", 1) + p.grad.norm().item()
+        p.sub_(state.setdefault("m", torch.zeros_like(p)).add_(p.grad), alpha=1 / self.total)
+
+    return per_parameter(update)(params)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(prodigyopt.Prodigy, d0=1e-2, slice_p=3),
+        with_a_global_norm,
+        pytest.param(partial(prodigyopt.Prodigy, d0=1e-2), marks=pytest.mark.slow),
+        pytest.param(with_a_running_total, marks=pytest.mark.slow),
+    ],
+)
+@on_ranks(2)
+def test_totals_are_of_whole_tensors(group, make):
+    optimizer, _ = compare(group, lambda m: ts.fuse(make(m.matrices()), True), 3, exact=False)
+    report = ts.explain(optimizer)
+    assert report.fused_fraction == 1 and "even shares" in str(report), report

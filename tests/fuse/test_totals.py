@@ -168,6 +168,12 @@ COUPLINGS = {
         total = max(sizes)
         for size in sizes: size.mul_(2)
     """,
+    "the order of the state": """
+        total = 1
+        for p in live:
+            if p.sum() > 0: self.state.pop(p, None)
+        for p in live: self.state[p]["seen"] = True
+    """,
     "a largest that is no tensor": "total = 99.0\nfor p in live: total = max(total, p.norm())",
 }
 
@@ -176,8 +182,9 @@ COUPLINGS = {
 def test_any_other_use_of_the_numbers_is_measured_or_left_to_the_original(name):
     body = body_of(COUPLINGS[name])
     for report in compare(body, steps=2, strict=True):
-        assert report.fused_fraction == 1 and "recorded on all parameters" in str(report)
-    assert compare(body, steps=1)[0].fused_fraction == 0
+        assert report.fused_fraction == 1
+    assert "recorded on all parameters" in str(report)
+    assert compare(body, steps=2)[1].fused_fraction == 0
 
 
 GUARDS = {

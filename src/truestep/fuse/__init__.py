@@ -6,10 +6,11 @@ them becomes a program. To follow a step, read from the top:
     fusing     `ts.fuse`, which gives the optimizer a subclass with our `step`
     named      `ts.Fused`, which does the same from a class name in a config file
     stepper    runs the recorded step, or else the original; `closures` handles the closure
-    planner    records the step on a sample of the parameters, or where that will not do, on all
+    planner    records the step on `samples` of the parameters, or where that will not do, on all
     buckets    sorts the parameters into buckets of alike ones, by their state's `structure`
     paths      runs the step once for each outcome of its branches on the data
     sandbox    is one such run. `watch` keeps its Python from changing anything, and judges it
+    queries    are passes that store nothing, and give a run the totals over all parameters
     recorder   turns the run's torch `calls` into nodes of a `graph`. Tensors are `symbols`, what
                `.item()` gives are `numbers`, and `traps` says where those would make Python raise
     shapes     says which of the parameter's dimensions a row, a column or a view lies along

@@ -13,7 +13,7 @@ from truestep.fuse.errors import (
     Unfusable,
     line_at,
 )
-from truestep.fuse.sandbox import Sandbox
+from truestep.fuse.sandbox import Observed, Sandbox
 from truestep.fuse.symbols import Choices
 from truestep.fuse.traces import Paths, Trace
 from truestep.fuse.watch.changes import Changes
@@ -57,7 +57,7 @@ def _explore(sandbox: Sandbox, members: Sequence[Member], real: bool) -> Recordi
             raise _shares_a_branch(first.changes, run.changes, line_at(sandbox.branch_place))
         is_mixed = not (shared.isdisjoint(run.private) and private.isdisjoint(run.shared))
         shared, private = shared | run.shared, private | run.private
-        if first.log != run.log or is_mixed:
+        if first.log != run.log or is_mixed or _moved(first) != _moved(run):
             raise NeedsRealParameters(COUPLED, line_at(sandbox.branch_place))
         for new, trace, taken, todo in zip(fresh, run.traces, paths, untried):
             if not (trace.equals(taken[0]) if new is None else _follows(trace, new, taken)):
@@ -72,6 +72,16 @@ def _explore(sandbox: Sandbox, members: Sequence[Member], real: bool) -> Recordi
                     )
     most = max(inserted, key=lambda keys: sum(map(len, keys)))
     return Recording(paths, first.changes, most, first.is_question)
+
+
+def _moved(run: Observed) -> list[tuple[int, int]]:
+    """The parameters that a run has taken out of a state and put back, at its end."""
+    return [
+        key.position
+        for which, keys in enumerate(run.inserted)
+        for key in keys
+        if type(key) is Member and key.bucket.structure.states[which] is not None
+    ]
 
 
 def _shares_a_branch(one: Changes, other: Changes, line: str) -> Unfusable:

@@ -22,6 +22,7 @@ from truestep.fuse.buckets import Bucket, Bucketer
 from truestep.fuse.closures import StepCall
 from truestep.fuse.errors import (
     BETWEEN_PARAMETERS,
+    EFFECT_IN_LOOP,
     NeedsRealParameters,
     NeedsValues,
     Obstacle,
@@ -153,6 +154,12 @@ class StepPlanner:
                 raise obstacle.error()
             if not (obstacle.needs_values or self._may_pay(buckets)):
                 raise self._diagnosed(sandbox, buckets, obstacle).error()
+            if obstacle.reason == EFFECT_IN_LOOP:
+                # Output is often one rank's alone, which must run the same queries as the others.
+                with sandbox.effects.rehearsing():
+                    found = record_quickly(sandbox, buckets, self._likely)
+                if not isinstance(found, Obstacle):
+                    return self._in_full(sandbox, buckets, obstacle, is_checked=True)
         if obstacle is None or not obstacle.needs_values:
             try:
                 return self._in_full(sandbox, buckets, obstacle)
@@ -166,7 +173,11 @@ class StepPlanner:
         return self._in_full(sandbox, buckets, obstacle)
 
     def _in_full(
-        self, sandbox: Sandbox, buckets: list[Bucket], obstacle: Obstacle | None
+        self,
+        sandbox: Sandbox,
+        buckets: list[Bucket],
+        obstacle: Obstacle | None,
+        is_checked: bool = False,
     ) -> RecordedStep:
         paid_for = obstacle and (obstacle.reason, obstacle.line)
         members = all_members(buckets)
@@ -175,13 +186,13 @@ class StepPlanner:
         for (bucket, row), paths in zip(members, recording.paths):
             key = (id(bucket), *[(t.effects, repr(t.scalars), _marks(t.values)) for t in paths])
             alike.setdefault(key, (bucket, paths, []))[2].append(row)
-        # Effects are often one rank's alone, which must not run a pass that the others leave out.
-        has_branches = any(len(paths) > 1 for paths in recording.paths)
+        # A rank that pays only for an effect must not run a pass that the others leave out.
+        has_branches = not is_checked and any(len(paths) > 1 for paths in recording.paths)
         unsure = has_branches and (self.always_in_full or not pays_for_effects(sandbox, buckets))
         assignments = [
             Assignment(bucket.select(rows), paths, unsure) for bucket, paths, rows in alike.values()
         ]
-        taken = sandbox.queries.precheck(assignments)
+        taken = [] if is_checked else sandbox.queries.precheck(assignments)
         if unsure and sandbox.queries.has_data:
             _confirm_paths(sandbox, assignments, taken, recording.changes)
         return RecordedStep(assignments, recording.changes, sandbox, recording.inserted, paid_for)

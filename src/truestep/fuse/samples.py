@@ -44,7 +44,7 @@ def record_quickly(
             quick = _record_sample(sandbox, buckets)
         except Unfusable as error:
             obstacle = Obstacle.of(error)
-            first = first or obstacle
+            first = obstacle if first is None or obstacle.reason == EFFECT_IN_LOOP else first
             may_help = sandbox.queries.has_data and _may_follow_from_a_branch(obstacle)
             if may_help and sandbox.suspect and len(assumed) < _MOST_ASSUMPTIONS:
                 site, outcome = sandbox.suspect
@@ -94,13 +94,11 @@ def _record_sample(sandbox: Sandbox, buckets: list[Bucket]) -> Recording:
 
 def pays_for_effects(sandbox: Sandbox, buckets: list[Bucket]) -> bool:
     """Whether a sample would do but for them."""
-    sandbox.effects.is_rehearsing = True
     try:
-        _record_sample(sandbox, buckets)
+        with sandbox.effects.rehearsing():
+            _record_sample(sandbox, buckets)
     except Unfusable:
         return False
-    finally:
-        sandbox.effects.is_rehearsing = False
     return True
 
 

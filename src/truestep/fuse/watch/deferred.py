@@ -2,7 +2,8 @@
 
 import threading
 import types
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from truestep.fuse.recorder import Keywords
@@ -54,6 +55,14 @@ class Effects:
     def release(self) -> None:
         self.locks.close()
         self._held.clear()
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        self.is_rehearsing = True
+        try:
+            yield
+        finally:
+            self.is_rehearsing = False
 
     def hold(self, manager: Any) -> Any:
         """A lock is kept until the step's changes are made. The context to use in its place."""
