@@ -183,11 +183,3 @@ def test_a_recomputation_from_a_stepped_weight_is_an_error(use, use_reentrant):
     x = checkpoint(lambda x: use(x, last.weight).sin(), x, use_reentrant=use_reentrant)
     with pytest.raises(ts.TruestepError, match=r"uses 1\.weight without a gradient"):
         inside_step(optimizer, last(x).sum(), bucket_bytes=0)
-
-
-def test_a_saved_weight_that_has_been_stepped_is_refused_by_autograd():
-    first, last = nn.Linear(3, 3), nn.Linear(3, 3)
-    optimizer = ts.optim.SGD([*first.parameters(), *last.parameters()])
-    loss = last(first(torch.ones(1, 3)) @ last.weight.detach()).sum()
-    with pytest.raises(ts.TruestepError, match="modified by an inplace operation"):
-        inside_step(optimizer, loss, bucket_bytes=0)

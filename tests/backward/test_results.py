@@ -1,6 +1,7 @@
 import gc
 import weakref
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import pytorch_optimizer
@@ -241,3 +242,77 @@ def test_a_compiled_model_and_autocast():
                 plain_step(optimizer, forward(number))
         runs.append(run)
     assert_same_runs(*runs)
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(None, weight)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad @ ctx.saved_tensors[1].T, None
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, w: x @ w.detach(),
+        lambda x, w: x * w.data[1],
+        lambda x, w: x @ nn.Parameter(w.data.T, requires_grad=False),
+        lambda x, w: Product.apply(x, w.data),
+    ],
+)
+def test_a_weight_that_an_earlier_layer_has_saved_waits_and_no_other_does(use):
+    found, waiting = [], []
+    for take in (partial(inside_step, bucket_bytes=0), plain_step):
+        torch.manual_seed(0)
+        first, middle, last = model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(3)))
+        flat = nn.utils.parameters_to_vector(model.parameters()).detach()
+        nn.utils.vector_to_parameters(flat, model.parameters())  # All have one storage now.
+        optimizer = ts.optim.SGD(model.parameters(), lr=0.5)
+        x = first(torch.ones(1, 3))
+        x.register_hook(
+            lambda _, m=model: waiting.append([p.grad is not None for p in m[1:].parameters()])
+        )
+        take(optimizer, last(middle(use(x, last.weight))).square().sum())
+        found.append(contents(optimizer))
+    assert_identical(*found)
+    assert waiting[0] == [False, False, True, False]
+
+
+def wide_runs(make, dtype):
+    """Matrices that are large enough for 8-bit state."""
+    found = []
+    for take in (inside_step, plain_step):
+        torch.manual_seed(0)
+        sizes = pairwise((70, 64, 70, 64, 9))
+        model = nn.Sequential(*(nn.Linear(*size, bias=False, dtype=dtype) for size in sizes))
+        optimizer = make(model.parameters())
+        for number in range(4):
+            x = torch.randn(3, 70, dtype=dtype)
+            take(optimizer, (model[:2] if number == 2 else model)(x).square().mean())
+        assert ts.explain(optimizer).fused_fraction == 1
+        found.append(contents(optimizer))
+    return found
+
+
+FEWER_BYTES = {"state_dtype": "int8", "stochastic_rounding": True}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "dtype"),
+    [
+        (partial(ts.optim.AdamW, **FEWER_BYTES), torch.bfloat16),
+        (partial(ts.optim.Lion, state_dtype="int8", master_weights="split"), torch.bfloat16),
+        (fused(torch.optim.AdamW, **FEWER_BYTES), torch.bfloat16),
+        (fused(Counting, state_dtype="int8", master_weights=True), torch.bfloat16),
+        (fused(partial(torch.optim.AdamW, fused=True)), torch.float32),
+        (fused(torch.optim.Adafactor), torch.float32),
+        (ts.optim.Muon, torch.float32),
+    ],
+)
+def test_fewer_bytes_rows_and_matrices(make, dtype):
+    assert_identical(*wide_runs(make, dtype))

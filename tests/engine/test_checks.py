@@ -19,6 +19,7 @@ from tests.sameness import (
     train,
 )
 from truestep.engine import survey
+from truestep.engine.survey import sharing_storage
 
 NAMES = ["AdamW", "NAdam", "Lamb"]
 SHAPES = [(6, 10), (6, 10), (2, 3, 4, 5)]
@@ -244,3 +245,11 @@ def test_a_step_keeps_no_gradient_alive():
     gradient = weakref.ref(params[0].grad)
     optimizer.zero_grad()
     assert gradient() is None
+
+
+@pytest.mark.parametrize("checks", ["native", "python"])
+def test_tensors_that_share_their_storage_are_found_among_many(checks, monkeypatch):
+    monkeypatch.setenv("TRUESTEP_CHECKS", checks)
+    tensors = [torch.ones(3) for _ in range(100)]
+    kept = tensors[7][1:], tensors[98].detach(), tensors[50].untyped_storage()
+    assert sharing_storage(tensors) == {7, 98} and kept

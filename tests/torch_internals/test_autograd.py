@@ -24,3 +24,16 @@ def test_only_a_recomputation_counts_as_one():
     x.register_hook(lambda _: seen.append(autograd.is_recomputing()))
     checkpoint(layer, x, use_reentrant=False).sum().backward()
     assert seen == [False, True, False]
+
+
+def test_saved_tensors_are_found_until_their_node_has_run():
+    x, factor = torch.ones(2, requires_grad=True), torch.ones(2)
+    loss = (x * factor)[[0]].sum()
+    places = list(autograd.saved_in_graph(loss))
+
+    def addresses():
+        return [t.data_ptr() for place in places for t in autograd.tensors_saved(place)]
+
+    assert factor.data_ptr() in addresses()
+    loss.backward()
+    assert not addresses()

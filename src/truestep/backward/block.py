@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from truestep.backward import refusals, stale
+from truestep.backward.aliases import Aliases
 from truestep.backward.fused import FusedBuckets
 from truestep.backward.memory import Memory
 from truestep.backward.rules import RuleBuckets
@@ -28,6 +29,8 @@ from truestep.torch_internals.step_hooks import as_a_step
 # By default a bucket is this share of all gradients, up to this many bytes.
 _BUCKETS = 16
 _LARGEST_BUCKET = 32 << 20
+
+_AT_THE_END = object()  # in the place of a stream
 
 _memories: "weakref.WeakKeyDictionary[Stepper, Memory]" = weakref.WeakKeyDictionary()
 
@@ -121,6 +124,7 @@ class _Block(TorchFunctionMode):
         self._stepped: list[Tensor] = []
         self._runs = 0
         self._squares: list[Squares] = []
+        self._aliases = Aliases(())
         self._stale = stale.Marks(optimizer)
         self._failure: BaseException | None = None
 
@@ -159,6 +163,7 @@ class _Block(TorchFunctionMode):
         refusals.check_backward(args[0], kwargs)
         # Some wrappers are made in the first forward pass, which may be inside the block.
         refusals.refuse_ddp(self._optimizer, self._trained, self._memory)
+        self._aliases = Aliases(args[0])
         try:
             backward(*args, **kwargs)
             self._run_waiting()
@@ -166,6 +171,7 @@ class _Block(TorchFunctionMode):
             self._failure = error  # in case the caller catches it inside the block
             raise
         finally:
+            self._aliases = Aliases(())
             self._stale.clear()
 
     @not_compiled
@@ -180,6 +186,9 @@ class _Block(TorchFunctionMode):
                     "in the block, after any others; and checkpoint with use_reentrant=False."
                 )
             self._complete.add(id(parameter))
+            if self._aliases.are_read_later(parameter):
+                self._waiting[_AT_THE_END].append(parameter)
+                return
             # A gradient can be read without waiting only on the stream that has computed it.
             stream = None if parameter.is_cpu else _current_stream(parameter.device)
             self._waiting[stream].append(parameter)

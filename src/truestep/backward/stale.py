@@ -1,9 +1,9 @@
 """Catching activation checkpointing when it would recompute from a weight that has been stepped.
 
 A weight's gradient is complete once backward has passed its last differentiable use. An earlier
-layer may still use it without a gradient, as in `weight.detach()`. Autograd refuses a saved tensor
-that has changed, but a recomputation would read the new values unnoticed. So until backward ends, a
-stepped parameter has a class that watches for this.
+layer may still use it without a gradient, as in `weight.detach()`. If checkpointing recomputes that
+layer, nothing in the graph shows this, and it would read the new values unnoticed. So until
+backward ends, a stepped parameter has a class that watches for it.
 
 A recomputation may also pass a stepped weight harmlessly, such as the bias that ends its segment.
 What it computes from that is watched in the same way, and only a result without a gradient is
@@ -47,7 +47,7 @@ class _Watched:
         return result
 
 
-class _Stepped(_Watched, Parameter):  # type: ignore[misc]
+class _Stepped(_Watched, Parameter):
     pass
 
 

@@ -141,7 +141,7 @@ class Step:
                 "itself. Leave that call out."
             )
         stepper.steps_begun += 1
-        self._optimizers = () if optimizer is None else (optimizer,)
+        self._optimizers: Sequence[Optimizer] = () if optimizer is None else (optimizer,)
         self._name = name or partial(_name_in_any, self._optimizers)
         self._groups: list[Stepped] | None = None
         fixed = None

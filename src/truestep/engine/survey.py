@@ -20,6 +20,7 @@ from truestep.engine.layout import PLAIN_TYPES, Layout, describe
 from truestep.environment import variable
 from truestep.torch_internals import memory_layout
 from truestep.torch_internals.modes import unobserved
+from truestep.torch_internals.recording import shares_storage
 
 if TYPE_CHECKING:
     from truestep.backends.cpu.checks import NativeChecks
@@ -116,6 +117,16 @@ def prefetch_gradients(parameters: list[torch.Tensor]) -> None:
         native.prefetch_gradients([parameters])
 
 
+def sharing_storage(tensors: list[torch.Tensor]) -> set[int]:
+    """The places of the tensors whose storage another tensor uses too."""
+    native = native_checks() if len(tensors) > _MANY else None
+    if native is None or (counts := native.storage_users(tensors)) is None:
+        return shares_storage(tensors)
+    doubtful = (np.frombuffer(counts, np.int64) > 1).nonzero()[0].tolist()
+    found = shares_storage([tensors[place] for place in doubtful]) if doubtful else ()
+    return {doubtful[place] for place in found}
+
+
 def advance_versions(versions: bytes, places: bytes) -> None:
     """`increment_version` on the tensors at these places of a native survey."""
     native = _tested_native_checks()
@@ -175,6 +186,12 @@ def _agrees_with_python(native: "NativeChecks") -> bool:
     pair = native.survey([[negated, torch.ones(4)]])
     if pair is None or pair[0][:8] == pair[0][8:]:
         return False
+
+    alone = torch.zeros(1)
+    for count in (1, 2):
+        views = [alone] if count == 1 else [alone, alone.detach()]
+        if native.storage_users(views) != _integers([count] * count).tobytes():
+            return False
 
     before = memory_layout.version_of(base)
     native.bump(found[2], _integers([0]).tobytes())

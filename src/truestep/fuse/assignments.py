@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from truestep.engine import Job
+from truestep.engine.survey import sharing_storage
 from truestep.fuse.buckets import Bucket, Member, State
 from truestep.fuse.errors import Unfusable
 from truestep.fuse.merging import merge
@@ -32,7 +33,7 @@ from truestep.fuse.traces import Paths
 from truestep.parts import parts_for
 from truestep.program import Program
 from truestep.torch_internals.distributed import is_dtensor
-from truestep.torch_internals.recording import held_elsewhere, shares_storage
+from truestep.torch_internals.recording import held_elsewhere
 
 _exhaust: Callable[[Iterator[Any]], object] = partial(deque, maxlen=0)
 
@@ -87,7 +88,7 @@ class Assignment:
             self._replace_if_held(field)
         for field in self.update.rebound:
             column = self.bucket.columns[field]
-            for row in sorted(shares_storage(column)):
+            for row in sorted(sharing_storage(column)):
                 # A sharded step keeps views of its own, and all ranks must decide alike.
                 if field == PARAM_FIELD and not (self.update.leaves_old_data or shard_of):
                     raise Unfusable(_VIEW_WOULD_MISS, parameter=column[row])
@@ -119,7 +120,7 @@ class Assignment:
         if self.stored and self.stored.is_encoded(field):
             return
         in_view = bool(self.stored) and self.bucket.structure.fields[field].path[:-1] == (0,)
-        for row in shares_storage(column) | held_elsewhere(column, is_grad, known=in_view):
+        for row in sharing_storage(column) | held_elsewhere(column, is_grad, known=in_view):
             column[row] = column[row].detach().clone()
             self.copied.add(field)
             if is_grad:

@@ -1,6 +1,7 @@
-"""Looking into a backward pass: the factors of a loss, and whether layers are being recomputed."""
+"""Looking into a backward pass: what its graph has saved, and whether layers are recomputed."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -35,6 +36,32 @@ def factors_near(losses: Any) -> Iterator[torch.Tensor]:
                 return
             if factor is not None and factor.ndim == 0 and not factor.requires_grad:
                 yield factor
+
+
+def saved_in_graph(losses: Any) -> Iterator[tuple[Any, str]]:
+    """Each place where the graph of these losses can save tensors, for `tensors_saved`."""
+    nodes: list[Any] = [loss.grad_fn for loss in tensors_in(losses) if loss.grad_fn]
+    seen = set(nodes)
+    for node in nodes:
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+        yield from ((node, name) for name in _saving_attributes(type(node)))
+
+
+def tensors_saved(place: tuple[Any, str]) -> list[torch.Tensor]:
+    """Nothing, once the node has run. It calls no unpack hook, and so recomputes nothing."""
+    try:
+        saved = getattr(*place)
+    except RuntimeError:  # A list of tensors says so when it has been freed.
+        return []
+    return tensors_in([each.data for each in (saved if type(saved) is tuple else [saved]) if each])
+
+
+@lru_cache(maxsize=1024)
+def _saving_attributes(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def is_recomputing() -> bool:

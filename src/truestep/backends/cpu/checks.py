@@ -244,6 +244,22 @@ def _prefetch_gradients(layout: MemoryLayout) -> str:
     return _each_tensor("prefetch_gradients", "", layout, ahead, "  br label %item.done")
 
 
+def _storage_users(layout: MemoryLayout) -> str:
+    """A storage's reference count is the low half of its second word."""
+    body = f"""
+  {read("storage", "%impl", layout.storage, "ptr")}
+  %has.storage = icmp ne ptr %storage, null
+  br i1 %has.storage, label %count, label %give.up
+count:
+  {read("counts", "%storage", 1)}
+  %users = and i64 %counts, {2**32 - 1}
+  %users.at = getelementptr i64, ptr %found, i64 %n
+  store i64 %users, ptr %users.at
+  br label %item.done"""
+    ahead = _look_ahead([layout.impl, layout.storage], [1, 1, 1])
+    return _each_tensor("storage_users", ", ptr %found", layout, ahead, body)
+
+
 class NativeChecks:
     def __init__(self, layout: MemoryLayout) -> None:
         for name in ("PyList_Size", "PyList_GetItem"):
@@ -253,6 +269,7 @@ class NativeChecks:
             + _survey(layout)
             + _bump(layout)
             + _prefetch_gradients(layout)
+            + _storage_users(layout)
         )
         self._table = np.zeros((CAPACITY, _WORDS), dtype=np.int64)
         self._item_sizes = np.zeros(1 << 16, dtype=np.uint8)
@@ -265,6 +282,7 @@ class NativeChecks:
 
         self._survey = function("survey", ctypes.py_object, *[address] * 5)
         self._bump = function("bump", address, address, word)
+        self._storage_users = function("storage_users", ctypes.py_object, address)
         self.prefetch_gradients = function("prefetch_gradients", ctypes.py_object)
 
     def survey(self, columns: Columns) -> tuple[bytes, bytes, bytes] | None:
@@ -275,6 +293,11 @@ class NativeChecks:
         size = 8 * sum(map(len, columns))
         found = bytes(size), bytes(size), bytes(size)  # filled before anything else sees them
         return found if self._survey(columns, *self._tables, *found) else None
+
+    def storage_users(self, tensors: list[torch.Tensor]) -> bytes | None:
+        """The reference count of each tensor's storage, as int64."""
+        found = bytes(8 * len(tensors))
+        return found if self._storage_users([tensors], found) else None
 
     def bump(self, versions: bytes, places: bytes) -> None:
         """Advance the version counters at these places of a survey, whose tensors still live."""
