@@ -1,9 +1,12 @@
 """Views and reductions along dimensions: each traced shape and value is torch's, or is refused."""
 
+import contextlib
+import random
+
 import pytest
 import torch
 
-from truestep.program import REDUCTIONS
+from truestep.program import CELL, REDUCTIONS, verify
 from truestep.program.evaluate import compute
 from truestep.trace import Every, Graph, ParameterShape, ShapeUse, Untraceable
 
@@ -84,7 +87,9 @@ def evaluate(value, x):
         found.append(result)
     dims = graph.dims_of(value)
     result = found[value.node]
-    if not any(isinstance(dim, Every) for dim in dims) and (order := sum(dims, ())):
+    if any(isinstance(dim, Every) for dim in dims):
+        result = result.expand(value.shape.numel())
+    elif order := sum(dims, ()):
         result = result.expand(graph.parameter.axes_of(dims).shape(x.shape))
         result = result.permute(*order, *(d for d in range(x.ndim) if d not in order))
     return result.reshape(value.shape).to(value.dtype)
@@ -116,3 +121,61 @@ def test_what_moves_elements_is_refused(name):
 )
 def test_a_trace_knows_how_much_of_the_shape_it_depends_on(function, use):
     assert traced(function, (4, 6)).graph.parameter.use is use
+
+
+def random_move(choose, values):
+    """A function of the list of values so far. It may be one that torch refuses."""
+    a, b = (choose.randrange(max(0, len(values) - 3), len(values)) for _ in range(2))
+    ndim, keep, step = values[a].ndim, choose.random() < 0.5, choose.choice([2, 3, 50])
+    d, e = (choose.randrange(-ndim, ndim) if ndim else 0 for _ in range(2))
+    return choose.choice(
+        [
+            lambda v: v[a].sum(d, keep),
+            lambda v: v[a].mean((d, e), keep),
+            lambda v: v[a].amax(d, keep),
+            lambda v: v[a].norm(dim=d, keepdim=keep),
+            lambda v: v[a].transpose(d, e),
+            lambda v: v[a].flatten(d, e),
+            lambda v: v[a].unsqueeze(d),
+            lambda v: v[a].squeeze(d) if keep else v[a].squeeze(),
+            lambda v: v[a].reshape(v[a].size(d), -1),
+            lambda v: v[a].reshape_as(v[b]),
+            lambda v: v[a].expand_as(v[b]),
+            lambda v: v[a].expand(v[b].shape),
+            lambda v: v[a].flatten()[::step],
+            lambda v: v[a] @ v[b] if v[a].ndim > 1 and v[a].size(-1) == 1 else v[a] - v[b],
+            lambda v: v[a] * v[b] + v[a].numel(),
+            lambda v: v[a] - v[0],
+            lambda v: torch.ones_like(v[a]),
+        ]
+    )
+
+
+def test_random_chains_give_torchs_value_or_are_refused():
+    traced_moves = 0
+    for seed in range(300):
+        choose = random.Random(seed)
+        shape = [choose.choice([1, 1, 2, 3, 3]) for _ in range(choose.randint(1, 4))]
+        x = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+        tensors, values = [x], [traced(lambda x: x, shape)]
+        for _ in range(10):
+            move = random_move(choose, tensors)
+            try:
+                expected = move(tensors)
+            except (RuntimeError, IndexError):
+                continue
+            with contextlib.suppress(Untraceable):
+                values.append(move(values))
+                tensors.append(expected)
+        for value, expected in zip(values[-3:], tensors[-3:]):
+            found = evaluate(value, x)
+            assert found.shape == expected.shape and torch.allclose(found, expected), seed
+        verify(program_of(values[-1]))
+        traced_moves += len(values) - 1
+    assert traced_moves > 2000
+
+
+def program_of(value):
+    graph = value.graph
+    target = graph.tensor("result", torch.float64, CELL, graph.dims_of(value) or None)
+    return graph.finish({"result": graph.stored(value, target)})

@@ -17,6 +17,7 @@ from truestep.precision.keys import codes_key, scales_key
 from truestep.program import CELL, ELEMENTS, SHARED, Builder, Built, Program
 from truestep.program.evaluate import has_float64, scalar_device, to_device
 from truestep.torch_internals.conversion import storage_id
+from truestep.torch_internals.distributed import is_dtensor
 from truestep.torch_internals.memory_layout import version_of
 
 _NORMS = ("norm", "linalg_norm", "linalg_vector_norm")
@@ -181,9 +182,9 @@ class _Storing:
         """The weights and the entries to store."""
         call, like = self._call, self._like
         dtype, made = call.state_dtype(like.dtype), dict(changed)
-        values = {"param": (new.expand_as(like), like.dtype)}
+        values = {"param": (_spread_like(new, like), like.dtype)}
         for key in changed.keys() - call.counters:
-            value = changed[key].expand_as(self.state[key] if key in call.own_shapes else like)
+            value = _spread_like(changed[key], self.state[key] if key in call.own_shapes else like)
             if value.numel() == like.numel():
                 values[slot_of(key)] = value.reshape(like.shape), dtype
             else:
@@ -203,6 +204,12 @@ class _Storing:
             if parts and key not in parts:
                 del made[key]
         return stores["param"], made
+
+
+def _spread_like(value: Any, like: Any) -> torch.Tensor:
+    """`value` in the shape of `like`, and cut over the ranks as that is."""
+    spread = value.expand_as(like)
+    return spread.redistribute(like.device_mesh, like.placements) if is_dtensor(spread) else spread  # type: ignore[no-any-return]
 
 
 def differentiable_norm(grads: list[torch.Tensor]) -> torch.Tensor | None:

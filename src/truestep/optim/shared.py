@@ -107,6 +107,8 @@ def _reduced(op: str, values: torch.Tensor | float) -> torch.Tensor:
     if not isinstance(values, torch.Tensor):
         return torch.tensor(values, dtype=torch.float64, device="cpu")
     values = values.to(scalar_device(values.device))
+    if op != "sum" and is_dtensor(values):  # torch takes no maximum of an empty shard.
+        values = values.full_tensor()  # type: ignore[attr-defined]
     if op == "sum":
         part = values.sum(dtype=torch.float64)
     elif values.numel():

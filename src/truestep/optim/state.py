@@ -119,9 +119,9 @@ def first_state(
     if like.dtype not in FLOATS:
         return {}
     dtype = (precision or Precision.of(group)).plain_dtype(like.dtype)
-    start = partial(initial_state, **arguments_of(initial_state, group))
     # State may start from a hyperparameter that is being learned.
     with torch.set_grad_enabled(bool(group.get("differentiable"))):
+        start = partial(initial_state, **arguments_of(initial_state, group))
         entries = _expanded(start, like, dtype) if may_expand else start(like.to(dtype))
         state = {}
         for key, value in entries.items():

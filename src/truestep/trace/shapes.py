@@ -112,6 +112,8 @@ class ParameterShape:
         samples = sum(isinstance(dim, Every) for dim in dims)
         if self._long(repeated) or (samples and (samples > 1 or held)):
             raise Clash
+        if repeated:  # They have the size 1, so the shape is the same without them.
+            return tuple(tuple(d for d in merged([dim]) if d not in repeated) for dim in dims)
         return dims
 
     def _meet(self, a: Dim, b: Dim) -> Dim:
