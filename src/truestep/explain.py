@@ -1,13 +1,17 @@
 """How an optimizer's last step ran, tensor by tensor."""
 
 from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from truestep.engine import GENERATED, Outcome, behind_proxies, parameter_names, stepper_of
 from truestep.errors import TruestepError
 from truestep.names import named_tensors
+from truestep.optim import RuleOptimizer
+from truestep.precision.report import StateReport, state_reports
 from truestep.program import schedule
 from truestep.shard.sharding import Sharding
 
@@ -29,6 +33,9 @@ class Report:
     tensors: tuple[TensorReport, ...]
     notes: tuple[str, ...] = ()
     _outcomes: tuple[Outcome, ...] = field(default=(), repr=False, compare=False)
+    state: tuple[StateReport, ...] = ()
+    state_bytes: float = 0.0  # on this rank, for each element of the optimizer's parameters
+    _shows_state: bool = field(default=False, repr=False, compare=False)
 
     @property
     def fused_fraction(self) -> float:
@@ -75,12 +82,22 @@ class Report:
             elements = f"{first.elements + sum(t.elements for t in rest):,}"
             passes = "" if first.passes is None else str(first.passes)
             rows.append((name, str(first.shape), elements, first.backend, passes, first.reason))
-        widths = [max(map(len, column)) for column in zip(*rows)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         share = f"{self.fused_fraction:.1%} of the updated elements went through generated kernels."
-        return "\n".join([*lines, share, *self.notes])
+        return "\n".join([*_table(rows), share, *self.notes, *self._state_lines()])
 
     __repr__ = __str__
+
+    def _state_lines(self) -> list[str]:
+        if not self._shows_state:
+            return []
+        rows = [("state", "stored as", "tensors", "bytes", "why not narrower")]
+        rows += [(s.key, s.encoding, str(s.tensors), f"{s.bytes:,}", s.reason) for s in self.state]
+        return ["", *_table(rows), f"The state takes {self.state_bytes:.2f} bytes a parameter."]
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def explain(optimizer: torch.optim.Optimizer, model: torch.nn.Module | None = None) -> Report:
@@ -93,6 +110,8 @@ def explain(optimizer: torch.optim.Optimizer, model: torch.nn.Module | None = No
     Returns:
         A report that prints as a table. `fused_fraction` is the share of the elements that ran on
         kernels, and `reasons` explains the rest. `program` and `code` show what was generated.
+        `state` says how each key of the state is stored, and `state_bytes` is their sum for each
+        element of the parameters.
 
     Example:
         >>> model = nn.Linear(4, 2)
@@ -128,4 +147,27 @@ def explain(optimizer: torch.optim.Optimizer, model: torch.nn.Module | None = No
         for o in outcomes
     )
     sharing = stepper.share.notes() if isinstance(stepper.share, Sharding) else ()
-    return Report(tensors, (*stepper.notes, *sharing), outcomes)
+    owner = getattr(stepper.share, "optimizer", optimizer)
+    states, has_options = list(_states(owner)), _has_storage_options(owner)
+    state = state_reports(states)
+    elements = sum(p.numel() for group in owner.param_groups for p in group["params"])
+    state_bytes = sum(each.bytes for each in state) / max(elements, 1)
+    return Report(tensors, (*stepper.notes, *sharing), outcomes, state, state_bytes, has_options)
+
+
+def _states(optimizer: Any) -> Iterator[tuple[Any, Mapping[Any, str]]]:
+    """Each parameter's entries, with the reasons why some are no narrower."""
+    for group in optimizer.param_groups:
+        reasons = _storing(optimizer, group).reasons
+        for parameter in group["params"]:
+            yield optimizer.state.get(parameter), reasons.get(id(parameter), {})
+
+
+def _has_storage_options(optimizer: Any) -> bool:
+    return any(_storing(optimizer, group).reasons for group in optimizer.param_groups)
+
+
+def _storing(optimizer: Any, group: Any) -> Any:
+    if isinstance(optimizer, RuleOptimizer):
+        return optimizer._planner_of(group).storing
+    return optimizer._truestep.storage

@@ -60,7 +60,7 @@ LOGIC = {
 
 def test_every_operation_has_a_test_here():
     floating = {name for name, operation in OPERATIONS.items() if not operation.integer}
-    assert {*EXACT, *LIBRARY, *LOGIC, "select", "fma", "binade", "chop"} == floating
+    assert {*EXACT, *LIBRARY, *LOGIC, "select", "fma", "chop"} == floating
 
 
 def edges(dtype):
@@ -154,9 +154,9 @@ def test_logic_and_selection(target):
     stores = {op: builder.apply(op, *((p,) if op == "not" else (p, q))) for op in LOGIC}
     for name in (*LOGIC, "truth"):
         builder.declare(name, torch.bool)
-    for name in ("select", "binade", "number"):
+    for name in ("select", "chop", "number"):
         builder.declare(name, torch.float32)
-    stores |= {"select": builder.apply("select", p, a, b), "binade": builder.apply("binade", a)}
+    stores |= {"select": builder.apply("select", p, a, b), "chop": builder.apply("chop", a)}
     program = builder.finish(stores | {"truth": a, "number": p})
     a, b = operands(torch.float32)
     p, q = draw(len(a), seed=3) > 0, draw(len(a), seed=4) > 0
@@ -166,10 +166,7 @@ def test_logic_and_selection(target):
     assert_same(found["select"], torch.where(p, a, b))
     assert_same(found["truth"], a.bool())
     assert_same(found["number"], p.float())
-    normal = a.isfinite() & (a.abs() >= torch.finfo().tiny)
-    powers = 2.0 ** (torch.frexp(a).exponent.double() - 1)
-    assert_same(found["binade"][normal], powers[normal].float())
-    assert not found["binade"][a.abs() < torch.finfo().tiny].any()
+    assert_same(found["chop"], (a.view(torch.int32) >> 16 << 16).view(torch.float32))
 
 
 @pytest.mark.parametrize("dtype", WIDE, ids=str)

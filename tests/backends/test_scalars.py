@@ -8,6 +8,8 @@ import torch
 
 from tests.backends.targets import FLOATS, assert_same, draw
 from truestep.engine import Job, Pieces
+from truestep.precision import noise
+from truestep.precision.terms import Term
 from truestep.program import (
     CELL,
     REDUCTIONS,
@@ -169,9 +171,8 @@ def test_counters_of_every_dtype_advance_once(target, dtype):
 def noisy():
     builder = Builder()
     builder.declare("param", torch.float32)
-    return builder.finish(
-        {"param": builder.node("noise", (builder.argument("seed"),), torch.float32)}
-    )
+    bits = noise.white(Term(builder, builder.argument("seed")))
+    return builder.finish({"param": ((bits >> 8).to(torch.float32) * 2.0**-24).node})
 
 
 def plain_noise(seed, places):
@@ -182,7 +183,7 @@ def plain_noise(seed, places):
         return x ^ x >> 15
 
     key = mix(mix(seed >> 32) ^ seed)
-    return torch.tensor([(mix(mix(at + key) ^ key ^ at >> 32) >> 8) / 2**24 for at in places])
+    return torch.tensor([(mix(mix(at + key) ^ key) >> 8) / 2**24 for at in places])
 
 
 @pytest.mark.parametrize("seed", [0, 12345, 2**53 - 1])

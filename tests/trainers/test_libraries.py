@@ -1,5 +1,7 @@
 """bitsandbytes, torchao, schedulefree and diffusers, with the libraries themselves."""
 
+import functools
+import importlib
 import subprocess
 import sys
 
@@ -182,3 +184,34 @@ def test_bitsandbytes_state_grows_unless_it_is_codes(tmp_path):
     ts.save(tmp_path, words(900, AdamW8bit, 2))
     with pytest.raises(ts.TruestepError, match=r"embed\.weight: it has grown .*state1"):
         ts.load(tmp_path, words(903, AdamW8bit), grow=True)
+
+
+@pytest.mark.parametrize("target", [{"state_dtype": "int8"}, None], ids=["int8", "torch"])
+@pytest.mark.parametrize("source", ["bitsandbytes.AdamW8bit", "torchao.AdamW8bit"])
+def test_other_libraries_8_bit_state_is_converted(tmp_path, source, target):
+    library, _, name = source.partition(".")
+    theirs = getattr(importlib.import_module(f"{library}.optim"), name)
+    ours = torch.optim.AdamW if target is None else functools.partial(ts.optim.AdamW, **target)
+
+    def build(kind):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(64, 128), nn.Linear(128, 64))
+        return {"model": model, "optimizer": kind(model.parameters(), lr=2e-3, weight_decay=0.1)}
+
+    @torch.compiler.set_stance("force_eager")
+    def moved(run, steps):
+        before = nn.utils.parameters_to_vector(run["model"].parameters()).detach()
+        for step in steps:
+            give_gradients(run["model"], step)
+            run["optimizer"].step()
+        return nn.utils.parameters_to_vector(run["model"].parameters()).detach() - before
+
+    moved(saved := build(theirs), range(4))
+    ts.save(tmp_path / "ours", saved)
+    torch.save({key: thing.state_dict() for key, thing in saved.items()}, tmp_path / "theirs")
+    expected = moved(saved, [4])
+    for path in (tmp_path / "ours", tmp_path / "theirs"):
+        with pytest.raises(ts.TruestepError, match=f"(?s)state of {library}.*cast=True"):
+            ts.load(path, loaded := build(ours))
+        ts.load(path, loaded, cast=True)
+        assert (moved(loaded, [4]) - expected).norm() < 0.03 * expected.norm()

@@ -138,7 +138,7 @@ def hyperparameters(optimizer: Any) -> list[str]:
         for name, value in getattr(optimizer, "defaults", {}).items()
         if isinstance(value, int | float | tuple | Tensor)
         and not isinstance(value, bool)
-        and name != "clip_grad_norm"
+        and name not in ("clip_grad_norm", "rounding_seed")
     ]
 
 

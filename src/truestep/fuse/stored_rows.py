@@ -50,6 +50,7 @@ class StoredRows:
     def __init__(self, bucket: Bucket, update: Update, arguments: Mapping[str, float]) -> None:
         assert bucket.stored is not None
         self._bucket, self._update, self._group = bucket, update, bucket.stored
+        self._arguments = arguments
         self._form = form = bucket.stored.form
         if update not in _readings:
             _readings[update] = _read(bucket, update, arguments)
@@ -173,7 +174,7 @@ class StoredRows:
         programs = self._reading.programs
         if (fitted := programs.get((program, storage))) is None:
             # The step's own rounding to 16 bits would lose what the stored form is there to keep.
-            unrounded = roundings_into(program, [each.slot for each in state])
+            unrounded = roundings_into(program, [each.slot for each in state], self._arguments)
             fitted = programs[program, storage] = stored(program, storage, unrounded)
         for key in own:
             if f"state.{key}" in fitted.slot_index:

@@ -1,8 +1,11 @@
 """What a program shows about each tensor of the state, which decides how it may be stored."""
 
 import enum
+import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import permutations
+from typing import NamedTuple
 
 import torch
 
@@ -31,7 +34,8 @@ class Role(enum.Enum):
 
 
 _SAME = ("cast", "round")
-_SAME_SIZE = (*_SAME, "neg")
+_SUMS = ("add", "sub", "fma")
+_SMALL = 1e-3
 _NEVER_NEGATIVE = ("abs", "sqrt", "exp", "sum_squares", "numel")
 _KEEPS_SIGN = (*_SAME, "add", "minimum", "sum", "max", "min", "fold", "sample", "log1p", "tanh")
 _RAMPS = (*_SAME, "add", "mul", "div", "select")
@@ -44,12 +48,22 @@ def roles(
     return _Reader(program, state, arguments).roles()
 
 
-def roundings_into(program: Program, slots: Iterable[str]) -> frozenset[int]:
+def roundings_into(
+    program: Program, slots: Iterable[str], arguments: Mapping[str, float]
+) -> frozenset[int]:
     """The `round` nodes on the way to these slots, but for those of the weights."""
     stores = dict(program.stores)
-    weights = _Reader(program, (), {}).weights
+    weights = _Reader(program, (), arguments).weights
     used = needed(program.nodes, [stores[name] for name in slots if name in stores], weights)
     return frozenset(n for n in used if program.nodes[n].op == "round" and n not in weights)
+
+
+class _Term(NamedTuple):
+    """A multiple of a node. The node -1 stands for any product of two values with elements."""
+
+    node: int
+    factor: float = 1.0
+    is_scaled: bool = False
 
 
 class _Reader:
@@ -61,13 +75,13 @@ class _Reader:
         self.stores = dict(program.stores)
         self.loads = {n.attribute: i for i, n in enumerate(self.nodes) if n.op == "load"}
         self.is_scalar = [axes.is_scalar for axes in program.axes]
-        self.weights = self._weights()
 
         def leaf(number: int) -> float:  # a counter is taken to be 1
             node = self.nodes[number]
             return arguments.get(node.attribute, 1.0) if node.op == "argument" else 1.0
 
         self.scalars = Scalars(program, torch.device("cpu"), leaf)
+        self.weights = self._weights()
 
     def roles(self) -> dict[str, Role]:
         rooted = self._ramps_into(n.inputs[0] for i, n in enumerate(self.nodes) if self._is_root(i))
@@ -113,50 +127,71 @@ class _Reader:
     def _weights(self) -> set[int]:
         """The nodes that are the weights, perhaps decayed, moved or mixed with an average.
 
-        A gradient plus a multiple of the weights, as L2 decay makes it, is not among them.
+        A gradient plus a small multiple of the weights, as L2 decay makes it, is not among them.
         """
         found: set[int] = set()
         for number, (op, inputs, _, attribute) in enumerate(self.nodes):
             if self.is_scalar[number]:
                 continue
-            if op in ("add", "sub", "fma"):
+            if op in _SUMS:
                 terms = self._terms(number)
-                own = [is_scaled for term, is_scaled in terms if term in found]
-                is_outweighed = all(own) and not all(is_scaled for _, is_scaled in terms)
-                is_weights = bool(own) and not is_outweighed
+                shares = [abs(term.factor) for term in terms if term.node in found]
+                is_mixed = bool(shares) and all(term.is_scaled for term in terms)
+                is_weights = is_mixed or any(not share < 0.5 for share in shares)
             elif op == "select":
                 is_weights = not found.isdisjoint(inputs[1:])
             elif op == "load":
                 is_weights = attribute == "param"
             else:
-                is_weights = self._unscaled(number)[0] in found
+                is_weights = self._term(number).node in found
             if is_weights:
                 found.add(number)
         return found
 
-    def _terms(self, number: int) -> list[tuple[int, bool]]:
-        """What a sum adds up, each with whether a scalar multiplies it. -1 is a product of two."""
+    def _terms(self, number: int) -> list[_Term]:
+        """What a sum adds up, without scalars."""
         op, inputs, *_ = self.nodes[number]
-        if op != "fma":
-            return [self._unscaled(i) for i in inputs if not self.is_scalar[i]]
-        factors = [self._unscaled(i)[0] for i in inputs[:2] if not self.is_scalar[i]]
-        return [(factors[0] if len(factors) == 1 else -1, True), self._unscaled(inputs[2])]
+        if op == "fma":
+            terms = [self._product(inputs[:2]), self._term(inputs[2])]
+        else:
+            first, second = map(self._term, inputs)
+            terms = [first, second._replace(factor=-second.factor) if op == "sub" else second]
+        return [term for term in terms if term.node < 0 or not self.is_scalar[term.node]]
 
-    def _unscaled(self, number: int) -> tuple[int, bool]:
-        number = self._bare(number, _SAME_SIZE)
+    def _term(self, number: int) -> _Term:
+        number = self._bare(number)
         op, inputs, *_ = self.nodes[number]
         varying = [i for i in inputs if not self.is_scalar[i]]
-        if len(varying) == 1 and (op == "mul" or (op == "div" and varying[0] == inputs[0])):
-            return self._unscaled(varying[0])[0], True
-        return number, False
+        if op == "neg" and varying:
+            return (term := self._term(inputs[0]))._replace(factor=-term.factor)
+        if op == "div" and varying == [inputs[0]]:
+            term = self._term(inputs[0])
+            return _Term(term.node, term.factor / (self._number(inputs[1]) or math.nan), True)
+        return self._product(inputs) if op == "mul" and len(varying) == 1 else _Term(number)
+
+    def _product(self, factors: Sequence[int]) -> _Term:
+        scalar, other = sorted(factors, key=self.is_scalar.__getitem__, reverse=True)
+        if not self.is_scalar[scalar]:
+            return _Term(-1, 1.0, True)
+        term = self._term(other)
+        return _Term(term.node, term.factor * self._number(scalar), True)
+
+    def _number(self, scalar: int) -> float:
+        """One that comes from the data is taken for a small one, such as a step size."""
+        return float(self.scalars[scalar]) if self._is_known(scalar) else _SMALL
 
     def _compared_with_weights(self) -> set[int]:
-        """The nodes whose difference from the weights is taken, and which so are of their size."""
+        """The nodes that are subtracted from the weights or averaged with them."""
         found: set[int] = set()
         for number, node in enumerate(self.nodes):
-            if node.op == "sub" and not self.is_scalar[number]:
+            if node.op not in _SUMS or self.is_scalar[number]:
+                continue
+            if node.op == "sub":
                 first, second = (self._bare(i, (*_SAME, "sample")) for i in node.inputs)
                 found |= {a for a, b in ((first, second), (second, first)) if b in self.weights}
+            for own, other in permutations(self._terms(number), 2):
+                is_average = 0 < own.factor < 1 and abs(own.factor + other.factor - 1) < 1e-6
+                found |= {own.node} if is_average and other.node in self.weights else set()
         return found
 
     # Signs.

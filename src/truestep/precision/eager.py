@@ -13,6 +13,7 @@ from truestep.precision.codes import SCALE_DTYPE
 from truestep.precision.transform import Held, Storage, stored
 from truestep.program import BLOCK, ELEMENTS, Builder, Program, Slot, compute_dtype
 from truestep.program.evaluate import block_maxima, compute, each_element, to_device
+from truestep.program.places import places
 from truestep.torch_internals.distributed import is_dtensor, local_part
 
 _SLICE = 1 << 17  # elements
@@ -42,7 +43,7 @@ def run(program: Program, tensors: Mapping[str, Tensor], like: Tensor) -> dict[s
             value = torch.tensor(float.fromhex(node.attribute), dtype=torch.float64, device="cpu")
             value = value.to(node.dtype)
         elif node.op == "place":
-            value = _places(like, program.has_blocks)
+            value = places(like, program.has_blocks).to(node.dtype)
         elif node.op == "block_max":
             value = block_maxima(inputs[0].to(like.device).expand(shape).reshape(-1))
         else:
@@ -92,21 +93,15 @@ def _run_anywhere(
     if not is_dtensor(like):
         return run(program, tensors, like)
     blocks = {slot.name for slot in program.slots if slot.block > 1}
-    own = {n: _local_scales(t, like) if n in blocks else _local(t) for n, t in tensors.items()}
-    made = run(program, own, _local(like))
+    own = {n: _local_scales(t, like) if n in blocks else local(t) for n, t in tensors.items()}
+    made = run(program, own, local(like))
     for name, part in made.items():
         if name in blocks:
             made[name] = _beside(like, part)
         elif program.slot(name).axes is ELEMENTS:
             made[name] = torch.empty_like(like, dtype=part.dtype)
-            _local(made[name]).copy_(part)
+            local(made[name]).copy_(part)
     return made
-
-
-def _places(like: Tensor, is_row_major: bool) -> Tensor:
-    order = sorted(range(like.ndim), key=lambda d: 0 if is_row_major else -like.stride(d))
-    counted = torch.arange(like.numel(), device=like.device).view([like.shape[d] for d in order])
-    return counted.permute([order.index(d) for d in range(like.ndim)]).to(torch.int32)
 
 
 def zeros(like: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -116,7 +111,7 @@ def zeros(like: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def zero_scales(codes: Tensor) -> Tensor:
-    blocks = -(-_local(codes).numel() // BLOCK)
+    blocks = -(-local(codes).numel() // BLOCK)
     return _beside(codes, torch.zeros(blocks, dtype=SCALE_DTYPE, device=codes.device))
 
 
@@ -136,13 +131,13 @@ def _local_scales(scales: Tensor, like: Tensor) -> Tensor:
 def encode(values: Tensor, signed: bool) -> tuple[Tensor, Tensor]:
     """The nearest codes, and their scales. Unless they are `signed`, a negative value is NaN."""
     codes, scales = zeros(values, torch.int8 if signed else torch.uint8)
-    values, own = _local(values), _local_scales(scales, codes)
+    values, own = local(values), _local_scales(scales, codes)
     if values.is_meta or not _distinct(values).any():
         return codes, scales
     for elements, blocks in _slices(values.numel()):
         part = _flat_part(values.detach(), elements)
         made = write(_as_codes(codes.dtype), {}, {"state": (part, torch.float32)}, part)
-        _local(codes).view(-1)[elements], own[blocks] = made["codes"], made["scales"]
+        local(codes).view(-1)[elements], own[blocks] = made["codes"], made["scales"]
     return codes, scales
 
 
@@ -151,10 +146,10 @@ def decode(codes: Tensor, scales: Any, dtype: torch.dtype = torch.float32) -> Te
     if problem := misfit(codes, scales):
         raise TruestepError(f"This 8-bit state cannot be read: {problem}.")
     values = torch.empty_like(codes, dtype=dtype, memory_format=torch.contiguous_format)
-    codes, scales = _local(codes), _local_scales(scales, codes)
+    codes, scales = local(codes), _local_scales(scales, codes)
     for elements, blocks in _slices(0 if codes.is_meta else codes.numel()):
         part = {"codes": _flat_part(codes, elements), "scales": scales[blocks]}
-        _local(values).view(-1)[elements] = read(_as_codes(codes.dtype), part, part["codes"])[
+        local(values).view(-1)[elements] = read(_as_codes(codes.dtype), part, part["codes"])[
             "state"
         ]
     return values
@@ -169,14 +164,14 @@ def misfit(codes: object, scales: object) -> str:
             f"its codes are {codes.dtype} and its scales {scales.dtype}, so something has cast "
             "them, as a plain optimizer's load_state_dict does"
         )
-    blocks, scales = -(-_local(codes).numel() // BLOCK), _local_scales(scales, codes)
+    blocks, scales = -(-local(codes).numel() // BLOCK), _local_scales(scales, codes)
     if scales.shape != (blocks,):
         return f"its scales have shape {tuple(scales.shape)}, and its codes need {(blocks,)}"
     return ""
 
 
 def has_negatives(values: Tensor) -> bool:
-    return not values.is_meta and bool((_distinct(_local(values)) < 0).any())
+    return not values.is_meta and bool((_distinct(local(values)) < 0).any())
 
 
 def is_expanded(values: Tensor) -> bool:
@@ -186,10 +181,10 @@ def is_expanded(values: Tensor) -> bool:
 def remainder_of(weights: Tensor, master: Tensor) -> Tensor:
     """A whole master as a split one. The weights stay, so a tie loses the master's last bit."""
     remainder = torch.empty_like(weights, dtype=torch.int16)
-    weights, master = _local(weights), _local(master)
+    weights, master = local(weights), local(master)
     difference = master.view(torch.int32) - weights.float().view(torch.int32)
     is_current = (master.to(weights.dtype) == weights) & (master.signbit() == weights.signbit())
-    _local(remainder).copy_(torch.where(is_current, difference, 0).clamp(max=2**15 - 1))
+    local(remainder).copy_(torch.where(is_current, difference, 0).clamp(max=2**15 - 1))
     return remainder
 
 
@@ -197,13 +192,13 @@ def master_of(weights: Tensor, remainder: Tensor) -> Tensor:
     """A split master as a whole one, which rounds to the weights even at a tie."""
     master = weights.float()
     if weights.dtype == torch.bfloat16:
-        wide = _local(master)
-        joined = wide.view(torch.int32) + _local(remainder).clamp(min=1 - 2**15)
+        wide = local(master)
+        joined = wide.view(torch.int32) + local(remainder).clamp(min=1 - 2**15)
         wide.copy_(joined.view(torch.float32).where(~joined.view(torch.float32).isnan(), wide))
     return master
 
 
-def _local(tensor: Tensor) -> Tensor:
+def local(tensor: Tensor) -> Tensor:
     """The blocks of a DTensor are those of each rank's part."""
     return local_part(tensor) if is_dtensor(tensor) else tensor
 

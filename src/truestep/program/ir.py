@@ -18,7 +18,6 @@ operations and reductions of `operations.py` there are these nodes:
                 order in which the elements are visited
     block_max   for each element, the largest of its int32 input over the element's block
     round       its float32 input at the nearest value of the 16-bit dtype `attribute`
-    noise       float32 in [0, 1), from its input (a seed) and the element's place; see `noise.py`
 
 A reduction's `attribute` is the axes that it runs over and those that it keeps. It is None for the
 usual reduction, from all elements to one number, and so is `numel`'s for all elements.
@@ -214,7 +213,7 @@ def axes_of(node: Node, earlier: Sequence[Axes], slots: Mapping[str, Slot]) -> A
 
 
 _FIXED_AXES = {"numel": CELL, "fold": SHARED} | dict.fromkeys(
-    ("noise", "place", "block_max", "call"), ELEMENTS
+    ("place", "block_max", "call"), ELEMENTS
 )
 
 

@@ -50,10 +50,6 @@ def _shift_in_zeros(x: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
     return (x >> count) & ~(torch.full_like(count, -2) << (31 - count))
 
 
-def _binade(x: torch.Tensor) -> torch.Tensor:
-    return (x.view(torch.int32) & 0x7F800000).view(torch.float32)
-
-
 OPERATIONS: dict[str, Operation] = {
     "add": Operation(torch.add, "fadd {t} {0}, {1}", "{0} + {1}"),
     "sub": Operation(torch.sub, "fsub {t} {0}, {1}", "{0} - {1}"),
@@ -79,14 +75,6 @@ OPERATIONS: dict[str, Operation] = {
     ),
     "minimum": Operation(
         torch.minimum, _intrinsic("minimum", 2), "tl.where(({0} < {1}) | ({0} != {0}), {0}, {1})"
-    ),
-    # The power of two at or below the size of a float32; 0 for a denormal.
-    "binade": Operation(
-        _binade,
-        "{v}.bits = bitcast {t} {0} to {i}\n"
-        "{v}.high = and {i} {v}.bits, splat (i32 2139095040)\n"
-        "bitcast {i} {v}.high to {t}",
-        "({0}.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)",
     ),
     # A float32 without the low 16 bits, which a bfloat16 lacks. A NaN must be a quiet one.
     "chop": Operation(

@@ -314,7 +314,7 @@ class _Lowering:
             return self._load(self.made.temporaries.setdefault(name, Slot(name, dtype, CELL)))
         if op == "sample":
             return self.numbers[inputs[0]]
-        if op in ("noise", "place", "block_max") and self.domain is not ELEMENTS:
+        if op in ("place", "block_max") and self.domain is not ELEMENTS:
             raise InvalidProgram("A sample cannot be taken of a value that is rounded at random.")
         copied = tuple(self.numbers[i] for i in inputs)
         return self.out.node(op, copied, dtype, None if op in REDUCTIONS else attribute)

@@ -113,4 +113,4 @@ def _has_right_axes(program: Program, node: Node) -> bool:
         return are_arguments and ELEMENTS.covers(source)
     if node.op == "sample":
         return ELEMENTS.covers(source)
-    return source.is_scalar or node.op not in ("fold", "noise")
+    return source.is_scalar or node.op != "fold"

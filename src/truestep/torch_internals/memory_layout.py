@@ -15,6 +15,7 @@ INLINE_DIMENSIONS = 5
 _DTYPES = (
     *(torch.float32, torch.float64, torch.bfloat16, torch.float16),
     *(torch.complex64, torch.complex128, torch.int64, torch.int32, torch.uint8, torch.bool),
+    *(torch.int16, torch.int8),
 )
 
 

@@ -8,7 +8,6 @@ import torch
 
 from truestep.backends.cpu.jit import vector_function
 from truestep.program import CODE_DTYPES, OPERATIONS, Node, compute_dtype
-from truestep.program.noise import MIX
 
 # Lanes of a vector on every processor, so that reductions have one order. LLVM splits it as needed.
 LANES = 16
@@ -138,6 +137,11 @@ class Assembly:
         template = OPERATIONS[op].llvm
         if template.startswith("@"):
             return self._call_library(template[1:], inputs, dtype)
+        if op in ("imax", "imin") and not self.wide:  # LLVM would make a branch of it, on data
+            first, second = inputs
+            is_first = self.integer("icmp sgt" if op == "imax" else "icmp slt", first, second)
+            choice = f"select i1 {is_first}, i32 {first}, i32 {second}"
+            return self.emit(f"{choice}, !unpredictable !{{}}")
         name = self.fresh()
         *before, last = template.format(
             *inputs,
@@ -239,25 +243,3 @@ class Assembly:
         """The bfloat16 that a float32 is known to be."""
         bits = self.convert("bitcast", value, "float", "i32")
         return self.convert("trunc", self.integer("lshr", bits, 16), "i32", "i16")
-
-    def noise_key(self, seed: str) -> str:
-        whole = self.convert("fptosi", seed, "double", "i64")
-        low, high = self._halves(whole)
-        return self._mix(self.integer("xor", self._mix(high), low))
-
-    def noise(self, key: str, place: str) -> str:
-        low, high = self._halves(place)
-        first = self._mix(self.integer("add", low, key))
-        bits = self._mix(self.integer("xor", self.integer("xor", first, key), high))
-        whole = self.convert("sitofp", self.integer("lshr", bits, 8), "i32", "float")
-        return self.apply("mul", [whole, self.constant(2.0**-24, torch.float32)], torch.float32)
-
-    def _halves(self, value: str) -> tuple[str, str]:
-        high = self.integer("lshr", value, 32, "i64")
-        return self.convert("trunc", value, "i64", "i32"), self.convert("trunc", high, "i64", "i32")
-
-    def _mix(self, value: str) -> str:
-        for shift, factor in MIX:
-            value = self.integer("xor", value, self.integer("lshr", value, shift))
-            value = self.integer("mul", value, factor)
-        return value

@@ -196,7 +196,6 @@ class _Function:
     def _set_up(self, broadcast: Collection[str]) -> None:
         """All that does not change within the chunk."""
         out, program, work = self.out, self.program, self.work
-        nodes = program.nodes
         out.line(read("count", "%call", Call.COUNT))
         start = self._field("%call", Call.START)
         names = dict.fromkeys([*work.loads.values(), *(name for name, _ in work.stores)])
@@ -220,13 +219,15 @@ class _Function:
                 self._touch(self._pointer(slot.name, slots))
 
         turns.scalars = self.scalars
-        turns.spread = {n: out.spread(self.scalars[n], nodes[n].dtype) for n in work.broadcast}
+        turns.spread = {n: self._spread(n) for n in work.broadcast}
         turns.first_place = self._field("%call", Call.PLACE)
-        turns.keys = {
-            n: out.splat(out.noise_key(self.scalars[nodes[n].inputs[0]]), "i32")
-            for n in work.elements
-            if nodes[n].op == "noise" and n not in work.loads
-        }
+
+    def _spread(self, number: int) -> str:
+        """A constant stays one, so that LLVM can put a shift's count in the instruction."""
+        node = self.program.nodes[number]
+        if node.op == "constant" and node.dtype == torch.int32:
+            return f"splat (i32 {self.scalars[number]})"
+        return self.out.spread(self.scalars[number], node.dtype)
 
     def _position(self) -> None:
         """Sets `%at`. A pass over few tensors visits `ways` parts of a full chunk by turns."""

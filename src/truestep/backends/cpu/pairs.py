@@ -27,7 +27,6 @@ def suits(program: Program, work: Pass) -> bool:
         and all(program.slot(name).dtype == torch.bfloat16 for name in slots)
         and not work.reductions
         and not program.has_blocks
-        and all(program.nodes[number].op != "noise" for number in work.elements)
     )
 
 

@@ -28,7 +28,6 @@ class Turns:
         self.bases: dict[str, str] = {}  # each slot's address at the start of the chunk
         self.scalars: dict[int, str] = {}
         self.spread: dict[int, str] = {}  # the scalars that meet the elements, as vectors
-        self.keys: dict[int, str] = {}
         self.first_place = ""
         # Where the kernel goes line by line: the reductions to one number for the line, and the
         # slots that are reached in place, so that a store to a reduction must combine.
@@ -144,10 +143,6 @@ class _Vector:
             first = out.emit(f"add i64 {self.turns.first_place}, {self.at}")
             low = out.splat(out.emit(f"trunc i64 {first} to i32"), "i32")
             value = out.integer("add", low, _lanes(pairs.ORDER if self.in_pairs else range(LANES)))
-        elif node.op == "noise":
-            first = out.splat(out.emit(f"add i64 {self.turns.first_place}, {self.at}"), "i64")
-            places = out.integer("add", first, _lanes(range(LANES)).replace("i32", "i64"), "i64")
-            value = out.noise(self.turns.keys[number], places)
         else:
             inputs = [self.values[i] for i in node.inputs]
             value = out.node(node, inputs, nodes[node.inputs[-1]].dtype)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from truestep.backends.batch import Batch
 from truestep.program.ir import BLOCK
-from truestep.program.noise import memory_order
+from truestep.program.places import memory_order
 
 # Elements in a slice: what stays in the cache of one CPU thread, or enough to hide an accelerator's
 # launches.

@@ -17,6 +17,7 @@ from truestep.checkpoint.foreign.optimizers import (
     is_positional,
     with_own_steps,
 )
+from truestep.checkpoint.foreign.quantized import with_values
 from truestep.checkpoint.inner import inner_optimizers, sharing
 from truestep.checkpoint.instances import obstacles, rebuild
 from truestep.checkpoint.naming import Named
@@ -28,6 +29,7 @@ from truestep.checkpoint.restore.loaders import has_built_in_loader, has_plain_l
 from truestep.checkpoint.restore.pairing import Pairing, pair
 from truestep.checkpoint.restore.state import check_dtypes, check_shapes
 from truestep.checkpoint.restore.weights import restore_tensors
+from truestep.checkpoint.restore.widths import with_own_widths
 from truestep.checkpoint.run import type_name
 from truestep.checkpoint.state_dicts import options_of
 from truestep.checkpoint.storage.memory import is_addressable, why_unsupported
@@ -46,6 +48,7 @@ from truestep.checkpoint.storage.source import Entry, check_layout
 from truestep.checkpoint.storage.stored import StoredTensor
 from truestep.optim import RuleOptimizer
 from truestep.parts import Form, parts_for
+from truestep.precision.options import OPTIONS
 from truestep.ranks import Cut
 from truestep.strides import memory_order
 from truestep.torch_internals.conversion import storage_id
@@ -77,6 +80,8 @@ def _checked(
     saved_type: str,
 ) -> "_OptimizerLoad | None":
     """The load of all that matches, once the rest has been reported."""
+    if (saved := with_values(plan, key, optimizer, saved)) is None:
+        return None
     if (pairing := pair(plan, key, optimizer, named, saved, saved_type)) is None:
         return None
     parts = [saved.get(part) for part in ("state", "opaque", "shared", "extra", "groups")]
@@ -84,7 +89,7 @@ def _checked(
         for path, reason in found:
             plan.mismatch(f"{path_text((key, *path))}: {reason}")
         return None
-    saved = with_whole_blocks(saved)
+    saved = with_own_widths(plan, key, optimizer, with_whole_blocks(saved), pairing)
     if saved_type != type_name(optimizer):
         saved = with_own_steps(plan, key, optimizer, saved)
     if plan.grow and (saved := grow_state(plan, key, optimizer, saved, pairing.label_of)) is None:
@@ -215,7 +220,7 @@ class _OptimizerLoad:
             return hasattr(self.optimizer, "_unfused") and any(map(precision.encoded, states))
         # An option that the saved optimizer lacked, such as `master_weights`, may change the state.
         has_new_option = any(
-            value is True and name not in FORM_OPTIONS
+            (value is True and name not in FORM_OPTIONS) or (name in OPTIONS and bool(value))
             for options in self.options
             for name, value in options.kept.items()
         )

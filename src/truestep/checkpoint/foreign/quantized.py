@@ -1,0 +1,129 @@
+"""bitsandbytes' and torchao's 8-bit optimizer state, read as values under torch's keys.
+
+In both, a value is the entry of a table that its code selects, times the scale of its block.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep.checkpoint.instances import CLASS, is_record
+from truestep.checkpoint.plan import LoadPlan
+from truestep.checkpoint.state_dicts import options_of
+from truestep.checkpoint.storage.regions import Region
+from truestep.checkpoint.storage.stored import InMemory, StoredTensor
+
+_BITSANDBYTES = "__bnb_optimizer_quant_state__"  # newer versions keep their tensors under this key
+_BITSANDBYTES_BLOCKS = (256, 2048)
+_SLICE = 1 << 20  # elements
+
+
+class _Unreadable(Exception):
+    pass
+
+
+class _LookedUp(StoredTensor):
+    def __init__(self, codes: Any, table: Any, scales: Any, blocks: tuple[Any, ...]) -> None:
+        """`blocks` are the sizes that a block may have."""
+        self._parts = codes, table, scales
+        if not all(isinstance(part, StoredTensor) for part in self._parts):
+            raise _Unreadable("its codes lack their table or their scales")
+        sizes = (n for n in blocks if type(n) is int and n > 0)
+        fitting = [n for n in sizes if scales.shape == (-(-codes.numel() // n),)]
+        if codes.dtype != torch.uint8 or table.shape != (256,) or not fitting:
+            raise _Unreadable("its codes, its table and its scales do not fit together")
+        super().__init__(codes.shape, torch.float32)
+        self._block = fitting[0]
+
+    def expect(self, region: Region | None = None) -> None:
+        for part in self._parts:
+            part.expect()
+
+    def read_into(self, out: Tensor, region: Region | None = None) -> None:
+        codes, table, scales = (part.read().reshape(-1) for part in self._parts)
+        values = torch.empty(len(codes), dtype=torch.float32, device="cpu")
+        for start in range(0, len(codes), _SLICE):
+            places = torch.arange(start, min(start + _SLICE, len(codes)), device="cpu")
+            values[places] = table[codes[places].long()] * scales[places // self._block]
+        InMemory(values.view(self.shape)).read_into(out, region)
+
+
+def with_values(plan: LoadPlan, key: str, optimizer: Any, saved: Any) -> Any:
+    """The saved optimizer with another library's 8-bit state as values, unless it goes back there.
+
+    None after reporting why it cannot be read.
+    """
+    packages = {kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__}
+    states = {n: s for n, s in saved.get("state", {}).items() if isinstance(s, dict)}
+    library = next(filter(None, map(_library_of, states.values())), "")
+    if not library or library in packages or _keeps_such_state(optimizer):
+        return saved
+    if not plan.cast:
+        plan.mismatch(f"{key}: it has the state of {library}", "To convert it, pass cast=True.")
+        return None
+    read = _from_torchao if library == "torchao" else _from_bitsandbytes
+    for group in saved["groups"]:
+        for label in filter(states.__contains__, group["parameters"]):
+            try:
+                states[label] = read(states[label], group["options"], optimizer)
+            except _Unreadable as reason:
+                plan.mismatch(f"{key}/{label}: this state of {library} cannot be read: {reason}")
+                return None
+    plan.report.notes.append(f"{key}: its state was converted from that of {library}")
+    live = options_of(optimizer.param_groups[0])
+    known = {*live, "initial_lr"}
+    groups = [
+        group | {"options": {n: v for n, v in group["options"].items() if n in known}}
+        for group in saved["groups"]
+    ]
+    return saved | {"state": saved["state"] | states, "groups": groups, "hyperparameters": []}
+
+
+def _library_of(state: dict[Any, Any]) -> str:
+    if _BITSANDBYTES in state or {"state1", "qmap1"} <= state.keys():
+        return "bitsandbytes"
+    return "torchao" if any(map(_is_torchao, state.values())) else ""
+
+
+def _keeps_such_state(optimizer: Any) -> bool:
+    """Whether it wraps an optimizer of one of these libraries."""
+    inner = (value for value in getattr(optimizer, "__dict__", {}).values())
+    modules = (type(value).__module__ for value in inner if hasattr(value, "param_groups"))
+    return any(module.startswith(("bitsandbytes.", "torchao.")) for module in modules)
+
+
+def _is_torchao(value: Any) -> bool:
+    name = value[CLASS] if is_record(value) else ""
+    return name.startswith("torchao.") and name.endswith(".OptimState8bit")
+
+
+def _from_torchao(state: dict[Any, Any], options: Any, optimizer: Any) -> dict[Any, Any]:
+    return {
+        key: _LookedUp(*map(value.get, ("codes", "qmap", "scale")), (value.get("block_size"),))
+        if _is_torchao(value)
+        else value
+        for key, value in state.items()
+    }
+
+
+def _from_bitsandbytes(state: dict[Any, Any], options: Any, optimizer: Any) -> dict[Any, Any]:
+    """All of its optimizers use the same keys, and keep any decay under `betas`."""
+    state = state | state.get(_BITSANDBYTES, {})
+
+    def moment(number: int) -> Any:
+        value = state.get(f"state{number}")
+        if not isinstance(value, StoredTensor) or value.dtype != torch.uint8:
+            return value
+        parts = (state.get(f"{name}{number}") for name in ("qmap", "absmax"))
+        return _LookedUp(value, *parts, _BITSANDBYTES_BLOCKS)  # type: ignore[call-arg]
+
+    betas, defaults = options.get("betas", ()), optimizer.defaults
+    is_alike = len(betas) == len(defaults.get("betas", ())) == 2 and betas[1] != 0
+    if not is_alike or ("state2" in state) != ("eps" in defaults):
+        raise _Unreadable(
+            "only Adam's and Lion's state is known, each for an optimizer of its kind"
+        )
+    if "state2" not in state:
+        return {"exp_avg": moment(1)}
+    return {"step": state.get("step"), "exp_avg": moment(1), "exp_avg_sq": moment(2)}

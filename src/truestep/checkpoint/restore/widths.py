@@ -1,0 +1,186 @@
+"""Optimizer state that was saved under another `state_dtype` than the live optimizer has.
+
+The live optimizer's stays. Tensors are converted as they are read, one at a time.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep import precision
+from truestep.checkpoint.declared import group_after_load
+from truestep.checkpoint.plan import LoadPlan
+from truestep.checkpoint.restore.pairing import Pairing
+from truestep.checkpoint.storage.regions import Region
+from truestep.checkpoint.storage.stored import InMemory, StoredTensor
+from truestep.engine import stepper_of
+from truestep.optim import RuleOptimizer
+from truestep.precision import Precision
+from truestep.precision.eager import SCALES
+from truestep.precision.keys import STREAM, codes_key, dtype_key, scales_key
+from truestep.precision.options import SMALLEST, dtype_name
+
+State = dict[Any, Any]
+
+
+class _Decoded(StoredTensor):
+    def __init__(self, codes: StoredTensor, scales: StoredTensor, dtype: torch.dtype) -> None:
+        super().__init__(codes.shape, dtype)
+        self._parts = codes, scales
+
+    def expect(self, region: Region | None = None) -> None:
+        for part in self._parts:
+            part.expect()
+
+    def read_into(self, out: Tensor, region: Region | None = None) -> None:
+        codes, scales = (part.read() for part in self._parts)
+        InMemory(precision.decode(codes, scales, self.dtype)).read_into(out, region)
+
+
+class _Encoded(StoredTensor):
+    """The codes of some values, or with `codes`, the scales that go with those."""
+
+    def __init__(
+        self, values: StoredTensor, dtype: torch.dtype, codes: "_Encoded | None" = None
+    ) -> None:
+        super().__init__(SCALES.shape(values.shape) if codes else values.shape, dtype)
+        self._values, self._codes = values, codes
+        self._scales: Tensor | None = None
+
+    def expect(self, region: Region | None = None) -> None:
+        self._values.expect()
+
+    def read_into(self, out: Tensor, region: Region | None = None) -> None:
+        owner = self._codes or self
+        if owner is self or owner._scales is None:
+            made, owner._scales = precision.encode(self._values.read(), owner.dtype.is_signed)
+        InMemory(made if owner is self else owner._scales).read_into(out, region)
+
+
+def with_own_widths(
+    plan: LoadPlan, key: str, optimizer: Any, saved: dict[str, Any], pairing: Pairing
+) -> dict[str, Any]:
+    """A parameter whose state would have to be converted without `cast=True` is reported."""
+    if "state" not in saved:
+        return saved
+    states, groups = dict(saved["state"]), list(saved["groups"])
+    converted: dict[str, list[str]] = {}
+    for group, origins, own in zip(optimizer.param_groups, pairing.origins, _options(optimizer)):
+        options = saved["groups"][origins[0]]["options"] if origins else {}
+        was = None if _is_own_option(optimizer) else options.get("state_dtype")
+        for number in origins if was and dtype_name(was) != dtype_name(own.state_dtype) else ():
+            kept = {n: v for n, v in groups[number]["options"].items() if n != "state_dtype"}
+            groups[number] = groups[number] | {"options": kept}
+        for p in group["params"]:
+            label = pairing.label_of.get(p, "")
+            if not isinstance(state := states.get(label), dict) or not (
+                was or _is_ours(state, own)
+            ):
+                continue
+            if change := _change(state, p, own, was):
+                converted.setdefault(change, []).append(label)
+                if not plan.cast:
+                    del pairing.label_of[p]
+                    continue
+                state = _as_values(state, p, own)
+            if isinstance(optimizer, RuleOptimizer) and own.state_dtype == torch.int8:
+                loaded = group_after_load(group, options) | {"state_dtype": torch.int8}
+                state = _as_codes(state, p, optimizer, loaded)
+            states[label] = state
+    for change, (first, *others) in converted.items():
+        subject = f"{key}/{first}" + f" and {len(others)} more" * bool(others)
+        if plan.cast:
+            plan.report.notes.append(f"{subject}: the state was converted from {change}")
+        else:
+            line = f"{subject}: the state would have to be converted from {change}"
+            plan.mismatch(line, "To convert between dtypes, pass cast=True.")
+    return saved | {"state": states, "groups": groups}
+
+
+def _options(optimizer: Any) -> list[Precision]:
+    """Those of each group."""
+    groups = optimizer.param_groups
+    if isinstance(optimizer, RuleOptimizer):
+        return [Precision.of(optimizer._options_of(group)) for group in groups]
+    storage = getattr(stepper_of(optimizer), "storage", None)
+    keepers = storage.keepers(optimizer) if storage else None
+    return [keeper.precision for keeper in keepers] if keepers else [Precision()] * len(groups)
+
+
+def _is_own_option(optimizer: Any) -> bool:
+    """Whether `state_dtype` in a group is a hyperparameter of the class, and none of ours."""
+    if isinstance(optimizer, RuleOptimizer):
+        return "state_dtype" in optimizer._reserved
+    return "state_dtype" in getattr(optimizer, "defaults", ())
+
+
+def _is_ours(state: State, own: Precision) -> bool:
+    return bool(own.state_dtype or STREAM in state or precision.encoded(state))
+
+
+def _full_size(state: State, p: Tensor) -> dict[Any, StoredTensor]:
+    tensors = ((key, value) for key, value in state.items() if isinstance(value, StoredTensor))
+    return {
+        key: value
+        for key, value in tensors
+        if value.shape and value.numel() == p.numel() and value.dtype.is_floating_point
+        if key != precision.MASTER
+    }
+
+
+def _change(state: State, p: Tensor, own: Precision, was: object) -> str:
+    """From which dtype to which the state has to go; "" if it can stay."""
+    dtypes = [value.dtype for value in _full_size(state, p).values()]
+    is_encoded = bool(precision.encoded(state))
+    found = torch.int8 if is_encoded else min(dtypes, key=_item_size, default=None)
+    wanted = own.state_dtype or own.plain_dtype(p.dtype)
+    # Such a run has seen the state, and left it as it is.
+    is_same_run = dtype_name(was) == dtype_name(wanted) or (STREAM in state and not was)
+    if own.is_narrow and not is_encoded:
+        is_small = wanted == torch.int8 and p.numel() < SMALLEST
+        found = None if is_small or is_same_run or p.is_complex() else found
+    elif not (is_encoded or was or own.state_dtype):
+        found = found if found == torch.bfloat16 and p.itemsize > 2 else None
+    elif not is_encoded and dtype_name(was) == dtype_name(own.state_dtype):
+        found = None
+    return "" if found in (None, wanted) else f"{dtype_name(found)} to {dtype_name(wanted)}"
+
+
+def _item_size(dtype: torch.dtype) -> int:
+    return dtype.itemsize
+
+
+def _as_values(state: State, p: Tensor, own: Precision) -> State:
+    state = dict(state)
+    for key, pair in precision.encoded(state).items():
+        codes, scales = map(state.get, pair)
+        if isinstance(codes, StoredTensor) and isinstance(scales, StoredTensor):
+            dtype = state.get(dtype_key(key), own.plain_dtype(p.dtype))
+            state[key] = _Decoded(codes, scales, torch.float32 if own.state_dtype else dtype)
+            del state[pair[0]], state[pair[1]]
+    if own.is_plain:
+        ours = {STREAM, *map(dtype_key, state)}
+        return {key: value for key, value in state.items() if key not in ours}
+    return state
+
+
+def _as_codes(state: State, p: Tensor, optimizer: RuleOptimizer, group: Mapping[str, Any]) -> State:
+    """A rule's planner says what to encode, when it is shown tensors without data."""
+    values = _full_size(state, p)
+    if not values or p.numel() < SMALLEST:
+        return state
+    empty = {
+        key: torch.empty(value.shape, dtype=value.dtype, device="meta")
+        if isinstance(value, StoredTensor)
+        else value
+        for key, value in state.items()
+    }
+    planner, group = optimizer._planner_of(group), optimizer._rule_group(dict(group))
+    changes = planner.conversions(planner.setting(group, p), group, p, empty)
+    state = dict(state)
+    for key in values.keys() & precision.encoded(changes):
+        codes = state[codes_key(key)] = _Encoded(state.pop(key), changes[codes_key(key)].dtype)
+        state[scales_key(key)] = _Encoded(values[key], SCALES.dtype, codes)
+    return state

@@ -1,0 +1,78 @@
+"""`ts.load` between widths of state."""
+
+import pytest
+import torch
+
+import truestep as ts
+from tests.precision.runs import distance, encodings, movement, run, weights
+from tests.sameness import assert_identical, contents
+
+KINDS = {
+    "int8": lambda params: ts.optim.AdamW(params, state_dtype="int8"),
+    "bfloat16": lambda params: ts.optim.AdamW(params, state_dtype=torch.bfloat16),
+    "built-in": ts.optim.AdamW,
+    "torch": torch.optim.AdamW,
+    "fused": lambda params: ts.fuse(torch.optim.AdamW(params)),
+    "fused int8": lambda params: ts.fuse(torch.optim.AdamW(params), state_dtype="int8"),
+    "fused bfloat16": lambda params: ts.fuse(torch.optim.AdamW(params), state_dtype="bfloat16"),
+}
+QUICK = [("int8", "torch"), ("torch", "int8"), ("int8", "int8"), ("fused int8", "fused int8")]
+
+
+def make(kind):
+    model = torch.nn.ParameterList(weights())
+    return {"model": model, "optimizer": KINDS[kind](model.parameters())}
+
+
+def width(kind):
+    return next((name for name in ("int8", "bfloat16") if name in kind), "float32")
+
+
+def stored_dtypes(optimizer):
+    return [
+        {key: value.dtype for key, value in state.items()} for state in optimizer.state.values()
+    ]
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        pytest.param(source, target, marks=[] if (source, target) in QUICK else pytest.mark.slow)
+        for source in KINDS
+        for target in KINDS
+    ],
+)
+def test_a_load_keeps_the_live_width_and_converts_only_when_asked(source, target, tmp_path):
+    saved, loaded = make(source), make(target)
+    run(saved["optimizer"], 3)
+    ts.save(tmp_path / "run", saved)
+    converts = width(source) != width(target)
+    if converts:
+        with pytest.raises(ts.TruestepError, match=f"(?s){width(source)}.*{width(target)}.*cast="):
+            ts.load(tmp_path / "run", loaded)
+        assert not loaded["optimizer"].state
+    ts.load(tmp_path / "run", loaded, cast=converts)
+    assert bool(encodings(loaded["optimizer"])) == (width(target) == "int8") or "fused" in target
+    found, expected = (run(each["optimizer"], 3, 3) for each in (loaded, saved))
+    assert stored_dtypes(found) == stored_dtypes(run(make(target)["optimizer"], 1))
+    assert distance(movement(found), movement(expected)) < 0.02
+    if source == target:
+        assert_identical(contents(found), contents(expected))
+
+
+def test_codes_load_beside_weights_of_another_layout(tmp_path):
+    saved, loaded = make("int8"), make("int8")
+    for param in loaded["model"]:
+        param.data = param.data.contiguous() if param.shape[0] == 61 else param.t().contiguous().t()
+    run(saved["optimizer"], 2)
+    ts.save(tmp_path / "run", saved)
+    ts.load(tmp_path / "run", loaded)
+    assert_identical(*(contents(run(each["optimizer"], 2, 2)) for each in (loaded, saved)))
+
+
+def test_a_later_version_of_the_format_is_refused():
+    optimizer = run(make("int8")["optimizer"], 1)
+    saved = optimizer.state_dict()
+    saved["state"][0] = {k.replace("_v1", "_v2"): v for k, v in saved["state"][0].items()}
+    with pytest.raises(ts.TruestepError, match="version 2 of the 8-bit format"):
+        optimizer.load_state_dict(saved)
