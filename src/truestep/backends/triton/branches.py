@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from truestep.backends.triton.reference import evaluate
-from truestep.program import CODE_DTYPES, Program
+from truestep.program import CELL, CODE_DTYPES, Program
 from truestep.program.ir import BLOCK
 
 Inputs = dict[tuple[str, str], Tensor]  # as `reference.evaluate` takes them
 
 SIZE = BLOCK  # the elements of each tensor
-_CANDIDATES = 256
+_WAYS = 7
+_MIXTURES = 200
 _CHOOSERS = {"select", "maximum", "minimum", "imax", "imin"}
 
 
@@ -37,11 +38,12 @@ def cover(program: Program, generator: torch.Generator) -> list[Inputs]:
     """The inputs of a few tensors. Those with finite results are preferred, as they show more."""
     inputs = _candidates(program, generator)
     values = evaluate(program, inputs, SIZE).numbers
-    sides = [side.any(1).expand(_CANDIDATES) for side in _sides(program, values)]
+    count = _WAYS * len(inputs) + _MIXTURES
+    sides = [side.any(1).expand(count) for side in _sides(program, values)]
     if not sides:
         return []
     reached = torch.stack(sides, 1)
-    finite = torch.ones(_CANDIDATES, dtype=torch.bool)
+    finite = torch.ones(count, dtype=torch.bool)
     for number in _outputs(program):
         finite &= values[number].isfinite().all(1)
     chosen = []
@@ -53,34 +55,38 @@ def cover(program: Program, generator: torch.Generator) -> list[Inputs]:
 
 
 def _candidates(program: Program, generator: torch.Generator) -> Inputs:
-    inputs: Inputs = {}
-    for name in program.arguments:
-        inputs["argument", name] = _strange(generator, torch.float64, 1)
+    """First each input alone is strange in each way. Then ever more of them are, at random."""
+    shapes = {("argument", name): (torch.float64, 1) for name in program.arguments}
     for slot in program.slots:
-        width = 1 if slot.axes.is_scalar else SIZE // slot.block
-        inputs["load", slot.name] = _strange(generator, slot.dtype, width)
+        shapes["load", slot.name] = slot.dtype, 1 if slot.axes.is_scalar else SIZE // slot.block
+    lines = torch.arange(_WAYS * len(shapes) + _MIXTURES)[:, None]
+    mixture = lines - _WAYS * len(shapes)
+
+    def pick(count: int, width: int = 1) -> Tensor:
+        return torch.randint(count, (len(lines), width), generator=generator)
+
+    inputs: Inputs = {}
+    for k, (key, (dtype, width)) in enumerate(shapes.items()):
+        usual = draw(generator, dtype, len(lines), width)
+        if key[0] == "load" and program.slot(key[1]).axes is CELL:  # Half the counters are high.
+            usual = torch.where(pick(2) == 0, usual, _strange(usual)[0])
+        at_random = torch.where(pick(2) == 0, pick(_WAYS), pick(_WAYS, width))
+        way = torch.where(mixture < 0, lines % _WAYS, at_random)
+        is_strange = (lines // _WAYS == k) | (pick(2 * _MIXTURES) < mixture)
+        inputs[key] = torch.where(is_strange, _strange(usual).gather(0, way[None])[0], usual)
     return inputs
 
 
-def _strange(generator: torch.Generator, dtype: torch.dtype, width: int) -> Tensor:
-    """A line for each candidate. It is ordinary, or strange in one way, or strange in many."""
-
-    def pick(count: int, columns: int) -> Tensor:
-        return torch.randint(count, (_CANDIDATES, columns), generator=generator)
-
-    usual = draw(generator, dtype, _CANDIDATES, width)
-    if dtype == torch.bool:
-        return usual
-    if dtype.is_floating_point:
-        kinds = [(usual * 40).ceil(), usual / 1000, -usual]
-        fixed: list[float] = [0, 1, math.inf, math.nan]
-    else:
-        limits = torch.iinfo(dtype)
-        kinds, fixed = [usual * 9], [0, 1, *([limits.min, limits.max] * (dtype in CODE_DTYPES))]
-    choices = torch.stack([*kinds, *(torch.full_like(usual, value) for value in fixed)])
-    kind = torch.where(pick(2, 1) == 0, pick(len(choices), 1), pick(len(choices), width))
-    strange = pick(2 * _CANDIDATES, 1) < torch.arange(_CANDIDATES)[:, None]
-    return torch.where(strange, choices.gather(0, kind[None])[0], usual)
+def _strange(usual: Tensor) -> Tensor:
+    """The `_WAYS` other values that each number may have."""
+    if usual.is_floating_point():
+        scaled, fixed = [(usual * 40).ceil(), usual / 1000, -usual], [math.inf, math.nan]
+    elif usual.dtype in CODE_DTYPES:
+        limits = torch.iinfo(usual.dtype)
+        scaled, fixed = [usual * 9, usual // 9, -usual], [limits.min, limits.max]
+    else:  # a count or a flag
+        scaled, fixed = [usual] * 3, [7, 40]
+    return torch.stack([*scaled, *(torch.full_like(usual, value) for value in (0, 1, *fixed))])
 
 
 def _outputs(program: Program) -> list[int]:
