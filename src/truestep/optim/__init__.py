@@ -1,11 +1,18 @@
 """Optimizers that are each written once, with torch's signatures, state and results.
 
-`rules/` has the optimizers, and `optimizer` their base class. At each step `planner` turns
-its groups into work: jobs for the engine from a `traced` rule, or `direct` calls of the rule. Both
-go through `rule`, which adds `maximize` and the options of `precision`. `state` creates state,
-`loading` fits a state dict, `limits` checks hyperparameters, and `signatures` a user's methods.
-`shared` has a rule's sums over
-all parameters, and `groups` shows numbers that stay on the device in the parameter groups.
+`rules/` has the optimizers, and `optimizer` their base class. At each step `planner` turns the
+groups into a `draft`: jobs for the engine from a `traced` rule, or `direct` calls of the rule.
+
+    rule        what a rule sees, and the one place where it is called
+    shared      its sums over all parameters
+    matrices    its matrix products
+    state       creating state, and finding its keys and shapes
+    storing     keeping that state in the form that the storage options ask for
+    sorting     which parameters one job can serve
+    readings    a group's hyperparameters from one step to the next
+    groups      numbers that stay on the device, shown in the groups
+    loading     fitting a state dict
+    limits      checks of hyperparameters; `signatures` has those of a user's methods
 """
 
 from truestep.optim.optimizer import RuleOptimizer

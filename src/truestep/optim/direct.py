@@ -346,12 +346,12 @@ class _LikeKernels(TorchFunctionMode):
 
 
 def checking_job(
-    call: RuleCall, keys: tuple[str, ...], columns: dict[str, list[torch.Tensor]]
+    call: RuleCall, keys: tuple[str, ...], tensors: dict[str, list[torch.Tensor]]
 ) -> Job:
     """A job that is prepared and never run, so that the loop refuses what the kernels refuse."""
-    options = tuple(columns), keys, call.counters, call.keeper
-    program = Built(_checking_program, tuple(columns), options)
-    return Job(program, columns, backend="loop")
+    options = tuple(tensors), keys, call.counters, call.keeper
+    program = Built(_checking_program, tuple(tensors), options)
+    return Job(program, tensors, backend="loop")
 
 
 def _checking_program(

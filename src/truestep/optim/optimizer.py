@@ -28,8 +28,9 @@ from truestep.engine import (
 )
 from truestep.optim import limits, loading
 from truestep.optim.direct import SharedStep, differentiable_norm, step_directly
+from truestep.optim.draft import Draft
 from truestep.optim.options import GroupOptions
-from truestep.optim.planner import Planner, Work
+from truestep.optim.planner import Planner
 from truestep.optim.readings import Reading, can_keep
 from truestep.optim.rule import hyperparameters_of
 from truestep.optim.signatures import check_signatures
@@ -258,8 +259,8 @@ class RuleOptimizer(Optimizer):
                     self._step_sharded(Step(self, stepper, grad_norm), share)
         return loss
 
-    def _plan(self, stepped: list[Stepped], share: Share | None = None, direct: str = "") -> Work:
-        work = Work(self, share.state if share else None, self._truestep.strict, direct)
+    def _plan(self, stepped: list[Stepped], share: Share | None = None, direct: str = "") -> Draft:
+        draft = Draft(self, share.state if share else None, self._truestep.strict, direct)
         for number, (group, (params, grads)) in enumerate(zip(self.param_groups, stepped)):
             reading, planner = self._readings.get(number), self._planner_of(group)
             if reading is None or not reading.follow(group, self._limits):
@@ -272,52 +273,54 @@ class RuleOptimizer(Optimizer):
                 if group is own and can_keep(group, planner.names):
                     self._readings[number] = reading
             if params:
-                planner.plan(work, group, reading, params, grads)
-        if work.calls and work.jobs and self._planner.takes_shared:
-            reason = f"it shares sums with {work.name(work.calls[0].param)}, which runs in the loop"
+                planner.plan(draft, group, reading, params, grads)
+        if draft.calls and draft.jobs and self._planner.takes_shared:
+            reason = (
+                f"it shares sums with {draft.name(draft.calls[0].param)}, which runs in the loop"
+            )
             return self._plan(stepped, share, reason)
-        return work
+        return draft
 
-    def _take(self, step: Step, work: Work) -> None:
+    def _take(self, step: Step, draft: Draft) -> None:
         """A whole step, on all parameters at once."""
-        self._check(work)
-        if step.undecided and not self._can_skip_on_device(work) and step.is_skipped():
+        self._check(draft)
+        if step.undecided and not self._can_skip_on_device(draft) and step.is_skipped():
             return
-        step.prepare(work.jobs)
-        with step.writing(may_refuse=bool(work.calls)):
-            self._run(step, work)
+        step.prepare(draft.jobs)
+        with step.writing(may_refuse=bool(draft.calls)):
+            self._run(step, draft)
 
-    def _check(self, work: Work) -> None:
+    def _check(self, draft: Draft) -> None:
         """Check the part of the work that has no job."""
-        if work.new_state and is_capturing():
-            owner = work.name(work.new_state[0][0])
+        if draft.new_state and is_capturing():
+            owner = draft.name(draft.new_state[0][0])
             refuse_capture(f"every replay would create the state of {owner} anew. {WARM_UP}")
-        if work.checks:
+        if draft.checks:
             # With the jobs, whose memory the tensors of the calls may share.
-            jobs = [job.on("loop", "it is only checked") for job in work.jobs]
-            self._checker.prepare(work.checks + jobs, work.name)
+            jobs = [job.on("loop", "it is only checked") for job in draft.jobs]
+            self._checker.prepare(draft.checks + jobs, draft.name)
 
-    def _run(self, step: Step, work: Work) -> None:
-        """Update the parameters of `work`, whose jobs the step has prepared."""
-        if work.calls or work.new_state:
-            self._run_on_host(work, step)
-            step.report(_outcomes(work))
+    def _run(self, step: Step, draft: Draft) -> None:
+        """Update the parameters of `draft`, whose jobs the step has prepared."""
+        if draft.calls or draft.new_state:
+            self._run_on_host(draft, step)
+            step.report(_outcomes(draft))
         step.run()
 
     def _step_sharded(self, step: Step, share: Share) -> None:
-        work = self._plan(step.groups, share)
-        if not work.calls:
+        draft = self._plan(step.groups, share)
+        if not draft.calls:
             try:
-                if share.use_pieces((job.first_program(), job.parameters) for job in work.jobs):
-                    work = self._plan(step.groups, share)
-                self._take(step, work)
+                if share.use_pieces((job.first_program(), job.parameters) for job in draft.jobs):
+                    draft = self._plan(step.groups, share)
+                self._take(step, draft)
             except Refused:  # cheaper than looking for whole tensors in the state at every step
                 if not share.state.cut_whole_entries():
                     raise
                 self._take(step, self._plan(step.groups, share))
         elif not step.is_skipped():
             # The rule is no program, and so may need all of a tensor.
-            reason = work.calls[0].reason
+            reason = draft.calls[0].reason
 
             def directly() -> list[Outcome]:
                 whole = self._plan(stepped_groups(self), direct=reason)
@@ -329,27 +332,27 @@ class RuleOptimizer(Optimizer):
             with step.writing():
                 step.run()
 
-    def _can_skip_on_device(self, work: Work) -> bool:
+    def _can_skip_on_device(self, draft: Draft) -> bool:
         capturable = all(group.get("capturable") for group in self.param_groups)
-        return capturable and not work.new_state and not work.calls
+        return capturable and not draft.new_state and not draft.calls
 
-    def _run_on_host(self, work: Work, step: Step) -> None:
+    def _run_on_host(self, draft: Draft, step: Step) -> None:
         # New state waits until the rule has run, because a user's rule may raise.
         new: dict[torch.Tensor, Entries] = {}
-        for param, entries in work.new_state_in_order():
+        for param, entries in draft.new_state_in_order():
             new.setdefault(param, {}).update(entries)
         scale = None
-        if work.calls:
+        if draft.calls:
             with torch.enable_grad():
                 scale = step.coefficient()
         states = [
-            apply(dict(self.state.get(c.param, {})), new.get(c.param, {})) for c in work.calls
+            apply(dict(self.state.get(c.param, {})), new.get(c.param, {})) for c in draft.calls
         ]
         common = None
-        if work.calls and self._planner.takes_shared:
-            common = SharedStep(work.calls, states, scale, self._shared_keys)
+        if draft.calls and self._planner.takes_shared:
+            common = SharedStep(draft.calls, states, scale, self._shared_keys)
         states.reverse()  # Each is let go once it is stepped, and its old tensors with it.
-        for call, group, param, grad, _ in work.calls:
+        for call, group, param, grad, _ in draft.calls:
             state = states.pop()
             rows_only = grad.is_sparse and self._ignores_zero_gradients(group)
             with torch.set_grad_enabled(bool(group.get("differentiable"))):
@@ -424,8 +427,8 @@ class RuleOptimizer(Optimizer):
         return saved
 
 
-def _outcomes(work: Work) -> list[Outcome]:
-    return [Outcome(call.param, call.param.numel(), "loop", call.reason) for call in work.calls]
+def _outcomes(draft: Draft) -> list[Outcome]:
+    return [Outcome(call.param, call.param.numel(), "loop", call.reason) for call in draft.calls]
 
 
 def _capture_device(group: Mapping[str, Any]) -> torch.device | None:

@@ -1,22 +1,19 @@
-"""From a parameter group to the work of one step: jobs for the engine, or calls of the rule."""
+"""From a parameter group to the draft of a step: jobs for the engine, or calls of the rule."""
 
-from collections import defaultdict
-from collections.abc import Container, Sequence
-from functools import cached_property, lru_cache
-from itertools import compress, repeat
-from operator import attrgetter, is_, itemgetter
+from collections.abc import Container
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch.optim import Optimizer
 
-from truestep.engine import Job, Refused, StateShare, forced_backend, name_in
-from truestep.engine.survey import native_layouts
+from truestep.engine import Job, Refused, StateShare, forced_backend
 from truestep.errors import TruestepError, warn
 from truestep.optim.direct import DirectCall, checking_job
+from truestep.optim.draft import Draft
 from truestep.optim.limits import check_numbers
 from truestep.optim.readings import Reading
 from truestep.optim.rule import Rule, RuleCall, hyperparameters_of, real_shape, takes_shared
+from truestep.optim.sorting import Keys, Tensors, by_keys, by_kind, kind_of
 from truestep.optim.state import (
     Entries,
     Group,
@@ -30,7 +27,7 @@ from truestep.optim.state import (
 from truestep.optim.storing import Storing
 from truestep.optim.traced import FLOATS, NEEDS_FLOATS, Hyperparameters, TracedRule
 from truestep.parts import parts_for
-from truestep.precision import Keeper, Precision, encoded, is_bits, noise, slot_of
+from truestep.precision import Keeper, Precision, encoded, slot_of
 from truestep.precision.keeper import Changes, apply
 from truestep.precision.keys import codes_key, scales_key
 from truestep.precision.options import OPTIONS, SMALLEST
@@ -39,54 +36,7 @@ from truestep.torch_internals.distributed import is_dtensor
 from truestep.torch_internals.modes import unobserved
 from truestep.trace import ParameterShape
 
-Columns = dict[str, list[torch.Tensor]]
-Keys = tuple[str, ...]
-
-_kind = attrgetter("shape", "dtype")
 _is_sparse = attrgetter("is_sparse")
-
-
-class Work:
-    """One step. Until it runs, the optimizer's state is as it was.
-
-    With a `share` the state is pieces, and the work is jobs if at all possible. With `direct`, a
-    reason, it is calls of the rule.
-    """
-
-    def __init__(
-        self, optimizer: Optimizer, share: StateShare | None, strict: bool, direct: str = ""
-    ) -> None:
-        self.optimizer, self.share, self.strict, self.direct = optimizer, share, strict, direct
-        self.jobs: list[Job] = []
-        self.calls: list[DirectCall] = []
-        self.checks: list[Job] = []  # of the tensors of those calls
-        self.new_state: list[tuple[torch.Tensor, Changes]] = []
-
-    def name(self, param: torch.Tensor) -> str:
-        return name_in(self.optimizer, param)
-
-    def states(self, params: list[torch.Tensor]) -> list[Entries]:
-        """Each one's entries, without a tensor's own hash, which is a call into Python."""
-        state = self.optimizer.state
-        if len(state) == len(params) and all(map(is_, state, params)):
-            return list(state.values())
-        return list(map(self._states_by_id.get, map(id, params), repeat({})))
-
-    @cached_property
-    def _states_by_id(self) -> dict[int, Entries]:
-        return dict(zip(map(id, self.optimizer.state), self.optimizer.state.values()))
-
-    def new_state_in_order(self) -> list[tuple[torch.Tensor, Changes]]:
-        """In that of the parameters, as torch makes it and as `states` finds it quickest."""
-        return sorted(self.new_state, key=lambda pair: self._positions[id(pair[0])])
-
-    def identity(self, param: torch.Tensor) -> int | bytes:
-        return noise.identity(param, self._positions[id(param)], len(self._positions))
-
-    @cached_property
-    def _positions(self) -> dict[int, int]:
-        params = (param for group in self.optimizer.param_groups for param in group["params"])
-        return {id(param): position for position, param in enumerate(params)}
 
 
 class Setting(NamedTuple):
@@ -177,11 +127,11 @@ class Planner:
         return settings
 
     def _setting_for(self, settings: _Settings, group: Group, param: torch.Tensor) -> Setting:
-        setting = settings.by_kind.get(_kind(param))
+        setting = settings.by_kind.get(kind_of(param))
         if setting is None:
             with unobserved():
                 outline = outline_for(self._initial_state, param, group)
-            setting = settings.by_kind[_kind(param)] = settings.of(outline)
+            setting = settings.by_kind[kind_of(param)] = settings.of(outline)
         return setting
 
     def read(self, group: Group) -> Reading:
@@ -191,25 +141,25 @@ class Planner:
 
     def plan(
         self,
-        work: Work,
+        draft: Draft,
         group: Group,
         reading: Reading,
         params: list[torch.Tensor],
         grads: list[torch.Tensor],
     ) -> None:
-        """Add a group's parameters that have gradients to `work`."""
+        """Add a group's parameters that have gradients to `draft`."""
         hyperparameters, settings = reading.hyperparameters, reading.settings
-        states = work.states(params)
+        states = draft.states(params)
         if settings.common:
-            self._plan_alike(work, group, hyperparameters, settings.common, params, grads, states)
+            self._plan_alike(draft, group, hyperparameters, settings.common, params, grads, states)
             return
-        for part in _by_kind(params, grads, states):
+        for part in by_kind(params, grads, states):
             setting = self._setting_for(settings, group, part[0][0])
-            self._plan_alike(work, group, hyperparameters, setting, *part)
+            self._plan_alike(draft, group, hyperparameters, setting, *part)
 
     def _plan_alike(
         self,
-        work: Work,
+        draft: Draft,
         group: Group,
         hyperparameters: Hyperparameters,
         setting: Setting,
@@ -217,59 +167,59 @@ class Planner:
         grads: list[torch.Tensor],
         states: list[Entries],
     ) -> None:
-        states = self._states(work, group, hyperparameters, params, states, setting)
+        states = self._states(draft, group, hyperparameters, params, states, setting)
         backend, reason = _backend(group)
         sparse = self._takes_sparse and any(map(_is_sparse, grads))
-        if sparse and work.share:
+        if sparse and draft.share:
             sparse, grads = False, [grad.to_dense() for grad in grads]
-        for keys, columns in _by_keys(params, grads, states, setting.required, sparse):
-            first = columns["param"][0]
+        for keys, tensors in by_keys(params, grads, states, setting.required, sparse):
+            first = tensors["param"][0]
             if keys not in setting.traces:
-                _require_state(work, setting, keys, first)
-            why_direct = work.direct or (reason if backend == "loop" and not work.share else "")
+                _require_state(draft, setting, keys, first)
+            why_direct = draft.direct or (reason if backend == "loop" and not draft.share else "")
             if why_direct and not group.get("differentiable") and any(map(is_dtensor, params)):
                 # Only a program knows how rows and matrices lie across the ranks.
                 traced = self._traced(setting, hyperparameters, keys, first)
-                why_direct = work.direct if traced.looks_at_shape else why_direct
-            if sparse and columns["grad"][0].is_sparse:
+                why_direct = draft.direct if traced.looks_at_shape else why_direct
+            if sparse and tensors["grad"][0].is_sparse:
                 why_direct = "its gradient is sparse"
             if why_direct:
-                columns |= hyperparameters.tensors
-                self._plan_calls(work, setting, group, keys, columns, why_direct)
+                tensors |= hyperparameters.tensors
+                self._plan_calls(draft, setting, group, keys, tensors, why_direct)
                 continue
-            for traced, part in self._by_trace(setting, hyperparameters, keys, columns):
+            for traced, part in self._by_trace(setting, hyperparameters, keys, tensors):
                 first, obstacle = part["param"][0], traced.obstacle
                 if traced.looks_at_shape and first.is_complex():
                     obstacle = obstacle or "it looks at the shape of a complex parameter"
                 if obstacle:
-                    why = self._untraceable(work, obstacle, first)
+                    why = self._untraceable(draft, obstacle, first)
                     part |= hyperparameters.tensors
-                    self._plan_calls(work, setting, group, keys, part, why)
+                    self._plan_calls(draft, setting, group, keys, part, why)
                 else:
-                    for own in self._fitted(work, setting.call, traced, part):
+                    for own in self._fitted(draft, setting.call, traced, part):
                         own |= hyperparameters.tensors
                         job = Job(traced, own, hyperparameters.numbers, backend, reason)
-                        work.jobs.append(job)
+                        draft.jobs.append(job)
 
     def _by_trace(
-        self, setting: Setting, hyperparameters: Hyperparameters, keys: Keys, columns: Columns
-    ) -> list[tuple[TracedRule, Columns]]:
+        self, setting: Setting, hyperparameters: Hyperparameters, keys: Keys, tensors: Tensors
+    ) -> list[tuple[TracedRule, Tensors]]:
         # A trace that looks at no shape will do for all parameters.
         for traced in setting.traces.get(keys, ()):
             if traced.looks_at_shape:
                 break
             if traced.holds(hyperparameters.numbers):
-                return [(traced, columns)]
-        traced = self._traced(setting, hyperparameters, keys, columns["param"][0])
+                return [(traced, tensors)]
+        traced = self._traced(setting, hyperparameters, keys, tensors["param"][0])
         # Where `initial_state` is not elementwise, the parameters are of one shape already.
         if not traced.looks_at_shape or not setting.is_elementwise:
-            return [(traced, columns)]
-        parts = [dict(zip(columns, lists)) for lists in _by_kind(*columns.values())]
+            return [(traced, tensors)]
+        parts = [dict(zip(tensors, lists)) for lists in by_kind(*tensors.values())]
         return [(self._traced(setting, hyperparameters, keys, p["param"][0]), p) for p in parts]
 
     def _states(
         self,
-        work: Work,
+        draft: Draft,
         group: Group,
         hyperparameters: Hyperparameters,
         params: list[torch.Tensor],
@@ -277,20 +227,20 @@ class Planner:
         setting: Setting,
     ) -> list[Entries]:
         """Each parameter's entries, as this step would make, convert or complete them."""
-        call, share, storing = setting.call, work.share, self.storing
+        call, share, storing = setting.call, draft.share, self.storing
         is_plain = call.keeper.precision.is_plain and not storing.is_used
         if is_plain and (not setting.required or all(states)):
             return states
-        for row in range(len(params)) if is_plain else storing.doubtful(call, params, states):
-            param, entries = params[row], states[row]
+        for member in range(len(params)) if is_plain else storing.doubtful(call, params, states):
+            param, entries = params[member], states[member]
             new = {} if entries else self._first_state(setting, group, param, share)
             if not is_plain:
                 new |= self.conversions(setting, group, param, entries | new, hyperparameters)
                 piece = share.piece(param) if share else param
-                new |= storing.additions(call, group, param, piece, entries, work.identity)
+                new |= storing.additions(call, group, param, piece, entries, draft.identity)
             if new:
-                states[row] = apply(dict(entries), new)
-                work.new_state.append((param, new))
+                states[member] = apply(dict(entries), new)
+                draft.new_state.append((param, new))
             elif not is_plain:
                 storing.note_in_form(call, param, entries)
         return states
@@ -322,21 +272,21 @@ class Planner:
         )
 
     def _fitted(
-        self, work: Work, call: RuleCall, traced: TracedRule, columns: Columns
-    ) -> list[Columns]:
-        """Drop the columns that the program does not use, and add the state that it creates."""
+        self, draft: Draft, call: RuleCall, traced: TracedRule, tensors: Tensors
+    ) -> list[Tensors]:
+        """Drop the tensors that the program does not use, and add the state that it creates."""
         for key in traced.unused:
             for part in (key, codes_key(key), scales_key(key)):
-                columns.pop(slot_of(part), None)
+                tensors.pop(slot_of(part), None)
         if not traced.created:
-            return [columns]
-        parts: dict[tuple[str, ...], Columns] = {}
-        for row, param in enumerate(columns["param"]):
-            piece, made = work.share.piece(param) if work.share else param, {}
+            return [tensors]
+        parts: dict[tuple[str, ...], Tensors] = {}
+        for member, param in enumerate(tensors["param"]):
+            piece, made = draft.share.piece(param) if draft.share else param, {}
             for key in traced.created:
                 made |= self.storing.created(call, traced, key, param, piece)
-            work.new_state.append((param, made))
-            own = {name: column[row] for name, column in columns.items()}
+            draft.new_state.append((param, made))
+            own = {name: each[member] for name, each in tensors.items()}
             for name, tensor in (own | {slot_of(key): t for key, t in made.items()}).items():
                 parts.setdefault(tuple(made), {}).setdefault(name, []).append(tensor)
         return list(parts.values())
@@ -366,7 +316,7 @@ class Planner:
     ) -> TracedRule:
         numbers, fitting = (
             hyperparameters.numbers,
-            setting.fitting.setdefault((keys, _kind(param)), []),
+            setting.fitting.setdefault((keys, kind_of(param)), []),
         )
         for traced in fitting:
             if traced.holds(numbers):
@@ -380,11 +330,11 @@ class Planner:
         fitting.append(found)
         return found
 
-    def _untraceable(self, work: Work, obstacle: str, param: torch.Tensor) -> str:
+    def _untraceable(self, draft: Draft, obstacle: str, param: torch.Tensor) -> str:
         """The reason to give for a rule that cannot be traced. It warns the first time."""
-        if work.strict:
+        if draft.strict:
             raise TruestepError(
-                f"{self._rule.__qualname__} cannot be fused, for {work.name(param)}: {obstacle}. "
+                f"{self._rule.__qualname__} cannot be fused, for {draft.name(param)}: {obstacle}. "
                 "No step was taken; leave out strict=True to run it as a plain loop."
             )
         if obstacle not in self._warned:
@@ -393,42 +343,48 @@ class Planner:
         return f"the rule cannot be traced: {obstacle}"
 
     def _plan_calls(
-        self, work: Work, setting: Setting, group: Group, keys: Keys, columns: Columns, reason: str
+        self,
+        draft: Draft,
+        setting: Setting,
+        group: Group,
+        keys: Keys,
+        tensors: Tensors,
+        reason: str,
     ) -> None:
-        pairs = list(zip(columns["param"], columns["grad"]))
+        pairs = list(zip(tensors["param"], tensors["grad"]))
         for param, grad in pairs:
             if group.get("differentiable") and param.is_leaf and param.requires_grad:
                 raise RuntimeError(
-                    f"{work.name(param)} is a leaf that requires grad, and a differentiable step "
+                    f"{draft.name(param)} is a leaf that requires grad, and a differentiable step "
                     "changes it in place; give the optimizer its clone()."
                 )
             # The engine, which checks all else, takes no sparse tensor.
             if grad.is_sparse and (grad.shape, grad.device) != (param.shape, param.device):
                 raise Refused(
-                    f"The gradient of {work.name(param)} has shape {tuple(grad.shape)} on "
+                    f"The gradient of {draft.name(param)} has shape {tuple(grad.shape)} on "
                     f"{grad.device}, but the parameter has {tuple(param.shape)} on {param.device}; "
                     "compute it again."
                 )
-        if self._takes_sparse and columns["grad"][0].is_sparse:
-            del columns["grad"]
+        if self._takes_sparse and tensors["grad"][0].is_sparse:
+            del tensors["grad"]
         for key, own in setting.call.own_shapes.items():
-            is_encoded = slot_of(key) not in columns
-            stored = columns.pop(slot_of(codes_key(key) if is_encoded else key))
-            for param, tensor in zip(columns["param"], stored):
+            is_encoded = slot_of(key) not in tensors
+            stored = tensors.pop(slot_of(codes_key(key) if is_encoded else key))
+            for param, tensor in zip(tensors["param"], stored):
                 dtype = setting.call.state_dtype(param.dtype).to_real()
                 found = getattr(tensor, "dtype", dtype)
                 dtype = found if is_encoded else setting.call.keeper.accepted(found, dtype)
-                _require_own_shape(work, key, param, tensor, own.beside(param), dtype)
+                _require_own_shape(draft, key, param, tensor, own.beside(param), dtype)
         unused = set.intersection(
-            *(self.unused_keys(setting, group, keys, p[0]) for (p,) in _by_kind(columns["param"]))
+            *(self.unused_keys(setting, group, keys, p[0]) for (p,) in by_kind(tensors["param"]))
         )
         plain = setting.call.keeper.plain_keys(keys)
         for key in set(keys).intersection(plain).difference(setting.required):
-            if key in unused or not isinstance(columns[slot_of(key)][0], torch.Tensor):
-                del columns[slot_of(key)]
-        work.calls += [DirectCall(setting.call, group, *pair, reason) for pair in pairs]
-        checked = [k for k in plain if slot_of(k) in columns or slot_of(codes_key(k)) in columns]
-        work.checks.append(checking_job(setting.call, tuple(checked), columns))
+            if key in unused or not isinstance(tensors[slot_of(key)][0], torch.Tensor):
+                del tensors[slot_of(key)]
+        draft.calls += [DirectCall(setting.call, group, *pair, reason) for pair in pairs]
+        checked = [k for k in plain if slot_of(k) in tensors or slot_of(codes_key(k)) in tensors]
+        draft.checks.append(checking_job(setting.call, tuple(checked), tensors))
 
     def unused_keys(
         self, setting: Setting, group: Group, keys: Keys, param: torch.Tensor
@@ -456,78 +412,24 @@ def _backend(group: Group) -> tuple[str | None, str]:
     return ("foreach", "fused=False") if foreach is None else ("loop", "foreach=False, fused=False")
 
 
-def _by_kind(params: list[torch.Tensor], *others: list[Any]) -> list[list[list[Any]]]:
-    """These lists, cut into one part for each shape and dtype of the parameters."""
-    layouts = native_layouts(params)
-    places = _places_of_kinds(layouts) if layouts else {}
-    if not places:
-        found = defaultdict(list)
-        for place, kind in enumerate(map(_kind, params)):
-            found[kind].append(place)
-        places.update(found)
-    lists = (params, *others)
-    return [[[each[place] for place in part] for each in lists] for part in places.values()]
-
-
-@lru_cache(maxsize=64)
-def _places_of_kinds(layouts: bytes) -> dict[object, list[int]]:
-    """Where `_by_kind` keeps its answer: reading a thousand shapes takes half a millisecond."""
-    return {}
-
-
-def _by_keys(
-    params: list[torch.Tensor],
-    grads: list[torch.Tensor],
-    states: Sequence[Entries],
-    required: Keys,
-    sparse: bool,
-) -> list[tuple[Keys, Columns]]:
-    """The columns of each set of parameters that have the same state keys. None is no entry."""
-    lengths = list(map(len, states))
-    if not sparse and len(distinct := dict.fromkeys(lengths)) > 1:
-        masks = [list(map(length.__eq__, lengths)) for length in distinct]
-        parts = ([list(compress(each, mask)) for each in (params, grads, states)] for mask in masks)
-        return [found for a, b, c in parts for found in _by_keys(a, b, c, required, sparse)]
-    if not sparse:
-        keys, columns = tuple(states[0]), {"param": params, "grad": grads}
-        try:
-            for key in keys:
-                column = columns[slot_of(key)] = list(map(itemgetter(key), states))
-                if key not in required and not is_bits(key) and any(map(is_, column, repeat(None))):
-                    break
-            else:
-                return [(keys, columns)]
-        except KeyError:
-            pass
-    found: dict[tuple[bool, Keys], Columns] = {}
-    for param, grad, entries in zip(params, grads, states):
-        keys = tuple([key for key, value in entries.items() if value is not None])
-        columns = found.setdefault((sparse and grad.is_sparse, keys), {"param": [], "grad": []})
-        columns["param"].append(param)
-        columns["grad"].append(grad)
-        for key in keys:
-            columns.setdefault(slot_of(key), []).append(entries[key])
-    return [(keys, columns) for (_, keys), columns in found.items()]
-
-
-def _require_state(work: Work, setting: Setting, keys: Keys, param: torch.Tensor) -> None:
+def _require_state(draft: Draft, setting: Setting, keys: Keys, param: torch.Tensor) -> None:
     if (param.dtype.to_real() if param.is_complex() else param.dtype) not in FLOATS:
-        raise Refused(f"the data of {work.name(param)} is {param.dtype}; {NEEDS_FLOATS}.")
+        raise Refused(f"the data of {draft.name(param)} is {param.dtype}; {NEEDS_FLOATS}.")
     for key in () if setting.call.keeper.precision.state_dtype else encoded(keys):
         raise Refused(
-            f"{slot_of(key)} of {work.name(param)} is in 8 bits, but its group has no state_dtype. "
-            "Give it state_dtype='int8', or 'float32' to decode the state."
+            f"{slot_of(key)} of {draft.name(param)} is in 8 bits, but its group has no "
+            "state_dtype. Give it state_dtype='int8', or 'float32' to decode the state."
         )
     plain = setting.call.keeper.plain_keys(keys)
     if lacking := [key for key in setting.required if key not in plain]:
         raise Refused(
-            f"The state of {work.name(param)} lacks {lacking}; load the whole state, or clear it "
+            f"The state of {draft.name(param)} lacks {lacking}; load the whole state, or clear it "
             "to start afresh."
         )
 
 
 def _require_own_shape(
-    work: Work,
+    draft: Draft,
     key: str,
     param: torch.Tensor,
     value: Any,
@@ -541,6 +443,6 @@ def _require_own_shape(
             return
         found = f"has shape {tuple(value.shape)} and is {value.dtype} on {value.device}"
     raise Refused(
-        f"{slot_of(key)} of {work.name(param)} {found}, but the update needs shape {shape} and "
+        f"{slot_of(key)} of {draft.name(param)} {found}, but the update needs shape {shape} and "
         f"{dtype} on {param.device}; load or make it for this parameter."
     )

@@ -37,7 +37,7 @@ class Storing:
         self._in_form.clear()
 
     def doubtful(self, call: RuleCall, params: list[Tensor], states: list[Entries]) -> list[int]:
-        """The rows whose state is not known to be in form."""
+        """The places of the parameters whose state is not known to be in form."""
         known = list(map(self._in_form.get, map(id, params)))
         found = list(zip(repeat(id(call)), map(len, states), map(_dtype, params)))
         return [] if known == found else [r for r, mark in enumerate(found) if mark != known[r]]

@@ -80,8 +80,8 @@ class LineLoop:
                 self._origins[name] = self._origin(name, walk)
         self._length = self._field(walk, Walk.LENGTH)
         out.emit(f"udiv i64 %chunk.start, {self._length}", "%first.line")
-        column = out.emit(f"urem i64 %chunk.start, {self._length}")
-        out.emit(f"sub i64 0, {column}", "%first.start")
+        along = out.emit(f"urem i64 %chunk.start, {self._length}")
+        out.emit(f"sub i64 0, {along}", "%first.start")
         turns.line_sums = [name for name, _ in turns.work.stores if not self._dense.get(name, True)]
         turns.combined = {name for name, is_dense in self._dense.items() if is_dense}
 

@@ -18,7 +18,7 @@ from truestep.backends.cpu.jit import Module, address_of
 from truestep.backends.cpu.tables import read
 from truestep.torch_internals.memory_layout import INLINE_DIMENSIONS, MemoryLayout
 
-Columns = list[list[torch.Tensor]]
+Lists = list[list[torch.Tensor]]
 
 # The table of distinct descriptions is never emptied, so a number keeps its meaning.
 CAPACITY = 1 << 15
@@ -48,7 +48,7 @@ def _look_ahead(path: Sequence[int], lines: Sequence[int]) -> str:
         text += f"""
   %{name}.wanted = add i64 %i, {_LEAD * (len(lines) - depth)}
   %{name}.index = call i64 @llvm.smin.i64(i64 %{name}.wanted, i64 %item.last)
-  %{name} = call ptr @PyList_GetItem(ptr %column, i64 %{name}.index)"""
+  %{name} = call ptr @PyList_GetItem(ptr %list, i64 %{name}.index)"""
         record = f"%{name}"
         for link, offset in enumerate(path[:depth]):
             test = f"%{name}.{link}.valid = icmp ne ptr {record}, null"
@@ -69,28 +69,28 @@ def _look_ahead(path: Sequence[int], lines: Sequence[int]) -> str:
 def _each_tensor(name: str, parameters: str, layout: MemoryLayout, ahead: str, body: str) -> str:
     """A function that runs `body` for tensor `%n` of a list of lists; 0 where it has to give up."""
     return f"""
-define i64 @{name}(ptr %columns{parameters}) {{
+define i64 @{name}(ptr %lists{parameters}) {{
 entry:
-  %column.count = call i64 @PyList_Size(ptr %columns)
-  br label %column.head
-column.head:
+  %list.count = call i64 @PyList_Size(ptr %lists)
+  br label %list.head
+list.head:
   %c = phi i64 [0, %entry], [%c.next, %item.head]
   %n.start = phi i64 [0, %entry], [%n, %item.head]
-  %more.columns = icmp slt i64 %c, %column.count
-  br i1 %more.columns, label %column.body, label %done
-column.body:
-  %column = call ptr @PyList_GetItem(ptr %columns, i64 %c)
+  %more.lists = icmp slt i64 %c, %list.count
+  br i1 %more.lists, label %list.body, label %done
+list.body:
+  %list = call ptr @PyList_GetItem(ptr %lists, i64 %c)
   %c.next = add i64 %c, 1
-  %item.count = call i64 @PyList_Size(ptr %column)
+  %item.count = call i64 @PyList_Size(ptr %list)
   %item.last = sub i64 %item.count, 1
   br label %item.head
 item.head:
-  %i = phi i64 [0, %column.body], [%i.next, %item.done]
+  %i = phi i64 [0, %list.body], [%i.next, %item.done]
   %n = add i64 %n.start, %i
   %more.items = icmp slt i64 %i, %item.count
-  br i1 %more.items, label %item.body, label %column.head
+  br i1 %more.items, label %item.body, label %list.head
 item.body:{ahead}
-  %object = call ptr @PyList_GetItem(ptr %column, i64 %i)
+  %object = call ptr @PyList_GetItem(ptr %list, i64 %i)
   {_is_plain("object")}
   br i1 %object.plain, label %plain, label %give.up
 plain:
@@ -285,14 +285,14 @@ class NativeChecks:
         self._storage_users = function("storage_users", ctypes.py_object, address)
         self.prefetch_gradients = function("prefetch_gradients", ctypes.py_object)
 
-    def survey(self, columns: Columns) -> tuple[bytes, bytes, bytes] | None:
+    def survey(self, lists: Lists) -> tuple[bytes, bytes, bytes] | None:
         """Each tensor's description number, its address and its version counter's, as int64.
 
         None if any tensor is out of the ordinary.
         """
-        size = 8 * sum(map(len, columns))
+        size = 8 * sum(map(len, lists))
         found = bytes(size), bytes(size), bytes(size)  # filled before anything else sees them
-        return found if self._survey(columns, *self._tables, *found) else None
+        return found if self._survey(lists, *self._tables, *found) else None
 
     def storage_users(self, tensors: list[torch.Tensor]) -> bytes | None:
         """The reference count of each tensor's storage, as int64."""

@@ -53,7 +53,7 @@ class _Function:
             f'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" {{'
         )
         out.line("entry:")
-        out.line(read("row", "%call", Call.ROW))
+        out.line(read("member", "%call", Call.MEMBER))
 
     def _begin(self) -> None:
         for number in self.work.scalars:
@@ -75,9 +75,9 @@ class _Function:
         self.out.line(read(name[1:], table, field, kind))
         return name
 
-    def _entry(self, table: str, row: str, width: int, column: int) -> str:
+    def _entry(self, table: str, entry: str, width: int, field: int) -> str:
         return self.out.emit(
-            f"getelementptr [{width} x double], ptr {table}, i64 {row}, i64 {column}"
+            f"getelementptr [{width} x double], ptr {table}, i64 {entry}, i64 {field}"
         )
 
     def _total_at(self, line: str, number: int) -> str:
@@ -99,12 +99,12 @@ class _Function:
             return out.convert("sitofp", self._field("%call", Call.WHOLE_SIZE), "i64", "double")
         if node.op == "argument":
             table = self._field("%context", Context.ARGUMENTS, "ptr")
-            row = self._field("%call", Call.ARGUMENT_ROW)
+            job = self._field("%call", Call.JOB)
             names = program.arguments
-            at = self._entry(table, row, len(names), names.index(node.attribute))
+            at = self._entry(table, job, len(names), names.index(node.attribute))
             return out.emit(f"load double, ptr {at}")
         if node.op in REDUCTIONS:
-            return out.emit(f"load double, ptr {self._total_at('%row', number)}")
+            return out.emit(f"load double, ptr {self._total_at('%member', number)}")
         inputs = [self.scalars[i] for i in node.inputs]
         return out.node(node, inputs, program.nodes[node.inputs[-1]].dtype)
 
@@ -115,9 +115,9 @@ class _Function:
             dtype = self.program.slot(name).dtype
             value = out.narrow(self.scalars[number], dtype, self.program.nodes[number].dtype)
             out.line(f"store {MEMORY[dtype]} {value}, ptr {self._pointer(name)}, align 1")
-        for column, number in enumerate(results):
+        for field, number in enumerate(results):
             table = self._field("%context", Context.RESULTS, "ptr")
-            at = self._entry(table, "%row", len(results), column)
+            at = self._entry(table, "%member", len(results), field)
             out.line(f"store double {self.scalars[number]}, ptr {at}")
         self._end()
 
@@ -136,7 +136,7 @@ class _Function:
             part = out.emit(f"load double, ptr {self._total_at('%line', n)}")
             total = out.apply(reduction.fold, [f"%total{n}", part], torch.float64)
             out.emit(f"bitcast double {total} to double", f"%total{n}.next")
-            out.line(f"store double {total}, ptr {self._total_at('%row', n)}")
+            out.line(f"store double {total}, ptr {self._total_at('%member', n)}")
         out.emit("add i64 %line, 1", "%next")
         out.line(f"br i1 {out.emit(f'icmp slt i64 %next, {end}')}, label %head, label %done")
         out.line("done:")
@@ -206,8 +206,8 @@ class _Function:
 
         following = out.emit(f"getelementptr i64, ptr %call, i64 {Call.SIZE.value}")
         table = self._field("%context", Context.POINTERS, "ptr")
-        row = self._field(following, Call.ROW)
-        slots = out.emit(f"getelementptr [{len(program.slots)} x ptr], ptr {table}, i64 {row}")
+        member = self._field(following, Call.MEMBER)
+        slots = out.emit(f"getelementptr [{len(program.slots)} x ptr], ptr {table}, i64 {member}")
         shift = out.emit(f"sub i64 {self._field(following, Call.START)}, %count")
         self.beyond = {
             name: offset(name, self._pointer(name, slots), shift)

@@ -91,35 +91,37 @@ class Kernels:
             self._counters.fill(0)
             threads.run(self._worker, self._address, count)
             if reductions and operands.combine:
-                rows = slice(len(self._batch.sizes))
-                columns = list(map(schedule(self._program).reductions.index, reductions))
-                totals = np.ascontiguousarray(self._totals[rows, columns])
+                members = slice(len(self._batch.sizes))
+                fields = list(map(schedule(self._program).reductions.index, reductions))
+                totals = np.ascontiguousarray(self._totals[members, fields])
                 ops = [self._program.nodes[number].op for number in reductions]
                 operands.combine(torch.from_numpy(totals), ops)
-                self._totals[rows, columns] = totals
+                self._totals[members, fields] = totals
         self._walks.end(operands.pointers)
         return torch.from_numpy(self._results.copy()) if self._program.results else None
 
     def _divide(self, most_threads: int, combines: bool) -> None:
-        self._work = work = divide(self._batch, self._walks, self._function, most_threads, combines)
+        self._division = division = divide(
+            self._batch, self._walks, self._function, most_threads, combines
+        )
         self._runs = [
             _Run(
                 (tasks.ctypes.data, len(tasks)),
                 min(most_threads, int(np.bincount(tasks[:, Task.AFTER]).max())),
                 reductions,
             )
-            for tasks, reductions in work.runs
+            for tasks, reductions in division.runs
         ]
-        self._totals = np.zeros((work.lines, len(schedule(self._program).reductions)))
-        self._context[Context.CALLS] = work.calls.ctypes.data
+        self._totals = np.zeros((division.lines, len(schedule(self._program).reductions)))
+        self._context[Context.CALLS] = division.calls.ctypes.data
         self._context[Context.TOTALS] = self._totals.ctypes.data
         self._context[Context.SCRATCH] = self._walks.scratch(most_threads)
         self._threads = most_threads
 
     def _function(self, name: str) -> Integers:
         uses, found = self._uses.get(name), np.empty((len(self._batch.sizes), 2), dtype=np.int64)
-        for pattern, rows in self._walks.patterns.items():
-            found[rows if len(rows) < len(found) else slice(None)] = (
+        for pattern, members in self._walks.patterns.items():
+            found[members if len(members) < len(found) else slice(None)] = (
                 self._modules[pattern].address(name),
                 0 if uses is None else uses.ctypes.data,
             )

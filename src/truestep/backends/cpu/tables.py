@@ -13,11 +13,11 @@ class Context(enum.IntEnum):
     TASKS = 0
     TASK_COUNT = 1
     CALLS = 2
-    POINTERS = 3  # rows x slots
+    POINTERS = 3  # members x slots
     SLOT_COUNT = 4
     ARGUMENTS = 5
-    TOTALS = 6  # the program's reductions: a line for each row, then for each chunk
-    RESULTS = 7  # rows x results
+    TOTALS = 6  # the program's reductions: a line for each member, then for each chunk
+    RESULTS = 7  # members x results
     WALKS = 8
     SCRATCH = 9
     SCRATCH_BYTES = 10  # for each thread
@@ -46,12 +46,12 @@ class Call(enum.IntEnum):
 
     FUNCTION = 0
     USES = 1  # the address of a `Use` for each slot
-    ROW = 2
+    MEMBER = 2
     START = 3
     COUNT = 4
     LINE = 5  # of TOTALS, for its own part of the reductions
     PLACE = 6  # of its first element in the full tensor
-    ARGUMENT_ROW = 7
+    JOB = 7
     WHOLE_SIZE = 8
     FIRST_WALK = 9  # Those that the kernel follows itself come just before it.
     END_WALK = 10

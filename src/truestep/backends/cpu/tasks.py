@@ -34,7 +34,7 @@ class Phase(NamedTuple):
     reductions: tuple[int, ...] = ()  # those that are complete on this rank after it
 
 
-class Work(NamedTuple):
+class Division(NamedTuple):
     """All calls of one step. It has more than one run only where ranks combine reductions."""
 
     calls: Integers
@@ -48,8 +48,8 @@ def divide(
     function: Callable[[str], Integers],
     threads: int,
     combines: bool,
-) -> Work:
-    """`function` gives a generated function's address for each row, and that of its slots' uses."""
+) -> Division:
+    """`function` gives each member a generated function's address, and that of its slots' uses."""
     chunks, summaries = _chunks(batch, walks)
     phases = list(_phases(batch, chunks, summaries, function, threads, combines))
     runs: list[tuple[Integers, tuple[int, ...]]] = []
@@ -63,31 +63,31 @@ def divide(
             runs.append((np.concatenate(parts), phase.reductions))
             parts, after = [], 0
     calls = np.concatenate([*(phase.calls for phase in phases), chunks[-1:]])
-    return Work(calls, runs, len(summaries) + len(chunks))
+    return Division(calls, runs, len(summaries) + len(chunks))
 
 
 def _chunks(batch: Batch, walks: Walks) -> tuple[Integers, Integers]:
     """A call for each chunk, and one for each tensor. Both still lack their function."""
     sizes = batch.sizes
     summaries = np.zeros((len(sizes), Call.SIZE), dtype=np.int64)
-    summaries[:, Call.ROW] = range(len(sizes))
-    summaries[:, Call.ARGUMENT_ROW] = batch.jobs
+    summaries[:, Call.MEMBER] = range(len(sizes))
+    summaries[:, Call.JOB] = batch.jobs
     summaries[:, Call.WHOLE_SIZE] = batch.whole_sizes
 
-    band_rows, bands, band_sizes = _split(sizes, walks.band_sizes)
-    of_band, nths, counts = _split(band_sizes, walks.chunk_sizes[band_rows])
-    rows = band_rows[of_band]
-    starts = bands[of_band] * walks.band_sizes[rows] + nths * walks.chunk_sizes[rows]
-    chunks = summaries[rows]
+    band_members, bands, band_sizes = _split(sizes, walks.band_sizes)
+    of_band, nths, counts = _split(band_sizes, walks.chunk_sizes[band_members])
+    members = band_members[of_band]
+    starts = bands[of_band] * walks.band_sizes[members] + nths * walks.chunk_sizes[members]
+    chunks = summaries[members]
     chunks[:, Call.BAND] = bands[of_band]
     chunks[:, Call.START] = starts
     chunks[:, Call.COUNT] = counts
     chunks[:, Call.LINE] = len(sizes) + np.arange(len(chunks))
-    chunks[:, Call.PLACE] = batch.starts[rows] + starts
-    chunks[:, Call.FIRST_WALK] = walks.firsts[rows] * (sizes[rows] > 0)
-    chunks[:, Call.END_WALK] = walks.ends[rows] * (sizes[rows] > 0)
-    summaries[:, Call.START] = len(sizes) + np.searchsorted(rows, range(len(sizes)))
-    summaries[:, Call.COUNT] = np.bincount(rows)
+    chunks[:, Call.PLACE] = batch.starts[members] + starts
+    chunks[:, Call.FIRST_WALK] = walks.firsts[members] * (sizes[members] > 0)
+    chunks[:, Call.END_WALK] = walks.ends[members] * (sizes[members] > 0)
+    summaries[:, Call.START] = len(sizes) + np.searchsorted(members, range(len(sizes)))
+    summaries[:, Call.COUNT] = np.bincount(members)
     return chunks, summaries
 
 
@@ -108,9 +108,9 @@ def _phases(
     threads: int,
     combines: bool,
 ) -> Iterator[Phase]:
-    def calls(name: str, table: Integers, of_rows: NDArray[np.bool_]) -> Integers:
-        chosen: Integers = table[of_rows[table[:, Call.ROW]]]
-        chosen[:, [Call.FUNCTION, Call.USES]] = function(name)[chosen[:, Call.ROW]]
+    def calls(name: str, table: Integers, of_members: NDArray[np.bool_]) -> Integers:
+        chosen: Integers = table[of_members[table[:, Call.MEMBER]]]
+        chosen[:, [Call.FUNCTION, Call.USES]] = function(name)[chosen[:, Call.MEMBER]]
         return chosen
 
     sizes = batch.sizes
@@ -118,19 +118,19 @@ def _phases(
     sequence = list(_sequence(batch.program, chunks, summaries))
     for index, (name, table, reductions) in enumerate(sequence if divided.any() else ()):
         own = calls(name, table, divided)
-        is_new_band = np.diff(own[:, [Call.ROW, Call.BAND]], axis=0, prepend=-1).any(axis=1)
+        is_new_band = np.diff(own[:, [Call.MEMBER, Call.BAND]], axis=0, prepend=-1).any(axis=1)
         yield Phase(own, np.flatnonzero(is_new_band), index > 0, reductions)
     if divided.all():
         return
     is_single = summaries[:, Call.COUNT] == 1
     single = calls("all_passes", chunks, ~divided & is_single)
-    single[:, Call.LINE] = single[:, Call.ROW]  # its one chunk's reductions are its totals
+    single[:, Call.LINE] = single[:, Call.MEMBER]  # its one chunk's reductions are its totals
     others = [calls(name, table, ~divided & ~is_single) for name, table, _ in sequence]
     own = np.concatenate([single, *others])
     # The longest first, so that the threads end together. The sort keeps each tensor's order.
-    rows = own[:, Call.ROW]
-    own = own[np.lexsort((rows, -summaries[rows, Call.COUNT]))]
-    yield Phase(own, np.flatnonzero(np.diff(own[:, Call.ROW], prepend=-1)), False)
+    members = own[:, Call.MEMBER]
+    own = own[np.lexsort((members, -summaries[members, Call.COUNT]))]
+    yield Phase(own, np.flatnonzero(np.diff(own[:, Call.MEMBER], prepend=-1)), False)
 
 
 def _sequence(

@@ -43,36 +43,39 @@ class Walks:
     def __init__(self, batch: Batch) -> None:
         self._program = batch.program
         self._kept: list[Integers] = []  # what the table points to
-        of_rows: dict[int, list[tuple[int, Strides]]] = defaultdict(list)
-        for (row, slot), walk in sorted(batch.walks.items()):
-            of_rows[row].append((slot, walk))
+        of_members: dict[int, list[tuple[int, Strides]]] = defaultdict(list)
+        for (member, slot), walk in sorted(batch.walks.items()):
+            of_members[member].append((slot, walk))
         arrange = cache(self._arrange)
-        arranged = {row: arrange(tuple(own), int(batch.sizes[row])) for row, own in of_rows.items()}
+        arranged = {
+            member: arrange(tuple(own), int(batch.sizes[member]))
+            for member, own in of_members.items()
+        }
         entries = [entry for each in arranged.values() for entry in each.walks]
         self.table = np.array([r for each in arranged.values() for r in each.records], np.int64)
 
-        self.patterns: dict[Pattern, list[int]] = defaultdict(list)  # the rows that have each
+        self.patterns: dict[Pattern, list[int]] = defaultdict(list)  # the members that have each
         self.chunk_sizes = np.full_like(batch.sizes, CHUNK)
         counts, staged = np.zeros_like(batch.sizes), np.zeros_like(batch.sizes)
         if dense := list(filterfalse(arranged.__contains__, range(len(batch.sizes)))):
             self.patterns[()] = dense
-        for row, (pattern, walks, _) in arranged.items():
-            self.patterns[pattern].append(row)
-            counts[row], staged[row] = len(walks), len(walks) - len(pattern)
+        for member, (pattern, walks, _) in arranged.items():
+            self.patterns[pattern].append(member)
+            counts[member], staged[member] = len(walks), len(walks) - len(pattern)
             if not pattern and any(0 in walk.strides for _, walk in walks):
-                self.chunk_sizes[row] = BROADCAST_CHUNK
+                self.chunk_sizes[member] = BROADCAST_CHUNK
         self.ends = np.cumsum(counts)
-        self.firsts = self.ends - staged  # of each row's walks that pass through scratch memory
+        self.firsts = self.ends - staged  # of each member's walks that pass through scratch memory
         self.band_sizes = self.chunk_sizes.copy()
         self._copies: list[tuple[int, int, str, NDArray[np.float64]]] = []
-        for row in np.flatnonzero(batch.sizes > BROADCAST_CHUNK).tolist():
+        for member in np.flatnonzero(batch.sizes > BROADCAST_CHUNK).tolist():
             numbers, slots = (
-                range(self.ends[row] - counts[row], self.ends[row]),
+                range(self.ends[member] - counts[member], self.ends[member]),
                 batch.program.slots,
             )
             reducing = {i: entries[i][1] for i in numbers if slots[entries[i][0]].reduction}
             if reducing:
-                self._cut_into_bands(batch, row, reducing)
+                self._cut_into_bands(batch, member, reducing)
 
         most = int(staged.max())
         self.bytes_a_thread = most and 8 * len(batch.program.slots) + 64 + most * SCRATCH_FOR_A_SLOT
@@ -108,16 +111,16 @@ class Walks:
         record[Walk.SCATTER] = lines.scatter(size, stride, declared.reduction, length)
         return record
 
-    def _cut_into_bands(self, batch: Batch, row: int, reducing: dict[int, Strides]) -> None:
-        size = int(batch.sizes[row])
+    def _cut_into_bands(self, batch: Batch, member: int, reducing: dict[int, Strides]) -> None:
+        size = int(batch.sizes[member])
         copied = {i: _entries(walk) for i, walk in reducing.items() if not walk.strides[0]}
         outer_rows = [size // walk.sizes[0] for walk in reducing.values() if walk.strides[0]]
         unit = math.lcm(_ALIGNMENT, *outer_rows)
         least = max(_SMALLEST_BAND, size // _MOST_BANDS, *(_TERMS * n for n in copied.values()))
-        self.band_sizes[row] = band = -(-least // unit) * unit
+        self.band_sizes[member] = band = -(-least // unit) * unit
         for i, count in copied.items() if size > band else ():
             slot, copies = int(self.table[i, Walk.SLOT]), np.empty((-(-size // band), count))
-            self._copies.append((row, slot, batch.program.slots[slot].reduction or "", copies))
+            self._copies.append((member, slot, batch.program.slots[slot].reduction or "", copies))
             self.table[i, [Walk.COPIES, Walk.COPY_BYTES]] = copies.ctypes.data, copies.strides[0]
 
     def scratch(self, threads: int) -> int:
@@ -131,8 +134,8 @@ class Walks:
 
     def end(self, pointers: Integers) -> None:
         """Combine the bands' copies into the results, which are dense."""
-        for row, slot, op, copies in self._copies:
-            memory = (ctypes.c_double * copies.shape[1]).from_address(int(pointers[row, slot]))
+        for member, slot, op, copies in self._copies:
+            memory = (ctypes.c_double * copies.shape[1]).from_address(int(pointers[member, slot]))
             with np.errstate(all="ignore"):
                 getattr(np, REDUCTIONS[op].fold).reduce(copies, 0, out=np.frombuffer(memory))
 

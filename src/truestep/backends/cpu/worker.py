@@ -56,8 +56,8 @@ locate:
   %outer = icmp slt i64 %d.next, %dimensions
   br i1 %outer, label %locate, label %located
 located:
-  %column = urem i64 %place, %inner
-  %after = sub i64 %inner, %column
+  %along = urem i64 %place, %inner
+  %after = sub i64 %inner, %along
   %after.up = add i64 %after, %every
   %after.less = sub i64 %after.up, 1
   %in.line = udiv i64 %after.less, %every
@@ -108,7 +108,7 @@ exit:
 # Points `staged` at a chunk's scratch memory, and gathers or scatters what its function uses.
 _STAGE = f"""
 define internal void @stage(
-    ptr %context, ptr %call, ptr %row, ptr %staged, ptr %scratch, i1 %back) {{
+    ptr %context, ptr %call, ptr %member, ptr %staged, ptr %scratch, i1 %back) {{
 entry:
   {read("walks", "%context", Context.WALKS, "ptr")}
   {read("uses", "%call", Call.USES, "ptr")}
@@ -124,7 +124,7 @@ each:
   %walk = getelementptr [{Walk.SIZE.value} x i64], ptr %walks, i64 %w
   {read("slot", "%walk", Walk.SLOT)}
   {read("item", "%walk", Walk.ITEM_SIZE)}
-  %base.at = getelementptr ptr, ptr %row, i64 %slot
+  %base.at = getelementptr ptr, ptr %member, i64 %slot
   %base = load ptr, ptr %base.at
   %nth = sub i64 %w, %first
   %dense = getelementptr [{SCRATCH_FOR_A_SLOT} x i8], ptr %scratch, i64 %nth
@@ -210,19 +210,19 @@ each:
   %index = phi i64 [%first, %look], [%index.next, %next]
   %call = getelementptr [{Call.SIZE.value} x i64], ptr %calls, i64 %index
   {read("function", "%call", Call.FUNCTION, "ptr")}
-  {read("number", "%call", Call.ROW)}
+  {read("number", "%call", Call.MEMBER)}
   {read("first.walk", "%call", Call.FIRST_WALK)}
   {read("end.walk", "%call", Call.END_WALK)}
-  %row.by = mul i64 %number, %slots
-  %row = getelementptr ptr, ptr %pointers, i64 %row.by
+  %member.by = mul i64 %number, %slots
+  %member = getelementptr ptr, ptr %pointers, i64 %member.by
   %is.dense = icmp eq i64 %first.walk, %end.walk
   br i1 %is.dense, label %direct, label %alias
 direct:
-  call void %function(ptr %context, ptr %call, ptr %row)
+  call void %function(ptr %context, ptr %call, ptr %member)
   br label %next
 alias:
   %slot = phi i64 [0, %each], [%slot.next, %alias]
-  %own.at = getelementptr ptr, ptr %row, i64 %slot
+  %own.at = getelementptr ptr, ptr %member, i64 %slot
   %own = load ptr, ptr %own.at
   %alias.at = getelementptr ptr, ptr %staged, i64 %slot
   store ptr %own, ptr %alias.at
@@ -230,9 +230,9 @@ alias:
   %more.slots = icmp slt i64 %slot.next, %slots
   br i1 %more.slots, label %alias, label %indirect
 indirect:
-  call void @stage(ptr %context, ptr %call, ptr %row, ptr %staged, ptr %scratch, i1 false)
+  call void @stage(ptr %context, ptr %call, ptr %member, ptr %staged, ptr %scratch, i1 false)
   call void %function(ptr %context, ptr %call, ptr %staged)
-  call void @stage(ptr %context, ptr %call, ptr %row, ptr %staged, ptr %scratch, i1 true)
+  call void @stage(ptr %context, ptr %call, ptr %member, ptr %staged, ptr %scratch, i1 true)
   br label %next
 next:
   %index.next = add i64 %index, 1

@@ -10,11 +10,12 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from truestep.engine import name_in
+from truestep.optim.draft import Draft
 from truestep.optim.limits import COMMON, Limit
 from truestep.optim.matrices import COEFFICIENTS, on_matrices, orthogonalize
 from truestep.optim.optimizer import RuleOptimizer
 from truestep.optim.options import Options
-from truestep.optim.planner import Planner, Work
+from truestep.optim.planner import Planner
 from truestep.optim.rule import Scalar, State
 from truestep.optim.rules.adam import adam
 from truestep.optim.rules.parts import add_scaled, decayed, zeros
@@ -146,7 +147,7 @@ class Muon(RuleOptimizer):
     def _planner_of(self, group: Mapping[str, Any]) -> Planner:
         return self._planner if group.get("use_muon", True) else self._adamw
 
-    def _plan(self, *args: Any, **kwargs: Any) -> Work:
+    def _plan(self, *args: Any, **kwargs: Any) -> Draft:
         for group in self.param_groups:
             self._require_matrices(group)
         return super()._plan(*args, **kwargs)

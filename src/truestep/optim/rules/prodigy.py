@@ -12,6 +12,7 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from truestep.errors import TruestepError
+from truestep.optim.draft import Draft
 from truestep.optim.groups import DeviceNumbers
 from truestep.optim.limits import COMMON, Limit, non_negative, positive
 from truestep.optim.optimizer import RuleOptimizer
@@ -184,7 +185,7 @@ class Prodigy(RuleOptimizer):
         super().add_param_group(param_group)
         self._estimates.show_in(self.param_groups)
 
-    def _plan(self, *args: Any, **kwargs: Any) -> Any:
+    def _plan(self, *args: Any, **kwargs: Any) -> Draft:
         groups = self.param_groups
         self._estimates.show_in(groups)
         if self._truestep.share is None and any(map(_is_flat_shard, groups)):
