@@ -10,6 +10,7 @@ USUAL = [
     "plain",
     "resources",
     "fuse",
+    "recipes",
     "average",
     "checkpoint",
     "shard",

@@ -2,7 +2,6 @@
 
 import time
 import warnings
-from functools import partial
 
 import pytorch_optimizer
 import torch
@@ -18,10 +17,9 @@ OPTIMIZERS = {
     "`torch_optimizer.Lamb`": torch_optimizer.Lamb,
     "`pytorch_optimizer.AdaBelief`": pytorch_optimizer.AdaBelief,
     "`torch.optim.NAdam`": torch.optim.NAdam,
-    "`torch.optim.AdamW(fused=True)`": partial(torch.optim.AdamW, fused=True),
 }
 UNFUSABLE = {
-    "`torch.optim.Adafactor`": torch.optim.Adafactor,
+    "`pytorch_optimizer.StableSPAM`": pytorch_optimizer.StableSPAM,
 }
 
 

@@ -133,6 +133,15 @@ def test_a_view_of_some_elements_never_goes_stale(update):
         take_steps(pair, 3)
 
 
+def test_a_tensor_from_outside_is_reshaped_in_place_once():
+    kind = per_parameter(lambda self, p, state: p.mul_(self.param_groups[0]["w"].squeeze_()))
+
+    def factory(params):
+        return kind([{"params": params, "w": torch.full((1, 1), 0.5)}])
+
+    assert_falls_back(factory, "uses squeeze_", steps=1)
+
+
 def swaps_its_statistics(self, p, state):
     """The same key holds the rows' means at one step, and the columns' at the next."""
     if not state:

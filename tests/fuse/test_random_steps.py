@@ -62,7 +62,11 @@ WITH_AXES = CHOICES | {
         *("({r}.tanh()[..., None] @ {c}.unsqueeze(-2))", "{t} - {t}.mean(0)"),
         "({t}.reshape(len(p), -1) - {t}.flatten(1).mean(1, True)).view_as(p)",
     ],
-    "s": [*SCALARS, "{r}.mean().sin()", "{c}.max().tanh().item()", "{f}.dot({f}).cos()"],
+    "s": [
+        *SCALARS,
+        *("{r}.mean().sin()", "{c}.max().tanh().item()", "{f}.dot({f}).cos()"),
+        *("max({n}, {t}.mean().cos())", "min({r}.norm(), {n}) * {n}"),
+    ],
     "S": [
         *STATEMENTS,
         *("state['r'].mul_({n}).add_({r})", "state['c'].lerp_({c}, {n})") * 3,

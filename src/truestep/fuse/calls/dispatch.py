@@ -13,6 +13,7 @@ from truestep.fuse.calls.copies import convert, full, placed, resolved, size_and
 from truestep.fuse.calls.queries import DESCRIPTIONS
 from truestep.fuse.calls.stacks import call_on_stacks, join
 from truestep.fuse.calls.table import HANDLERS, MATRICES, Handler
+from truestep.fuse.calls.views import RESHAPING_IN_PLACE
 from truestep.fuse.errors import (
     BETWEEN_PARAMETERS,
     COLLECTIVE,
@@ -204,7 +205,8 @@ def _run_for_real(
         if name in ("grad", "grad=", "data="):
             recorder.stop(FROM_OUTSIDE, NeedsRealParameters)
         is_known = name in HANDLERS or name in (*_FACTORIES, *_FROM_DATA, "unbind", "split")
-        if not is_known or name.startswith(FUSED):
+        reshapes = name in RESHAPING_IN_PLACE and id(args[0]) not in recorder.made
+        if not is_known or reshapes or name.startswith(FUSED):
             _refuse(recorder, name, [])
         if name in ("detach", "data") and id(args[0]) in recorder.made:
             return args[0]

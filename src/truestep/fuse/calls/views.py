@@ -18,6 +18,7 @@ from truestep.torch_internals.recording import unguarded
 from truestep.trace import ShapeUse
 
 _MAY_COPY = ("reshape", "reshape_as", "flatten", "ravel", "contiguous")
+RESHAPING_IN_PLACE = ("squeeze_", "unsqueeze_")
 _INDEXES = "it indexes or slices a tensor"
 
 
@@ -65,7 +66,7 @@ def view(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> An
     return recorder.tensor(result)
 
 
-@handles("squeeze_", "unsqueeze_")
+@handles(*RESHAPING_IN_PLACE)
 def view_in_place(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
     symbol = subject(recorder, args)
     if symbol.memory.field is not None or symbol.owner.has_set_data:
@@ -228,6 +229,8 @@ def _every(recorder: Recorder, tensor: torch.Tensor, key: slice) -> torch.Tensor
 def set_item(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> None:
     tensor, index, value = args
     symbol = subject(recorder, args)
+    if type(index) is tuple:
+        recorder.note_shape_use(symbol.info, ShapeUse.DIMENSIONS)
     if _is_everything(symbol, index) or _is_only_element(symbol, index):
         overwrite(recorder, "copy_", (tensor, value), {})
         return
