@@ -66,6 +66,8 @@ def measure(name: str, device: str) -> dict[str, float]:
         "AdamW, foreach": ts.optim.AdamW(params, foreach=True),
         "Muon": ts.optim.Muon(matrices),
         "torch AdamW under ts.fuse": ts.fuse(torch.optim.AdamW(params), strict=True),
+        "torch Adafactor under ts.fuse": ts.fuse(torch.optim.Adafactor(params), strict=True),
+        "torch AdamW, fused, under ts.fuse": ts.fuse(torch.optim.AdamW(params, fused=True), True),
         "plain LAMB, fused": ts.fuse(PlainLamb(params), strict=True),
     }
     theirs = {
@@ -107,6 +109,8 @@ COMPARISONS = [
     ("Lamb", "plain LAMB", None),
     ("AdamW", "torch AdamW, compiled", None),
     ("torch AdamW under ts.fuse", "torch AdamW, fused", None),
+    ("torch AdamW, fused, under ts.fuse", "torch AdamW, fused", None),
+    ("torch Adafactor under ts.fuse", "torch Adafactor, foreach", None),
     ("AdamW, foreach", "torch AdamW, foreach", 0.9),
     ("Adafactor", "torch Adafactor, foreach", None),
     ("Prodigy", "torch AdamW, fused", None),

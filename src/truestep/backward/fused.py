@@ -74,8 +74,8 @@ class FusedBuckets:
             if assignment.foresees_path or _joins_parameters(assignment.update.program):
                 raise Unfusable("it needs all gradients before it updates the first parameter")
             if assignment.bucket.structure.has_grad:
-                column = assignment.bucket.columns[GRAD_FIELD]
-                column[:] = [None] * len(column)
+                tensors = assignment.bucket.tensors[GRAD_FIELD]
+                tensors[:] = [None] * len(tensors)
         return recorded
 
     def _record_alike(self, present: list[Tensor], compared: list[Tensor]) -> RecordedStep | None:
@@ -95,11 +95,11 @@ class FusedBuckets:
         self._recorded, self._places = recorded, _places(recorded)
 
     def run(self, parameters: list[Tensor]) -> None:
-        rows: dict[Assignment, list[int]] = defaultdict(list)
+        members: dict[Assignment, list[int]] = defaultdict(list)
         for parameter in parameters:
-            assignment, row = self._places[id(parameter)]
-            rows[assignment].append(row)
-        assignments = [_take(assignment, sorted(own)) for assignment, own in rows.items()]
+            assignment, member = self._places[id(parameter)]
+            members[assignment].append(member)
+        assignments = [_take(assignment, sorted(own)) for assignment, own in members.items()]
         try:
             prepared = self._stepper.prepare_part(
                 self._step, self._recorded._replace(assignments=assignments)
@@ -112,7 +112,7 @@ class FusedBuckets:
         self._results += results_of(assignments, prepared)
         for assignment in assignments:
             if assignment.bucket.structure.has_grad and not assignment.update.keeps_grad:
-                assignment.bucket.columns[GRAD_FIELD] = assignment.columns[GRAD_FIELD] = []
+                assignment.bucket.tensors[GRAD_FIELD] = assignment.tensors[GRAD_FIELD] = []
 
     def finish(self, rest: list[Tensor], before_changes: Callable[[], None]) -> None:
         present = self._stepped + rest
@@ -148,25 +148,25 @@ def _joins_parameters(program: Program) -> bool:
 
 
 def _places(recorded: RecordedStep) -> dict[int, tuple[Assignment, int]]:
-    """Each parameter's assignment and its row there, by the parameter's id."""
+    """Each parameter's assignment and its offset there, by the parameter's id."""
     return {
-        id(parameter): (assignment, row)
+        id(parameter): (assignment, member)
         for assignment in recorded.assignments
-        for row, parameter in enumerate(assignment.bucket.parameters)
+        for member, parameter in enumerate(assignment.bucket.parameters)
     }
 
 
-def _take(assignment: Assignment, rows: list[int]) -> Assignment:
-    """Some rows of an assignment, with their real gradients.
+def _take(assignment: Assignment, members: list[int]) -> Assignment:
+    """Some members of an assignment, with their real gradients.
 
     They are moved, since a state tensor that anything else holds is copied before a write.
     """
-    bucket = assignment.bucket.select(rows)
-    for field, column in enumerate(assignment.bucket.columns):
-        for row in rows if field != PARAM_FIELD else ():
-            column[row] = None
+    bucket = assignment.bucket.select(members)
+    for field, tensors in enumerate(assignment.bucket.tensors):
+        for member in members if field != PARAM_FIELD else ():
+            tensors[member] = None
     if bucket.structure.has_grad:
-        bucket.columns[GRAD_FIELD] = [parameter.grad for parameter in bucket.parameters]
+        bucket.tensors[GRAD_FIELD] = [parameter.grad for parameter in bucket.parameters]
     return Assignment(bucket, assignment.paths)
 
 

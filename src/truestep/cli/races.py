@@ -56,6 +56,11 @@ def _fused_rmsprop(model: nn.Module) -> Race:
     return ours, _loop_and_foreach(torch.optim.RMSprop, model)
 
 
+def _fused_adafactor(model: nn.Module) -> Race:
+    ours = ts.fuse(torch.optim.Adafactor(model.parameters()))
+    return ours, _loop_and_foreach(torch.optim.Adafactor, model)
+
+
 def _whole_update(model: nn.Module) -> Race:
     params = list(model.parameters())
     ours = ts.optim.AdamW(params, clip_grad_norm=1.0)
@@ -74,6 +79,7 @@ _RACES: dict[str, tuple[str, Callable[[nn.Module], Race | None]]] = {
     "ts.optim.Muon, on a tenth of the matrices": ("Muon", _muon),
     "ts.optim.NAdam": ("NAdam, loop or foreach", _nadam),
     "ts.fuse(torch.optim.RMSprop)": ("RMSprop, loop or foreach", _fused_rmsprop),
+    "ts.fuse(torch.optim.Adafactor)": ("Adafactor, loop or foreach", _fused_adafactor),
     "clipping, AdamW and EMA": ("its three calls", _whole_update),
 }
 

@@ -15,7 +15,7 @@ from truestep.engine.survey import sharing_storage
 from truestep.fuse.buckets import Bucket, Member, State
 from truestep.fuse.errors import Unfusable
 from truestep.fuse.merging import merge
-from truestep.fuse.stored_rows import StoredRows
+from truestep.fuse.stored_members import StoredMembers
 from truestep.fuse.structure import (
     FLOATS,
     GRAD_FIELD,
@@ -78,56 +78,56 @@ class Assignment:
         self.arguments = {
             name: paths[path].scalars[place] for name, path, place in self.update.arguments
         }
-        self.stored = StoredRows(bucket, self.update, self.arguments) if bucket.stored else None
-        self.columns = bucket.columns
-        self.copied: set[int] = set()  # columns with tensors that the state does not hold yet
+        self.stored = StoredMembers(bucket, self.update, self.arguments) if bucket.stored else None
+        self.tensors = bucket.tensors
+        self.copied: set[int] = set()  # the slots with tensors that the state does not hold yet
 
     def bind(self, shard_of: Callable[[torch.Tensor], torch.Tensor] | None) -> None:
         """Find memory for all that the update writes. No value that the user can see is changed."""
         for field in self.update.replaced:
             self._replace_if_held(field)
         for field in self.update.rebound:
-            column = self.bucket.columns[field]
-            for row in sorted(sharing_storage(column)):
+            items = self.bucket.tensors[field]
+            for member in sorted(sharing_storage(items)):
                 # A sharded step keeps views of its own, and all ranks must decide alike.
                 if field == PARAM_FIELD and not (self.update.leaves_old_data or shard_of):
-                    raise Unfusable(_VIEW_WOULD_MISS, parameter=column[row])
-                column[row].data = column[row].detach().clone()
-        self.columns = list(self.bucket.columns)
+                    raise Unfusable(_VIEW_WOULD_MISS, parameter=items[member])
+                items[member].data = items[member].detach().clone()
+        self.tensors = list(self.bucket.tensors)
         piece = shard_of or (lambda parameter: parameter)
 
         def make(spec: TensorSpec) -> list[torch.Tensor]:
             return [_allocate(piece(parameter), spec) for parameter in self.bucket.parameters]
 
         stored = self.stored
-        self.copied |= stored.convert(self.columns, piece) if stored else set()
-        for column, spec in enumerate(self.update.allocated, len(self.columns)):
-            self.columns.append(stored.allocate(column, spec, make) if stored else make(spec))
+        self.copied |= stored.convert(self.tensors, piece) if stored else set()
+        for slot, spec in enumerate(self.update.allocated, len(self.tensors)):
+            self.tensors.append(stored.allocate(slot, spec, make) if stored else make(spec))
 
     def job(self, program: Program, scratch: Scratch) -> Job:
-        columns = {"param": self.bucket.parameters}
-        for name, column in zip(self.update.names, self.columns):
+        tensors = {"param": self.bucket.parameters}
+        for name, items in zip(self.update.names, self.tensors):
             if name in program.slot_index:
-                columns[name] = scratch.cells(column) if type(column[0]) in FLOATS else column
+                tensors[name] = scratch.cells(items) if type(items[0]) in FLOATS else items
         if self.stored:
-            program = self.stored.fit(program, self.columns, columns)
-        return Job(program, columns, self.arguments)
+            program = self.stored.fit(program, self.tensors, tensors)
+        return Job(program, tensors, self.arguments)
 
     def _replace_if_held(self, field: int) -> None:
         """Whoever else holds one of these tensors, or a view of it, must keep its value."""
-        column = self.bucket.columns[field]
+        items = self.bucket.tensors[field]
         is_grad = field == GRAD_FIELD and self.bucket.structure.has_grad
         if self.stored and self.stored.is_encoded(field):
             return
         in_view = bool(self.stored) and self.bucket.structure.fields[field].path[:-1] == (0,)
-        for row in sharing_storage(column) | held_elsewhere(column, is_grad, known=in_view):
-            column[row] = column[row].detach().clone()
+        for member in sharing_storage(items) | held_elsewhere(items, is_grad, known=in_view):
+            items[member] = items[member].detach().clone()
             self.copied.add(field)
             if is_grad:
-                self.bucket.parameters[row].grad = column[row]
+                self.bucket.parameters[member].grad = items[member]
 
     def paths_taken(self, results: torch.Tensor | None) -> np.ndarray:
-        """By each row. Where the program does not say, all paths leave the same state."""
+        """By each member. Where the program does not say, all paths leave the same state."""
         if results is None or self.update.path_result is None:
             return np.zeros(len(self.bucket.places), int)
         return results.cpu().numpy()[:, self.update.path_result].astype(int)
@@ -148,28 +148,30 @@ def write_states(
             _StateWriter(assignment, int(taken[0]), None, numbers).write(states)
             continue
         for path in np.unique(taken).tolist():
-            rows = np.flatnonzero(taken == path).tolist()
-            _StateWriter(assignment, path, rows, numbers[rows]).write(states)
+            members = np.flatnonzero(taken == path).tolist()
+            _StateWriter(assignment, path, members, numbers[members]).write(states)
     for assignment in assignments:
         if assignment.stored:
             assignment.stored.commit(states[0])
     # New items stand in the order that the step gave them, and not in that of the assignments.
     for state, keys in zip(states, inserted):
         for new in keys:
-            key = new.bucket.parameters[new.row] if type(new) is Member else new
+            key = new.bucket.parameters[new.offset] if type(new) is Member else new
             if key in state:
                 state[key] = state.pop(key)
 
 
 class _StateWriter:
-    """For the rows of an assignment that took one path; None stands for all."""
+    """For the members of an assignment that took one path; None stands for all."""
 
     def __init__(
-        self, assignment: Assignment, path: int, rows: list[int] | None, results: np.ndarray
+        self, assignment: Assignment, path: int, members: list[int] | None, results: np.ndarray
     ) -> None:
-        self._bucket = assignment.bucket if rows is None else assignment.bucket.select(rows)
-        self._columns = (
-            assignment.columns if rows is None else [pick(c, rows) for c in assignment.columns]
+        self._bucket = assignment.bucket if members is None else assignment.bucket.select(members)
+        self._tensors = (
+            assignment.tensors
+            if members is None
+            else [pick(c, members) for c in assignment.tensors]
         )
         self._results = results
         self._final = assignment.update.finals[path]
@@ -194,22 +196,22 @@ class _StateWriter:
         """Give the containers from before the step, which others may hold, their new contents."""
         kept = new.children
         if new.origin is not None:
-            old, column = self._old[new.origin], self._bucket.containers[new.origin]
+            old, items = self._old[new.origin], self._bucket.containers[new.origin]
             kept = old.children
             is_prefix = new.keys[: len(old.keys)] == old.keys
             if not is_prefix or (
                 new.kind is not dict and not all(map(self._stays, kept, new.children))
             ):
-                _exhaust(map(new.kind.clear, column))  # type: ignore[attr-defined]
+                _exhaust(map(new.kind.clear, items))  # type: ignore[attr-defined]
                 kept = ()
         for place, (key, tree) in enumerate(zip(new.keys, new.children)):
             if place < len(kept) and (new.origin is None or self._stays(kept[place], tree)):
                 if isinstance(tree, Container):
                     self._edit(tree)
             elif new.kind is dict:
-                _exhaust(map(setitem, column, repeat(key), self._items(tree)))
+                _exhaust(map(setitem, items, repeat(key), self._items(tree)))
             else:
-                _exhaust(map(new.kind.append, column, self._items(tree)))  # type: ignore[attr-defined]
+                _exhaust(map(new.kind.append, items, self._items(tree)))  # type: ignore[attr-defined]
 
     def _stays(self, old: Tree, new: Tree) -> bool:
         """Whether the object that was in a place is still the one for it."""
@@ -217,7 +219,7 @@ class _StateWriter:
             if old.tag == new.tag == "value":
                 before, after = self._bucket.values[old.place], self._values[new.place]
                 return before is after or (type(before) in PLAIN and same(before, after))
-            held = (old.tag, new.tag) == ("field", "column") and old.place == new.place
+            held = (old.tag, new.tag) == ("field", "slot") and old.place == new.place
             return held and new.place not in self._copied
         if isinstance(old, Leaf) or isinstance(new, Leaf) or old.origin != new.origin:
             return False
@@ -225,7 +227,7 @@ class _StateWriter:
         return bool(old.origin) or (is_alike and all(map(self._stays, old.children, new.children)))
 
     def _items(self, tree: Tree) -> Iterable[Any]:
-        """What a tree stands for in each row."""
+        """What a tree stands for in each member."""
         count = len(self._bucket.places)
         if isinstance(tree, Container) and tree.origin is not None:
             self._edit(tree)
@@ -237,8 +239,8 @@ class _StateWriter:
             return repeat(self._values[tree.place], count)
         if tree.tag == "result":
             return map(self._final.result_types[tree.place], self._results[:, tree.place].tolist())
-        column = self._columns[tree.place]
-        return column if tree.tag == "column" else map(torch.Tensor.detach, column)
+        items = self._tensors[tree.place]
+        return items if tree.tag == "slot" else map(torch.Tensor.detach, items)
 
 
 def _allocate(parameter: torch.Tensor, spec: TensorSpec) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Sorting parameters into buckets, whose members a step should treat alike.
 
-This runs at every step on all parameters, so it works on whole columns, in `map` and `zip`.
+This runs at every step on all parameters, so it works on whole lists, in `map` and `zip`.
 """
 
 from collections import Counter
@@ -43,7 +43,7 @@ from truestep.trace import ParameterShape, ShapeUse
 LAYOUT_GROUPS_KEPT = 64
 MOST_NODES = 200_000
 
-# A column for each place in the parameters' state, and for these three; a row for each parameter.
+# A list for each place in the parameters' state, and for these three, with an item for each.
 Table = dict[KeyPath, list[Any]]
 PARAM, GRAD, PLACE = ("param",), ("grad",), ("place",)
 # With storage options: the dicts of which the table has views, and the number of each one's form.
@@ -58,43 +58,43 @@ _requires_grad = attrgetter("requires_grad")
 
 @dataclass
 class Bucket:
-    """Parameters of one group, with one structure and equal plain values, as rows."""
+    """Parameters of one group, with one structure and equal plain values. They are its members."""
 
     group: int
     structure: StateStructure
     graph: SharedGraph
     values: list[Any]
     requires_grad: tuple[bool, bool]  # of the parameters, and of their gradients
-    places: list[int]  # of each row in the group
-    columns: list[list[Any]]  # for each field
+    places: list[int]  # of each member in the group
+    tensors: list[list[Any]]  # for each field
     containers: Table  # of the state, by their `origin`
     stored: StoredGroup | None = None
 
     @property
     def parameters(self) -> list[torch.Tensor]:
-        return self.columns[PARAM_FIELD]
+        return self.tensors[PARAM_FIELD]
 
-    def select(self, rows: Sequence[int]) -> "Bucket":
+    def select(self, members: Sequence[int]) -> "Bucket":
         return replace(
             self,
-            places=pick(self.places, rows),
-            columns=[pick(column, rows) for column in self.columns],
-            containers={path: pick(column, rows) for path, column in self.containers.items()},
+            places=pick(self.places, members),
+            tensors=[pick(items, members) for items in self.tensors],
+            containers={path: pick(items, members) for path, items in self.containers.items()},
         )
 
 
 class Member(NamedTuple):
     bucket: Bucket
-    row: int
+    offset: int  # among the bucket's members
 
     @property
     def position(self) -> tuple[int, int]:
-        return self.bucket.group, self.bucket.places[self.row]
+        return self.bucket.group, self.bucket.places[self.offset]
 
 
 class _LayoutGroup(NamedTuple):
-    specs: tuple[tuple[TensorSpec, Axes | None], ...]  # for each column of tensors
-    rows: list[int] | None  # None for all
+    specs: tuple[tuple[TensorSpec, Axes | None], ...]  # for each list of tensors
+    members: list[int] | None  # None for all
 
 
 class Bucketer:
@@ -128,8 +128,8 @@ class Bucketer:
         self._shared = set()
         while True:
             buckets = self._sort(groups, states, share)
-            columns = [column for bucket in buckets for column in bucket.containers.values()]
-            ids = list(map(id, chain.from_iterable(columns)))
+            lists = [items for bucket in buckets for items in bucket.containers.values()]
+            ids = list(map(id, chain.from_iterable(lists)))
             self.container_ids = set(ids)
             if len(ids) == len(self.container_ids):
                 return buckets
@@ -169,51 +169,51 @@ class Bucketer:
         return buckets
 
     def _split(self, table: Table, pending: list[KeyPath]) -> Iterator[Table]:
-        """Split a table until all of its columns are uniform, opening containers on the way."""
+        """Split a table until each of its lists is uniform, opening containers on the way."""
         while pending:
             path = pending[-1]
-            column = table[path]
+            items = table[path]
             keys = self._sort_keys(table, path)
             if keys is not None and len(groups := _grouped(keys)) > 1:
-                for rows in groups:
-                    part = {key: pick(cells, rows) for key, cells in table.items()}
+                for members in groups:
+                    part = {key: pick(cells, members) for key, cells in table.items()}
                     yield from self._split(part, list(pending))
                 return
             pending.pop()
-            is_own = type(column[0]) in CONTAINERS and id(column[0]) not in self._shared
-            if is_own and not self._is_closed(path, column[0]):
-                contents = map(dict.values, column) if type(column[0]) is dict else column
-                cells, names = list(chain.from_iterable(contents)), keys_of(column[0])
+            is_own = type(items[0]) in CONTAINERS and id(items[0]) not in self._shared
+            if is_own and not self._is_closed(path, items[0]):
+                contents = map(dict.values, items) if type(items[0]) is dict else items
+                cells, names = list(chain.from_iterable(contents)), keys_of(items[0])
                 for place, name in enumerate(names):
                     table[(*path, name)] = cells[place :: len(names)]
                     pending.append((*path, name))
         yield table
 
     def _sort_keys(self, table: Table, path: KeyPath) -> Iterable[Hashable] | None:
-        """What tells the items of a column apart; None if it is plain that nothing does."""
-        column = table[path]
-        kind, kinds = type(column[0]), list(map(type, column))
+        """What tells the items of a list apart; None if it is plain that nothing does."""
+        items = table[path]
+        kind, kinds = type(items[0]), list(map(type, items))
         if kinds.count(kind) < len(kinds):
             return kinds
         if issubclass(kind, torch.Tensor):
-            if kind not in PLAIN_TYPES and not is_dtensor(column[0]):
+            if kind not in PLAIN_TYPES and not is_dtensor(items[0]):
                 raise _unfusable(table, path, f"is a {kind.__name__}, a tensor subclass")
-            return _tensor_keys(path, column)
+            return _tensor_keys(path, items)
         if kind in FLOATS and path in self.float_paths:
             return None
-        if self._shared and not self._shared.isdisjoint(map(id, column)):
-            return [key if key in self._shared else 0 for key in map(id, column)]
-        if kind in CONTAINERS and self._is_closed(path, column[0]):
+        if self._shared and not self._shared.isdisjoint(map(id, items)):
+            return [key if key in self._shared else 0 for key in map(id, items)]
+        if kind in CONTAINERS and self._is_closed(path, items[0]):
             return None
         if kind is dict:
-            alike = list(chain.from_iterable(column)) == list(column[0]) * len(column)
-            return None if alike else map(tuple, column)
+            alike = list(chain.from_iterable(items)) == list(items[0]) * len(items)
+            return None if alike else map(tuple, items)
         if kind in CONTAINERS:
-            column = [(len(item), getattr(item, "maxlen", None)) for item in column]
+            items = [(len(item), getattr(item, "maxlen", None)) for item in items]
         elif kind not in PLAIN:
             reason = f"it keeps a {kind.__name__} as {slot_name(path)}"
             raise Unfusable(reason, parameter=table[PARAM][0])
-        return None if column.count(column[0]) == len(column) else column
+        return None if items.count(items[0]) == len(items) else items
 
     def _buckets(
         self, group: int, table: Table, roots: list[Any], share: StateShare | None
@@ -231,14 +231,14 @@ class Bucketer:
         )
         tensors = [path for path in paths if type(table[path][0]) not in FLOATS]
         stored = self.viewer.stored(group, table[FORM][0]) if self.viewer else None
-        for specs, rows in self._by_layout(table, tensors, share):
+        for specs, members in self._by_layout(table, tensors, share):
             found = dict(zip(tensors, specs))
             if stored:
                 found = {path: _as_seen(stored.form, path, *found[path], table) for path in found}
             fields = tuple([self._field(path, found.get(path)) for path in paths])
             key = (fields, torch.get_default_dtype())
             if key not in self._graphs:
-                shape = tuple(table[PARAM][rows[0] if rows else 0].shape)
+                shape = tuple(table[PARAM][members[0] if members else 0].shape)
                 self._graphs[key] = SharedGraph(fields, shape)
             bucket = Bucket(
                 group,
@@ -252,7 +252,7 @@ class Bucketer:
                 | ({REAL: table[REAL]} if stored else {}),
                 stored,
             )
-            yield bucket if rows is None else bucket.select(rows)
+            yield bucket if members is None else bucket.select(members)
 
     def _field(self, path: KeyPath, tensor: tuple[TensorSpec, Axes | None] | None) -> Field:
         spec, axes = tensor or _FLOAT
@@ -260,7 +260,7 @@ class Bucketer:
         return Field(slot_name(path), path, spec, axes, tensor is None, from_data)
 
     def _tree(self, table: Table, path: KeyPath, paths: list[KeyPath], values: list[Any]) -> Any:
-        """The first row's tree at `path`. Its fields are added to `paths`, the rest to `values`."""
+        """The first member's tree at `path`. Its fields go to `paths`, the rest to `values`."""
         item = table[path][0]
         kind = type(item)
         if kind in CONTAINERS and id(item) not in self._shared:
@@ -292,15 +292,17 @@ class Bucketer:
         self, table: Table, paths: list[KeyPath], numbers: np.ndarray, share: StateShare | None
     ) -> list[_LayoutGroup]:
         alike: dict[tuple[Any, Any], list[int]] = {}
-        for rows in _grouped(map(tuple, numbers.T.tolist())):
-            row = rows[0]
-            layouts = [_full_layout(table[path][row], table[PARAM][row], share) for path in paths]
+        for members in _grouped(map(tuple, numbers.T.tolist())):
+            member = members[0]
+            layouts = [
+                _full_layout(table[path][member], table[PARAM][member], share) for path in paths
+            ]
             for path, layout in zip(paths, layouts):
                 problem = (
                     layout.fault or layout.needs_torch or "is complex" * layout.dtype.is_complex
                 )
                 if problem:
-                    raise _unfusable(table, path, problem.split(",")[0], row)
+                    raise _unfusable(table, path, problem.split(",")[0], member)
             param = layouts[PARAM_FIELD]
             specs = tuple(self._spec(*each, param) for each in zip(paths, layouts))
             use = ShapeUse.SHAPE if param.numel <= 1 else self.shape_use
@@ -308,10 +310,10 @@ class Bucketer:
                 use = max(use, ShapeUse.DIMENSIONS)
             # A dimension of size 1 broadcasts where no other does.
             seen = (None, tuple([size == 1 for size in param.shape]), param.shape)[use]
-            alike.setdefault((specs, seen), []).extend(rows)
+            alike.setdefault((specs, seen), []).extend(members)
         return [
-            _LayoutGroup(specs, sorted(rows) if len(alike) > 1 else None)
-            for (specs, _), rows in alike.items()
+            _LayoutGroup(specs, sorted(members) if len(alike) > 1 else None)
+            for (specs, _), members in alike.items()
         ]
 
     def _spec(self, path: KeyPath, layout: Layout, param: Layout) -> tuple[TensorSpec, Axes | None]:
@@ -343,12 +345,12 @@ def _as_seen(
     return spec, axes
 
 
-def _tensor_keys(path: KeyPath, column: list[torch.Tensor]) -> Iterable[Hashable] | None:
+def _tensor_keys(path: KeyPath, items: list[torch.Tensor]) -> Iterable[Hashable] | None:
     if path not in (PARAM, GRAD):
         return None
-    flags = list(map(_requires_grad, column))
-    if path == PARAM and any(map(vars, column)):
-        return zip(flags, map(_attributes, map(vars, column)))
+    flags = list(map(_requires_grad, items))
+    if path == PARAM and any(map(vars, items)):
+        return zip(flags, map(_attributes, map(vars, items)))
     return None if flags.count(flags[0]) == len(flags) else flags
 
 
@@ -376,13 +378,13 @@ def _is_contiguous(layout: Layout) -> bool:
     return contiguous
 
 
-def _unfusable(table: Table, path: KeyPath, problem: str, row: int = 0) -> Unfusable:
+def _unfusable(table: Table, path: KeyPath, problem: str, member: int = 0) -> Unfusable:
     subject = {PARAM: "a parameter", GRAD: "a gradient"}.get(path) or slot_name(path)
-    return Unfusable(f"{subject} {problem}", parameter=table[PARAM][row])
+    return Unfusable(f"{subject} {problem}", parameter=table[PARAM][member])
 
 
 def _grouped(keys: Iterable[Hashable]) -> list[list[int]]:
     groups: dict[Hashable, list[int]] = {}
-    for row, key in enumerate(keys):
-        groups.setdefault(key, []).append(row)
+    for member, key in enumerate(keys):
+        groups.setdefault(key, []).append(member)
     return list(groups.values())

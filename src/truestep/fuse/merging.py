@@ -30,7 +30,7 @@ _MOST_VARIANTS = 4  # of one update, each of which is compiled; see `synonyms.py
 
 
 class FinalState(NamedTuple):
-    """What one path leaves. A leaf is a "column", its "alias", a "result" or a plain "value"."""
+    """What one path leaves. A leaf is a "slot", its "alias", a "result" or a plain "value"."""
 
     states: Trees
     result_types: dict[int, type]
@@ -39,12 +39,12 @@ class FinalState(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Update:
-    """Columns are numbered: the structure's fields, and then the tensors to be `allocated`."""
+    """Slots are numbered: the structure's fields, and then the tensors to be `allocated`."""
 
     program: Program
-    names: tuple[str, ...]  # of each column
+    names: tuple[str, ...]  # of each slot
     allocated: tuple[TensorSpec, ...]
-    # The columns that are overwritten where the step leaves their memory as it is: it puts a new
+    # The slots that are overwritten where the step leaves their memory as it is: it puts a new
     # tensor in their place, or gives them other `.data`.
     replaced: frozenset[int]
     rebound: frozenset[int]
@@ -73,7 +73,7 @@ def merge(
     reports_path: bool,
     foresees_path: bool,
 ) -> Update:
-    """The program reports each row's path if asked to, or if the structure depends on it."""
+    """The program reports each member's path if asked to, or if the structure depends on it."""
     effects = tuple([trace.effects for trace in paths])
     key = (structure.states, len(parameter), effects, reports_path, foresees_path)
     known: list[tuple[Synonyms, Update]] = graph.updates.setdefault(key, [])
@@ -103,18 +103,18 @@ class _Merger:
         self._allocated: dict[tuple[KeyPath, TensorSpec], int] = {}
         self._replaced: set[int] = set()
         self._results: dict[KeyPath, int] = {}
-        self._stores: list[dict[int, int]] = []  # for each path, the node of each column
+        self._stores: list[dict[int, int]] = []  # for each path, the node of each slot
         self._numbers: list[dict[int, int]] = []  # for each path, the node of each result
 
     def update(self, reports_path: bool, foresees_path: bool) -> Update:
         graph = self._graph
         finals = tuple(map(self._final_state, self._paths))
-        names = self._declare_columns()
+        names = self._declare_slots()
         stores = {}
-        for column in sorted({column for stores in self._stores for column in stores}):
-            old = graph.loads[column] if column < len(graph.loads) else None
-            held = compute_dtype(graph.slots[names[column]].dtype)
-            stores[names[column]] = self._merged([s.get(column, old) for s in self._stores], held)
+        for slot in sorted({slot for stores in self._stores for slot in stores}):
+            old = graph.loads[slot] if slot < len(graph.loads) else None
+            held = compute_dtype(graph.slots[names[slot]].dtype)
+            stores[names[slot]] = self._merged([s.get(slot, old) for s in self._stores], held)
         results = [self._merged([n.get(r) for n in self._numbers]) for r in self._results.values()]
         reports_path = reports_path or any(final != finals[0] for final in finals)
         path = self._merged([graph.constant(path) for path in range(len(finals))])
@@ -129,7 +129,7 @@ class _Merger:
         precheck = graph.finish({}, tests + [path] * foresees_path)
 
         kept = [found for final in finals for found in leaves(final.states)]
-        tensors = [(path, place) for path, (tag, place) in kept if tag in ("column", "alias")]
+        tensors = [(path, place) for path, (tag, place) in kept if tag in ("slot", "alias")]
         cells = {name for name, node in stores.items() if node in graph.from_data}
         # What is only read is no counter, and an earlier step may have made it from data.
         cells |= {slot.name for slot in program.slots + precheck.slots if slot.name not in stores}
@@ -147,11 +147,11 @@ class _Merger:
             failures=failures,
             arguments=tuple(map(self._source, program.arguments + precheck.arguments)),
             float_paths=frozenset(self._results),
-            cell_paths=frozenset(path for path, column in tensors if names[column] in cells),
+            cell_paths=frozenset(path for path, slot in tensors if names[slot] in cells),
             keeps_grad=self._structure.has_grad and any(c == GRAD_FIELD for _, c in tensors),
         )
 
-    def _declare_columns(self) -> list[str]:
+    def _declare_slots(self) -> list[str]:
         names = [field.name for field in self._structure.fields]
         for path, spec in self._allocated:
             name = slot_name(path)
@@ -166,9 +166,9 @@ class _Merger:
         found = leaves(effects.states)
         if effects.replaces_grad:
             self._replaced.add(GRAD_FIELD)
-        columns = self._columns_for_new_tensors(effects, found)
+        slots = self._slots_for_new_tensors(effects, found)
         stores = {field: node for field, node in enumerate(effects.written) if node is not None}
-        stores |= {column: effects.new_tensors[new][0] for new, column in columns.items()}
+        stores |= {slot: effects.new_tensors[new][0] for new, slot in slots.items()}
         numbers, types, results = {}, {}, {}
         for path, leaf in found:
             if leaf.tag == "number":
@@ -179,13 +179,13 @@ class _Merger:
 
         def relabel(leaf: Leaf) -> Leaf:
             if leaf.tag in ("field", "new"):
-                return Leaf("column", columns[leaf.place] if leaf.tag == "new" else leaf.place)
+                return Leaf("slot", slots[leaf.place] if leaf.tag == "new" else leaf.place)
             return Leaf("result", results[leaf.place]) if leaf.tag == "number" else leaf
 
         states = tuple(tree and _mapped(tree, relabel) for tree in effects.states)
         return FinalState(states, types, effects.drops_grad)
 
-    def _columns_for_new_tensors(
+    def _slots_for_new_tensors(
         self, effects: Effects, found: list[tuple[KeyPath, Leaf]]
     ) -> dict[int, int]:
         """A new tensor takes the memory of one that the step drops: under its own key, or any."""
@@ -196,21 +196,21 @@ class _Merger:
             for index in range(self._structure.first_state_field, len(fields))
             if index not in kept and not fields[index].is_float
         ]
-        columns: dict[int, int] = {}
+        slots: dict[int, int] = {}
         for anywhere in (False, True):
             for path, (tag, new) in found:
-                if tag != "new" or new in columns:
+                if tag != "new" or new in slots:
                     continue
                 spec = effects.new_tensors[new][1]
                 fitting = [i for i in free if fields[i].spec.can_hold(spec)]
                 if fitting := [i for i in fitting if anywhere or fields[i].path == path]:
-                    columns[new] = fitting[0]
+                    slots[new] = fitting[0]
                     free.remove(fitting[0])
                     self._replaced.add(fitting[0])
                 elif anywhere:
                     number = self._allocated.setdefault((path, spec), len(self._allocated))
-                    columns[new] = len(fields) + number
-        return columns
+                    slots[new] = len(fields) + number
+        return slots
 
     def _fails(self, effects: Effects, failure: Failure) -> int:
         node = self._graph.constant(False, torch.bool)

@@ -183,14 +183,15 @@ class StepPlanner:
         members = all_members(buckets)
         recording = explore(sandbox, members, real=True)
         alike: dict[Any, tuple[Bucket, Paths, list[int]]] = {}
-        for (bucket, row), paths in zip(members, recording.paths):
+        for (bucket, offset), paths in zip(members, recording.paths):
             key = (id(bucket), *[(t.effects, repr(t.scalars), _marks(t.values)) for t in paths])
-            alike.setdefault(key, (bucket, paths, []))[2].append(row)
+            alike.setdefault(key, (bucket, paths, []))[2].append(offset)
         # A rank that pays only for an effect must not run a pass that the others leave out.
         has_branches = not is_checked and any(len(paths) > 1 for paths in recording.paths)
         unsure = has_branches and (self.always_in_full or not pays_for_effects(sandbox, buckets))
         assignments = [
-            Assignment(bucket.select(rows), paths, unsure) for bucket, paths, rows in alike.values()
+            Assignment(bucket.select(offsets), paths, unsure)
+            for bucket, paths, offsets in alike.values()
         ]
         taken = [] if is_checked else sandbox.queries.precheck(assignments)
         if unsure and sandbox.queries.has_data:
@@ -223,8 +224,10 @@ class StepPlanner:
         if self._unchecked < max(CHECK_INTERVAL, sum(map(len, sandbox.groups))):
             return
         self._checks += 1
-        rows = [paths for bucket, paths in zip(buckets, quick.paths) for _ in bucket.places]
-        wanted = [paths[(row + self._checks) % len(paths)] for row, paths in enumerate(rows)]
+        each_ones = [paths for bucket, paths in zip(buckets, quick.paths) for _ in bucket.places]
+        wanted = [
+            paths[(offset + self._checks) % len(paths)] for offset, paths in enumerate(each_ones)
+        ]
         count, self._unchecked = self._unchecked - 1, 0
         if not confirm(sandbox, all_members(buckets), wanted, quick.changes):
             self.always_in_full = True

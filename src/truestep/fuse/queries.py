@@ -34,7 +34,7 @@ from truestep.fuse.watch.ledger import Answers
 from truestep.program import Program
 from truestep.torch_internals.modes import without_modes
 
-RunJobs = Callable[[list[Job]], list[torch.Tensor]]  # it gives each job's rows x results
+RunJobs = Callable[[list[Job]], list[torch.Tensor]]  # it gives each job's members x results
 
 NO_TERMS = Trace(Effects((), (), (), (), (), (), False, False, False, ()), [], [])
 
@@ -50,9 +50,9 @@ class _Result(NamedTuple):
     def values_at(self, places: list[int]) -> list[float] | None:
         if places == self.places:
             return self.values
-        rows = [bisect_left(self.places, place) for place in places]
-        if rows[-1] < len(self.places) and pick(self.places, rows) == places:
-            return pick(self.values, rows)
+        offsets = [bisect_left(self.places, place) for place in places]
+        if offsets[-1] < len(self.places) and pick(self.places, offsets) == places:
+            return pick(self.values, offsets)
         return None
 
 
@@ -97,29 +97,30 @@ class Queries:
     def answer(self, asked: Sequence[tuple[Member, bool, Paths]]) -> None:
         """Given members, whether each stands for its whole bucket, and the paths to their terms."""
         alike: dict[Any, tuple[Bucket, Paths, list[int]]] = {}
-        for (bucket, row), is_whole, paths in asked:
+        for (bucket, offset), is_whole, paths in asked:
             if len({len(trace.effects.numbers) for trace in paths}) > 1:
                 raise NeedsRealParameters(COUPLED)
-            if paths[0].effects.numbers and not (is_whole and row):
+            if paths[0].effects.numbers and not (is_whole and offset):
                 key = (id(bucket), *[(trace.effects, repr(trace.scalars)) for trace in paths])
-                rows = alike.setdefault(key, (bucket, paths, []))[2]
-                rows += range(len(bucket.places)) if is_whole else [row]
+                offsets = alike.setdefault(key, (bucket, paths, []))[2]
+                offsets += range(len(bucket.places)) if is_whole else [offset]
         assignments = [
             Assignment(
-                bucket if len(rows) == len(bucket.places) else bucket.select(sorted(rows)), paths
+                bucket if len(offsets) == len(bucket.places) else bucket.select(sorted(offsets)),
+                paths,
             )
-            for bucket, paths, rows in alike.values()
+            for bucket, paths, offsets in alike.values()
         ]
         assignments.sort(key=lambda each: (each.bucket.group, each.bucket.places[0]))
         tables = self._run(assignments, [each.update.program for each in assignments])
         self._count += 1
         for assignment, table in zip(assignments, tables):
             bucket = assignment.bucket
-            columns = table.T.tolist()
+            values = table.T.tolist()
             for trace in assignment.paths:
                 for place, (node, _) in enumerate(trace.effects.numbers):
                     result = _Result(
-                        (self._count, place), trace.scalars, bucket.places, columns[place]
+                        (self._count, place), trace.scalars, bucket.places, values[place]
                     )
                     key = _key(bucket, node, trace.effects.branches[: trace.values[place]])
                     self._results.setdefault(key, []).append(result)
@@ -137,7 +138,7 @@ class Queries:
     # The check of a recorded step.
 
     def precheck(self, assignments: Sequence[Assignment]) -> list[list[int]]:
-        """Raises unless the programs do what Python would. Returns the path that each row takes.
+        """Raises unless the programs do what Python would. Returns the path that each member takes.
 
         That is 0 where an assignment does not foresee paths.
         """
@@ -148,13 +149,13 @@ class Queries:
         tables = dict(zip(checked, self._run(checked, programs))) if checked else {}
         # After a wrong assumption, the other results mean nothing.
         wrong = [
-            tables[each][:, column] != 0
+            tables[each][:, place] != 0
             for each in checked
-            for column, failure in enumerate(each.update.failures)
+            for place, failure in enumerate(each.update.failures)
             if failure in ASSUMPTIONS
         ]
-        if any(column.any() for column in wrong):
-            raise Unexpected(is_unanimous=all(column.all() for column in wrong))
+        if any(place.any() for place in wrong):
+            raise Unexpected(is_unanimous=all(place.all() for place in wrong))
         for assignment, table in tables.items():
             _refuse_failures(assignment, table[:, : len(assignment.update.failures)])
         return [
@@ -212,9 +213,9 @@ def _start_alike(one: list[float], other: list[float]) -> bool:
 
 def _refuse_failures(assignment: Assignment, results: np.ndarray) -> None:
     """Leave the step to the original, which raises, if a precheck says that it would."""
-    for row, column in np.argwhere(results)[:1].tolist():
-        error, message, _ = assignment.update.failures[column]
-        parameter = assignment.bucket.parameters[row]
+    for offset, place in np.argwhere(results)[:1].tolist():
+        error, message, _ = assignment.update.failures[place]
+        parameter = assignment.bucket.parameters[offset]
         if error is TruestepError:  # Python does not raise, but no kernel can follow it
             raise Unfusable(message, parameter=parameter)
         raise StepRaised(message, parameter=parameter) from error(message)

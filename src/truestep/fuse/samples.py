@@ -123,8 +123,8 @@ def _with_those_left_out(sampled: list[Any]) -> list[Any]:
 
 
 def sample(buckets: list[Bucket]) -> list[Member]:
-    return [Member(b, row) for b in buckets for row in sorted({0, len(b.places) - 1})]
+    return [Member(b, offset) for b in buckets for offset in sorted({0, len(b.places) - 1})]
 
 
 def all_members(buckets: list[Bucket]) -> list[Member]:
-    return [Member(bucket, row) for bucket in buckets for row in range(len(bucket.places))]
+    return [Member(bucket, offset) for bucket in buckets for offset in range(len(bucket.places))]

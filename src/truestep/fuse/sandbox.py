@@ -235,14 +235,14 @@ class Sandbox:
     # What the step sees in the place of the parameters and their state.
 
     def _inputs_of(self, member: Member, choices: Choices, real: bool) -> _Inputs:
-        recorder, (bucket, row) = self._run.recorder, member
+        recorder, (bucket, offset) = self._run.recorder, member
         structure = bucket.structure
-        owner = Owner(bucket.graph, tuple(bucket.parameters[row].shape), choices)
+        owner = Owner(bucket.graph, tuple(bucket.parameters[offset].shape), choices)
         owner.member, owner.group = member, bucket.group
-        owner.places = bucket.places[row : row + 1] if real else bucket.places
+        owner.places = bucket.places[offset : offset + 1] if real else bucket.places
         fields: list[Any] = []
         for index, info in enumerate(_field_infos(bucket, owner.shape)):
-            memory, item = Memory(owner.graph.loads[index], index), bucket.columns[index][row]
+            memory, item = Memory(owner.graph.loads[index], index), bucket.tensors[index][offset]
             owner.memories.append(memory)
             symbol = Symbol(owner, memory, info)
             if info.is_number:
@@ -265,8 +265,8 @@ class Sandbox:
         return inputs
 
     def _build(self, tree: Container, inputs: _Inputs) -> Any:
-        run, (bucket, row) = self._run, inputs.member
-        real = tree.origin and bucket.containers[tree.origin][row]
+        run, (bucket, offset) = self._run, inputs.member
+        real = tree.origin and bucket.containers[tree.origin][offset]
         if tree.origin and tree.is_closed:
             return run.shadow.add(Closed(run.loops, real, inputs.owner, tree.origin, self._open))
         built = tree.make(
@@ -294,7 +294,7 @@ class Sandbox:
                 note.view[each.fields[PARAM_FIELD]] = each.states[which]
         if self._extras[which] or not self._run.loops.is_sample:
             shown = {
-                id(x.member.bucket.parameters[x.member.row]): x.fields[PARAM_FIELD]
+                id(x.member.bucket.parameters[x.member.offset]): x.fields[PARAM_FIELD]
                 for x in self._inputs
             }
             keys = [shown.get(id(key), key) for key in list(self.states[which])]
@@ -349,20 +349,20 @@ class Sandbox:
         return own == keys or own == list(filter(set(own).__contains__, keys))
 
     def has_attributes(self) -> bool:
-        columns = (column for bucket in self._buckets for column in bucket.columns[1:])
-        return any(any(map(vars, c)) for c in columns if isinstance(c[0], torch.Tensor))
+        lists = (items for bucket in self._buckets for items in bucket.tensors[1:])
+        return any(any(map(vars, c)) for c in lists if isinstance(c[0], torch.Tensor))
 
     def _is_some_parameters(self, tensor: torch.Tensor) -> bool:
         """Whether it is in the memory of a parameter, of its gradient or of its state."""
         is_alone = tensor.untyped_storage().nbytes() <= tensor.element_size()
         if is_alone not in self._storages:
-            columns = [
-                column
+            lists = [
+                items
                 for bucket in self._buckets
-                for column, field in zip(bucket.columns, bucket.structure.fields)
-                if type(column[0]) in PLAIN_TYPES and (not is_alone or _may_be_one(bucket, field))
+                for items, field in zip(bucket.tensors, bucket.structure.fields)
+                if type(items[0]) in PLAIN_TYPES and (not is_alone or _may_be_one(bucket, field))
             ]
-            self._storages[is_alone] = storages_of(chain.from_iterable(columns))
+            self._storages[is_alone] = storages_of(chain.from_iterable(lists))
         return not storages_of([tensor]).isdisjoint(self._storages[is_alone])
 
 

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from operator import is_
+from operator import is_, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -153,5 +153,5 @@ def identical(left: Sequence[Any], right: Sequence[Any]) -> bool:
     return len(left) == len(right) and all(map(is_, left, right))
 
 
-def pick(column: Sequence[Any], rows: Iterable[int]) -> list[Any]:
-    return list(map(column.__getitem__, rows))
+def pick(items: Sequence[Any], places: Sequence[int]) -> list[Any]:
+    return list(itemgetter(*places)(items)) if len(places) > 1 else [items[i] for i in places]

@@ -116,7 +116,7 @@ class Owner:
         # In a sample: the other of its bucket's two, which is `first` too if it comes earlier.
         self.twin: Owner | None = None
         self.first: Owner | None = None
-        self.member: Any = None  # its bucket and its row there
+        self.member: Any = None  # its bucket and its offset there
         self.group = 0
         self.places: list[int] = []  # in the group: its own, or in a sample those of its bucket
         self.stands_for = 1  # how many parameters

@@ -24,10 +24,10 @@ from truestep.program import HALF_DTYPES, Program
 
 
 class _Entry(NamedTuple):
-    """A column of floating-point tensors that lie directly in the optimizer's own state."""
+    """A slot of floating-point tensors that lie directly in the optimizer's own state."""
 
     key: Any
-    column: int
+    slot: int
     dtype: torch.dtype  # as the step sees it
     role: Role
 
@@ -36,7 +36,7 @@ class _Reading(NamedTuple):
     """What follows from an update, whatever its parameters."""
 
     old: list[_Entry]
-    new: dict[int, _Entry]  # by the column
+    new: dict[int, _Entry]  # by the slot
     dtypes: dict[Any, torch.dtype]  # of each key after the step
     programs: dict[tuple[Program, Storage], Program]
 
@@ -44,8 +44,8 @@ class _Reading(NamedTuple):
 _readings: "weakref.WeakKeyDictionary[Update, _Reading]" = weakref.WeakKeyDictionary()
 
 
-class StoredRows:
-    """The columns of an assignment hold values or codes. This keeps the tensors beside them."""
+class StoredMembers:
+    """The slots of an assignment hold values or codes. This keeps the tensors beside them."""
 
     def __init__(self, bucket: Bucket, update: Update, arguments: Mapping[str, float]) -> None:
         assert bucket.stored is not None
@@ -64,51 +64,53 @@ class StoredRows:
         real = bucket.containers[REAL]
         self._beside = {key: list(map(itemgetter(key), real)) for key in (*scales, *form.own)}
 
-    def is_encoded(self, column: int) -> bool:
-        tensor = self._bucket.columns[column][0]
-        return any(e.column == column for e in self._reading.old) and tensor.dtype in CODES
+    def is_encoded(self, slot: int) -> bool:
+        tensor = self._bucket.tensors[slot][0]
+        return any(e.slot == slot for e in self._reading.old) and tensor.dtype in CODES
 
     # Bringing the tensors into form, beside the state.
 
-    def convert(self, columns: list[list[Any]], piece: Callable[[Tensor], Tensor]) -> set[int]:
-        """Returns the columns that it has replaced. The first row shows whether any need that."""
-        if not (first := self._changes(0, columns, piece)):
+    def convert(self, by_slot: list[list[Any]], piece: Callable[[Tensor], Tensor]) -> set[int]:
+        """Returns the slots that it has replaced. The first member shows if any need that."""
+        if not (first := self._changes(0, by_slot, piece)):
             return set()
         count = len(self._bucket.places)
-        changes = [first, *(self._changes(row, columns, piece) for row in range(1, count))]
-        rows = [apply(self._entries(row, columns), each) for row, each in enumerate(changes)]
+        changes = [first, *(self._changes(member, by_slot, piece) for member in range(1, count))]
+        members = [
+            apply(self._entries(member, by_slot), each) for member, each in enumerate(changes)
+        ]
         replaced = set()
-        for key, column, _, _ in self._reading.old:
-            source = codes_key(key) if codes_key(key) in rows[0] else key
-            # One program serves all rows, so if one has a negative value, all take signed codes.
-            if len({row[source].dtype for row in rows}) > 1:
-                for row, parameter in zip(rows, self._bucket.parameters):
-                    apply(row, converted(row, key, torch.int8, parameter))
-            columns[column] = [row.pop(source) for row in rows]
-            replaced.add(column)
-        self._beside = {key: [row[key] for row in rows] for key in rows[0]}
+        for key, slot, _, _ in self._reading.old:
+            source = codes_key(key) if codes_key(key) in members[0] else key
+            # One program serves all members, so if one has a negative value, all take signed codes.
+            if len({member[source].dtype for member in members}) > 1:
+                for member, parameter in zip(members, self._bucket.parameters):
+                    apply(member, converted(member, key, torch.int8, parameter))
+            by_slot[slot] = [member.pop(source) for member in members]
+            replaced.add(slot)
+        self._beside = {key: [member[key] for member in members] for key in members[0]}
         return replaced
 
-    def _entries(self, row: int, columns: list[list[Any]]) -> Entries:
-        entries = {key: column[row] for key, column in self._beside.items()}
-        for key, column, _, _ in self._reading.old:
-            value = columns[column][row]
+    def _entries(self, member: int, by_slot: list[list[Any]]) -> Entries:
+        entries = {key: slot[member] for key, slot in self._beside.items()}
+        for key, slot, _, _ in self._reading.old:
+            value = by_slot[slot][member]
             entries[codes_key(key) if value.dtype in CODES else key] = value
             if value.dtype not in CODES:
                 entries.pop(scales_key(key), None)
         return entries
 
     def _changes(
-        self, row: int, columns: list[list[Any]], piece: Callable[[Tensor], Tensor]
+        self, member: int, by_slot: list[list[Any]], piece: Callable[[Tensor], Tensor]
     ) -> Changes:
-        keeper, parameter = self._form.keeper, self._bucket.parameters[row]
-        entries, program = self._entries(row, columns), self._update.program
+        keeper, parameter = self._form.keeper, self._bucket.parameters[member]
+        entries, program = self._entries(member, by_slot), self._update.program
         plain = {entry.key: (entry.role, self._plain(entry)) for entry in self._reading.old}
         changes = keeper.conversions(entries, plain, parameter, self._reasons(parameter))
         if "param" in program.written and keeper.master:
             changes |= keeper.masters(entries, piece(parameter))
         if program.stores and keeper.stream not in entries and keeper.needs_stream(parameter):
-            position = self._group.first + self._bucket.places[row]
+            position = self._group.first + self._bucket.places[member]
             identity = noise.identity(parameter, position, self._group.total)
             first = noise.first_stream(keeper.precision.seed, identity)
             changes[keeper.stream] = torch.tensor(first, device="cpu")
@@ -128,10 +130,10 @@ class StoredRows:
         )
 
     def allocate(
-        self, column: int, spec: TensorSpec, make: Callable[[TensorSpec], list[Tensor]]
+        self, slot: int, spec: TensorSpec, make: Callable[[TensorSpec], list[Tensor]]
     ) -> list[Tensor]:
-        """A column of new tensors, each in the form in which it is stored."""
-        if (entry := self._reading.new.get(column)) is None:
+        """A slot of new tensors, each in the form in which it is stored."""
+        if (entry := self._reading.new.get(slot)) is None:
             return make(spec)
         parameters = self._bucket.parameters
         dtype, reason = self._form.keeper.target(entry.role, self._plain(entry), parameters[0])
@@ -145,17 +147,17 @@ class StoredRows:
     # The job.
 
     def fit(
-        self, program: Program, columns: list[list[Any]], tensors: dict[str, list[Tensor]]
+        self, program: Program, by_slot: list[list[Any]], tensors: dict[str, list[Tensor]]
     ) -> Program:
         """The program for the tensors as they are stored, under whose names it puts them."""
         bucket, keeper = self._bucket, self._form.keeper
         names, weights = self._update.names, bucket.parameters[0].dtype
         held = [Held("param", weights)] if weights != self._form.seen else []
         if held and "grad" in tensors:
-            held.append(Held("grad", columns[GRAD_FIELD][0].dtype))
+            held.append(Held("grad", by_slot[GRAD_FIELD][0].dtype))
         state = []
-        for key, column, seen, role in (*self._reading.old, *self._reading.new.values()):
-            if (name := names[column]) not in tensors:
+        for key, slot, seen, role in (*self._reading.old, *self._reading.new.values()):
+            if (name := names[slot]) not in tensors:
                 continue
             dtype = tensors[name][0].dtype
             if dtype in CODES:
@@ -190,20 +192,23 @@ class StoredRows:
         notes = {key: dtype for key, dtype in self._reading.dtypes.items() if dtype != form.seen}
         coded = {key for key in self._reading.dtypes if scales_key(key) in beside}
         own = [key for key in form.keeper[1:] if key in beside]
-        rows = zip(bucket.parameters, bucket.containers[REAL], views)
-        for row, (parameter, real, view) in enumerate(rows):
+        members = zip(bucket.parameters, bucket.containers[REAL], views)
+        for member, (parameter, real, view) in enumerate(members):
             now = state.get(parameter)
             view = view if now is real else now
             new: Entries = {}
             for key, value in view.items() if view else ():
                 if key in coded and getattr(value, "dtype", None) in CODES:
-                    new[codes_key(key)], new[scales_key(key)] = value, beside[scales_key(key)][row]
+                    new[codes_key(key)], new[scales_key(key)] = (
+                        value,
+                        beside[scales_key(key)][member],
+                    )
                 else:
                     new[key] = value
                 if key in notes:
                     new[dtype_key(key)] = notes[key]
             for key in own:
-                new[key] = beside[key][row]
+                new[key] = beside[key][member]
             real.clear()
             dict.update(real, new)
             if coded and type(real) is not EncodedEntries:
@@ -215,9 +220,9 @@ class StoredRows:
 def _read(bucket: Bucket, update: Update, arguments: Mapping[str, float]) -> _Reading:
     structure, names = bucket.structure, update.names
     specs = [*(field.spec for field in structure.fields), *update.allocated]
-    before = {(field.path, "column", number) for number, field in enumerate(structure.fields)}
+    before = {(field.path, "slot", number) for number, field in enumerate(structure.fields)}
     after = {(path, *leaf) for final in update.finals for path, leaf in leaves(final.states)}
-    after = {place for place in after if place[1] in ("column", "alias")}
+    after = {place for place in after if place[1] in ("slot", "alias")}
     homes = Counter(number for _, _, number in before | after)
     holders = Counter(path for path, _, _ in before | after)
 
