@@ -1,3 +1,7 @@
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
 import torch
 from torch.utils.checkpoint import checkpoint
 
@@ -37,3 +41,22 @@ def test_saved_tensors_are_found_until_their_node_has_run():
     assert factor.data_ptr() in addresses()
     loss.backward()
     assert not addresses()
+
+
+def test_a_context_surrounds_each_outermost_backward_of_its_thread():
+    seen, x = [], torch.ones(2, requires_grad=True)
+
+    @contextmanager
+    def context(losses, create_graph):
+        yield
+        seen.append((len(losses), create_graph, x.grad.tolist()))
+
+    with autograd.around_backward(context):
+        checkpoint(torch.neg, x, use_reentrant=True).sum().backward()
+        torch.autograd.grad(x.sum(), x)
+        with ThreadPoolExecutor(1) as other:
+            other.submit(x.sum().backward).result()
+        with warnings.catch_warnings(record=True):  # of the reference cycle
+            torch.autograd.backward([x.sum(), x.sum()], create_graph=True)
+    x.sum().backward()
+    assert seen == [(1, False, [-1, -1]), (2, True, [2, 2])]

@@ -20,7 +20,7 @@ def fold_in(average: Any, param: Any, weight: Any) -> Any:
 
 @dataclass(frozen=True)
 class Averaging:
-    """The program that folds the column "param" into `count` averages.
+    """The program that folds the slot "param" into `count` averages.
 
     Its names begin with `prefix`, so that several EMAs can join one step.
     """
@@ -32,13 +32,13 @@ class Averaging:
     def specialise(self, dtypes: Mapping[str, torch.dtype]) -> Program:
         return _program(self, dtypes["param"], dtypes[f"{self.prefix}0"])
 
-    def columns(
+    def tensors(
         self, averages: Sequence[list[Tensor]], weights: Sequence[Any]
     ) -> dict[str, list[Tensor]]:
-        columns = {f"{self.prefix}{i}": column for i, column in enumerate(averages)}
+        tensors = {f"{self.prefix}{i}": own for i, own in enumerate(averages)}
         if self.weights_on_device:
-            columns |= {f"{self.prefix}{i}.weight": [w] for i, w in enumerate(weights)}
-        return columns
+            tensors |= {f"{self.prefix}{i}.weight": [w] for i, w in enumerate(weights)}
+        return tensors
 
     def arguments(self, weights: Sequence[Any]) -> dict[str, float]:
         if self.weights_on_device:

@@ -27,14 +27,14 @@ _STAGED_ELEMENTS = 2**26
 
 
 class _Match(NamedTuple):
-    """Which rows of an optimizer's job the EMA can join. It holds while `parameters` do."""
+    """Which members of an optimizer's job the EMA can join. It holds while `parameters` do."""
 
     parameters: list[Tensor]
     joined: list[int]
     others: list[int]
     entries: list[Entry]
     averages: list[list[Tensor]]
-    """A column for each decay, with a tensor for each joined row."""
+    """A list for each decay, with a tensor for each joined member."""
 
 
 class _Work:
@@ -73,15 +73,15 @@ class _Work:
         if self._rest is None or not _identical(self._rest[0], matches):
             joined = set(chain.from_iterable(match.entries for match in matches))
             left = list(filterfalse(joined.__contains__, self.direct.values()))
-            self._rest = list(matches), _columns(left)
+            self._rest = list(matches), _by_slot(left)
         return self._rest[1]
 
     def _match(self, parameters: list[Tensor]) -> _Match:
         found = list(map(self.direct.get, map(id, parameters)))
         entries = [entry for entry in found if entry]
-        joined = [row for row, entry in enumerate(found) if entry]
-        others = [row for row, entry in enumerate(found) if not entry]
-        return _Match(parameters, joined, others, entries, _columns(entries)[1:])
+        joined = [member for member, entry in enumerate(found) if entry]
+        others = [member for member, entry in enumerate(found) if not entry]
+        return _Match(parameters, joined, others, entries, _by_slot(entries)[1:])
 
 
 class Updater:
@@ -125,7 +125,7 @@ class Updater:
             self._current_work()
 
     def join(self, jobs: list[Job]) -> list[Job]:
-        """`jobs`, with the update chained to each row that steps one of the model's tensors."""
+        """`jobs`, with the update chained to each member that steps one of the model's tensors."""
         work, weights = self._work, self.weights
         if work is None or weights is None:
             return jobs
@@ -141,11 +141,11 @@ class Updater:
                 result.append(job.select(match.others))
                 job = job.select(match.joined)
             averaging = self._averaging(f"average{len(job.tensors)}.")
-            columns, arguments = (
-                averaging.columns(match.averages, weights),
+            tensors, arguments = (
+                averaging.tensors(match.averages, weights),
                 averaging.arguments(weights),
             )
-            result.append(job.extended(Chained(job.program, averaging), columns, arguments))
+            result.append(job.extended(Chained(job.program, averaging), tensors, arguments))
         return result
 
     def finish(self, skipped: Tensor | None) -> None:
@@ -153,21 +153,21 @@ class Updater:
         clock, work, weights = self.clock, self._work, self.weights
         if skipped is not None and clock.device is None and bool(skipped):
             return
-        columns = [] if work is None or weights is None else work.rest(self._joined)
-        if work is None or weights is None or not (columns or work.staged or work.copied):
+        tensors = [] if work is None or weights is None else work.rest(self._joined)
+        if work is None or weights is None or not (tensors or work.staged or work.copied):
             clock.advance(skipped)
             return
         step = Step(None, self._stepper, name=self._name)
         with torch.no_grad(), named_range("truestep::ema"), step.writing():
             if work.has_dtensors:
-                columns = [list(map(local_part, column)) for column in columns]
-            if columns:
-                step.prepare([self._job(columns, weights)])
+                tensors = [list(map(local_part, own)) for own in tensors]
+            if tensors:
+                step.prepare([self._job(tensors, weights)])
             due = clock.advance(skipped)  # On a device, this zeroes the weights of a skipped step.
-            if columns:
+            if tensors:
                 step.run()
             for entries in batches(work.staged, _STAGED_ELEMENTS):
-                averages = [list(map(local_part, column)) for column in _columns(entries)[1:]]
+                averages = [list(map(local_part, own)) for own in _by_slot(entries)[1:]]
                 step.prepare([self._job([list(map(_stage, entries)), *averages], weights)])
                 step.run()
             for entries in work.copied.values():
@@ -187,9 +187,9 @@ class Updater:
     def _averaging(self, prefix: str) -> Averaging:
         return Averaging(prefix, self.store.count, self.clock.device is not None)
 
-    def _job(self, columns: list[list[Tensor]], weights: list[Any]) -> Job:
+    def _job(self, tensors: list[list[Tensor]], weights: list[Any]) -> Job:
         averaging = self._averaging("average")
-        named = {"param": columns[0]} | averaging.columns(columns[1:], weights)
+        named = {"param": tensors[0]} | averaging.tensors(tensors[1:], weights)
         return Job(averaging, named, averaging.arguments(weights))
 
     def _name(self, tensor: Tensor) -> str:
@@ -197,9 +197,9 @@ class Updater:
         return next(names, f"a tensor of shape {tuple(tensor.shape)}")
 
 
-def _columns(entries: list[Entry]) -> list[list[Tensor]]:
-    """The live tensors, and then a column for each decay. Nothing, if there are no entries."""
-    return [list(column) for column in zip(*((entry.live, *entry.held) for entry in entries))]
+def _by_slot(entries: list[Entry]) -> list[list[Tensor]]:
+    """The live tensors, and then a list for each decay. Nothing, if there are no entries."""
+    return [list(own) for own in zip(*((entry.live, *entry.held) for entry in entries))]
 
 
 def _identical(known: list[Any], found: list[Any]) -> bool:

@@ -11,7 +11,6 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.overrides import TorchFunctionMode
 
 from truestep.backward import refusals, stale
 from truestep.backward.aliases import Aliases
@@ -22,6 +21,7 @@ from truestep.engine import Step, Stepper, name_in, refuse_aliases
 from truestep.engine.clipping import Squares
 from truestep.errors import PartlyUpdatedError, TruestepError
 from truestep.optim import RuleOptimizer
+from truestep.torch_internals.autograd import around_backward
 from truestep.torch_internals.dynamo import not_compiled
 from truestep.torch_internals.memory_layout import version_of
 from truestep.torch_internals.step_hooks import as_a_step
@@ -95,8 +95,8 @@ def step_in_backward(
             raise
 
 
-class _Block(TorchFunctionMode):
-    """One step. As a function mode it sees the calls of `backward`, and passes all others on."""
+class _Block:
+    """One step."""
 
     def __init__(
         self,
@@ -106,7 +106,6 @@ class _Block(TorchFunctionMode):
         bucket_bytes: int | None,
         stack: ExitStack,
     ) -> None:
-        super().__init__()
         self._optimizer, self._stepper = optimizer, stepper
         self._memory = _memories.get(stepper) or _memories.setdefault(stepper, Memory())
         self._trained = trained = [p for p in self._parameters() if p.requires_grad]
@@ -150,22 +149,17 @@ class _Block(TorchFunctionMode):
             stack.callback(self._stale.clear)
             for parameter in self._trained:
                 stack.enter_context(parameter.register_post_accumulate_grad_hook(self._collect))
-            with self:
-                yield
+            stack.enter_context(around_backward(self._backward))
+            yield
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.backward or func is torch.autograd.backward:
-            return self._backward(func, args, kwargs or {})
-        return func(*args, **(kwargs or {}))
-
-    @not_compiled
-    def _backward(self, backward: Any, args: Any, kwargs: Any) -> None:
-        refusals.check_backward(args[0], kwargs)
+    @contextmanager
+    def _backward(self, losses: Any, create_graph: bool) -> Iterator[None]:
+        refusals.check_backward(losses, create_graph)
         # Some wrappers are made in the first forward pass, which may be inside the block.
         refusals.refuse_ddp(self._optimizer, self._trained, self._memory)
-        self._aliases = Aliases(args[0])
+        self._aliases = Aliases(losses)
         try:
-            backward(*args, **kwargs)
+            yield
             self._run_waiting()
         except BaseException as error:
             self._failure = error  # in case the caller catches it inside the block

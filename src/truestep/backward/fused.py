@@ -112,7 +112,8 @@ class FusedBuckets:
         self._results += results_of(assignments, prepared)
         for assignment in assignments:
             if assignment.bucket.structure.has_grad and not assignment.update.keeps_grad:
-                assignment.bucket.tensors[GRAD_FIELD] = assignment.tensors[GRAD_FIELD] = []
+                freed = [None] * len(assignment.bucket.places)
+                assignment.bucket.tensors[GRAD_FIELD] = assignment.tensors[GRAD_FIELD] = freed
 
     def finish(self, rest: list[Tensor], before_changes: Callable[[], None]) -> None:
         present = self._stepped + rest

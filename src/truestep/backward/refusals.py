@@ -4,7 +4,7 @@ import gc
 import math
 import sys
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -114,9 +114,8 @@ def _wrapped(wrappers: list[Any], parameters: list[Tensor]) -> list[Tensor]:
     return [parameter for parameter in parameters if id(parameter) in ids]
 
 
-def check_backward(losses: Any, options: Mapping[str, Any]) -> None:
-    """Given the arguments of a call of `backward`."""
-    if options.get("create_graph"):
+def check_backward(losses: Any, create_graph: bool) -> None:
+    if create_graph:
         raise refusal("create_graph=True keeps a graph of weights that the step overwrites")
     scales = [scale for each in _live(GradScaler) if (scale := scale_of(each)) is not None]
     for factor in factors_near(losses) if scales else ():

@@ -25,7 +25,7 @@ from truestep.torch_internals.recording import shares_storage
 if TYPE_CHECKING:
     from truestep.backends.cpu.checks import NativeChecks
 
-Columns = list[list[torch.Tensor]]
+Lists = list[list[torch.Tensor]]
 
 _MANY = 32
 
@@ -33,7 +33,7 @@ _checks_variable = variable("TRUESTEP_CHECKS")
 
 
 class Survey(NamedTuple):
-    """An int64 for each tensor of each column, as bytes, which are quick to compare and to hash."""
+    """An int64 for each tensor of each list, as bytes, which are quick to compare and to hash."""
 
     layouts: bytes  # equal numbers mean equal layouts, at any step
     addresses: bytes
@@ -55,12 +55,12 @@ _facts: dict[object, bytes] = {}
 _basics = attrgetter("dtype", "device", "shape", "layout")
 
 
-def survey(columns: Columns) -> Survey:
+def survey(lists: Lists) -> Survey:
     native = native_checks()
-    found = native.survey(columns) if native else None
+    found = native.survey(lists) if native else None
     if found is not None:
         return Survey(*found)
-    parts = [_in_bulk(column) or _one_by_one(column) for column in columns]
+    parts = [_in_bulk(tensors) or _one_by_one(tensors) for tensors in lists]
     numbers, pointers = (_integers(chain.from_iterable(p[i] for p in parts)) for i in range(2))
     return Survey(numbers.tobytes(), pointers.tobytes())
 
@@ -73,32 +73,32 @@ def _number(layout: Layout) -> int:
     return _numbers.setdefault(layout, -id(layout))
 
 
-def _one_by_one(column: list[torch.Tensor]) -> tuple[list[int], list[int]]:
-    found = list(map(describe, column))
+def _one_by_one(tensors: list[torch.Tensor]) -> tuple[list[int], list[int]]:
+    found = list(map(describe, tensors))
     return [_number(layout) for layout, _ in found], [pointer for _, pointer in found]
 
 
-def _in_bulk(column: list[torch.Tensor]) -> tuple[list[int], list[int]] | None:
+def _in_bulk(tensors: list[torch.Tensor]) -> tuple[list[int], list[int]] | None:
     """The same for ordinary tensors, without a Python call for each; else None."""
     tensor = torch.Tensor
-    if not set(map(type, column)).issubset(PLAIN_TYPES):
+    if not set(map(type, tensors)).issubset(PLAIN_TYPES):
         return None
     try:
         methods = (_basics, tensor.stride, tensor.is_neg, tensor.is_conj)
-        keys = list(zip(*(map(method, column) for method in methods)))
+        keys = list(zip(*(map(method, tensors) for method in methods)))
         facts = list(map(_facts.get, keys, repeat(b"")))
         if not all(facts):
-            for key, sample in dict(zip(keys, column)).items():
+            for key, sample in dict(zip(keys, tensors)).items():
                 if not (layout := describe(sample)[0]).addressable:
                     return None
                 _facts[key] = _integers((_number(layout), layout.extent, sample.itemsize)).tobytes()
             facts = list(map(_facts.__getitem__, keys))
-        pointers = list(map(tensor.data_ptr, column))
-        room = _integers(map(torch.UntypedStorage.nbytes, map(tensor.untyped_storage, column)))
+        pointers = list(map(tensor.data_ptr, tensors))
+        room = _integers(map(torch.UntypedStorage.nbytes, map(tensor.untyped_storage, tensors)))
     except RuntimeError:
         return None
     numbers, extents, item_sizes = np.frombuffer(b"".join(facts), np.int64).reshape(-1, 3).T
-    ends = _integers(map(tensor.storage_offset, column)) * item_sizes + extents  # type: ignore[arg-type]
+    ends = _integers(map(tensor.storage_offset, tensors)) * item_sizes + extents  # type: ignore[arg-type]
     if ((extents > 0) & ((ends > room) | (_integers(pointers) == 0))).any():
         return None
     return numbers.tolist(), pointers

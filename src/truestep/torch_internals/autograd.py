@@ -1,17 +1,58 @@
-"""Looking into a backward pass: what its graph has saved, and whether layers are recomputed."""
+"""Looking into a backward pass: its start, what its graph has saved, and its recomputations."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import lru_cache
 from itertools import islice
 from typing import Any
 
 import torch
+from torch.autograd.graph import _engine_run_backward
 from torch.utils._pytree import tree_leaves
+
+from truestep.torch_internals.dynamo import not_compiled
+
+Around = Callable[[Any, bool], AbstractContextManager[None]]
 
 _NEAR = 64  # nodes of the graph
 
+_lock = threading.Lock()
+_contexts: list[tuple[int, Around]] = []  # each with its thread
+
 # A context in which tensor subclasses act as plain tensors.
 without_subclasses = torch._C.DisableTorchFunctionSubclass
+
+
+@contextmanager
+def around_backward(context: Around) -> Iterator[None]:
+    """In here, each backward that this thread starts runs inside `context(losses, create_graph)`.
+
+    A function mode could see those calls too, but it would turn off attention's fast path in a
+    forward pass, and make a checkpointed layer compile differently from its recomputation.
+    """
+    entry = threading.get_ident(), context
+    with _lock:
+        _contexts.append(entry)
+        torch.autograd._engine_run_backward = _run_backward  # type: ignore[attr-defined, assignment]
+    try:
+        yield
+    finally:
+        with _lock:
+            _contexts.remove(entry)
+            if not _contexts:
+                torch.autograd._engine_run_backward = _engine_run_backward  # type: ignore[attr-defined]
+
+
+@not_compiled
+def _run_backward(losses: Any, *args: Any, **kwargs: Any) -> Any:
+    """What both `backward` and `torch.autograd.grad` end in."""
+    is_outermost = kwargs.get("accumulate_grad") and torch._C._current_graph_task_id() == -1
+    with ExitStack() as stack:
+        for thread, context in list(_contexts) if is_outermost else ():
+            if thread == threading.get_ident():
+                stack.enter_context(context(losses, args[2]))
+        return _engine_run_backward(losses, *args, **kwargs)
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:

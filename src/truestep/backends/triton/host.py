@@ -83,7 +83,7 @@ def split(program: Program, host_slots: frozenset[str]) -> Split:
 
 
 class HostCells:
-    """The host's share of a batch. `on_device` is the rest, with arguments for each row."""
+    """The host's share of a batch. `on_device` is the rest, with arguments for each member."""
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
@@ -95,8 +95,8 @@ class HostCells:
             program=program,
             jobs=np.arange(len(batch.sizes)),
             walks={
-                (row, program.slot_index[slots[slot].name]): walk
-                for (row, slot), walk in batch.walks.items()
+                (member, program.slot_index[slots[slot].name]): walk
+                for (member, slot), walk in batch.walks.items()
                 if slots[slot].name in program.slot_index
             },
             host_slots=frozenset(),
@@ -116,11 +116,9 @@ class HostCells:
         """Returns the device's part of the table: the same object, if `pointers` is."""
         if pointers is not self._pointers:
             slot_index = self._batch.program.slot_index
-            columns = {name: pointers[:, slot_index[name]] for name in self._dtypes}
-            if (addresses := b"".join(c.tobytes() for c in columns.values())) != self._addresses:
-                self._cells = {
-                    n: Scattered(c, _STORED[self._dtypes[n]]) for n, c in columns.items()
-                }
+            own = {name: pointers[:, slot_index[name]] for name in self._dtypes}
+            if (addresses := b"".join(c.tobytes() for c in own.values())) != self._addresses:
+                self._cells = {n: Scattered(c, _STORED[self._dtypes[n]]) for n, c in own.items()}
                 self._addresses = addresses
             self._pointers, self._kept = pointers, pointers.take(self.kept_slots, 1)
         return self._kept
