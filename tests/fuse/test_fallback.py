@@ -80,7 +80,7 @@ OBSTACLES = [
     (sums_over_all, "carrying a value"),
     (sums_floats, "carrying a value"),
     (keeps_the_last_norm, "outside of that parameter's state"),
-    (slows_down_all, "carrying a value from one to the next"),
+    (slows_down_all, "changes what all of them share"),
     (swallows_errors, "cumsum"),
     (halves_until_small, "branches on the data too often"),
     (sets_an_attribute, "attribute"),

@@ -75,3 +75,11 @@ def test_which_functions_are_operators_and_which_only_answer():
     for each in (*answers, *others):
         is_python = hasattr(each, "__code__")
         assert recording.is_query(each.__module__, each.__name__, is_python) == (each in answers)
+
+
+def test_the_function_inside_no_grad_is_found():
+    def step(): ...
+
+    assert recording.without_no_grad(torch.no_grad()(step)) is step
+    assert recording.without_no_grad(torch.enable_grad()(step)) is None
+    assert recording.without_no_grad(step) is None

@@ -53,6 +53,7 @@ _ADVICE = {
     ),
     EFFECT_IN_LOOP: "do that once, before or after the loop",
     COUPLED: "use torch.where in place of the branch, or pass skip_nonfinite=True to ts.fuse",
+    SHARED_BRANCH: "add up the numbers in the loop, and branch on their total after it",
     **dict.fromkeys([IDENTITY, POSITION, NEIGHBOUR, LEAVES_EARLY], _MARK),
 }
 

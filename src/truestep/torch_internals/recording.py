@@ -19,6 +19,8 @@ FOREACH, FUSED = "_foreach_", "_fused_"
 BOOKKEEPING = ("_set_grad_enabled", "_record_function_enter_new", "_record_function_exit")
 LIFT_FRESH = "torch.ops.aten.lift_fresh.default"
 
+_NO_GRAD_WRAPPER = torch.no_grad()(lambda: None).__code__
+
 # Where the functions are that a function mode sees, and those that only set a mode of one thread.
 OPERATOR_MODULES = frozenset(
     {"torch", "torch._tensor", "torch.functional", "torch._ops", "torch._VF"}
@@ -77,6 +79,15 @@ def is_query(module: str, name: str, is_python: bool) -> bool:
 def is_compiled(function: Any) -> bool:
     is_dynamos = function.__globals__.get("__name__") == "torch._dynamo.eval_frame"
     return is_dynamos and not getattr(function, "_torchdynamo_disable", False)
+
+
+def without_no_grad(function: Any) -> Any:
+    """The function that `@torch.no_grad()` has wrapped, or else None."""
+    if function.__code__ is not _NO_GRAD_WRAPPER:
+        return None
+    cells = dict(zip(_NO_GRAD_WRAPPER.co_freevars, function.__closure__))
+    context = getattr(cells["ctx_factory"].cell_contents, "__self__", None)
+    return cells["func"].cell_contents if type(context) is torch.no_grad else None
 
 
 def kept_from_compiling(function: Any) -> Any:

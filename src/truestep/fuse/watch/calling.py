@@ -105,6 +105,9 @@ def invoke(
 
 
 def call_python(run: Run, function: Any, args: Any, kwargs: Keywords, is_unused: bool) -> Any:
+    if (inner := recording.without_no_grad(function)) is not None:
+        with torch.no_grad():  # nearly every step has it, and it is slow to watch
+            return invoke(run, inner, args, kwargs)
     code = function.__code__
     rewritten = _rewritten.get(id(code))
     if rewritten is None:
