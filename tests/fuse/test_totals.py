@@ -88,6 +88,14 @@ TOTALS = {
     "foreach norms": "total = torch.stack(torch._foreach_norm(live)).pow(2).mean()",
     "a tensor of numbers": "total = torch.tensor([p.grad.norm().item() for p in live]).median()",
     "a joined vector": "total = torch.cat([p.grad.flatten() for p in live]).norm()",
+    "its mean": "total = torch.cat([p.grad.reshape(-1) for p in live]).abs().mean()",
+    "like the first": "total = ps[0].new_zeros(())\nfor p in live: total += p.norm().to(total)",
+    "through data": "total = torch.zeros(())\nfor p in live: total.data += p.norm()",
+    "counted from nothing": """
+        counts = collections.Counter()
+        for p in live: counts["elements"] += p.numel()
+        total = counts["elements"]
+    """,
     "its largest": "total = torch.nn.utils.parameters_to_vector(live).abs().max()",
     "clip_grad_norm_": "total = torch.nn.utils.clip_grad_norm_(live, 0.3)",
     "after branches": """

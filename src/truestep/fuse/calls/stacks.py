@@ -31,7 +31,7 @@ _REDUCTIONS |= {"argmin", "nansum", "nanmean", "nanmedian", "nanquantile"}
 _IN_TWO_STEPS = {"sum": torch.sum, "any": torch.any, "all": torch.all}
 _IN_TWO_STEPS |= {"max": torch.max, "amax": torch.max, "min": torch.min, "amin": torch.min}
 _NORMS = {"norm": "p", "linalg_norm": "ord", "linalg_vector_norm": "ord"}
-_JOINS = "it joins tensors with cat, for more than their sum, extreme or norm"
+_JOINS = "it joins tensors with cat, for more than their sum, mean, extreme or norm"
 
 
 class Joined(list[Any]):
@@ -139,6 +139,12 @@ def _call_on_joined(
     elif name in _IN_TWO_STEPS and (name != "sum" or dtype.is_floating_point):
         reduce, wide = _IN_TWO_STEPS[name], {"dtype": torch.float64} if name == "sum" else {}
         parts = [call(reduce, item, **wide) for item in items]
+    elif name == "mean" and dtype.is_floating_point:
+        sizes = [call(torch.tensor, call(torch.numel, item)) for item in items]
+        if (counts := recorder.whole_vector(sizes)) is None:
+            recorder.stop(_JOINS)
+        reduce = lambda sums: sums.sum() / counts.sum().item()  # noqa: E731
+        parts = [call(torch.sum, item, dtype=torch.float64) for item in items]
     else:
         recorder.stop(_JOINS)
     if (vector := recorder.whole_vector(parts)) is None:

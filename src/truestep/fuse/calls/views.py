@@ -105,11 +105,11 @@ def _reshaped(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) 
 
 def _plain(args: Arguments, kwargs: Keywords) -> tuple[list[Any], Keywords]:
     """The arguments of a view, as integers and tuples of them."""
+    return list(map(_integers, args)), {key: _integers(x) for key, x in kwargs.items()}
 
-    def plain(x: Any) -> Any:
-        return tuple(map(plain, x)) if isinstance(x, (list, tuple)) else operator.index(x)
 
-    return list(map(plain, args)), {key: plain(x) for key, x in kwargs.items()}
+def _integers(x: Any) -> Any:
+    return tuple(map(_integers, x)) if isinstance(x, (list, tuple)) else operator.index(x)
 
 
 @lru_cache(maxsize=4096)

@@ -46,8 +46,19 @@ class Changes(NamedTuple):
 def changes_of(run: Run, result: Any, in_state: set[int]) -> Changes:
     """`in_state` has the ids of the new containers and memories in the parameters' state."""
     keeper = _Keeper(run, in_state)
+    for draft in run.shadow.drafts if run.recorder.has_guessed else ():
+        _settle_totals(draft)
     edits = [(edit, (thing, *map(keeper.kept, rest))) for edit, thing, *rest in edits_of(run)]
     return Changes(edits, run.deferred, keeper.kept(result))
+
+
+def _settle_totals(draft: Draft) -> None:
+    """A total may come to the very object that it replaces, which is then no change."""
+    view = draft.view
+    if view is not draft.base and view is not draft.thing and isinstance(view, (dict, list)):
+        for key, item in list(view.items() if isinstance(view, dict) else enumerate(view)):
+            if type(item) is Pending:
+                view[key] = item.value
 
 
 def edits_of(run: Run) -> Iterator[tuple[Any, ...]]:

@@ -165,14 +165,12 @@ class Ledger:
         """Whether a shared value is replaced by a total that this turn has made of it."""
         if self._sum is not None and self._sum[0] is old and self._sum[1] is new:
             self._counting.add(self._sum[2])
-        last, added = self.link_of(new), []
+        last = self.link_of(new)
         for link in last.open_links() if last else ():
             if link.turn != self._loops.turn:
                 break
-            added.append(link)
+            link.item = link.item._replace(owner=self._loops.owner)  # so a plain one counts too
             if link.source is old:
-                for each in added:
-                    each.item = each.item._replace(owner=self._loops.owner)
                 # A number's type cannot be seen without its value, but a tensor's can.
                 return type(new) is Pending or self._are_alike(old, new)
         return False

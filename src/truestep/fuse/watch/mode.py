@@ -30,6 +30,7 @@ _FOLDS |= {f"{kind}_{op}": op for kind in ("bitwise", "logical") for op in ("or"
 _FOLDS |= {"__ror__": "or", "__rand__": "and"}
 _FOLDS |= {f"{name}_": op for name, op in _FOLDS.items()}
 _BLIND = {*DESCRIPTIONS, "detach", "data"}  # they read no value
+_NEW = {"new_zeros": torch.zeros, "new_ones": torch.ones, "new_tensor": torch.tensor}
 _CONVERSIONS = ("__float__", "__int__", "__index__", "__format__", "__repr__")
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
 
@@ -68,8 +69,13 @@ class WatchedMode(RecordingMode):
             result = self._add_to_total(func, name, args, kwargs or {})
             if result is not None:
                 return result
+        elif name in _NEW and (result := self._new_total(name, args, kwargs or {})) is not None:
+            return result
+        if name == "data=" and args[0] is args[1]:  # as `total.data += x` ends
+            return None
         if self.ledger.tensors and name not in _BLIND and not name.startswith(FOREACH):
-            for tensor in _tensors_in((*args, *(kwargs or {}).values())):
+            read = args[:1] if name in ("to", "type_as") else (*args, *(kwargs or {}).values())
+            for tensor in _tensors_in(read):
                 self.ledger.settle_tensor(tensor)
         return super().__torch_function__(func, types, args, kwargs)
 
@@ -133,6 +139,20 @@ class WatchedMode(RecordingMode):
             link.dtype, draft = result.dtype, self.draft_of(target)
         self.ledger.tensors[id(draft)] = link, draft
         return target
+
+    def _new_total(self, name: str, args: Arguments, kwargs: Keywords) -> Any:
+        """`params[0].new_zeros(())` before a loop is no tensor of that parameter's."""
+        value = args[1] if len(args) == 2 and id(args[0]) in self.known else None
+        if name == "new_tensor":
+            is_single = type(value) in NUMBERS
+        else:
+            is_single = type(value) in (int, tuple, list) and value in (1, (), (1,), [], [1])
+        if is_single and self.focus is None:
+            self.ledger.sites.add(current_site())  # so that a run on all parameters does the same
+        if not is_single or current_site() not in self.ledger.sites:
+            return None
+        like = self.describe(args[0])
+        return self.call(_NEW[name], value, **{"dtype": like.dtype, "device": like.device} | kwargs)
 
     def _blank(self, operand: Any) -> Any:
         """Something like the operand, on which torch says what an operation would give."""
