@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
 .PHONY: random-steps stress census test lint demo bench xla endurance gpu kernels frameworks trainers timm
-.PHONY: install-test ranks arm versions oldest newest
+.PHONY: bench-8-bit install-test ranks arm versions oldest newest
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile
@@ -126,6 +126,10 @@ timm:
 TRAINERS := $(VENV)/trainers
 trainers: $(TRAINERS)/.ready
 	HF_HUB_OFFLINE=1 PYTHONPATH=$(abspath $(TRAINERS)) $(BIN)/pytest -q -m slow tests/trainers
+
+# The benchmarks of 8-bit state, with bitsandbytes and torchao beside ours.
+bench-8-bit: $(TRAINERS)/.ready
+	PYTHONPATH=$(abspath $(TRAINERS)) $(BIN)/python -m benchmarks narrow accuracy
 
 $(TRAINERS)/.ready: requirements-trainers.txt | $(READY)
 	rm -rf $(TRAINERS)

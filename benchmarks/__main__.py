@@ -7,6 +7,8 @@ USUAL = [
     "headline",
     "optim",
     "staged",
+    "narrow",
+    "accuracy",
     "plain",
     "resources",
     "fuse",

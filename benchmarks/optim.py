@@ -55,22 +55,6 @@ def built_in(name: str, yardsticks: dict[str, torch.optim.Optimizer]) -> list[st
     return [name, str(size), f"{rate:.0%}", *cells]
 
 
-def narrow() -> list[list[str]]:
-    kinds = {
-        "float32": (torch.float32, {}),
-        "bfloat16": (torch.bfloat16, {}),
-        "float16": (torch.float16, {}),
-        "bfloat16, `stochastic_rounding`": (torch.bfloat16, {"stochastic_rounding": True}),
-        "bfloat16, `master_weights`": (torch.bfloat16, {"master_weights": True}),
-    }
-    steps = {
-        label: ts.optim.AdamW(workload("large", dtype).parameters(), **options).step
-        for label, (dtype, options) in kinds.items()
-    }
-    times = interleave(steps, ROUNDS["large"])
-    return [[label, ms(t), f"{t / times['float32']:.2f}"] for label, t in times.items()]
-
-
 def small(name: str) -> list[str]:
     makers = {"ours": getattr(ts.optim, name), "torch": getattr(torch.optim, name)}
     options = OPTIONS.get(name, {})
@@ -93,7 +77,6 @@ def main() -> None:
         (built_in(name, yardsticks) for name in NAMES),
     )
     yardsticks.clear()
-    table("AdamW on large.", ["", "ms", "over float32"], narrow())
     rows = (small(name) for name in NAMES if hasattr(torch.optim, name))
     table("A three-layer MLP.", ["", "ms", "over torch's default"], rows)
 

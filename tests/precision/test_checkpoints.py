@@ -30,7 +30,8 @@ def width(kind):
 
 def stored_dtypes(optimizer):
     return [
-        {key: value.dtype for key, value in state.items()} for state in optimizer.state.values()
+        {key: value.dtype for key, value in state.items() if value.ndim}
+        for state in optimizer.state.values()
     ]
 
 

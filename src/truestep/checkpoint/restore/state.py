@@ -12,6 +12,7 @@ from truestep.checkpoint.instances import TENSOR, records_in
 from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.restore.loaders import has_built_in_loader
 from truestep.checkpoint.restore.pairing import Pairing, group_holder, is_first_party
+from truestep.checkpoint.restore.widths import storage_options
 from truestep.checkpoint.run import type_name
 from truestep.checkpoint.storage.memory import DTYPES
 from truestep.checkpoint.storage.nested import path_text, tensors_in
@@ -81,6 +82,8 @@ def check_dtypes(
     """By id, the saved tensors that are cast to their parameter's dtype. Others keep their own."""
     if isinstance(optimizer, RuleOptimizer):
         return {}  # Its loader knows what its rule needs, which may be more than the weights have.
+    if not all(options.is_plain for options in storage_options(optimizer)):
+        return {}  # Its next step converts the state.
     # torch's own algorithms cannot step with moments of another dtype than the parameter's.
     is_torch = type_name(optimizer).startswith("torch.optim.")
     required = _ELEMENTWISE if is_torch and not saved_type.startswith("torch.optim.") else ()

@@ -17,7 +17,7 @@ from truestep.checkpoint.storage.regions import Region
 from truestep.checkpoint.storage.stored import InMemory, StoredTensor
 from truestep.engine import stepper_of
 from truestep.optim import RuleOptimizer
-from truestep.precision import Precision
+from truestep.precision import Keeper, Precision
 from truestep.precision.eager import SCALES
 from truestep.precision.keys import STREAM, codes_key, dtype_key, scales_key
 from truestep.precision.options import SMALLEST, dtype_name
@@ -37,6 +37,18 @@ class _Decoded(StoredTensor):
     def read_into(self, out: Tensor, region: Region | None = None) -> None:
         codes, scales = (part.read() for part in self._parts)
         InMemory(precision.decode(codes, scales, self.dtype)).read_into(out, region)
+
+
+class _Cast(StoredTensor):
+    def __init__(self, values: StoredTensor, dtype: torch.dtype) -> None:
+        super().__init__(values.shape, dtype, values.order)
+        self._values = values
+
+    def expect(self, region: Region | None = None) -> None:
+        self._values.expect(region)
+
+    def read_into(self, out: Tensor, region: Region | None = None) -> None:
+        self._values.read_into(out, region)
 
 
 class _Encoded(StoredTensor):
@@ -67,7 +79,9 @@ def with_own_widths(
         return saved
     states, groups = dict(saved["state"]), list(saved["groups"])
     converted: dict[str, list[str]] = {}
-    for group, origins, own in zip(optimizer.param_groups, pairing.origins, _options(optimizer)):
+    for group, origins, own in zip(
+        optimizer.param_groups, pairing.origins, storage_options(optimizer)
+    ):
         options = saved["groups"][origins[0]]["options"] if origins else {}
         was = None if _is_own_option(optimizer) else options.get("state_dtype")
         for number in origins if was and dtype_name(was) != dtype_name(own.state_dtype) else ():
@@ -99,7 +113,7 @@ def with_own_widths(
     return saved | {"state": states, "groups": groups}
 
 
-def _options(optimizer: Any) -> list[Precision]:
+def storage_options(optimizer: Any) -> list[Precision]:
     """Those of each group."""
     groups = optimizer.param_groups
     if isinstance(optimizer, RuleOptimizer):
@@ -137,12 +151,14 @@ def _change(state: State, p: Tensor, own: Precision, was: object) -> str:
     found = torch.int8 if is_encoded else min(dtypes, key=_item_size, default=None)
     wanted = own.state_dtype or own.plain_dtype(p.dtype)
     # Such a run has seen the state, and left it as it is.
-    is_same_run = dtype_name(was) == dtype_name(wanted) or (STREAM in state and not was)
+    is_dithered = found == torch.bfloat16 and p.itemsize > 2
+    is_same_run = dtype_name(was) == dtype_name(wanted)
+    is_same_run |= STREAM in state and not (was or is_dithered)
     if own.is_narrow and not is_encoded:
         is_small = wanted == torch.int8 and p.numel() < SMALLEST
         found = None if is_small or is_same_run or p.is_complex() else found
     elif not (is_encoded or was or own.state_dtype):
-        found = found if found == torch.bfloat16 and p.itemsize > 2 else None
+        found = found if is_dithered else None
     elif not is_encoded and dtype_name(was) == dtype_name(own.state_dtype):
         found = None
     return "" if found in (None, wanted) else f"{dtype_name(found)} to {dtype_name(wanted)}"
@@ -154,16 +170,17 @@ def _item_size(dtype: torch.dtype) -> int:
 
 def _as_values(state: State, p: Tensor, own: Precision) -> State:
     state = dict(state)
+    for key, value in _full_size(state, p).items() if not own.state_dtype else ():
+        state[key] = _Cast(value, state.get(dtype_key(key), own.plain_dtype(p.dtype)))
     for key, pair in precision.encoded(state).items():
         codes, scales = map(state.get, pair)
         if isinstance(codes, StoredTensor) and isinstance(scales, StoredTensor):
             dtype = state.get(dtype_key(key), own.plain_dtype(p.dtype))
             state[key] = _Decoded(codes, scales, torch.float32 if own.state_dtype else dtype)
             del state[pair[0]], state[pair[1]]
-    if own.is_plain:
-        ours = {STREAM, *map(dtype_key, state)}
-        return {key: value for key, value in state.items() if key not in ours}
-    return state
+    unused = {*map(dtype_key, state)} if own.is_plain else set()
+    unused |= set() if Keeper.of(own).needs_stream(p) else {STREAM}
+    return {key: value for key, value in state.items() if key not in unused}
 
 
 def _as_codes(state: State, p: Tensor, optimizer: RuleOptimizer, group: Mapping[str, Any]) -> State:
