@@ -95,9 +95,10 @@ xla:
 		$(DEPENDENCIES) pytest pytest-timeout
 	$(XLA_VENV)/bin/python -m pytest -q -s -m slow tests/move/test_xla.py
 
-# Long random training scripts, 100,000 steps, a signal at every bytecode, and a 9 GB tensor.
+# Long random training scripts, 100,000 steps, a signal at every bytecode, a 9 GB tensor, and every
+# optimizer inside backward.
 stress: $(READY)
-	$(BIN)/pytest -q -m slow --timeout 1800 tests/stress tests/test_signals.py
+	$(BIN)/pytest -q -m slow --timeout 1800 tests/stress tests/test_signals.py tests/backward
 
 # Saves killed at random moments: on a disk, from two clients (needs bindfs and FUSE) and to an S3
 # server. And loads of damaged checkpoints.

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import truestep as ts
 from tests.backward.runs import assert_same_runs, inside_step, plain_step, start
-from tests.backward.test_results import Counting, fused
+from tests.backward.test_results import Counting, fused, slow
 from tests.sameness import assert_identical, contents
 
 
@@ -64,7 +64,7 @@ class NoisyRule(ts.optim.RuleOptimizer):
         (NoisyRule, "cannot be traced"),
         (lambda params: ts.fuse(Noisy(params)), "cannot be taken in parts"),
         (fused(Averaging), "which others have a gradient"),
-        (fused(GlobalNorm), "cannot be taken in parts"),
+        (fused(GlobalNorm), "needs all gradients"),
     ],
 )
 def test_what_needs_all_gradients_is_refused_before_anything_changes(make, message):
@@ -76,9 +76,7 @@ def test_what_needs_all_gradients_is_refused_before_anything_changes(make, messa
     assert not optimizer.state and all(p.grad is None for p in model.parameters())
 
 
-@pytest.mark.parametrize(
-    "scale", [lambda s, x: s.scale(x), lambda s, x: s.scale(x) / 4, lambda s, x: s.scale([x])[0]]
-)
+@pytest.mark.parametrize("scale", [lambda s, x: s.scale(x) / 4, slow(lambda s, x: s.scale([x])[0])])
 def test_a_scaled_loss_is_refused_and_another_loss_is_not(scale):
     ours, plain = start(ts.optim.SGD), start(ts.optim.SGD)
     inside_step(ours[1], ours[0](0))

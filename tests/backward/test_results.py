@@ -14,6 +14,8 @@ import truestep as ts
 from tests.backward.runs import assert_same_runs, inside_step, plain_step, start
 from tests.sameness import BUILT_INS, assert_identical, assert_ran_on, contents
 
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
 
 class Counting(torch.optim.Optimizer):
     """It counts once for each group, replaces its state, and decays weights without a gradient."""
@@ -69,7 +71,7 @@ def compare(make, dtype=torch.float32, backend="cpu", **options):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("bucket_bytes", [None, 0, 10**9])
+@pytest.mark.parametrize("bucket_bytes", [None, slow(0), slow(10**9)])
 def test_a_built_in_gives_the_bits_of_the_plain_loop(bucket_bytes):
     compare(ts.optim.AdamW, bucket_bytes=bucket_bytes)
 
@@ -83,11 +85,11 @@ def test_every_built_in(name):
 @pytest.mark.parametrize(
     ("options", "backend"),
     [
-        ({"foreach": True}, "foreach"),
         ({"foreach": False, "fused": False}, "loop"),
-        ({"stochastic_rounding": True}, "cpu"),
-        pytest.param({"master_weights": True}, "cpu", marks=pytest.mark.slow),
-        pytest.param({"capturable": True}, "cpu", marks=pytest.mark.slow),
+        slow({"foreach": True}, "foreach"),
+        slow({"stochastic_rounding": True}, "cpu"),
+        slow({"master_weights": True}, "cpu"),
+        slow({"capturable": True}, "cpu"),
     ],
 )
 def test_forms_and_options(options, backend):
@@ -98,12 +100,12 @@ def test_forms_and_options(options, backend):
     "kind",
     [
         Counting,
-        Layerwise,
-        torch.optim.AdamW,
-        pytest.param(torch_optimizer.Lamb, marks=pytest.mark.slow),
-        pytest.param(pytorch_optimizer.AdaBelief, marks=pytest.mark.slow),
-        pytest.param(partial(torch.optim.SGD, momentum=0.9), marks=pytest.mark.slow),
-        pytest.param(partial(torch.optim.NAdam, foreach=True), marks=pytest.mark.slow),
+        slow(Layerwise),
+        slow(torch.optim.AdamW),
+        slow(torch_optimizer.Lamb),
+        slow(pytorch_optimizer.AdaBelief),
+        slow(partial(torch.optim.SGD, momentum=0.9)),
+        slow(partial(torch.optim.NAdam, foreach=True)),
     ],
 )
 def test_a_fused_optimizer_gives_the_bits_of_the_plain_loop(kind):
@@ -133,7 +135,7 @@ def test_gradients_are_freed_while_backward_runs_and_state_stays_in_place(make):
     assert addresses[1] == addresses[2]
 
 
-@pytest.mark.parametrize("kind", [ts.optim.AdamW, torch.optim.AdamW])
+@pytest.mark.parametrize("kind", [ts.optim.SGD, slow(torch.optim.AdamW)])
 def test_clipping_by_the_norm_of_the_last_step(kind):
     make = fused(kind, clip_grad_norm=0.1)
     ours, plain, last = start(make), start(make), 0.0
