@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import truestep as ts
 from tests.backward.runs import assert_same_runs, inside_step, plain_step, start
 from tests.sameness import BUILT_INS, assert_identical, assert_ran_on, contents
+from truestep.torch_internals.autograd import SHOWS_SAVED_TENSORS
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
@@ -281,7 +282,7 @@ def test_a_weight_that_an_earlier_layer_has_saved_waits_and_no_other_does(use):
         take(optimizer, last(middle(use(x, last.weight))).square().sum())
         found.append(contents(optimizer))
     assert_identical(*found)
-    assert waiting[0] == [False, False, True, False]
+    assert waiting[0] == ([False, False, True, False] if SHOWS_SAVED_TENSORS else [True] * 4)
 
 
 def wide_runs(make, dtype):

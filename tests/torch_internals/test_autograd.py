@@ -2,6 +2,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
@@ -30,6 +31,7 @@ def test_only_a_recomputation_counts_as_one():
     assert seen == [False, True, False]
 
 
+@pytest.mark.skipif(not autograd.SHOWS_SAVED_TENSORS, reason="this torch does not show them")
 def test_saved_tensors_are_found_until_their_node_has_run():
     x, factor = torch.ones(2, requires_grad=True), torch.ones(2)
     loss = (x * factor)[[0]].sum()

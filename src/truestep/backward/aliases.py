@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from truestep.engine import PLAIN_TYPES, describe
-from truestep.torch_internals.autograd import saved_in_graph, tensors_saved
+from truestep.torch_internals.autograd import SHOWS_SAVED_TENSORS, saved_in_graph, tensors_saved
 from truestep.torch_internals.conversion import storage_id
 from truestep.torch_internals.recording import shares_storage
 
@@ -25,6 +25,8 @@ class Aliases:
     def are_read_later(self, parameter: Tensor) -> bool:
         if type(parameter) not in PLAIN_TYPES or not shares_storage([parameter]):
             return False
+        if not SHOWS_SAVED_TENSORS:
+            return True
         start, end = _span(parameter)
         for place in self._places.get(storage_id(parameter), ()):
             for other_start, other_end in map(_span, tensors_saved(place)):

@@ -17,6 +17,9 @@ Around = Callable[[Any, bool], AbstractContextManager[None]]
 
 _NEAR = 64  # nodes of the graph
 
+# torch 2.9 shows a saved tensor only by unpacking it, which may start a recomputation.
+SHOWS_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "data")
+
 _lock = threading.Lock()
 _contexts: list[tuple[int, Around]] = []  # each with its thread
 
@@ -69,13 +72,14 @@ def factors_near(losses: Any) -> Iterator[torch.Tensor]:
     nodes: list[Any] = [loss.grad_fn for loss in tensors_in(losses) if loss.grad_fn]
     for node in islice(nodes, _NEAR):
         nodes += [earlier for earlier, _ in node.next_functions if earlier]
-        # Reading a tensor that was saved through hooks would start a recomputation.
-        if node.name() == "MulBackward0" and node._raw_saved_other.unpack_hook is None:
+        if node.name() == "MulBackward0" and node.next_functions[1][0] is None:
+            if SHOWS_SAVED_TENSORS and node._raw_saved_other.unpack_hook is not None:
+                continue
             try:
                 factor = node._saved_other
             except RuntimeError:  # The graph is spent or out of date, as backward will say.
                 return
-            if factor is not None and factor.ndim == 0 and not factor.requires_grad:
+            if factor is not None and factor.ndim == 0:
                 yield factor
 
 
