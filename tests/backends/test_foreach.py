@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -5,11 +7,13 @@ from torch.utils._pytree import tree_leaves
 
 import truestep as ts
 from benchmarks.plain import shared_with_torch, traffic
-from tests.backends.targets import draw
-from truestep.backends.foreach import slices
+from tests.backends.targets import Target, draw
+from truestep.backends.foreach import launch, slices
 from truestep.engine import unit
-from truestep.program import evaluate
+from truestep.program import CELL, evaluate
+from truestep.trace import Graph
 
+SLOTS = ["param", "b", "c", "d"]
 # Out of order, with equal sizes apart, an empty tensor, and two that are larger than a slice.
 SHAPES = [(3, 4), (150,), (), (12,), (0,), (5,), (2, 6), (70,), (5,), (30,), (31,)]
 
@@ -81,6 +85,51 @@ def test_slices_change_no_result(name, options, monkeypatch):
         return params
 
     torch.testing.assert_close(run(1024), run(1 << 20), rtol=0, atol=0)
+
+
+def compound_program(seed):
+    """Torch's compound functions and their parts, stored in any slot whatever still reads it."""
+    choose, graph = random.Random(seed), Graph()
+    values = [graph.tensor(name, torch.float32) for name in SLOTS]
+    cell, number = graph.tensor("cell", torch.float32, CELL), graph.number("x")
+    steps = [
+        lambda a, b, c, s: a.lerp(b, s),
+        lambda a, b, c, s: a.addcmul(b, c, value=s),
+        lambda a, b, c, s: a.addcdiv(b, c, value=s),
+        lambda a, b, c, s: a.add(b, alpha=s),
+        lambda a, b, c, s: a - b * s,
+        lambda a, b, c, s: a - b / c,
+        lambda a, b, c, s: (a * s) * b,
+        lambda a, b, c, s: s - a * s,
+        lambda a, b, c, s: b.maximum(a).clamp(max=s),
+        lambda a, b, c, s: a.sign() + b.reciprocal(),
+        lambda a, b, c, s: torch.where(s < 0.5, a, b),
+        lambda a, b, c, s: torch.where(a < b, c, s),
+        lambda a, b, c, s: a * b.max(),
+    ]
+    for _ in range(choose.randint(2, 9)):
+        scalar = choose.choice([number, number, 1 - number, cell])
+        values.append(choose.choice(steps)(*choose.choices(values, k=3), scalar))
+    stored = choose.sample(SLOTS, choose.randint(1, 3))
+    return graph.finish({name: choose.choice(values[-4:] + values).node for name in stored})
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 500))]
+)
+def test_calls_in_place_give_the_bits_of_the_kernels(seed, monkeypatch):
+    """As torch's CPU functions do where the processor has a fused multiply-add."""
+    pytest.importorskip("llvmlite")
+    monkeypatch.setattr(slices, "usual_limit", lambda device: 256)
+    monkeypatch.setattr(launch, "ONE_LAUNCH", ("cpu",) * (seed % 3 == 0))
+    sizes, program = [64, 64, 128, 512], compound_program(seed)
+    tensors = {k: [draw(n, seed=n + 7 * i) for n in sizes] for i, k in enumerate(SLOTS)}
+    tensors["cell"] = [torch.tensor(0.3 + 0.2 * k * (seed % 2)) for k in range(len(sizes))]
+    found, expected = (
+        Target(backend, "cpu").apply(program, tensors, {"x": 0.1})[0]
+        for backend in ("foreach", "cpu")
+    )
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
 class NoFloat64(TorchFunctionMode):

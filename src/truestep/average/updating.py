@@ -190,7 +190,8 @@ class Updater:
     def _job(self, tensors: list[list[Tensor]], weights: list[Any]) -> Job:
         averaging = self._averaging("average")
         named = {"param": tensors[0]} | averaging.tensors(tensors[1:], weights)
-        return Job(averaging, named, averaging.arguments(weights))
+        counts_there = self.clock.device is not None  # so that the update can be replayed
+        return Job(averaging, named, averaging.arguments(weights), recorded=counts_there)
 
     def _name(self, tensor: Tensor) -> str:
         names = (entry.names[0] for entry in self.store.entries if local_part(entry.live) is tensor)

@@ -93,7 +93,11 @@ def batch_of(program, sizes, **fields):
         ("ragged |=", "ragged *=", "differs|wrote outside"),
         ("chunk - tl.load(entry + 0)", "chunk * 0", "differs"),
         ("fold_maximum", "fold_minimum", "differs"),
-        ("tl.store(results + row * 2 + 0,", "tl.store(results + row * 2 + 0, 1 +", "reductions"),
+        (
+            "tl.store(results + member * 2 + 0,",
+            "tl.store(results + member * 2 + 0, 1 +",
+            "reductions",
+        ),
     ],
 )
 def test_the_self_test_sees_a_planted_fault(first_use, monkeypatch, right, wrong, fault):

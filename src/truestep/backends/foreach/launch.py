@@ -52,7 +52,7 @@ class Sliced:
 
     def _each(self) -> list[Slice]:
         sizes = self.batch.sizes.tolist()
-        return [Slice([row], [size], dense=False) for row, size in enumerate(sizes) if size]
+        return [Slice([member], [size], dense=False) for member, size in enumerate(sizes) if size]
 
     def whole_sizes(self, device: torch.device) -> Tensor:
         return self.indices(self.batch.whole_sizes.tolist(), device)
@@ -105,7 +105,7 @@ class _Run:
         self.scalars = StepScalars(self.leaves, self.batch.device)
 
     def all_passes(self) -> Tensor | None:
-        program, scalars, rows = self.program, self.scalars, len(self.batch.sizes)
+        program, scalars, members = self.program, self.scalars, len(self.batch.sizes)
         plan = schedule(program)
         skip = program.skip
         if skip in scalars.known and not scalars.on_host[skip].any():
@@ -121,8 +121,10 @@ class _Run:
                     source[skip], to_device(self.leaves.stacked(name), value.device), value
                 )
             # A copy, for it may be a view of a cell that changes first.
-            cells.append((name, value.clone().unbind() if value.ndim else [value.clone()] * rows))
-        results = [scalars.on_device[n].expand(rows) for n in program.results]
+            cells.append(
+                (name, value.clone().unbind() if value.ndim else [value.clone()] * members)
+            )
+        results = [scalars.on_device[n].expand(members) for n in program.results]
         table = torch.stack(results, 1) if results else None
         for name, values in cells:
             copy_all(list(map(zero_dim, self.tensors(name))), values)
@@ -155,27 +157,27 @@ class _Run:
             if not joined:
                 return Sweep(self.batch, routine, self.tensors, scalars, skip)
             other = _routine(setting._replace(numbers=numbers & shared, joined=True))
-            return Sweep(self.batch, other, self.tensors, scalars, skip, self._rows_on_device)
+            return Sweep(self.batch, other, self.tensors, scalars, skip, self._members_on_device)
 
-        partials = [sweep(joins and p.dense and len(p.rows) > 1).run(p) for p in parts]
+        partials = [sweep(joins and p.dense and len(p.members) > 1).run(p) for p in parts]
         if work.reductions:
             self._total(work.reductions, parts, partials)
 
-    def _rows_on_device(self, part: Slice) -> Tensor:
-        return self.launch.indices(part.rows, self.batch.device)
+    def _members_on_device(self, part: Slice) -> Tensor:
+        return self.launch.indices(part.members, self.batch.device)
 
     def _total(
         self, reductions: tuple[int, ...], parts: list[Slice], partials: list[dict[int, Tensor]]
     ) -> None:
         device = scalar_device(self.batch.device)
         groups = [
-            (rows, [made for _, made in same])
-            for rows, same in groupby(zip(parts, partials), key=lambda pair: pair[0].rows)
+            (members, [made for _, made in same])
+            for members, same in groupby(zip(parts, partials), key=lambda pair: pair[0].members)
         ]
-        order = [row for rows, _ in groups for row in rows]
-        positions = [len(order)] * len(self.batch.sizes)  # An empty row takes the start value.
-        for position, row in enumerate(order):
-            positions[row] = position
+        order = [member for members, _ in groups for member in members]
+        positions = [len(order)] * len(self.batch.sizes)  # An empty member takes the start value.
+        for position, member in enumerate(order):
+            positions[member] = position
         ops = [self.program.nodes[n].op for n in reductions]
         columns = []
         for n, op in zip(reductions, ops):

@@ -31,7 +31,7 @@ def usual_limit(device: torch.device) -> int:
 class Slice:
     """Several whole tensors, or a part of one."""
 
-    rows: list[int]  # in the batch, in the order of their sizes
+    members: list[int]  # in the batch, in the order of their sizes
     sizes: list[int]
     dense: bool  # whether the tensors may be taken as vectors, and joined
     offset: int | None = None  # where the part begins, in the order that elements are visited in
@@ -45,10 +45,10 @@ class Slice:
         return [(len(list(equal)), size) for size, equal in groupby(self.sizes)]
 
     def views(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Its share of a slot, given that slot's tensor for each row of the batch."""
+        """Its share of a slot, given that slot's tensor for each member of the batch."""
         if self.offset is None:
-            return list(map(tensors.__getitem__, self.rows))
-        tensor = tensors[self.rows[0]]
+            return list(map(tensors.__getitem__, self.members))
+        tensor = tensors[self.members[0]]
         if self.dense:
             return [flat(tensor)[self.offset : self.offset + self.sizes[0]]]
         return [tensor[self.index]]
@@ -58,42 +58,46 @@ class Slice:
         if self.offset is None:
             return self.views(tensors)
         end = -(-(self.offset + self.sizes[0]) // BLOCK)
-        return [tensors[self.rows[0]][self.offset // BLOCK : end]]
+        return [tensors[self.members[0]][self.offset // BLOCK : end]]
 
 
 def cut(batch: Batch, leaders: Sequence[Tensor], limit: float) -> list[Slice]:
-    """Slices of at most `limit` elements, without the empty rows. `leaders` are the parameters."""
+    """Slices of at most `limit` elements, without empty members. `leaders` are the parameters."""
     sizes = batch.sizes.tolist()
     unit = BLOCK if batch.program.has_blocks else 1
-    shaped = {row for row, _ in batch.walks} | {r for r, size in enumerate(sizes) if size % unit}
+    shaped = {member for member, _ in batch.walks} | {
+        r for r, size in enumerate(sizes) if size % unit
+    }
     slices: list[Slice] = []
     room = 0.0  # in the last slice
-    for apart, size, row in sorted((row in shaped, size, row) for row, size in enumerate(sizes)):
+    for apart, size, member in sorted(
+        (member in shaped, size, member) for member, size in enumerate(sizes)
+    ):
         if size > limit:
-            slices += _parts(row, leaders[row], int(limit), not apart, unit)
+            slices += _parts(member, leaders[member], int(limit), not apart, unit)
             room = 0
         elif size > room or (size and slices[-1].dense == apart):
-            slices.append(Slice([row], [size], not apart))
+            slices.append(Slice([member], [size], not apart))
             room = limit - size
         elif size:
-            slices[-1].rows.append(row)
+            slices[-1].members.append(member)
             slices[-1].sizes.append(size)
             room -= size
     return slices
 
 
-def _parts(row: int, leader: Tensor, limit: int, dense: bool, unit: int) -> Iterator[Slice]:
+def _parts(member: int, leader: Tensor, limit: int, dense: bool, unit: int) -> Iterator[Slice]:
     total = leader.numel()
     if dense:
         for offset in range(0, total, limit):
-            yield Slice([row], [min(limit, total - offset)], True, offset)
+            yield Slice([member], [min(limit, total - offset)], True, offset)
         return
     offset = 0
     whole = [slice(0, size) for size in leader.shape]
     order = memory_order(leader.stride()) if unit == 1 else list(range(leader.ndim))
     for index in _boxes(whole, order, limit, unit):
         size = math.prod(each.stop - each.start for each in index)
-        yield Slice([row], [size], False, offset, index)
+        yield Slice([member], [size], False, offset, index)
         offset += size
 
 

@@ -1,6 +1,6 @@
 """Making the calls of one pass, a slice at a time.
 
-A value is a list with a tensor for each row of the slice. Where many calls have no foreach form,
+A value is a list with a tensor for each member of the slice. Where many calls have no foreach form,
 the small tensors of a slice are first joined in one vector, and the list holds only that.
 """
 
@@ -119,9 +119,9 @@ class Sweep:
     def _spread(self, scalar: Tensor, part: Slice) -> list[Tensor]:
         """Each tensor's entry of `scalar`, beside that tensor's elements."""
         if not scalar.ndim:
-            return [scalar] * (1 if self.joins else len(part.rows))
+            return [scalar] * (1 if self.joins else len(part.members))
         if not self.joins:
-            return [scalar[row] for row in part.rows]
+            return [scalar[member] for member in part.members]
         scalar = scalar.index_select(0, self.joins(part))
         parts, at = [], 0
         for count, size in part.runs:
@@ -137,7 +137,9 @@ class Sweep:
         number = None if call.number is None else self.numbers[call.number]
         keyword = _KEYWORDS.get(call.function) if len(operands) > 1 else None
         differs = isinstance(number, list)
-        numbers = [number[row] for row in part.rows] if isinstance(number, list) else [number]
+        numbers = (
+            [number[member] for member in part.members] if isinstance(number, list) else [number]
+        )
 
         if len(first) == 1 or (differs and keyword == "alpha"):
             made = []
@@ -170,7 +172,7 @@ class Sweep:
         return compute(node, operands)
 
     def _places(self, part: Slice) -> list[Tensor]:
-        starts = (self.batch.starts[part.rows] + (part.offset or 0)).tolist()
+        starts = (self.batch.starts[part.members] + (part.offset or 0)).tolist()
         if not self._is_vector(part) and not self.batch.program.has_blocks:
             return [places(x) + at for x, at in zip(part.views(self.tensors("param")), starts)]
         device = self.batch.device

@@ -14,7 +14,7 @@ Only `scalars` kernels touch cells, so the last of them also stores the cells an
 
 from truestep.backends.triton import values
 from truestep.backends.triton.elements import Elements
-from truestep.backends.triton.tables import CHUNK, LANES, ROWS, Field, Tiling
+from truestep.backends.triton.tables import CHUNK, LANES, MEMBERS, Field, Tiling
 from truestep.backends.triton.writer import Role, Writer
 from truestep.program import REDUCTIONS, Pass, Program, schedule
 from truestep.program.builder import needed
@@ -57,15 +57,15 @@ class Source:
         skip = [] if program.skip is None else [program.skip]
         roots = [*handed, *(number for _, number in stores), *results, *skip]
         with out.kernel(Role.SCALARS, index, warps=1):
-            out.line(f"row = tl.program_id(0) * {ROWS} + tl.arange(0, {ROWS})")
-            out.line("live = row < rows")
-            out.line("row = tl.where(live, row, 0)")
-            out.line(f"entry = table + row * {out.columns.width}")
+            out.line(f"member = tl.program_id(0) * {MEMBERS} + tl.arange(0, {MEMBERS})")
+            out.line("live = member < members")
+            out.line("member = tl.where(live, member, 0)")
+            out.line(f"entry = table + member * {out.offsets.width}")
             for number in needed(program.nodes, roots, self.totals):
                 out.line(f"v{number} = {self._scalar(number)}")
             for matrix, numbers in (("scalars", handed), ("results", results)):
                 for column, number in enumerate(numbers):
-                    place = f"{matrix} + row * {len(numbers)} + {column}"
+                    place = f"{matrix} + member * {len(numbers)} + {column}"
                     out.line(f"tl.store({place}, {out.wide(number)}, live)")
             if stores and skip:
                 out.line(f"live = live & ~v{program.skip}")
@@ -79,20 +79,20 @@ class Source:
             value = out.loaded(node.attribute, number, f"{out.pointer(node.attribute)}, live")
             return f"{value}  # {node.attribute!r}"
         if node.op == "argument":
-            row = f"{out.field(Field.ARGUMENT_ROW)} * {len(program.arguments)}"
+            first = f"{out.field(Field.JOB)} * {len(program.arguments)}"
             column = program.arguments.index(node.attribute)
-            return f"tl.load(arguments + {row} + {column})  # {node.attribute!r}"
+            return f"tl.load(arguments + {first} + {column})  # {node.attribute!r}"
         if node.op == "numel":
             return f"{out.field(Field.WHOLE_SIZE)}.to(tl.float64)"
         if node.op in REDUCTIONS:
-            return f"tl.load(totals + row * {len(self.totals)} + {self.totals.index(number)})"
-        return values.computed(program, node, ROWS)
+            return f"tl.load(totals + member * {len(self.totals)} + {self.totals.index(number)})"
+        return values.computed(program, node, MEMBERS)
 
     def _settle(self, name: str) -> None:
-        out, first = self._out, self._out.columns.tilings[name]
+        out, first = self._out, self._out.offsets.tilings[name]
         op = self.program.slot(name).reduction or ""
         with out.kernel(Role.SETTLE, self.program.slot_index[name], slot=name):
-            out.find_row(first + Tiling.FIRST_SETTLE)
+            out.find_member(first + Tiling.FIRST_SETTLE)
             out.line(f"lines = {out.field(first + Tiling.LINES)}")
             out.line(f"line = part * {LANES} + tl.arange(0, {LANES})")
             out.line("live = line < lines")
@@ -112,8 +112,8 @@ class Source:
     def _fold(self, index: int, reductions: tuple[int, ...]) -> None:
         out, nodes = self._out, self.program.nodes
         with out.kernel(Role.FOLD, index, reductions=reductions):
-            out.line("row = tl.program_id(0)")
-            out.line(f"entry = table + row * {out.columns.width}")
+            out.line("member = tl.program_id(0)")
+            out.line(f"entry = table + member * {out.offsets.width}")
             out.line(f"at = {out.field(Field.FIRST_CHUNK)}")
             out.line(f"end = at + ({out.field(Field.SIZE)} + {CHUNK - 1}) // {CHUNK}")
             for number in reductions:
@@ -127,5 +127,5 @@ class Source:
                     out.take_term(f"total{number}", nodes[number].op, masked=True)
                 out.line(f"at += {LANES}")
             for number in reductions:
-                place = f"totals + row * {len(self.totals)} + {self.totals.index(number)}"
+                place = f"totals + member * {len(self.totals)} + {self.totals.index(number)}"
                 out.line(f"tl.store({place}, {out.folded(f'total{number}', nodes[number].op)})")

@@ -63,10 +63,12 @@ def block_max(x: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def row_of(chunk: tl.tensor, table: tl.tensor, width: tl.constexpr, rows: tl.tensor) -> tl.tensor:
-    """The last row that begins at or before a chunk, by bisection."""
-    low = rows * 0
-    high = rows
+def member_of(
+    chunk: tl.tensor, table: tl.tensor, width: tl.constexpr, members: tl.tensor
+) -> tl.tensor:
+    """The last member that begins at or before a chunk, by bisection."""
+    low = members * 0
+    high = members
     while high - low > 1:
         middle = (low + high) >> 1
         begun = tl.load(table + middle * width) <= chunk

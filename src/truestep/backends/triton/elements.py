@@ -35,7 +35,7 @@ class Elements:
         used = self._needed([*self.stores.values(), *(nodes[n].inputs[0] for n in work.reductions)])
         slots = self._slots([*(work.loads[n] for n in used if n in work.loads), *self.stores])
         with out.kernel(Role.SWEEP, index, warps=self._warps(slots, used)):
-            out.find_row(Field.FIRST_CHUNK)
+            out.find_member(Field.FIRST_CHUNK)
             out.line(f"start = part * {CHUNK}")
             out.line(f"count = tl.minimum({out.field(Field.SIZE)} - start, {CHUNK}).to(tl.int32)")
             if self.program.skip is not None:
@@ -63,13 +63,13 @@ class Elements:
     def accumulate(self, name: str) -> None:
         """One segment of `SIDE` lines, in tiles whose neighbouring lanes are so in memory too."""
         out, work, nodes = self.out, self.work, self.program.nodes
-        op, first = self.program.slot(name).reduction or "", out.columns.tilings[name]
+        op, first = self.program.slot(name).reduction or "", out.offsets.tilings[name]
         used = self._needed([self.accumulated[name]])
         if any(nodes[n].op == "block_max" and n not in work.loads for n in used):
             raise Unavailable("the Triton kernels cannot reduce along a dimension of new codes")
         slots = self._slots(work.loads[n] for n in used if n in work.loads)
         with out.kernel(Role.ACCUMULATE, self.program.slot_index[name], warps=8, slot=name):
-            out.find_row(first + Tiling.FIRST_ACCUMULATE)
+            out.find_member(first + Tiling.FIRST_ACCUMULATE)
             for field in (Tiling.LINES, Tiling.LENGTH, Tiling.SEGMENT):
                 out.line(f"{field.name.lower()} = {out.field(first + field)}")
             out.line(f"across = {out.field(first + Tiling.ACROSS)} != 0")
@@ -114,7 +114,7 @@ class Elements:
         return 16 if is_wide or len(used) > _MANY_NODES else 8
 
     def _handed(self, number: int) -> str:
-        return f"tl.load(scalars + row * {len(self.handed)} + {self.handed.index(number)})"
+        return f"tl.load(scalars + member * {len(self.handed)} + {self.handed.index(number)})"
 
     def _take_scalars(self, used: list[int]) -> None:
         for number in filter(self.scalars.__contains__, used):
@@ -154,8 +154,8 @@ class Elements:
                 # A hint marks the operation that made a value, so it gets a value of its own.
                 base = f"tl.multiple_of({out.pointer(name, f'(address{k} & -16)')}, 16)"
                 offsets = "first + lane"
-            elif name in out.columns.walks:
-                offsets = f"follow(table + {out.field(out.columns.walks[name])}, index)"
+            elif name in out.offsets.walks:
+                offsets = f"follow(table + {out.field(out.offsets.walks[name])}, index)"
             out.line(f"at{k} = {base} + {offsets}")
 
     def _compute(self, used: list[int], masked: bool) -> None:

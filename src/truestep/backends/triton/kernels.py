@@ -14,7 +14,7 @@ from triton.language.extra import libdevice
 from truestep.backends.batch import Batch, Combine, Integers
 from truestep.backends.triton import device, uploads
 from truestep.backends.triton.codegen import Source
-from truestep.backends.triton.tables import ROWS, Table
+from truestep.backends.triton.tables import MEMBERS, Table
 from truestep.backends.triton.writer import Kernel, Role
 
 # Triton unloads a kernel that Python collects, which it may do at any time. A graph may still run
@@ -75,12 +75,12 @@ def _maths_library() -> object:
 def _thread_blocks(kernel: Kernel, table: Table) -> int:
     match kernel.role:
         case Role.SCALARS:
-            return -(-table.rows // ROWS)
+            return -(-table.members // MEMBERS)
         case Role.ACCUMULATE:
             return table.accumulating[kernel.slot]
         case Role.SETTLE:
             return table.settling[kernel.slot]
-    return table.chunks if kernel.role is Role.SWEEP else table.rows
+    return table.chunks if kernel.role is Role.SWEEP else table.members
 
 
 class Pipeline:
@@ -102,7 +102,7 @@ class Pipeline:
     def run(
         self, pointers: Integers, arguments: NDArray[np.float64], combine: Combine | None = None
     ) -> torch.Tensor | None:
-        source, rows = self.kernels.source, self._table.rows
+        source, members = self.kernels.source, self._table.members
         if pointers is not self._pointers:
             self._pointers, self._entries = pointers, self._table.with_addresses(pointers)
         with self._cuda.selected():
@@ -112,9 +112,9 @@ class Pipeline:
             stream = self._table_upload.stream
             if stream is None or stream != self._scratch_stream:
                 shapes = [
-                    (rows, source.scalars),
+                    (members, source.scalars),
                     (self._partials,),
-                    (rows, len(source.totals)),
+                    (members, len(source.totals)),
                 ]
                 scratch = [numbers.new_empty(s if all(s) else 1) for s in shapes]
                 if stream is not None and self._partials <= _MOST_PARTIALS_KEPT:
@@ -122,8 +122,8 @@ class Pipeline:
             else:
                 scratch = self._scratch
             count, totals = len(source.program.results), scratch[-1]
-            results = numbers.new_empty((rows, count)) if count else numbers
-            parameters = (table, numbers, *scratch, results, rows)
+            results = numbers.new_empty((members, count)) if count else numbers
+            parameters = (table, numbers, *scratch, results, members)
             for kernel in source.kernels:
                 if blocks := self._blocks[kernel]:
                     self.kernels.launch(kernel, blocks, parameters)

@@ -18,7 +18,7 @@ _GAP = 48  # untouched elements after each tensor
 _TORCH_NAMES = {"sum": "sum", "max": "amax", "min": "amin"}
 
 
-class _Row(NamedTuple):
+class _Member(NamedTuple):
     """A scratch tensor's size, and how the slots lie that need not be dense."""
 
     size: int
@@ -29,21 +29,23 @@ class _Row(NamedTuple):
     inputs: branches.Inputs = {}  # in place of ordinary numbers
 
 
-def _rows(program: Program, strided: bool, generator: torch.Generator) -> list[_Row]:
+def _members(program: Program, strided: bool, generator: torch.Generator) -> list[_Member]:
     gapped, stepped = Walk((7, 3), (7, 2)), Walk((9, 8), (1, 9), 3, 2)
     # Aligned and over two chunks, with sums of rows; unaligned, with sums of columns; and empty.
-    rows = [
-        _Row(CHUNK + 64, accumulated=Walk((CHUNK // 64 + 1, 64), (1, 0))),
-        _Row(31 * 35, before=17, accumulated=Walk((31, 35), (0, 1))),
-        _Row(0),
+    members = [
+        _Member(CHUNK + 64, accumulated=Walk((CHUNK // 64 + 1, 64), (1, 0))),
+        _Member(31 * 35, before=17, accumulated=Walk((31, 35), (0, 1))),
+        _Member(0),
     ]
     if strided:
-        rows += [_Row(21, 16, gapped, gapped), _Row(21, read=stepped)]
-        rows += [_Row(21, read=Walk((7, 3), strides)) for strides in ((1, 0), (0, 1))]
+        members += [_Member(21, 16, gapped, gapped), _Member(21, read=stepped)]
+        members += [_Member(21, read=Walk((7, 3), strides)) for strides in ((1, 0), (0, 1))]
     if any(slot.reduction for slot in program.slots):
         for walk in (Walk((2, LEAST_SEGMENT + 3), (1, 0)), Walk((2, 3, 2, 4), (1, 0, 2, 0))):
-            rows.append(_Row(math.prod(walk.sizes), accumulated=walk))
-    return rows + [_Row(branches.SIZE, inputs=each) for each in branches.cover(program, generator)]
+            members.append(_Member(math.prod(walk.sizes), accumulated=walk))
+    return members + [
+        _Member(branches.SIZE, inputs=each) for each in branches.cover(program, generator)
+    ]
 
 
 def difference(kernels: Kernels, device: torch.device) -> str | None:
@@ -51,29 +53,30 @@ def difference(kernels: Kernels, device: torch.device) -> str | None:
     program, strided = kernels.source.program, kernels.source.strided
     generator = torch.Generator("cpu").manual_seed(0)
     with torch.device("cpu"):
-        rows = _rows(program, bool(strided), generator)
+        members = _members(program, bool(strided), generator)
         scratch = [
-            _Scratch(slot, rows, generator, slot.name in strided, slot.name in program.written)
+            _Scratch(slot, members, generator, slot.name in strided, slot.name in program.written)
             for slot in program.slots
         ]
-        arguments = branches.draw(generator, torch.float64, len(rows), len(program.arguments))
-        for r, row in enumerate(rows):
-            for k, name in enumerate(program.arguments if row.inputs else ()):
-                arguments[r, k] = row.inputs["argument", name]
+        arguments = branches.draw(generator, torch.float64, len(members), len(program.arguments))
+        for r, member in enumerate(members):
+            for k, name in enumerate(program.arguments if member.inputs else ()):
+                arguments[r, k] = member.inputs["argument", name]
 
-    sizes = np.array([row.size for row in rows])
+    sizes = np.array([member.size for member in members])
     walks = {(r, k): walk for k, each in enumerate(scratch) for r, walk in each.walks.items()}
     batch = Batch(
-        program, device, sizes, sizes * 0, sizes, np.arange(len(rows)), walks, frozenset()
+        program, device, sizes, sizes * 0, sizes, np.arange(len(members)), walks, frozenset()
     )
     tried = [each.memory.to(device, copy=True) for each in scratch]
     addresses = [each.addresses(memory) for each, memory in zip(scratch, tried)]
-    pointers = np.array(addresses, dtype=np.int64).reshape(-1, len(rows)).T
+    pointers = np.array(addresses, dtype=np.int64).reshape(-1, len(members)).T
     results = Pipeline(kernels, batch).run(pointers, arguments.numpy())
 
     with torch.device("cpu"):
         expected = [
-            _step(program, scratch, r, row.size, arguments[r]) for r, row in enumerate(rows)
+            _step(program, scratch, r, member.size, arguments[r])
+            for r, member in enumerate(members)
         ]
         for each, memory in zip(scratch, tried):
             if fault := each.fault(memory.cpu(), _tolerance(program, each.slot.dtype)):
@@ -86,51 +89,58 @@ def difference(kernels: Kernels, device: torch.device) -> str | None:
 
 
 def _step(
-    program: Program, scratch: list["_Scratch"], row: int, size: int, arguments: Tensor
+    program: Program, scratch: list["_Scratch"], member: int, size: int, arguments: Tensor
 ) -> Tensor | None:
-    """Change a row's scratch memory as the kernels should. Returns its results, if any are due."""
-    inputs = {("load", each.slot.name): each.memory[each.indices[row]][None] for each in scratch}
+    """Change a member's scratch memory as the kernels should. Returns any results that are due."""
+    inputs = {("load", each.slot.name): each.memory[each.indices[member]][None] for each in scratch}
     inputs |= {("argument", name): x.view(1, 1) for name, x in zip(program.arguments, arguments)}
     values, unspecified = evaluate(program, inputs, size)
     if program.skip is not None and values[program.skip]:
         return None
     for name, number in program.stores:
-        scratch[program.slot_index[name]].store(row, values[number][0], unspecified[number][0])
+        scratch[program.slot_index[name]].store(member, values[number][0], unspecified[number][0])
     if not program.results or any(unspecified[number].any() for number in program.results):
         return None
     return torch.cat([values[number][0] for number in program.results])
 
 
 class _Scratch:
-    """A slot's memory for all rows, with room between them."""
+    """A slot's memory for all members, with room between them."""
 
     def __init__(
-        self, slot: Slot, rows: list[_Row], generator: torch.Generator, strided: bool, written: bool
+        self,
+        slot: Slot,
+        members: list[_Member],
+        generator: torch.Generator,
+        strided: bool,
+        written: bool,
     ) -> None:
         self.slot = slot
         self.walks: dict[int, Walk] = {}
-        self.indices: list[Tensor] = []  # of each element, for each row
+        self.indices: list[Tensor] = []  # of each element, for each member
         self._starts: list[int] = []
         end = 0
-        for r, row in enumerate(rows):
-            walk = row.accumulated if slot.reduction else row.written if written else row.read
-            offsets = torch.arange(1 if slot.axes.is_scalar else row.size) // slot.block
+        for r, member in enumerate(members):
+            walk = (
+                member.accumulated if slot.reduction else member.written if written else member.read
+            )
+            offsets = torch.arange(1 if slot.axes.is_scalar else member.size) // slot.block
             if walk and (strided or slot.reduction):
-                self.walks[r], offsets = walk, _offsets(walk, row.size)
-            self._starts.append(end + row.before)
+                self.walks[r], offsets = walk, _offsets(walk, member.size)
+            self._starts.append(end + member.before)
             self.indices.append(self._starts[-1] + offsets)
-            end += (row.before + (int(offsets.max()) if row.size else 0) + _GAP) // 16 * 16
+            end += (member.before + (int(offsets.max()) if member.size else 0) + _GAP) // 16 * 16
         self.memory = branches.draw(generator, slot.dtype, end)
-        for row, index in zip(rows, self.indices):
-            if row.inputs:
-                self.memory[index] = row.inputs["load", slot.name][0]
+        for member, index in zip(members, self.indices):
+            if member.inputs:
+                self.memory[index] = member.inputs["load", slot.name][0]
         self._unspecified = torch.zeros(end, dtype=torch.bool)
 
     def addresses(self, memory: Tensor) -> list[int]:
         return [memory.data_ptr() + start * memory.element_size() for start in self._starts]
 
-    def store(self, row: int, values: Tensor, unspecified: Tensor) -> None:
-        index = self.indices[row]
+    def store(self, member: int, values: Tensor, unspecified: Tensor) -> None:
+        index = self.indices[member]
         if values.is_floating_point() and not self.slot.dtype.is_floating_point:
             unspecified = unspecified | ~values.isfinite()
         self._unspecified[index[unspecified.expand(len(index))]] = True

@@ -20,13 +20,13 @@ LEAST_SEGMENT = 256
 MOST_SEGMENTS = 256
 
 # Scalars are computed by one warp for this many tensors, so that no two threads share a cell.
-ROWS = 32
+MEMBERS = 32
 
 
 class Field(enum.IntEnum):
-    """A row has these, an address for each slot, a walk for each strided slot, and then `Tiling`s.
+    """A member's entry has these, each slot's address, each strided slot's walk, and `Tiling`s.
 
-    A walk is given by its place in the table, after the last row. There it has its first element,
+    A walk is given by its place in the table, after the last entry. There it has its first element,
     its step, and (size, stride) pairs, innermost first, in which the outermost size is given as 0.
     """
 
@@ -34,7 +34,7 @@ class Field(enum.IntEnum):
     SIZE = 1
     START = 2
     WHOLE_SIZE = 3
-    ARGUMENT_ROW = 4
+    JOB = 4
     IS_STRIDED = 5
     ADDRESSES = 6
 
@@ -46,7 +46,7 @@ class Tiling(enum.IntEnum):
     for each. A thread block of `settle` combines those of `LANES` lines.
     """
 
-    FIRST_ACCUMULATE = 0  # the first thread block of that kernel which serves this row
+    FIRST_ACCUMULATE = 0  # the first thread block of that kernel which serves this member
     FIRST_SETTLE = 1
     FIRST_PARTIAL = 2
     LINES = 3
@@ -58,19 +58,19 @@ class Tiling(enum.IntEnum):
     ENTRY_WALK = 9  # to a line's entry in the slot
 
 
-class Columns(NamedTuple):
-    """Where a row of the table has what."""
+class Offsets(NamedTuple):
+    """Where a member's entry in the table has what."""
 
     walks: dict[str, int]
     tilings: dict[str, int]
     width: int
 
 
-def columns(program: Program, strided: tuple[str, ...]) -> Columns:
+def offsets(program: Program, strided: tuple[str, ...]) -> Offsets:
     first_walk = Field.ADDRESSES + len(program.slots)
     first_tiling = first_walk + len(strided)
     accumulated = [slot.name for slot in program.slots if slot.reduction]
-    return Columns(
+    return Offsets(
         {name: first_walk + k for k, name in enumerate(strided)},
         {name: first_tiling + k * len(Tiling) for k, name in enumerate(accumulated)},
         first_tiling + len(accumulated) * len(Tiling),
@@ -78,7 +78,7 @@ def columns(program: Program, strided: tuple[str, ...]) -> Columns:
 
 
 def strided_slots(batch: Batch) -> tuple[str, ...]:
-    """The slots that some row has to walk."""
+    """The slots that some member has to walk."""
     walked = {slot for _, slot in batch.walks}
     slots = enumerate(batch.program.slots)
     return tuple(slot.name for index, slot in slots if index in walked and not slot.reduction)
@@ -88,10 +88,10 @@ class Table:
     """All of a batch's table but the addresses. Its size does not depend on the tensors' sizes."""
 
     def __init__(self, batch: Batch, strided: tuple[str, ...] = ()) -> None:
-        slots, place = batch.program.slots, columns(batch.program, strided)
-        self.rows = len(batch.sizes)
+        slots, place = batch.program.slots, offsets(batch.program, strided)
+        self.members = len(batch.sizes)
         self._first_walk = Field.ADDRESSES + len(slots)
-        fields = np.zeros((self.rows, place.width), dtype=np.int64)
+        fields = np.zeros((self.members, place.width), dtype=np.int64)
         self._field_count = fields.size
         self._walks: list[int] = []
         self._known_walks: dict[Walk, int] = {}
@@ -100,12 +100,12 @@ class Table:
         fields[:, Field.SIZE] = batch.sizes
         fields[:, Field.START] = batch.starts
         fields[:, Field.WHOLE_SIZE] = batch.whole_sizes
-        fields[:, Field.ARGUMENT_ROW] = batch.jobs
+        fields[:, Field.JOB] = batch.jobs
         fields[:, list(place.walks.values())] = self._walk(Walk((0,), (1,)))
-        for (row, slot), walk in batch.walks.items():
+        for (member, slot), walk in batch.walks.items():
             if slots[slot].name in place.walks:
-                fields[row, Field.IS_STRIDED] = 1
-                fields[row, place.walks[slots[slot].name]] = self._walk(walk)
+                fields[member, Field.IS_STRIDED] = 1
+                fields[member, place.walks[slots[slot].name]] = self._walk(walk)
 
         # For each slot that accumulates: its kernels' thread blocks, and their partial results.
         self.accumulating: dict[str, int] = {}
@@ -117,7 +117,7 @@ class Table:
 
     def with_addresses(self, pointers: Integers) -> Integers:
         entries = self._entries.copy()
-        fields = entries[: self._field_count].reshape(self.rows, -1)
+        fields = entries[: self._field_count].reshape(self.members, -1)
         fields[:, Field.ADDRESSES : self._first_walk] = pointers
         return entries
 
@@ -131,8 +131,8 @@ class Table:
 
     def _tile(self, batch: Batch, name: str, fields: Integers) -> None:
         slot = batch.program.slot_index[name]
-        for row, size in enumerate(batch.sizes.tolist()):
-            sizes, strides, *_ = batch.walks.get((row, slot), Walk((size,), (1,)))
+        for member, size in enumerate(batch.sizes.tolist()):
+            sizes, strides, *_ = batch.walks.get((member, slot), Walk((size,), (1,)))
             apart = [math.prod(sizes[d + 1 :]) for d in range(len(sizes))]
             kept = [d for d, stride in enumerate(strides) if stride]
             reduced = [d for d, stride in enumerate(strides) if not stride]
@@ -142,10 +142,10 @@ class Table:
                 (Tiling.ENTRY_WALK, kept, strides),
             ):
                 walk = Walk(tuple(sizes[d] for d in dims), tuple(steps[d] for d in dims))
-                fields[row, field] = self._walk(walk)
-            fields[row, Tiling.LINES] = math.prod(sizes[d] for d in kept) if size else 0
-            fields[row, Tiling.LENGTH] = math.prod(sizes[d] for d in reduced)
-            fields[row, Tiling.ACROSS] = strides[-1] != 0
+                fields[member, field] = self._walk(walk)
+            fields[member, Tiling.LINES] = math.prod(sizes[d] for d in kept) if size else 0
+            fields[member, Tiling.LENGTH] = math.prod(sizes[d] for d in reduced)
+            fields[member, Tiling.ACROSS] = strides[-1] != 0
         lines, length = fields[:, Tiling.LINES], fields[:, Tiling.LENGTH]
         fields[:, Tiling.SEGMENT] = np.maximum(
             -(-length // (MOST_SEGMENTS * SIDE)) * SIDE, LEAST_SEGMENT
@@ -159,6 +159,6 @@ class Table:
 
 
 def _lay_out(counts: Integers, firsts: Integers) -> int:
-    """Put the rows' shares end to end: note where each begins, and return their total."""
+    """Put the members' shares end to end: note where each begins, and return their total."""
     firsts[:] = np.cumsum(counts) - counts
     return int(counts.sum())

@@ -11,8 +11,8 @@ from truestep.backends.triton import tables, values
 from truestep.backends.triton.tables import LANES, Field
 from truestep.program import OPERATIONS, REDUCTIONS, Program
 
-# Every kernel takes these. All but `table` and `rows` are float64 matrices.
-PARAMETERS = ("table", "arguments", "scalars", "partials", "totals", "results", "rows")
+# Every kernel takes these. All but `table` and `members` are float64 matrices.
+PARAMETERS = ("table", "arguments", "scalars", "partials", "totals", "results", "members")
 
 
 class Role(enum.Enum):
@@ -34,7 +34,7 @@ class Kernel(NamedTuple):
 class Writer:
     def __init__(self, program: Program, strided: tuple[str, ...]) -> None:
         self.program = program
-        self.columns = tables.columns(program, strided)
+        self.offsets = tables.offsets(program, strided)
         self.kernels: list[Kernel] = []
         self._lines: list[str] = []
         self._depth = 0
@@ -62,18 +62,18 @@ class Writer:
         slot: str = "",
     ) -> Iterator[None]:
         self.kernels.append(Kernel(f"{role.value}_{index}", role, warps, reductions, slot))
-        self._lines += ["", "", '@triton.jit(do_not_specialize=["rows"])']
+        self._lines += ["", "", '@triton.jit(do_not_specialize=["members"])']
         with self.block(f"def {self.kernels[-1].name}({', '.join(PARAMETERS)})"):
             yield
 
-    def find_row(self, first: int) -> None:
-        """Set `row`, its `entry`, and which `part` of it the thread block has.
+    def find_member(self, first: int) -> None:
+        """Set `member`, its `entry`, and which `part` of it the thread block has.
 
-        The field `first` has each row's first thread block.
+        The field `first` has each member's first thread block.
         """
         self.line("chunk = tl.program_id(0).to(tl.int64)")
-        self.line(f"row = row_of(chunk, table + {first:d}, {self.columns.width}, rows)")
-        self.line(f"entry = table + row * {self.columns.width}")
+        self.line(f"member = member_of(chunk, table + {first:d}, {self.offsets.width}, members)")
+        self.line(f"entry = table + member * {self.offsets.width}")
         self.line(f"part = chunk - {self.field(first)}")
 
     def field(self, column: int) -> str:
