@@ -9,7 +9,7 @@ import truestep as ts
 from benchmarks.plain import shared_with_torch, traffic
 from tests.backends.targets import Target, draw
 from truestep.backends.foreach import launch, slices
-from truestep.engine import unit
+from truestep.engine import choosing
 from truestep.program import CELL, evaluate
 from truestep.trace import Graph
 
@@ -184,7 +184,7 @@ def test_no_float64_reaches_a_device_that_lacks_it(like_mps, name, dtype, option
 
 
 def test_a_device_without_kernels_is_named_once(like_mps, recwarn):
-    unit._warn_once.cache_clear()
+    choosing._warn_once.cache_clear()
     for options, count in (({"foreach": True}, 0), ({}, 1), ({}, 1)):
         param = torch.ones(3).to(like_mps)
         param.grad = torch.ones(3).to(like_mps)

@@ -23,7 +23,7 @@ from tests.backends.triton.test_compilation import program_of, stages_of
 from truestep import backends
 from truestep.backends import Batch, Operands, Unavailable
 from truestep.backends.triton import codegen, host, kernels, launch, tables
-from truestep.engine import Job, unit
+from truestep.engine import Job, choosing
 from truestep.program import CELL, OPERATIONS, Builder
 
 
@@ -31,7 +31,7 @@ from truestep.program import CELL, OPERATIONS, Builder
 def first_use(monkeypatch):
     monkeypatch.setattr(launch, "_known", {})
     monkeypatch.setenv("TRUESTEP_BACKEND", "triton")
-    unit._warn_once.cache_clear()
+    choosing._warn_once.cache_clear()
 
 
 def assert_falls_back(reason):
