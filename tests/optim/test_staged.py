@@ -199,7 +199,10 @@ def test_state_dicts_go_both_ways(name):
     assert estimates(third) == pytest.approx(estimates(expected), rel=1e-12)
 
 
-@pytest.mark.parametrize("how", ["pickle", "deepcopy", "checkpoint", "the original's checkpoint"])
+@pytest.mark.parametrize(
+    "how",
+    ["pickle", pytest.param("deepcopy", marks=slow), "checkpoint", "the original's checkpoint"],
+)
 @pytest.mark.parametrize("name", STAGED)
 def test_a_copy_goes_on_alike(name, how, tmp_path):
     def start(form):
@@ -223,7 +226,7 @@ def test_a_copy_goes_on_alike(name, how, tmp_path):
     assert estimates(twin) == pytest.approx(estimates(source), rel=0 if is_ours else 1e-12, abs=0)
 
 
-@pytest.mark.parametrize("form", ["fused", "foreach", "loop"])
+@pytest.mark.parametrize("form", ["fused", pytest.param("foreach", marks=slow), "loop"])
 @pytest.mark.parametrize(("name", "key"), [("Adafactor", "col_var"), ("Prodigy", "p0")])
 def test_state_of_the_wrong_shape_is_named_and_nothing_changes(name, key, form):
     params = parameters(F32, FEW)

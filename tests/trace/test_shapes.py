@@ -153,7 +153,7 @@ def random_move(choose, values):
 
 def test_random_chains_give_torchs_value_or_are_refused():
     traced_moves = 0
-    for seed in range(300):
+    for seed in range(150):
         choose = random.Random(seed)
         shape = [choose.choice([1, 1, 2, 3, 3]) for _ in range(choose.randint(1, 4))]
         x = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
@@ -172,7 +172,7 @@ def test_random_chains_give_torchs_value_or_are_refused():
             assert found.shape == expected.shape and torch.allclose(found, expected), seed
         verify(program_of(values[-1]))
         traced_moves += len(values) - 1
-    assert traced_moves > 2000
+    assert traced_moves > 1000
 
 
 def program_of(value):

@@ -45,12 +45,12 @@ class RuleBuckets:
                     new_kinds.add(kind)
                 params.append(p)
             groups.append((params, list(map(self._stand_in, params))))
-        work = optimizer._plan(groups)
-        for call in work.calls:
+        draft = optimizer._plan(groups)
+        for call in draft.calls:
             if "cannot be traced" in call.reason:
                 raise refusal(f"{call.reason}, so it may depend on the order of the parameters")
-        jobs = [job.on("loop", "it is only checked") for job in work.jobs]
-        memory.checker.prepare(work.checks + jobs, work.name)
+        jobs = [job.on("loop", "it is only checked") for job in draft.jobs]
+        memory.checker.prepare(draft.checks + jobs, draft.name)
         memory.passed |= new_kinds
 
     def _stand_in(self, param: Tensor) -> Tensor:
@@ -69,11 +69,11 @@ class RuleBuckets:
             params.append(p)
             grads.append(p.grad)  # type: ignore[arg-type]
         optimizer, step = self._optimizer, self._step
-        work = optimizer._plan(groups)
-        optimizer._check(work)
-        step.prepare(work.jobs)
+        draft = optimizer._plan(groups)
+        optimizer._check(draft)
+        step.prepare(draft.jobs)
         step.has_run = True  # A rule that is called directly writes ahead of the jobs.
-        optimizer._run(step, work)
+        optimizer._run(step, draft)
 
     def finish(self, rest: list[Tensor], before_changes: Callable[[], None]) -> None:
         if rest:

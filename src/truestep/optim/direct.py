@@ -209,7 +209,7 @@ class _Storing:
 def _spread_like(value: Any, like: Any) -> torch.Tensor:
     """`value` in the shape of `like`, and cut over the ranks as that is."""
     spread = value.expand_as(like)
-    return spread.redistribute(like.device_mesh, like.placements) if is_dtensor(spread) else spread  # type: ignore[no-any-return]
+    return spread.redistribute(like.device_mesh, like.placements) if is_dtensor(spread) else spread
 
 
 def differentiable_norm(grads: list[torch.Tensor]) -> torch.Tensor | None:

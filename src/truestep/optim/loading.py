@@ -48,10 +48,8 @@ def merged_group(own: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, 
     The parameters' names, how a step is run, and a form of storage that it has chosen stay the
     target's.
     """
-    fixed = (*FORM_OPTIONS, "param_names") if "param_names" in own else FORM_OPTIONS
-    chosen = ["state_dtype"] * ("state_dtype" in own)
-    chosen += ["master_weights"] * all(group.get("master_weights") for group in (own, saved))
-    fixed = (*fixed, *chosen)
+    fixed = [*FORM_OPTIONS, *(own.keys() & {"param_names", "state_dtype"})]
+    fixed += ["master_weights"] * all(group.get("master_weights") for group in (own, saved))
     kept = {key: value for key, value in own.items() if key != "initial_lr"}
     return kept | {key: value for key, value in saved.items() if key not in fixed}
 
@@ -92,7 +90,7 @@ def fitted_state(
     With `in_pieces`, the caller has checked the shapes and then cut the tensors.
     """
     state: dict[torch.Tensor, Entries] = {}
-    problems = []
+    problems: list[str] = []
     planner.storing.forget()
     for number, param in params.items():
         setting = planner.setting(group, param)
@@ -105,7 +103,7 @@ def fitted_state(
         for key, pair in encoded(entries).items():
             own = call.own_shapes.get(key)
             shape = None if in_pieces else own.beside(param) if own else tuple(param.shape)
-            if problem := _misfit(*map(entries.get, pair), shape):
+            if problem := _misfit(entries.get(pair[0]), entries.get(pair[1]), shape):
                 problems.append(f"{name(param)}: {key!r} is in 8 bits, but {problem}")
         for key, value in entries.items():
             is_tensor = isinstance(value, torch.Tensor)

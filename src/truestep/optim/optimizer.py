@@ -53,6 +53,9 @@ class RuleOptimizer(Optimizer):
     - `rule(param, grad, state)` assigns the new state to `state`, and returns the new parameter.
       It must depend on nothing but its arguments, and change no tensor in place.
 
+    Both may look at the parameter's shape, and state may have the shape of a row or a column. A
+    rule with a fourth argument, `shared`, can sum over all parameters: `shared.sum(name, values)`.
+
     Args:
         params: The parameters, or a list of parameter groups. With `named_parameters()`, errors
             and reports call each tensor by its name.
@@ -186,7 +189,7 @@ class RuleOptimizer(Optimizer):
         except ValueError as error:
             raise ValueError(f"{error} (in param_groups[{number}])") from None
 
-    def _rule_group(self, group: dict[str, Any]) -> Mapping[str, Any]:
+    def _rule_group(self, group: dict[str, Any]) -> dict[str, Any]:
         """The group as the rule sees it."""
         return group
 

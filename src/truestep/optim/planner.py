@@ -282,7 +282,8 @@ class Planner:
             return [tensors]
         parts: dict[tuple[str, ...], Tensors] = {}
         for member, param in enumerate(tensors["param"]):
-            piece, made = draft.share.piece(param) if draft.share else param, {}
+            piece = draft.share.piece(param) if draft.share else param
+            made: Changes = {}
             for key in traced.created:
                 made |= self.storing.created(call, traced, key, param, piece)
             draft.new_state.append((param, made))

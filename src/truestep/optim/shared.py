@@ -115,4 +115,4 @@ def _reduced(op: str, values: torch.Tensor | float) -> torch.Tensor:
         part = (values.amax() if op == "max" else values.amin()).double()
     else:
         part = values.sum(dtype=torch.float64) + (-math.inf if op == "max" else math.inf)
-    return part.full_tensor() if is_dtensor(part) else part  # type: ignore[attr-defined]
+    return part.full_tensor() if is_dtensor(part) else part  # type: ignore[union-attr]

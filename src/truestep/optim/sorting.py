@@ -51,7 +51,8 @@ def by_keys(
     lengths = list(map(len, states))
     if not sparse and len(distinct := dict.fromkeys(lengths)) > 1:
         masks = [list(map(length.__eq__, lengths)) for length in distinct]
-        parts = ([list(compress(each, mask)) for each in (params, grads, states)] for mask in masks)
+        lists: list[Sequence[Any]] = [params, grads, states]
+        parts = ([list(compress(each, mask)) for each in lists] for mask in masks)
         return [found for a, b, c in parts for found in by_keys(a, b, c, required, sparse)]
     if not sparse:
         keys, tensors = tuple(states[0]), {"param": params, "grad": grads}

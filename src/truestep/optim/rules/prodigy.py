@@ -201,7 +201,7 @@ class Prodigy(RuleOptimizer):
             )
         return super()._plan(*args, **kwargs)
 
-    def _rule_group(self, group: dict[str, Any]) -> Mapping[str, Any]:
+    def _rule_group(self, group: dict[str, Any]) -> dict[str, Any]:
         groups = self.param_groups
         # A group that is being loaded is not ours yet, and all saved groups have the same betas.
         first = groups[0] if any(group is each for each in groups) else group
