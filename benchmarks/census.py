@@ -1,9 +1,9 @@
 """Every optimizer class of the installed packages, fused and unfused, compared by `ts.verify`.
 
-    python -m benchmarks.census [--steps N] [--settings default,...] [NAME ...]
+    python -m benchmarks.census [--steps N] [--settings default,...] [--write PAGE] [NAME ...]
 
 A NAME picks the classes whose full name ends with it, or a whole package. The exit status is 1 if
-any class differs.
+any class differs. `--write docs/census.md` puts the new rows into that page, and counts them again.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ import truestep as ts
 
 PACKAGES = ("torch.optim", "pytorch_optimizer", "torch_optimizer", "pytorch_lamb")
 SETTINGS = ("default", "decay", "flags")
+STEPS = 120
 
 # Switches that choose a form of the step, and not what it computes.
 _FORMS = ("foreach", "fused", "capturable", "differentiable", "compile")
@@ -104,7 +106,7 @@ def _takes_a_step(make) -> bool:
     return True
 
 
-def survey(kind: type, settings=SETTINGS, steps: int = 120) -> Iterator[Result]:
+def survey(kind: type, settings=SETTINGS, steps: int = STEPS) -> Iterator[Result]:
     tried = []
     for setting in settings:
         options = options_for(kind, setting)
@@ -142,14 +144,25 @@ def _cell(result: Result | None) -> str:
     return f"fused in {report.fused_steps} steps"
 
 
+def rewrite(page: Path, rows: list[str]) -> None:
+    """Replace the page's rows of these classes."""
+    new = {row.split("|")[1]: row for row in rows}
+    lines = [new.get(f"{line}|".split("|")[1], line) for line in page.read_text().splitlines()]
+    fused = sum(bool(re.match(r"\| `[\w.]+` \| fused \|", line)) for line in lines)
+    page.write_text(re.sub(r"\d+(?= are fused in)", str(fused), "\n".join(lines)) + "\n")
+
+
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*")
-    parser.add_argument("--steps", type=int, default=120)
+    parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--settings", default=",".join(SETTINGS))
     parser.add_argument("--packages", default=",".join(PACKAGES))
+    parser.add_argument("--write", type=Path, metavar="PAGE")
     options = parser.parse_args(arguments)
     settings = options.settings.split(",")
+    if options.write and (tuple(settings), options.steps) != (SETTINGS, STEPS):
+        parser.error(f"the page is for {STEPS} steps at all settings")
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
 
@@ -162,7 +175,9 @@ def main(arguments: list[str] | None = None) -> int:
         first = results[settings[0]]
         step = kind_of_step(first.report) if first.ran else "needs a special set-up"
         cells = " | ".join(_cell(results.get(setting)) for setting in settings)
-        print(f"| `{name}` | {cells} | {step} |", flush=True)
+        print(row := f"| `{name}` | {cells} | {step} |", flush=True)
+        if options.write:
+            rewrite(options.write, [row])
         counts["classes"] += 1
         counts["run"] += first.ran
         counts["fused"] += first.ran and first.report.fused_steps == options.steps

@@ -13,6 +13,7 @@ FUSED = {
     "pytorch_optimizer.MADGRAD": "keeps state outside of state[p]",
     "pytorch_optimizer.PNM": "swaps the roles of two buffers",
     "pytorch_optimizer.Prodigy": "adds to totals, and branches on them",
+    "pytorch_optimizer.SM3": "keeps a maximum along each dimension",
     "pytorch_optimizer.ScheduleFreeAdamW": "writes the gradient, and has train()",
     "torch_optimizer.A2GradUni": "keeps a float from the data, and takes its root",
     "torch_optimizer.AggMo": "keeps tensors in a container",
@@ -35,3 +36,10 @@ def test_the_command_prints_a_table(capsys, monkeypatch):
     monkeypatch.setattr(census.torch, "set_num_threads", lambda count: None)
     assert census.main(["torch.optim.SGD", "--steps", "3"]) == 0
     assert "| `torch.optim.SGD` | fused | fused | fused | elementwise |" in capsys.readouterr().out
+
+
+def test_a_new_row_replaces_the_old_one_and_is_counted(tmp_path):
+    rows = ["| `a.A` | original | why |", "| `a.AB` | fused in 2 steps | why |"]
+    (page := tmp_path / "census.md").write_text("\n".join(["0 are fused in all", *rows]))
+    census.rewrite(page, [new := "| `a.A` | fused | elementwise |"])
+    assert page.read_text().splitlines() == ["1 are fused in all", new, rows[1]]
