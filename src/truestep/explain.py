@@ -12,7 +12,8 @@ from truestep.errors import TruestepError
 from truestep.names import named_tensors
 from truestep.optim import RuleOptimizer
 from truestep.precision.report import StateReport, state_reports
-from truestep.program import schedule
+from truestep.program import Program, schedule
+from truestep.program.calls import parts_of
 from truestep.shard.sharding import Sharding
 
 
@@ -141,7 +142,7 @@ def explain(optimizer: torch.optim.Optimizer, model: torch.nn.Module | None = No
             tuple(o.parameter.shape),
             o.elements,
             o.backend,
-            len(schedule(o.program).passes) if o.program else None,
+            _passes(o.program) if o.program else None,
             o.reason,
         )
         for o in outcomes
@@ -153,6 +154,10 @@ def explain(optimizer: torch.optim.Optimizer, model: torch.nn.Module | None = No
     elements = sum(p.numel() for group in owner.param_groups for p in group["params"])
     state_bytes = sum(each.bytes for each in state) / max(elements, 1)
     return Report(tensors, (*stepper.notes, *sharing), outcomes, state, state_bytes, has_options)
+
+
+def _passes(program: Program) -> int:
+    return sum(len(schedule(part.program).passes) for part in parts_of(program))
 
 
 def _states(optimizer: Any) -> Iterator[tuple[Any, Mapping[Any, str]]]:

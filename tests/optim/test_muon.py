@@ -204,6 +204,7 @@ def test_a_variant_runs_on_the_kernels_in_stacks_of_bounded_size(monkeypatch):
     torch.testing.assert_close(found, expected)
     assert backends(optimizer) == {"cpu"}
     assert STACKS[:8:2] == [(1, 20, 30), (3, 7, 9), (3, 7, 9), (1, 7, 9)]
+    assert "reverse_columns" in ts.explain(optimizer).program
 
 
 def test_a_function_that_returns_another_shape_is_an_error():

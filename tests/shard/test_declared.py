@@ -1,6 +1,8 @@
 """Updates with rows, sums over all parameters, 8-bit state or matrix products, on several ranks."""
 
 import math
+import random
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -9,13 +11,18 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import truestep as ts
-from tests.shard.pool import on_ranks, quick_only, run
-from tests.shard.runs import assert_same, everyones, whole_state
+from tests.shard.pool import like_nccl, on_ranks, quick_only, run
+from tests.shard.runs import assert_same, compare, everyones, whole_state
+from truestep.cli import main
 from truestep.optim import matrices
+from truestep.program import ELEMENTS, Axes, Slot
 from truestep.program.calls import Call
+from truestep.ranks import divide
+from truestep.shard.declared import Declared, cut_of_slot
 from truestep.torch_internals.distributed import local_part
 
 SHAPES = [(301, 23), (9, 9), (1, 40), (40, 1), (5, 3, 17), (11, 3, 3, 3), (67, 70), (33,), (4500,)]
@@ -139,7 +146,7 @@ def held(optimizer):
     return sum(local_part(t).untyped_storage().nbytes() for t in tensors)
 
 
-@pytest.mark.parametrize("name", quick_only(OPTIMIZERS, "Adafactor", "sliced Prodigy"))
+@pytest.mark.parametrize("name", quick_only(OPTIMIZERS, "Adafactor", "int8"))
 @on_ranks(3)
 def test_even_shares_give_the_unsharded_run(group, name):
     things, expected = go(build(name, group, "zero"), range(4)), go(build(name), range(4))
@@ -153,7 +160,8 @@ def test_even_shares_give_the_unsharded_run(group, name):
         assert held(things["optimizer"]) < 0.42 * held(expected["optimizer"])
 
 
-@pytest.mark.parametrize("name", quick_only(OPTIMIZERS, "Adafactor", "Prodigy"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OPTIMIZERS)
 @on_ranks(3)
 def test_fsdp2_gives_the_unsharded_run(group, name):
     things, expected = go(build(name, group, "fsdp"), range(4)), go(build(name), range(4))
@@ -171,7 +179,7 @@ def test_meshes_of_two_dimensions(group, name, kind):
     assert_follows(things, expected, name, same_blocks=False)
 
 
-@pytest.mark.parametrize("kind", quick_only(["zero", "fsdp", "hybrid"], "zero", "fsdp"))
+@pytest.mark.parametrize("kind", quick_only(["zero", "fsdp", "hybrid"], "fsdp"))
 @on_ranks(4)
 def test_each_matrix_is_orthogonalised_once_and_the_work_is_balanced(group, kind):
     shapes, stacks = [(32, 32)] * 2 + [(8, 64)] * 13 + [(1, 5), (64, 8)], []
@@ -201,7 +209,8 @@ def test_each_matrix_is_orthogonalised_once_and_the_work_is_balanced(group, kind
     assert max(work) < 1.2 * sum(work) / len(work)
 
 
-@pytest.mark.parametrize("kind", quick_only(["zero", "fsdp"], "zero"))
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["zero", "fsdp"])
 @on_ranks(2)
 def test_a_rule_that_runs_in_the_loop_sums_over_all_ranks(group, kind):
     with mock.patch.dict(OPTIMIZERS, loop=muon(GlobalNormMuon)):
@@ -253,7 +262,7 @@ def on(size, body, *args):
     return run(body, size, *args)[0] if size else body(None, *args)
 
 
-QUICK = [("Prodigy", "fsdp 3", "zero 2")]
+QUICK = [("sliced Prodigy", "fsdp 3", "zero 2")]
 JOURNEYS = [("zero 3", "zero 2"), ("zero 2", "fsdp 3"), ("fsdp 3", "fsdp 3"), ("zero 2", "zero 2")]
 JOURNEYS += [("fsdp 3", "zero 2"), ("fsdp 3", "fsdp 2"), ("hybrid 4", "plain 0")]
 
@@ -273,7 +282,18 @@ def test_a_run_resumes_under_any_sharding(case, tmp_path):
     assert ("encoded again" in report) == (is_encoded and not same_blocks and ways[0] != ways[1])
 
 
-@pytest.mark.parametrize("name", quick_only(OPTIMIZERS, "Adafactor"))
+@pytest.mark.slow
+def test_8_bit_state_that_was_saved_in_parts_converts_to_a_torch_file(tmp_path):
+    on(3, first_part, "fsdp", "int8", tmp_path / "run")
+    assert not main(["convert", str(tmp_path / "run"), str(tmp_path / "run.pt")])
+    things, content = build("int8", seed=1), torch.load(tmp_path / "run.pt")
+    for key in things:
+        things[key].load_state_dict(content[key])
+    assert_follows(go(things, range(2, 4)), go(build("int8"), range(4)), "int8", same_blocks=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OPTIMIZERS)
 @on_ranks(2)
 def test_the_plain_optimizers_dict_loads_into_shares(group, name):
     expected = go(build(name), range(2))
@@ -291,3 +311,67 @@ def test_factors_of_the_wrong_shape_are_refused_by_name(group):
     with pytest.raises(ts.TruestepError, match=r"\[0\]: 'row_var' has shape \(151, 1\)"):
         optimizer.load_state_dict(state)
     assert not optimizer.state
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "split"])
+@on_ranks(4)
+def test_ties_single_numbers_and_late_gradients_on_a_back_end_like_nccl(group, name):
+    compare(like_nccl(group), lambda m: OPTIMIZERS[name](list(m.parameters())), exact=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@on_ranks(3)
+def test_under_fully_shard_with_real_backward_passes_and_an_ema(group, name):
+    def trained(mesh):
+        torch.manual_seed(0)
+        narrow = nn.Sequential(nn.Linear(64, 1), nn.Linear(1, 64))  # Some ranks get empty shards.
+        model = nn.Sequential(nn.Embedding(67, 64), narrow, nn.Linear(64, 67))
+        model[2].weight = model[0].weight
+        model.to(torch.bfloat16 if name == "split" else torch.float32)
+        if mesh:
+            fully_shard(model, mesh=mesh)
+        optimizer = OPTIMIZERS[name](list(model.parameters()))
+        ema = ts.EMA(model, 0.5).attach(optimizer)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.arange(67)).square().mean().backward()
+            optimizer.step()
+        assert ts.explain(optimizer).fused_fraction == 1
+        ema.copy_to_model()
+        return weights({"model": model.parameters()})
+
+    # FSDP2's mean of three equal gradients rounds, and Muon rounds that to bfloat16.
+    tolerance = 1e-2 if name == "split" else 1e-3 if "Muon" in name else 1e-5
+    found, expected = trained(DeviceMesh.from_group(group, "cpu")), trained(None)
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_pieces_of_declared_state_are_the_state_of_the_pieces(seed):
+    draw = random.Random(seed)
+    for _ in range(60):
+        shape = [draw.choice([1, 2, 7, 24, 65]) for _ in range(draw.randint(1, 3))]
+        order, ranks = draw.sample(range(len(shape)), len(shape)), draw.randint(1, 5)
+        param = torch.empty_permuted(shape, order).copy_(torch.rand(shape))
+        dim, step = draw.randrange(len(shape)), draw.randint(2, 11)
+        slot, state_of = draw.choice(
+            [
+                (
+                    Slot("", torch.float32, Axes.without([dim], len(shape))),
+                    partial(torch.sum, dim=dim, keepdim=True),
+                ),
+                (Slot("", torch.float32, ELEMENTS, (tuple(range(len(shape))),)), torch.flatten),
+                (Slot("", torch.float32, Axes.sampled(step)), lambda p, k=step: p.flatten()[::k]),
+                (Slot("", torch.float32, ELEMENTS, block=64), lambda p: p.flatten()[::64]),
+            ]
+        )
+        if param.numel() < 2 or not slot.has_own_shape:
+            continue
+        (cut,) = divide([Declared(frozenset([slot])).whole(param)], ranks)
+        parts = [state_of(cut.piece(param, rank)) for rank in range(ranks)]
+        if own := cut_of_slot(slot, cut):
+            torch.testing.assert_close(parts, [own.piece(state_of(param), r) for r in range(ranks)])
+        else:
+            torch.testing.assert_close(sum(parts), state_of(param))

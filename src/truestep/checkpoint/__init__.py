@@ -7,6 +7,7 @@ A checkpoint is a set of named entries (`storage/source.py`), as docs/format.md 
   `storage/` write the entries.
 - `loading` opens a source of entries (`opening`), has `restore/` check each entry and add its
   work to a `plan`, and executes the plan if nothing is amiss.
+- `declared` says which shape each key of an optimizer's state must have, where that is known.
 - `foreign/` reads other tools' files as entries, and `tools/` serves the command line.
 - `history`, `background` and `collective` add series of checkpoints, a writing thread, and ranks.
 - `moment` and `replicas` refuse to save what is of no whole step, or differs from rank to rank.

@@ -9,6 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain, groupby
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from torch import Tensor
 from truestep.engine.alike import Alike
 from truestep.engine.job import Job, Namer, Outcome
 from truestep.program import GenericProgram, Program
-from truestep.program.calls import Part, parts_of
+from truestep.program.calls import parts_of
 from truestep.ranks import Collecting, Spread
 
 # The elements that one rank takes in a round, unless a single matrix has more. A CPU is quickest
@@ -50,7 +51,7 @@ class _Matrix(NamedTuple):
     job: int
     member: int
     shape: tuple[int, ...]  # of the whole parameter
-    parts: tuple[Part, ...]
+    program: Program
     spread: Spread | None
     owner: int = 0  # the rank that makes the call
 
@@ -72,18 +73,17 @@ class Rounds:
         groups: Sequence[Alike],
         make_engine: Callable[[], Any],
     ) -> None:
-        kinds: dict[object, list[_Matrix]] = {}
+        kinds: dict[tuple[torch.device, object, object], list[_Matrix]] = {}
         programs = {(g.job, member): g.fit.program for g in groups for member in g.members.tolist()}
         for (number, member), program in sorted(programs.items()):
-            matrix = _matrix(jobs[number], number, member, parts_of(program))
-            dtypes = tuple(part.call and part.call.dtype for part in matrix.parts)
+            matrix = _matrix(jobs[number], number, member, program)
             device = jobs[number].tensors["param"][member].device
-            kinds.setdefault((device, matrix.spread and matrix.spread.comm, dtypes), []).append(
-                matrix
-            )
+            comm = matrix.spread and matrix.spread.comm
+            dtypes = tuple(part.call and part.call.dtype for part in parts_of(program))
+            kinds.setdefault((device, comm, dtypes), []).append(matrix)
         self._rounds = [
             _Round(matrices, device, make_engine)
-            for (device, *_), alike in kinds.items()  # type: ignore[misc]
+            for (device, _, _), alike in kinds.items()
             for matrices in _dealt(alike, ROUND_ON_CPU if device.type == "cpu" else ROUND_ON_DEVICE)
         ]
 
@@ -92,12 +92,12 @@ class Rounds:
         return [each.run(jobs, name) for each in self._rounds]
 
 
-def _matrix(job: Job, number: int, member: int, parts: tuple[Part, ...]) -> _Matrix:
+def _matrix(job: Job, number: int, member: int, program: Program) -> _Matrix:
     pieces, here = job.pieces, job.tensors["param"][member]
     if pieces and pieces.spreads and (spread := pieces.spreads[member]):
-        return _Matrix(number, member, pieces.whole_shapes[member], parts, spread)
+        return _Matrix(number, member, pieces.whole_shapes[member], program, spread)
     assert not pieces or pieces.whole_sizes[member] == here.numel(), "a piece is no whole matrix"
-    return _Matrix(number, member, tuple(here.shape), parts, None)
+    return _Matrix(number, member, tuple(here.shape), program, None)
 
 
 def _dealt(matrices: list[_Matrix], limit: int) -> Iterator[list[_Matrix]]:
@@ -108,7 +108,8 @@ def _dealt(matrices: list[_Matrix], limit: int) -> Iterator[list[_Matrix]]:
         if matrix.spread is not None:
             ranks = range(matrix.spread.comm.size) if matrix.travels else matrix.spread.boxes or [0]
         owner, size = min(ranks, key=loads.__getitem__), math.prod(matrix.shape)
-        if sizes[owner] and sizes[owner] + size > limit:
+        # While one rank has a matrix beyond the limit, the others may take as much.
+        if sizes[owner] and sizes[owner] + size > max(limit, *sizes.values()):
             yield sorted(taken)
             sizes, taken = Counter(), []
         loads[owner] += cost_of_call(matrix.shape)
@@ -124,14 +125,14 @@ class _Round:
         self, matrices: list[_Matrix], device: torch.device, make_engine: Callable[[], Any]
     ) -> None:
         self._matrices, self._device = matrices, device
-        self._engines = [make_engine() for _ in matrices[0].parts]
+        self._engines = [make_engine() for _ in parts_of(matrices[0].program)]
         self._members = {
             job: [each.member for each in own]
             for job, own in groupby(matrices, lambda each: each.job)
         }
         self._stacks: dict[tuple[int, tuple[int, ...]], list[int]] = {}
         for place, matrix in enumerate(matrices):
-            if matrix.is_own and math.prod(matrix.shape):
+            if matrix.is_own and 0 not in matrix.shape:
                 self._stacks.setdefault((matrix.job, matrix.shape), []).append(place)
         self._travelling = [place for place, matrix in enumerate(matrices) if matrix.travels]
         moving = [matrices[place] for place in self._travelling]
@@ -140,31 +141,39 @@ class _Round:
 
     def run(self, jobs: Sequence[Job], name: Namer) -> Callable[[], Iterator[Outcome]]:
         own = [jobs[number].select(members) for number, members in self._members.items()]
-        for number, engine in enumerate(self._engines[:-1]):
-            part = self._matrices[0].parts[number]
-            stacks, buffers = self._allocate(own, part)
-            own = _with_slot(own, part.buffer, buffers)
-            engine.prepare(_parts(own, number), name).run()
-            if self._collecting:
-                travelling = [buffers[place] for place in self._travelling]
-                self._collecting.collect(travelling, self._arrivals(stacks))
-            for ((job, shape), places), stack in zip(self._stacks.items(), stacks):
-                result = (
-                    self._matrices[places[0]]
-                    .parts[number]
-                    .apply(stack.view(len(stack), shape[0], -1), jobs[job].arguments)
-                )
-                stack.view(result.shape).copy_(result)
-            if self._collecting:
-                self._collecting.hand_back(self._arrivals(stacks), travelling)
-        plan = self._engines[-1].prepare(_parts(own, -1), name)
-        plan.run()
-        return plan.outcomes()  # type: ignore[no-any-return]
+        reports = []
+        for number, engine in enumerate(self._engines):
+            part = parts_of(self._matrices[0].program)[number]
+            if part.call:
+                stacks, buffers = self._allocate(own, part.call.dtype)
+                own = _with_slot(own, part.buffer, buffers)
+            plan = engine.prepare(
+                [replace(j, program=_PartOf(j.program, number)) for j in own], name
+            )
+            plan.run()
+            reports.append(plan.outcomes())
+            if part.call:
+                self._call(jobs, number, stacks, [buffers[place] for place in self._travelling])
+        programs = {id(jobs[m.job].parameters[m.member]): m.program for m in self._matrices}
+        return partial(_joined, reports, programs)
 
-    def _allocate(self, jobs: list[Job], part: Part) -> tuple[list[Tensor], list[Tensor]]:
+    def _call(
+        self, jobs: Sequence[Job], number: int, stacks: list[Tensor], travelling: list[Tensor]
+    ) -> None:
+        """Replace the matrices by the function's results."""
+        if self._collecting:
+            arrivals = self._arrivals(stacks)
+            self._collecting.collect(travelling, arrivals)
+        for ((job, shape), places), stack in zip(self._stacks.items(), stacks):
+            part = parts_of(self._matrices[places[0]].program)[number]
+            matrices = stack.view(len(stack), shape[0], -1)
+            matrices.copy_(part.apply(matrices, jobs[job].arguments))
+        if self._collecting:
+            self._collecting.hand_back(arrivals, travelling)
+
+    def _allocate(self, jobs: list[Job], dtype: torch.dtype) -> tuple[list[Tensor], list[Tensor]]:
         """The stacks, and for each matrix the memory for this rank's part of it."""
-        assert part.call is not None
-        options: Any = dict(dtype=part.call.dtype, device=self._device)
+        options: Any = dict(dtype=dtype, device=self._device)
         stacks = [torch.empty(len(p), *shape, **options) for (_, shape), p in self._stacks.items()]
         found = self._matrices_in(stacks)
         for place in self._travelling:
@@ -196,5 +205,17 @@ def _with_slot(jobs: list[Job], name: str, tensors: list[Tensor]) -> list[Job]:
     ]
 
 
-def _parts(jobs: list[Job], number: int) -> list[Job]:
-    return [replace(job, program=_PartOf(job.program, number)) for job in jobs]
+def _joined(
+    reports: list[Callable[[], Iterator[Outcome]]], programs: Mapping[int, Program]
+) -> Iterator[Outcome]:
+    """One outcome for each parameter, with its whole program and the code of all parts."""
+    by_parameter: dict[int, list[Outcome]] = {}
+    for outcome in chain.from_iterable(report() for report in reports):
+        by_parameter.setdefault(id(outcome.parameter), []).append(outcome)
+    for key, parts in by_parameter.items():
+        source = partial(_code, [each.source for each in parts if each.source])
+        yield parts[-1]._replace(program=programs[key], source=source)
+
+
+def _code(sources: list[Callable[[], str]]) -> str:
+    return "\n".join(source() for source in sources)

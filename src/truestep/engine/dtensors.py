@@ -101,7 +101,7 @@ class Localiser:
         wholes: list[WholeState],
     ) -> Any:
         """This rank's part of state with a shape of its own, such as a mean of each row."""
-        if not is_dtensor(leader) or not isinstance(tensor, torch.Tensor):
+        if not (is_dtensor(leader) and hasattr(tensor, "shape")):
             return _local(slot.name, tensor, leader, owner, name)
         parts = parts_for(leader)
         if (form := parts.form(slot)) is None:

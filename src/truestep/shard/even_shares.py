@@ -15,18 +15,18 @@ from truestep.ranks.gathering import Gathering, Part
 from truestep.shard.partition import single_numbers
 from truestep.shard.state import ShardedState
 
-_ROWS_KEPT = 256
+_MEMBERS_KEPT = 256
 
 
-class _Rows(NamedTuple):
+class _Members(NamedTuple):
     """What follows from a job's parameters alone."""
 
     mark: int  # a digest of their places in the groups
     cuts: list[Cut | None]
     parameters: list[Tensor]  # this rank's pieces
     pieces: Pieces
-    whole_rows: list[int]  # the rows that this rank has all of
-    partial_rows: list[int]  # and those that it has a part of
+    whole: list[int]  # the places of those that this rank has all of
+    partial: list[int]  # and those that it has a part of
     empties: dict[bytes, list[Tensor]]  # the last gradients' layouts, and an empty piece for each
 
 
@@ -46,9 +46,9 @@ class EvenShareStep:
         self._places = {id(p): place for place, p in enumerate(self._parameters)}
         self._addresses = b""
         self._empties = _Empties()
-        self._known: dict[tuple[int, ...], _Rows] = {}
+        self._known: dict[tuple[int, ...], _Members] = {}
         self._transfer: tuple[list[int], Gathering | Transfer] | None = None
-        self._step: list[tuple[Job, _Rows]] = []
+        self._step: list[tuple[Job, _Members]] = []
         self._copies: dict[int, Tensor] = {}  # of gradients whose strides allow no flat piece
         self.written: Sequence[tuple[int, str]] = ()  # the jobs and slots that this step writes
 
@@ -56,12 +56,12 @@ class EvenShareStep:
         """`found` is this step's survey of all parameters."""
         if jobs:
             self._check_addresses(found)
-        self._step, self._copies = [(job, self._rows(job.parameters)) for job in jobs], {}
-        return [self._cut(job, rows) for job, rows in self._step]
+        self._step, self._copies = [(job, self._members(job.parameters)) for job in jobs], {}
+        return [self._cut(job, members) for job, members in self._step]
 
     def digest(self) -> int:
         """Equal on ranks whose `exchange` will match."""
-        return digest([rows.mark for _, rows in self._step], sorted(self.written))
+        return digest([members.mark for _, members in self._step], sorted(self.written))
 
     def exchange(self) -> int:
         """Collective. Give every rank the new weights and gradients. Returns the bytes sent."""
@@ -70,7 +70,7 @@ class EvenShareStep:
             slot: [step for job, step in enumerate(self._step) if (job, slot) in stored]
             for slot in ("param", "grad")
         }
-        marks = [rows.mark for _, rows in steps["param"]]
+        marks = [members.mark for _, members in steps["param"]]
         if self._transfer is None or self._transfer[0] != marks:
             self._transfer = None
             parts = self._parts(steps["param"], "param")
@@ -99,15 +99,15 @@ class EvenShareStep:
         refuse_aliases(self._state.optimizer, list(self._cuts))
         self._addresses = addresses
 
-    def _rows(self, parameters: list[Tensor]) -> _Rows:
+    def _members(self, parameters: list[Tensor]) -> _Members:
         key = tuple(map(id, parameters))
         if key not in self._known:
-            if len(self._known) >= _ROWS_KEPT + len(self._places):
+            if len(self._known) >= _MEMBERS_KEPT + len(self._places):
                 self._known.clear()
-            self._known[key] = self._new_rows(parameters)
+            self._known[key] = self._new_members(parameters)
         return self._known[key]
 
-    def _new_rows(self, parameters: list[Tensor]) -> _Rows:
+    def _new_members(self, parameters: list[Tensor]) -> _Members:
         rank, cuts = self._comm.rank, list(map(self._cuts.get, parameters))
         reals = [2 if p.is_complex() else 1 for p in parameters]
         own = [cut.piece(p, rank) if cut else p for p, cut in zip(parameters, cuts)]
@@ -120,13 +120,17 @@ class EvenShareStep:
             tuple(tuple(p.shape) for p in parameters) if keeps_dims else (),
             tuple(cut and self._spread(cut) for cut in cuts) if keeps_dims else (),
         )
-        return _Rows(
+        return _Members(
             digest([self._places[id(p)] for p in parameters]),
             cuts,
             own,
             pieces,
-            [row for row, p in enumerate(parameters) if own[row] is p],
-            [row for row, p in enumerate(parameters) if own[row] is not p and own[row].numel()],
+            [place for place, p in enumerate(parameters) if own[place] is p],
+            [
+                place
+                for place, p in enumerate(parameters)
+                if own[place] is not p and own[place].numel()
+            ],
             {},
         )
 
@@ -138,31 +142,31 @@ class EvenShareStep:
         whole = (0,) * len(cut.shape), cut.shape
         return Spread(self._comm, {cut.first: whole}) if len(cut.bounds) == 2 else None
 
-    def _cut(self, job: Job, rows: _Rows) -> Job:
-        columns = job.tensors | {"param": rows.parameters}
-        if "grad" in columns:
+    def _cut(self, job: Job, members: _Members) -> Job:
+        tensors = job.tensors | {"param": members.parameters}
+        if "grad" in tensors:
             grads = job.tensors["grad"]
             layouts = survey([grads]).layouts
-            if layouts not in rows.empties:
-                rows.empties.clear()
-                rows.empties[layouts] = [
+            if layouts not in members.empties:
+                members.empties.clear()
+                members.empties[layouts] = [
                     self._empties[cut.shape_on(-1) if cut else (0,), grad.dtype, grad.device]
-                    for cut, grad in zip(rows.cuts, grads)
+                    for cut, grad in zip(members.cuts, grads)
                 ]
-            own = columns["grad"] = rows.empties[layouts].copy()
-            for row in rows.whole_rows:
-                own[row] = grads[row]
-            for row in rows.partial_rows:
-                cut: Cut = rows.cuts[row]  # type: ignore[assignment]
-                own[row] = cut.piece(self._viewable(grads[row], cut), self._comm.rank)
-        return replace(job, tensors=columns, pieces=rows.pieces, owners=job.parameters)
+            own = tensors["grad"] = members.empties[layouts].copy()
+            for place in members.whole:
+                own[place] = grads[place]
+            for place in members.partial:
+                cut: Cut = members.cuts[place]  # type: ignore[assignment]
+                own[place] = cut.piece(self._viewable(grads[place], cut), self._comm.rank)
+        return replace(job, tensors=tensors, pieces=members.pieces, owners=job.parameters)
 
     def _viewable(self, tensor: Tensor, cut: Cut) -> Tensor:
         if cut.needs_copy(tensor) and id(tensor) not in self._copies:
             self._copies[id(tensor)] = tensor.detach().contiguous()
         return self._copies.get(id(tensor), tensor)
 
-    def _parts(self, steps: list[tuple[Job, _Rows]], slot: str) -> list[Part]:
-        pairs = [pair for job, rows in steps for pair in zip(rows.cuts, job.tensors[slot])]
+    def _parts(self, steps: list[tuple[Job, _Members]], slot: str) -> list[Part]:
+        pairs = [pair for job, members in steps for pair in zip(members.cuts, job.tensors[slot])]
         parts = [(cut, self._viewable(tensor, cut)) for cut, tensor in pairs if cut]
         return parts + single_numbers(tensor for cut, tensor in pairs if not cut)

@@ -6,6 +6,7 @@ FSDP2 each rank has a part, whose blocks need not be those of the whole.
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from truestep.checkpoint.declared import forms_of
 from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.storage.regions import Box, Region, Shape, checked_sizes, cover_exactly
 from truestep.checkpoint.storage.stored import InMemory, StoredTensor
+from truestep.errors import TruestepError
 from truestep.parts import parts_for
 
 Parts = list[Box] | None  # None where the blocks are those of the whole
@@ -72,11 +74,18 @@ def with_whole_blocks(saved: dict[str, Any]) -> dict[str, Any]:
     states = dict(saved.get("state", {}))
     for label, record in saved["parameters"].items():
         if "parts" in record and isinstance(states.get(label), dict):
-            parts = [Box(*map(checked_sizes, box)) for box in record["parts"]]
-            if not cover_exactly(parts, tuple(record["shape"])):
-                raise ValueError(f"the parts of {label} do not make up its shape")
-            states[label] = _recoded(states[label], parts, None)
+            states[label] = _recoded(states[label], _saved_parts(label, record), None)
     return saved | {"state": states} if "state" in saved else saved
+
+
+def _saved_parts(label: str, record: dict[str, Any]) -> list[Box]:
+    with suppress(KeyError, TypeError, ValueError):
+        parts = [Box(*map(checked_sizes, box)) for box in record["parts"]]
+        if cover_exactly(parts, tuple(record["shape"])):
+            return parts
+    raise TruestepError(
+        f"The checkpoint is damaged: the parts of {label} do not make up its shape."
+    )
 
 
 def with_own_blocks(

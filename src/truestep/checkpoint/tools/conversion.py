@@ -1,6 +1,7 @@
 """A checkpoint in another form: truestep's, or a plain torch file."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ from truestep.checkpoint.foreign.exports import texts_of
 from truestep.checkpoint.foreign.imported import Imported
 from truestep.checkpoint.frozen import is_fingerprint
 from truestep.checkpoint.instances import records_in
+from truestep.checkpoint.restore.blocks import with_whole_blocks
 from truestep.checkpoint.state_dicts import state_dict_of
 from truestep.checkpoint.storage.disk import replacing
 from truestep.checkpoint.storage.nested import children, materialize
@@ -32,6 +34,11 @@ def to_torch(source: Source, path: Path, progress: Progress | None = None) -> li
     _verify(source, progress)
     content, averages, notes = {}, {}, []
     for key, entry in source.every_entry():
+        if entry.kind == "optimizer" and any(
+            "parts" in p for p in entry.state["parameters"].values()
+        ):
+            entry = replace(entry, state=with_whole_blocks(entry.state))
+            notes.append(f"The 8-bit state of {key!r} was saved in parts, and is encoded again.")
         content[key] = state_dict_of(entry)
         if entry.kind == "optimizer" and (
             any(records_in(entry.state)) or any(entry.state.get("inner", {}).values())

@@ -56,6 +56,13 @@ def _adamw_state(param: Tensor) -> dict[str, Any]:
     return {"step": 0} | zeros(param, "exp_avg", "exp_avg_sq")
 
 
+def _complete(group: dict[str, Any]) -> None:
+    """`betas` stays out of the defaults, or OneCycleLR would cycle it in place of `momentum`."""
+    if not group.get("use_muon", True):
+        for key, value in _ADAMW.items():
+            group.setdefault(key, value)
+
+
 class Muon(RuleOptimizer):
     """Momentum whose singular values are all brought near 1, for the matrices of hidden layers.
 
@@ -148,15 +155,14 @@ class Muon(RuleOptimizer):
         return self._planner if group.get("use_muon", True) else self._adamw
 
     def _plan(self, *args: Any, **kwargs: Any) -> Draft:
-        for group in self.param_groups:
+        for group in self.param_groups:  # `use_muon` may have been assigned since it was added.
+            _complete(group)
             self._require_matrices(group)
         return super()._plan(*args, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        # `betas` stays out of the defaults, or OneCycleLR would cycle it in place of `momentum`.
-        if isinstance(param_group, dict) and not param_group.get("use_muon", True):
-            for key, value in _ADAMW.items():
-                param_group.setdefault(key, value)
+        if isinstance(param_group, dict):
+            _complete(param_group)
         super().add_param_group(param_group)
         try:
             self._require_matrices(self.param_groups[-1])

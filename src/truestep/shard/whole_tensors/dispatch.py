@@ -246,21 +246,23 @@ class RunOnOwner(TorchDispatchMode):
     def _item_by_item(
         self, func: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        """A foreach or fused call, as one call for each rank that has some of its rows."""
+        """A foreach or fused call, as one call for each rank that has some of its members."""
 
-        def of(rows: list[int]) -> Arguments:
+        def of(members: list[int]) -> Arguments:
             def pick(value: Any) -> Any:
-                return [value[row] for row in rows] if _is_filled_list(value) else value
+                return [value[member] for member in members] if _is_filled_list(value) else value
 
             return tuple(map(pick, args)), {key: pick(value) for key, value in kwargs.items()}
 
-        rows_of: dict[int | None, list[int]] = {}
-        for row in range(len(args[0])):
-            rows_of.setdefault(self._choose_rank(traits, *of([row])), []).append(row)
+        members_of: dict[int | None, list[int]] = {}
+        for member in range(len(args[0])):
+            members_of.setdefault(self._choose_rank(traits, *of([member])), []).append(member)
         results: dict[int, Any] = {}
-        for runner, rows in rows_of.items():
-            results.update(zip(rows, self._run_on(func, traits, of(rows), runner) or ()))
-        return None if traits.returns_written else [results[row] for row in range(len(args[0]))]
+        for runner, members in members_of.items():
+            results.update(zip(members, self._run_on(func, traits, of(members), runner) or ()))
+        return (
+            None if traits.returns_written else [results[member] for member in range(len(args[0]))]
+        )
 
 
 def tensors_among(value: Any) -> Iterator[Tensor]:
@@ -286,7 +288,7 @@ def _is_filled_list(value: Any) -> bool:
 
 
 def _splits(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether each list has one item for each row, and no tensor has."""
+    """Whether each list has one item for each member, and no tensor has."""
     values = [*args, *kwargs.values()]
     lengths = {len(value) for value in values if _is_filled_list(value)}
     has_vector = any(isinstance(value, Tensor) and value.ndim for value in values)
