@@ -20,8 +20,8 @@ def add_options(parser: argparse.ArgumentParser, workloads: list[str]) -> None:
         nargs="+",
         choices=WORKLOADS,
         default=workloads,
-        help="large: GPT-2 small, which needs about 6 GB; many: 1,000 small tensors; mlp: 6 "
-        f"tensors (default: {' '.join(workloads)})",
+        help="large: GPT-2 small, which needs about 6 GB; many: 1,000 small tensors; lora: 500 "
+        f"thin matrices; mlp: 6 tensors (default: {' '.join(workloads)})",
     )
     parser.add_argument("--rounds", type=positive, default=7, help="timed steps of each contender")
     parser.add_argument("--device", type=_device, default="cpu", help="such as cuda (default: cpu)")
