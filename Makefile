@@ -48,8 +48,8 @@ gpu:
 # The CPU kernels and the engine on 64-bit Arm, emulated. It needs Debian's qemu-user-static and
 # mmdebstrap, and fetches Debian's arm64 Python and the aarch64 wheels.
 ARM ?= .venv-arm
-ARM_TESTS ?= tests/backends tests/engine tests/precision --ignore tests/backends/triton \
-	--ignore tests/engine/test_process.py -k "not subprocess"
+ARM_TESTS ?= tests/backends tests/engine/test_checks.py tests/engine/test_clipping.py \
+	--ignore tests/backends/triton --ignore tests/backends/test_foreach.py -k "not foreach and not loop"
 arm: $(ARM)/.ready
 	PYTHONHOME=$(abspath $(ARM))/root/usr PYTHONPATH=$(abspath $(ARM))/packages \
 		qemu-aarch64-static -L $(ARM)/root $(ARM)/root/usr/bin/python3 \

@@ -1,6 +1,9 @@
 """The foreach back end beside torch's foreach form: bytes, calls and time.
 
-Bytes and calls are counted with a dispatch mode, so they hold for any device.
+`python -m benchmarks.plain many AdamW` runs one workload, or some optimizers.
+
+Bytes and calls are counted with a dispatch mode, on the CPU but with an accelerator's slices. A
+foreach call counts once, although a GPU needs several launches for a long list.
 """
 
 import inspect
@@ -8,6 +11,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 import truestep as ts
 from benchmarks import table
+from truestep.backends.foreach import slices
 from truestep.cli.measure import WORKLOADS, interleave, workload
 
 OPTIONS = {"SGD": {"momentum": 0.9}}
@@ -72,7 +77,8 @@ def compare(name: str, params: list[torch.Tensor], rounds: int) -> Iterator[str]
         for state in optimizer.state.values():
             if "step" in state:
                 state["step"].fill_(WARM_UP)
-    moved, wanted = traffic(ours.step), traffic(peer.step)
+    with mock.patch.object(slices, "CPU_SLICE", slices.ACCELERATOR_SLICE):
+        moved, wanted = traffic(ours.step), traffic(peer.step)
     times = interleave({"ours": ours.step, "peer": peer.step}, rounds, warm_up=0)
     assert ts.explain(ours).backend == "foreach"
     elements = sum(param.numel() for param in params)

@@ -17,14 +17,16 @@ from truestep.backends.batch import Batch
 from truestep.program.ir import BLOCK
 from truestep.program.places import memory_order
 
-# Elements in a slice: what stays in the cache of one CPU thread, or enough to hide an accelerator's
-# launches.
-CPU_SLICE = 1 << 17
+# Elements in a slice: for each CPU thread what stays in the last cache, and for an accelerator
+# enough to hide its launches.
+CPU_SLICE = 1 << 19
 ACCELERATOR_SLICE = 1 << 23
 
 
 def usual_limit(device: torch.device) -> int:
-    return CPU_SLICE * torch.get_num_threads() if device.type == "cpu" else ACCELERATOR_SLICE
+    if device.type != "cpu":
+        return ACCELERATOR_SLICE
+    return min(CPU_SLICE * torch.get_num_threads(), ACCELERATOR_SLICE)
 
 
 @dataclass

@@ -6,7 +6,6 @@ the small tensors of a slice are first joined in one vector, and the list holds 
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -42,6 +41,7 @@ class Sweep:
         self.skip, self.joins = skip, joins
         lowered = routine.lowered
         self.nodes = lowered.program.nodes
+        self.slots = {*lowered.loads.values(), *dict(routine.copies)}
         used = {n for call in lowered.calls for n in call.operands} | {n for _, n in routine.copies}
         used -= {*lowered.loads, *(call.result for call in lowered.calls)}
         if skip is not None:
@@ -55,11 +55,11 @@ class Sweep:
 
     def run(self, part: Slice) -> dict[int, Tensor]:
         """Returns, for each reduction, its partial result for each tensor of the slice."""
-        views = cache(lambda name: self._views(part, name))
+        views = {name: self._views(part, name) for name in self.slots}
         values = {n: self._spread(scalar, part) for n, scalar in self.scalars.items()}
         skip = None if self.skip is None else values[self.skip]
         for n, name in self.routine.lowered.loads.items():
-            values[n] = self._load(name, self.nodes[n].dtype, views(name), part)
+            values[n] = self._load(name, self.nodes[n].dtype, views[name], part)
 
         def elements(n: int) -> list[Tensor]:
             if n not in self.scalars:
@@ -90,7 +90,7 @@ class Sweep:
         for n in self.routine.saved:
             values[n] = [x.clone() for x in values[n]]
         for name, n in self.routine.copies:
-            self._store(name, views(name), elements(n), skip, part)
+            self._store(name, views[name], elements(n), skip, part)
         return partials
 
     def _views(self, part: Slice, name: str) -> list[Tensor]:
