@@ -6,7 +6,6 @@ and torch not for packing its kernels' arguments either. The tensors are on the 
 than the workloads' own, which the host's time does not depend on.
 """
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -20,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 import truestep as ts
 from benchmarks import median_of_runs, ms, table
 from benchmarks.headline import YARDSTICK, renew_gradients
+from truestep import backends
 from truestep.backends.batch import Batch
 from truestep.backends.triton import launch, selftest
 from truestep.cli.measure import WORKLOADS
@@ -67,7 +67,7 @@ def without_kernels(driver: NullDriver) -> Iterator[None]:
 
     triton.runtime.driver.set_active(driver)
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, TRUESTEP_BACKEND="triton"))
+        stack.enter_context(mock.patch.dict(backends.KERNELS, cpu="triton"))
         for owner, name, stub in [
             (launch.Launcher, "__init__", with_counters_on_the_host),
             (launch, "_require_reachable", lambda _: None),

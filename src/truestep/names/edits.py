@@ -1,7 +1,8 @@
 """Telling which of many dicts have been changed, without looking into them.
 
-Up to Python 3.13 a dict has a version number, which every change renews. Reading those of a model
-with 7,000 modules takes a twentieth of the time of comparing the dicts' contents.
+Up to Python 3.12 a dict has a version number, which every change renews. Reading those of a large
+model is many times as quick as comparing the dicts' contents. In Python 3.13 setting an attribute
+no longer renews the version of the object's `__dict__`, and 3.14 has no versions.
 """
 
 import sys
@@ -12,7 +13,7 @@ import numpy as np
 
 from truestep.addresses import Scattered
 
-HAS_VERSIONS = sys.implementation.name == "cpython" and sys.version_info < (3, 14)
+HAS_VERSIONS = sys.implementation.name == "cpython" and sys.version_info < (3, 13)
 
 _VERSION_AT = object.__basicsize__ + 8  # after the number of items
 

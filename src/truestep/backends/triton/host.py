@@ -111,6 +111,17 @@ class HostCells:
         self._places |= {_argument(n): len(self._places) + i for i, n in enumerate(self._dtypes)}
         self._wanted = np.array([self._places[name] for name in program.arguments], dtype=np.intp)
         self._values = np.empty((len(batch.sizes), len(self._places)))
+        # The host's program: views of its arguments, its constants, and the nodes to compute.
+        nodes = self._split.host.nodes
+        self._fixed: list[Any] = [None if node.inputs else self._leaf(node) for node in nodes]
+        self._varying = [(number, node) for number, node in enumerate(nodes) if node.inputs]
+
+    def _leaf(self, node: Node) -> Any:
+        if node.op == "argument":
+            return self._values[:, self._places[node.attribute]]
+        if node.op == "numel":
+            return self._batch.whole_sizes.astype(np.float64)
+        return np.array([float.fromhex(node.attribute)], _STORED[node.dtype])
 
     def point_at(self, pointers: Integers) -> Integers:
         """Returns the device's part of the table: the same object, if `pointers` is."""
@@ -138,14 +149,9 @@ class HostCells:
     def write(self, made: torch.Tensor | None) -> torch.Tensor | None:
         """Store the cells, given the device's results. Returns the program's own results."""
         host, own = self._split.host, len(self._batch.program.results)
-        values: list[Any] = []
-        for node in host.nodes:
-            if node.op == "argument":
-                values.append(self._values[:, self._places[node.attribute]])
-            elif node.op == "numel":
-                values.append(self._batch.whole_sizes.astype(np.float64))
-            else:
-                values.append(_compute(node, [values[number] for number in node.inputs]))
+        values = self._fixed.copy()
+        for number, node in self._varying:
+            values[number] = _compute(node, list(map(values.__getitem__, node.inputs)))
         new = {name: values[number] for name, number in zip(self._split.computed, host.results)}
         if made is not None and self._split.fetched:
             new.update(zip(self._split.fetched, made[:, own:].cpu().numpy().T))
@@ -161,8 +167,6 @@ class HostCells:
 
 def _compute(node: Node, inputs: list[Any]) -> Any:
     """By numpy where that is exact, since a call of torch takes several times as long."""
-    if node.op == "constant":
-        return np.array([float.fromhex(node.attribute)], _STORED[node.dtype])
     if node.op == "cast" and node.dtype.is_floating_point:
         return inputs[0].astype(_STORED[node.dtype])
     if node.op in _EXACT:
