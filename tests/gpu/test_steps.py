@@ -130,6 +130,8 @@ def on_each(gpu, monkeypatch, make, dtype):
 )
 def test_encodings_have_the_same_bits_as_in_plain_torch(gpu, host_counters, monkeypatch, options):
     """Adamax has signed and unsigned state, and no square root for torch to round its own way."""
+    if gpu.device == "cpu":
+        pytest.importorskip("triton", "3.7", reason="this interpreter rounds an fma twice")
     make = partial(ts.optim.Adamax, lr=0.01, **options)
     found, expected = on_each(gpu, monkeypatch, make, torch.bfloat16)
     for key, value in expected.items():
