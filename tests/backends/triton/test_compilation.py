@@ -157,8 +157,9 @@ def check_step(label, stages):
     for program, kernels in stages:
         check_words(program, kernels)
         check_arithmetic(kernels)
+        most = 255 if sum(slot.block > 1 for slot in program.slots) > 2 else 128
         for name, kernel in kernels.items():
-            assert not kernel.spilled and kernel.registers <= 128, (label, name, kernel.registers)
+            assert not kernel.spilled and kernel.registers <= most, (label, name, kernel.registers)
 
 
 @pytest.mark.parametrize("label", STEPS)

@@ -12,6 +12,7 @@ from truestep.program import REDUCTIONS, Pass
 from truestep.program.builder import needed
 from truestep.program.ir import BLOCK
 
+_MOST_ENCODED = 2
 _MANY_NODES = 100  # as where state is decoded and encoded
 
 
@@ -110,6 +111,8 @@ class Elements:
 
     def _warps(self, slots: dict[str, int], used: list[int]) -> int:
         """A thread takes 4 elements, or 2 where those would need too many registers."""
+        if sum(self.program.slot(name).block > 1 for name in slots) > _MOST_ENCODED:
+            return 8  # 16 warps cannot have over 128 registers for a thread, and would spill.
         is_wide = any(self.program.slot(name).dtype.itemsize == 8 for name in slots)
         return 16 if is_wide or len(used) > _MANY_NODES else 8
 
