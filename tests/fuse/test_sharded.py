@@ -7,6 +7,8 @@ from functools import partial
 import prodigyopt
 import pytest
 import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 
 import truestep as ts
 from tests.fuse.twins import assert_alike, everything, params_of, per_parameter, weights
@@ -104,3 +106,22 @@ def test_totals_are_of_whole_tensors(group, make):
     optimizer, _ = compare(group, lambda m: ts.fuse(make(m.matrices()), True), 3, exact=False)
     report = ts.explain(optimizer)
     assert report.fused_fraction == 1 and "even shares" in str(report), report
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_totals_are_of_whole_tensors_under_fsdp2(group):
+    def run(mesh):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(7, 5), torch.nn.Linear(5, 1)).double()
+        if mesh is not None:
+            fully_shard(model, mesh=mesh)
+        optimizer = ts.fuse(prodigyopt.Prodigy(model.parameters(), d0=1e-3), strict=True)
+        for _ in range(4):
+            model(torch.randn(3, 7).double()).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        whole = [p.full_tensor() if mesh else p for p in model.parameters()]
+        return [p.detach() for p in whole], optimizer.param_groups[0]["d_hat"]
+
+    assert_alike(run(DeviceMesh.from_group(group, "cpu")), run(None), 1e-10)

@@ -138,12 +138,22 @@ def assert_quick(reports):
         assert is_quick(report), str(report)
 
 
-QUICKEST = ["twice in a turn", "in bfloat16", "a mean", "max of tensors", "sum()", "in order"]
-QUICKEST += ["clip_grad_norm_", "a joined vector", "after branches", "of finite numbers"]
+def mostly_slow(names, *quick):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 @pytest.mark.parametrize(
-    "name", [x if x in QUICKEST else pytest.param(x, marks=pytest.mark.slow) for x in TOTALS]
+    "name",
+    mostly_slow(
+        TOTALS,
+        "twice in a turn",
+        "in bfloat16",
+        "a mean",
+        "max()",
+        "in order",
+        "a joined vector",
+        "after branches",
+    ),
 )
 def test_a_total_takes_the_quick_recording_and_a_full_one_agrees(name, monkeypatch):
     monkeypatch.setattr(planner, "CHECK_INTERVAL", 0)
@@ -186,7 +196,9 @@ COUPLINGS = {
 }
 
 
-@pytest.mark.parametrize("name", COUPLINGS)
+@pytest.mark.parametrize(
+    "name", mostly_slow(COUPLINGS, "a running total", "the last", "a later write to the largest")
+)
 def test_any_other_use_of_the_numbers_is_measured_or_left_to_the_original(name):
     body = body_of(COUPLINGS[name])
     for report in compare(body, steps=2, strict=True):
@@ -229,6 +241,21 @@ def test_a_guard_that_raises_does_so_with_nothing_changed():
     before = everything(optimizer)
     with pytest.raises(FloatingPointError, match="bad"):
         optimizer.step()
+    assert_alike(everything(optimizer), before, 0)
+
+
+def test_the_step_never_goes_on_with_a_total_that_its_guard_would_have_stopped():
+    body = """
+        if not all(p.grad.isfinite().all() for p in ps): return
+        total = sum(p.grad.norm().item() for p in ps)
+        while total > 1: total, lr = total / 2, lr / 2
+        for p in ps: descend(p, lr)
+    """
+    optimizer = ts.fuse(build(body)[0], strict=True)
+    set_gradients(optimizer.all, 0)
+    optimizer.all[3].grad[0, 0] = torch.inf
+    before = everything(optimizer)
+    optimizer.step()
     assert_alike(everything(optimizer), before, 0)
 
 

@@ -8,6 +8,7 @@ On a sample, a total stands for all parameters if the first and the last of each
 like items, and no turn has looked at the total while its loop was still adding to it.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
@@ -311,7 +312,12 @@ class Ledger:
             for term, made_in in self._terms.values()
             if term not in self._answers and (loop is None or made_in is not loop or term in wanted)
         ]
-        self._answers |= self._measure(self._recorder, unknown)
+        found = self._measure(self._recorder, unknown)
+        # An unchecked trap or guard may have kept such a number from the original step.
+        unchecked = (sum(values) for term, (_, values) in found.items() if term.owner.traps)
+        if not (self._recorder.is_measuring or all(map(math.isfinite, unchecked))):
+            self._recorder.stop(COUPLED, NeedsRealParameters)
+        self._answers |= found
 
 
 def _are_twins(one: Item, other: Item) -> bool:

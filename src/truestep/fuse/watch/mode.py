@@ -17,7 +17,7 @@ from truestep.fuse.calls.queries import DESCRIPTIONS
 from truestep.fuse.calls.table import HANDLERS
 from truestep.fuse.errors import COUPLED, NeedsRealParameters, Site, current_site
 from truestep.fuse.numbers import Number
-from truestep.fuse.recorder import Arguments, Keywords
+from truestep.fuse.recorder import EVERY_OWNER, Arguments, Keywords
 from truestep.fuse.symbols import Owner, Symbol
 from truestep.fuse.traps import assume
 from truestep.fuse.watch.ledger import NUMBERS, Ledger
@@ -100,6 +100,8 @@ class WatchedMode(RecordingMode):
     def _add_to_total(self, func: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
         op, alpha = _FOLDS[name], kwargs.get("alpha", 1)
         if not kwargs.keys() <= {"alpha", "out"} or type(alpha) not in NUMBERS:
+            return None
+        if self.ledger.is_sample and self.focus is EVERY_OWNER:  # a foreach call has no turns
             return None
         target = _target(name, args, kwargs)
         is_outside = id(target) not in self.known and id(target) not in self.made
