@@ -1,4 +1,4 @@
-"""Live objects as entries. Tensors are referred to, never copied, and nothing is changed."""
+"""Turning live objects into checkpoint entries, without copying or changing their tensors."""
 
 import inspect
 from collections import Counter
@@ -70,14 +70,14 @@ def _optimizer(key: str, optimizer: Any, naming: Naming) -> Entry:
     for name, each in inner.inner_optimizers(optimizer).items():
         found = others[name] and _by_name(f"{key}/{name}", each, others[name], naming, False)
         state.setdefault("inner", {})[name] = found and found | {"type": type_name(each)}
-    # A schedule-free wrapper leaves out of its state dict at which point it has left the weights.
+    # A schedule-free wrapper's state dict does not say if the weights are in train or eval mode.
     if type(mode := getattr(optimizer, "__dict__", {}).get("train_mode")) is bool:
         state["train_mode"] = mode
     return Entry("optimizer", state, type_name(optimizer))
 
 
 def live_state(module: nn.Module) -> dict[str, Any]:
-    """The module's state dict, with its very own tensors if it lets us ask for them."""
+    """The module's state dict, holding its own Parameter objects if it supports `keep_vars`."""
     options = inspect.signature(module.state_dict).parameters.values()
     if any(option.name == "keep_vars" or option.kind is option.VAR_KEYWORD for option in options):
         return module.state_dict(keep_vars=True)

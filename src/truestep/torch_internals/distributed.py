@@ -29,7 +29,10 @@ def timeout_of(group: "dist.ProcessGroup") -> float | None:
 
 
 def gloo_group_beside(group: Any, prefix: str) -> "dist.ProcessGroup":
-    """Collective. The same ranks in the same order. `new_group` would need those outside it too."""
+    """Create a gloo group with the same ranks in the same order. All of them must call this.
+
+    `dist.new_group` will not do, because the ranks outside the group would have to call it too.
+    """
     store = dist.PrefixStore(prefix, store_of(group))
     rank, size = dist.get_rank(group), dist.get_world_size(group)
     timeout = timedelta(seconds=timeout_of(group) or 1800)

@@ -64,7 +64,10 @@ def check_shapes(
 
 
 def _objects_fit(state: Any, shape: Shape) -> bool:
-    """A quantized tensor has its parameter's shape, and a projector one of its sizes."""
+    """Whether the objects in a state can belong to a parameter of this shape.
+
+    A quantized tensor must have that shape, and a projector must have one of its sizes.
+    """
     if hollow := [record[TENSOR] for _, record in records_in(state) if TENSOR in record]:
         return all(tuple(each["shape"]) == shape for each in hollow)
     sizes = {size for _, t in tensors_in(state) if t.numel() > 1 for size in t.shape}
