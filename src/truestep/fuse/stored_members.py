@@ -120,14 +120,14 @@ class StoredMembers:
         return self._group.reasons.setdefault(id(parameter), {})
 
     def _plain(self, entry: _Entry) -> torch.dtype:
-        """The dtype of an entry that `state_dtype` leaves alone."""
-        precision = self._form.keeper.precision
-        is_like_weights = entry.dtype == self._form.seen and not precision.state_dtype
-        return (
-            self._bucket.parameters[0].dtype
-            if precision.rounds and is_like_weights
-            else entry.dtype
-        )
+        """The dtype of an entry that `state_dtype` leaves alone.
+
+        A copy of randomly rounded weights has their dtype, as a method that mixes the two needs.
+        """
+        precision, weights = self._form.keeper.precision, self._bucket.parameters[0].dtype
+        is_like_weights = not precision.state_dtype or entry.role is Role.WEIGHTS
+        is_rounded = precision.rounds and entry.dtype == self._form.seen and is_like_weights
+        return weights if is_rounded else entry.dtype
 
     def allocate(
         self, slot: int, spec: TensorSpec, make: Callable[[TensorSpec], list[Tensor]]

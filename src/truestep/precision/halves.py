@@ -24,6 +24,14 @@ def round_randomly(value: Term, dtype: torch.dtype, noise: Term) -> Term:
     return value.where(value.apply("abs") < torch.inf, rounded)
 
 
+def round_magnitude(value: Term, dtype: torch.dtype, noise: Term) -> Term:
+    """As `round_randomly`, but quicker: in bfloat16 the noise decides on the way from zero."""
+    if dtype != torch.bfloat16:
+        return round_randomly(value, dtype, noise)
+    rounded = (value.bits() + (noise >> 16)).as_float()
+    return rounded.where(value.is_nan(), value).apply("chop")
+
+
 def whole_master(weights: Term, dtype: torch.dtype, master: Term) -> Term:
     """Whatever else has written the weights, such as a load, wins over their master."""
     rounded = Term(master.builder, master.builder.convert(master.node, dtype))

@@ -60,10 +60,9 @@ def dither(stream: Term, index: int) -> Term:
     """
     low, high = _halves(stream)
     spread = _place(stream) * _FACTORS[0] + _mix(high)
-    start = (spread ^ (spread >> 15)) * _FACTORS[1]
     # The golden ratio, the silver ratio and so on: the numbers that fractions approach most slowly.
     advance = (math.sqrt((index + 1) ** 2 + 4) - (index + 1)) / 2
-    return start + low * (int(advance * 2**32) | 1)
+    return spread * spread + low * (int(advance * 2**32) | 1)
 
 
 def _place(like: Term) -> Term:

@@ -108,7 +108,8 @@ class _Rewriter:
             return dict(zip((held.codes, held.scales), pair))
         if self._is_random(slot):
             dtype = self.out.slots[name].dtype
-            return {name: halves.round_randomly(value.to(torch.float32), dtype, self._noise(name))}
+            rounded = halves.round_magnitude if storage.dithers else halves.round_randomly
+            return {name: rounded(value.to(torch.float32), dtype, self._noise(name))}
         if name == "param" and storage.master:
             return {name: value, storage.master: value}
         if name == "param" and storage.remainder:

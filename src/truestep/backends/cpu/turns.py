@@ -43,6 +43,18 @@ class Turns:
             inputs = () if number in work.loads else node.inputs
             before = max((self._levels.get(i, 0) for i in inputs), default=0)
             self._levels[number] = before + (bool(inputs) and node.op == "block_max")
+        self._postpone()
+
+    def _postpone(self) -> None:
+        """Compute each node at the level that first needs it, so that few values have to wait."""
+        nodes, last = self.program.nodes, max(self._levels.values(), default=0)
+        latest = dict.fromkeys(self._levels, last)
+        for number in reversed(self.work.elements):
+            if not self.program.by_block[number]:
+                self._levels[number] = latest[number]
+            for source in () if number in self.work.loads else latest.keys() & nodes[number].inputs:
+                level = self._levels[number] - (nodes[number].op == "block_max")
+                latest[source] = min(latest[source], level)
 
     def totals(self) -> list[tuple[Reduction, int]]:
         """What is summed in registers, each with its terms: the reductions, then the line's."""
@@ -65,9 +77,10 @@ class Turns:
         vectors = [_Vector(self, start, left) for start in range(0, self.length, LANES)]
         shared = dict(self.scalars)
         totals = [f"%total{k}" for k in range(len(self.totals()))]
-        for level in range(max(self._levels.values(), default=0) + 1):
+        last = max(self._levels.values(), default=0)
+        for level in range(last + 1):
             numbers = [number for number in work.elements if self._levels[number] == level]
-            stores = [(name, n) for name, n in work.stores if self._levels.get(n, 0) == level]
+            stores = [(name, n) for name, n in work.stores if self._levels.get(n, last) == level]
             out.wide = False
             for number in filter(by_block.__getitem__, numbers):
                 shared[number] = self._for_block(number, shared, vectors)

@@ -13,6 +13,7 @@ from truestep.optim.optimizer import RuleOptimizer
 from truestep.optim.options import ExtrasAndCapturable
 from truestep.optim.rule import Scalar, State, is_set
 from truestep.optim.rules.parts import decayed
+from truestep.precision import encoded
 
 
 def adagrad(
@@ -92,7 +93,8 @@ class Adagrad(RuleOptimizer):
     def share_memory(self) -> None:
         """Put the sums in shared memory, for processes that train one model together."""
         for entries in self.state.values():
-            entries["sum"].share_memory_()
+            for key in encoded(entries).get("sum", ["sum"]):
+                entries[key].share_memory_()
 
     def _ignores_zero_gradients(self, group: Mapping[str, Any]) -> bool:
         return not is_set(group["weight_decay"])
