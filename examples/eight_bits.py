@@ -52,6 +52,7 @@ def held_out_loss(make, seed, **width):
         loss_of(block, chosen).backward()
         optimizer.step()
         schedule.step()
+    assert any("8-bit" in each.encoding for each in ts.explain(optimizer).state) == bool(width)
     with torch.no_grad():
         return loss_of(block, slice(HELD_OUT)).item()
 

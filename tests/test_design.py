@@ -182,10 +182,11 @@ def test_the_averages_have_only_the_attributes_on_the_page():
 def test_the_reports_have_only_the_attributes_on_the_page():
     param = nn.Parameter(torch.ones(2))
     param.grad = torch.ones(2)
-    optimizer = ts.optim.SGD([param])
+    optimizer = ts.optim.SGD([param], momentum=0.9)
     optimizer.step()
     report = ts.explain(optimizer)
-    assert public(report) | public(report.tensors[0]) == names_in(rows("`ts.explain(")[0][1])
+    attributes = public(report) | public(report.tensors[0]) | public(report.state[0])
+    assert attributes == names_in(rows("`ts.explain(")[0][1])
     found = ts.verify(ts.optim.SGD, lambda params: torch.optim.SGD(params, lr=1.0), steps=1)
     assert public(found) | public(found.difference) == names_in(rows("`ts.verify(")[0][1])
 

@@ -171,19 +171,15 @@ def test_counters_of_every_dtype_advance_once(target, dtype):
 def noisy():
     builder = Builder()
     builder.declare("param", torch.float32)
-    bits = noise.white(Term(builder, builder.argument("seed")))
+    bits = noise.dither(Term(builder, builder.argument("seed")), 0)
     return builder.finish({"param": ((bits >> 8).to(torch.float32) * 2.0**-24).node})
 
 
 def plain_noise(seed, places):
-    def mix(x):
-        x &= 0xFFFFFFFF
-        x = (x ^ x >> 16) * 0x21F0AAAD & 0xFFFFFFFF
-        x = (x ^ x >> 15) * 0x735A2D97 & 0xFFFFFFFF
-        return x ^ x >> 15
-
-    key = mix(mix(seed >> 32) ^ seed)
-    return torch.tensor([(mix(mix(at + key) ^ key) >> 8) / 2**24 for at in places])
+    key = (seed >> 32 ^ seed >> 48) * 0x21F0AAAD % 2**32
+    key = (key ^ key >> 15) * 0x735A2D97 % 2**32
+    starts = ((at * 0x21F0AAAD + (key ^ key >> 15)) ** 2 for at in places)
+    return torch.tensor([((start + seed * 0x9E3779B9) % 2**32 >> 8) / 2**24 for start in starts])
 
 
 @pytest.mark.parametrize("seed", [0, 12345, 2**53 - 1])

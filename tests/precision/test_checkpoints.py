@@ -77,3 +77,20 @@ def test_a_later_version_of_the_format_is_refused():
     saved["state"][0] = {k.replace("_v1", "_v2"): v for k, v in saved["state"][0].items()}
     with pytest.raises(ts.TruestepError, match="version 2 of the 8-bit format"):
         optimizer.load_state_dict(saved)
+
+
+@pytest.mark.parametrize("kind", ["int8", pytest.param("fused int8", marks=pytest.mark.slow)])
+def test_the_codes_of_a_grown_parameter_keep_their_values(kind, tmp_path):
+    saved, grown = make(kind), torch.nn.ParameterList([*weights()[:3], torch.zeros(75, 97)])
+    run(saved["optimizer"], 2)
+    ts.save(tmp_path / "run", saved)
+    optimizer = KINDS[kind](grown.parameters())
+    ts.load(tmp_path / "run", {"model": grown, "optimizer": optimizer}, grow=True)
+    run(saved["optimizer"], 1, 2)
+    for param, old in zip(grown, saved["model"]):
+        param.grad = torch.zeros_like(param)
+        param.grad[: len(old)] = old.grad
+    optimizer.step()
+    start = weights()[3]
+    assert distance(grown[3][:70] - start, saved["model"][3] - start) < 0.01
+    assert encodings(optimizer, 3) and not grown[3][70:].any()

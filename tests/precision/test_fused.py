@@ -127,6 +127,19 @@ def test_the_steps_own_16_bit_rounding_does_not_stall_a_decay(state_dtype):
     assert found == pytest.approx(0.001 * 0.999**100, rel=0.01)
 
 
+@pytest.mark.slow
+def test_a_schedule_free_eval_works_beside_randomly_rounded_weights():
+    from pytorch_optimizer import ScheduleFreeAdamW
+
+    plain = ScheduleFreeAdamW(weights(), lr=0.1)
+    fused = ScheduleFreeAdamW(weights(torch.bfloat16), lr=0.1)
+    ts.fuse(fused, strict=True, stochastic_rounding=True, state_dtype="int8")
+    for optimizer in (plain, fused):
+        optimizer.train()
+        run(optimizer, 4).eval()
+    assert distance(movement(fused), movement(plain)) < 0.1
+
+
 def test_a_bad_option_changes_nothing():
     optimizer = torch.optim.AdamW(weights())
     with pytest.raises(ValueError, match="'int8', 'bfloat16', 'float32'"):

@@ -72,7 +72,7 @@ def test_every_form_and_thread_count_rounds_alike(state_dtype):
         assert distance(result(**FORMS[form]), expected) < 1e-4
 
 
-@pytest.mark.parametrize("state_dtype", ["int8", "bfloat16"])
+@pytest.mark.parametrize("state_dtype", ["int8", pytest.param("bfloat16", marks=slow)])
 def test_the_second_moment_follows_gradients_that_shrink(state_dtype):
     param, scales = torch.zeros(64, 97), torch.logspace(-4, 0, 64)[:, None]
     optimizer = ts.optim.AdamW([param], state_dtype=state_dtype)

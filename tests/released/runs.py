@@ -169,7 +169,6 @@ VARIANTS = {
     "float16": (torch.float16, {}),
     "clipped": (torch.float32, {"clip_grad_norm": 1.0, "maximize": True}),
     "masters": (torch.bfloat16, {"master_weights": True}),
-    "stochastic": (torch.bfloat16, {"stochastic_rounding": True}),
     "capturable": (torch.float32, {"capturable": True}),
 }
 

@@ -9,7 +9,7 @@ the tensors as they are, and the view's changes are copied to the real state aft
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -249,7 +249,7 @@ def holder(entries: Entries, parameter: Tensor) -> EncodedEntries:
     return EncodedEntries(entries, parameter.dtype)
 
 
-def _is_values(value: object) -> bool:
+def _is_values(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.is_floating_point() and value.ndim > 0
 
 
@@ -287,7 +287,7 @@ def _decode(
         entries.close()
     before, forms = dict(entries), {}
     for key in keeper.plain_keys(before):
-        value = before.get(codes_key(key), before.get(key))
+        value: Any = before.get(codes_key(key), before.get(key))
         if codes_key(key) in before or _is_values(value):
             seen = before.get(dtype_key(key), parameter.dtype)
             if value.dtype != seen or seen == keeper.precision.state_dtype:

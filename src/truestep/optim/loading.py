@@ -98,7 +98,9 @@ def fitted_state(
         entries = {key: value for key, value in saved.get(number, {}).items() if value is not None}
         plain, known = call.keeper.plain_keys(entries), len(problems)
         if entries and (lacking := [key for key in required if key not in plain]):
-            problems.append(f"{name(param)}: the state lacks {lacking}")
+            is_theirs = "state1" in entries or "__bnb_optimizer_quant_state__" in entries
+            advice = "; it is from bitsandbytes, which ts.load(..., cast=True) converts" * is_theirs
+            problems.append(f"{name(param)}: the state lacks {lacking}{advice}")
         unused = planner.unused_keys(setting, group, tuple(entries), param)
         for key, pair in encoded(entries).items():
             own = call.own_shapes.get(key)

@@ -8,12 +8,11 @@ from truestep.precision.terms import Term
 def round_randomly(value: Term, dtype: torch.dtype, noise: Term) -> Term:
     """A float32 at one of its two neighbours in `dtype`, without bias.
 
-    It is the upper one if `noise`, as a fraction of 2**32, is less than the way there.
+    Which one is decided by `noise`, 32 random bits.
     """
     bits = value.bits()
-    if dtype == torch.bfloat16:  # the same as below, in half the instructions
-        towards_zero = (noise ^ bits.apply("sar", 31) ^ -1) >> 16
-        rounded = (bits + towards_zero).as_float().apply("chop") + 0.0
+    if dtype == torch.bfloat16:
+        rounded = (bits + (noise >> 16)).as_float()
         return rounded.where(value.is_nan(), value).apply("chop")
     limits = torch.finfo(dtype)
     spacing = (bits & 0x7F800000).as_float().max(limits.smallest_normal) * limits.eps
@@ -22,14 +21,6 @@ def round_randomly(value: Term, dtype: torch.dtype, noise: Term) -> Term:
     is_up = (noise >> 8).to(torch.float32) * 2.0**-24 < steps - below
     rounded = (below + is_up.to(torch.float32)) * spacing
     return value.where(value.apply("abs") < torch.inf, rounded)
-
-
-def round_magnitude(value: Term, dtype: torch.dtype, noise: Term) -> Term:
-    """As `round_randomly`, but quicker: in bfloat16 the noise decides on the way from zero."""
-    if dtype != torch.bfloat16:
-        return round_randomly(value, dtype, noise)
-    rounded = (value.bits() + (noise >> 16)).as_float()
-    return rounded.where(value.is_nan(), value).apply("chop")
 
 
 def whole_master(weights: Term, dtype: torch.dtype, master: Term) -> Term:

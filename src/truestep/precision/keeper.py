@@ -48,7 +48,7 @@ class Keeper(NamedTuple):
 
     @property
     def own_keys(self) -> set[str]:
-        return set(self[1:]) - {""}  # type: ignore[arg-type]
+        return set(self[1:]) - {""}
 
     def plain_keys(self, keys: Iterable[Any]) -> tuple[Any, ...]:
         """The keys that the optimizer itself knows: one for codes and scales, and none of ours."""

@@ -45,28 +45,18 @@ def _first(tensor: torch.Tensor) -> torch.Tensor:
     return first.real if first.is_complex() else first
 
 
-def white(stream: Term) -> Term:
-    """Bits that are independent for each element and each value of the stream."""
-    low, high = _halves(stream)
-    key = _mix(_mix(high) ^ low)
-    return _mix(_mix(_place(stream) + key) ^ key)
-
-
 def dither(stream: Term, index: int) -> Term:
     """Bits that, as a fraction of 2**32, advance by an irrational number at each step.
 
-    Rounding errors then cancel within a few steps, where those of white noise add up. Each tensor
-    that a step rounds has an `index`, and with it a number of its own.
+    Rounding errors then cancel within a few steps, where those of independent draws add up. Each
+    tensor that a step rounds has an `index`, and with it a number of its own.
     """
     low, high = _halves(stream)
-    spread = _place(stream) * _FACTORS[0] + _mix(high)
+    place = Term(stream.builder, stream.builder.node("place", (), torch.int32))
+    spread = place * _FACTORS[0] + _mix(high)
     # The golden ratio, the silver ratio and so on: the numbers that fractions approach most slowly.
     advance = (math.sqrt((index + 1) ** 2 + 4) - (index + 1)) / 2
     return spread * spread + low * (int(advance * 2**32) | 1)
-
-
-def _place(like: Term) -> Term:
-    return Term(like.builder, like.builder.node("place", (), torch.int32))
 
 
 def _halves(whole: Term) -> tuple[Term, Term]:

@@ -28,7 +28,7 @@ class Storage(NamedTuple):
     remainder: str = ""
     stream: str = ""
     rounds: bool = False  # whether all 16-bit tensors are rounded at random, the weights too
-    dithers: bool = False  # whether those in `held` are, and all by `noise.dither`
+    dithers: bool = False  # whether those in `held` are
 
     def slots(self) -> set[str]:
         """Those that it adds to a program."""
@@ -97,8 +97,7 @@ class _Rewriter:
         if self.storage.stream and any(
             map(self._is_random, map(self.program.slot, self.program.written))
         ):
-            used = 1 if self.storage.dithers else len(self.random)
-            made[self.storage.stream] = self._value(self.storage.stream) + used
+            made[self.storage.stream] = self._value(self.storage.stream) + 1
         return {name: term.node for name, term in made.items()}
 
     def _store(self, slot: Slot, value: Term) -> dict[str, Term]:
@@ -108,8 +107,7 @@ class _Rewriter:
             return dict(zip((held.codes, held.scales), pair))
         if self._is_random(slot):
             dtype = self.out.slots[name].dtype
-            rounded = halves.round_magnitude if storage.dithers else halves.round_randomly
-            return {name: rounded(value.to(torch.float32), dtype, self._noise(name))}
+            return {name: halves.round_randomly(value.to(torch.float32), dtype, self._noise(name))}
         if name == "param" and storage.master:
             return {name: value, storage.master: value}
         if name == "param" and storage.remainder:
@@ -129,7 +127,7 @@ class _Rewriter:
         if not self.storage.stream:
             return Term(self.out, self.out.constant(-(2**31), torch.int32))
         stream, index = self._value(self.storage.stream), self.random.index(name)
-        return noise.dither(stream, index) if self.storage.dithers else noise.white(stream + index)
+        return noise.dither(stream, index)
 
     def _value(self, name: str) -> Term:
         return Term(self.out, self.out.load(*self.out.slots[name][:4]))

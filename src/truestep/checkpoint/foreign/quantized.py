@@ -100,7 +100,9 @@ def _is_torchao(value: Any) -> bool:
 
 def _from_torchao(state: dict[Any, Any], options: Any, optimizer: Any) -> dict[Any, Any]:
     return {
-        key: _LookedUp(*map(value.get, ("codes", "qmap", "scale")), (value.get("block_size"),))
+        key: _LookedUp(
+            value.get("codes"), value.get("qmap"), value.get("scale"), (value.get("block_size"),)
+        )
         if _is_torchao(value)
         else value
         for key, value in state.items()
@@ -115,8 +117,8 @@ def _from_bitsandbytes(state: dict[Any, Any], options: Any, optimizer: Any) -> d
         value = state.get(f"state{number}")
         if not isinstance(value, StoredTensor) or value.dtype != torch.uint8:
             return value
-        parts = (state.get(f"{name}{number}") for name in ("qmap", "absmax"))
-        return _LookedUp(value, *parts, _BITSANDBYTES_BLOCKS)  # type: ignore[call-arg]
+        table, scales = state.get(f"qmap{number}"), state.get(f"absmax{number}")
+        return _LookedUp(value, table, scales, _BITSANDBYTES_BLOCKS)
 
     betas, defaults = options.get("betas", ()), optimizer.defaults
     is_alike = len(betas) == len(defaults.get("betas", ())) == 2 and betas[1] != 0

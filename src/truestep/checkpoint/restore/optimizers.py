@@ -224,7 +224,10 @@ class _OptimizerLoad:
             for options in self.options
             for name, value in options.kept.items()
         )
-        return has_new_option or self.plan.cast or not saved_type.startswith("truestep.")
+        is_regrown = self.plan.grow and any(group.get("state_dtype") for group in self.groups)
+        return (
+            has_new_option or is_regrown or self.plan.cast or not saved_type.startswith("truestep.")
+        )
 
     def _allocate(self, reusable: Mapping[Tensor, Any]) -> tuple[dict[Tensor, Any], list[Fill]]:
         """Each parameter's saved state with unfilled tensors, and the reads that will fill them."""

@@ -99,7 +99,10 @@ def with_own_widths(
                     del pairing.label_of[p]
                     continue
                 state = _as_values(state, p, own)
-            if isinstance(optimizer, RuleOptimizer) and own.state_dtype == torch.int8:
+            has_grown = plan.grow and tuple(saved["parameters"][label].get("shape", ())) != p.shape
+            if has_grown:  # The optimizer encodes it again, in the new blocks.
+                state = _as_values(state, p, own)
+            elif isinstance(optimizer, RuleOptimizer) and own.state_dtype == torch.int8:
                 loaded = group_after_load(group, options) | {"state_dtype": torch.int8}
                 state = _as_codes(state, p, optimizer, loaded)
             states[label] = state
