@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import truestep as ts
-from truestep.cli import main, timing
+from truestep.cli import main, races, timing
 
 QUICK = ["bench", "--workload", "mlp", "--rounds", "1"]
 
@@ -13,7 +13,9 @@ QUICK = ["bench", "--workload", "mlp", "--rounds", "1"]
 def test_every_step_is_timed_on_the_kernels(capsys):
     assert main([*QUICK, "--json"]) == 0
     results = json.loads(capsys.readouterr().out)["results"]
-    assert [(each["backend"], each["reasons"]) for each in results] == [("cpu", [])] * 8
+    assert [(each["backend"], each["reasons"]) for each in results] == [("cpu", [])] * len(
+        races._RACES
+    )
     assert all(each["truestep_seconds"] > 0 < each["torch_seconds"] for each in results)
 
 
@@ -30,7 +32,7 @@ def test_the_table_says_when_no_kernel_ran(capsys, monkeypatch):
     monkeypatch.setenv("TRUESTEP_BACKEND", "foreach")
     assert main(QUICK) == 0
     out = capsys.readouterr().out
-    assert len(re.findall(r"\d\.\dx +foreach\n", out)) == 8
+    assert len(re.findall(r"\d\.\dx +foreach\n", out)) == len(races._RACES)
     assert "mlp: 6 tensors, 235,146 float32 elements" in out and "TRUESTEP_BACKEND" in out
 
 
