@@ -18,7 +18,7 @@ from benchmarks import RUNS, ms, table
 from benchmarks.resources import in_a_new_process, resident
 
 WIDTH = 1024
-DEPTHS = (16, 48)
+DEPTHS = (8, 72)
 BUCKET_BYTES = 4 << 20
 SETTINGS = {
     "float32": (torch.float32, {}),
@@ -40,7 +40,7 @@ def train(depth: int, setting: str, inside: bool) -> tuple[int, float]:
     before = resident("VmRSS")
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, dtype=dtype) for _ in range(depth)))
     optimizer, times = ts.optim.AdamW(model.parameters(), **options), []
-    for _ in range(2 + RUNS):
+    for _ in range(1 + RUNS):
         loss = model(torch.ones(1, WIDTH, dtype=dtype)).square().mean()
         start = time.perf_counter()
         if inside:
@@ -52,7 +52,7 @@ def train(depth: int, setting: str, inside: bool) -> tuple[int, float]:
             optimizer.zero_grad()
         times.append(time.perf_counter() - start)
     assert ts.explain(optimizer).fused_fraction == 1
-    return resident("VmHWM") - before, statistics.median(times[2:])
+    return resident("VmHWM") - before, statistics.median(times[1:])
 
 
 def measure(setting: str, inside: bool) -> list[str]:
