@@ -18,7 +18,7 @@ from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.storage.regions import Box, Region, Shape, checked_sizes, cover_exactly
 from truestep.checkpoint.storage.stored import InMemory, StoredTensor
 from truestep.errors import TruestepError
-from truestep.parts import parts_for
+from truestep.parts import parts_for, run_in
 
 Parts = list[Box] | None  # None where the blocks are those of the whole
 
@@ -74,7 +74,8 @@ def with_whole_blocks(saved: dict[str, Any]) -> dict[str, Any]:
     states = dict(saved.get("state", {}))
     for label, record in saved["parameters"].items():
         if "parts" in record and isinstance(states.get(label), dict):
-            states[label] = _recoded(states[label], _saved_parts(label, record), None)
+            parts = _saved_parts(label, record)
+            states[label] = _recoded(states[label], tuple(record["shape"]), parts, None)
     return saved | {"state": states} if "state" in saved else saved
 
 
@@ -99,7 +100,7 @@ def with_own_blocks(
                 forms = forms_of(optimizer, group, p, state).values()
                 has_parts = any(slot.block > 1 and not form.region for slot, form in forms)
                 parts = [Box(*box) for box in parts_for(p).boxes] if has_parts else None
-                state = states[label_of[p]] = _recoded(state, None, parts)
+                state = states[label_of[p]] = _recoded(state, tuple(p.shape), None, parts)
                 changed += [label_of[p]] * any(isinstance(v, _Recoded) for v in state.values())
     if changed:
         plan.report.notes.append(
@@ -109,21 +110,42 @@ def with_own_blocks(
     return saved | {"state": states}
 
 
-def _recoded(state: dict[Any, Any], old: Parts, new: Parts) -> dict[Any, Any]:
+def _recoded(state: dict[Any, Any], shape: Shape, old: Parts, new: Parts) -> dict[Any, Any]:
+    """The state of a parameter of this shape, for other parts of it."""
     state = dict(state)
     for keys in precision.encoded(state).values():
         codes, scales = map(state.get, keys)
         if isinstance(codes, _Recoded):  # Each encoding rounds, so go back to what was saved.
             source = codes.source
         elif isinstance(codes, StoredTensor) and isinstance(scales, StoredTensor):
-            source = _Source(codes, scales, old)
+            source = _Source(codes, scales, _within(codes.shape, shape, old))
         else:
             continue
-        if source.parts == new:
+        wanted = _within(codes.shape, shape, new)
+        if source.parts == wanted:
             state.update(zip(keys, (source.codes, source.scales)))
         elif source.scales.shape == _scales_shape(source.codes.shape, source.parts):
-            state.update(zip(keys, (_Recoded(source, new, False), _Recoded(source, new, True))))
+            state.update(
+                zip(keys, (_Recoded(source, wanted, False), _Recoded(source, wanted, True)))
+            )
     return state
+
+
+def _within(codes: Shape, parameter: Shape, parts: Parts) -> Parts:
+    """A parameter's parts as blocks of its codes, which may have merged dimensions."""
+    if parts is None or codes == parameter:
+        return parts
+    unit, found = math.prod(codes[1:]), []
+    for part in parts:
+        run = run_in(parameter, part, range(len(parameter)))
+        if run is None or run[0] % unit or run[1] % unit:
+            raise TruestepError(
+                f"8-bit state of shape {codes} cannot be cut to match the part {tuple(part)} of a "
+                f"parameter of shape {parameter}. Shard it along its first dimension only."
+            )
+        start, stop = run[0] // unit, run[1] // unit
+        found.append(Box((start, *[0] * len(codes[1:])), (stop - start, *codes[1:])))
+    return found
 
 
 def _scales_shape(shape: Shape, parts: Sequence[Box] | None) -> Shape:
