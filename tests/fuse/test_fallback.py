@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import truestep as ts
+from tests.fuse.scripts import build
 from tests.fuse.twins import (
     assert_alike,
     assert_falls_back,
@@ -317,3 +318,24 @@ def test_a_step_in_inference_mode():
     pair = twins(torch.optim.Adam, strict=True)
     with torch.inference_mode():
         take_steps(pair, 3)
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        (
+            "self.state = collections.defaultdict(dict)\nself.state[ps[0]]",
+            "replaces an optimizer's state (<string>:48",
+        ),
+        ("if ps: self.add_param_group({'params': []})", "adds a parameter group"),
+        ("norms = [p.norm().item() for p in ps]; norms.index(max(norms))", "needs the real data"),
+        ("self.inner.step()", "holds an optimizer whose groups"),
+    ],
+)
+def test_the_reason_is_what_the_step_has_done(line, reason):
+    optimizer = ts.fuse(build(line)[0])
+    optimizer.inner = torch.optim.SGD(optimizer.all[:3])
+    set_gradients(optimizer.all, 0)
+    with our_warnings() as messages:
+        optimizer.step()
+    assert reason in messages[0]

@@ -39,6 +39,7 @@ CARRIES = "it tells parameters apart, by carrying a value from one to the next"
 LEAVES_EARLY = "it tells parameters apart, by leaving a loop over them early"
 ATTRIBUTES = "it tells parameters apart by an attribute of a gradient or of the state"
 FROM_OUTSIDE = "it uses a parameter that it did not take from param_groups"
+OTHER_GROUPS = "it holds an optimizer whose groups divide the parameters otherwise than its own"
 STATE_ORDER = "it loops over the state, in which the parameters have another order"
 KEEPS_PARAMETERS = "it keeps parameters or their state outside of its groups"
 EFFECT_IN_LOOP = "it prints, warns, logs or writes for each parameter"
@@ -51,6 +52,7 @@ _ADVICE = {
     **dict.fromkeys(
         [FROM_OUTSIDE, STATE_ORDER, KEEPS_PARAMETERS], "loop over param_groups at each step"
     ),
+    OTHER_GROUPS: "give the outer optimizer the same groups as those that it holds",
     EFFECT_IN_LOOP: "do that once, before or after the loop",
     COUPLED: "use torch.where in place of the branch, or pass skip_nonfinite=True to ts.fuse",
     SHARED_BRANCH: "add up the numbers in the loop, and branch on their total after it",

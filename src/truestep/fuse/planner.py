@@ -207,7 +207,11 @@ class StepPlanner:
                 self._deeper = {key: None}
             except Unfusable as error:
                 deeper = Obstacle.of(error)
-                kind = NeedsRealParameters if deeper.needs_values else Unfusable
+                kind = (
+                    NeedsRealParameters
+                    if deeper.needs_values or deeper.may_be_a_wrong_guess
+                    else Unfusable
+                )
                 self._deeper = {key: Obstacle(kind, deeper.reason, deeper.line)}
         return self._deeper.get(key) or obstacle
 

@@ -13,8 +13,10 @@ from truestep.engine import PLAIN_TYPES, stepper_of
 from truestep.fuse.buckets import Bucket, Bucketer, Member
 from truestep.fuse.closures import StepCall
 from truestep.fuse.errors import (
+    FROM_OUTSIDE,
     LEAVES_EARLY,
     NEIGHBOUR,
+    OTHER_GROUPS,
     Pause,
     Paused,
     Place,
@@ -129,6 +131,7 @@ class Sandbox:
         self._buckets: list[Bucket] = []
         self._extras: list[Any] = []  # for each state, its items that are no parameter's
         self._storages: dict[bool, set[int]] = {}
+        self._has_other_groups = False  # whether an optimizer that the step holds has
         self._run: Any = None
         self._inputs: list[_Inputs] = []
 
@@ -192,6 +195,8 @@ class Sandbox:
                 self.suspect, asked = recorder.chosen_branch, self.queries.unanswered
                 traces = [asked.get(each.owner, NO_TERMS) for each in inputs]
                 return Observed(traces, Changes([], [], None), [], set(), set(), [], True)
+            if reason == FROM_OUTSIDE and self._has_other_groups:
+                reason = OTHER_GROUPS
             raise kind(reason, line) from None
         finally:
             self.suspect = self.suspect or recorder.last_branch
@@ -336,11 +341,22 @@ class Sandbox:
 
     def meet(self, optimizer: Optimizer, state: Any) -> None:
         if isinstance(state, dict) and not any(state is known for known in self.states):
-            if self._run.shadow.is_fresh(optimizer) or optimizer.state is not state:
-                self._run.recorder.stop("it makes an optimizer, or gives one another state")
+            if self._run.shadow.is_fresh(optimizer):
+                self._run.recorder.stop("it makes an optimizer")
+            if optimizer.state is not state:
+                attributes = self._run.notes.get(id(vars(optimizer)))
+                self._run.recorder.blamed = getattr(attributes, "place", None)
+                self._run.recorder.stop("it replaces an optimizer's state")
             self.states.append(state)
             self._inner[:] = [*(each for each in self._inner if each()), weakref.ref(optimizer)]
             self._run.recorder.stop("it uses another optimizer's state", Restart)
+
+    def meet_groups(self, groups: Any) -> None:
+        if groups is not self._optimizer.param_groups and type(groups) is list:
+            lists = [group.get("params") for group in groups if type(group) is dict]
+            self._has_other_groups |= any(
+                type(x) is list and x and not self._groups_in(x) for x in lists
+            )
 
     def is_in_order(self, state: Any) -> bool:
         keys = list(map(id, state))
@@ -410,5 +426,7 @@ def _explained(error: Exception, has_guessed: bool) -> Unfusable:
     line, text = line_of_error(error), str(error).split("\n")[0]
     if "Cannot access data pointer" in text:
         return Unfusable("it passes a tensor to native code", line)
-    kind = RaisedOnGuess if has_guessed else StepRaised
-    return kind(f"it raised {type(error).__name__} while it was recorded: {text}", line)
+    name = type(error).__name__
+    if has_guessed:
+        return RaisedOnGuess(f"it needs the real data, for on a guess it raises {name}", line)
+    return StepRaised(f"it raised {name} while it was recorded: {text}", line)

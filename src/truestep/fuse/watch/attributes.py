@@ -161,6 +161,8 @@ def get_plainly(run: Run, thing: Any, name: str) -> Any:
 def _met(run: Run, thing: Any, name: str, value: Any) -> Any:
     if name == "state" and isinstance(thing, torch.optim.Optimizer):
         run.surroundings.meet(thing, value)
+    elif name == "param_groups" and isinstance(thing, torch.optim.Optimizer):
+        run.surroundings.meet_groups(value)
     return value
 
 

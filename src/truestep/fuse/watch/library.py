@@ -8,6 +8,8 @@ import types
 import weakref
 from typing import Any
 
+import torch
+
 from truestep.fuse import numbers
 from truestep.fuse.errors import POSITION
 from truestep.fuse.numbers import Number
@@ -217,6 +219,11 @@ def _identity(function: Any, run: Run, thing: Any, *rest: Any) -> Any:
 
 def _has_owner(run: Run, thing: Any) -> bool:
     return hasattr(run.notes.get(id(thing)), "owner")
+
+
+@serves(torch.optim.Optimizer.add_param_group)
+def _add_param_group(run: Run, *args: Any, **kwargs: Any) -> None:
+    run.recorder.stop("it adds a parameter group")
 
 
 # Numbers.

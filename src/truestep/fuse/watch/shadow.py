@@ -28,6 +28,9 @@ class Surroundings(Protocol):
     def meet(self, optimizer: torch.optim.Optimizer, state: Any) -> None:
         """The step has read an optimizer's `state`."""
 
+    def meet_groups(self, groups: Any) -> None:
+        """The step has read an optimizer's `param_groups`."""
+
     def is_in_order(self, state: Any) -> bool:
         """Whether the parameters in an optimizer's state stand as they do in the groups."""
 
