@@ -153,6 +153,7 @@ def test_a_bad_option_changes_nothing():
     [
         ("Yogi", ADAM),
         ("AdaBelief", {"exp_avg": torch.int8, "exp_avg_var": torch.uint8}),
+        ("FTRL", {}),
         ("CAME", {"exp_avg": torch.int8}),
         ("MADGRAD", {"s": torch.int8, "grad_sum_sq": torch.uint8}),
         ("ScheduleFreeAdamW", {"exp_avg_sq": torch.uint8}),

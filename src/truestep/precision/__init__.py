@@ -13,7 +13,7 @@ loads and to encode what it stores, so every optimizer gets every form on every 
 from truestep.precision.analysis import Role, roles
 from truestep.precision.eager import decode, encode
 from truestep.precision.keeper import Keeper
-from truestep.precision.keys import MASTER, encoded, is_bits, is_scales, slot_of
+from truestep.precision.keys import MASTER, encoded, is_bits, slot_of
 from truestep.precision.options import Precision
 from truestep.precision.transform import Storage, stored
 from truestep.program import BLOCK
@@ -29,7 +29,6 @@ __all__ = [
     "encode",
     "encoded",
     "is_bits",
-    "is_scales",
     "roles",
     "slot_of",
     "stored",

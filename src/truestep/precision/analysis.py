@@ -22,6 +22,7 @@ class Role(enum.Enum):
     ROOTED = "under a square root"  # and so non-negative, or the step gives NaN anyway
     UNCHANGED = "the step does not change it"
     WEIGHTS = "it follows the weights, whose small changes it would lose"
+    SOURCE = "the step computes the weights from the state alone"
     DIVISOR = "the step divides by it, and it may have either sign"
     SAMPLED = "the step reads a sample of it"
     FACTORED = "it is smaller than the parameter"
@@ -89,7 +90,7 @@ class _Reader:
         samples = [n.inputs[0] for n in self.nodes if n.op == "sample"]
         reductions = [i for i, node in enumerate(self.nodes) if node.op in REDUCTIONS]
         sampled = set(needed(self.nodes, samples, reductions))
-        compared = self._compared_with_weights()
+        compared, is_rebuilt = self._compared_with_weights(), self._rebuilds_weights()
         own = {
             name: {
                 self._bare(n)
@@ -105,6 +106,8 @@ class _Reader:
                 return Role.FACTORED
             if own[name] & (self.weights | compared):
                 return Role.WEIGHTS
+            if is_rebuilt:
+                return Role.SOURCE
             if self.loads.get(name) in sampled:
                 return Role.SAMPLED
             if name not in self.stores or self.is_scalar[self.stores[name]]:
@@ -147,6 +150,13 @@ class _Reader:
             if is_weights:
                 found.add(number)
         return found
+
+    def _rebuilds_weights(self) -> bool:
+        """Whether the old weights reach the new ones only through the state, if at all."""
+        if "param" not in self.stores or self.stores["param"] in self.weights:
+            return False
+        state = {self.stores[name] for name in self.state if name in self.stores}
+        return self.loads.get("param") not in needed(self.nodes, [self.stores["param"]], state)
 
     def _terms(self, number: int) -> list[_Term]:
         """What a sum adds up, without scalars."""

@@ -51,12 +51,6 @@ def encoded(keys: Iterable[object]) -> dict[str, tuple[str, str]]:
     return found
 
 
-def is_scales(key: object) -> bool:
-    """Whether a tensor has an entry for each block of 64 elements."""
-    match = _match(key)
-    return match is not None and match[2] == "scales"
-
-
 def is_bits(key: object) -> bool:
     """Whether a tensor holds codes, scales or a remainder, which are no values and never cast."""
     return _match(key) is not None or key in (REMAINDER, f"truestep.{REMAINDER}")

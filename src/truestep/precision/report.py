@@ -11,6 +11,7 @@ from truestep.precision.eager import local
 from truestep.precision.keys import encoded
 from truestep.precision.options import dtype_name
 
+_SEVERAL = "several tensors"
 _CODES = {torch.int8: "8-bit, signed", torch.uint8: "8-bit, non-negative"}
 
 
@@ -30,7 +31,8 @@ def state_reports(states: Iterable[tuple[Any, Mapping[Any, str]]]) -> tuple[Stat
     alike: dict[tuple[str, str, str], list[int]] = {}
     for entries, reasons in states:
         for key, encoding, size in _stored(entries) if isinstance(entries, dict) else ():
-            alike.setdefault((str(key), encoding, reasons.get(key, "")), []).append(size)
+            reason = "it is a container" if encoding == _SEVERAL else reasons.get(key, "")
+            alike.setdefault((str(key), encoding, reason), []).append(size)
     return tuple(
         StateReport(key, encoding, len(sizes), sum(sizes), reason)
         for (key, encoding, reason), sizes in alike.items()
@@ -44,7 +46,7 @@ def _stored(entries: dict[Any, Any]) -> Iterator[tuple[Any, str, int]]:
         yield key, _CODES.get(getattr(entries.get(codes), "dtype", torch.bool), "damaged"), size
     for key, size in sizes.items():
         if size:
-            yield key, dtype_name(getattr(entries[key], "dtype", "several tensors")), size
+            yield key, dtype_name(getattr(entries[key], "dtype", _SEVERAL)), size
 
 
 def _bytes(value: Any) -> int:

@@ -30,11 +30,6 @@ class Storage(NamedTuple):
     rounds: bool = False  # whether all 16-bit tensors are rounded at random, the weights too
     dithers: bool = False  # whether those in `held` are
 
-    def slots(self) -> set[str]:
-        """Those that it adds to a program."""
-        pairs = (name for each in self.held for name in (each.codes, each.scales))
-        return {self.master, self.remainder, self.stream, *pairs} - {""}
-
 
 @lru_cache(maxsize=1024)
 def stored(program: Program, storage: Storage, unrounded: frozenset[int] = frozenset()) -> Program:
