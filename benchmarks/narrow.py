@@ -24,7 +24,6 @@ SETTINGS: list[tuple[torch.dtype, dict[str, Any]]] = [
     (BFLOAT16, {"master_weights": "split"}),
     (BFLOAT16, {"master_weights": "split", "state_dtype": "int8"}),
     (BFLOAT16, {"stochastic_rounding": True}),
-    (BFLOAT16, {"stochastic_rounding": True, "state_dtype": "bfloat16"}),
     (BFLOAT16, {"stochastic_rounding": True, "state_dtype": "int8"}),
 ]
 
