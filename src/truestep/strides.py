@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 
@@ -48,3 +49,10 @@ def memory_order(tensor: Tensor) -> tuple[int, ...] | None:
         return None
     order = dimension_order(tensor.stride())
     return order if tensor.permute(order).is_contiguous() else None
+
+
+def places(like: Tensor, is_row_major: bool = False) -> Tensor:
+    """Each element's place, by default in the order of `like`'s memory."""
+    order = range(like.ndim) if is_row_major else dimension_order(like.stride())
+    counted = torch.arange(like.numel(), device=like.device).view([like.shape[d] for d in order])
+    return counted.permute([order.index(d) for d in range(like.ndim)])

@@ -20,6 +20,7 @@ import truestep as ts
 from tests.checkpoint.runs import assert_identical, make_run, snapshot
 from truestep.checkpoint.storage import manifest, values
 from truestep.checkpoint.storage.reader import Checkpoint
+from truestep.precision import decode
 
 SAMPLES = Path(__file__).parent / "samples"
 VALUES = {
@@ -131,6 +132,30 @@ def test_the_sample_of_every_value_and_entry_opens():
     assert_identical(dict(ts.load(SAMPLES / "version-1-everything", run)), every_value())
     assert_identical(states(run), states(every_entry(filled=True)))
     assert run["ema"].updates == 3
+
+
+def narrow_run():
+    """The run in the 8-bit sample, which was saved after one step on these gradients."""
+    model = nn.Linear(65, 64).bfloat16()
+    for p in model.parameters():
+        p.data.fill_(1.0)
+        p.grad = (torch.arange(p.numel()) % 31 - 15.5).view(p.shape).bfloat16()
+    groups = [{"params": [model.weight], "master_weights": "split", "state_dtype": "int8"}]
+    groups.append({"params": [model.bias], "master_weights": True})
+    return {"model": model, "optimizer": ts.optim.AdamW(groups, lr=2**-12, weight_decay=0)}
+
+
+def test_the_sample_of_8_bit_state_and_masters_opens():
+    run = narrow_run()
+    ts.load(SAMPLES / "version-1-8-bit", run)
+    model, state = run["model"], run["optimizer"].state
+    held, grad = state[model.weight], model.weight.grad.float()
+    for key, expected in (("exp_avg", 0.1 * grad), ("exp_avg_sq", 0.001 * grad**2)):
+        found = decode(held[f"{key}_codes_v1"], held[f"{key}_scales_v1"])
+        torch.testing.assert_close(found, expected, rtol=0.08, atol=0)
+    bits = model.weight.detach().float().view(torch.int32) + held["master_remainder"]
+    torch.testing.assert_close(bits.view(torch.float32), 1 - 2**-12 * grad.sign())
+    torch.testing.assert_close(state[model.bias]["master"], 1 - 2**-12 * grad.flatten()[:64].sign())
 
 
 def test_the_samples_hold_every_field_that_the_specification_names():

@@ -129,7 +129,10 @@ def peak_extra_bytes(optimizer):
 
 
 @pytest.mark.parametrize("name", ["NAdam", "Lamb"])
-def test_extra_memory_does_not_grow_with_the_model(name):
+def test_extra_memory_does_not_grow_with_the_model(name, monkeypatch):
+    # Slices that even the small model fills, on any number of threads.
+    monkeypatch.setattr("truestep.backends.foreach.slices.ACCELERATOR_SLICE", 1 << 17)
+
     def peak(shapes, **options):
         optimizer = getattr(ts.optim, name)(parameters(shapes=shapes), **options)
         extra = peak_extra_bytes(optimizer)

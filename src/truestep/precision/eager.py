@@ -13,7 +13,7 @@ from truestep.precision.codes import SCALE_DTYPE
 from truestep.precision.transform import Held, Storage, stored
 from truestep.program import BLOCK, ELEMENTS, Builder, Program, Slot, compute_dtype
 from truestep.program.evaluate import block_maxima, compute, each_element, to_device
-from truestep.program.places import places
+from truestep.strides import places
 from truestep.torch_internals.distributed import is_dtensor, local_part
 
 _SLICE = 1 << 17  # elements

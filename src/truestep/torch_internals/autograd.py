@@ -37,14 +37,14 @@ def around_backward(context: Around) -> Iterator[None]:
     entry = threading.get_ident(), context
     with _lock:
         _contexts.append(entry)
-        torch.autograd._engine_run_backward = _run_backward  # type: ignore[attr-defined, assignment]
+        torch.autograd._engine_run_backward = _run_backward  # type: ignore[assignment]
     try:
         yield
     finally:
         with _lock:
             _contexts.remove(entry)
             if not _contexts:
-                torch.autograd._engine_run_backward = _engine_run_backward  # type: ignore[attr-defined]
+                torch.autograd._engine_run_backward = _engine_run_backward
 
 
 @not_compiled
@@ -92,7 +92,7 @@ def saved_in_graph(losses: Any) -> Iterator[tuple[Any, str]]:
             if earlier is not None and earlier not in seen:
                 seen.add(earlier)
                 nodes.append(earlier)
-        yield from ((node, name) for name in _saving_attributes(type(node)))
+        yield from ((node, name) for name in _saving_attributes(type(node)))  # type: ignore[arg-type]
 
 
 def tensors_saved(place: tuple[Any, str]) -> list[torch.Tensor]:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from truestep.backends.batch import Batch
 from truestep.program.ir import BLOCK
-from truestep.program.places import memory_order
+from truestep.strides import dimension_order
 
 # Elements in a slice: for each CPU thread what stays in the last cache, and for an accelerator
 # enough to hide its launches.
@@ -96,7 +96,7 @@ def _parts(member: int, leader: Tensor, limit: int, dense: bool, unit: int) -> I
         return
     offset = 0
     whole = [slice(0, size) for size in leader.shape]
-    order = memory_order(leader.stride()) if unit == 1 else list(range(leader.ndim))
+    order = list(dimension_order(leader.stride())) if unit == 1 else list(range(leader.ndim))
     for index in _boxes(whole, order, limit, unit):
         size = math.prod(each.stop - each.start for each in index)
         yield Slice([member], [size], False, offset, index)

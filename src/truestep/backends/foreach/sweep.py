@@ -19,7 +19,7 @@ from truestep.backends.foreach.slices import Slice, flat
 from truestep.program import REDUCTIONS, Node
 from truestep.program.evaluate import block_maxima, compute, held_dtype, scalar_device, to_device
 from truestep.program.ir import BLOCK
-from truestep.program.places import places
+from truestep.strides import places
 from truestep.torch_internals.foreach import copy_all, foreach_form
 
 _KEYWORDS = {"add": "alpha", "addcmul": "value", "addcdiv": "value"}
