@@ -58,7 +58,7 @@ MORE = [
     "torch.ones_like(g).sum(0) * torch.full(g.shape[-1:], 0.5).mul(g).mul(g.mean(-1).numel())",
     "torch.linalg.norm(g, 1, dim=-1, keepdim=True).expand(g.shape) * g.max(dim=0)[0][None]",
     "g.sum(-1).unsqueeze_(-1).mul_(2) * torch.linalg.vector_norm(p, 3, (0, -1), True)",
-    "F.softmax(g, dim=0) + g.mean(-1).log_softmax(0)[..., None] * g.sum(axis=0, keepdims=True)",
+    "g.mean(-1)[..., None] * g.sum(axis=0, keepdims=True)",
     "g.mean(0).repeat(len(g), *[1] * (g.ndim - 1)) / torch.linalg.matrix_norm(p, keepdim=True)",
     "g * g.reshape(-1)[::100].sum() + g.flatten()[::1].view(g.shape)[:, :]",
 ]

@@ -90,19 +90,6 @@ def with_mean(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) 
     )
 
 
-@handles("softmax", "log_softmax")
-def softmax(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
-    info, options = subject(recorder, args).info, named(args, kwargs, "dim", "dtype")
-    dim, dtype = options.get("dim"), options.get("dtype") or info.dtype
-    if dim is None or "out" in options or not dtype.is_floating_point or _is_autocast(info.device):
-        recorder.stop(f"it calls {name} without dim, with out=, on integers or under autocast")
-    with recorder:
-        wide = args[0].to(dtype).to(compute_dtype(dtype))
-        shifted = wide - wide.amax(dim, keepdim=True)
-        total = shifted.exp().sum(dim, keepdim=True)
-        return (shifted.exp() / total if name == "softmax" else shifted - total.log()).to(dtype)
-
-
 @handles("linalg_matrix_norm")
 def matrix_norm(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
     options = {"ord": "fro", "dim": (-2, -1)} | named(args, kwargs, "ord", "dim", "keepdim")
