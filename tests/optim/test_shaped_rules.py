@@ -102,6 +102,46 @@ def test_a_rule_gives_what_its_text_gives(kind, form):
     assert_same(contents(optimizer), by_hand(rule, initial_state, parameters(F64, shapes), 4))
 
 
+@pytest.mark.parametrize("form", ["fused", "foreach"])
+def test_a_second_pass_reads_the_terms_of_a_sum_and_not_its_totals(form):
+    def rule(param, grad, state, *, lr):
+        return param - lr * (grad - grad.mean(0)) / (grad.var(1, keepdim=True) + grad.std())
+
+    optimizer = train(optimizer_of(rule)(parameters(F64, [(3, 5)]), **FORMS[form]), 3)
+    assert_ran_on(optimizer, BACKEND_OF.get(form, form))
+    assert_same(contents(optimizer), by_hand(rule, lambda p: {}, parameters(F64, [(3, 5)]), 3))
+
+
+@pytest.mark.parametrize("form", EVERY_FORM)
+@pytest.mark.parametrize("options", [{}, {"clip_grad_norm": 100.0}])
+def test_a_parameter_counts_in_a_sum_that_it_does_not_use(form, options):
+    def rule(param, grad, state, shared, *, lr):
+        total = shared.sum("all", grad)
+        return [param, param - grad, param - total][param.ndim - 1]
+
+    params = [torch.zeros(shape) for shape in [(2,), (1, 3), (2, 2, 1)]]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optimizer = optimizer_of(rule)(params, **FORMS[form], **options)
+    optimizer.step()
+    assert_ran_on(optimizer, BACKEND_OF.get(form, form))
+    assert [param.unique().item() for param in params] == [0, -1, -9]
+
+
+@pytest.mark.parametrize("start", [lambda p: p[:, 0], lambda p: p.new_ones(()).expand(len(p))])
+def test_first_state_may_be_a_view(start):
+    def rule(param, grad, state, *, lr):
+        state["rows"] = state["rows"] + grad.sum(1)
+        return param - grad
+
+    param = torch.ones(2, 3)
+    param.grad = torch.arange(6.0).view(2, 3)
+    optimizer = optimizer_of(rule, lambda p: {"rows": start(p)})([param])
+    optimizer.step()
+    assert optimizer.state[param]["rows"].tolist() == [4, 13]
+    assert torch.equal(param, 1 - param.grad)
+
+
 def test_a_rule_follows_a_parameter_that_changes_shape():
     def rule(param, grad, state, *, lr):
         return param - grad / len(param)

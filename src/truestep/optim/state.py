@@ -128,7 +128,8 @@ def first_state(
             if is_counter(value):
                 state[key] = counter(value, param, group)
             elif key in own_shapes:  # `torch.zeros(len(param))` says nothing of device or dtype
-                state[key] = value.to(like.device, dtype)
+                # A copy, for it may be a view of the parameter, or be expanded.
+                state[key] = value.to(like.device, dtype, copy=not may_expand)
             else:
                 state[key] = shaped_like(value, param)
         return state

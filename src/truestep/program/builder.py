@@ -106,13 +106,17 @@ class Builder:
     def finish(
         self, stores: Mapping[str, int], results: Sequence[int] = (), skip: int | None = None
     ) -> Program:
-        """The program with these effects, without the nodes and slots that they do not need."""
+        """The program with these effects, without the nodes and slots that they do not need.
+
+        A fold is an effect too, because other programs may wait for this one's term.
+        """
         stores = {
             name: self._for_store(source, name)
             for name, source in stores.items()
             if self.nodes[source].op != "load" or self.nodes[source].attribute != name
         }
         roots = [*stores.values(), *results, *([] if skip is None else [skip])]
+        roots += [number for number, node in enumerate(self.nodes) if node.op == "fold"]
         kept = needed(self.nodes, roots)
         numbers = {old: new for new, old in enumerate(kept)}
         nodes = tuple(

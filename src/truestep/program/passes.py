@@ -57,7 +57,9 @@ def schedule(program: Program) -> Schedule:
         return {
             i: name
             for name, i in stores.items()
-            if not program.axes[i].is_scalar and fits(nodes[i], slots[name].dtype, slots)
+            if not program.axes[i].is_scalar
+            and not slots[name].reduction  # It holds a total, and not what it was given.
+            and fits(nodes[i], slots[name].dtype, slots)
         }
 
     def gather(
