@@ -192,7 +192,26 @@ def words(rows, build, steps=0):
     return {"model": model, "optimizer": optimizer}
 
 
-@pytest.mark.parametrize("build", [torch.optim.Adafactor, third_party("AdaFactor")])
+@pytest.mark.parametrize("slice_p", [1, 3])
+def test_flat_state_grows_by_rows_only(tmp_path, slice_p):
+    ts.save(tmp_path, saved := words(5, lambda ps: ts.optim.Prodigy(ps, slice_p=slice_p), 2))
+    ts.load(tmp_path, fresh := words(7, ts.optim.Prodigy), grow=True)
+    for name, p in fresh["model"].named_parameters():
+        old = saved["optimizer"].state[saved["model"].get_parameter(name)]
+        added = p.detach().flatten()[::slice_p][len(old["s"]) :]
+        assert torch.equal(fresh["optimizer"].state[p]["p0"], torch.cat([old["p0"], added]))
+        assert torch.equal(fresh["optimizer"].state[p]["s"], torch.cat([old["s"], 0 * added]))
+    give_gradients(fresh["model"], 2)
+    fresh["optimizer"].step()
+    wider = Words(5, 6)
+    with pytest.raises(ts.TruestepError, match=r"embed\.weight: it has grown"):
+        run = {"model": wider, "optimizer": ts.optim.Prodigy(wider.parameters())}
+        ts.load(tmp_path, run, grow=True)
+
+
+@pytest.mark.parametrize(
+    "build", [torch.optim.Adafactor, ts.optim.Adafactor, third_party("AdaFactor")]
+)
 def test_factors_grow_along_their_own_dimension(tmp_path, build):
     ts.save(tmp_path, saved := words(5, build, 2))
     ts.load(tmp_path, fresh := words(7, build), grow=True)

@@ -393,6 +393,18 @@ def test_prodigys_groups_share_one_estimate(form):
     assert_like_the_original("Prodigy", run, [form], [F64])
 
 
+def test_prodigy_loads_the_state_that_the_first_groups_betas_made():
+    def groups():
+        a, b = parameters(F64, FEW[:2])
+        return [{"params": [a], "betas": (0.0, 0.9)}, {"params": [b]}]
+
+    original, ours = train(make("Prodigy", groups()), 2), make("Prodigy", groups(), "loop")
+    for own, trained in zip(params_of(ours), params_of(original)):
+        own.data.copy_(trained)
+    ours.load_state_dict(original.state_dict())
+    assert_same(contents(train(ours, 2, first=2)), contents(train(original, 2, first=2)))
+
+
 def test_prodigy_refuses_groups_of_two_learning_rates():
     a, b = parameters(F32, FEW[:2])
     optimizer = ts.optim.Prodigy([{"params": [a]}, {"params": [b], "lr": 0.5}])

@@ -189,8 +189,8 @@ class RuleOptimizer(Optimizer):
         except ValueError as error:
             raise ValueError(f"{error} (in param_groups[{number}])") from None
 
-    def _rule_group(self, group: dict[str, Any]) -> dict[str, Any]:
-        """The group as the rule sees it."""
+    def _rule_group(self, group: dict[str, Any], loaded: loading.Groups = ()) -> dict[str, Any]:
+        """The group as the rule sees it, beside our groups or those that are being `loaded`."""
         return group
 
     def _planner_of(self, group: Mapping[str, Any]) -> Planner:
@@ -389,7 +389,7 @@ class RuleOptimizer(Optimizer):
                 saved = self._loaded_state(group, params, loaded["state"])
                 fitted, found = loading.fitted_state(
                     self._planner_of(group),
-                    self._rule_group(group),
+                    self._rule_group(group, groups),
                     params,
                     saved,
                     self.state,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from truestep.checkpoint.declared import group_after_load
 from truestep.checkpoint.instances import records_in
 from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.restore.probing import starts
@@ -23,6 +24,7 @@ from truestep.checkpoint.storage.regions import Box, Region, Shape, Span, boxes
 from truestep.checkpoint.storage.stored import InMemory, StoredTensor
 from truestep.optim import RuleOptimizer
 from truestep.optim.state import first_state
+from truestep.program import Slot
 
 _GROW = "To keep the saved values at the start of a tensor that has grown, pass grow=True."
 
@@ -112,9 +114,19 @@ def _grown(
     settings = {n: v for n, v in numbers.items() if type(v) is float and n in group}
     found = starts(optimizer, options_of(group) | settings, p, (numbers, _numbers(state)))
     is_rule = isinstance(optimizer, RuleOptimizer)
-    declared = first_state(optimizer.initial_state, p, group | settings) if is_rule else {}
+    declared, slots = {}, {}
+    if is_rule:
+        later = group_after_load(group, options) | settings
+        initial_state = optimizer._planner_of(later)._initial_state
+        declared = first_state(initial_state, p, optimizer._rule_group(later))
+        slots = {} if is_sharded(p) else optimizer._declared(later, p)
 
     def grow(path: KeyPath, stored: Any) -> Any:
+        slot = slots.get(path[0]) if len(path) == 1 and isinstance(stored, StoredTensor) else None
+        if slot and _extends(slot, old, tuple(p.shape)) and stored.shape == slot.shape(old):
+            if stored.shape == slot.shape(p.shape):
+                return stored
+            return Grown(stored, slot.shape(p.shape), stored.dtype, declared[path[0]])
         start, shape, rest = found.get(path), tuple(p.shape), None
         if stored.shape != old and math.prod(stored.shape) == 1 and not (start and start.axes):
             return stored
@@ -132,6 +144,13 @@ def _grown(
         return stored
 
     return map_with_path(state, grow), unknown
+
+
+def _extends(slot: Slot, old: Shape, new: Shape) -> bool:
+    """Whether state with a shape of its own keeps each saved value at the same index."""
+    merged = [tuple(range(len(new)))] if slot.axes.step > 1 else slot.merged(len(new))
+    inner = (d for dims in merged for d in dims[1:] if slot.axes.has(d))
+    return slot.has_own_shape and all(old[d] == new[d] for d in inner)
 
 
 def _numbers(saved: Any) -> dict[Any, Any]:

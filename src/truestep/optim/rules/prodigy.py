@@ -15,6 +15,7 @@ from truestep.errors import TruestepError
 from truestep.optim.draft import Draft
 from truestep.optim.groups import DeviceNumbers
 from truestep.optim.limits import COMMON, Limit, non_negative, positive
+from truestep.optim.loading import Groups
 from truestep.optim.optimizer import RuleOptimizer
 from truestep.optim.options import Options
 from truestep.optim.rule import Scalar, State, is_set
@@ -201,9 +202,9 @@ class Prodigy(RuleOptimizer):
             )
         return super()._plan(*args, **kwargs)
 
-    def _rule_group(self, group: dict[str, Any]) -> dict[str, Any]:
-        groups = self.param_groups
-        # A group that is being loaded is not ours yet, and all saved groups have the same betas.
+    def _rule_group(self, group: dict[str, Any], loaded: Groups = ()) -> dict[str, Any]:
+        groups = loaded or self.param_groups
+        # A checkpoint's group comes by itself, and is only asked what shapes its state has.
         first = groups[0] if any(group is each for each in groups) else group
         largest = max({id(each["lr"]): each["lr"] for each in groups}.values())
         common = {key: first[key] for key in _OF_FIRST_GROUP}
