@@ -466,3 +466,30 @@ def test_prodigy_reads_nothing_from_the_device_in_a_step():
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
+
+
+def test_prodigy_follows_edits_to_the_callers_own_groups():
+    runs = []
+    for kind in (ts.optim.Prodigy, prodigyopt.Prodigy):
+        param = torch.nn.Parameter(torch.linspace(-1, 2, 7, dtype=torch.float64))
+        group = {"params": [param]}
+        optimizer = kind([group])
+        for step in range(6):
+            param.grad = param.detach().sin()
+            group["weight_decay"] = step / 4
+            optimizer.param_groups[0]["lr"] = 1 / (step + 1)
+            assert group["lr"] == 1 / (step + 1)
+            optimizer.step()
+        runs.append(param)
+    torch.testing.assert_close(*runs, rtol=1e-12, atol=0)
+
+
+def test_prodigy_warns_of_float16_state():
+    param = torch.nn.Parameter(torch.ones(5, dtype=torch.float16))
+    with pytest.warns(ts.TruestepWarning, match="float16 state cannot hold"):
+        ts.optim.Prodigy([param])
+    optimizer = ts.optim.Prodigy([param], state_dtype="float32", d0=1e-3)
+    for _ in range(20):
+        param.grad = param.detach() / 1000
+        optimizer.step()
+    assert (param < 1).all() and param.isfinite().all()

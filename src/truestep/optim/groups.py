@@ -29,11 +29,23 @@ class DeviceNumbers:
             elif self.tensors[key].device != device:
                 self.tensors[key] = self.tensors[key].to(device)
         for number, group in enumerate(groups):
-            if not isinstance(group, LiveGroup) or group.numbers is not self:
-                if number == 0:
-                    for key in self.types.keys() & group.keys():
-                        self.write(key, group[key])
-                groups[number] = LiveGroup(group | dict.fromkeys(self.types), self)
+            if isinstance(group, LiveGroup) and group.numbers is self:
+                group.follow()
+                continue
+            if number == 0:
+                for key in self.types.keys() & group.keys():
+                    self.write(key, group[key])
+            groups[number] = LiveGroup(group | dict.fromkeys(self.types), self)
+
+    def follow(self, group: dict[str, Any], given: dict[str, Any]) -> None:
+        """Keep the caller's dict in step with the `LiveGroup` that has taken its place.
+
+        It loses the numbers, which would be out of date there.
+        """
+        if isinstance(group, LiveGroup) and not isinstance(given, LiveGroup):
+            for key in self.types:
+                given.pop(key, None)
+            group.given = given
 
     def beside(self, params: list[Any]) -> dict[str, torch.Tensor]:
         """The tensors for a step. One on the meta device has no values to leave in them."""
@@ -53,6 +65,7 @@ def _on_current_values(name: str) -> Callable[..., Any]:
     def method(self: "LiveGroup", *args: Any) -> Any:
         for group in (self, *args):
             if isinstance(group, LiveGroup):
+                group.follow()
                 dict.update(group, {key: group[key] for key in group.numbers.types})
         return getattr(dict, name)(self, *args)
 
@@ -68,13 +81,21 @@ class LiveGroup(dict[str, Any]):
     def __init__(self, entries: Mapping[str, Any], numbers: DeviceNumbers) -> None:
         super().__init__(entries)
         self.numbers = numbers
+        self.given: dict[str, Any] = {}  # the caller's own dict, in which an edit counts too
+
+    def follow(self) -> None:
+        super().update({key: value for key, value in self.given.items() if key in self})
 
     def __getitem__(self, key: str) -> Any:
-        return self.numbers.read(key) if key in self.numbers.types else super().__getitem__(key)
+        if key in self.numbers.types:
+            return self.numbers.read(key)
+        return self.given.get(key, super().__getitem__(key))
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key in self.numbers.types:
             self.numbers.write(key, value)
+        else:
+            self.given[key] = value
         super().__setitem__(key, value)
 
     def get(self, key: str, default: Any = None) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from truestep.errors import TruestepError
+from truestep.errors import TruestepError, warn
 from truestep.optim.draft import Draft
 from truestep.optim.groups import DeviceNumbers
 from truestep.optim.limits import COMMON, Limit, non_negative, positive
@@ -185,6 +185,14 @@ class Prodigy(RuleOptimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         self._estimates.show_in(self.param_groups)
+        group = self.param_groups[-1]
+        self._estimates.follow(group, param_group)
+        is_wider = group.get("master_weights") or group.get("state_dtype")
+        if not is_wider and any(p.dtype == torch.float16 for p in group["params"]):
+            warn(
+                "Prodigy's second moment is scaled by d**2, which float16 state cannot hold, so "
+                "float16 weights can become NaN. Pass master_weights=True or state_dtype='float32'."
+            )
 
     def _plan(self, *args: Any, **kwargs: Any) -> Draft:
         groups = self.param_groups
