@@ -31,6 +31,10 @@ COLLECTIVE = "it calls a collective"
 EFFECT = "it calls {}, which has an effect that can be neither repeated nor put off"
 CAUGHT_EFFECT = "it calls {}, which cannot be put off where the step may catch its error"
 
+# Why a kernel, which sums in another order than torch, would not give the same result.
+CHANGE_OF_TOTAL = "it takes a total's change since the last step, which magnifies rounding errors"
+BY_DOT_PRODUCT = "it divides by a dot product in float64, which magnifies rounding errors"
+
 # Why a sample of the parameters cannot stand for all of them.
 IDENTITY = "it tells parameters apart by their identity"
 POSITION = "it tells parameters apart by their position or number"

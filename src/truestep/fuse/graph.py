@@ -11,6 +11,7 @@ from truestep.trace import Graph
 
 _NEVER_NEGATIVE = {"abs", "sqrt", "exp", "sum_squares", "numel"}
 _KEEP_SIGN = {"cast", "round", "sum", "max", "min", "sample", "add", "mul", "div", "pow"}
+_KEEP_ZERO = {"cast", "round", "neg", "abs", "mul"}
 
 
 class SharedGraph(Graph):
@@ -23,6 +24,7 @@ class SharedGraph(Graph):
     def __init__(self, fields: Sequence[Field], parameter: Shape) -> None:
         """`parameter` is the shape of any one of those that it serves."""
         super().__init__(fields[PARAM_FIELD].spec.device.type)
+        self._is_float64 = fields[PARAM_FIELD].spec.dtype == torch.float64
         self.calls: dict[tuple[Any, ...], Any] = {}  # the result of each `Recorder.apply`
         self.infos: dict[tuple[Any, ...], Any] = {}  # of the fields, for each parameter shape
         self.updates: dict[tuple[Any, ...], Any] = {}  # each merger of traces
@@ -33,6 +35,10 @@ class SharedGraph(Graph):
 
         self.from_data: set[int] = set()  # the nodes that come from elements, now or earlier
         self.nonnegative: set[int] = set()  # those that cannot be below 0
+        # The float64 dot products whose terms may cancel, and their multiples. Nothing wider is at
+        # hand to sum them in, so near 0 they have few right digits, and others than torch's.
+        self.cancelling: set[int] = set()
+        self.divisions_by_cancelling: set[int] = set()  # and all that is computed from those
         # For each field its node, or why it cannot be read.
         self.loads: list[int | str] = [self._load_field(field, parameter) for field in fields]
 
@@ -57,7 +63,23 @@ class SharedGraph(Graph):
             or (op == "mul" and inputs[0] == inputs[1])
         ):
             self.nonnegative.add(node)
+        if (op == "sum" and self._are_signed_products(inputs[0])) or (
+            op in _KEEP_ZERO and not self.cancelling.isdisjoint(inputs)
+        ):
+            self.cancelling.add(node)
+        if (
+            op in ("div", "reciprocal") and inputs[-1] in self.cancelling
+        ) or not self.divisions_by_cancelling.isdisjoint(inputs):
+            self.divisions_by_cancelling.add(node)
         return node
+
+    def _are_signed_products(self, terms: int) -> bool:
+        """Whether they are the float64 products of two tensors of one shape."""
+        node = self.nodes[terms]
+        if node.op != "mul" or node.dtype != torch.float64 or terms in self.nonnegative:
+            return False
+        left, right = map(self.axes, node.inputs)
+        return self._is_float64 and left == right and not left.is_scalar
 
     def as_scalar(self, node: int) -> int:
         """The node of a one-element tensor as a scalar. It varies if the parameter has one too."""

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from truestep.engine import PLAIN_TYPES
 from truestep.fuse.errors import (
     BETWEEN_PARAMETERS,
+    BY_DOT_PRODUCT,
     FROM_OUTSIDE,
     NEEDS_NUMBER,
     NEIGHBOUR,
@@ -243,6 +244,8 @@ class Recorder(TorchFunctionMode):
         except Untraceable as error:
             self.stop(str(error))
         node, use = value.node, shape.use
+        if node in graph.divisions_by_cancelling:
+            self.stop(BY_DOT_PRODUCT)
         if is_traced:
             result = _placed(widest, graph.dims_of(value), owner.shape, infos)
             node = graph.as_scalar(node) if result.is_single and result.shape else node

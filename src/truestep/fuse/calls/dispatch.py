@@ -102,6 +102,8 @@ def _flat(operands: Any) -> Iterator[Any]:
 
 def _refuse(recorder: Recorder, name: str, operands: list[Any]) -> NoReturn:
     owners = {symbol.owner for symbol in map(recorder.symbol_of, operands) if symbol}
+    if name == "stack":
+        recorder.stop("it stacks tensors that are not 0-d, or not of one dtype and device")
     if len(owners) > 1:
         recorder.stop(BETWEEN_PARAMETERS)
     for reason, beginnings in _REASONS.items():

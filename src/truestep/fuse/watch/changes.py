@@ -6,6 +6,7 @@ Only what the step has changed is written, so what another thread has written me
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
+from inspect import getattr_static
 from itertools import islice
 from operator import is_
 from typing import Any, NamedTuple
@@ -67,6 +68,8 @@ def edits_of(run: Run) -> Iterator[tuple[Any, ...]]:
         yield from _edits_of_container(run, draft)
     run.recorder.blamed = None
     for (_, name), (thing, value) in run.shadow.places.items():
+        if run.ledger.differences.pairs:
+            run.ledger.differences.refuse_replacing(getattr_static(thing, name, None), value)
         yield store, thing, name, value
     for array in run.arrays.values():
         for function, args, kwargs in array.writes:
@@ -89,6 +92,8 @@ def _edits_of_container(run: Run, draft: Draft) -> Iterator[tuple[Any, ...]]:
         removed = (*(key for key in old if key not in new), *kept[in_order:])
         moved = islice(new.items(), in_order, None)
         changed = (*((k, new[k]) for k in kept[:in_order] if new[k] is not old[k]), *moved)
+        for key, value in changed if run.ledger.differences.pairs else ():
+            run.ledger.differences.refuse_replacing(old.get(key), value)
         if removed or changed:
             yield _edit_dict, thing, removed, changed
     elif isinstance(new, set):

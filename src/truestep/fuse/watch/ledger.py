@@ -30,6 +30,7 @@ from truestep.fuse.numbers import Number
 from truestep.fuse.recorder import Recorder
 from truestep.fuse.structure import PLAIN, pick, same
 from truestep.fuse.symbols import Owner, Symbol, Term
+from truestep.fuse.watch.differences import Differences
 from truestep.fuse.watch.loops import Loops, Owners, summary
 from truestep.fuse.watch.totals import UNSET, Item, Link, Pending, real
 from truestep.torch_internals.recording import natively
@@ -50,6 +51,7 @@ class Ledger:
         self.sites = sites  # they outlast the step
         # The real tensors whose value is still to come, by id, each with its total.
         self.tensors: dict[int, tuple[Link, torch.Tensor]] = {}
+        self.differences = Differences(recorder)
         self._recorder, self._loops, self._measure = recorder, loops, measure
         self._terms: dict[tuple[Owner, int], tuple[Term, object]] = {}  # each with its loop
         self._answers: Answers = {}
@@ -188,6 +190,10 @@ class Ledger:
             self.learn(site)
 
     # Values.
+
+    def note_difference(self, left: Any, right: Any) -> None:
+        if self._answers:
+            self.differences.note(left, right)
 
     def settle(self, last: Link) -> Any:
         """A total's value."""

@@ -29,6 +29,7 @@ _FOLDS |= {"sub": "add", "__radd__": "add", "__rmul__": "mul", "max": "maximum",
 _FOLDS |= {f"{kind}_{op}": op for kind in ("bitwise", "logical") for op in ("or", "and")}
 _FOLDS |= {"__ror__": "or", "__rand__": "and"}
 _FOLDS |= {f"{name}_": op for name, op in _FOLDS.items()}
+_SUBTRACTIONS = ("sub", "sub_", "subtract", "__rsub__")
 _BLIND = {*DESCRIPTIONS, "detach", "data"}  # they read no value
 _NEW = {"new_zeros": torch.zeros, "new_ones": torch.ones, "new_tensor": torch.tensor}
 _CONVERSIONS = ("__float__", "__int__", "__index__", "__format__", "__repr__")
@@ -77,6 +78,10 @@ class WatchedMode(RecordingMode):
             read = args[:1] if name in ("to", "type_as") else (*args, *(kwargs or {}).values())
             for tensor in _tensors_in(read):
                 self.ledger.settle_tensor(tensor)
+        if name in _SUBTRACTIONS and len(args) == 2:
+            self.ledger.note_difference(*args)
+        elif name == "copy_" and len(args) == 2:
+            self.ledger.differences.refuse_replacing(*args)
         return super().__torch_function__(func, types, args, kwargs)
 
     # Totals in tensors.

@@ -13,7 +13,7 @@ from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN
 from truestep.fuse.watch import arrays, attributes, effects, either, items, iteration, lending
 from truestep.fuse.watch.either import Either
-from truestep.fuse.watch.ledger import COUNTABLE
+from truestep.fuse.watch.ledger import COUNTABLE, NUMBERS
 from truestep.fuse.watch.loops import Position
 from truestep.fuse.watch.members import python_method
 from truestep.fuse.watch.notes import BASES
@@ -38,6 +38,8 @@ def binary(run: Run, name: str, left: Any, right: Any) -> Any:
         return total
     if type(left) is Pending or type(right) is Pending:
         left, right = real(left), real(right)
+    if name == "sub" and type(left) in NUMBERS:
+        run.ledger.note_difference(left, right)
     if type(left) in _SIMPLE and type(right) in _SIMPLE:
         if run.recorder.stacks:
             return torch_call(run, function, (left, right), {})

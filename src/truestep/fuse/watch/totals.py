@@ -2,6 +2,7 @@
 
 A total is a chain of links, and has no value until the step needs one. Then a query gives every
 parameter's number, and they are combined here, in the step's order and with its roundings.
+Only a float32 sum whose terms cancel is rounded just once.
 """
 
 import ctypes
@@ -78,6 +79,12 @@ class Link:
         if dtype is None or dtype in EXACT_DTYPES or self.op not in ("add", "mul"):
             return reduce(combine, values, start)
         total = rounded(start, dtype)
+        if self.op == "add" and dtype == self.item.dtype == torch.float32:
+            terms = (total, *values)
+            if min(terms) < 0 < max(terms):
+                # Partial sums may dwarf this total, and their rounding errors with them. The plain
+                # step's cannot be had, since its terms differ from ours in the last bit.
+                return rounded(reduce(combine, terms), dtype)
         for value in values:
             total = rounded(combine(total, value), dtype)
         return total
