@@ -94,3 +94,47 @@ def test_the_codes_of_a_grown_parameter_keep_their_values(kind, tmp_path):
     start = weights()[3]
     assert distance(grown[3][:70] - start, saved["model"][3] - start) < 0.01
     assert encodings(optimizer, 3) and not grown[3][70:].any()
+
+
+def in_bfloat16(params, kind, **storage):
+    model = torch.nn.ParameterList(params).bfloat16()
+    if kind == "built-in":
+        return {"model": model, "optimizer": ts.optim.AdamW(model.parameters(), **storage)}
+    optimizer = torch.optim.AdamW(model.parameters())
+    return {"model": model, "optimizer": ts.fuse(optimizer, **storage) if storage else optimizer}
+
+
+@pytest.mark.parametrize(
+    ("kind", "masters"),
+    [("built-in", "split")]
+    + [pytest.param("fused", masters, marks=pytest.mark.slow) for masters in (True, "split")],
+)
+def test_masters_grow_with_their_parameter(kind, masters, tmp_path):
+    saved = in_bfloat16(weights()[:1], kind, master_weights=masters)
+    grown = in_bfloat16([torch.ones(75, 97)], kind, master_weights=masters)
+    run(saved["optimizer"], 2)
+    ts.save(tmp_path / "run", saved)
+    ts.load(tmp_path / "run", grown, grow=True)
+    key = "master" if masters is True else "master_remainder"
+    old, new = (each["optimizer"].state[each["model"][0]][key] for each in (saved, grown))
+    assert torch.equal(new[:70], old) and (new[70:] == (masters is True)).all()
+    run(grown["optimizer"], 1)
+
+
+@pytest.mark.parametrize(
+    "storage",
+    [
+        {"master_weights": "split", "state_dtype": "int8"},
+        pytest.param({"master_weights": True}, marks=pytest.mark.slow),
+        pytest.param({"state_dtype": "float32"}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_fused_optimizers_float32_moments_are_cast_for_the_plain_class(storage, tmp_path):
+    saved, plain = in_bfloat16(weights(), "fused", **storage), in_bfloat16(weights(), "torch")
+    run(saved["optimizer"], 2)
+    ts.save(tmp_path / "run", saved)
+    ts.load(tmp_path / "run", plain, cast=True)
+    for old, new in zip(saved["model"], plain["model"]):
+        expected = saved["optimizer"].state[old]["exp_avg"].bfloat16()
+        assert torch.equal(plain["optimizer"].state[new]["exp_avg"], expected)
+    run(plain["optimizer"], 1, 2)

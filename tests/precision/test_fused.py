@@ -174,3 +174,64 @@ def test_third_party_optimizers_follow_their_float32_runs(name, expected):
     for optimizer in (fused, plain):
         getattr(optimizer, "eval", object)()
     assert distance(movement(fused), movement(plain)) < 0.03
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.filterwarnings("ignore:.*slower fused than unfused")
+def test_a_variance_under_a_root_is_not_rounded_below_zero(is_fused):
+    def result(**storage):
+        options = {"centered": True, "alpha": 0.5}
+        if is_fused:
+            optimizer = ts.fuse(torch.optim.RMSprop(weights()[:1], **options), **storage)
+        else:
+            optimizer = ts.optim.RMSprop(weights()[:1], **options, **storage)
+        run(optimizer, 1)
+        for _ in range(9):  # The same gradient again, so the variance nears 0.
+            optimizer.step()
+        return optimizer
+
+    narrow = result(state_dtype="int8")
+    assert torch.equal(movement(narrow), movement(result()))
+    assert "root of a difference" in str(ts.explain(narrow))
+
+
+class Averaging(torch.optim.SGD):
+    """It switches between two points as a schedule-free optimizer does."""
+
+    def eval(self):
+        for p, state in self.state.items():
+            p.data.lerp_(end=state["momentum_buffer"], weight=0.25)
+
+    @torch.no_grad()
+    def train(self):
+        for p, state in self.state.items():
+            p.copy_(torch.lerp(p, state["momentum_buffer"], -1 / 3))
+
+
+@pytest.mark.parametrize("kind", [True, "split"])
+def test_eval_works_on_the_masters_or_names_the_tensor(kind):
+    params = weights(torch.bfloat16)
+    fused = run(ts.fuse(Averaging(params, momentum=0.9), strict=True, master_weights=kind), 2)
+
+    def masters():
+        for param, state in fused.state.items():
+            bits = param.detach().float().view(torch.int32) + state.get("master_remainder", 0)
+            yield state.get("master", bits.view(torch.float32)), state["momentum_buffer"]
+
+    expected = [master.lerp(end, 0.25) for master, end in masters()]
+    fused.eval()
+    for (master, _), param, exact in zip(masters(), params, expected):
+        torch.testing.assert_close(master, exact)
+        torch.testing.assert_close(param, exact.bfloat16())
+    with pytest.raises(ts.TruestepError, match=r"Averaging.train has failed at .*\[0\]"):
+        fused.train()
+
+
+@pytest.mark.parametrize("kind", [True, pytest.param("split", marks=pytest.mark.slow)])
+def test_masters_may_be_turned_off_and_on_again(kind):
+    fused = ts.fuse(torch.optim.SGD(weights(torch.bfloat16), lr=0.1), strict=True)
+    for step, masters in enumerate((True, False, kind)):
+        fused.param_groups[0]["master_weights"] = masters
+        run(fused, 1, step)
+    exact = run(torch.optim.SGD(weights(), lr=0.1), 3)
+    assert distance(movement(fused), movement(exact)) < 0.1

@@ -153,6 +153,16 @@ class FusedStorage:
                 if isinstance(entries, dict):
                     yield keeper, parameter, entries
 
+    def masters(self, optimizer: Optimizer) -> list[tuple[Tensor, Tensor]]:
+        """The 16-bit parameters that have all of a master or a remainder, each with that."""
+        return [
+            (parameter, entries[key])
+            for keeper, parameter, entries in self._each(optimizer)
+            for key in (keeper.master, keeper.remainder)
+            if key and key in entries and parameter.dtype in HALF_DTYPES
+            if entries[key].shape == parameter.shape
+        ]
+
     # The original step.
 
     def refuse_original(self, optimizer: Optimizer, reason: str, is_sharded: bool) -> None:

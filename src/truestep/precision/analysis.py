@@ -24,6 +24,7 @@ class Role(enum.Enum):
     WEIGHTS = "it follows the weights, whose small changes it would lose"
     SOURCE = "the step computes the weights from the state alone"
     DIVISOR = "the step divides by it, and it may have either sign"
+    CANCELS = "the step takes the root of a difference, which rounding could make negative"
     SAMPLED = "the step reads a sample of it"
     FACTORED = "it is smaller than the parameter"
     MOVED = "the step moves it to another place in the state"
@@ -100,6 +101,7 @@ class _Reader:
             for name in self.state
         }
         non_negative = self._non_negative_state({name for name in own if own[name] & rooted})
+        cancelling = self._in_rooted_differences(set().union(*own.values()), non_negative)
 
         def role(name: str) -> Role:
             if self.program.slot(name).axes is not ELEMENTS:
@@ -112,6 +114,8 @@ class _Reader:
                 return Role.SAMPLED
             if name not in self.stores or self.is_scalar[self.stores[name]]:
                 return Role.UNCHANGED
+            if own[name] & cancelling:
+                return Role.CANCELS
             if own[name] & rooted:
                 return Role.ROOTED
             if name in non_negative:
@@ -212,7 +216,9 @@ class _Reader:
             return bool(self.scalars[inputs[1]] % 1)
         return op == "sqrt"
 
-    def _ramps_into(self, roots: Iterable[int]) -> set[int]:
+    def _ramps_into(
+        self, roots: Iterable[int], ops: Collection[str] = _RAMPS, ends: Collection[int] = ()
+    ) -> set[int]:
         """The nodes that these are made of by scaling, or by adding a scalar."""
         found, pending = set(), list(roots)
         while pending:
@@ -220,11 +226,24 @@ class _Reader:
             op, inputs, *_ = self.nodes[number]
             varying = [i for i in inputs[op == "select" :] if not self.is_scalar[i]]
             is_positive = all(map(self._is_positive, set(inputs[op == "select" :]) - set(varying)))
-            is_ramp = op in _RAMPS and len(varying) == 1
+            is_ramp = op in ops and len(varying) == 1 and number not in ends
             if number not in found and is_ramp and is_positive:
                 pending += varying
             found.add(number)
         return found
+
+    def _in_rooted_differences(self, state: set[int], non_negative: set[str]) -> set[int]:
+        """The nodes of the `state` in such as `sqrt(mean_square - mean**2)`, clamped or not."""
+        stores = {self._bare(self.stores[name]) for name in non_negative if name in self.stores}
+        signs = self._non_negative_nodes(non_negative, stores)
+        ends = state | {i for i, node in enumerate(self.nodes) if node.op in REDUCTIONS}
+        roots = (node.inputs[0] for i, node in enumerate(self.nodes) if self._is_root(i))
+        differences = [
+            number
+            for number in self._ramps_into(roots, (*_RAMPS, "maximum", "abs"), ends) - ends - signs
+            if self.nodes[number].op in _SUMS and len(self._terms(number)) > 1
+        ]
+        return state.intersection(needed(self.nodes, differences, ends))
 
     def _is_known(self, number: int) -> bool:
         """Whether it is a scalar that no element goes into."""
@@ -246,8 +265,8 @@ class _Reader:
                 return kept
             assumed = kept
 
-    def _non_negative_nodes(self, state: set[str]) -> set[int]:
-        found: set[int] = set()
+    def _non_negative_nodes(self, state: set[str], known: Iterable[int] = ()) -> set[int]:
+        found = set(known)
 
         def is_product(factors: Iterable[int]) -> bool:
             counts = Counter(self._factors(factors))

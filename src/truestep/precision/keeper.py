@@ -92,7 +92,8 @@ class Keeper(NamedTuple):
     def target(self, role: Role, plain: torch.dtype, param: Tensor) -> tuple[torch.dtype, str]:
         """The dtype for state that would else have the dtype `plain`, and why it is no narrower."""
         asked = self.precision.state_dtype
-        if role is Role.FACTORED and not self.precision.is_plain and plain in HALF_DTYPES:
+        is_delicate = role is Role.FACTORED or (role is Role.CANCELS and asked is not None)
+        if is_delicate and not self.precision.is_plain and plain in HALF_DTYPES:
             plain = torch.float32
         if asked is None or asked == plain == torch.float32:
             return plain, ""
@@ -151,6 +152,10 @@ class Keeper(NamedTuple):
             return {}
         splits = self.precision.splits and weights.dtype == torch.bfloat16
         wanted, other = (self.remainder, self.master) if splits else (self.master, self.remainder)
+        if getattr(entries.get(self.master), "dtype", None) in HALF_DTYPES:
+            # It was cast while the option was off, and holds no more than the weights do.
+            rest = {key: entries[key] for key in entries.keys() & {self.remainder}}
+            return {self.master: None} | self.masters(rest, weights)
         if wanted in entries:
             return {other: None} if other in entries else {}
         weights = weights.detach()

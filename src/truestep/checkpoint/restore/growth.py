@@ -24,7 +24,8 @@ from truestep.checkpoint.storage.regions import Box, Region, Shape, Span, boxes
 from truestep.checkpoint.storage.stored import InMemory, StoredTensor
 from truestep.optim import RuleOptimizer
 from truestep.optim.state import first_state
-from truestep.program import Slot
+from truestep.precision.keys import MASTER, REMAINDER
+from truestep.program import HALF_DTYPES, Slot
 
 _GROW = "To keep the saved values at the start of a tensor that has grown, pass grow=True."
 
@@ -138,6 +139,10 @@ def _grown(
             rest = None  # Integers may be codes, whose meaning is kept elsewhere.
         if rest is not p and stored.shape == old and len(path) == 1:
             rest = declared.get(path[0], rest)
+        if stored.shape == old and path == (REMAINDER,) and stored.dtype == torch.int16:
+            rest = 0
+        elif stored.shape == old and path == (MASTER,) and not start and p.dtype in HALF_DTYPES:
+            rest = p  # It is that of `ts.fuse`, which probing leaves out.
         if rest is not None and isinstance(stored, StoredTensor):
             return Grown(stored, shape, stored.dtype, rest)
         unknown.append(path)

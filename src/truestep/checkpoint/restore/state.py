@@ -15,10 +15,11 @@ from truestep.checkpoint.restore.pairing import Pairing, group_holder, is_first_
 from truestep.checkpoint.restore.widths import storage_options
 from truestep.checkpoint.run import type_name
 from truestep.checkpoint.storage.memory import DTYPES
-from truestep.checkpoint.storage.nested import path_text, tensors_in
+from truestep.checkpoint.storage.nested import children, path_text, tensors_in
 from truestep.checkpoint.storage.regions import Shape
 from truestep.checkpoint.storage.stored import StoredTensor
 from truestep.optim import RuleOptimizer
+from truestep.precision.keys import MASTER, REMAINDER
 from truestep.torch_internals.optimizers import COUNTERS
 
 _ELEMENTWISE = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum", "square_avg"}
@@ -89,10 +90,15 @@ def check_dtypes(
         return {}  # Its next step converts the state.
     # torch's own algorithms cannot step with moments of another dtype than the parameter's.
     is_torch = type_name(optimizer).startswith("torch.optim.")
-    required = _ELEMENTWISE if is_torch and not saved_type.startswith("torch.optim.") else ()
+    is_foreign = not saved_type.startswith("torch.optim.")
+    may_cast = plan.cast and not any(group.get("fused") for group in optimizer.param_groups)
     casts = {}
     for p, label in list(pairing.label_of.items()):
         saved_dtype = DTYPES.get(saved["parameters"][label].get("dtype"))
+        # Under `ts.fuse`, torch's own class may have saved float32 moments beside 16-bit weights.
+        keys = {key for key, _ in children(saved["state"].get(label))}
+        is_suspect = is_foreign or may_cast or not keys.isdisjoint((MASTER, REMAINDER))
+        required = _ELEMENTWISE if is_torch and is_suspect else ()
         objects = [path for path, _ in records_in(saved["state"].get(label), (key, label))]
         for path, stored in tensors_in(saved["state"].get(label), (key, label)):
             if any(path[: len(start)] == start for start in objects):
