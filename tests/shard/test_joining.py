@@ -82,7 +82,7 @@ def adamw(params):
 CASES = {
     "scheduled": (adamw, scheduled_and_clamped),
     "accumulating": (adamw, accumulating),
-    "scaled": (lambda params: [torch.optim.AdamW(params, lr=0.05, fused=True)], scaled),
+    "scaled": (lambda params: [ts.fuse(torch.optim.AdamW(params, lr=0.05, fused=True))], scaled),
     "closure": (adamw, with_a_closure),
     "two optimizers": (lambda params: adamw(params[:2]) + adamw(params[2:]), with_one_norm),
     "fused": (lambda params: [ts.fuse(torch.optim.NAdam(params, lr=0.05))], with_a_closure),

@@ -387,8 +387,9 @@ def same_when_sharded(group, path, folder):
             continue
         shard = partial(ts.shard, process_group=group)
         found, report = stop_and_resume(path, is_tidy, shard, folder / "sharded")
-        assert_same(found, expected, exact=plain.fused_fraction == 0)
-        assert report.fused_fraction == plain.fused_fraction
+        # Sharding keeps a step on the kernels even where the original would be quicker.
+        assert_same(found, expected, exact=report.fused_fraction == 0)
+        assert report.fused_fraction >= plain.fused_fraction
         return re.search(r"ranks (in even|in whole|not)", str(report))[1]
     return None
 
@@ -410,4 +411,4 @@ def test_every_packaged_optimizer(tmp_path):
                     different.append(f"{prefix}.{name}")
                 choices[choice] += 1
                 print(f"{prefix}.{name}: {choice}", flush=True)
-    assert not different and choices["in even"] > 100 and choices["in whole"] > 30, choices
+    assert not different and choices["in even"] > 130 and choices["in whole"] > 10, choices

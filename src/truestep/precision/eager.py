@@ -124,8 +124,21 @@ def _beside(like: Tensor, scales: Tensor) -> Tensor:
 def _local_scales(scales: Tensor, like: Tensor) -> Tensor:
     """The reverse of `_beside`. Scales in any other form stay as they are."""
     form = parts_for(like).form(SCALES) if is_dtensor(like) else None
-    is_beside = form and parts_for(like).holds(form, scales)
-    return parts_for(like).local(form, scales) if form and is_beside else scales
+    if form and parts_for(like).holds(form, scales):
+        return parts_for(like).local(form, scales)
+    if form and is_dtensor(scales) and parts_for(like).packs(like):
+        own = local_part(scales).flatten()  # The zeros that pad packed codes have no scales.
+        return torch.nn.functional.pad(own, (0, form.needed[0] - len(own)))
+    return scales
+
+
+def beside_parameter(codes: Tensor, scales: Tensor, param: Tensor) -> Tensor:
+    """Scales as they lie beside the parts of `param`, for codes that are packed for those parts."""
+    if not is_dtensor(param) or codes.shape == param.shape or not parts_for(param).packs(codes):
+        return scales
+    form = parts_for(param).form(SCALES)
+    assert form is not None
+    return parts_for(param).wrap(form, _local_scales(scales, codes)[: form.needed[0]])
 
 
 def encode(values: Tensor, signed: bool) -> tuple[Tensor, Tensor]:
