@@ -101,6 +101,7 @@ def dividing_by(divisor):
 )
 def test_a_division_by_a_dot_product_falls_back_in_float64_alone(divisor):
     assert_falls_back(dividing_by(divisor), BY_DOT_PRODUCT)
+    assert_fuses(dividing_by(divisor))  # with strict=True
     assert_fuses(dividing_by(divisor), 1, error=1e-4, make_weights=lambda: weights(torch.float32))
 
 

@@ -348,6 +348,31 @@ def test_under_fully_shard_with_real_backward_passes_and_an_ema(group, name):
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
 
 
+@pytest.mark.slow
+@on_ranks(3)
+def test_flat_8_bit_state_resumes_beside_uneven_parts_of_whole_blocks(group, tmp_path):
+    def make(mesh):
+        torch.manual_seed(0)
+        model = nn.Embedding(67, 64)
+        model = fully_shard(model, mesh=mesh) if mesh else model
+        return {"model": model, "optimizer": OPTIMIZERS["int8 Prodigy"](list(model.parameters()))}
+
+    def trained(run):
+        for _ in range(2):
+            run["optimizer"].zero_grad()
+            run["model"](torch.arange(67)).square().mean().backward()
+            run["optimizer"].step()
+        return weights({"model": run["model"].parameters()})
+
+    mesh = DeviceMesh.from_group(group, "cpu")
+    trained(first := make(mesh))
+    ts.save(tmp_path / "run", first)
+    expected = trained(first)
+    for other, tolerance in ((mesh, 0), (None, 1e-5)):
+        ts.load(tmp_path / "run", second := make(other))
+        torch.testing.assert_close(trained(second), expected, atol=tolerance, rtol=tolerance)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_the_pieces_of_declared_state_are_the_state_of_the_pieces(seed):
     draw = random.Random(seed)

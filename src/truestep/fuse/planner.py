@@ -138,7 +138,9 @@ class StepPlanner:
         run_jobs: RunJobs | None,
     ) -> Sandbox:
         queries, inner = Queries(run_jobs, self._scratch), self._inner
-        return Sandbox(optimizer, make_call, self._bucketer, inner, effects, queries, self._sites)
+        made = Sandbox(optimizer, make_call, self._bucketer, inner, effects, queries, self._sites)
+        made.needs_kernels = self.always_pays
+        return made
 
     def _plan(self, sandbox: Sandbox, buckets: list[Bucket]) -> RecordedStep:
         """The cheapest way that is sure: on a sample, on all parameters, or measuring as well."""
