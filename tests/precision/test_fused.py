@@ -235,3 +235,22 @@ def test_masters_may_be_turned_off_and_on_again(kind):
         run(fused, 1, step)
     exact = run(torch.optim.SGD(weights(), lr=0.1), 3)
     assert distance(movement(fused), movement(exact)) < 0.1
+
+
+def test_state_takes_signed_codes_when_a_factor_turns_negative():
+    class Turning(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            (group,) = self.param_groups
+            for p in group["params"]:
+                if not (state := self.state[p]):
+                    state["sum"] = torch.zeros_like(p)
+                p.sub_(state["sum"].mul_(0.9).add_(p.grad.abs(), alpha=group["lr"]))
+
+    fused, plain = ts.fuse(Turning(weights()), strict=True, state_dtype="int8"), Turning(weights())
+    assert encodings(run(fused, 3)) == {"sum": torch.uint8}
+    for optimizer in (fused, run(plain, 3)):
+        optimizer.param_groups[0]["lr"] = -0.01
+        run(optimizer, 2, 3)
+    assert encodings(fused) == {"sum": torch.int8}
+    assert distance(movement(fused), movement(plain)) < 0.03

@@ -41,7 +41,9 @@ class _Reading(NamedTuple):
     programs: dict[tuple[Program, Storage], Program]
 
 
-_readings: "weakref.WeakKeyDictionary[Update, _Reading]" = weakref.WeakKeyDictionary()
+# For each update, by the names of its negative arguments: state may stop being non-negative.
+_readings: "weakref.WeakKeyDictionary[Update, dict[tuple[str, ...], _Reading]]"
+_readings = weakref.WeakKeyDictionary()
 
 
 class StoredMembers:
@@ -52,9 +54,11 @@ class StoredMembers:
         self._bucket, self._update, self._group = bucket, update, bucket.stored
         self._arguments = arguments
         self._form = form = bucket.stored.form
-        if update not in _readings:
-            _readings[update] = _read(bucket, update, arguments)
-        self._reading = reading = _readings[update]
+        readings = _readings.setdefault(update, {})
+        negative = tuple(n for n, x in arguments.items() if isinstance(x, int | float) and x < 0)
+        if negative not in readings:
+            readings[negative] = _read(bucket, update, arguments)
+        self._reading = reading = readings[negative]
         for key in form.keeper.own_keys.intersection(reading.dtypes):
             raise TruestepError(
                 f"This optimizer has a state {key!r} of its own, where ts.fuse would keep its "

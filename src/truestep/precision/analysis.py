@@ -195,12 +195,17 @@ class _Reader:
         return float(self.scalars[scalar]) if self._is_known(scalar) else _SMALL
 
     def _compared_with_weights(self) -> set[int]:
-        """The nodes that are subtracted from the weights or averaged with them."""
+        """The nodes that are subtracted from the weights or averaged with them.
+
+        What is subtracted to give the new weights is an update, and no copy of them.
+        """
         found: set[int] = set()
+        new_weights = self._bare(self.stores["param"]) if "param" in self.stores else None
         for number, node in enumerate(self.nodes):
             if node.op not in _SUMS or self.is_scalar[number]:
                 continue
-            if node.op == "sub":
+            is_update = number == new_weights and self._bare(node.inputs[0]) in self.weights
+            if node.op == "sub" and not is_update:
                 first, second = (self._bare(i, (*_SAME, "sample")) for i in node.inputs)
                 found |= {a for a, b in ((first, second), (second, first)) if b in self.weights}
             for own, other in permutations(self._terms(number), 2):
