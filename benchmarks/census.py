@@ -126,7 +126,7 @@ def kind_of_step(report) -> str:
     """What the last step's program holds, or why there is none."""
     if report.fused_fraction < 1:
         reason = report.reasons[-1] if report.reasons else "nothing is updated"
-        return re.sub(r"(, for param_groups\S+)? \(\S+\.py:\d+.*", "", reason)
+        return re.sub(r", for param_groups\S+| \(\S+\.py:\d+.*", "", reason)
     passes = max(tensor.passes for tensor in report._last_step.tensors)
     return "elementwise" if passes == 1 else f"reductions, {passes} passes"
 

@@ -61,7 +61,8 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 def test_it_is_recorded_in_full_and_still_fuses(way):
     _, fused = assert_fuses(scaled_by(WAYS[way]), steps=3)
-    assert "tells parameters apart" in str(ts.explain(fused))
+    reason = "it nests" if way in ("count", "sizes") else "tells parameters apart"
+    assert reason in str(ts.explain(fused))
 
 
 def test_a_step_that_keeps_its_own_list_of_parameters():

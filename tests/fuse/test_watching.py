@@ -1,5 +1,6 @@
 """Which steps a sample of the parameters can stand for, and what those cost that it cannot."""
 
+import collections
 import tracemalloc
 
 import pytest
@@ -105,6 +106,61 @@ def test_it_pays_at_the_steps_that_tell_parameters_apart_and_says_where(reason):
         assert reports[2].fused_fraction == strict
         assert "<string>:" in str(reports[2]) and "To avoid that" in str(reports[2])
         assert reason in str(reports[2])
+
+
+REASONS = {
+    "state as a whole (<string>:": "self.state.clear()",
+    "each parameter as a whole (<string>:": "[p.ndim for p in ps].pop()",
+    "nests, resumes or shares a loop": "for p in ps:\n    for q in ps: pass",
+    "calls locals()": "locals()",
+    "changes what all of them share (<string>:": """
+        for p in ps:
+            if p.sum() > 0: self.n += 1
+        print(self.n)""",
+}
+
+
+@pytest.mark.parametrize("reason", REASONS)
+def test_the_reason_is_what_the_step_does(reason):
+    assert reason in compare(REASONS[reason], steps=1)[0].reasons[0]
+
+
+def test_a_meter_that_is_made_inside_the_loop():
+    class Meter:
+        def __init__(self):
+            self.total, self.n, self.top = 0.0, 0, 0.0
+
+        def add(self, x, n):
+            self.total += x * n
+            self.n += n
+            self.top = max(self.top, x)
+
+    class Metered(torch.optim.SGD):
+        def step(self):
+            for group in self.param_groups:
+                for p in group["params"]:
+                    meter = self.meters["matrix" if p.ndim > 1 else "vector"]
+                    meter.add(p.grad.abs().mean().item(), p.numel())
+
+    params = weights(shapes=[(2, 3)] * 3 + [(3,)] * 3)
+    optimizer = Metered([{"params": params[:3]}, {"params": params[3:]}])
+    optimizer.meters = collections.defaultdict(Meter)
+    set_gradients(params, 0)
+    with our_warnings():
+        ts.fuse(optimizer).step()
+    assert "a total starts inside the loop" in ts.explain(optimizer).reasons[0]
+
+
+def test_an_object_in_the_state_is_named_by_its_key_and_no_line():
+    pair = collections.namedtuple("Pair", "m")
+    factory = per_parameter(lambda self, p, state: state.setdefault("pair", pair(p.clone())))
+    optimizer = ts.fuse(factory(params := weights()))
+    set_gradients(params, 0)
+    for _ in range(2):
+        with our_warnings():
+            optimizer.step()
+        reason = ts.explain(optimizer).reasons[0]
+        assert reason.startswith("it keeps a Pair as state.pair") and ".py:" not in reason
 
 
 @pytest.mark.parametrize(

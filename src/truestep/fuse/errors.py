@@ -1,11 +1,9 @@
 """How a recording ends early, and at which line of the optimizer's source it did."""
 
-import inspect
 import linecache
 import os
 import sys
 import sysconfig
-from collections.abc import Callable
 from functools import cache
 from types import FrameType
 from typing import Any, NamedTuple
@@ -36,8 +34,18 @@ CHANGE_OF_TOTAL = "it takes a total's change since the last step, which magnifie
 BY_DOT_PRODUCT = "it divides by a dot product in float64, which magnifies rounding errors"
 
 # Why a sample of the parameters cannot stand for all of them.
-IDENTITY = "it tells parameters apart by their identity"
-POSITION = "it tells parameters apart by their position or number"
+IDENTITY = "it looks at the identity of a tensor or its state, which tells parameters apart"
+POSITION = "it tells parameters apart by their position"
+AS_A_WHOLE = "it uses a collection with an item for each parameter as a whole"
+WHOLE_STATE = "it reads or changes the optimizer's state as a whole"
+UNLIKE_LISTS = "it pairs items of the parameters with others that are not known to line up"
+PART_OF_LIST = "it uses a list that has items for only some of the parameters that are alike"
+INTERLEAVED = "it nests, resumes or shares a loop over the parameters"
+UNEVEN_TOTAL = "a total starts inside the loop, or does not take a term from each parameter in turn"
+KEEPS_LIST = "it stores a collection with an item for each parameter"
+CHANGES_LIST = "it changes a list of parameters"
+OTHER_KEY = "it mixes parameters and other keys in one dict"
+LOCALS = "it calls locals(), which hides what it does with its variables"
 NEIGHBOUR = "it tells parameters apart, by reaching for one outside of its turn in the loop"
 CARRIES = "it tells parameters apart, by carrying a value from one to the next"
 LEAVES_EARLY = "it tells parameters apart, by leaving a loop over them early"
@@ -52,6 +60,12 @@ COUPLED = f"{BETWEEN_PARAMETERS}, through a branch"
 _MARK = "give such parameters a group of their own, or mark them with an attribute such as p.scale"
 _ADVICE = {
     CARRIES: "change shared values before or after the loop, and keep counters in state[p]",
+    **dict.fromkeys(
+        [AS_A_WHOLE, WHOLE_STATE, UNLIKE_LISTS, INTERLEAVED],
+        "handle one parameter at a time, in a plain loop over param_groups",
+    ),
+    UNEVEN_TOTAL: "make the total, and the object that holds it, before the loop",
+    KEEPS_LIST: "keep each parameter's item in state[p]",
     ATTRIBUTES: "put the attribute on the parameter",
     **dict.fromkeys(
         [FROM_OUTSIDE, STATE_ORDER, KEEPS_PARAMETERS], "loop over param_groups at each step"
@@ -60,7 +74,7 @@ _ADVICE = {
     EFFECT_IN_LOOP: "do that once, before or after the loop",
     COUPLED: "use torch.where in place of the branch, or pass skip_nonfinite=True to ts.fuse",
     SHARED_BRANCH: "add up the numbers in the loop, and branch on their total after it",
-    **dict.fromkeys([IDENTITY, POSITION, NEIGHBOUR, LEAVES_EARLY], _MARK),
+    **dict.fromkeys([IDENTITY, POSITION, PART_OF_LIST, NEIGHBOUR, LEAVES_EARLY], _MARK),
 }
 
 
@@ -79,7 +93,8 @@ class Pause(BaseException):
 class Paused(Exception):
     """The step has called its closure, which ends the run."""
 
-    def __init__(self, at_start: bool, reads: Any = None) -> None:
+    def __init__(self, at_start: bool, reads: Any = None, line: str = "") -> None:
+        self.line = line  # of the call
         self.reads = reads  # its `EarlyReads`
         self.at_start = at_start  # whether the step had yet to look at or change anything
 
@@ -193,16 +208,6 @@ def line_of_error(error: BaseException) -> str:
             line = _line(trace.tb_frame.f_code.co_filename, trace.tb_lineno or 0)
         trace = trace.tb_next
     return line
-
-
-def line_of_function(function: Callable[..., object]) -> str:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    if code is None:
-        return ""
-    number = code.co_firstlineno
-    while linecache.getline(code.co_filename, number).lstrip().startswith("@"):
-        number += 1
-    return _line(code.co_filename, number)
 
 
 @cache

@@ -1,6 +1,7 @@
 """Recording every path through a step, and checking recordings against each other."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from truestep.fuse.buckets import Member
@@ -61,14 +62,15 @@ def _explore(sandbox: Sandbox, members: Sequence[Member], real: bool) -> Recordi
             raise NeedsRealParameters(COUPLED, line_at(sandbox.branch_place))
         for new, trace, taken, todo in zip(fresh, run.traces, paths, untried):
             if not (trace.equals(taken[0]) if new is None else _follows(trace, new, taken)):
-                raise Unfusable(BETWEEN_PARAMETERS)
+                raise Unfusable(BETWEEN_PARAMETERS, line_at(sandbox.branch_place))
             if new is not None:
                 taken.append(trace)
                 made = trace.effects.choices
                 todo += [(*made[:depth], True) for depth in range(len(new), len(made))]
                 if len(taken) + len(todo) > MOST_PATHS:
                     raise NeedsValues(
-                        f"it has more than {MOST_PATHS} paths that depend on the data"
+                        f"it has more than {MOST_PATHS} paths that depend on the data",
+                        line_at(sandbox.branch_place),
                     )
     most = max(inserted, key=lambda keys: sum(map(len, keys)))
     return Recording(paths, first.changes, most, first.is_question)
@@ -85,10 +87,13 @@ def _moved(run: Observed) -> list[tuple[int, int]]:
 
 
 def _shares_a_branch(one: Changes, other: Changes, line: str) -> Unfusable:
-    if not Changes([], one.output, None).equals(Changes([], other.output, None)):
-        verb = max(one.output, other.output, key=len)[-1].verb
-        return NeedsValues(f"it {verb} after a branch on the data", line)
-    return NeedsValues(SHARED_BRANCH, line)
+    if not Changes(one.edits, [], None).equals(Changes(other.edits, [], None)):
+        return NeedsValues(SHARED_BRANCH, line)
+    for calls in zip_longest(one.output, other.output):
+        if not Changes([], [], calls[0]).equals(Changes([], [], calls[1])):
+            verb = (calls[0] or calls[1]).verb
+            return NeedsValues(f"it {verb} something that depends on a branch on the data", line)
+    return NeedsValues("what it returns depends on a branch on the data", line)
 
 
 def _follows(trace: Trace, choices: Choices, taken: Paths) -> bool:

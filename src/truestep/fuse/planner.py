@@ -127,7 +127,7 @@ class StepPlanner:
         try:
             _learning(sandbox, attempt)
         except Paused as pause:
-            return Paused(pause.at_start, pause.reads)  # without the frames
+            return Paused(pause.at_start, pause.reads, pause.line)  # without the frames
         return None
 
     def _sandbox(

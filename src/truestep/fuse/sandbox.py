@@ -184,9 +184,11 @@ class Sandbox:
             changes, loops = changes_of(run, result, seen), run.loops
             self.suspect = recorder.chosen_branch
             return Observed(traces, changes, loops.log, loops.shared, loops.private, inserted)
-        except Pause:
+        except Pause as pause:
             raise Paused(
-                recorder.owner is None and not any(edits_of(run)), EarlyReads(run)
+                recorder.owner is None and not any(edits_of(run)),
+                EarlyReads(run),
+                line_of_error(pause),
             ) from None
         except Stop:
             assert recorder.failure is not None

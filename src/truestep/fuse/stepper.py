@@ -36,7 +36,6 @@ from truestep.fuse.errors import (
     StepRaised,
     Unfusable,
     advice_for,
-    line_of_function,
     refusal,
 )
 from truestep.fuse.planner import RecordedStep, StepPlanner, is_a_loss
@@ -174,7 +173,7 @@ class FusedStepper(Stepper):
                 raise Unfusable("it is given several functions to call")
             paused = self.planner.first_pause(call.with_closure(first), effects)
             if paused is not None and not paused.at_start:
-                raise Unfusable(MID_STEP)
+                raise Unfusable(MID_STEP, paused.line)
             first.reads = paused and paused.reads
             if first.reads and not self.strict and first.reads.are_likely_to_change():
                 raise Unfusable("it reads numbers before its closure, which may change them")
@@ -217,8 +216,8 @@ class FusedStepper(Stepper):
                 ):
                     return plan()
                 return recorded
-        except Paused:
-            raise Unfusable(MID_STEP) from None
+        except Paused as paused:
+            raise Unfusable(MID_STEP, paused.line) from None
 
     def _query(self, step: Step, jobs: list[Job]) -> list[torch.Tensor]:
         self._require_pieces(jobs)
@@ -304,7 +303,7 @@ class FusedStepper(Stepper):
         if not self._reason:
             _refuse_aliases(optimizer)
         name = "" if parameter is None else f", for {name_in(optimizer, parameter)}"
-        line = unfusable.line or line_of_function(call.original)
+        line = unfusable.line
         self._reason = unfusable.reason + name + (f" ({line})" if line else "")
         self._advice = advice_for(unfusable.reason)
         self.notes.clear()

@@ -1,12 +1,19 @@
 """What one run of a step has done to one parameter, read from its stand-ins and its state."""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from truestep.fuse.buckets import Bucket
-from truestep.fuse.errors import BETWEEN_PARAMETERS, POSITION, WITH_AUTOGRAD, NeedsRealParameters
+from truestep.fuse.errors import (
+    BETWEEN_PARAMETERS,
+    KEEPS_LIST,
+    POSITION,
+    WITH_AUTOGRAD,
+    NeedsRealParameters,
+    Unfusable,
+)
 from truestep.fuse.numbers import Number
 from truestep.fuse.shapes import dims_in_order
 from truestep.fuse.structure import (
@@ -15,12 +22,14 @@ from truestep.fuse.structure import (
     PARAM_FIELD,
     PLAIN,
     Container,
+    KeyPath,
     Leaf,
     TensorSpec,
     Tree,
     Trees,
     keys_of,
     same,
+    slot_name,
 )
 from truestep.fuse.symbols import Memory, Owner, Symbol
 from truestep.fuse.traps import Trap
@@ -92,6 +101,7 @@ class TraceReader:
         self._numbers: list[tuple[int, type]] = []
         self._values: list[Any] = []
         self._taken: dict[Memory, int] = {}  # the new memory of a field, and that field
+        self._path: KeyPath = ()  # of the item of the state that is being read
 
     def read(self, states: list[Any]) -> Trace:
         owner, recorder = self._owner, self._recorder
@@ -114,7 +124,8 @@ class TraceReader:
             if node is not None and (axes := self._structure.fields[index].axes) is not None:
                 written[index] = owner.graph.narrowed(node, axes)
         trees: list[Any] = []
-        for state in states:
+        for which, state in enumerate(states):
+            self._path = (which,)
             if state is not None and type(state) is not dict:
                 recorder.stop("a parameter's state is not a dict")
             trees.append(None if state is None else self._tree(state))
@@ -132,6 +143,11 @@ class TraceReader:
         )
         return Trace(effects, owner.scalars, self._values)
 
+    def _stop(self, reason: str, kind: type[Exception] = Unfusable) -> NoReturn:
+        """The step is over, so there is a key to name but no line."""
+        where = f", at {slot_name(self._path)}" if len(self._path) > 1 else ""
+        self._recorder.stop(reason + where, kind)
+
     def _symbol(self, thing: Any) -> Symbol:
         recorder = self._recorder
         symbol = recorder.symbol_of(thing)
@@ -139,9 +155,10 @@ class TraceReader:
             if type(thing) is Position:
                 recorder.stop(POSITION, NeedsRealParameters)
             if not isinstance(thing, torch.Tensor):
-                recorder.stop(f"it keeps a {type(thing).__name__} in a parameter's state")
+                where = slot_name(self._path) if self._path else "a gradient"
+                recorder.stop(f"it keeps a {type(thing).__name__} as {where}")
             if id(thing) not in recorder.made:
-                recorder.stop(
+                self._stop(
                     "it puts something into a parameter's state that is not its own",
                     NeedsRealParameters,
                 )
@@ -155,12 +172,12 @@ class TraceReader:
 
     def _checked_grad(self, grad: Any) -> Any:
         if not self._structure.has_grad:
-            self._recorder.stop("it gives a gradient to a parameter that has none")
+            self._stop("it gives a gradient to a parameter that has none")
         if grad is not self._given[GRAD_FIELD]:
             info, spec = self._symbol(grad).info, self._structure.fields[GRAD_FIELD].spec
             expected = (spec.dtype, spec.device, self._owner.shape, None)
             if (info.dtype, info.device, info.shape, info.dims) != expected:
-                self._recorder.stop("it sets a gradient of another dtype, device or shape")
+                self._stop("it sets a gradient of another dtype, device or shape")
         return grad
 
     def _new_memory(self, field: int, tensor: Any) -> Memory | None:
@@ -169,9 +186,9 @@ class TraceReader:
         if memory is old:
             return None
         if memory in self._recorder.excerpts:
-            self._recorder.stop(_OTHER_SHAPE)
+            self._stop(_OTHER_SHAPE)
         if memory in self._taken or memory.field in range(self._structure.first_state_field):
-            self._recorder.stop(_SHARES_MEMORY)
+            self._stop(_SHARES_MEMORY)
         self._taken[memory] = field
         old.field = None  # whoever still holds the old memory gets a copy of it
         return memory
@@ -188,7 +205,7 @@ class TraceReader:
         if symbol.memory in self._taken:
             field = self._taken[symbol.memory]
             if field < self._structure.first_state_field or item is not self._given[field]:
-                self._recorder.stop(_SHARES_MEMORY)
+                self._stop(_SHARES_MEMORY)
         if field is not None and item is self._given[field]:
             return _leaf("field", field)
         if kind is Number:
@@ -197,7 +214,7 @@ class TraceReader:
         if field is None:
             return self._new_tensor(symbol)
         if not symbol.info.lies_like(self._recorder.known[id(self._given[field])].info):
-            self._recorder.stop(_OTHER_SHAPE)
+            self._stop(_OTHER_SHAPE)
         return _leaf("alias", field)
 
     def _container(self, item: Any) -> Tree:
@@ -208,27 +225,30 @@ class TraceReader:
                 return _leaf("value", len(self._values) - 1)
             is_own = isinstance(note, Owned) and note.owner is self._owner
             if id(item) in self._seen:
-                self._recorder.stop(f"it puts one {kind.__name__} in two places of the state")
+                self._stop(f"it puts one {kind.__name__} in two places of the state")
             if not (is_own or self._shadow.is_fresh(item)):
-                self._recorder.stop(f"a parameter's state shares a {kind.__name__} with others")
+                self._stop(f"a parameter's state shares a {kind.__name__} with others")
             self._seen.add(id(item))
         if note is not None and note.owners and note.born is None:
-            self._recorder.stop(POSITION, NeedsRealParameters)
+            self._recorder.stop(KEEPS_LIST, NeedsRealParameters)
         if isinstance(note, Closed):
             added = tuple(map(self._tree, note.added))
             return Container(kind, keys_of(added), added, None, note.path, True)
         if isinstance(note, Owned):
             item, origin = note.view, note.path
-        children = tuple(map(self._tree, item.values() if kind is dict else item))
-        keys = keys_of(item)
+        keys, path, children = keys_of(item), self._path, []
+        for key, child in zip(keys, item.values() if kind is dict else item):
+            self._path = (*path, key) if type(key) in PLAIN else path
+            children.append(self._tree(child))
+        self._path = path
         if not PLAIN.issuperset(map(type, keys)):
-            self._recorder.stop("it has unusual keys in a parameter's state")
-        return Container(kind, keys, children, getattr(item, "maxlen", None), origin)
+            self._stop("it has unusual keys in a parameter's state")
+        return Container(kind, keys, tuple(children), getattr(item, "maxlen", None), origin)
 
     def _new_tensor(self, symbol: Symbol) -> Leaf:
         recorder, owner, info = self._recorder, self._owner, symbol.info
         if symbol.memory in recorder.excerpts:
-            recorder.stop(_OTHER_SHAPE)
+            self._stop(_OTHER_SHAPE)
         spec = TensorSpec(info.dtype, info.device, None, info.contiguous or not info.shape)
         is_beside = info.device == self._structure.fields[PARAM_FIELD].spec.device
         if not (is_beside and info.shape == owner.shape and info.dims is None):
@@ -237,13 +257,13 @@ class TraceReader:
             elif is_beside:
                 spec = spec._replace(dims=self._dims_to_keep(symbol), contiguous=True)
             else:
-                recorder.stop("it keeps state on another device than the parameter's")
+                self._stop("it keeps state on another device than the parameter's")
         slot = spec.slot("", owner.shape)
         if spec.dims is not None and slot.shape(owner.shape) != info.shape:
-            recorder.stop(_ODD_SHAPE)
+            self._stop(_ODD_SHAPE)
         new = (owner.graph.narrowed(recorder.node_of(symbol), slot.axes), spec)
         if self._new_tensors.setdefault(symbol.memory, new) != new:
-            recorder.stop(_OTHER_SHAPE)
+            self._stop(_OTHER_SHAPE)
         self._seen.add(id(symbol.memory))
         return _leaf("new", list(self._new_tensors).index(symbol.memory))
 
@@ -251,11 +271,11 @@ class TraceReader:
         recorder, info, memory = self._recorder, symbol.info, symbol.memory
         for other in memory.may_alias or ():
             if other is not memory and (other.field is not None or other in self._new_tensors):
-                recorder.stop(_OTHER_SHAPE)
+                self._stop(_OTHER_SHAPE)
         shape = ParameterShape(self._owner.shape)
         try:
             dims = info.dims or dims_in_order(info.shape, self._owner.shape, shape)
         except Untraceable:
-            recorder.stop(_ODD_SHAPE)
+            self._stop(_ODD_SHAPE)
         recorder.note_shape_use(info, max(shape.use, ShapeUse.DIMENSIONS))
         return dims

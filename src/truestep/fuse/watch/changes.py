@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from truestep.fuse.errors import KEEPS_PARAMETERS, LEAK, POSITION, NeedsValues
+from truestep.fuse.errors import KEEPS_LIST, KEEPS_PARAMETERS, LEAK, POSITION, NeedsValues
 from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN, same
 from truestep.fuse.symbols import Memory, Symbol
@@ -157,7 +157,7 @@ class _Keeper:
         elif kind is torch.Tensor and run.ledger.tensors:
             run.ledger.settle_tensor(thing)
         if kind is Position or (type(note) is Note and note.owners):
-            run.loops.pay(POSITION)
+            run.loops.pay(POSITION if kind is Position else KEEPS_LIST)
         if kind is Lent:
             recorder.stop("it keeps a function that native code has handed back")
         if kind is LaterFile:

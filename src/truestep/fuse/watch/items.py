@@ -7,7 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from truestep.fuse.errors import IDENTITY, NEIGHBOUR, POSITION, current_place
+from truestep.fuse.errors import (
+    AS_A_WHOLE,
+    IDENTITY,
+    KEEPS_LIST,
+    NEIGHBOUR,
+    OTHER_KEY,
+    POSITION,
+    UNLIKE_LISTS,
+    WHOLE_STATE,
+    current_place,
+)
 from truestep.fuse.structure import PLAIN
 from truestep.fuse.watch import arrays, effects, iteration, lending
 from truestep.fuse.watch.loops import Owners, Position, is_same, is_uniform, summary
@@ -81,7 +91,7 @@ def put(run: Run, note: Note, name: Any, value: Any) -> None:
     if type(note) is Draft and type(value) not in PLAIN:
         note.place = current_place()
     if table is None and note.owners:
-        run.loops.pay(POSITION)
+        run.loops.pay(OTHER_KEY)
     is_keyed = table is not None and type(note) is Note
     if type(note) is States and name not in note.view:
         note.inserted.append(name)
@@ -134,7 +144,7 @@ def _place(run: Run, note: Note, index: Any, writes: bool) -> Any:
         if owners == index.owners:
             return index.place
         if owners or not is_uniform(note.read(), index.owners):
-            loops.pay(POSITION)
+            loops.pay(UNLIKE_LISTS if owners else POSITION)
         if not writes:
             return 0
         if type(note) is not Note or note.born is not None:
@@ -192,7 +202,7 @@ def _add(run: Run, note: Note, values: list[Any], owners: Owners | None) -> None
             loops.note_computing()
         note.view.extend(values)
     elif owners:
-        loops.pay(POSITION)
+        loops.pay(KEEPS_LIST)
     elif (added := note.additions()) is not None:
         if type(note) is Draft:
             _note_addition(run, values)
@@ -315,7 +325,7 @@ def _contains(run: Run, thing: Any, value: Any) -> bool:
         is_empty = type(note) is Draft and not (note.view or note.added)
         return not is_empty and find(run, note, value) is not MISSING
     if iteration.owners_of(run, note):
-        run.loops.pay(POSITION)
+        run.loops.pay(AS_A_WHOLE)
     view = note.read()
     base = tuple if isinstance(view, tuple) else base_of(view)
     return base.__len__(view) > 0 and bool(base.__contains__(view, key(run, value)))
@@ -354,7 +364,7 @@ def call_method(
         owners, view = iteration.owners_of(run, note), note.read()
         return run.shadow.fresh(base_of(view).copy(view), owners and owners[:])
     if iteration.owners_of(run, note):
-        run.loops.pay(POSITION)
+        run.loops.pay(WHOLE_STATE if type(note) is States else AS_A_WHOLE)
     if name == "add":
         return _add_to_set(run, note, *args)
     if name == "__setitem__" and type(args[0]) is slice:
@@ -371,7 +381,7 @@ def call_method(
 def collect_plain(run: Run, values: Any) -> list[Any]:
     items, owners = iteration.collect(run, values)
     if owners:
-        run.loops.pay(POSITION)
+        run.loops.pay(AS_A_WHOLE)
     return run.shadow.fresh(items)
 
 

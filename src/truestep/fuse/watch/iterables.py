@@ -16,7 +16,15 @@ from typing import Any
 import torch
 
 from truestep.fuse import numbers
-from truestep.fuse.errors import COUPLED, IDENTITY, POSITION, NeedsRealParameters
+from truestep.fuse.errors import (
+    AS_A_WHOLE,
+    COUPLED,
+    IDENTITY,
+    INTERLEAVED,
+    POSITION,
+    UNLIKE_LISTS,
+    NeedsRealParameters,
+)
 from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN
 from truestep.fuse.watch import calling, either, items, iteration, lending, operators
@@ -87,9 +95,9 @@ def _zip(run: Run, *iterables: Any, **options: Any) -> Any:
             if not is_uniform(values, owners):
                 run.loops.pay(POSITION)
         else:
-            run.loops.pay(POSITION)
+            run.loops.pay(UNLIKE_LISTS)
     if len(set(map(id, walks))) < len(walks):
-        run.loops.pay(POSITION)
+        run.loops.pay(INTERLEAVED)
     return iteration.Walk(run, zip(*columns), owners)
 
 
@@ -180,8 +188,8 @@ def _distinct(run: Run, iterable: Any, has_key: bool = False) -> list[Any]:
     """The items, where it does not matter how many parameters have each of some plain values."""
     values, owners = iteration.collect(run, iterable)
     if owners:
-        if not (is_plain := PLAIN.issuperset(map(type, values))) or has_key:
-            run.loops.pay(POSITION if is_plain else IDENTITY)
+        if not PLAIN.issuperset(map(type, values)) or has_key:
+            run.loops.pay(IDENTITY if any(map(torch.is_tensor, values)) else AS_A_WHOLE)
         run.loops.log += map(summary, values)
     return run.shadow.fresh(values)
 
@@ -310,7 +318,7 @@ def _grouped(run: Run, lists: Any, with_indices: bool = False) -> Any:
     columns = [iteration.collect(run, each) for each in iteration.unpack(run, lists)]
     owners, fresh = columns[0][1], run.shadow.fresh
     if any(values and others != owners for values, others in columns):
-        run.loops.pay(POSITION)
+        run.loops.pay(UNLIKE_LISTS)
     places: Any = positions(run.loops, owners) if owners else range(len(columns[0][0]))
     groups = fresh({})
     for key, (parts, rows) in group_by_device_and_dtype([c for c, _ in columns], True).items():

@@ -9,7 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from truestep.fuse.errors import CARRIES, NEIGHBOUR, POSITION, STATE_ORDER
+from truestep.fuse.errors import (
+    AS_A_WHOLE,
+    CARRIES,
+    INTERLEAVED,
+    STATE_ORDER,
+    WHOLE_STATE,
+)
 from truestep.fuse.watch.loops import Owners
 from truestep.fuse.watch.members import python_method
 from truestep.fuse.watch.notes import BASES, Note, States, base_of
@@ -41,7 +47,7 @@ class Walk:
     def take(self) -> Iterable[Any]:
         """Its items without their turns. It is used up."""
         if self._turns is not None:
-            self.run.loops.pay(POSITION)
+            self.run.loops.pay(INTERLEAVED)
         self._turns = iter(())
         return self.items
 
@@ -55,7 +61,7 @@ def owners_of(run: Run, note: Note) -> Owners | None:
     loop = run.loops.loop
     if type(note) is States and run.loops.is_sample:
         if loop is not None:
-            run.loops.pay(NEIGHBOUR)
+            run.loops.pay(WHOLE_STATE)
         if not run.surroundings.is_in_order(note.thing):
             run.loops.pay(STATE_ORDER)
         return key_owners(run, note)
@@ -127,7 +133,7 @@ def without_turns(run: Run, iterator: Iterator[Any]) -> Iterator[Any]:
     loops, turn = run.loops, run.loops.turn
     for item in iterator:
         if loops.turn != turn:
-            loops.pay(POSITION)
+            loops.pay(AS_A_WHOLE)
         yield item
         turn = loops.turn
 
@@ -161,7 +167,7 @@ def through(run: Run, window: Any) -> Any:
     if not isinstance(table, dict):
         return window
     if owners_of(run, note := run.shadow.note(table)):
-        run.loops.pay(POSITION)
+        run.loops.pay(AS_A_WHOLE)
     view = run.shadow.lend(note)
     if type(window) is types.MappingProxyType:
         return types.MappingProxyType(view)

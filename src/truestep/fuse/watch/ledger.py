@@ -20,7 +20,8 @@ from truestep.errors import TruestepError
 from truestep.fuse.errors import (
     CARRIES,
     COUPLED,
-    POSITION,
+    NEIGHBOUR,
+    UNEVEN_TOTAL,
     NeedsRealParameters,
     Restart,
     Site,
@@ -105,7 +106,7 @@ class Ledger:
         recorder, loops = self._recorder, self._loops
         if symbol := recorder.symbol_of(addend):
             if symbol.owner is not loops.owner:
-                loops.pay(POSITION)
+                loops.pay(NEIGHBOUR)
             loops.note_computing()
         item = self.item(addend, loops.loop)._replace(**conversion)
         return self.link(op, total, item)
@@ -242,7 +243,7 @@ class Ledger:
         owners = owners or [None] * len(things)
         items = [self.item(thing, whole, owner) for thing, owner in zip(things, owners)]
         if any(item.owner is not owner for item, owner in zip(items, owners)):
-            self._loops.pay(POSITION)
+            self._loops.pay(NEIGHBOUR)
         return items
 
     def is_over_parameters(self, things: Sequence[Any], owners: Owners | None) -> bool:
@@ -266,7 +267,7 @@ class Ledger:
             self._loops.log.append((owner and (owner.group, owner.places[0]), mark, *item[3:]))
             if owner is None or (owner.twin is None and not stretch):
                 if stretch:
-                    self._loops.pay(POSITION)
+                    self._loops.pay(UNEVEN_TOTAL)
                 values += self._values(item)
                 continue
             own, twins = stretch.setdefault(owner, []), stretch.get(owner.twin, ())  # type: ignore[arg-type]
@@ -277,7 +278,7 @@ class Ledger:
                 values += self._in_order(stretch)
                 stretch = {}
         if stretch:
-            self._loops.pay(POSITION)
+            self._loops.pay(UNEVEN_TOTAL)
         return values
 
     def _in_order(self, stretch: dict[Owner, list[Item]]) -> list[Any]:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from truestep.fuse.errors import POSITION
+from truestep.fuse.errors import AS_A_WHOLE, POSITION
 from truestep.fuse.numbers import Number
 from truestep.fuse.recorder import Keywords
 from truestep.fuse.structure import PLAIN
@@ -45,12 +45,12 @@ def lend(run: Run, thing: Any, deeply: bool = True) -> Any:
     kind = type(thing)
     if kind in INERT:
         if run.recorder.stacks and (stack := run.notes.get(id(thing))) and stack.owners:
-            run.loops.pay(POSITION)
+            run.loops.pay(AS_A_WHOLE)
         return thing
     if issubclass(kind, (*BASES, tuple)):
         note = run.shadow.note(thing)
         if iteration.owners_of(run, note):
-            run.loops.pay(POSITION)
+            run.loops.pay(AS_A_WHOLE)
         view = run.shadow.lend(note)
         inside = _lend_inside(run, view) if deeply else view
         return view if inside is view else run.shadow.lend(note, inside)

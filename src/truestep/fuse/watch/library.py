@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from truestep.fuse import numbers
-from truestep.fuse.errors import POSITION
+from truestep.fuse.errors import LOCALS
 from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN
 from truestep.fuse.watch import (
@@ -65,7 +65,7 @@ def _caller() -> types.FrameType:
 
 @serves(locals)
 def _locals(run: Run) -> dict[str, Any]:
-    run.loops.pay(POSITION)
+    run.loops.pay(LOCALS)
     found = {name: value for name, value in _caller().f_locals.items() if name[0] != "."}
     return run.shadow.fresh(found)
 

@@ -22,7 +22,9 @@ from typing import Any, NoReturn
 from truestep.fuse.errors import (
     CARRIES,
     COUPLED,
+    INTERLEAVED,
     LEAVES_EARLY,
+    PART_OF_LIST,
     POSITION,
     NeedsRealParameters,
     Place,
@@ -97,7 +99,7 @@ class Loops:
 
     def over(self, items: Iterable[Any], owners: Owners) -> Iterator[Any]:
         if self.loop is not None:
-            self.pay(POSITION)
+            self.pay(INTERLEAVED)
         self.require_whole_buckets(owners)
         recorder = self._recorder
         loop = self.loop = Loop(self._turns + 1, recorder.computed)
@@ -109,7 +111,7 @@ class Loops:
                     loop.repeats.add(self.turn)
                 yield item
                 if self.loop is not loop:
-                    self.pay(POSITION)
+                    self.pay(INTERLEAVED)
             self._end()
         finally:
             if self.loop is loop:
@@ -132,7 +134,7 @@ class Loops:
         counts = Counter(owners)
         for owner, count in counts.items():
             if owner is not None and owner.twin is not None and counts[owner.twin] != count:
-                self.pay(POSITION)
+                self.pay(PART_OF_LIST)
 
     def count(self, owners: Owners) -> int:
         """How long such a list would be with all parameters."""

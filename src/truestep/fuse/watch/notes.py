@@ -8,7 +8,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
-from truestep.fuse.errors import NEIGHBOUR, POSITION, Place
+from truestep.fuse.errors import CHANGES_LIST, NEIGHBOUR, WHOLE_STATE, Place
 from truestep.fuse.recorder import Recorder
 from truestep.fuse.structure import PLAIN, KeyPath, identical
 from truestep.fuse.symbols import Owner
@@ -138,8 +138,8 @@ class Parameters(Note):
         self.view, self.born, self.recorder = view, None, recorder
 
     def write(self, changes: bool = True, value: Any = None) -> Any:
-        self.loops.pay(POSITION)
-        self.recorder.stop("it changes a list of parameters")
+        self.loops.pay(CHANGES_LIST)
+        self.recorder.stop(CHANGES_LIST)
 
 
 class States(Draft):
@@ -153,7 +153,7 @@ class States(Draft):
         self.inserted: list[Any] = []  # the keys that the step has added, in order
 
     def read(self) -> Any:
-        self.loops.pay(POSITION)
+        self.loops.pay(WHOLE_STATE)
         return self.view
 
     def write(self, changes: bool = True, value: Any = None) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from truestep.fuse.errors import POSITION
+from truestep.fuse.errors import AS_A_WHOLE, POSITION, UNLIKE_LISTS
 from truestep.fuse.recorder import EVERY_OWNER, Keywords
 from truestep.fuse.watch import either, iteration, lending
 from truestep.fuse.watch.loops import is_uniform
@@ -31,7 +31,7 @@ def torch_call(
         return lending.noted(run, function(*[lending.lend(run, each) for each in args], **options))
     owners, loops = found[0], run.loops
     if loops.turn or any(other != owners for other in found):
-        loops.pay(POSITION)
+        loops.pay(AS_A_WHOLE if loops.turn else UNLIKE_LISTS)
     loops.require_whole_buckets(owners)
     lent = list(map(real, operands))
     for place, note in enumerate(notes[:-1]):
@@ -54,7 +54,7 @@ def torch_call(
     if id(result) in recorder.made:  # a total
         recorder.made[id(result)] = None
     elif type(result) not in (torch.dtype, torch.device) and function.__name__ != "dim":
-        loops.pay(POSITION)
+        loops.pay(AS_A_WHOLE)
     return result
 
 
