@@ -41,7 +41,7 @@ def untracked(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) 
     """As `zero_grad(set_to_none=False)` uses them, on a gradient that autograd does not follow."""
     turns_on = name != "grad_fn" and (*args[1:], *kwargs.values(), True)[0]
     if turns_on or subject(recorder, args).info.requires_grad:
-        recorder.stop(f"it uses {name} where autograd follows a tensor, or is to")
+        recorder.stop(f"it uses {name} on a tensor that requires a gradient, or to make one do so")
     return None if name == "grad_fn" else args[0]
 
 
