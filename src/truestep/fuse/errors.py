@@ -18,7 +18,7 @@ _STANDARD = sysconfig.get_paths()["stdlib"]
 Place = tuple[str, int] | None  # a file and a line's number
 Site = tuple[int, int]  # one instruction: the id of its code, and its offset
 
-BETWEEN_PARAMETERS = "one parameter's update depends on another's data"
+BETWEEN_PARAMETERS = "what it computes from one parameter depends on another's data"
 NEEDS_NUMBER = "it needs a number from the data in plain Python"
 LEAK = "it keeps or returns a parameter's data outside of that parameter's state"
 SHARED_BRANCH = "a branch on one parameter's data changes what all of them share"
@@ -54,7 +54,7 @@ FROM_OUTSIDE = "it uses a parameter that it did not take from param_groups"
 OTHER_GROUPS = "it holds an optimizer whose groups divide the parameters otherwise than its own"
 STATE_ORDER = "it loops over the state, in which the parameters have another order"
 KEEPS_PARAMETERS = "it keeps parameters or their state outside of its groups"
-EFFECT_IN_LOOP = "it prints, warns, logs or writes for each parameter"
+EFFECT_IN_LOOP = "it prints, warns, logs or writes inside a loop over the parameters"
 COUPLED = f"{BETWEEN_PARAMETERS}, through a branch"
 
 _MARK = "give such parameters a group of their own, or mark them with an attribute such as p.scale"
@@ -74,7 +74,8 @@ _ADVICE = {
     EFFECT_IN_LOOP: "do that once, before or after the loop",
     COUPLED: "use torch.where in place of the branch, or pass skip_nonfinite=True to ts.fuse",
     SHARED_BRANCH: "add up the numbers in the loop, and branch on their total after it",
-    **dict.fromkeys([IDENTITY, POSITION, PART_OF_LIST, NEIGHBOUR, LEAVES_EARLY], _MARK),
+    IDENTITY: f"take the parameters from param_groups, and not from the model; or {_MARK}",
+    **dict.fromkeys([POSITION, PART_OF_LIST, NEIGHBOUR, LEAVES_EARLY], _MARK),
 }
 
 
