@@ -70,6 +70,7 @@ class StepPlanner:
 
     def __init__(self) -> None:
         self.always_in_full = False
+        self.is_strict = False
         self.always_pays = False  # even where the original step would be quicker
         self._bucketer = Bucketer()
         self._inner: list[weakref.ref[Optimizer]] = []
@@ -139,7 +140,7 @@ class StepPlanner:
     ) -> Sandbox:
         queries, inner = Queries(run_jobs, self._scratch), self._inner
         made = Sandbox(optimizer, make_call, self._bucketer, inner, effects, queries, self._sites)
-        made.needs_kernels = self.always_pays
+        made.is_strict = self.is_strict
         return made
 
     def _plan(self, sandbox: Sandbox, buckets: list[Bucket]) -> RecordedStep:

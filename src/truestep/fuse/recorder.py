@@ -79,7 +79,7 @@ class Recorder(TorchFunctionMode):
         self.guesses = guesses
         self.is_closed = False
         self.is_measuring = False  # see `watch/mode.py`
-        self.needs_kernels = False  # if so, bits that torch gets no more right are no obstacle
+        self.is_strict = False  # if so, it fuses even where the last bits of a sum matter
         self.focus: Owner | None = EVERY_OWNER  # who may be computed on now; see `watch/loops.py`
         self.computed = 0  # rises with each change to a parameter or its state
         self.on_scalar_write: Callable[[Owner | None], object] | None = None  # given `made[...]`
@@ -245,7 +245,7 @@ class Recorder(TorchFunctionMode):
         except Untraceable as error:
             self.stop(str(error))
         node, use = value.node, shape.use
-        if node in graph.divisions_by_cancelling and not self.needs_kernels:
+        if node in graph.divisions_by_cancelling and not self.is_strict:
             self.stop(BY_DOT_PRODUCT)
         if is_traced:
             result = _placed(widest, graph.dims_of(value), owner.shape, infos)

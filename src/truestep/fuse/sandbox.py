@@ -117,7 +117,7 @@ class Sandbox:
         self.queries, self.sites = queries, sites
         self.measure: Measure = queries.measure
         self.is_measuring = False  # see `WatchedMode`
-        self.needs_kernels = False
+        self.is_strict = False
         self.assumed: dict[Site, bool] = {}
         self.suspect: tuple[Site, bool] | None = None  # the branch that has set the last run apart
         self.states: list[dict[Any, Any]] = [state]
@@ -161,7 +161,7 @@ class Sandbox:
         """
         recorder = WatchedMode(self._is_some_parameters, self._bucketer.guesses)
         recorder.assumed, recorder.is_measuring = self.assumed, self.is_measuring
-        recorder.needs_kernels = self.needs_kernels
+        recorder.is_strict = self.is_strict
         self.suspect = None
         run = self._run = Run(recorder, self, self.effects, not real)
         run.early = [] if self.notes_early_reads else None

@@ -101,6 +101,7 @@ class FusedStepper(Stepper):
 
     def step(self, call: StepCall, norm: Norm) -> Any:
         self.planner.always_pays = self._needs_kernels(call.optimizer) or self.share is not None
+        self.planner.is_strict = self.strict
         effects = Effects(may_perform=self.planner.always_pays or self.planner.always_in_full)
         with signals.held(), effects.locks:
             return self._step(call.wrapping(with_signals), norm, effects)
@@ -235,6 +236,7 @@ class FusedStepper(Stepper):
             raise Unfusable(reason)
         refuse_capture(_NO_CAPTURE)
         self.planner.always_pays = self._needs_kernels(call.optimizer)
+        self.planner.is_strict = self.strict
         effects = Effects(may_perform=False)
         try:
             return self._record(call.optimizer, lambda: call, effects, None)
