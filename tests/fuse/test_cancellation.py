@@ -53,6 +53,12 @@ def threshold(self, group, norm):
     return (norm - self.cell).clamp(min=0.1)
 
 
+def clipped_to_the_mean(self, group, norm):
+    clipped = min(norm.item(), group["last"])
+    group["last"] += 0.1 * (clipped - group["last"])
+    return clipped
+
+
 def decays(self, group, norm):
     rate = norm.item()
     group["power"] *= 0.999
@@ -69,7 +75,7 @@ def test_asgd_is_left_to_the_original_from_its_first_step():
     assert_falls_back(pytorch_optimizer.ASGD, CHANGE_OF_TOTAL)
 
 
-@pytest.mark.parametrize("rate", [running_mean, threshold, decays])
+@pytest.mark.parametrize("rate", [running_mean, threshold, clipped_to_the_mean, decays])
 def test_other_differences_fuse(rate):
     assert_fuses(with_total(rate))
 

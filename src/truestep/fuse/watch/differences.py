@@ -24,8 +24,8 @@ class Differences:
 
     def note(self, left: Any, right: Any) -> None:
         a, b = self._value(left), self._value(right)
-        # `1 - beta_power` at the first step and `x - x / 2` only look like such a change.
-        if a and b and 1 not in (a, b) and a != 2 * b:
+        # `1 - beta_power` at the first step, `x - x` and `x - x / 2` only look like such a change.
+        if a and b and 1 not in (a, b) and a not in (b, 2 * b):
             self.pairs.add(frozenset((a, b)))
 
     def refuse_replacing(self, old: Any, new: Any) -> None:
