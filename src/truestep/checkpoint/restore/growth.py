@@ -115,7 +115,8 @@ def _grown(
     settings = {n: v for n, v in numbers.items() if type(v) is float and n in group}
     found = starts(optimizer, options_of(group) | settings, p, (numbers, _numbers(state)))
     is_rule = isinstance(optimizer, RuleOptimizer)
-    declared, slots = {}, {}
+    declared: dict[Any, Any] = {}
+    slots: dict[Any, Slot] = {}
     if is_rule:
         later = group_after_load(group, options) | settings
         initial_state = optimizer._planner_of(later)._initial_state
