@@ -142,3 +142,7 @@ def test_a_few():
 @pytest.mark.parametrize("first", range(100, 3100, 150))
 def test_many(first):
     assert sum(map(quick_steps, range(first, first + 150))) > 200
+
+
+def test_a_flag_that_data_flips_reaches_the_next_parameter_before_its_own_branch():
+    quick_steps(560)  # Its two paths begin alike, but for the rate that the flag sets.

@@ -15,6 +15,7 @@ from truestep.fuse.errors import (
     line_at,
 )
 from truestep.fuse.sandbox import Observed, Sandbox
+from truestep.fuse.structure import same
 from truestep.fuse.symbols import Choices
 from truestep.fuse.traces import Paths, Trace
 from truestep.fuse.watch.changes import Changes
@@ -102,7 +103,13 @@ def _follows(trace: Trace, choices: Choices, taken: Paths) -> bool:
     if not depth or len(branches) < depth:
         return not depth
     expected = (*branches[: depth - 1], (branches[depth - 1][0], False))
-    return any(earlier.effects.branches[:depth] == expected for earlier in taken)
+    # The merged program has that common part once, so it must have used the same numbers too.
+    count = (trace.forks or {}).get(depth - 1, 0)
+    return any(
+        earlier.effects.branches[:depth] == expected
+        and same(earlier.scalars[:count], trace.scalars[:count])
+        for earlier in taken
+    )
 
 
 def confirm(

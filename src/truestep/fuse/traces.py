@@ -68,6 +68,7 @@ class Trace(NamedTuple):
     effects: Effects
     scalars: list[float]  # the arguments of the program
     values: list[Any]  # the plain values in the state
+    forks: dict[int, int] | None = None  # see `Owner`
 
     def equals(self, other: "Trace") -> bool:
         return (
@@ -141,7 +142,7 @@ class TraceReader:
             self._structure.has_grad and owner.grad is None,
             tuple(owner.traps),
         )
-        return Trace(effects, owner.scalars, self._values)
+        return Trace(effects, owner.scalars, self._values, owner.forks)
 
     def _stop(self, reason: str, kind: type[Exception] = Unfusable) -> NoReturn:
         """The step is over, so there is a key to name but no line."""
