@@ -13,7 +13,7 @@ from truestep.optim.direct import arguments_of, as_real, shaped_like
 from truestep.optim.rule import OwnShape
 from truestep.optim.traced import FLOATS
 from truestep.precision import Precision
-from truestep.precision.eager import is_expanded
+from truestep.strides import is_expanded
 from truestep.torch_internals.memory_layout import version_of
 from truestep.torch_internals.modes import without_modes
 from truestep.torch_internals.operators import without_dispatch_modes

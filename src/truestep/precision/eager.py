@@ -187,10 +187,6 @@ def has_negatives(values: Tensor) -> bool:
     return not values.is_meta and bool((_distinct(local(values)) < 0).any())
 
 
-def is_expanded(values: Tensor) -> bool:
-    return any(size > 1 and not stride for size, stride in zip(values.shape, values.stride()))
-
-
 def remainder_of(weights: Tensor, master: Tensor) -> Tensor:
     """A whole master as a split one. The weights stay, so a tie loses the master's last bit."""
     remainder = torch.empty_like(weights, dtype=torch.int16)

@@ -21,6 +21,7 @@ from truestep.precision.keys import (
 from truestep.precision.options import SMALLEST, Precision
 from truestep.precision.transform import Held, Storage
 from truestep.program import HALF_DTYPES, compute_dtype
+from truestep.strides import is_expanded
 
 Entries = Mapping[Any, Any]
 Changes = dict[Any, Any]  # entries to set; None for one to remove
@@ -180,7 +181,7 @@ def converted(entries: Entries, key: Any, target: torch.dtype, param: Tensor) ->
         made[scales] = eager.beside_parameter(made[codes], made[scales], param)
         return made | ({key: None} if key in entries else {})
     changes: Changes = dict.fromkeys(entries.keys() & {codes, scales})
-    if changes or value.dtype != target or eager.is_expanded(value):
+    if changes or value.dtype != target or is_expanded(value):
         is_alike = value.shape == param.shape and type(value) is Tensor and not value.is_meta
         like = param.detach() if is_alike and type(param.detach()) is Tensor else value
         changes[key] = torch.empty_like(like, dtype=target, device=value.device).copy_(value)
