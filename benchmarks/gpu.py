@@ -92,7 +92,8 @@ def measure(name: str, device: str) -> dict[str, float]:
     def burst(step: Callable[[], object]) -> Callable[[], object]:
         return lambda: [step() for _ in range(BURST)]
 
-    times = interleave({label: burst(step) for label, step in steps.items()}, ROUNDS, warm_up=1)
+    bursts = {label: burst(step) for label, step in steps.items()}
+    times = interleave(bursts, ROUNDS, warm_up=1, device=device)
     for label, optimizer in ours.items():
         report = ts.explain(optimizer)
         on_kernels = report.fused_fraction == 1 or "foreach" in label

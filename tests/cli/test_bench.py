@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import truestep as ts
-from truestep.cli import main, races, timing
+from truestep.cli import main, measure, races
 
 QUICK = ["bench", "--workload", "mlp", "--rounds", "1"]
 
@@ -24,8 +24,8 @@ def test_a_timed_step_waits_for_its_own_accelerator(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
     monkeypatch.setattr(torch.accelerator, "synchronize", calls.append)
     for device in ("cpu", "cuda:1"):
-        timing.until_done(lambda: calls.append("step"), torch.device(device))()
-    assert calls == ["step", "step", torch.device("cuda:1")]
+        measure.interleave({"one": lambda: calls.append("step")}, 1, warm_up=0, device=device)
+    assert calls == ["step", "cuda:1", "step", "cuda:1"]
 
 
 def test_the_table_says_when_no_kernel_ran(capsys, monkeypatch):

@@ -21,6 +21,8 @@ from truestep.cli import display, gains, races, targets, timing
 from truestep.cli.measure import WORKLOADS, Shape, workload
 from truestep.errors import TruestepError
 
+_USUAL = ["many", "large"]
+
 _EXAMPLES = """examples:
   truestep bench
   truestep bench torch.optim.AdamW --model my-model/ --device cuda
@@ -55,7 +57,7 @@ def register(commands: Any) -> None:
         default="float32",
         help="of the parameters (default: float32)",
     )
-    timing.add_options(parser, ["many", "large"])
+    timing.add_options(parser, _USUAL)
     parser.set_defaults(run=bench, workload=None)
 
 
@@ -112,7 +114,7 @@ def _models(arguments: argparse.Namespace) -> dict[str, list[Shape]]:
         models["your shapes"] = [shape for shapes in arguments.shapes for shape in shapes]
     if arguments.model:
         models[arguments.model] = _saved_shapes(arguments.model, arguments.entry)
-    return models or {name: WORKLOADS[name] for name in ("many", "large")}
+    return models or {name: WORKLOADS[name] for name in _USUAL}
 
 
 def _shapes(text: str) -> list[Shape]:

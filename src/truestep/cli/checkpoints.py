@@ -18,7 +18,7 @@ from truestep.checkpoint.tools import comparison, conversion, exporting, summary
 from truestep.cli import display
 from truestep.errors import DamagedCheckpointError, TruestepError
 
-_ANY = "a checkpoint of truestep or of another tool: a file, a folder or a URL"
+_ANY = "a checkpoint of truestep or of another tool"
 
 
 def register(commands: Any) -> None:

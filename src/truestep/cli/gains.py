@@ -15,7 +15,6 @@ import truestep as ts
 from truestep.checkpoint import tensors_in
 from truestep.cli import display, targets
 from truestep.cli.measure import Shape, interleave, peak_memory
-from truestep.cli.timing import until_done
 from truestep.engine import stepper_of
 
 # The packages whose classes have a drop-in replacement of the same name in `ts.optim`.
@@ -137,10 +136,9 @@ def _time(trainings: dict[str, Training], device: torch.device, rounds: int) -> 
         for training in trainings.values():
             training.optimizer.zero_grad()
         trainings[label].backward()
-        until_done(lambda: None, device)()
 
-    steps = {label: until_done(each.optimizer.step, device) for label, each in trainings.items()}
-    times = interleave(steps, rounds, warm_up=1, before=renew_gradients)
+    steps = {label: each.optimizer.step for label, each in trainings.items()}
+    times = interleave(steps, rounds, warm_up=1, before=renew_gradients, device=device)
     for training in trainings.values():
         training.optimizer.zero_grad()
     result: dict[str, Any] = {"seconds": times["own"]}

@@ -53,25 +53,28 @@ def interleave(
     rounds: int = 11,
     warm_up: int = 3,
     before: Callable[[str], object] | None = None,
+    device: torch.device | str = "cpu",
 ) -> dict[str, float]:
     """Median seconds a call. The contenders take turns, so that drift hits them all alike.
 
-    `before` is called with a contender's name ahead of each of its turns, and is not timed.
+    `before` is called with a contender's name ahead of each of its turns, and is not timed. A turn
+    lasts until `device` has done the work that was queued on it.
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(warm_up + rounds):
         for name, call in contenders.items():
             if before:
                 before(name)
-            start = _now()
+            start = _now(device)
             call()
-            times[name].append(_now() - start)
+            times[name].append(_now(device) - start)
     return {name: statistics.median(seconds[warm_up:]) for name, seconds in times.items()}
 
 
-def _now() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+def _now(device: torch.device | str) -> float:
+    kind = torch.device(device).type
+    if kind != "cpu" and kind == getattr(torch.accelerator.current_accelerator(), "type", None):
+        torch.accelerator.synchronize(device)
     return time.perf_counter()
 
 

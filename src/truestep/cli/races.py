@@ -12,7 +12,6 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 import truestep as ts
 from truestep.cli import display
 from truestep.cli.measure import interleave
-from truestep.cli.timing import until_done
 
 Race = tuple[Optimizer, list[Callable[[], object]]]
 """Our optimizer, and torch's ways to do what its step does. The fastest of them counts."""
@@ -94,10 +93,7 @@ def _race(label: str, model: nn.Module, rounds: int) -> dict[str, Any] | None:
         return None
     ours, theirs = race
     steps = {"ours": ours.step} | {f"torch {index}": step for index, step in enumerate(theirs)}
-    device = next(model.parameters()).device
-    times = interleave(
-        {k: until_done(step, device) for k, step in steps.items()}, rounds, warm_up=2
-    )
+    times = interleave(steps, rounds, warm_up=2, device=next(model.parameters()).device)
     report = ts.explain(ours)
     return {
         "step": label,

@@ -1,8 +1,8 @@
-"""What the commands that time a step share: their options, and waiting for the device."""
+"""What the commands that time a step share: their options, and how they name a workload."""
 
 import argparse
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -42,16 +42,3 @@ def _device(text: str) -> torch.device:
         reason = str(error).partition("\n")[0]
         raise argparse.ArgumentTypeError(f"cannot compute on {text!r}: {reason}") from error
     return probe.device
-
-
-def until_done(step: Callable[[], object], device: torch.device) -> Callable[[], object]:
-    """`step`, and then a wait for the accelerator that it has only queued its work on."""
-    accelerator = None if device.type == "cpu" else torch.accelerator.current_accelerator()
-    if accelerator is None or accelerator.type != device.type:
-        return step
-
-    def step_and_wait() -> None:
-        step()
-        torch.accelerator.synchronize(device)
-
-    return step_and_wait

@@ -107,11 +107,8 @@ def _time(
             use_plain_form(plain)
             for optimizer in (plain, fused):
                 getattr(optimizer, "train", lambda: None)()
-            steps = {
-                label: timing.until_done(optimizer.step, device)
-                for label, optimizer in (("plain", plain), ("fused", fused))
-            }
-            times = interleave(steps, rounds, before=renew)
+            steps = {"plain": plain.step, "fused": fused.step}
+            times = interleave(steps, rounds, before=renew, device=device)
     except Exception as error:
         return {"workload": name, "error": targets.describe_error(error)}
     seconds = {f"{label}_seconds": value for label, value in times.items()}
