@@ -247,3 +247,11 @@ def test_the_verifier_refuses(make, message):
     stores = make(out, out.load("param", F32), out.load("rows", F32, Axes.without([1], 2)))
     with pytest.raises(InvalidProgram, match=message):
         verify(out.finish(stores))
+
+
+def test_a_sample_may_be_counted_without_being_taken(target):
+    out = Builder()
+    out.declare("param", F64)
+    program = out.finish({"param": out.numel(Axes.sampled(4))})
+    after, _ = target.apply(program, {"param": [draw((5, 7), F64), draw(3, F64)]})
+    assert [each.unique().item() for each in after["param"]] == [9, 1]

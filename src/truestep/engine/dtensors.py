@@ -12,8 +12,8 @@ from truestep.engine.job import Job, Namer, Pieces
 from truestep.engine.share import Combining, combining
 from truestep.engine.tables import Tables
 from truestep.errors import TruestepError
-from truestep.parts import parts_for
-from truestep.program import REDUCTIONS, Slot
+from truestep.parts import parts_for, run_in
+from truestep.program import REDUCTIONS, Axes, Slot
 from truestep.program.calls import has_calls
 from truestep.ranks import Box, Communicator, Spread, batches, block
 from truestep.torch_internals.distributed import (
@@ -86,6 +86,9 @@ class Localiser:
                 ]
             else:
                 lists[key] = [_local(key, *member, name) for member in members]
+        for axes in program.samples if program else ():
+            for leader, owner in zip(leaders, job.parameters):
+                _require_consecutive(axes, leader, owner, name)
         pieces = Pieces(*zip(*map(self._place, leaders)))
         if program and has_calls(program):
             pieces = pieces._replace(spreads=tuple(map(partial(_spread, name), job.parameters)))
@@ -176,10 +179,20 @@ def _spread(name: Namer, parameter: Any) -> Spread | None:
     return parts.spread
 
 
+def _require_consecutive(sample: Axes, leader: Any, owner: torch.Tensor, name: Namer) -> None:
+    """A rank finds its share of a sample by counting from its first element. All ranks agree."""
+    if is_dtensor(leader) and parts_for(leader).form(Slot("sample", torch.bool, sample)) is None:
+        raise Refused(
+            f"{name(owner)} has the placements {leader.placements}, so a rank's elements are not "
+            f"consecutive, and the update cannot take flatten(){sample} of them. Shard that "
+            "parameter along its first dimension only."
+        )
+
+
 def _start(tensor: Any, comms: Sequence[Communicator]) -> int:
-    offsets, sizes = local_box(tensor) or ((), ())
-    if sizes and sizes[1:] == tuple(tensor.shape[1:]):
-        return int(offsets[0] * (tensor.numel() // max(tensor.shape[0], 1)))
+    box = local_box(tensor)
+    if box and (run := run_in(tuple(tensor.shape), box, range(tensor.ndim))):
+        return int(run[0])
     # The elements are not consecutive; it is enough that no two ranks share random numbers.
     index = 0
     for comm in comms:

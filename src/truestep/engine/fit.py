@@ -9,15 +9,7 @@ import torch
 from truestep.backends import Walk
 from truestep.engine.layout import Layout
 from truestep.errors import TruestepError
-from truestep.program import (
-    CELL,
-    ELEMENTS,
-    GenericProgram,
-    Program,
-    Slot,
-    cut,
-    verify,
-)
+from truestep.program import CELL, ELEMENTS, GenericProgram, Program, Slot, verify
 from truestep.program.stages import Stage
 
 
@@ -105,7 +97,7 @@ def fit_to(generic: GenericProgram, found: Mapping[str, Layout], start: int = 0)
 
 def _check_dimensions(program: Program, param: Layout) -> None:
     ndim, shaped = len(param.shape), [slot for slot in program.slots if slot.dims is not None]
-    if param.dtype.is_complex and (shaped or any(s.domain.step > 1 for s in cut(program).stages)):
+    if param.dtype.is_complex and (shaped or program.samples):
         raise BadTensor("param", "is complex, but the update takes views of real tensors only")
     if param.dtype.is_complex and program.dimension_counts:
         raise BadTensor("param", "is complex, but the update takes rows of real tensors only")

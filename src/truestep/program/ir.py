@@ -178,12 +178,21 @@ class Program:
         return tuple(found)
 
     @cached_property
-    def dimension_counts(self) -> frozenset[int]:
-        """The number of dimensions that a parameter must have; empty where any will do."""
+    def _named_axes(self) -> frozenset[Axes]:
         named = [*self.axes, *(slot.axes for slot in self.slots)]
         named += [node.span[0] for node in self.nodes if node.op in REDUCTIONS]
         named += [node.attribute for node in self.nodes if node.op == "numel" and node.attribute]
-        return frozenset(len(axes.kept) for axes in named if axes.kept)
+        return frozenset(named)
+
+    @cached_property
+    def dimension_counts(self) -> frozenset[int]:
+        """The number of dimensions that a parameter must have; empty where any will do."""
+        return frozenset(len(axes.kept) for axes in self._named_axes if axes.kept)
+
+    @cached_property
+    def samples(self) -> frozenset[Axes]:
+        """The axes of each `flatten()[::k]` that it takes, keeps or counts."""
+        return frozenset(axes for axes in self._named_axes if axes.step > 1)
 
     def __str__(self) -> str:
         lines = [f"{s.axes} {s.name}: {_short(s.dtype)}" for s in self.slots]

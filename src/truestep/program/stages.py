@@ -48,7 +48,7 @@ class Stages:
 def cut(program: Program) -> Stages:
     is_flat = (
         not program.dimension_counts
-        and all(axes.step == 1 for axes in [*program.axes, *(s.axes for s in program.slots)])
+        and not program.samples
         and not any(n.op == "fold" or (n.op in REDUCTIONS and n.attribute) for n in program.nodes)
         and not any(program.slot(name).axes is SHARED for name in program.written)
     )
