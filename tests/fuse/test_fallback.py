@@ -80,7 +80,7 @@ OBSTACLES = [
     (lambda self, p, state: p.div_(torch.stack([p.norm(), p.max()]).max()), "of one parameter's"),
     (sums_over_all, "carrying a value"),
     (sums_floats, "carrying a value"),
-    (keeps_the_last_norm, "outside of that parameter's state"),
+    (keeps_the_last_norm, "changes something that the parameters share"),
     (slows_down_all, "changes what all of them share"),
     (swallows_errors, "cumsum"),
     (halves_until_small, "branches on the data too often"),
@@ -328,7 +328,7 @@ def test_a_step_in_inference_mode():
             "replaces an optimizer's state (<string>:48",
         ),
         ("if ps: self.add_param_group({'params': []})", "adds a parameter group"),
-        ("norms = [p.norm().item() for p in ps]; norms.index(max(norms))", "needs the real data"),
+        ("norms = [p.norm().item() for p in ps]; norms.index(max(norms))", "as a whole"),
         ("self.inner.step()", "holds an optimizer whose groups"),
     ],
 )

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import truestep as ts
-from tests.fuse.scripts import build, compare, is_quick
+from tests.fuse.scripts import WORLD, build, compare, is_quick
 from tests.fuse.twins import (
     assert_alike,
     assert_fuses,
@@ -108,21 +108,48 @@ def test_it_pays_at_the_steps_that_tell_parameters_apart_and_says_where(reason):
         assert reason in str(reports[2])
 
 
-REASONS = {
-    "state as a whole (<string>:": "self.state.clear()",
-    "each parameter as a whole (<string>:": "[p.ndim for p in ps].pop()",
-    "nests, resumes or shares a loop": "for p in ps:\n    for q in ps: pass",
-    "calls locals()": "locals()",
-    "changes what all of them share (<string>:": """
+# Each step, its reason, and which of its lines that names.
+REASONS = [
+    ("self.state.clear()", "state as a whole", 1),
+    ("[p.ndim for p in ps].pop()", "each parameter as a whole", 1),
+    ("max(ps, key=torch.numel)", "each parameter as a whole", 1),
+    ("for p in ps:\n    for q in ps: pass", "nests, resumes or shares a loop", 2),
+    ("locals()", "calls locals()", 1),
+    ("for i, p in enumerate(each(self)): pass", "a generator over the parameters to enumerate", 1),
+    ("by = collections.defaultdict(list)\nfor p in ps: by[p.ndim].append(p)", "one key", 2),
+    ("for p in ps: self.log.append(p.ndim)", "changes something that the parameters share", 1),
+    ("import time\nfor p in ps: time.time()", "reads the clock", 2),
+    ("self.sizes = [p.ndim for p in ps]\nself.other = []", "stores or returns a collection", 1),
+    ("top = 99.0\nfor p in ps: top = max(top, p.norm())\nfloat(top)", "Python's max or min", 2),
+    (
+        "for p in ps:\n    if p.norm() > 0: descend(p, lr)\n    if p.sum() > 0: self.n += 1",
+        "changes what all of them share",
+        3,
+    ),
+]
+
+
+def assert_reason(body, reason, line, **options):
+    text = str(compare(body, steps=1, **options)[0])
+    assert reason in text and f"(<string>:{WORLD.count(chr(10)) + line})" in text, text
+
+
+@pytest.mark.parametrize(("body", "reason", "line"), REASONS)
+def test_the_reason_is_what_the_step_does(body, reason, line):
+    assert_reason(body, reason, line)
+
+
+@pytest.mark.parametrize(
+    ("action", "strict"), [("return", False), ("print(1)", False), ("self.n += 1", True)]
+)
+def test_a_guard_is_not_blamed_for_what_stands_beside_it(action, strict):
+    body = f"""
+        sizes = collections.Counter()
         for p in ps:
-            if p.sum() > 0: self.n += 1
-        print(self.n)""",
-}
-
-
-@pytest.mark.parametrize("reason", REASONS)
-def test_the_reason_is_what_the_step_does(reason):
-    assert reason in compare(REASONS[reason], steps=1)[0].reasons[0]
+            if not p.grad.isfinite().all(): {action}
+            sizes[p.ndim] += p.numel()
+            descend(p, lr)"""
+    assert_reason(body, "adds more than one key", 4, strict=strict)
 
 
 def test_a_meter_that_is_made_inside_the_loop():
@@ -164,17 +191,23 @@ def test_an_object_in_the_state_is_named_by_its_key_and_no_line():
 
 
 @pytest.mark.parametrize(
-    "body",
+    ("body", "reason"),
     [
-        "for p in ps:\n    if p.sum() > 0: lr = group['lr'] / 2\n    descend(p, lr)",
-        """
-        for p in ps: self.state[p]["rate"] = lr if p.sum() > 0 else lr / 2
-        lr = self.state[ps[0]]["rate"]
-        for p in ps: descend(p, lr)""",
+        (
+            "for p in ps:\n    if p.sum() > 0: lr = group['lr'] / 2\n    descend(p, lr)",
+            "depends on another's data",
+        ),
+        (
+            """
+            for p in ps: self.state[p]["rate"] = lr if p.sum() > 0 else lr / 2
+            lr = self.state[ps[0]]["rate"]
+            for p in ps: descend(p, lr)""",
+            "reads what one parameter's turn has left",
+        ),
     ],
 )
-def test_what_one_parameters_branch_leaves_for_others(body):
-    assert all("depends on another's data" in report.reasons[0] for report in compare(body))
+def test_what_one_parameters_branch_leaves_for_others(body, reason):
+    assert all(reason in report.reasons[0] for report in compare(body))
 
 
 def test_a_scalar_parameter_that_is_reached_from_outside():

@@ -18,69 +18,90 @@ _STANDARD = sysconfig.get_paths()["stdlib"]
 Place = tuple[str, int] | None  # a file and a line's number
 Site = tuple[int, int]  # one instruction: the id of its code, and its offset
 
-BETWEEN_PARAMETERS = "what it computes from one parameter depends on another's data"
-NEEDS_NUMBER = "it needs a number from the data in plain Python"
-LEAK = "it keeps or returns a parameter's data outside of that parameter's state"
-SHARED_BRANCH = "a branch on one parameter's data changes what all of them share"
+
+class Reason(str):
+    """Why a step pays or falls back, and how to avoid that. `watch/reasons.py` has more."""
+
+    advice: str
+    may_follow_a_branch: bool  # whether it can go away once a branch's outcome is assumed
+
+    def __new__(cls, text: str, advice: str = "", may_follow_a_branch: bool = False) -> "Reason":
+        reason = super().__new__(cls, text)
+        reason.advice, reason.may_follow_a_branch = advice, may_follow_a_branch
+        return reason
+
+    def naming(self, name: object) -> "Reason":
+        """With a name in the place of `{}`."""
+        return Reason(self.format(name), self.advice, self.may_follow_a_branch)
+
+
+BETWEEN_PARAMETERS = Reason(
+    "what it computes from one parameter depends on another's data",
+    "let the parameters meet only in totals, such as a sum of their norms",
+)
+NEEDS_NUMBER = Reason(
+    "it needs a number from the data in plain Python",
+    "use torch's or math's functions on it, or use only a total, after the loop",
+)
+LEAK = Reason(
+    "it keeps or returns a parameter's data outside of that parameter's state",
+    "keep it in state[p], and read it from there after the step",
+)
+SHARED_BRANCH = Reason(
+    "a branch on one parameter's data changes what all of them share",
+    "add up the numbers in the loop, and branch on their total after it",
+)
 MID_STEP = "it calls its closure in the middle of the step, or more than once"
 WITH_AUTOGRAD = "it computes with autograd on; step under torch.no_grad()"
 RANDOM = "it draws random numbers"
 COLLECTIVE = "it calls a collective"
-EFFECT = "it calls {}, which has an effect that can be neither repeated nor put off"
-CAUGHT_EFFECT = "it calls {}, which cannot be put off where the step may catch its error"
 
 # Why a kernel, which sums in another order than torch, would not give the same result.
 CHANGE_OF_TOTAL = "it takes a total's change since the last step, which magnifies rounding errors"
 BY_DOT_PRODUCT = "it divides by a dot product in float64, which magnifies rounding errors"
 
 # Why a sample of the parameters cannot stand for all of them.
-IDENTITY = "it looks at the identity of a tensor or its state, which tells parameters apart"
-POSITION = "it tells parameters apart by their position"
-AS_A_WHOLE = "it uses a collection with an item for each parameter as a whole"
-WHOLE_STATE = "it reads or changes the optimizer's state as a whole"
-UNLIKE_LISTS = "it pairs items of the parameters with others that are not known to line up"
-PART_OF_LIST = "it uses a list that has items for only some of the parameters that are alike"
-INTERLEAVED = "it nests, resumes or shares a loop over the parameters"
-UNEVEN_TOTAL = "a total starts inside the loop, or does not take a term from each parameter in turn"
-KEEPS_LIST = "it stores a collection with an item for each parameter"
-CHANGES_LIST = "it changes a list of parameters"
-OTHER_KEY = "it mixes parameters and other keys in one dict"
-LOCALS = "it calls locals(), which hides what it does with its variables"
-NEIGHBOUR = "it tells parameters apart, by reaching for one outside of its turn in the loop"
-CARRIES = "it tells parameters apart, by carrying a value from one to the next"
-LEAVES_EARLY = "it tells parameters apart, by leaving a loop over them early"
-ATTRIBUTES = "it tells parameters apart by an attribute of a gradient or of the state"
-FROM_OUTSIDE = "it uses a parameter that it did not take from param_groups"
-OTHER_GROUPS = "it holds an optimizer whose groups divide the parameters otherwise than its own"
-STATE_ORDER = "it loops over the state, in which the parameters have another order"
-KEEPS_PARAMETERS = "it keeps parameters or their state outside of its groups"
-EFFECT_IN_LOOP = "it prints, warns, logs or writes inside a loop over the parameters"
-COUPLED = f"{BETWEEN_PARAMETERS}, through a branch"
-
-_MARK = "give such parameters a group of their own, or mark them with an attribute such as p.scale"
-_ADVICE = {
-    CARRIES: "change shared values before or after the loop, and keep counters in state[p]",
-    **dict.fromkeys(
-        [AS_A_WHOLE, WHOLE_STATE, UNLIKE_LISTS, INTERLEAVED],
-        "handle one parameter at a time, in a plain loop over param_groups",
-    ),
-    UNEVEN_TOTAL: "make the total, and the object that holds it, before the loop",
-    KEEPS_LIST: "keep each parameter's item in state[p]",
-    ATTRIBUTES: "put the attribute on the parameter",
-    **dict.fromkeys(
-        [FROM_OUTSIDE, STATE_ORDER, KEEPS_PARAMETERS], "loop over param_groups at each step"
-    ),
-    OTHER_GROUPS: "give the outer optimizer the same groups as those that it holds",
-    EFFECT_IN_LOOP: "do that once, before or after the loop",
-    COUPLED: "use torch.where in place of the branch, or pass skip_nonfinite=True to ts.fuse",
-    SHARED_BRANCH: "add up the numbers in the loop, and branch on their total after it",
-    IDENTITY: f"take the parameters from param_groups, and not from the model; or {_MARK}",
-    **dict.fromkeys([POSITION, PART_OF_LIST, NEIGHBOUR, LEAVES_EARLY], _MARK),
-}
+BY_GROUP_OR_ATTRIBUTE = (
+    "give such parameters a group of their own, or mark them with an attribute such as p.scale"
+)
+POSITION = Reason("it tells parameters apart by their position", BY_GROUP_OR_ATTRIBUTE)
+KEEPS_LIST = Reason(
+    "it stores or returns a collection with an item for each parameter",
+    "keep each parameter's item in state[p]",
+)
+FROM_OUTSIDE = Reason(
+    "it uses a parameter that it did not take from param_groups",
+    "loop over param_groups at each step",
+)
+NEIGHBOUR = Reason(
+    "it tells parameters apart, by reaching for one outside of its turn in the loop",
+    BY_GROUP_OR_ATTRIBUTE,
+    may_follow_a_branch=True,
+)
+CARRIES = Reason(
+    "it tells parameters apart, by carrying a value from one to the next",
+    "change shared values before or after the loop, and keep counters in state[p]",
+    may_follow_a_branch=True,
+)
+LEAVES_EARLY = Reason(
+    "it tells parameters apart, by leaving a loop over them early",
+    "decide in a loop of its own, before the updates, or use continue",
+    may_follow_a_branch=True,
+)
+EFFECT_IN_LOOP = Reason(
+    "it prints, warns, logs or has another side effect inside a loop over the parameters",
+    "do that once, before or after the loop",
+    may_follow_a_branch=True,
+)
+COUPLED = Reason(
+    f"{BETWEEN_PARAMETERS}, through a branch",
+    "use torch.where in place of the branch, or pass skip_nonfinite=True to ts.fuse",
+    may_follow_a_branch=True,
+)
 
 
 def advice_for(reason: str) -> str:
-    return _ADVICE.get(reason, "rewrite that part of the step")
+    return reason.advice if isinstance(reason, Reason) else "rewrite that part of the step"
 
 
 class Stop(BaseException):
@@ -150,6 +171,8 @@ class Obstacle(NamedTuple):
     line: str
     parameter: torch.Tensor | None = None
     cause: BaseException | None = None
+    # The reason and the line to report, if the step would pay even without its guards.
+    root: tuple[str, str] | None = None
 
     @classmethod
     def of(cls, error: Unfusable) -> "Obstacle":
@@ -160,6 +183,10 @@ class Obstacle(NamedTuple):
         error = self.kind(self.reason, self.line, self.parameter)
         error.__cause__ = self.cause
         return error
+
+    @property
+    def blamed(self) -> tuple[str, str]:
+        return self.root or (self.reason, self.line)
 
     @property
     def needs_values(self) -> bool:

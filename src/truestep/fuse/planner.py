@@ -167,11 +167,11 @@ class StepPlanner:
             try:
                 return self._in_full(sandbox, buckets, obstacle)
             except Unfusable as error:
-                obstacle = Obstacle.of(error)
+                obstacle = Obstacle.of(error)._replace(root=obstacle and obstacle.root)
                 if not (obstacle.needs_values or obstacle.may_be_a_wrong_guess):
                     raise
         if not self._may_pay(buckets, _COST_OF_MEASURING):
-            raise NeedsRealParameters(obstacle.reason, obstacle.line)
+            raise NeedsRealParameters(*obstacle.blamed)
         sandbox.is_measuring = True
         return self._in_full(sandbox, buckets, obstacle)
 
@@ -182,7 +182,7 @@ class StepPlanner:
         obstacle: Obstacle | None,
         is_checked: bool = False,
     ) -> RecordedStep:
-        paid_for = obstacle and (obstacle.reason, obstacle.line)
+        paid_for = obstacle and obstacle.blamed
         members = all_members(buckets)
         recording = explore(sandbox, members, real=True)
         alike: dict[Any, tuple[Bucket, Paths, list[int]]] = {}
@@ -216,7 +216,10 @@ class StepPlanner:
                     else Unfusable
                 )
                 self._deeper = {key: Obstacle(kind, deeper.reason, deeper.line)}
-        return self._deeper.get(key) or obstacle
+        found = self._deeper.get(key) or obstacle
+        if obstacle.root and found.kind is not Unfusable:  # a full recording trips on any guard
+            return Obstacle(NeedsRealParameters, *obstacle.root)
+        return found
 
     def _may_pay(self, buckets: list[Bucket], cost: int = _COST_OF_RECORDING) -> bool:
         if self.always_pays or self.always_in_full:

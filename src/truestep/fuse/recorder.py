@@ -96,8 +96,8 @@ class Recorder(TorchFunctionMode):
         self.shape_use = ShapeUse.NONE
         self.has_guessed = False  # whether the step has got a `Number`, or a branch's outcome
         self.has_branched = False
-        self.branch_place: Place = None  # of the first branch on the data
-        self.blamed: Place = None  # for a failure that is found after the step has returned
+        self.branch_place: Place = None  # of the branch on the data that sets this run apart
+        self.blamed: Place = None  # for a failure that is found later than it is caused
         self.probe: Probe | None = None
         self.failure: tuple[type[Exception], str, str] | None = None  # with reason and line
         self.error: Exception | None = None  # of our own, which has ended the run
@@ -119,7 +119,7 @@ class Recorder(TorchFunctionMode):
     def fail(self, reason: str, kind: type[Exception] = Unfusable) -> None:
         """The failure is kept, because the step may swallow a `Stop`."""
         if self.failure is None:
-            self.failure = (kind, reason, line_at(current_place() or self.blamed))
+            self.failure = (kind, reason, line_at(self.blamed or current_place()))
 
     def stop(self, reason: str, kind: type[Exception] = Unfusable) -> NoReturn:
         self.fail(reason, kind)

@@ -12,12 +12,11 @@ from truestep.fuse.assignments import Assignment
 from truestep.fuse.buckets import Bucket, Member
 from truestep.fuse.errors import (
     CARRIES,
-    COUPLED,
     EFFECT_IN_LOOP,
     LEAVES_EARLY,
-    NEIGHBOUR,
     NeedsRealParameters,
     Obstacle,
+    Reason,
     Site,
     Unexpected,
     Unfusable,
@@ -27,7 +26,6 @@ from truestep.fuse.paths import Recording, agree, explore
 from truestep.fuse.sandbox import Sandbox
 
 _MOST_ASSUMPTIONS = 4
-_AFTER_BRANCHES = (CARRIES, COUPLED, EFFECT_IN_LOOP, LEAVES_EARLY, NEIGHBOUR)
 
 
 def record_quickly(
@@ -39,14 +37,16 @@ def record_quickly(
     """
     assumed, first, may_turn = sandbox.assumed, None, True
     assumed.clear()
+    remaining: list[Obstacle] = []  # those that no further assumption could remove
     while True:
         try:
             quick = _record_sample(sandbox, buckets)
         except Unfusable as error:
             obstacle = Obstacle.of(error)
             first = obstacle if first is None or obstacle.reason == EFFECT_IN_LOOP else first
-            may_help = sandbox.queries.has_data and _may_follow_from_a_branch(obstacle)
-            if may_help and sandbox.suspect and len(assumed) < _MOST_ASSUMPTIONS:
+            if not (sandbox.suspect and _may_follow_from_a_branch(obstacle)):
+                remaining.append(obstacle)
+            elif sandbox.queries.has_data and len(assumed) < _MOST_ASSUMPTIONS:
                 site, outcome = sandbox.suspect
                 assumed[site] = likely.get(site, not outcome)
                 continue
@@ -55,21 +55,31 @@ def record_quickly(
             try:
                 sandbox.queries.precheck(assignments)
             except Unexpected as unexpected:
-                may_turn &= unexpected.is_unanimous
+                if not unexpected.is_unanimous:  # so the branch itself is in the way
+                    may_turn, remaining = False, []
             else:
                 likely |= assumed
                 return quick, assignments
         if not (may_turn and len(assumed) == 1):
             assumed.clear()
             assert first is not None
-            return first
+            return first._replace(root=_root(remaining))
         assumed |= {site: not outcome for site, outcome in assumed.items()}
         may_turn = False
 
 
+def _root(obstacles: list[Obstacle]) -> tuple[str, str] | None:
+    """They are from both sides of a guard. The side that prints or leaves is seldom taken."""
+    roots = [x for x in obstacles if x.line and (x.kind is NeedsRealParameters or x.needs_values)]
+    roots.sort(key=lambda each: each.reason in (EFFECT_IN_LOOP, LEAVES_EARLY))
+    return (roots[0].reason, roots[0].line) if roots else None
+
+
 def _may_follow_from_a_branch(obstacle: Obstacle) -> bool:
     is_of_data = obstacle.needs_values or obstacle.may_be_a_wrong_guess
-    return is_of_data or obstacle.reason in _AFTER_BRANCHES
+    return is_of_data or (
+        isinstance(obstacle.reason, Reason) and obstacle.reason.may_follow_a_branch
+    )
 
 
 def _record_sample(sandbox: Sandbox, buckets: list[Bucket]) -> Recording:

@@ -15,8 +15,6 @@ from truestep.fuse.closures import StepCall
 from truestep.fuse.errors import (
     FROM_OUTSIDE,
     LEAVES_EARLY,
-    NEIGHBOUR,
-    OTHER_GROUPS,
     Pause,
     Paused,
     Place,
@@ -57,6 +55,13 @@ from truestep.fuse.watch.early import EarlyReads
 from truestep.fuse.watch.ledger import Measure
 from truestep.fuse.watch.mode import WatchedMode
 from truestep.fuse.watch.notes import Closed, Note, Owned, Parameters, States
+from truestep.fuse.watch.reasons import (
+    AUTOCAST,
+    MAKES_OPTIMIZER,
+    OTHER_GROUPS,
+    REPLACES_STATE,
+    STATE_FROM_OUTSIDE,
+)
 from truestep.program import HALF_DTYPES
 from truestep.torch_internals.recording import (
     OperatorGuard,
@@ -142,7 +147,7 @@ class Sandbox:
         self._bucketer.viewer = stepper.storage.viewer(self._optimizer)
         buckets = self._buckets = self._bucketer.sort(self.groups, self.states, share)
         if any(map(_is_autocast, buckets)):
-            raise Unfusable("it runs under autocast, which changes what is done to 16-bit tensors")
+            raise Unfusable(AUTOCAST)
         self._extras = list(map(self._extras_of, range(len(self.states))))
         self._storages.clear()
         return buckets
@@ -317,7 +322,7 @@ class Sandbox:
     def recognise(self, container: Any) -> Note | None:
         run = self._run
         if id(container) in self._bucketer.container_ids:
-            run.loops.pay(NEIGHBOUR)
+            run.loops.pay(STATE_FROM_OUTSIDE)
         if type(container) not in (list, tuple):
             return None
         is_group = [container is parameters for parameters in self.groups]
@@ -346,11 +351,10 @@ class Sandbox:
     def meet(self, optimizer: Optimizer, state: Any) -> None:
         if isinstance(state, dict) and not any(state is known for known in self.states):
             if self._run.shadow.is_fresh(optimizer):
-                self._run.recorder.stop("it makes an optimizer")
+                self._run.recorder.stop(MAKES_OPTIMIZER)
             if optimizer.state is not state:
-                attributes = self._run.notes.get(id(vars(optimizer)))
-                self._run.recorder.blamed = getattr(attributes, "place", None)
-                self._run.recorder.stop("it replaces an optimizer's state")
+                self._run.recorder.blamed = self._run.shadow.stored_at.get(id(state))
+                self._run.recorder.stop(REPLACES_STATE)
             self.states.append(state)
             self._inner[:] = [*(each for each in self._inner if each()), weakref.ref(optimizer)]
             self._run.recorder.stop("it uses another optimizer's state", Restart)

@@ -9,9 +9,8 @@ import numpy as np
 from truestep.fuse.watch import lending
 from truestep.fuse.watch.array_drafts import ArrayDraft, moved, root_of
 from truestep.fuse.watch.handlers import serves
+from truestep.fuse.watch.reasons import UNCOPIABLE
 from truestep.fuse.watch.run import Run
-
-UNCOPIABLE = "it writes to a numpy array in a way that cannot be held back"
 
 _VECTORIZE_OPTIONS = ("otypes", "excluded", "cache", "signature")
 _WRITING = {"fill", "put", "sort", "partition", "itemset", "setfield", "resize", "__setitem__"}

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from truestep.fuse.errors import ATTRIBUTES
 from truestep.fuse.structure import PLAIN
 from truestep.fuse.watch import effects, items
 from truestep.fuse.watch.files import LaterFile
 from truestep.fuse.watch.loops import Variable
 from truestep.fuse.watch.members import NATIVE, NOWHERE, is_ours, look_up, python_method
 from truestep.fuse.watch.notes import MISSING, Draft, Note
+from truestep.fuse.watch.reasons import ATTRIBUTES, COPIES_CHANGED, TENSOR_ATTRIBUTE
 from truestep.fuse.watch.run import Run, hook
 
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -98,7 +98,7 @@ def with_changes(run: Run, thing: Any, reduced: Any) -> Any:
     note, is_state = attributes_of(run, thing), type(reduced) is dict
     state = reduced if is_state else (*reduced, None)[2]
     if note is None or type(state) is not dict or state.keys() != note.thing.keys():
-        run.recorder.stop(f"it copies a {type(thing).__name__} that it has changed")
+        run.recorder.stop(COPIES_CHANGED.naming(type(thing).__name__))
     state = run.shadow.fresh(dict(note.read()))
     return state if is_state else (*reduced[:2], state, *reduced[3:])
 
@@ -192,7 +192,7 @@ def set_plainly(run: Run, thing: Any, name: str, value: Any = NOWHERE) -> None:
     is_data = hasattr(type(member), "__set__")
     if isinstance(thing, torch.Tensor):
         if not is_data:
-            run.recorder.stop("it sets an attribute of a tensor")
+            run.recorder.stop(TENSOR_ATTRIBUTE)
         function(thing, name, *operands[1:])
     elif method := python_method(run, member, "__delete__" if deletes else "__set__"):
         run.invoke(method, (member, *operands))
@@ -204,7 +204,7 @@ def set_plainly(run: Run, thing: Any, name: str, value: Any = NOWHERE) -> None:
     elif not is_data and (note := attributes_of(run, thing)):
         if deletes:
             _present(items.find(run, note, name), thing, name)
-        items.put(run, note, name, value)
+        items.put(run, note, name, value, is_attribute=True)
     elif not is_data or isinstance(member, property) or run.shadow.is_fresh(thing):
         function(thing, name, *operands[1:])  # raises, but for a new object
     else:
@@ -219,6 +219,7 @@ def _set_place(run: Run, thing: Any, name: str, value: Any) -> None:
         store(thing, name, value)
         return
     run.shadow.places[id(thing), name] = thing, value
+    run.shadow.note_stored(value)
     if changes:
         run.loops.changed(run.loops.turn, value)
         run.loops.note_computing()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from truestep.fuse.errors import CARRIES, COLLECTIVE, RANDOM
+from truestep.fuse.errors import COLLECTIVE, RANDOM
 from truestep.fuse.recorder import NO_KEYWORDS, Keywords
 from truestep.fuse.watch import (
     arrays,
@@ -25,6 +25,14 @@ from truestep.fuse.watch.lending import call_purely
 from truestep.fuse.watch.members import python_method
 from truestep.fuse.watch.natives import WITH_RESULT, Sort, sort_of
 from truestep.fuse.watch.notes import BASES
+from truestep.fuse.watch.reasons import (
+    AFTER_OUTPUT,
+    CLOCK_IN_LOOP,
+    COMPILED,
+    EFFECT,
+    INNER_HOOKS,
+    OURS,
+)
 from truestep.fuse.watch.rewriting import NOTHING, UnknownInstructionError, rewrite
 from truestep.fuse.watch.run import HOOKS, Run, hook
 from truestep.fuse.watch.tensors import torch_call
@@ -134,10 +142,10 @@ def _unwrapped(run: Run, function: Any, args: Any) -> Any:
         return function.__wrapped__
     if inner := step_hooks.without_hook_calls(function):
         if args[0] is not run.optimizer and step_hooks.has_step_hooks(args[0]):
-            run.recorder.stop("a step inside the step would call hooks")
+            run.recorder.stop(INNER_HOOKS)
         return inner
     if recording.is_compiled(function):
-        run.recorder.stop("it calls a compiled function")
+        run.recorder.stop(COMPILED)
     return recording.kept_from_compiling(function)
 
 
@@ -233,9 +241,10 @@ def _call_natively(
     if sort is Sort.COLLECTIVE:
         run.recorder.stop(f"{COLLECTIVE}, with {function.__name__}")
     if sort is Sort.STEPPER:
-        run.recorder.stop("it calls an optimizer or another part of truestep, which runs by itself")
+        run.recorder.stop(OURS)
     can_wait = sort is Sort.OUTPUT and (is_unused or function.__name__ not in WITH_RESULT)
-    return effects.outside_call(run, function, args, kwargs, can_wait)
+    reason = AFTER_OUTPUT if sort is Sort.QUERY else EFFECT
+    return effects.outside_call(run, function, args, kwargs, can_wait, reason)
 
 
 def _draw(run: Run, function: Any, args: Any, kwargs: Keywords) -> Any:
@@ -255,7 +264,7 @@ def _draw(run: Run, function: Any, args: Any, kwargs: Keywords) -> Any:
 def _read_clock(run: Run, function: Any, args: Any, kwargs: Keywords) -> Any:
     """All runs of a step get the same times."""
     if run.loops.turn:
-        run.loops.pay(CARRIES)
+        run.loops.pay(CLOCK_IN_LOOP)
     times = run.effects.times
     run.timed += 1
     if run.timed > len(times):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from truestep.fuse.errors import KEEPS_LIST, KEEPS_PARAMETERS, LEAK, POSITION, NeedsValues
+from truestep.fuse.errors import KEEPS_LIST, LEAK, POSITION, NeedsValues
 from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN, same
 from truestep.fuse.symbols import Memory, Symbol
@@ -25,6 +25,12 @@ from truestep.fuse.watch.files import LaterFile
 from truestep.fuse.watch.lending import Lent
 from truestep.fuse.watch.loops import Position
 from truestep.fuse.watch.notes import Draft, Note, Owned, States, base_of
+from truestep.fuse.watch.reasons import (
+    KEEPS_CALLBACK,
+    KEEPS_ITERATOR,
+    KEEPS_PARAMETERS,
+    SHARED_STATE,
+)
 from truestep.fuse.watch.run import Run
 from truestep.fuse.watch.totals import Pending
 
@@ -64,9 +70,7 @@ def _settle_totals(draft: Draft) -> None:
 
 def edits_of(run: Run) -> Iterator[tuple[Any, ...]]:
     for draft in run.shadow.drafts:
-        run.recorder.blamed = draft.place
         yield from _edits_of_container(run, draft)
-    run.recorder.blamed = None
     for (_, name), (thing, value) in run.shadow.places.items():
         if run.ledger.differences.pairs:
             run.ledger.differences.refuse_replacing(getattr_static(thing, name, None), value)
@@ -144,9 +148,17 @@ class _Keeper:
         self._copies: dict[Memory, torch.Tensor] = {}
 
     def kept(self, thing: Any) -> Any:
-        kind, run, recorder = type(thing), self._run, self._run.recorder
-        if kind in PLAIN:
+        """What to keep in its place. If it cannot be kept, the line that stored it is blamed."""
+        if type(thing) in PLAIN:
             return thing
+        recorder, outer = self._run.recorder, self._run.recorder.blamed
+        recorder.blamed = self._run.shadow.stored_at.get(id(thing), outer)
+        thing = self._final(thing)
+        recorder.blamed = outer
+        return thing
+
+    def _final(self, thing: Any) -> Any:
+        kind, run, recorder = type(thing), self._run, self._run.recorder
         if kind is Pending:
             return thing.value
         note, symbol = run.notes.get(id(thing)), recorder.known.get(id(thing))
@@ -159,13 +171,13 @@ class _Keeper:
         if kind is Position or (type(note) is Note and note.owners):
             run.loops.pay(POSITION if kind is Position else KEEPS_LIST)
         if kind is Lent:
-            recorder.stop("it keeps a function that native code has handed back")
+            recorder.stop(KEEPS_CALLBACK)
         if kind is LaterFile:
             outside_call(run, open, (), {}, False)
         if id(thing) in run.iterators and hasattr(kind, "__next__"):
-            recorder.stop("it keeps an iterator for a later step")
+            recorder.stop(KEEPS_ITERATOR)
         if id(thing) in self._in_state:
-            recorder.stop(f"a parameter's state shares a {kind.__name__} with others")
+            recorder.stop(SHARED_STATE.naming(kind.__name__))
         if isinstance(thing, tuple):
             values = list(map(self.kept, thing))
             return thing if all(map(is_, values, thing)) else tuple.__new__(kind, values)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from truestep.fuse.errors import CHANGE_OF_TOTAL
+from truestep.fuse.errors import CHANGE_OF_TOTAL, Place, current_place
 from truestep.fuse.recorder import Recorder
 from truestep.fuse.watch.totals import real
 from truestep.torch_internals.recording import is_stand_in, natively
@@ -20,19 +20,20 @@ class Differences:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self.pairs: set[frozenset[float | None]] = set()
+        self.pairs: dict[frozenset[float | None], Place] = {}
 
     def note(self, left: Any, right: Any) -> None:
         a, b = self._value(left), self._value(right)
         # `1 - beta_power` at the first step, `x - x` and `x - x / 2` only look like such a change.
         if a and b and 1 not in (a, b) and a not in (b, 2 * b):
-            self.pairs.add(frozenset((a, b)))
+            self.pairs[frozenset((a, b))] = current_place()
 
     def refuse_replacing(self, old: Any, new: Any) -> None:
         """The step keeps `new` where it had `old`."""
         if not self.pairs or old is new:
             return
-        if frozenset((self._value(old), self._value(new))) in self.pairs:
+        if (pair := frozenset((self._value(old), self._value(new)))) in self.pairs:
+            self._recorder.blamed = self.pairs[pair]
             self._recorder.stop(CHANGE_OF_TOTAL)
 
     def _value(self, thing: Any) -> float | None:

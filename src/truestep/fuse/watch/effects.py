@@ -8,10 +8,11 @@ import inspect
 import sys
 from typing import Any
 
-from truestep.fuse.errors import CAUGHT_EFFECT, EFFECT, EFFECT_IN_LOOP, Restart, Stop
+from truestep.fuse.errors import EFFECT_IN_LOOP, Reason, Restart, Stop
 from truestep.fuse.recorder import Keywords
 from truestep.fuse.watch import lending
 from truestep.fuse.watch.deferred import RELAY, Deferred, Frame
+from truestep.fuse.watch.reasons import CAUGHT_EFFECT, EFFECT
 from truestep.fuse.watch.rewriting import catches_errors
 from truestep.fuse.watch.run import Run
 from truestep.torch_internals.modes import unobserved
@@ -29,7 +30,9 @@ def steps_frames() -> list[Frame]:
     return found or [(RELAY, 0, {})]
 
 
-def outside_call(run: Run, function: Any, args: Any, kwargs: Keywords, can_wait: bool) -> Any:
+def outside_call(
+    run: Run, function: Any, args: Any, kwargs: Keywords, can_wait: bool, reason: Reason = EFFECT
+) -> Any:
     effects, recorder = run.effects, run.recorder
     if recorder.failure is not None:  # the run is being left
         raise Stop
@@ -37,7 +40,6 @@ def outside_call(run: Run, function: Any, args: Any, kwargs: Keywords, can_wait:
     options = {name: lending.frozen(run, value) for name, value in kwargs.items()}
     given = tuple([lending.frozen(run, each) for each in args])
     call = Deferred(function, given, options, tuple(frames))
-    reason = EFFECT
     may_raise = can_wait and call.verb in ("writes", "warns")
     if may_raise and (run.suppressing or any(catches_errors(code) for code, _, _ in frames)):
         can_wait, reason = False, CAUGHT_EFFECT
@@ -46,7 +48,7 @@ def outside_call(run: Run, function: Any, args: Any, kwargs: Keywords, can_wait:
             run.loops.pay(EFFECT_IN_LOOP)
         run.deferred.append(call)
         return None
-    reason = reason.format(getattr(function, "__name__", type(function).__name__))
+    reason = reason.naming(getattr(function, "__name__", type(function).__name__))
     if recorder.has_branched or not effects.may_perform:
         recorder.stop(reason)
     if run.loops.turn or not effects.is_rehearsing or run.performed == len(effects.performed):

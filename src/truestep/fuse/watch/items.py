@@ -7,22 +7,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from truestep.fuse.errors import (
-    AS_A_WHOLE,
-    IDENTITY,
-    KEEPS_LIST,
-    NEIGHBOUR,
-    OTHER_KEY,
-    POSITION,
-    UNLIKE_LISTS,
-    WHOLE_STATE,
-    current_place,
-)
+from truestep.fuse.errors import KEEPS_LIST, NEIGHBOUR, POSITION
 from truestep.fuse.structure import PLAIN
 from truestep.fuse.watch import arrays, effects, iteration, lending
 from truestep.fuse.watch.loops import Owners, Position, is_same, is_uniform, summary
 from truestep.fuse.watch.members import python_method
 from truestep.fuse.watch.notes import BASES, MISSING, Closed, Draft, Note, Owned, States, base_of
+from truestep.fuse.watch.reasons import (
+    ADDS_KEYS,
+    AS_A_WHOLE,
+    CHANGES_SHARED,
+    IDENTITY,
+    OTHER_KEY,
+    UNCOPIABLE,
+    UNLIKE_LISTS,
+    WHOLE_STATE,
+)
 from truestep.fuse.watch.run import Run, hook
 from truestep.fuse.watch.tensors import torch_call
 from truestep.fuse.watch.totals import real
@@ -85,11 +85,11 @@ def find(run: Run, note: Note, name: Any) -> Any:
     return dict.get(note.read(), name, MISSING)
 
 
-def put(run: Run, note: Note, name: Any, value: Any) -> None:
+def put(run: Run, note: Note, name: Any, value: Any, is_attribute: bool = False) -> None:
     """Set a dict's item, or with `MISSING` delete it."""
     table = None if type(name) is str else _table(run, note, name, writes=True)
-    if type(note) is Draft and type(value) not in PLAIN:
-        note.place = current_place()
+    if type(note) is Draft:
+        run.shadow.note_stored(value)
     if table is None and note.owners:
         run.loops.pay(OTHER_KEY)
     is_keyed = table is not None and type(note) is Note
@@ -98,14 +98,16 @@ def put(run: Run, note: Note, name: Any, value: Any) -> None:
     if table is None and type(note) is Owned:
         table = note.write()
     elif table is None:
-        changes = run.loops.turn != 0 and _differs(run, note, find(run, note, name), value)
+        old = find(run, note, name) if run.loops.turn else value
+        changes = old is not value and _differs(run, note, old, value)
+        reason = ADDS_KEYS if old is MISSING and not is_attribute else CHANGES_SHARED
         table = note.view if type(note) is States else None
         if table is None and value is not MISSING:
             table = note.additions()
         if table is None:
-            table = note.write(changes, (name, value))
+            table = note.write(changes, (name, value), reason)
         elif changes:
-            _note_addition(run, (name, value))
+            _note_addition(run, (name, value), reason)
     if value is MISSING:
         base_of(table).__delitem__(table, name)
     else:
@@ -118,8 +120,8 @@ def _differs(run: Run, note: Note, old: Any, new: Any) -> bool:
     return run.loops.differs(old, new) if note.born is None else not is_same(old, new)
 
 
-def _note_addition(run: Run, value: Any) -> None:
-    run.loops.changed(run.loops.turn, value)
+def _note_addition(run: Run, value: Any, reason: str = CHANGES_SHARED) -> None:
+    run.loops.changed(run.loops.turn, value, reason)
     run.loops.note_computing()
 
 
@@ -192,8 +194,8 @@ def extend(run: Run, values: Any, thing: Any) -> None:
 
 def _add(run: Run, note: Note, values: list[Any], owners: Owners | None) -> None:
     loops = run.loops
-    if type(note) is Draft and not PLAIN.issuperset(map(type, values)):
-        note.place = current_place()
+    for value in values if type(note) is Draft else ():
+        run.shadow.note_stored(value)
     if type(note) is Note and type(note.read()) is list and note.born is None:
         if owners or note.owners or loops.owner is not None:
             known: Owners = note.owners or [None] * len(note.view)
@@ -202,7 +204,7 @@ def _add(run: Run, note: Note, values: list[Any], owners: Owners | None) -> None
             loops.note_computing()
         note.view.extend(values)
     elif owners:
-        loops.pay(KEEPS_LIST)
+        loops.pay(AS_A_WHOLE if type(note) is Note else KEEPS_LIST)
     elif (added := note.additions()) is not None:
         if type(note) is Draft:
             _note_addition(run, values)
@@ -290,6 +292,8 @@ def _set_item(run: Run, thing: Any, index: Any, value: Any = MISSING) -> None:
             call_method(run, thing, f"__{function.__name__}__", operands[1:], {}, False)
             return
         place = _place(run, note, index, True)
+        if type(note) is Draft:
+            run.shadow.note_stored(value)
         if iteration.owners_of(run, note) and type(note) is Note:
             run.loops.note_computing()
             note.view[place] = value
@@ -306,7 +310,7 @@ def _set_item(run: Run, thing: Any, index: Any, value: Any = MISSING) -> None:
         function(*operands)  # raises
     else:
         if isinstance(thing, (np.void, np.flatiter)):
-            run.recorder.stop(arrays.UNCOPIABLE)
+            run.recorder.stop(UNCOPIABLE)
         effects.outside_call(run, function, operands, {}, False)
 
 

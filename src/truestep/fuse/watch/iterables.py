@@ -16,15 +16,7 @@ from typing import Any
 import torch
 
 from truestep.fuse import numbers
-from truestep.fuse.errors import (
-    AS_A_WHOLE,
-    COUPLED,
-    IDENTITY,
-    INTERLEAVED,
-    POSITION,
-    UNLIKE_LISTS,
-    NeedsRealParameters,
-)
+from truestep.fuse.errors import POSITION, NeedsValues
 from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN
 from truestep.fuse.watch import calling, either, items, iteration, lending, operators
@@ -35,9 +27,17 @@ from truestep.fuse.watch.handlers import (
     serves_each,
 )
 from truestep.fuse.watch.ledger import COUNTABLE, NUMBERS
-from truestep.fuse.watch.loops import is_uniform, positions, summary
+from truestep.fuse.watch.loops import Owners, is_uniform, positions, summary
 from truestep.fuse.watch.members import NATIVE, python_method
 from truestep.fuse.watch.notes import BASES
+from truestep.fuse.watch.reasons import (
+    AS_A_WHOLE,
+    COUNTS_GENERATOR,
+    INTERLEAVED,
+    OTHER_START,
+    UNLIKE_LISTS,
+    WHICH_EXTREME,
+)
 from truestep.fuse.watch.run import Run
 from truestep.fuse.watch.totals import UNSET, Link, Pending, real
 from truestep.torch_internals.recording import group_by_device_and_dtype
@@ -70,10 +70,11 @@ def _range(run: Run, *args: Any) -> Any:
 def _enumerate(run: Run, iterable: Any, start: int = 0) -> Any:
     iterator = iteration.iterate(run, iterable)
     if type(iterator) is not iteration.Walk:
-        return run.made_iterator(enumerate(iteration.without_turns(run, iterator), start))
+        plain = iteration.without_turns(run, iterator, COUNTS_GENERATOR.naming("enumerate"))
+        return run.made_iterator(enumerate(plain, start))
     places = positions(run.loops, iterator.owners)
     if start:
-        run.loops.pay(POSITION)
+        run.loops.pay(OTHER_START)
     return iteration.Walk(run, zip(places, iterator.take()), iterator.owners)
 
 
@@ -82,7 +83,9 @@ def _zip(run: Run, *iterables: Any, **options: Any) -> Any:
     iterators = [iteration.iterate(run, each) for each in iterables]
     walks = [each for each in iterators if type(each) is iteration.Walk]
     if not walks:
-        plain = [iteration.without_turns(run, each) for each in iterators]
+        plain = [
+            iteration.without_turns(run, each, COUNTS_GENERATOR.naming("zip")) for each in iterators
+        ]
         return run.made_iterator(zip(*plain, **options))
     owners, columns = walks[0].owners, []
     for iterable, iterator in zip(iterables, iterators):
@@ -181,15 +184,16 @@ def _any_or_all(function: Any, run: Run, iterable: Any) -> bool:
 
 @serves_each(set, frozenset)
 def _set(function: Any, run: Run, values: Any = ()) -> Any:
-    return lending.call_purely(run, function, items.key(run, (_distinct(run, values),)), {})
+    values, owners = iteration.collect(run, values)
+    members = _distinct(run, items.key(run, run.shadow.fresh(values)), owners)
+    return lending.call_purely(run, function, (members,), {})
 
 
-def _distinct(run: Run, iterable: Any, has_key: bool = False) -> list[Any]:
+def _distinct(run: Run, values: list[Any], owners: Owners | None) -> list[Any]:
     """The items, where it does not matter how many parameters have each of some plain values."""
-    values, owners = iteration.collect(run, iterable)
     if owners:
-        if not PLAIN.issuperset(map(type, values)) or has_key:
-            run.loops.pay(IDENTITY if any(map(torch.is_tensor, values)) else AS_A_WHOLE)
+        if not PLAIN.issuperset(map(type, values)):
+            run.loops.pay(AS_A_WHOLE)
         run.loops.log += map(summary, values)
     return run.shadow.fresh(values)
 
@@ -208,9 +212,11 @@ def _extreme(function: Any, run: Run, *args: Any, **options: Any) -> Any:
             assert link is not None
             is_number = COUNTABLE.issuperset(map(type, things))
             if not is_number and not COUNTABLE.isdisjoint(map(type, things)):
-                recorder.stop(COUPLED, NeedsRealParameters)
+                recorder.stop(WHICH_EXTREME, NeedsValues)
             return ledger.number(link) if is_number else recorder.extreme(link, things)
-        args = (_distinct(run, run.shadow.fresh(things, owners), key is not None),)
+        if owners and key is not None:
+            run.loops.pay(AS_A_WHOLE)
+        args = (_distinct(run, things, owners),)
     elif not options and _are_numbers(run, args) and not recorder.is_measuring:
         return functools.reduce(functools.partial(_extreme_of_two, function, run), args)
     if key is None:

@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from truestep.fuse.errors import (
-    AS_A_WHOLE,
-    CARRIES,
-    INTERLEAVED,
-    STATE_ORDER,
-    WHOLE_STATE,
-)
+from truestep.fuse.errors import CARRIES
 from truestep.fuse.watch.loops import Owners
 from truestep.fuse.watch.members import python_method
 from truestep.fuse.watch.notes import BASES, Note, States, base_of
+from truestep.fuse.watch.reasons import (
+    AS_A_WHOLE,
+    INTERLEAVED,
+    OUTSIDE_ITERATOR,
+    STATE_ORDER,
+    UNFINISHED,
+    WHOLE_STATE,
+)
 from truestep.fuse.watch.run import Run, hook
 
 _TABLES: tuple[Any, ...] = ({}, OrderedDict())
@@ -68,7 +70,7 @@ def owners_of(run: Run, note: Note) -> Owners | None:
     if type(note) is Note:
         note.read()
     if note.owners and loop is not None and note.appended_in >= loop.first_turn:
-        run.loops.pay(CARRIES)
+        run.loops.pay(UNFINISHED)
     return note.owners
 
 
@@ -103,8 +105,7 @@ def advancing(run: Run, iterator: Any) -> Any:
         return run.made_iterator(_by_calls(run, method, iterator))
     born = run.iterators.get(id(iterator))
     if born is None:
-        name = type(iterator).__name__
-        run.recorder.stop(f"it advances a {name} from outside, which cannot be wound back")
+        run.recorder.stop(OUTSIDE_ITERATOR.naming(type(iterator).__name__))
     if run.loops.turn not in (0, born):
         run.loops.pay(CARRIES)
     return iterator
@@ -128,12 +129,12 @@ def _by_index(run: Run, thing: Any) -> Iterator[Any]:
         index += 1
 
 
-def without_turns(run: Run, iterator: Iterator[Any]) -> Iterator[Any]:
+def without_turns(run: Run, iterator: Iterator[Any], reason: str = AS_A_WHOLE) -> Iterator[Any]:
     """For native code, which may count the items or pair them with others."""
     loops, turn = run.loops, run.loops.turn
     for item in iterator:
         if loops.turn != turn:
-            loops.pay(AS_A_WHOLE)
+            loops.pay(reason)
         yield item
         turn = loops.turn
 

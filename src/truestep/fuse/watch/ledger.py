@@ -19,10 +19,9 @@ import torch
 from truestep.errors import TruestepError
 from truestep.fuse.errors import (
     CARRIES,
-    COUPLED,
     NEIGHBOUR,
-    UNEVEN_TOTAL,
-    NeedsRealParameters,
+    NeedsValues,
+    RaisedOnGuess,
     Restart,
     Site,
     current_site,
@@ -33,6 +32,7 @@ from truestep.fuse.structure import PLAIN, pick, same
 from truestep.fuse.symbols import Owner, Symbol, Term
 from truestep.fuse.watch.differences import Differences
 from truestep.fuse.watch.loops import Loops, Owners, summary
+from truestep.fuse.watch.reasons import NOT_FINITE, UNEVEN_TOTAL, UNFINISHED, WHICH_EXTREME
 from truestep.fuse.watch.totals import UNSET, Item, Link, Pending, real
 from truestep.torch_internals.recording import natively
 
@@ -209,10 +209,10 @@ class Ledger:
         for link in links:
             if loops.loop is not None and link.item.loop is loops.loop and link.item.owner:
                 if type(link.item.value) is Term:
-                    loops.pay(CARRIES)
+                    loops.pay(UNFINISHED)
                 link.item = link.item._replace(owner=None)  # an ordinary change, after all
                 if link.op != "add" or link.item.value != 0:
-                    loops.changed(link.turn)
+                    loops.changed(link.turn, reason=UNFINISHED)
         values, start = self.expanded([link.item for link in links]), links[0].before
         start = values.pop(0) if start is UNSET else start.value if type(start) is Link else start
         loops.log.append((last.op, summary(start)))
@@ -220,7 +220,8 @@ class Ledger:
             last.value = last.fold(start, values)
         is_plain = type(links[0].source) in NUMBERS and last.value is start
         if is_plain and last.dtype is not None and last.op.endswith(("max", "min")):
-            self._recorder.stop(COUPLED, NeedsRealParameters)  # it has chosen no tensor after all
+            self._recorder.blamed = last.place
+            self._recorder.stop(WHICH_EXTREME, NeedsValues)  # it has chosen no tensor after all
         last.before = last.source = None
         return last.value
 
@@ -323,7 +324,7 @@ class Ledger:
         # An unchecked trap or guard may have kept such a number from the original step.
         unchecked = (sum(values) for term, (_, values) in found.items() if term.owner.traps)
         if not (self._recorder.is_measuring or all(map(math.isfinite, unchecked))):
-            self._recorder.stop(COUPLED, NeedsRealParameters)
+            self._recorder.stop(NOT_FINITE, RaisedOnGuess)
         self._answers |= found
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from truestep.fuse.errors import AS_A_WHOLE, POSITION
+from truestep.fuse.errors import POSITION
 from truestep.fuse.numbers import Number
 from truestep.fuse.recorder import Keywords
 from truestep.fuse.structure import PLAIN
@@ -23,6 +23,7 @@ from truestep.fuse.watch.loops import Position
 from truestep.fuse.watch.members import python_method
 from truestep.fuse.watch.natives import is_watched
 from truestep.fuse.watch.notes import BASES, copy_of
+from truestep.fuse.watch.reasons import AS_A_WHOLE, SENDS_CHANGED, SENDS_TENSOR
 from truestep.fuse.watch.run import Run
 from truestep.fuse.watch.totals import Pending
 from truestep.torch_internals import recording
@@ -113,7 +114,7 @@ def holds_changes(run: Run, things: list[Any]) -> bool:
 
 def refuse_changed(run: Run, things: list[Any]) -> None:
     if holds_changes(run, things):
-        run.recorder.stop("it passes an object that it has changed to native code")
+        run.recorder.stop(SENDS_CHANGED)
 
 
 def as_changed(run: Run, thing: Any) -> Any:
@@ -191,7 +192,7 @@ def frozen(run: Run, thing: Any) -> Any:
     if run.recorder.symbol_of(thing) or id(thing) in run.recorder.stacks:
         if type(thing) is Number:
             run.recorder.need_value()
-        run.recorder.stop("it passes a tensor to native code")
+        run.recorder.stop(SENDS_TENSOR)
     if isinstance(thing, torch.Tensor):
         now = run.recorder.present(thing)
         with recording.natively():

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from truestep.fuse import numbers
-from truestep.fuse.errors import LOCALS
 from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN
 from truestep.fuse.watch import (
@@ -35,6 +34,7 @@ from truestep.fuse.watch.handlers import (
 )
 from truestep.fuse.watch.loops import Position
 from truestep.fuse.watch.members import python_method
+from truestep.fuse.watch.reasons import ADDS_GROUP, CACHED_CHANGED, LOCALS, SENTINEL
 from truestep.fuse.watch.run import Run
 from truestep.fuse.watch.totals import Pending
 
@@ -106,7 +106,7 @@ HANDLERS.update({id(function): handler for function, handler in _SPELLINGS.items
 
 
 def _no_sentinel(run: Run) -> None:
-    run.recorder.stop("it calls iter with a sentinel")
+    run.recorder.stop(SENTINEL)
 
 
 def _operator(name: str, run: Run, left: Any, right: Any) -> Any:
@@ -137,7 +137,7 @@ def _cached(run: Run, function: Any, *args: Any, **kwargs: Any) -> Any:
     code = getattr(function.__wrapped__, "__code__", None)
     names = natives.names_in(code) | set(code.co_freevars) if code else set()
     if run.effects.may_perform and not names.isdisjoint(attributes.written_names(run)):
-        run.recorder.stop("it calls a cached function that reads what it has changed")
+        run.recorder.stop(CACHED_CHANGED)
     return effects.outside_call(run, function, args, kwargs, False)
 
 
@@ -223,7 +223,7 @@ def _has_owner(run: Run, thing: Any) -> bool:
 
 @serves(torch.optim.Optimizer.add_param_group)
 def _add_param_group(run: Run, *args: Any, **kwargs: Any) -> None:
-    run.recorder.stop("it adds a parameter group")
+    run.recorder.stop(ADDS_GROUP)
 
 
 # Numbers.

@@ -21,10 +21,7 @@ from typing import Any, NoReturn
 
 from truestep.fuse.errors import (
     CARRIES,
-    COUPLED,
-    INTERLEAVED,
     LEAVES_EARLY,
-    PART_OF_LIST,
     POSITION,
     NeedsRealParameters,
     Place,
@@ -33,6 +30,13 @@ from truestep.fuse.errors import (
 from truestep.fuse.recorder import EVERY_OWNER, Recorder
 from truestep.fuse.structure import PLAIN, same
 from truestep.fuse.symbols import Owner
+from truestep.fuse.watch.reasons import (
+    ADDS_KEYS,
+    AFTER_BRANCH,
+    CHANGES_SHARED,
+    INTERLEAVED,
+    PART_OF_LIST,
+)
 
 Owners = list[Owner | None]  # None for an item that is no parameter's
 
@@ -40,12 +44,13 @@ UNKNOWN: Any = object()
 
 
 class Loop:
-    __slots__ = ("changed_in", "computed", "first_turn", "repeats")
+    __slots__ = ("adds_keys", "changed_in", "computed", "first_turn", "repeats")
 
     def __init__(self, first_turn: int, computed: int) -> None:
         self.first_turn = first_turn
         self.computed = computed  # `Recorder.computed` as the loop began
         self.changed_in = 0  # the turn that has changed something shared
+        self.adds_keys = False  # whether it has done so by adding a key to a dict
         self.repeats: set[int] = set()  # the turns of parameters that are the last of their bucket
 
 
@@ -92,7 +97,7 @@ class Loops:
     def pay_after_a_branch(self) -> None:
         """The step reads what a parameter's turn has left, outside of that turn."""
         if self._recorder.has_branched:
-            self.pay(COUPLED)
+            self.pay(AFTER_BRANCH)
 
     def note_computing(self) -> None:
         self._recorder.computed += 1
@@ -139,8 +144,7 @@ class Loops:
     def count(self, owners: Owners) -> int:
         """How long such a list would be with all parameters."""
         self.require_whole_buckets(owners)
-        count = sum([1 if owner is None else owner.stands_for for owner in owners])
-        self.log.append(count)
+        self.log.append(count := _full_length(owners))
         self.counted[count] = owners[:]
         return count
 
@@ -150,21 +154,22 @@ class Loops:
             is_same(old, new) or (self.turn and self.continues and self.continues(old, new))
         )
 
-    def changed(self, turn: int, value: Any = None) -> None:
+    def changed(self, turn: int, value: Any = None, reason: str = CHANGES_SHARED) -> None:
         """Something shared has changed in this turn, which may be over."""
         loop = self.loop
         if loop is not None and turn >= loop.first_turn:
             if loop.changed_in not in (0, turn) or turn in loop.repeats:
                 if self.before_paying is not None:
                     self.before_paying()
-                self.pay(CARRIES)
+                self.pay(CHANGES_SHARED if reason is ADDS_KEYS and not loop.adds_keys else reason)
             loop.changed_in, self.change_place = turn, current_place()
+            loop.adds_keys |= reason is ADDS_KEYS
             self.log.append(summary(value))
 
     def _wrote_scalar(self, born: Owner | None) -> None:
         """The step writes to a real tensor of one element, which it has made if `born` is set."""
         if born is None and self._recorder.focus is EVERY_OWNER:
-            self.pay(CARRIES)
+            self.pay(CHANGES_SHARED)
         if born is None or born not in (self.owner, EVERY_OWNER):
             self.changed(self.turn)
             self.note_computing()
@@ -197,7 +202,7 @@ class Loops:
             self.shared.add((first, variable.name))
             self.private.discard((first, variable.name))
             while variable.changed_in:
-                self.changed(variable.changed_in.pop())
+                self.changed(variable.changed_in.pop(), reason=CARRIES)
 
 
 class Position:
@@ -246,5 +251,8 @@ def positions(loops: Loops, owners: Owners) -> Sequence[Position]:
 
 def is_uniform(items: Any, owners: Owners) -> bool:
     """Whether a plain list has one value for each of the parameters that these stand for."""
-    count = sum([1 if owner is None else owner.stands_for for owner in owners])
-    return len(items) == count and all(is_same(items[0], item) for item in items)
+    return len(items) == _full_length(owners) and all(is_same(items[0], item) for item in items)
+
+
+def _full_length(owners: Owners) -> int:
+    return sum([1 if owner is None else owner.stands_for for owner in owners])

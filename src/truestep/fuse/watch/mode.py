@@ -15,12 +15,13 @@ from truestep.fuse.calls.arithmetic import ELEMENTWISE, OPERATORS
 from truestep.fuse.calls.copies import overwrite
 from truestep.fuse.calls.queries import DESCRIPTIONS
 from truestep.fuse.calls.table import HANDLERS
-from truestep.fuse.errors import COUPLED, NeedsRealParameters, Site, current_site
+from truestep.fuse.errors import NeedsValues, Place, Site, current_place, current_site
 from truestep.fuse.numbers import Number
 from truestep.fuse.recorder import EVERY_OWNER, Arguments, Keywords
 from truestep.fuse.symbols import Owner, Symbol
 from truestep.fuse.traps import assume
 from truestep.fuse.watch.ledger import NUMBERS, Ledger
+from truestep.fuse.watch.reasons import DTYPE_OF_SUM, WHICH_EXTREME
 from truestep.fuse.watch.totals import DTYPES, Item, Link, rounded
 from truestep.torch_internals.recording import FOREACH, function_name, natively
 
@@ -53,7 +54,7 @@ class WatchedMode(RecordingMode):
         self.last_branch: tuple[Site, bool] | None = None
         self.chosen_branch: tuple[Site, bool] | None = None  # the last that `choices` has turned
         self.listed: list[Owner | None] | None = None  # the owners of the lists in this call
-        self._unchanged: list[Callable[[], bool]] = []
+        self._unchanged: list[tuple[Callable[[], bool], Place]] = []  # see `extreme`
 
     def close(self) -> None:
         super().close()
@@ -190,7 +191,7 @@ class WatchedMode(RecordingMode):
                 with natively():
                     dtype = blank.dtype
                 if dtype not in DTYPES or dtype == torch.bool:
-                    self.stop(COUPLED, NeedsRealParameters)
+                    self.stop(DTYPE_OF_SUM.naming(dtype), NeedsValues)
             if (last := self.ledger.link_of(total)) and last.dtype != dtype:
                 self.ledger.settle(last)
             link = self.ledger.link("add", total, item._replace(dtype=dtype))
@@ -206,16 +207,16 @@ class WatchedMode(RecordingMode):
         with natively():
             kinds = {(x.dtype, x.device, tuple(x.shape)) for x in map(self.describe, tensors)}
         if len(kinds) > 1 or Number in map(type, candidates):
-            self.stop(COUPLED, NeedsRealParameters)
-        result = self._pending(link, self._blank(tensors[0]))
+            self.stop(WHICH_EXTREME, NeedsValues)
+        result, link.place = self._pending(link, self._blank(tensors[0])), current_place()
         for tensor in (*tensors, result):
             if symbol := self.known.get(id(tensor)):
                 if symbol.memory.field is not None:
-                    self.stop(COUPLED, NeedsRealParameters)
-                self._unchanged.append(_keeps_node(symbol))
+                    self.stop(WHICH_EXTREME, NeedsValues)
+                self._unchanged.append((_keeps_node(symbol), link.place))
             else:
                 self.made.pop(id(tensor), None)  # so that a write would go to a draft
-                self._unchanged.append(self._keeps_value(tensor))
+                self._unchanged.append((self._keeps_value(tensor), link.place))
         return result
 
     def _keeps_value(self, tensor: torch.Tensor) -> Callable[[], bool]:
@@ -223,8 +224,10 @@ class WatchedMode(RecordingMode):
 
     def finish(self) -> None:
         """The step has returned."""
-        if not all(check() for check in self._unchanged):
-            self.stop(COUPLED, NeedsRealParameters)
+        for is_unchanged, place in self._unchanged:
+            if not is_unchanged():
+                self.blamed = place
+                self.stop(WHICH_EXTREME, NeedsValues)
         for tensor, _ in self.drafts.values() if self.ledger.tensors else ():
             self.ledger.settle_tensor(tensor)
 
@@ -249,7 +252,7 @@ class WatchedMode(RecordingMode):
             return assume(owner, condition, self.assumed[site])
         self.last_branch = site, (outcome := super().branch(owner, condition))
         if len(owner.branches) == len(owner.choices):
-            self.chosen_branch = self.last_branch
+            self.chosen_branch, self.branch_place = self.last_branch, current_place()
         return outcome
 
     def item(self, symbol: Symbol) -> Any:

@@ -8,11 +8,12 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
-from truestep.fuse.errors import CHANGES_LIST, NEIGHBOUR, WHOLE_STATE, Place
+from truestep.fuse.errors import CARRIES, NEIGHBOUR
 from truestep.fuse.recorder import Recorder
 from truestep.fuse.structure import PLAIN, KeyPath, identical
 from truestep.fuse.symbols import Owner
 from truestep.fuse.watch.loops import Loops, Owners
+from truestep.fuse.watch.reasons import CHANGES_LIST, CHANGES_SHARED, WHOLE_STATE
 
 BASES: tuple[Any, ...] = (OrderedDict, defaultdict, dict, list, set, deque)
 MISSING: Any = object()  # in the place of an item or attribute that is deleted, or is not there
@@ -53,11 +54,11 @@ class Note:
             self._share()
         return self.view
 
-    def write(self, changes: bool = True, value: Any = None) -> Any:
+    def write(self, changes: bool = True, value: Any = None, reason: str = CHANGES_SHARED) -> Any:
         view, loops = self.read(), self.loops
         if changes and loops.turn:
             if self.born is None:
-                loops.changed(loops.turn, value)
+                loops.changed(loops.turn, value, reason)
             if self.written_in != loops.turn:
                 loops.note_computing()
             self.written_in = loops.turn
@@ -78,13 +79,13 @@ class Note:
             self.appended_in = self.written_in
         else:
             self.loops.pay_after_a_branch()
-            self.loops.changed(self.written_in)
+            self.loops.changed(self.written_in, reason=CARRIES)
 
 
 class Draft(Note):
     """Of a container from outside. All runs of one step start from one copy of it, the `base`."""
 
-    __slots__ = ("added", "base", "place")
+    __slots__ = ("added", "base")
 
     def __init__(self, loops: Loops, thing: Any, base: Any) -> None:
         super().__init__(loops, thing)
@@ -92,14 +93,13 @@ class Draft(Note):
         self.base = base  # None while it is long and has not been copied
         self.view = thing if base is None else base
         self.added: Any = None
-        self.place: Place = None  # where the step has last put an object into it
 
     def read(self) -> Any:
         return self.view if not self.added else self.copied()
 
-    def write(self, changes: bool = True, value: Any = None) -> Any:
+    def write(self, changes: bool = True, value: Any = None, reason: str = CHANGES_SHARED) -> Any:
         self.copied()
-        return super().write(changes, value)
+        return super().write(changes, value, reason)
 
     def live(self) -> Any:
         return self.read() if self.base is None else self.copied()
@@ -137,7 +137,7 @@ class Parameters(Note):
         super().__init__(loops, thing, owners)
         self.view, self.born, self.recorder = view, None, recorder
 
-    def write(self, changes: bool = True, value: Any = None) -> Any:
+    def write(self, changes: bool = True, value: Any = None, reason: str = CHANGES_SHARED) -> Any:
         self.loops.pay(CHANGES_LIST)
         self.recorder.stop(CHANGES_LIST)
 
@@ -156,7 +156,7 @@ class States(Draft):
         self.loops.pay(WHOLE_STATE)
         return self.view
 
-    def write(self, changes: bool = True, value: Any = None) -> Any:
+    def write(self, changes: bool = True, value: Any = None, reason: str = CHANGES_SHARED) -> Any:
         return self.read()
 
     def live(self) -> Any:
@@ -178,7 +178,7 @@ class Owned(Note):
             self.loops.pay(NEIGHBOUR) if self.loops.turn else self.loops.pay_after_a_branch()
         return self.view
 
-    def write(self, changes: bool = True, value: Any = None) -> Any:
+    def write(self, changes: bool = True, value: Any = None, reason: str = CHANGES_SHARED) -> Any:
         if self.loops.owner is not self.owner:
             self.loops.pay(NEIGHBOUR)
         self.loops.note_computing()
@@ -200,7 +200,7 @@ class Closed(Owned):
     def read(self) -> Any:
         return self.open(self.path)
 
-    def write(self, changes: bool = True, value: Any = None) -> Any:
+    def write(self, changes: bool = True, value: Any = None, reason: str = CHANGES_SHARED) -> Any:
         return self.open(self.path)
 
     def additions(self) -> Any:

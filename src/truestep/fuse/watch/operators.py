@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from truestep.fuse.errors import IDENTITY, POSITION
+from truestep.fuse.errors import POSITION
 from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN
 from truestep.fuse.watch import arrays, attributes, effects, either, items, iteration, lending
@@ -17,6 +17,7 @@ from truestep.fuse.watch.ledger import COUNTABLE, NUMBERS
 from truestep.fuse.watch.loops import Position
 from truestep.fuse.watch.members import python_method
 from truestep.fuse.watch.notes import BASES
+from truestep.fuse.watch.reasons import IDENTITY
 from truestep.fuse.watch.run import Run, hook
 from truestep.fuse.watch.tensors import torch_call
 from truestep.fuse.watch.totals import Pending, real

@@ -4,7 +4,8 @@ from typing import Any, Protocol
 
 import torch
 
-from truestep.fuse.errors import Site
+from truestep.fuse.errors import Place, Site, current_place
+from truestep.fuse.structure import PLAIN
 from truestep.fuse.watch.ledger import Measure
 from truestep.fuse.watch.loops import Loops, Owners
 from truestep.fuse.watch.notes import BASES, LONG, Draft, Note, base_of, copy_of
@@ -48,6 +49,9 @@ class Shadow:
         # Values that live in no dict: in slots, cells and classes. By the holder's id and a name.
         self.places: dict[tuple[int, str], tuple[Any, Any]] = {}
         self.has_changed_classes = False
+        self.stored_at: dict[
+            int, Place
+        ] = {}  # by id, where an object was put into one from outside
         self._loops = loops
         self._surroundings = surroundings
 
@@ -61,6 +65,10 @@ class Shadow:
 
     def note(self, container: Any) -> Note:
         return self.notes.get(id(container)) or self._meet(container)
+
+    def note_stored(self, value: Any) -> None:
+        if type(value) not in PLAIN:
+            self.stored_at[id(value)] = current_place()
 
     def is_fresh(self, thing: Any) -> bool:
         return type(self.notes.get(id(thing))) is Note

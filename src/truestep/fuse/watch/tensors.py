@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from truestep.fuse.errors import AS_A_WHOLE, POSITION, UNLIKE_LISTS
+from truestep.fuse.errors import POSITION
 from truestep.fuse.recorder import EVERY_OWNER, Keywords
 from truestep.fuse.watch import either, iteration, lending
 from truestep.fuse.watch.loops import is_uniform
 from truestep.fuse.watch.notes import Note
+from truestep.fuse.watch.reasons import AS_A_WHOLE, UNLIKE_LISTS
 from truestep.fuse.watch.run import Run
 from truestep.fuse.watch.totals import real
 

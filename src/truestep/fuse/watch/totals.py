@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from truestep.fuse.errors import Place
 from truestep.fuse.symbols import Owner, Term
 
 UNSET: Any = object()
@@ -56,7 +57,7 @@ class Item(NamedTuple):
 class Link:
     """A total up to one of its items."""
 
-    __slots__ = ("before", "dtype", "item", "op", "source", "turn", "value")
+    __slots__ = ("before", "dtype", "item", "op", "place", "source", "turn", "value")
 
     def __init__(self, op: str, before: Any, item: Item, source: Any, turn: int) -> None:
         self.op = op
@@ -65,6 +66,7 @@ class Link:
         self.source = source  # the object that the step has added the item to
         self.turn = turn
         self.dtype: torch.dtype | None = None  # where the total is a tensor
+        self.place: Place = None  # of the call, where it is Python's `max` or `min` of tensors
         self.value = UNSET
 
     def open_links(self) -> Iterator["Link"]:
