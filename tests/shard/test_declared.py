@@ -78,6 +78,7 @@ OPTIMIZERS = {
     "split": lambda params: ts.optim.AdamW(params, master_weights="split", state_dtype="int8"),
     "fused int8": lambda params: ts.fuse(torch.optim.NAdam(params), state_dtype="int8"),
     "int8 Prodigy": lambda params: ts.optim.Prodigy(params, d0=1e-3, state_dtype="int8"),
+    "fused int8 Prodigy": of_a_package("prodigyopt", "Prodigy", {"state_dtype": "int8"}, d0=1e-3),
     "int8 Muon": muon(ts.optim.Muon, state_dtype="int8"),
 }
 ELEMENTWISE = ("int8", "split", "fused int8")
@@ -166,7 +167,7 @@ def test_even_shares_give_the_unsharded_run(group, name):
 def test_fsdp2_gives_the_unsharded_run(group, name):
     things, expected = go(build(name, group, "fsdp"), range(4)), go(build(name), range(4))
     assert_follows(things, expected, name, same_blocks=False)
-    if name not in ("fused Adafactor", "fused Prodigy"):
+    if name not in ("fused Adafactor", "fused Prodigy", "fused int8 Prodigy"):
         assert held(things["optimizer"]) < 0.42 * held(expected["optimizer"])
 
 
@@ -371,6 +372,24 @@ def test_flat_8_bit_state_resumes_beside_uneven_parts_of_whole_blocks(group, tmp
     for other, tolerance in ((mesh, 0), (None, 1e-5)):
         ts.load(tmp_path / "run", second := make(other))
         torch.testing.assert_close(trained(second), expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first_step", [0, 2])
+@on_ranks(2)
+def test_fused_flat_state_takes_8_bits_beside_uneven_parts(group, first_step):
+    with mock.patch.dict(OPTIMIZERS, late=of_a_package("prodigyopt", "Prodigy", d0=1e-3)):
+        runs = [go(build("late", group, kind), range(first_step)) for kind in ("fsdp", "plain")]
+    for things in runs:
+        ts.fuse(things["optimizer"], strict=True, state_dtype="int8")
+        go(things, range(first_step, 4))
+    assert_follows(*runs, "fused int8 Prodigy", same_blocks=False)
+    found, expected = (things["optimizer"].state[things["model"][0]] for things in runs)
+    assert found["s_codes_v1"].shape == expected["s_codes_v1"].shape == (301 * 23,)
+    estimates = [things["optimizer"].param_groups[0]["d_hat"] for things in runs]
+    assert estimates[0] == pytest.approx(estimates[1], rel=0.01)
+    with pytest.raises(ts.TruestepError, match="only the scales of its own part"):
+        found["s"]
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -277,7 +277,7 @@ def _check_saved(
     entries: Entries, keeper: Keeper | None, parameter: Tensor, optimizer: Optimizer
 ) -> None:
     for key, (codes, scales) in encoded(entries).items():
-        problem = eager.misfit(entries.get(codes), entries.get(scales))
+        problem = eager.misfit(entries.get(codes), entries.get(scales), parameter)
         if keeper is None:
             problem = (
                 "it is in 8 bits; pass state_dtype='int8' to ts.fuse, or use ts.load(cast=True)"

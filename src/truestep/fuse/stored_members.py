@@ -145,7 +145,7 @@ class StoredMembers:
             self._reasons(parameter)[entry.key] = reason
         made = make(spec._replace(dtype=dtype, contiguous=spec.contiguous or dtype in CODES))
         if dtype in CODES:
-            self._beside[scales_key(entry.key)] = list(map(eager.zero_scales, made))
+            self._beside[scales_key(entry.key)] = list(map(eager.zero_scales, made, parameters))
         return made
 
     # The job.

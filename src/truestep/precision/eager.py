@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from truestep.errors import TruestepError
-from truestep.parts import parts_for
+from truestep.parts import parts_for, run_in
 from truestep.precision.codes import SCALE_DTYPE
 from truestep.precision.transform import Held, Storage, stored
 from truestep.program import BLOCK, ELEMENTS, Builder, Program, Slot, compute_dtype
@@ -110,9 +110,9 @@ def zeros(like: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return codes, zero_scales(codes)
 
 
-def zero_scales(codes: Tensor) -> Tensor:
-    blocks = -(-local(codes).numel() // BLOCK)
-    return _beside(codes, torch.zeros(blocks, dtype=SCALE_DTYPE, device=codes.device))
+def zero_scales(codes: Tensor, param: Tensor | None = None) -> Tensor:
+    like = param if param is not None and _needs_blocks_by_part(param, codes) else codes
+    return _beside(like, torch.zeros(_blocks(like), dtype=SCALE_DTYPE, device=codes.device))
 
 
 def _beside(like: Tensor, scales: Tensor) -> Tensor:
@@ -132,13 +132,38 @@ def _local_scales(scales: Tensor, like: Tensor) -> Tensor:
     return scales
 
 
-def beside_parameter(codes: Tensor, scales: Tensor, param: Tensor) -> Tensor:
-    """Scales as they lie beside the parts of `param`, for codes that are packed for those parts."""
-    if not is_dtensor(param) or codes.shape == param.shape or not parts_for(param).packs(codes):
-        return scales
+def encode_beside(param: Tensor, values: Tensor, signed: bool) -> tuple[Tensor, Tensor]:
+    """As `encode`, with the blocks and scales that the parts of a DTensor `param` need."""
+    if _needs_blocks_by_part(param, values):
+        parts, flat = parts_for(param), local(values).reshape(-1)
+        runs = {box: run_in(parts.shape, box, range(param.ndim)) for box in parts.boxes}
+        codes = torch.empty_like(values, dtype=torch.int8 if signed else torch.uint8).contiguous()
+        scales_of = {}
+        for box, run in runs.items():
+            if run is None:  # The step will refuse such parts, by the parameter's name.
+                return encode(values, signed)
+            local(codes).view(-1)[slice(*run)], scales_of[box] = encode(flat[slice(*run)], signed)
+        return codes, _beside(param, scales_of[parts.own])
+    codes, scales = encode(values, signed)
+    if is_dtensor(param) and codes.shape != param.shape and parts_for(param).packs(codes):
+        scales = _beside(param, _local_scales(scales, codes)[: _blocks(param)])
+    return codes, scales
+
+
+def _needs_blocks_by_part(param: Tensor, state: Tensor) -> bool:
+    """Whether each rank has all of the state, but its blocks would cross the parameter's parts."""
+    if not _is_cut(param) or _is_cut(state) or state.numel() != param.numel():
+        return False
     form = parts_for(param).form(SCALES)
-    assert form is not None
-    return parts_for(param).wrap(form, _local_scales(scales, codes)[: form.needed[0]])
+    return form is not None and form.region is None
+
+
+def _is_cut(tensor: Any) -> bool:
+    return is_dtensor(tensor) and not all(each.is_replicate() for each in tensor.placements)
+
+
+def _blocks(tensor: Tensor) -> int:
+    return -(-local(tensor).numel() // BLOCK)
 
 
 def encode(values: Tensor, signed: bool) -> tuple[Tensor, Tensor]:
@@ -168,8 +193,11 @@ def decode(codes: Tensor, scales: Any, dtype: torch.dtype = torch.float32) -> Te
     return values
 
 
-def misfit(codes: object, scales: object) -> str:
-    """Why these are not codes and their scales; "" if they are."""
+def misfit(codes: object, scales: object, param: Tensor | None = None) -> str:
+    """Why these are not codes and their scales; "" if they are.
+
+    Given the `param`, scales that lie beside its parts may go with whole codes.
+    """
     if not isinstance(codes, Tensor) or not isinstance(scales, Tensor):
         return f"its {'scales' if isinstance(codes, Tensor) else 'codes'} are missing"
     if codes.dtype not in (torch.int8, torch.uint8) or scales.dtype != SCALE_DTYPE:
@@ -177,7 +205,12 @@ def misfit(codes: object, scales: object) -> str:
             f"its codes are {codes.dtype} and its scales {scales.dtype}, so something has cast "
             "them, as a plain optimizer's load_state_dict does"
         )
-    blocks, scales = -(-local(codes).numel() // BLOCK), _local_scales(scales, codes)
+    like = codes
+    if _is_cut(scales) and not _is_cut(codes):
+        if param is None:
+            return "each rank has only the scales of its own part. Read it from a checkpoint"
+        like = param
+    blocks, scales = _blocks(like), _local_scales(scales, like)
     if scales.shape != (blocks,):
         return f"its scales have shape {tuple(scales.shape)}, and its codes need {(blocks,)}"
     return ""

@@ -177,8 +177,7 @@ def converted(entries: Entries, key: Any, target: torch.dtype, param: Tensor) ->
     if value is None:
         value = eager.decode(entries[codes], entries.get(scales))
     if target in CODES:
-        made = dict(zip((codes, scales), eager.encode(value, target.is_signed)))
-        made[scales] = eager.beside_parameter(made[codes], made[scales], param)
+        made = dict(zip((codes, scales), eager.encode_beside(param, value, target.is_signed)))
         return made | ({key: None} if key in entries else {})
     changes: Changes = dict.fromkeys(entries.keys() & {codes, scales})
     if changes or value.dtype != target or is_expanded(value):
