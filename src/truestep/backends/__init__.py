@@ -1,7 +1,8 @@
 """Out of a program: each back end turns a `Batch` into a `Launch`.
 
-A back end is a module with `prepare(batch)`, which compiles or raises `Unavailable`. It is imported
-on first use, so that LLVM and Triton load only when they are needed.
+One that generates kernels is a module with `prepare(batch)`, which compiles or raises
+`Unavailable`. It is imported on first use, so that LLVM and Triton load only when they are needed.
+"foreach" and "loop" are plain torch and always available: both are `foreach.Sliced`.
 """
 
 import importlib

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from truestep.engine.alike import Alike
-from truestep.engine.job import Job, Namer, Outcome
+from truestep.engine.job import Job, Namer, Outcome, Report, all_outcomes
 from truestep.program import GenericProgram, Program
 from truestep.program.calls import parts_of
 from truestep.ranks import Collecting, Spread
@@ -87,7 +87,7 @@ class Rounds:
             for matrices in _dealt(alike, ROUND_ON_CPU if device.type == "cpu" else ROUND_ON_DEVICE)
         ]
 
-    def run(self, jobs: Sequence[Job], name: Namer) -> list[Callable[[], Iterator[Outcome]]]:
+    def run(self, jobs: Sequence[Job], name: Namer) -> list[Report]:
         """Returns how the members ran."""
         return [each.run(jobs, name) for each in self._rounds]
 
@@ -139,7 +139,7 @@ class _Round:
         spreads = [each.spread for each in moving if each.spread]
         self._collecting = Collecting(spreads, [each.owner for each in moving]) if moving else None
 
-    def run(self, jobs: Sequence[Job], name: Namer) -> Callable[[], Iterator[Outcome]]:
+    def run(self, jobs: Sequence[Job], name: Namer) -> Report:
         own = [jobs[number].select(members) for number, members in self._members.items()]
         reports = []
         for number, engine in enumerate(self._engines):
@@ -205,12 +205,10 @@ def _with_slot(jobs: list[Job], name: str, tensors: list[Tensor]) -> list[Job]:
     ]
 
 
-def _joined(
-    reports: list[Callable[[], Iterator[Outcome]]], programs: Mapping[int, Program]
-) -> Iterator[Outcome]:
+def _joined(reports: list[Report], programs: Mapping[int, Program]) -> Iterator[Outcome]:
     """One outcome for each parameter, with its whole program and the code of all parts."""
     by_parameter: dict[int, list[Outcome]] = {}
-    for outcome in chain.from_iterable(report() for report in reports):
+    for outcome in all_outcomes(reports):
         by_parameter.setdefault(id(outcome.parameter), []).append(outcome)
     for key, parts in by_parameter.items():
         source = partial(_code, [each.source for each in parts if each.source])

@@ -14,7 +14,7 @@ from truestep.engine.fit import slot_title
 from truestep.engine.job import Job, Namer
 from truestep.engine.tables import Tables
 
-# Their small tensors are read by captured graphs, and nothing says when a graph dies.
+# The owners of small tensors that captured graphs read. Nothing says when a graph dies.
 _kept: set[object] = set()
 
 

@@ -31,6 +31,17 @@ def checked_threshold(threshold: float | None) -> float | None:
     return float(threshold)
 
 
+def checked_norm(norm: torch.Tensor | float) -> torch.Tensor:
+    """A caller's own norm, as a tensor. A tensor's value is not read, for that may mean a wait."""
+    if not isinstance(norm, torch.Tensor):
+        if norm < 0:
+            raise ValueError(f"grad_norm must not be negative, but is {norm!r}.")
+        norm = torch.tensor(norm, dtype=torch.float64, device="cpu")
+    if norm.numel() != 1 or not norm.is_floating_point():
+        raise ValueError(f"grad_norm must be one floating-point number, but is {norm!r}.")
+    return norm
+
+
 def coefficient(norm: Any, threshold: Any) -> Any:
     """What `clip_grad_norm_` multiplies the gradients by; for tensors and for traced values."""
     return torch.clamp(threshold / (norm + 1e-6), max=1.0)

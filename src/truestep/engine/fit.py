@@ -33,9 +33,9 @@ class Fit(NamedTuple):
     layouts: dict[str, Layout]  # with a complex number as a pair of real ones
     positions: list[int]  # for each slot of the program, its place among the job's tensors
     start: int  # the place of the first element in the whole tensor
-    host_slots: frozenset[str]
+    host_slots: frozenset[str]  # scalar slots that lie on the CPU, while the parameter does not
     remote_slots: frozenset[str]  # shared slots that lie on another accelerator
-    needs_torch: str
+    needs_torch: str  # why no kernel can take these tensors, or ""
     walks: dict[object, list[tuple[int, Walk]]]  # what `walks_of` has found
 
     @property

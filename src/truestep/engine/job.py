@@ -1,7 +1,7 @@
 """What the kinds of update hand to the engine, and what it tells them afterwards."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -38,9 +38,6 @@ class Pieces(NamedTuple):
         whole = self.whole_shapes[member] if axes.is_partial else (self.whole_sizes[member],)
         return math.prod(axes.shape(whole))
 
-    def tables_key(self) -> tuple[object, ...]:
-        return self
-
     def select(self, members: Sequence[int]) -> "Pieces":
         fields: list[Any] = [
             tuple([field[member] for member in members])
@@ -74,7 +71,7 @@ class Job:
         return self.tensors["param"] if self.owners is None else self.owners
 
     def first_program(self) -> Program | None:
-        """That of its first member. None if a tensor does not suit it; the engine will say why."""
+        """Its first member's program. None if a tensor does not suit; the engine will say why."""
         firsts = {name: each[0] for name, each in self.tensors.items() if each}
         try:
             return self.program.specialise({name: t.dtype.to_real() for name, t in firsts.items()})
@@ -83,9 +80,8 @@ class Job:
 
     def tables_key(self) -> tuple[object, ...]:
         """All that the engine's tables depend on, beside the layouts of the tensors."""
-        pieces = self.pieces and self.pieces.tables_key()
         lengths = map(len, self.tensors.values())
-        return self.program, self.backend, self.reason, pieces, *self.tensors, *lengths
+        return self.program, self.backend, self.reason, self.pieces, *self.tensors, *lengths
 
     def on(self, backend: str, reason: str) -> "Job":
         """The same job kept off the kernels, unless it is already."""
@@ -124,3 +120,11 @@ class Outcome(NamedTuple):
     reason: str = ""  # why no kernel ran
     program: Program | None = None
     source: Callable[[], str] | None = None
+
+
+# Outcomes are made only when `ts.explain` asks for them, so that a step does not pay for them.
+Report = Callable[[], Iterable[Outcome]]
+
+
+def all_outcomes(reports: Iterable[Report]) -> Iterator[Outcome]:
+    return (outcome for report in reports for outcome in report())

@@ -25,7 +25,7 @@ class Launcher:
         fit, program = members.fit, stage.program
         stages = cut(fit.program)
         self.awaits = {stages.folds[name] for name in program.slot_index if name in stages.folds}
-        self._slots = {slot.name: slot for slot in fit.program.slots} | stages.temporaries
+        self._slots = {**fit.program.named_slots, **stages.temporaries}
         self._mirrored = [name for name in temporaries.mirrored if name in program.slot_index]
         self._accumulated = [slot for slot in program.slots if slot.reduction]
         walks = {
@@ -39,7 +39,8 @@ class Launcher:
             program, fit.device, members.sizes(stage.domain), members.starts,
             members.whole_sizes, members.jobs, walks, host_slots,
         )  # fmt: skip
-        # Where its slots' tensors are in the survey, and the addresses of those that are ours.
+        # Where its slots' tensors are in the survey. A temporary is not there: its column is a
+        # filler, which `point_at` overwrites from `_own`.
         positions = [fit.program.slot_index.get(name, 0) for name in program.slot_index]
         self._places = members.places[:, positions] if members.places.size else None
         self._views: dict[str, list[torch.Tensor]] = {}  # those that are not of the jobs' tensors
@@ -100,27 +101,32 @@ class Launcher:
         members, domain = self._members, self.stage.domain
         if name in self._views:
             return self._views[name]
-        if is_ours := name in self.temporaries.buffers:
+        if is_temporary := name in self.temporaries.buffers:
             found = self.temporaries.parts(name, len(members.places))
         else:
             found = members.tensors(jobs, name)
         slot = self._slots.get(
             name, Slot(name, torch.float64, ELEMENTS if name == "param" else CELL)
         )
-        is_whole = slot.axes is domain and slot.dims is None and not is_ours
+        is_whole = slot.axes is domain and slot.dims is None and not is_temporary
         if slot.axes.is_scalar or slot.axes.step > 1 or is_whole:
             return found
         fits = map(members.fits.__getitem__, members.fit_numbers.tolist())
         found = [_spread(tensor, slot, each, domain) for tensor, each in zip(found, fits)]
-        if (is_ours or (domain.step == 1 and not domain.covers(slot.axes))) and not tracing():
+        if (is_temporary or _is_shape_only(slot, domain)) and not tracing():
             self._views[name] = found
         return found
+
+
+def _is_shape_only(slot: Slot, domain: Axes) -> bool:
+    """A stage over rows or columns asks for "param" only to learn the shape of its domain."""
+    return domain.step == 1 and not domain.covers(slot.axes)
 
 
 def _spread(tensor: torch.Tensor, slot: Slot, fit: Fit, domain: Axes) -> torch.Tensor:
     """What `Fit.walk` describes, as a tensor."""
     sizes, shape = slot.axes.shape(fit.shape), fit.shape
-    if domain.step == 1 and not domain.covers(slot.axes):  # "param", asked for its shape alone
+    if _is_shape_only(slot, domain):
         return tensor.new_empty(()).expand(domain.shape(shape))
     order = [d for merged in slot.merged(len(shape)) for d in merged]
     split = tensor.detach().view([sizes[d] for d in order])

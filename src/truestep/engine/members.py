@@ -15,7 +15,7 @@ from truestep.program.stages import Fold
 
 
 class Members:
-    """They are in the order of the jobs, and within a job in its own order."""
+    """The parameters are in the order of their jobs, and within a job in that job's order."""
 
     def __init__(self, jobs: Sequence[Job], groups: list[Alike], backend: str, reason: str) -> None:
         self.backend, self.reason = backend, reason

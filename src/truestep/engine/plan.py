@@ -1,13 +1,13 @@
 """Jobs that have passed their checks: running them, and reading what they gave."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import count
 
 import torch
 
 from truestep.engine import dtensors
-from truestep.engine.job import Job, Namer, Outcome
+from truestep.engine.job import Job, Namer, Report, all_outcomes
 from truestep.engine.survey import advance_versions
 from truestep.engine.tables import Tables
 from truestep.program import Program
@@ -27,7 +27,7 @@ class Plan:
         copies: list[dtensors.WholeState],
     ) -> None:
         self._name, self._copies = name, copies
-        self._of_rounds: list[Callable[[], Iterator[Outcome]]] = []
+        self._of_rounds: list[Report] = []
         self._given = given  # with DTensors, where `jobs` have their local parts
         self._versions = versions
         self._tables = tables
@@ -92,11 +92,7 @@ class Plan:
         joined = torch.cat([table.to(tables[0].device) for table in tables])
         return joined[sorted(range(len(numbers)), key=numbers.__getitem__)]
 
-    def outcomes(self) -> Callable[[], Iterator[Outcome]]:
+    def outcomes(self) -> Report:
         """How the members ran, on demand. It holds only the parameters."""
         own = partial(self._tables.outcomes, [job.parameters for job in self._jobs])
-        return partial(_all_outcomes, [*self._of_rounds, own]) if self._of_rounds else own
-
-
-def _all_outcomes(reports: list[Callable[[], Iterator[Outcome]]]) -> Iterator[Outcome]:
-    return (outcome for report in reports for outcome in report())
+        return partial(all_outcomes, [*self._of_rounds, own]) if self._of_rounds else own

@@ -1,11 +1,10 @@
 """The step driver, which adds clipping, sharding and weight averages to an update and runs it."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from typing import Any, Protocol
 
 import torch
@@ -16,14 +15,8 @@ from truestep.engine import clipping
 from truestep.engine.capture import is_capturing, refuse_capture
 from truestep.engine.changes import Changing
 from truestep.engine.engine import Engine
-from truestep.engine.job import Job, Namer, Outcome
-from truestep.engine.optimizers import (
-    Stepped,
-    name_in,
-    parameter_names,
-    stepped_groups,
-    with_gradients,
-)
+from truestep.engine.job import Job, Namer, Outcome, Report, Stepped, all_outcomes
+from truestep.engine.optimizers import name_in, parameter_names, stepped_groups, with_gradients
 from truestep.engine.plan import Plan
 from truestep.engine.share import Share, StepShare
 from truestep.errors import TruestepError, warn
@@ -79,7 +72,7 @@ class Stepper:
         self.engine = Engine()
         self.norm_engine = Engine()
         self._norm: torch.Tensor | None = None
-        self.outcomes: Callable[[], Iterable[Outcome]] | None = None  # of the last step
+        self.outcomes: Report | None = None  # of the last step
         self.notes: list[str] = []  # further lines for `explain`
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -140,6 +133,10 @@ class Step:
                 "optimizer.step() was called inside ts.step_in_backward, which takes the step "
                 "itself. Leave that call out."
             )
+        if norm is not None:
+            if not stepper.needs_norm:
+                raise ValueError("step(grad_norm=) needs clip_grad_norm= or skip_nonfinite=True.")
+            norm = clipping.checked_norm(norm)
         stepper.steps_begun += 1
         self._optimizers: Sequence[Optimizer] = () if optimizer is None else (optimizer,)
         self._name = name or partial(_name_in_any, self._optimizers)
@@ -148,17 +145,9 @@ class Step:
         self._share: StepShare | None = stepper.share
         if self._share is not None:
             self._share.begin(self.groups)
-        if norm is not None and not stepper.needs_norm:
-            raise ValueError("step(grad_norm=) needs clip_grad_norm= or skip_nonfinite=True.")
         if norm is None and stepper.needs_norm:
             fixed = stepper.fixed(stepper.measure(self._optimizers, self.groups))
             norm = fixed.clone()
-        elif norm is not None and not isinstance(norm, torch.Tensor):
-            if norm < 0:
-                raise ValueError(f"grad_norm must not be negative, but is {norm!r}.")
-            norm = torch.tensor(norm, dtype=torch.float64, device="cpu")
-        if norm is not None and (norm.numel() != 1 or not norm.is_floating_point()):
-            raise ValueError(f"grad_norm must be one floating-point number, but is {norm!r}.")
         self._stepper = stepper
         self.norm: torch.Tensor | None = norm
         self._norm_for_kernels = norm if fixed is None else fixed
@@ -166,10 +155,10 @@ class Step:
         if norm is not None and stepper.skip_nonfinite:
             self.skipped = ~(norm.detach().reshape(()) < math.inf)
         self.undecided = self.skipped is not None  # whether the kernels have to look at the norm
-        self.engine = stepper.engine  # the one whose plans serve the next `prepare`
+        self.engine = stepper.engine  # for the next `prepare`; a caller may put in its own
         self.has_run = False
         self._plan: Plan | None = None
-        self._reports: list[Callable[[], Iterable[Outcome]]] = []
+        self._reports: list[Report] = []
 
     @property
     def groups(self) -> list[Stepped]:
@@ -291,7 +280,7 @@ class Step:
         for extension in self._stepper.extensions:
             extension.finish(self.skipped if self.undecided else None)
         self._publish()
-        self._stepper.outcomes = partial(_all_outcomes, self._reports)
+        self._stepper.outcomes = partial(all_outcomes, self._reports)
 
     def _publish(self) -> None:
         if self.norm is not None:
@@ -307,10 +296,6 @@ def _recordable(optimizers: Sequence[Optimizer], jobs: list[Job]) -> list[Job]:
         reason = "a dispatch mode may be recording the step"
         return [replace(job.on("foreach", reason), recorded=True) for job in jobs]
     return jobs
-
-
-def _all_outcomes(reports: list[Callable[[], Iterable[Outcome]]]) -> Iterator[Outcome]:
-    return chain.from_iterable(report() for report in reports)
 
 
 def _name_in_any(optimizers: Sequence[Optimizer], tensor: torch.Tensor) -> str:

@@ -48,7 +48,7 @@ class Survey(NamedTuple):
         return np.frombuffer(self.addresses, np.int64)
 
 
-# The Python checks count downwards, and the native ones upwards.
+# The Python checks number the layouts below 0, so that they never meet the native ones' numbers.
 _numbers: dict[Layout, int] = {}
 # For each kind of ordinary tensor: its number, its extent and its item size, as three int64.
 _facts: dict[object, bytes] = {}
@@ -156,18 +156,11 @@ def _tested_native_checks() -> "NativeChecks | None":
 def _agrees_with_python(native: "NativeChecks") -> bool:
     base = torch.zeros(4, 6)
     ordinary = [
-        *(
-            base,
-            base.clone(),
-            base.t(),
-            base[1:],
-            base[:, ::2],
-            base[0, 1],
-            base.view(2, 2, 3, 1, 2),
-        ),
-        *(base.double(), base.bfloat16(), base.half(), base.view(torch.int32), base[:0]),
-        *(base.view(torch.complex64), base[:1].expand(4, 6), torch.nn.Parameter(base.clone())),
-    ]
+        base, base.clone(), torch.nn.Parameter(base.clone()), base.t(), base[1:], base[:, ::2],
+        base[0, 1], base[:0], base.view(2, 2, 3, 1, 2), base[:1].expand(4, 6),
+        base.double(), base.bfloat16(), base.half(), base.view(torch.int32),
+        base.view(torch.complex64),
+    ]  # fmt: skip
     found = native.survey([ordinary[:3], ordinary[3:]])
     layouts, pointers = zip(*map(describe, ordinary))
     if found is None or Survey(*found).pointers.tolist() != list(pointers):

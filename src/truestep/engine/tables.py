@@ -73,7 +73,7 @@ class Tables:
         return group.fit.program.slots[slot].name, jobs[group.job].parameters[group.members[member]]
 
     def outcomes(self, parameters: Sequence[Sequence[torch.Tensor]]) -> Iterator[Outcome]:
-        """Given the parameters of each job."""
+        """How each member is run. `parameters` has those of each job."""
         for members, launchers in self.launchers.items():
             how = members.backend, members.reason, members.fit.program, partial(_source, launchers)
             for job, numbers in members.numbers.items():

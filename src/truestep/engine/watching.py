@@ -32,10 +32,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _SAMPLED_TENSORS = _SAMPLED_ELEMENTS = 32
 
-# Sets, since `functools.wraps` would copy an attribute to any wrapper.
+# Functions are marked here, since `functools.wraps` would copy an attribute to any wrapper.
 _own_steps: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _forwarders: "weakref.WeakSet[Any]" = weakref.WeakSet()
-_watching_for: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()  # a class's id
+# Each function that `_watched` has made, with the id of the optimizer class that it was made for.
+_watching_for: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
 
 def own_step(step: Function) -> Function:

@@ -94,7 +94,7 @@ class Builder:
 
     def inline(self, program: Program, loads: Mapping[str, int]) -> list[int]:
         """Copy a program's nodes, reading `loads` in place of those slots; their new numbers."""
-        self.slots = {slot.name: slot for slot in program.slots} | self.slots
+        self.slots = {**program.named_slots, **self.slots}
         numbers: list[int] = []
         for op, inputs, dtype, attribute in program.nodes:
             if op == "load" and attribute in loads:

@@ -77,7 +77,7 @@ def parts_of(program: Program) -> tuple[Part, ...]:
     if all(node.op != "call" for node in program.nodes):
         return (Part(program),)
     builder, numbers, parts = Builder(), list[int](), list[Part]()
-    builder.slots = {slot.name: slot for slot in program.slots}
+    builder.slots = dict(program.named_slots)
     for op, inputs, dtype, attribute in program.nodes:
         if op != "call":
             numbers.append(builder.node(op, tuple(numbers[i] for i in inputs), dtype, attribute))

@@ -133,8 +133,12 @@ class Program:
     def slot_index(self) -> dict[str, int]:
         return {slot.name: index for index, slot in enumerate(self.slots)}
 
+    @cached_property
+    def named_slots(self) -> Mapping[str, Slot]:
+        return {slot.name: slot for slot in self.slots}
+
     def slot(self, name: str) -> Slot:
-        return self.slots[self.slot_index[name]]
+        return self.named_slots[name]
 
     @cached_property
     def arguments(self) -> tuple[str, ...]:
@@ -146,7 +150,7 @@ class Program:
 
     @cached_property
     def dtypes(self) -> frozenset[torch.dtype]:
-        """Those that it stores, loads or rounds to."""
+        """The dtypes that it stores, loads or rounds to."""
         rounded = (node.attribute for node in self.nodes if node.op == "round")
         return frozenset([*(slot.dtype for slot in self.slots), *rounded])
 
@@ -171,10 +175,9 @@ class Program:
     @cached_property
     def axes(self) -> tuple[Axes, ...]:
         """For each node, what its value varies over."""
-        slots = {slot.name: slot for slot in self.slots}
         found: list[Axes] = []
         for node in self.nodes:
-            found.append(axes_of(node, found, slots))
+            found.append(axes_of(node, found, self.named_slots))
         return tuple(found)
 
     @cached_property
@@ -210,6 +213,9 @@ class Program:
         return "\n".join(lines)
 
 
+_FIXED_AXES = dict(numel=CELL, fold=SHARED, place=ELEMENTS, block_max=ELEMENTS, call=ELEMENTS)
+
+
 def axes_of(node: Node, earlier: Sequence[Axes], slots: Mapping[str, Slot]) -> Axes:
     """What a node varies over, given that for the nodes before it."""
     if node.op == "load":
@@ -219,11 +225,6 @@ def axes_of(node: Node, earlier: Sequence[Axes], slots: Mapping[str, Slot]) -> A
     if node.op == "sample":
         return Axes.sampled(node.attribute)
     return _FIXED_AXES.get(node.op) or reduce(or_, [earlier[i] for i in node.inputs], SHARED)
-
-
-_FIXED_AXES = {"numel": CELL, "fold": SHARED} | dict.fromkeys(
-    ("place", "block_max", "call"), ELEMENTS
-)
 
 
 def _short(value: object) -> str:

@@ -44,8 +44,7 @@ def schedule(program: Program) -> Schedule:
 
     A later pass reloads what is stored by then and recomputes the rest, so no temporary exists.
     """
-    nodes = program.nodes
-    slots = {slot.name: slot for slot in program.slots}
+    nodes, slots = program.nodes, program.named_slots
     depth: list[int] = []
     for node in nodes:
         depth.append(max((depth[i] for i in node.inputs), default=0) + (node.op in REDUCTIONS))

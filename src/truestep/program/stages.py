@@ -61,7 +61,7 @@ def only_folds(program: Program) -> bool:
 
 
 class _Cutter:
-    """Makes early what later stages wait for, and all else late, when that saves reading a slot."""
+    """Early stages make what later ones wait for. Other work joins them if that saves a read."""
 
     def __init__(self, program: Program) -> None:
         self.program, self.nodes = program, program.nodes
@@ -172,14 +172,10 @@ class _Cutter:
             wanted = [*cells.values(), *self.results]
             roots = self._reductions(wanted)
             if stores or (roots and domain is ELEMENTS) or (wanted and domain is CELL):
-                left = (
-                    self.stores.keys()
-                    - stores.keys()
-                    - cells.keys()
-                    - self._stores_over(SHARED).keys()
-                )
+                left = self.stores.keys() - {*stores, *cells, *self._stores_over(SHARED)}
                 is_last = not left and (domain is ELEMENTS or not roots)
-                self._add(domain, roots if domain is ELEMENTS else [], stores, True, is_last)
+                made = roots if domain is ELEMENTS else []
+                self._add(domain, made, stores, is_late=True, is_last=is_last)
         if self.stores:  # Shared slots, which a stage that may skip cannot give values for.
             assert self.stores == self._stores_over(SHARED)
             self.skip = []
@@ -193,7 +189,11 @@ class _Cutter:
         is_late: bool = False,
         is_last: bool = False,
     ) -> None:
-        """A stage that makes `roots`, and those `stores` whose old values no later stage needs."""
+        """A stage that makes `roots`, and those `stores` whose old values no later stage needs.
+
+        Only a stage that `is_late` obeys the program's skip. The one that `is_last` also stores
+        the cells and gives the results.
+        """
         skip = self.skip if is_late else []
         results, shares = [], {}
         if is_last:
@@ -230,7 +230,7 @@ class _Cutter:
         self.stores = left
 
     def _reloadable(self, stores: dict[str, int]) -> dict[int, str]:
-        slots = {slot.name: slot for slot in self.program.slots}
+        slots = self.program.named_slots
         return {
             n: name
             for name, n in stores.items()
@@ -292,8 +292,8 @@ class _Lowering:
 
     @cached_property
     def _slots(self) -> dict[str, Slot]:
-        folds = (Slot(name, torch.float64, SHARED) for name in self.made.folds)
-        return {slot.name: slot for slot in [*self.program.slots, *folds]} | self.made.temporaries
+        folds = {name: Slot(name, torch.float64, SHARED) for name in self.made.folds}
+        return {**self.program.named_slots, **folds, **self.made.temporaries}
 
     def _copy(self, root: int) -> int:
         for n in needed(self.program.nodes, [root], [*self.at_hand, *self.numbers]):

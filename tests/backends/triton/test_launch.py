@@ -285,3 +285,16 @@ def test_a_program_may_leave_nothing_for_the_device(dtype):
 @pytest.mark.parametrize("op", ["sum_squares", slow_without_a_gpu("min")])
 def test_long_rows_and_columns_are_reduced_in_segments(op):
     check(TRITON, factored(2, op), [(2, 600), (300, 3)])
+
+
+def test_totals_are_combined_after_a_step_in_inference_mode():
+    program, columns = standardise(torch.float32), standardise_columns([3, 4])
+    there = {name: list(map(TRITON.put, column)) for name, column in columns.items()}
+    pointers = [[(there[s.name] * 2)[row].data_ptr() for s in program.slots] for row in range(2)]
+    combined = []
+    operands = Operands(np.array(pointers), [[0.9]], None, lambda _, ops: combined.append(ops))
+    launcher = backends.prepare("triton", batch_of(program, [3, 4]))
+    with torch.inference_mode():
+        launcher.run(operands)
+    launcher.run(operands)
+    assert len(combined) == 4

@@ -1,16 +1,18 @@
 """LLVM instructions for the IR's nodes, on one number or on a vector of them."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 
 from truestep.backends.cpu.jit import vector_function
+from truestep.backends.cpu.tables import read
 from truestep.program import CODE_DTYPES, OPERATIONS, Node, compute_dtype
 
 # Lanes of a vector on every processor, so that reductions have one order. LLVM splits it as needed.
 LANES = 16
+MASK = f"<{LANES} x i1>"
 
 _VALUES = {torch.float32: "float", torch.float64: "double", torch.bool: "i1", torch.int32: "i32"}
 MEMORY = {
@@ -32,6 +34,11 @@ _TO_FLOAT = {
     torch.float64: "fptrunc",
 }
 _SUFFIXES = {"float": "f32", "double": "f64", "half": "f16"}
+
+
+def integers(numbers: Iterable[int]) -> str:
+    """A constant vector of int32, such as the order of a shuffle, without its type."""
+    return f"<{', '.join(f'i32 {number}' for number in numbers)}>"
 
 
 class Assembly:
@@ -91,6 +98,16 @@ class Assembly:
     def spread(self, value: str, dtype: torch.dtype) -> str:
         return self.splat(value, _VALUES[dtype])
 
+    def field(self, table: str, index: int, kind: str = "i64") -> str:
+        """A word of one of the tables that `tables.py` lays out."""
+        name = self.fresh()
+        self.line(read(name[1:], table, index, kind))
+        return name
+
+    def load_value(self, pointer: str, dtype: torch.dtype, held: torch.dtype) -> str:
+        """From memory of `dtype`, as a node of the dtype `held` holds it."""
+        return self.widen(self.load(MEMORY[dtype], pointer), dtype, held)
+
     def load(self, memory: str, pointer: str, mask: str | None = None) -> str:
         kind, bits = self.shaped(memory), self.shaped("i1")
         if mask is None:
@@ -115,9 +132,9 @@ class Assembly:
         self.wide = True
         kind, half = self.type(torch.float64), LANES // 2
         while half:
-            order = ", ".join(f"i32 {lane ^ half}" for lane in range(LANES))
+            order = integers(lane ^ half for lane in range(LANES))
             other = self.emit(
-                f"shufflevector {kind} {vector}, {kind} poison, <{LANES} x i32> <{order}>"
+                f"shufflevector {kind} {vector}, {kind} poison, <{LANES} x i32> {order}"
             )
             vector = self.apply(op, [vector, other], torch.float64)
             half //= 2

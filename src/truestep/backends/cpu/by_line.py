@@ -15,7 +15,7 @@ import torch
 
 from truestep.backends.batch import Integers
 from truestep.backends.batch import Walk as Strides
-from truestep.backends.cpu.assembly import LANES, MEMORY
+from truestep.backends.cpu.assembly import LANES
 from truestep.backends.cpu.lines import SHORT
 from truestep.backends.cpu.tables import Call, Context, Walk, read
 from truestep.backends.cpu.turns import Turns
@@ -76,26 +76,21 @@ class LineLoop:
             index = out.emit(f"sub i64 %walks.end, {len(pattern) - number}")
             walk = out.emit(f"getelementptr [{Walk.SIZE.value} x i64], ptr %walks, i64 {index}")
             if name in self._dense:
-                self._tables[name] = self._field(walk, Walk.OFFSETS, "ptr")
+                self._tables[name] = out.field(walk, Walk.OFFSETS, "ptr")
                 self._origins[name] = self._origin(name, walk)
-        self._length = self._field(walk, Walk.LENGTH)
+        self._length = out.field(walk, Walk.LENGTH)
         out.emit(f"udiv i64 %chunk.start, {self._length}", "%first.line")
         along = out.emit(f"urem i64 %chunk.start, {self._length}")
         out.emit(f"sub i64 0, {along}", "%first.start")
         turns.line_sums = [name for name, _ in turns.work.stores if not self._dense.get(name, True)]
         turns.combined = {name for name, is_dense in self._dense.items() if is_dense}
 
-    def _field(self, table: str, field: Walk, kind: str = "i64") -> str:
-        name = self.out.fresh()
-        self.out.line(read(name[1:], table, field, kind))
-        return name
-
     def _origin(self, name: str, walk: str) -> str:
         """The slot's address, or that of this band's copy of it."""
         out, index = self.out, self.turns.program.slot_index[name]
         own = out.emit(f"load ptr, ptr {out.emit(f'getelementptr ptr, ptr %slots, i64 {index}')}")
-        copies = self._field(walk, Walk.COPIES, "ptr")
-        skipped = out.emit(f"mul i64 %band, {self._field(walk, Walk.COPY_BYTES)}")
+        copies = out.field(walk, Walk.COPIES, "ptr")
+        skipped = out.emit(f"mul i64 %band, {out.field(walk, Walk.COPY_BYTES)}")
         copy = out.emit(f"getelementptr i8, ptr {copies}, i64 {skipped}")
         return out.emit(
             f"select i1 {out.emit(f'icmp eq ptr {copies}, null')}, ptr {own}, ptr {copy}"
@@ -122,8 +117,8 @@ class LineLoop:
             if not self._dense.get(name, True):
                 dtype, held = turns.program.slot(name).dtype, turns.program.nodes[number].dtype
                 out.wide = False
-                stored = out.emit(f"load {MEMORY[dtype]}, ptr {turns.bases[name]}, align 1")
-                turns.spread[number] = out.spread(out.widen(stored, dtype, held), held)
+                value = out.load_value(turns.bases[name], dtype, held)
+                turns.spread[number] = out.spread(value, held)
         out.wide = True
 
     def close(self, sums: list[str]) -> None:

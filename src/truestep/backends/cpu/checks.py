@@ -23,9 +23,11 @@ Lists = list[list[torch.Tensor]]
 # The table of distinct descriptions is never emptied, so a number keeps its meaning.
 CAPACITY = 1 << 15
 _PROBES = 64
-_WORDS = 16
+_WORDS = 16  # of one description
 _LEAD = 6  # tensors between two stages of the look-ahead
-_TYPE_AT = object.__basicsize__ // 8 - 1
+_TYPE_AT = object.__basicsize__ // 8 - 1  # the word of a Python object that points to its type
+# A storage's one-byte flags that forbid raw access, such as those for copy-on-write.
+_WARY_FLAGS = 0x00FFFFFFFF0000FF
 
 
 def _is_plain(name: str) -> str:
@@ -170,7 +172,7 @@ describe:
   %present = and i1 %within, %allocated
   %is.empty = icmp eq i64 %numel, 0
   %fits = or i1 %present, %is.empty
-  %care = and i64 %flags, {0x00FFFFFFFF0000FF}
+  %care = and i64 %flags, {_WARY_FLAGS}
   %carefree = icmp eq i64 %care, 0
   %sized = icmp ne i64 %item.size, 0
   %usable = and i1 %carefree, %sized

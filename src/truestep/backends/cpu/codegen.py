@@ -70,11 +70,6 @@ class _Function:
         at = self.out.emit(f"getelementptr ptr, ptr {slots}, i64 {self.program.slot_index[name]}")
         return self.out.emit(f"load ptr, ptr {at}")
 
-    def _field(self, table: str, field: Call | Context, kind: str = "i64") -> str:
-        name = self.out.fresh()
-        self.out.line(read(name[1:], table, field, kind))
-        return name
-
     def _entry(self, table: str, entry: str, width: int, field: int) -> str:
         return self.out.emit(
             f"getelementptr [{width} x double], ptr {table}, i64 {entry}, i64 {field}"
@@ -82,7 +77,7 @@ class _Function:
 
     def _total_at(self, line: str, number: int) -> str:
         made = schedule(self.program).reductions
-        table = self._field("%context", Context.TOTALS, "ptr")
+        table = self.out.field("%context", Context.TOTALS, "ptr")
         return self._entry(table, line, len(made), made.index(number))
 
     def _scalar(self, number: int) -> str:
@@ -92,14 +87,12 @@ class _Function:
             return out.constant(float.fromhex(node.attribute), node.dtype)
         if node.op == "load":
             dtype = program.slot(node.attribute).dtype
-            pointer = self._pointer(node.attribute)
-            stored = out.emit(f"load {MEMORY[dtype]}, ptr {pointer}, align 1")
-            return out.widen(stored, dtype, node.dtype)
+            return out.load_value(self._pointer(node.attribute), dtype, node.dtype)
         if node.op == "numel":
-            return out.convert("sitofp", self._field("%call", Call.WHOLE_SIZE), "i64", "double")
+            return out.convert("sitofp", out.field("%call", Call.WHOLE_SIZE), "i64", "double")
         if node.op == "argument":
-            table = self._field("%context", Context.ARGUMENTS, "ptr")
-            job = self._field("%call", Call.JOB)
+            table = out.field("%context", Context.ARGUMENTS, "ptr")
+            job = out.field("%call", Call.JOB)
             names = program.arguments
             at = self._entry(table, job, len(names), names.index(node.attribute))
             return out.emit(f"load double, ptr {at}")
@@ -116,7 +109,7 @@ class _Function:
             value = out.narrow(self.scalars[number], dtype, self.program.nodes[number].dtype)
             out.line(f"store {MEMORY[dtype]} {value}, ptr {self._pointer(name)}, align 1")
         for field, number in enumerate(results):
-            table = self._field("%context", Context.RESULTS, "ptr")
+            table = out.field("%context", Context.RESULTS, "ptr")
             at = self._entry(table, "%member", len(results), field)
             out.line(f"store double {self.scalars[number]}, ptr {at}")
         self._end()
@@ -124,8 +117,8 @@ class _Function:
     def total(self) -> None:
         out = self.out
         reductions = {n: REDUCTIONS[self.program.nodes[n].op] for n in self.work.reductions}
-        first = self._field("%call", Call.START)
-        end = out.emit(f"add i64 {first}, {self._field('%call', Call.COUNT)}")
+        first = out.field("%call", Call.START)
+        end = out.emit(f"add i64 {first}, {out.field('%call', Call.COUNT)}")
         out.line("br label %head")
         out.line("head:")
         out.emit(f"phi i64 [{first}, %entry], [%next, %head]", "%line")
@@ -189,7 +182,7 @@ class _Function:
         if lines:
             lines.close(lanes[count:])
         for k, (number, reduction) in enumerate(zip(work.reductions, reductions)):
-            at = self._total_at(self._field("%call", Call.LINE), number)
+            at = self._total_at(out.field("%call", Call.LINE), number)
             out.line(f"store double {out.fold_lanes(reduction.fold, lanes[k])}, ptr {at}")
         self._end()
 
@@ -197,7 +190,7 @@ class _Function:
         """All that does not change within the chunk."""
         out, program, work = self.out, self.program, self.work
         out.line(read("count", "%call", Call.COUNT))
-        start = self._field("%call", Call.START)
+        start = out.field("%call", Call.START)
         names = dict.fromkeys([*work.loads.values(), *(name for name, _ in work.stores)])
         self.ways = _STREAMS // len(names) if 0 < len(names) < _STREAMS and not broadcast else 1
         out.emit(f"icmp eq i64 %count, {CHUNK}", "%full")
@@ -205,10 +198,10 @@ class _Function:
         turns.bases = {name: offset(name, self._pointer(name), start) for name in names}
 
         following = out.emit(f"getelementptr i64, ptr %call, i64 {Call.SIZE.value}")
-        table = self._field("%context", Context.POINTERS, "ptr")
-        member = self._field(following, Call.MEMBER)
+        table = out.field("%context", Context.POINTERS, "ptr")
+        member = out.field(following, Call.MEMBER)
         slots = out.emit(f"getelementptr [{len(program.slots)} x ptr], ptr {table}, i64 {member}")
-        shift = out.emit(f"sub i64 {self._field(following, Call.START)}, %count")
+        shift = out.emit(f"sub i64 {out.field(following, Call.START)}, %count")
         self.beyond = {
             name: offset(name, self._pointer(name, slots), shift)
             for name in names
@@ -220,7 +213,7 @@ class _Function:
 
         turns.scalars = self.scalars
         turns.spread = {n: self._spread(n) for n in work.broadcast}
-        turns.first_place = self._field("%call", Call.PLACE)
+        turns.first_place = out.field("%call", Call.PLACE)
 
     def _spread(self, number: int) -> str:
         """A constant stays one, so that LLVM can put a shift's count in the instruction."""

@@ -9,15 +9,13 @@ from functools import cache
 
 import torch
 
-from truestep.backends.cpu.assembly import LANES, Assembly
+from truestep.backends.cpu.assembly import LANES, MASK, Assembly, integers
 from truestep.backends.cpu.jit import Module
 from truestep.program import REDUCTIONS
 
-SHORT = 48  # Lines of fewer elements are.
+SHORT = 48  # A line of fewer elements than this is short.
 
 _SIGNATURE = "ptr %strided, ptr %dense, i64 %length, i64 %lines, i64 %stride, i64 %line.stride"
-_MASK = f"<{LANES} x i1>"
-_LANE_NUMBERS = f"<{', '.join(f'i32 {lane}' for lane in range(LANES))}>"
 
 
 def gather(item_size: int, stride: int, length: int = 0) -> int:
@@ -60,7 +58,7 @@ class _Move(Assembly):
         self.emit("sub i64 %length, %left", "%whole")
         self.emit("icmp ne i64 %left, 0", "%ragged")
         left = self.splat(self.emit("trunc i64 %left to i32"), "i32")
-        self.emit(f"icmp slt <{LANES} x i32> {_LANE_NUMBERS}, {left}", "%mask")
+        self.emit(f"icmp slt <{LANES} x i32> {integers(range(LANES))}, {left}", "%mask")
         self._block("line")
         self.emit("phi i64 [0, %entry], [%n.next, %ended]", "%n")
         self.emit(self._at("%strided", self.emit("mul i64 %n, %line.stride")), "%far")
@@ -87,10 +85,7 @@ class _Move(Assembly):
             total = self.fold_lanes(self.reduction.fold, lanes)
             self.wide = False
             self._store(self._combined(self._load("%far"), total), "%far")
-        self.emit("add i64 %n, 1", "%n.next")
-        self.line(f"br i1 {self.emit('icmp slt i64 %n.next, %lines')}, label %line, label %exit")
-        for line in ("exit:", "ret void", "}"):
-            self.line(line)
+        self._end()
 
     def add_short(self, length: int) -> None:
         """The function for whole lines of `length`. It hands a part of one to `move`."""
@@ -125,6 +120,10 @@ class _Move(Assembly):
             for i in map(str, range(length)):
                 at, term = self.emit(self._at(far, i)), self._load(self.emit(self._at(near, i)))
                 self._store(self._combined(self._load(at), term), at)
+        self._end()
+
+    def _end(self) -> None:
+        """Go on to the next line, or return after the last."""
         self.emit("add i64 %n, 1", "%n.next")
         self.line(f"br i1 {self.emit('icmp slt i64 %n.next, %lines')}, label %line, label %exit")
         for line in ("exit:", "ret void", "}"):
@@ -149,7 +148,7 @@ class _Move(Assembly):
         else:
             total, kind = self._combined("%sum", self._load(near)), self.shaped(self.item)
             live = "%mask" if masked else "splat (i1 true)"
-            self.emit(f"select {_MASK} {live}, {kind} {total}, {kind} %sum", f"%sum.{block}")
+            self.emit(f"select {MASK} {live}, {kind} {total}, {kind} %sum", f"%sum.{block}")
 
     def _combined(self, first: str, second: str) -> str:
         assert self.reduction is not None

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from truestep.backends.cpu import jit
-from truestep.backends.cpu.assembly import LANES, Assembly
+from truestep.backends.cpu.assembly import LANES, Assembly, integers
 from truestep.program import Pass, Program
 
 ORDER = (*range(0, LANES, 2), *range(1, LANES, 2))  # the element in each lane
@@ -68,5 +68,5 @@ def _alternate(out: Assembly, first: str, second: str) -> str:
 
 
 def _pick(out: Assembly, kind: str, first: str, second: str, lanes: Sequence[int]) -> str:
-    mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+    mask = f"<{len(lanes)} x i32> {integers(lanes)}"
     return out.emit(f"shufflevector {kind} {first}, {kind} {second}, {mask}")

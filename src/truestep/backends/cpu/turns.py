@@ -3,19 +3,16 @@
 What has one value for the whole block is computed once, on scalars, between the vectors.
 """
 
-from collections.abc import Iterable
-
 import torch
 
 from truestep.backends.cpu import pairs
-from truestep.backends.cpu.assembly import LANES, MEMORY, Assembly
+from truestep.backends.cpu.assembly import LANES, MASK, MEMORY, Assembly, integers
 from truestep.program import BLOCK, REDUCTIONS, Pass, Program
 from truestep.program.builder import fits
 from truestep.program.operations import Reduction
 
 TOTALS = f"<{LANES} x double>"
 
-_MASK = f"<{LANES} x i1>"
 _WORDS = f"<{LANES} x i32>"
 
 
@@ -105,12 +102,8 @@ class Turns:
         out, nodes = self.out, self.program.nodes
         node = nodes[number]
         if name := self.work.loads.get(number):
-            dtype, pointer = (
-                self.program.slot(name).dtype,
-                self.offset(name, self.bases[name], "%at"),
-            )
-            stored = out.emit(f"load {MEMORY[dtype]}, ptr {pointer}, align 1")
-            return out.widen(stored, dtype, node.dtype)
+            pointer = self.offset(name, self.bases[name], "%at")
+            return out.load_value(pointer, self.program.slot(name).dtype, node.dtype)
         if node.op != "block_max":
             return out.node(node, [shared[i] for i in node.inputs], nodes[node.inputs[-1]].dtype)
         out.wide = True
@@ -136,12 +129,12 @@ class _Vector:
             rest = out.emit(f"call i64 @llvm.usub.sat.i64(i64 {left}, i64 {start})")
             self.count = out.emit(f"call i64 @llvm.umin.i64(i64 {rest}, i64 {LANES})")
             count = out.splat(out.emit(f"trunc i64 {self.count} to i32"), "i32")
-            self.mask = out.emit(f"icmp slt {_WORDS} {_lanes(range(LANES))}, {count}")
+            self.mask = out.emit(f"icmp slt {_WORDS} {integers(range(LANES))}, {count}")
 
     def where_live(self, kind: str, value: str, other: str) -> str:
         if not self.mask:
             return value
-        return self.out.emit(f"select {_MASK} {self.mask}, {kind} {value}, {kind} {other}")
+        return self.out.emit(f"select {MASK} {self.mask}, {kind} {value}, {kind} {other}")
 
     def compute(self, number: int, shared: dict[int, str]) -> None:
         out, nodes, loads = self.out, self.program.nodes, self.turns.work.loads
@@ -155,7 +148,8 @@ class _Vector:
         elif node.op == "place":
             first = out.emit(f"add i64 {self.turns.first_place}, {self.at}")
             low = out.splat(out.emit(f"trunc i64 {first} to i32"), "i32")
-            value = out.integer("add", low, _lanes(pairs.ORDER if self.in_pairs else range(LANES)))
+            order = pairs.ORDER if self.in_pairs else range(LANES)
+            value = out.integer("add", low, integers(order))
         else:
             inputs = [self.values[i] for i in node.inputs]
             value = out.node(node, inputs, nodes[node.inputs[-1]].dtype)
@@ -182,17 +176,16 @@ class _Vector:
             out.line(f"store {vector} zeroinitializer, ptr {self.turns.scratch}")
             self._copy(self.turns.scratch, pointer, dtype)
             pointer = self.turns.scratch
-        return out.widen(out.emit(f"load {vector}, ptr {pointer}, align 1"), dtype, held)
+        return out.load_value(pointer, dtype, held)
 
     def store(self, name: str, number: int) -> None:
         out, program, value = self.out, self.program, self.values[number]
         node, dtype = program.nodes[number], program.slot(name).dtype
         vector = out.shaped(MEMORY[dtype])
         pointer = self.turns.offset(name, self.turns.bases[name], self.at)
-        slots = {slot.name: slot for slot in program.slots}
         if name in self.turns.combined and (op := program.slot(name).reduction):
             value = out.apply(REDUCTIONS[op].fold, [self._load(name, dtype), value], dtype)
-        is_exact = dtype == torch.bfloat16 and fits(node, dtype, slots)
+        is_exact = dtype == torch.bfloat16 and fits(node, dtype, program.named_slots)
         if self.in_pairs:
             pairs.store(out, pointer, value, is_exact)
             return
@@ -208,7 +201,3 @@ class _Vector:
         size = self.out.emit(f"mul i64 {self.count}, {dtype.itemsize}")
         operands = f"ptr {target}, ptr {source}, i64 {size}, i1 false"
         self.out.line(f"call void @llvm.memcpy.p0.p0.i64({operands})")
-
-
-def _lanes(numbers: Iterable[int]) -> str:
-    return f"<{', '.join(f'i32 {number}' for number in numbers)}>"

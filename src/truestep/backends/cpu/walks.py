@@ -68,17 +68,15 @@ class Walks:
         self.firsts = self.ends - staged  # of each member's walks that pass through scratch memory
         self.band_sizes = self.chunk_sizes.copy()
         self._copies: list[tuple[int, int, str, NDArray[np.float64]]] = []
+        slots = batch.program.slots
         for member in np.flatnonzero(batch.sizes > BROADCAST_CHUNK).tolist():
-            numbers, slots = (
-                range(self.ends[member] - counts[member], self.ends[member]),
-                batch.program.slots,
-            )
+            numbers = range(self.ends[member] - counts[member], self.ends[member])
             reducing = {i: entries[i][1] for i in numbers if slots[entries[i][0]].reduction}
             if reducing:
                 self._cut_into_bands(batch, member, reducing)
 
         most = int(staged.max())
-        self.bytes_a_thread = most and 8 * len(batch.program.slots) + 64 + most * SCRATCH_FOR_A_SLOT
+        self.bytes_a_thread = most and 8 * len(slots) + 64 + most * SCRATCH_FOR_A_SLOT
         self._scratch = np.empty(0, dtype=np.uint8)
 
     def _arrange(self, walks: tuple[tuple[int, Strides], ...], size: int) -> _Arranged:

@@ -20,7 +20,7 @@ from truestep.program.evaluate import fold, scalar_device, to_device
 from truestep.torch_internals.foreach import ONE_LAUNCH, copy_all
 from truestep.torch_internals.modes import tracing
 
-# These record a graph and compile it, again whenever a number in it has changed.
+# These devices compile a graph anew whenever a Python number in it changes, so they get tensors.
 _RECORDING = ("lazy", "xla")
 
 

@@ -17,8 +17,8 @@ from truestep.backends.batch import Batch
 from truestep.program.ir import BLOCK
 from truestep.strides import dimension_order
 
-# Elements in a slice: for each CPU thread what stays in the last cache, and for an accelerator
-# enough to hide its launches.
+# Elements in a slice. On a CPU, each thread's share should stay in the last-level cache. On an
+# accelerator, a slice should take long enough to hide the cost of its launches.
 CPU_SLICE = 1 << 19
 ACCELERATOR_SLICE = 1 << 23
 

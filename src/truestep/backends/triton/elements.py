@@ -12,11 +12,14 @@ from truestep.program import REDUCTIONS, Pass
 from truestep.program.builder import needed
 from truestep.program.ir import BLOCK
 
+# Beyond these a pass needs many registers: tensors of 8-bit state, and nodes for each element.
 _MOST_ENCODED = 2
-_MANY_NODES = 100  # as where state is decoded and encoded
+_MANY_NODES = 100
 
 
 class Elements:
+    """Writes a pass's `sweep` kernel, and an `accumulate` kernel for each slot that needs one."""
+
     def __init__(self, out: Writer, work: Pass) -> None:
         self.out, self.work = out, work
         self.program = program = out.program
@@ -62,7 +65,7 @@ class Elements:
                 out.line(f"tl.store({place}, {out.folded(f'total{number}', nodes[number].op)})")
 
     def accumulate(self, name: str) -> None:
-        """One segment of `SIDE` lines, in tiles whose neighbouring lanes are so in memory too."""
+        """One segment of `SIDE` lines, in tiles whose lanes follow the order of memory."""
         out, work, nodes = self.out, self.work, self.program.nodes
         op, first = self.program.slot(name).reduction or "", out.offsets.tilings[name]
         used = self._needed([self.accumulated[name]])

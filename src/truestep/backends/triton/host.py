@@ -20,20 +20,10 @@ from truestep.program.evaluate import compute
 from truestep.program.ir import Node
 
 _EXACT = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
+_IN_NUMPY = "float64 float32 float16 int64 int32 int16 int8 uint8 bool"
 # numpy has no bfloat16, whose bits it holds as integers.
 _STORED: dict[torch.dtype, Any] = {torch.bfloat16: np.int16} | {
-    getattr(torch, name): np.dtype(name)
-    for name in (
-        "float64",
-        "float32",
-        "float16",
-        "int64",
-        "int32",
-        "int16",
-        "int8",
-        "uint8",
-        "bool",
-    )
+    getattr(torch, name): np.dtype(name) for name in _IN_NUMPY.split()
 }
 
 
@@ -89,7 +79,7 @@ class HostCells:
         self._batch = batch
         self._split = split(batch.program, batch.host_slots)
         slots, program = batch.program.slots, self._split.device
-        self.kept_slots = [batch.program.slot_index[slot.name] for slot in program.slots]
+        self._kept_slots = [batch.program.slot_index[slot.name] for slot in program.slots]
         self.on_device = replace(
             batch,
             program=program,
@@ -131,7 +121,7 @@ class HostCells:
             if (addresses := b"".join(c.tobytes() for c in own.values())) != self._addresses:
                 self._cells = {n: Scattered(c, _STORED[self._dtypes[n]]) for n, c in own.items()}
                 self._addresses = addresses
-            self._pointers, self._kept = pointers, pointers.take(self.kept_slots, 1)
+            self._pointers, self._kept = pointers, pointers.take(self._kept_slots, 1)
         return self._kept
 
     def arguments(self, given: list[list[float]]) -> NDArray[np.float64]:

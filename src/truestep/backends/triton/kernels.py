@@ -35,7 +35,7 @@ def options(kernel: Kernel) -> dict[str, Any]:
 
 
 class Kernels:
-    """A program's kernels. Triton compiles each at its first launch on a device."""
+    """A program's kernels for one device. Triton compiles each at its first launch."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -48,7 +48,7 @@ class Kernels:
         self.functions: dict[Kernel, Any] = {
             kernel: scope[kernel.name] for kernel in source.kernels
         }
-        self._compiled: dict[tuple[str, int], Any] = {}  # for each kernel and device
+        self._compiled: dict[str, Any] = {}
         _kept.append(self)
 
     def launch(self, kernel: Kernel, blocks: int, parameters: tuple[object, ...]) -> None:
@@ -57,11 +57,11 @@ class Kernels:
                 self.functions[kernel][(blocks,)](*parameters, **options(kernel))
             return
         # All launches have one signature, so Triton need not look for the kernel again.
-        key = kernel.name, triton.runtime.driver.active.get_current_device()
-        if compiled := self._compiled.get(key):
+        if compiled := self._compiled.get(kernel.name):
             compiled[blocks, 1, 1](*parameters)
         else:
-            self._compiled[key] = self.functions[kernel][(blocks,)](*parameters, **options(kernel))
+            function = self.functions[kernel][(blocks,)]
+            self._compiled[kernel.name] = function(*parameters, **options(kernel))
 
 
 def _maths_library() -> object:
@@ -108,19 +108,7 @@ class Pipeline:
         with self._cuda.selected():
             table = self._table_upload.of(self._entries)
             numbers = self._arguments_upload.of(arguments)
-            # Scratch memory belongs to one stream, or to one capture.
-            stream = self._table_upload.stream
-            if stream is None or stream != self._scratch_stream:
-                shapes = [
-                    (members, source.scalars),
-                    (self._partials,),
-                    (members, len(source.totals)),
-                ]
-                scratch = [numbers.new_empty(s if all(s) else 1) for s in shapes]
-                if stream is not None and self._partials <= _MOST_PARTIALS_KEPT:
-                    self._scratch_stream, self._scratch = stream, scratch
-            else:
-                scratch = self._scratch
+            scratch = self._scratch_for(self._table_upload.stream)
             count, totals = len(source.program.results), scratch[-1]
             results = numbers.new_empty((members, count)) if count else numbers
             parameters = (table, numbers, *scratch, results, members)
@@ -133,4 +121,19 @@ class Pipeline:
                     whole = made.contiguous()
                     combine(whole, [source.program.nodes[n].op for n in kernel.reductions])
                     made.copy_(whole)
-        return results if source.program.results else None
+        return results if count else None
+
+    def _scratch_for(self, stream: int | None) -> list[torch.Tensor]:
+        """The kernels' scalars, partials and totals. They belong to one stream, or one capture."""
+        if stream is not None and stream == self._scratch_stream:
+            return self._scratch
+        source, members, place = self.kernels.source, self._table.members, self._cuda.device
+        shapes = [(members, source.scalars), (self._partials,), (members, len(source.totals))]
+        with torch.inference_mode(False):  # A later step may run outside it.
+            scratch = [
+                torch.empty(shape if all(shape) else 1, dtype=torch.float64, device=place)
+                for shape in shapes
+            ]
+        if stream is not None and self._partials <= _MOST_PARTIALS_KEPT:
+            self._scratch_stream, self._scratch = stream, scratch
+        return scratch

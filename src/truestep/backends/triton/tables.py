@@ -113,7 +113,7 @@ class Table:
         self.line_partials = 0
         for name, first in place.tilings.items():
             self._tile(batch, name, fields[:, first : first + len(Tiling)])
-        self._entries = np.append(fields, self._walks)
+        self._entries = np.append(fields, np.array(self._walks, dtype=np.int64))
 
     def with_addresses(self, pointers: Integers) -> Integers:
         entries = self._entries.copy()
