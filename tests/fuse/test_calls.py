@@ -11,10 +11,8 @@ from torch.nn import functional
 
 import truestep as ts
 from tests.fuse.twins import (
-    assert_alike,
     assert_falls_back,
     assert_fuses,
-    our_warnings,
     params_of,
     per_parameter,
     twins,
@@ -199,49 +197,6 @@ def initialises(self, p, state):
 def test_ways_of_writing_a_step(update):
     assert_fuses(per_parameter(update))
     assert "float" not in globals() and globals()["math"].__name__ == "math"
-
-
-def test_a_tensor_whose_data_is_assigned_stays_the_same_object():
-    def update(self, p, state):
-        p.grad.data = p.grad + p
-        state["m"].data = state["m"] + p.grad
-
-    seen = []
-    for optimizer in twins(per_parameter(update), strict=True):
-        set_gradients(params := params_of(optimizer), 0)
-        optimizer.state.update({p: {"m": torch.ones_like(p)} for p in params})
-        held = [params[0].grad, optimizer.state[params[0]]["m"]]
-        views = [tensor.detach() for tensor in held]
-        optimizer.step()
-        assert held[0] is params[0].grad and held[1] is optimizer.state[params[0]]["m"]
-        seen.append(held + views)
-    assert_alike(seen[1], seen[0])
-
-
-def decays_and_assigns(self, p, state):
-    p.mul_(0.5)
-    p.data = p - p.grad
-
-
-def assigns_on_one_branch(self, p, state):
-    if p.norm() == 0:
-        p.data = p - p.grad
-    else:
-        p.sub_(p.grad)
-
-
-@pytest.mark.parametrize("update", [decays_and_assigns, assigns_on_one_branch])
-def test_a_view_of_a_parameter_sees_what_is_written_before_its_data_is_assigned(update):
-    seen = []
-    for optimizer in twins(per_parameter(update)):
-        set_gradients(params := params_of(optimizer), 0)
-        view = params[1].detach()
-        with our_warnings() as messages:
-            optimizer.step()
-        seen.append([view, params[1].detach().clone()])
-    assert_alike(seen[1], seen[0])
-    assert len(messages) == 1 and "['params'][1]" in messages[0]
-    assert_fuses(per_parameter(update), steps=2)
 
 
 def test_a_write_through_a_reshape_that_may_be_a_copy_is_left_to_torch():

@@ -19,12 +19,12 @@ from truestep.backward.memory import Memory
 from truestep.backward.refusals import refusal
 from truestep.engine import Step, name_in, stepper_of
 from truestep.errors import TruestepError
-from truestep.fuse.assignments import Assignment, write_states
+from truestep.fuse.assignments import Assignment, collect, write_states
 from truestep.fuse.errors import Unfusable
 from truestep.fuse.fusing import call_of_step
 from truestep.fuse.paths import agree
 from truestep.fuse.planner import RecordedStep
-from truestep.fuse.stepper import FusedStepper, results_of
+from truestep.fuse.stepper import FusedStepper
 from truestep.fuse.structure import GRAD_FIELD, PARAM_FIELD
 from truestep.program import SHARED, Program
 
@@ -40,7 +40,6 @@ class FusedBuckets:
         self._expected = [p for p in self._parameters if p.requires_grad or p.grad is not None]
         self._stepped: list[Tensor] = []
         self._done: list[Assignment] = []
-        self._results: list[Tensor | None] = []
         self._is_committed = False
         try:
             self._use(self._record(self._expected))
@@ -109,7 +108,7 @@ class FusedBuckets:
         self._step.run()
         self._stepped += parameters
         self._done += assignments
-        self._results += results_of(assignments, prepared)
+        collect(assignments, prepared)
         for assignment in assignments:
             if assignment.bucket.structure.has_grad and not assignment.update.keeps_grad:
                 freed = [None] * len(assignment.bucket.places)
@@ -140,7 +139,7 @@ class FusedBuckets:
     def _commit(self) -> None:
         recorded, self._is_committed = self._recorded, True
         recorded.changes.apply()
-        write_states(self._done, self._results, recorded.sandbox.states, recorded.inserted)
+        write_states(self._done, recorded.sandbox.states, recorded.inserted)
 
 
 def _joins_parameters(program: Program) -> bool:

@@ -12,6 +12,9 @@ from truestep.engine.job import Job, Stepped
 from truestep.program import REDUCTIONS, Program
 from truestep.ranks import Communicator
 
+# The slots, beside "param", whose tensors every rank has whole. See `fuse/held.py` for the old ones.
+WHOLE_SLOTS = ("grad", "old grad", "old param")
+
 
 class StepShare(Protocol):
     """What the step driver calls, in this order."""

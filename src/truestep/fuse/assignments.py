@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import repeat
 from operator import setitem
@@ -10,16 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from truestep.engine import Job
-from truestep.engine.survey import sharing_storage
+from truestep.engine import Job, Plan
+from truestep.engine.share import WHOLE_SLOTS
 from truestep.fuse.buckets import Bucket, Member, State
-from truestep.fuse.errors import Unfusable
+from truestep.fuse.held import HeldMemory, refuse_written_aliases
 from truestep.fuse.merging import merge
 from truestep.fuse.stored_members import StoredMembers
 from truestep.fuse.structure import (
     FLOATS,
-    GRAD_FIELD,
-    PARAM_FIELD,
     PLAIN,
     Container,
     Leaf,
@@ -33,14 +32,10 @@ from truestep.fuse.traces import Paths
 from truestep.parts import parts_for
 from truestep.program import Program
 from truestep.torch_internals.distributed import is_dtensor
-from truestep.torch_internals.recording import held_elsewhere
+
+ShardOf = Callable[[torch.Tensor], torch.Tensor]  # this rank's piece of a parameter
 
 _exhaust: Callable[[Iterator[Any]], object] = partial(deque, maxlen=0)
-
-_VIEW_WOULD_MISS = (
-    "it assigns a parameter's .data only on some branches or after writing to it, while another "
-    "tensor is a view of that parameter"
-)
 
 
 class Scratch:
@@ -64,45 +59,48 @@ class Scratch:
 
 
 class Assignment:
-    """`bind` it, have the engine run its `job`, and then `write_states`."""
+    """Make its `job` while it is `bound`, run that, `collect` it, and then `write_states`."""
 
     def __init__(self, bucket: Bucket, paths: Paths, foresees_path: bool = False) -> None:
         self.bucket = bucket
         self.paths = paths
         self.foresees_path = foresees_path and len(paths) > 1
-        reports_path = any(not same(t.values, paths[0].values) for t in paths[1:])
-        shape = tuple(bucket.parameters[0].shape)
-        self.update = merge(
-            bucket.graph, bucket.structure, shape, paths, reports_path, self.foresees_path
-        )
-        self.arguments = {
-            name: paths[path].scalars[place] for name, path, place in self.update.arguments
-        }
+        self.arguments: dict[str, float] = {}
+        self._merge(frozenset())
         self.stored = StoredMembers(bucket, self.update, self.arguments) if bucket.stored else None
         self.tensors = bucket.tensors
         self.copied: set[int] = set()  # the slots with tensors that the state does not hold yet
+        self.held: HeldMemory | None = None
+        self.results: torch.Tensor | None = None  # members x results, once the job has run
 
-    def bind(self, shard_of: Callable[[torch.Tensor], torch.Tensor] | None) -> None:
+    def _merge(self, keeps: frozenset[int]) -> None:
+        bucket, paths = self.bucket, self.paths
+        reports_path = any(not same(t.values, paths[0].values) for t in paths[1:])
+        shape = tuple(bucket.parameters[0].shape)
+        self.update = merge(
+            bucket.graph, bucket.structure, shape, paths, reports_path, self.foresees_path, keeps
+        )
+        for name, path, place in self.update.arguments:
+            self.arguments[name] = paths[path].scalars[place]
+
+    def bind(self, held: HeldMemory, shard_of: ShardOf | None) -> None:
         """Find memory for all that the update writes. No value that the user can see is changed."""
-        for field in self.update.replaced:
-            self._replace_if_held(field)
-        for field in self.update.rebound:
-            items = self.bucket.tensors[field]
-            for member in sorted(sharing_storage(items)):
-                # A sharded step keeps views of its own, and all ranks must decide alike.
-                if field == PARAM_FIELD and not (self.update.leaves_old_data or shard_of):
-                    raise Unfusable(_VIEW_WOULD_MISS, parameter=items[member])
-                items[member].data = items[member].detach().clone()
+        if keeps := held.fields_to_keep(shard_of is not None):
+            self._merge(keeps)
+        self.held, self.copied = held, held.set_aside()
         self.tensors = list(self.bucket.tensors)
         piece = shard_of or (lambda parameter: parameter)
+        parameters, stored = self.bucket.parameters, self.stored
 
         def make(spec: TensorSpec) -> list[torch.Tensor]:
-            return [_allocate(piece(parameter), spec) for parameter in self.bucket.parameters]
+            return [_allocate(piece(parameter), spec) for parameter in parameters]
 
-        stored = self.stored
         self.copied |= stored.convert(self.tensors, piece) if stored else set()
         for slot, spec in enumerate(self.update.allocated, len(self.tensors)):
-            self.tensors.append(stored.allocate(slot, spec, make) if stored else make(spec))
+            if self.update.names[slot] in WHOLE_SLOTS:
+                self.tensors.append([_allocate(parameter, spec) for parameter in parameters])
+            else:
+                self.tensors.append(stored.allocate(slot, spec, make) if stored else make(spec))
 
     def job(self, program: Program, scratch: Scratch) -> Job:
         tensors = {"param": self.bucket.parameters}
@@ -113,37 +111,45 @@ class Assignment:
             program = self.stored.fit(program, self.tensors, tensors)
         return Job(program, tensors, self.arguments)
 
-    def _replace_if_held(self, field: int) -> None:
-        """Whoever else holds one of these tensors, or a view of it, must keep its value."""
-        items = self.bucket.tensors[field]
-        is_grad = field == GRAD_FIELD and self.bucket.structure.has_grad
-        if self.stored and self.stored.is_encoded(field):
-            return
-        in_view = bool(self.stored) and self.bucket.structure.fields[field].path[:-1] == (0,)
-        for member in sharing_storage(items) | held_elsewhere(items, is_grad, known=in_view):
-            items[member] = items[member].detach().clone()
-            self.copied.add(field)
-            if is_grad:
-                self.bucket.parameters[member].grad = items[member]
+    def outcome(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each member's path and results. If no result says, all paths leave the same state."""
+        count, place = len(self.bucket.places), self.update.path_result
+        numbers = np.empty((count, 0)) if self.results is None else self.results.cpu().numpy()
+        return np.zeros(count, int) if place is None else numbers[:, place].astype(int), numbers
 
-    def paths_taken(self, results: torch.Tensor | None) -> np.ndarray:
-        """By each member. Where the program does not say, all paths leave the same state."""
-        if results is None or self.update.path_result is None:
-            return np.zeros(len(self.bucket.places), int)
-        return results.cpu().numpy()[:, self.update.path_result].astype(int)
+
+@contextmanager
+def bound(assignments: Sequence[Assignment], shard_of: ShardOf | None) -> Iterator[None]:
+    """For making and checking the jobs. If that fails, every tensor has its own memory again."""
+    memories = [HeldMemory(each.bucket, each.update, each.stored) for each in assignments]
+    refuse_written_aliases(memories)
+    try:
+        for assignment, held in zip(assignments, memories):
+            assignment.bind(held, shard_of)
+        yield
+    except BaseException:
+        for held in memories:
+            held.cancel()
+        raise
+
+
+def collect(assignments: Sequence[Assignment], plan: Plan) -> None:
+    """The plan of their jobs has run."""
+    for job, each in enumerate(each for each in assignments if not each.update.is_idle):
+        each.results = plan.results(job) if each.update.program.results else None
+    for each in assignments:
+        if each.held:
+            each.copied |= each.held.restore(each.update, each.tensors, each.outcome()[0].tolist())
+        if each.update.old_slots:
+            del each.tensors[min(each.update.old_slots.values()) :]
 
 
 def write_states(
-    assignments: Sequence[Assignment],
-    results: Sequence[torch.Tensor | None],
-    states: Sequence[State],
-    inserted: Sequence[list[Any]],
+    assignments: Sequence[Assignment], states: Sequence[State], inserted: Sequence[list[Any]]
 ) -> None:
     """Give each parameter the Python state of the path that it took."""
-    for assignment, table in zip(assignments, results):
-        table = None if table is None else table.cpu()
-        taken = assignment.paths_taken(table)
-        numbers = np.empty((len(taken), 0)) if table is None else table.numpy()
+    for assignment in assignments:
+        taken, numbers = assignment.outcome()
         if (taken == taken[0]).all():
             _StateWriter(assignment, int(taken[0]), None, numbers).write(states)
             continue

@@ -35,6 +35,8 @@ class FinalState(NamedTuple):
     states: Trees
     result_types: dict[int, type]
     drops_grad: bool
+    # Each replaced or rebound field whose old memory the step goes on using, and in which slot.
+    homes: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +50,13 @@ class Update:
     # tensor in their place, or gives them other `.data`.
     replaced: frozenset[int]
     rebound: frozenset[int]
-    leaves_old_data: bool  # on every path; see `Effects`
+    # For `held.py`: the fields whose old memory the step writes to; those of them whose memory
+    # then leaves its place; those with a change that cannot be followed; and the slots that were
+    # asked for, in which the program leaves what the old memory should hold.
+    written: frozenset[int]
+    written_and_given_up: frozenset[int]
+    untraced: frozenset[int]
+    old_slots: dict[int, int]
     finals: tuple[FinalState, ...]  # for each path
     path_result: int | None  # which result says the path, where the program has to
     # A program that stores nothing. It has a result for each failure, which says whether Python
@@ -72,18 +80,30 @@ def merge(
     paths: Sequence[Trace],
     reports_path: bool,
     foresees_path: bool,
+    keeps: frozenset[int] = frozenset(),
 ) -> Update:
-    """The program reports each member's path if asked to, or if the structure depends on it."""
+    """The program reports each member's path if asked to, or if the structure depends on it.
+
+    `keeps` are the fields that get one of the `old_slots`.
+    """
     effects = tuple([trace.effects for trace in paths])
-    key = (structure.states, len(parameter), effects, reports_path, foresees_path)
+    key = (structure.states, len(parameter), effects, reports_path, foresees_path, keeps)
     known: list[tuple[Synonyms, Update]] = graph.updates.setdefault(key, [])
     for synonyms, update in known:
         if hold(synonyms, paths):
             return update
     synonyms = find_synonyms(graph, paths) if len(known) < _MOST_VARIANTS else ()
     merger = _Merger(graph, structure, parameter, effects, Renaming(graph, synonyms))
-    known.append((synonyms, merger.update(reports_path, foresees_path)))
+    known.append((synonyms, merger.update(reports_path, foresees_path, keeps)))
     return known[-1][1]
+
+
+class _Fate(NamedTuple):
+    """What one path does with the memory that a field had before the step."""
+
+    field: int
+    node: int | str | None  # what it writes to it
+    home: int | None  # the slot that has this memory afterwards
 
 
 class _Merger:
@@ -105,10 +125,21 @@ class _Merger:
         self._results: dict[KeyPath, int] = {}
         self._stores: list[dict[int, int]] = []  # for each path, the node of each slot
         self._numbers: list[dict[int, int]] = []  # for each path, the node of each result
+        self._fates: list[list[_Fate]] = []  # for each path, that of each field
 
-    def update(self, reports_path: bool, foresees_path: bool) -> Update:
+    def update(self, reports_path: bool, foresees_path: bool, keeps: frozenset[int]) -> Update:
         graph = self._graph
         finals = tuple(map(self._final_state, self._paths))
+        rebound = frozenset(field for effects in self._paths for field in effects.rebound)
+        displaced = rebound | self._replaced
+        finals = tuple(
+            final._replace(homes=_homes(fates, displaced))
+            for final, fates in zip(finals, self._fates)
+        )
+        writes = [fate for fates in self._fates for fate in fates if fate.node is not None]
+        given_up = [x for x in writes if x.field in displaced and x.home != x.field]
+        unknown = {fate.field for fate in given_up if isinstance(fate.node, str)}
+        old_slots = {field: self._old_slot(field) for field in sorted(keeps)}
         names = self._declare_slots()
         stores = {}
         for slot in sorted({slot for stores in self._stores for slot in stores}):
@@ -139,8 +170,11 @@ class _Merger:
             names=tuple(names),
             allocated=tuple(spec for _, spec in self._allocated),
             replaced=frozenset(self._replaced),
-            rebound=frozenset(field for effects in self._paths for field in effects.rebound),
-            leaves_old_data=all(effects.leaves_old_data for effects in self._paths),
+            rebound=rebound,
+            written=frozenset(fate.field for fate in writes),
+            written_and_given_up=frozenset(fate.field for fate in given_up),
+            untraced=(rebound & self._replaced) | unknown,
+            old_slots=old_slots,
             finals=finals,
             path_result=len(results) - 1 if reports_path else None,
             precheck=precheck if precheck.results else None,
@@ -150,6 +184,19 @@ class _Merger:
             cell_paths=frozenset(path for path, slot in tensors if names[slot] in cells),
             keeps_grad=self._structure.has_grad and any(c == GRAD_FIELD for _, c in tensors),
         )
+
+    def _old_slot(self, index: int) -> int:
+        field = self._structure.fields[index]
+        slot = self._allocate((f"old {field.name}",), field.spec)
+        for stores, fates in zip(self._stores, self._fates):
+            node = self._graph.loads[index] if fates[index].node is None else fates[index].node
+            assert isinstance(node, int) and field.axes is not None
+            stores[slot] = self._graph.narrowed(node, field.axes)
+        return slot
+
+    def _allocate(self, path: KeyPath, spec: TensorSpec) -> int:
+        number = self._allocated.setdefault((path, spec), len(self._allocated))
+        return len(self._structure.fields) + number
 
     def _declare_slots(self) -> list[str]:
         names = [field.name for field in self._structure.fields]
@@ -166,7 +213,9 @@ class _Merger:
         found = leaves(effects.states)
         if effects.replaces_grad:
             self._replaced.add(GRAD_FIELD)
-        slots = self._slots_for_new_tensors(effects, found)
+        kept = {leaf.place for _, leaf in found if leaf.tag in ("field", "alias")}
+        slots = self._slots_for_new_tensors(effects, found, kept)
+        self._note_fates(effects, kept, slots)
         stores = {field: node for field, node in enumerate(effects.written) if node is not None}
         stores |= {slot: effects.new_tensors[new][0] for new, slot in slots.items()}
         numbers, types, results = {}, {}, {}
@@ -185,12 +234,23 @@ class _Merger:
         states = tuple(tree and _mapped(tree, relabel) for tree in effects.states)
         return FinalState(states, types, effects.drops_grad)
 
+    def _note_fates(self, effects: Effects, kept: set[int], slots: dict[int, int]) -> None:
+        stays = kept | set(range(self._structure.first_state_field - effects.drops_grad))
+        fates = [
+            _Fate(i, node, i if i in stays else None) for i, node in enumerate(effects.written)
+        ]
+        for field, node, home in effects.old_memories:
+            slot = home and (slots[home.place] if home.tag == "new" else home.place)
+            fates[field] = _Fate(field, node, slot)
+            if field not in effects.rebound:
+                self._replaced.add(field)
+        self._fates.append(fates)
+
     def _slots_for_new_tensors(
-        self, effects: Effects, found: list[tuple[KeyPath, Leaf]]
+        self, effects: Effects, found: list[tuple[KeyPath, Leaf]], kept: set[int]
     ) -> dict[int, int]:
         """A new tensor takes the memory of one that the step drops: under its own key, or any."""
         fields = self._structure.fields
-        kept = {leaf.place for _, leaf in found if leaf.tag in ("field", "alias")}
         free = [
             index
             for index in range(self._structure.first_state_field, len(fields))
@@ -208,8 +268,7 @@ class _Merger:
                     free.remove(fitting[0])
                     self._replaced.add(fitting[0])
                 elif anywhere:
-                    number = self._allocated.setdefault((path, spec), len(self._allocated))
-                    slots[new] = len(fields) + number
+                    slots[new] = self._allocate(path, spec)
         return slots
 
     def _fails(self, effects: Effects, failure: Failure) -> int:
@@ -246,6 +305,10 @@ class _Merger:
         choices = tuple(letter == "y" for letter in prefix)
         path = next(i for i, p in enumerate(self._paths) if p.choices[: len(choices)] == choices)
         return argument, path, int(place)
+
+
+def _homes(fates: list[_Fate], displaced: frozenset[int]) -> tuple[tuple[int, int], ...]:
+    return tuple((x.field, x.home) for x in fates if x.field in displaced and x.home is not None)
 
 
 def _mapped(tree: Tree, change: Callable[[Leaf], Leaf]) -> Any:

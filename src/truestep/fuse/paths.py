@@ -104,9 +104,10 @@ def _follows(trace: Trace, choices: Choices, taken: Paths) -> bool:
         return not depth
     expected = (*branches[: depth - 1], (branches[depth - 1][0], False))
     # The merged program has that common part once, so it must have used the same numbers too.
-    count = (trace.forks or {}).get(depth - 1, 0)
+    count = trace.forks[depth - 1]
     return any(
         earlier.effects.branches[:depth] == expected
+        and earlier.forks[:depth] == trace.forks[:depth]
         and same(earlier.scalars[:count], trace.scalars[:count])
         for earlier in taken
     )

@@ -36,7 +36,7 @@ from truestep.torch_internals.modes import without_modes
 
 RunJobs = Callable[[list[Job]], list[torch.Tensor]]  # it gives each job's members x results
 
-NO_TERMS = Trace(Effects((), (), (), (), (), (), False, False, False, ()), [], [])
+NO_TERMS = Trace(Effects((), (), (), (), (), (), (), False, False, ()), [], [])
 
 
 class _Result(NamedTuple):
@@ -195,7 +195,7 @@ def _asking(terms: list[Term]) -> Trace:
         numbers=tuple([(term.node, float) for term in terms]),
     )
     scalars = owner.scalars[: max(term.scalars for term in terms)]
-    return Trace(effects, scalars, [term.branches for term in terms])
+    return Trace(effects, scalars, [term.branches for term in terms], owner.forks)
 
 
 def _agree(one: Trace, other: Trace | None) -> bool:

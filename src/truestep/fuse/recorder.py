@@ -425,7 +425,7 @@ class Recorder(TorchFunctionMode):
             if depth == MOST_BRANCHES:
                 self.stop("it loops or branches on the data too often")
             owner.branches[condition] = taken = depth < len(owner.choices) and owner.choices[depth]
-            owner.forks[depth] = len(owner.scalars)
+            owner.forks.append(len(owner.scalars))
             owner.path += "y" if taken else "n"
             self.branch_place = self.branch_place or current_place()
             self.has_guessed = self.has_branched = True

@@ -4,7 +4,6 @@ import enum
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from functools import partial
-from itertools import count
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ from truestep.engine import (
     refuse_capture,
 )
 from truestep.errors import TruestepError, warn
-from truestep.fuse.assignments import Assignment, Scratch, write_states
+from truestep.fuse.assignments import Scratch, bound, collect, write_states
 from truestep.fuse.closures import Closure, FirstCall, StepCall, pause, with_signals
 from truestep.fuse.errors import (
     COLLECTIVE,
@@ -251,25 +250,24 @@ class FusedStepper(Stepper):
     def _prepare(self, step: Step, recorded: RecordedStep) -> Plan:
         scratch, assignments = self._scratch, recorded.assignments
         scratch.clear()
-        for assignment in assignments:
-            assignment.bind(None if self.share is None else self.share.state.piece)
-        jobs = [
-            assignment.job(assignment.update.program, scratch)
-            for assignment in assignments
-            if not assignment.update.is_idle
-        ]
-        self._require_pieces(jobs)  # Only the jobs show the blocks of 8-bit state.
-        try:
-            return step.prepare(jobs, round_clipped=True)
-        except Refused as error:
-            raise refusal(error) from None
+        with bound(assignments, None if self.share is None else self.share.state.piece):
+            jobs = [
+                assignment.job(assignment.update.program, scratch)
+                for assignment in assignments
+                if not assignment.update.is_idle
+            ]
+            self._require_pieces(jobs)  # Only the jobs show the blocks of 8-bit state.
+            try:
+                return step.prepare(jobs, round_clipped=True)
+            except Refused as error:
+                raise refusal(error) from None
 
     def _run(self, optimizer: Optimizer, step: Step, recorded: RecordedStep, ready: Plan) -> Any:
         with step.writing():
             step.run()
-            results = results_of(recorded.assignments, ready)
+            collect(recorded.assignments, ready)
             recorded.changes.apply()
-            write_states(recorded.assignments, results, recorded.sandbox.states, recorded.inserted)
+            write_states(recorded.assignments, recorded.sandbox.states, recorded.inserted)
         return self.conclude(optimizer, recorded)
 
     def conclude(self, optimizer: Optimizer, recorded: RecordedStep) -> Any:
@@ -405,13 +403,6 @@ class FusedStepper(Stepper):
                 f"{type(optimizer).__name__}.step runs unfused: {reason}. The result is right, but "
                 f"no faster{lost}; {self._advice}, or leave out ts.fuse."
             )
-
-
-def results_of(assignments: list[Assignment], ready: Plan) -> list[torch.Tensor | None]:
-    """The table of results of each assignment whose job has run, or None where it has none."""
-    jobs = count()
-    numbered = [(t.update, -1 if t.update.is_idle else next(jobs)) for t in assignments]
-    return [ready.results(job) if u.program.results else None for u, job in numbered]
 
 
 def _refuse_aliases(optimizer: Optimizer) -> None:

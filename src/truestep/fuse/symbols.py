@@ -110,7 +110,7 @@ class Owner:
         self.branches: dict[int, bool] = {}  # each condition's node so far, and its outcome
         self.path = ""  # those outcomes, as "y" and "n"
         self.scalars: list[float] = []  # the Python numbers that the step has computed with
-        self.forks: dict[int, int] = {}  # for each depth of branch, how many came before it
+        self.forks: list[int] = []  # for each branch, how many of those came before it
         self.memories: list[Memory] = []  # for each field
         self.parameter_id = 0  # of the parameter, or of its stand-in
         self.grad: torch.Tensor | None = None

@@ -1,5 +1,6 @@
 """What one run of a step has done to one parameter, read from its stand-ins and its state."""
 
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
@@ -45,6 +46,14 @@ _OTHER_SHAPE = "it keeps a view of another shape in a parameter's state"
 _ODD_SHAPE = "it keeps state whose shape is not made of the parameter's dimensions"
 
 
+class OldMemory(NamedTuple):
+    """The memory that a field had before `.data` or `.grad` was assigned, to it or from it."""
+
+    field: int
+    node: int | str | None  # what the step has written to it, or why that is not known
+    home: Leaf | None  # the field or the new tensor that has this memory now
+
+
 class Effects(NamedTuple):
     """The part of a trace that decides the program. Its nodes are those of the shared graph."""
 
@@ -54,7 +63,7 @@ class Effects(NamedTuple):
     new_tensors: tuple[tuple[int, TensorSpec], ...]
     numbers: tuple[tuple[int, type], ...]
     rebound: tuple[int, ...]  # the fields whose tensor has been given other `.data`
-    leaves_old_data: bool  # whether the parameter is among them, and its old memory is as it was
+    old_memories: tuple[OldMemory, ...]
     replaces_grad: bool
     drops_grad: bool
     traps: tuple[Trap, ...]
@@ -68,7 +77,7 @@ class Trace(NamedTuple):
     effects: Effects
     scalars: list[float]  # the arguments of the program
     values: list[Any]  # the plain values in the state
-    forks: dict[int, int] | None = None  # see `Owner`
+    forks: Sequence[int] = ()  # see `Owner`
 
     def equals(self, other: "Trace") -> bool:
         return (
@@ -106,23 +115,15 @@ class TraceReader:
 
     def read(self, states: list[Any]) -> Trace:
         owner, recorder = self._owner, self._recorder
-        loads = owner.graph.loads
-        written = [None if m.node == load else m.node for m, load in zip(owner.memories, loads)]
-        tensors = dict(enumerate(self._given)) if owner.has_set_data else {}
-        if owner.grad is not None:
-            tensors[GRAD_FIELD] = self._checked_grad(owner.grad)
-        rebound, replaces_grad, is_unwritten = [], False, written[PARAM_FIELD] is None
-        for field, tensor in tensors.items():
-            if memory := self._new_memory(field, tensor):
-                written[field] = memory.node
-                if tensor is self._given[field]:
-                    rebound.append(field)
-                else:
-                    replaces_grad = True
+        fields, loads = self._structure.fields, owner.graph.loads
+        in_place = [None if m.node == load else m.node for m, load in zip(owner.memories, loads)]
+        written, (rebound, replaces_grad) = in_place.copy(), self._read_assignments()
+        for memory, field in self._taken.items():
+            written[field] = memory.node
         for index, node in enumerate(written):
             if isinstance(node, str):
                 recorder.stop(node)
-            if node is not None and (axes := self._structure.fields[index].axes) is not None:
+            if node is not None and (axes := fields[index].axes) is not None:
                 written[index] = owner.graph.narrowed(node, axes)
         trees: list[Any] = []
         for which, state in enumerate(states):
@@ -136,13 +137,39 @@ class TraceReader:
             tuple(trees),
             tuple(self._new_tensors.values()),
             tuple(self._numbers),
-            tuple(rebound),
-            is_unwritten and PARAM_FIELD in rebound,
+            rebound,
+            tuple(self._old_memories(in_place)) if self._taken else (),
             replaces_grad,
             self._structure.has_grad and owner.grad is None,
             tuple(owner.traps),
         )
         return Trace(effects, owner.scalars, self._values, owner.forks)
+
+    def _read_assignments(self) -> tuple[tuple[int, ...], bool]:
+        """The fields whose `.data` has been assigned, and whether there is a new gradient."""
+        owner, given, fields = self._owner, self._given, self._structure.fields
+        grad = None if owner.grad is None else self._checked_grad(owner.grad)
+        has_other_grad = grad is not None and grad is not given[GRAD_FIELD]
+        rebound, replaces_grad = [], False
+        for field in range(len(fields) if owner.has_set_data else 0):
+            if fields[field].is_float or self._symbol(given[field]).memory is owner.memories[field]:
+                continue
+            rebound.append(field)
+            if not (field == GRAD_FIELD and has_other_grad):
+                self._takes_memory(field, given[field])
+        if has_other_grad:
+            replaces_grad = self._takes_memory(GRAD_FIELD, grad)
+        return tuple(rebound), replaces_grad
+
+    def _old_memories(self, in_place: list[Any]) -> Iterator[OldMemory]:
+        new_tensors = list(self._new_tensors)
+        for field, memory in enumerate(self._owner.memories):
+            if memory in self._taken:
+                yield OldMemory(field, in_place[field], _leaf("field", self._taken[memory]))
+            elif memory in new_tensors:
+                yield OldMemory(field, in_place[field], _leaf("new", new_tensors.index(memory)))
+            elif memory.field is None:
+                yield OldMemory(field, in_place[field], None)
 
     def _stop(self, reason: str, kind: type[Exception] = Unfusable) -> NoReturn:
         """The step is over, so there is a key to name but no line."""
@@ -181,18 +208,18 @@ class TraceReader:
                 self._stop("it sets a gradient of another dtype, device or shape")
         return grad
 
-    def _new_memory(self, field: int, tensor: Any) -> Memory | None:
-        """What `tensor.data = x` or `p.grad = x` has put in the place of a field's own memory."""
+    def _takes_memory(self, field: int, tensor: Any) -> bool:
+        """Whether `tensor.data = x` or `p.grad = x` has given a field other memory than its own."""
         memory, old = self._symbol(tensor).memory, self._owner.memories[field]
         if memory is old:
-            return None
+            return False
         if memory in self._recorder.excerpts:
             self._stop(_OTHER_SHAPE)
         if memory in self._taken or memory.field in range(self._structure.first_state_field):
             self._stop(_SHARES_MEMORY)
         self._taken[memory] = field
         old.field = None  # whoever still holds the old memory gets a copy of it
-        return memory
+        return True
 
     def _tree(self, item: Any) -> Tree:
         kind = type(item := real(item))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from truestep.engine import Combining, Job, Pieces, combining, refuse_aliases
 from truestep.engine.copying import copier
+from truestep.engine.share import WHOLE_SLOTS
 from truestep.engine.survey import Survey, survey
 from truestep.ranks import Cut, Spread, Transfer, digest, spreading
 from truestep.ranks.gathering import Gathering, Part
@@ -68,7 +69,7 @@ class EvenShareStep:
         stored = set(self.written)
         steps = {
             slot: [step for job, step in enumerate(self._step) if (job, slot) in stored]
-            for slot in ("param", "grad")
+            for slot in ("param", *WHOLE_SLOTS)
         }
         marks = [members.mark for _, members in steps["param"]]
         if self._transfer is None or self._transfer[0] != marks:
@@ -76,13 +77,13 @@ class EvenShareStep:
             parts = self._parts(steps["param"], "param")
             self._transfer = marks, spreading(self._comm, parts, copier=copier)
         transfers = [self._transfer[1]]
-        if steps["grad"]:
-            transfers.append(spreading(self._comm, self._parts(steps["grad"], "grad")))
+        others = [slot for slot in WHOLE_SLOTS if steps[slot]]
+        transfers += [spreading(self._comm, self._parts(steps[slot], slot)) for slot in others]
         for transfer in transfers:
             transfer.run()
-        for job, _ in steps["grad"] if self._copies else ():
-            for grad in job.tensors["grad"]:
-                grad.detach().copy_(self._copies.get(id(grad), grad))
+        for slot in others if self._copies else ():
+            for tensor in (each for job, _ in steps[slot] for each in job.tensors[slot]):
+                tensor.detach().copy_(self._copies.get(id(tensor), tensor))
         return sum(transfer.bytes_sent for transfer in transfers)
 
     def forget_jobs(self) -> None:
@@ -144,21 +145,21 @@ class EvenShareStep:
 
     def _cut(self, job: Job, members: _Members) -> Job:
         tensors = job.tensors | {"param": members.parameters}
-        if "grad" in tensors:
-            grads = job.tensors["grad"]
-            layouts = survey([grads]).layouts
+        for slot in filter(job.tensors.__contains__, WHOLE_SLOTS):
+            wholes = job.tensors[slot]
+            layouts = survey([wholes]).layouts
             if layouts not in members.empties:
                 members.empties.clear()
                 members.empties[layouts] = [
-                    self._empties[cut.shape_on(-1) if cut else (0,), grad.dtype, grad.device]
-                    for cut, grad in zip(members.cuts, grads)
+                    self._empties[cut.shape_on(-1) if cut else (0,), whole.dtype, whole.device]
+                    for cut, whole in zip(members.cuts, wholes)
                 ]
-            own = tensors["grad"] = members.empties[layouts].copy()
+            own = tensors[slot] = members.empties[layouts].copy()
             for place in members.whole:
-                own[place] = grads[place]
+                own[place] = wholes[place]
             for place in members.partial:
                 cut: Cut = members.cuts[place]  # type: ignore[assignment]
-                own[place] = cut.piece(self._viewable(grads[place], cut), self._comm.rank)
+                own[place] = cut.piece(self._viewable(wholes[place], cut), self._comm.rank)
         return replace(job, tensors=tensors, pieces=members.pieces, owners=job.parameters)
 
     def _viewable(self, tensor: Tensor, cut: Cut) -> Tensor:
