@@ -12,7 +12,7 @@ from truestep.engine.job import Job, Stepped
 from truestep.program import REDUCTIONS, Program
 from truestep.ranks import Communicator
 
-# The slots, beside "param", whose tensors every rank has whole. See `fuse/held.py` for the old ones.
+# The slots, beside "param", whose tensors every rank has whole. `fuse/held.py` makes the old ones.
 WHOLE_SLOTS = ("grad", "old grad", "old param")
 
 
