@@ -90,14 +90,15 @@ CASES = {
 }
 
 
-def check(group, case):
+def check(group, case, listed=2):
     make, iteration = CASES[case]
     found = []
     for is_sharded in (True, False):
         model = network(group)
         optimizers = make(list(model.parameters()))
         ema = ts.EMA(model, 0.5).attach(optimizers[-1])
-        with Join([model, *(ts.shard(each, group) for each in optimizers if is_sharded)]):
+        sharded = [ts.shard(each, group) for each in optimizers if is_sharded]
+        with Join([model, *sharded[:listed]]) if listed else model.join():
             for index, batch in enumerate(batches(group)):
                 iteration(model, optimizers, index, batch)
         states = [whole_state(each)["state"] for each in optimizers]
@@ -110,6 +111,12 @@ def check(group, case):
 @on_ranks(3)
 def test_ranks_without_inputs_follow_the_others(group, case):
     check(group, case)
+
+
+@pytest.mark.parametrize("listed", quick_only([0, 1], 0))
+@on_ranks(3)
+def test_optimizers_that_the_join_does_not_list_are_followed_too(group, listed):
+    check(group, "two optimizers", listed)
 
 
 @pytest.mark.slow
@@ -154,8 +161,9 @@ def test_an_optimizer_alone_and_throwing_at_the_first_end(group):
 def test_what_a_rank_cannot_follow_is_an_error_on_all(group):
     model = network(group)
     optimizer = ts.shard(torch.optim.LBFGS(model.parameters(), max_iter=2), group)
-    with pytest.raises(ValueError, match="model before its optimizer"):
-        Join([optimizer, model])
+    for joinables in ([optimizer, model], [model, optimizer, network(group)]):
+        with pytest.raises(ValueError, match="optimizers last"), Join(joinables):
+            pass
     with pytest.raises(ts.TruestepError, match="closure"), Join([model, optimizer]):
         for batch in batches(group):
             with_a_closure(model, [optimizer], 0, batch)

@@ -5,15 +5,21 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from truestep.checkpoint import tensors_in
-from truestep.engine import with_inner
+from truestep.engine import PLAIN_TYPES, with_inner
 
 Path = tuple[Any, ...]
 """Which of the `tables`, and then keys and indices."""
 Table = dict[Any, Any]
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a tensor that is neither sparse nor of a subclass."""
+    return type(value) in PLAIN_TYPES and value.layout == torch.strided
 
 
 def tables(optimizer: Optimizer) -> list[Table]:
@@ -53,5 +59,5 @@ def aliased(tensors: Iterable[Any], others: Iterable[Tensor]) -> set[int]:
 
 
 def _memory(leaf: Any) -> object:
-    is_plain = isinstance(leaf, Tensor) and not (leaf.is_sparse or leaf.is_meta)
-    return (leaf.device, leaf.data_ptr()) if is_plain and leaf.numel() else id(leaf)
+    has_address = isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_meta
+    return (leaf.device, leaf.data_ptr()) if has_address and leaf.numel() else id(leaf)

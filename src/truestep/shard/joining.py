@@ -3,11 +3,14 @@
 Such a rank runs no training loop, and DDP gives it no gradients. So the ranks that are still
 training announce each step, and the first of them hands over all that the step depends on. They
 also announce the end of each round, since a round may have no step, or several.
+
+That holds for every sharded optimizer on the `Join`'s process group, in its list or not: DDP's own
+`join()` has no way to name one.
 """
 
 import numbers
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +19,10 @@ from torch.distributed.algorithms import Join, JoinHook
 
 from truestep import signals
 from truestep.checkpoint import map_tensors, share_of
-from truestep.engine import PLAIN_TYPES
 from truestep.errors import TruestepError
 from truestep.ranks import Communicator, Cut, spreading
-from truestep.shard.sharding import Sharding
+from truestep.shard.entries import is_plain
+from truestep.shard.sharding import Sharding, shardings_on
 from truestep.torch_internals import join as internals
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -33,7 +36,8 @@ _CLOSURE = (
     "then step(), or give all ranks the same number of inputs."
 )
 
-_channels: "weakref.WeakKeyDictionary[Join, Channel]" = weakref.WeakKeyDictionary()
+channels: dict[Any, "Channel"] = {}
+"""For each process group with sharded optimizers, that of the `Join` which is open on it."""
 
 
 class _Briefing(NamedTuple):
@@ -46,42 +50,41 @@ class _Briefing(NamedTuple):
     attributes: dict[str, Any]
 
 
-def join_hook(sharding: Sharding) -> JoinHook:
-    join = internals.join_being_made()
-    if join is None:
-        raise TruestepError("Only Join may call join_hook: use Join([model, optimizer]).")
-    joinables = internals.joinables_of(join)
-    if share_of(joinables[0]) and any(isinstance(each, torch.nn.Module) for each in joinables):
-        raise ValueError("Join takes the model before its optimizer, in the order of their work.")
-    sharding.join = _notifying
-    if join in _channels:
-        return JoinHook()  # The first optimizer's hook serves them all.
-    shardings: list[Any] = list(filter(None, map(share_of, joinables)))
-    channel = _channels[join] = Channel(sharding.comm, shardings)
-    internals.follow_rounds(join, channel.start, channel.before_round)
-    return channel
+def follow_joins() -> None:
+    """From now on, each `Join` on a group with sharded optimizers has a channel."""
+    internals.around_joins(_with_channel)
 
 
-def _notifying(sharding: Sharding, call: Call) -> Call:
-    """All that a step does under a `Join` in which no rank goes on alone."""
-    Join.notify_join_context(sharding.optimizer)  # type: ignore[arg-type]
-    return call
+@contextmanager
+def _with_channel(join: Join) -> Iterator[None]:
+    group, joinables = internals.group_of(join), internals.joinables_of(join)
+    if not shardings_on(group):
+        yield
+        return
+    is_sharded = [share_of(each) is not None for each in joinables]
+    if is_sharded != sorted(is_sharded):
+        raise ValueError(
+            "Join takes sharded optimizers last, after the model and whatever else makes "
+            "collectives. In the loop, too, their steps must come last."
+        )
+    channel, outer = Channel(Communicator.of(group), joinables[0]), channels.get(group)
+    with internals.following_rounds(join, channel, channel.before_round) as goes_on:
+        channel.announces, channels[group] = goes_on, channel
+        try:
+            yield
+        finally:
+            del channels[group]
+            if outer:
+                channels[group] = outer
 
 
 class Channel(JoinHook):
-    """The announcements for the sharded optimizers of one `Join`.
+    """The announcements of one `Join` block."""
 
-    As DDP's own do, they go on after the `Join` has ended, so that it can be entered again.
-    """
-
-    def __init__(self, comm: Communicator, shardings: list[Sharding]) -> None:
-        self._comm, self._shardings = comm, list(map(weakref.ref, shardings))
+    def __init__(self, comm: Communicator, first_joinable: Any) -> None:
+        self._comm, self._first_joinable = comm, first_joinable
+        self.announces = False  # not if all ranks stop with the first that has no inputs
         self._is_in_round = self._is_following = False
-
-    def start(self) -> None:
-        for reference in self._shardings:
-            if sharding := reference():
-                sharding.join = self.announcing
 
     # On a rank that has inputs.
 
@@ -94,18 +97,20 @@ class Channel(JoinHook):
         """A step begins. With a closure, the announcement waits for the gradients."""
         if self._is_following:
             return call
-        _notifying(sharding, call)
-        number, has_followers = self._shardings.index(weakref.ref(sharding)), []
+        if share_of(self._first_joinable) is sharding:
+            Join.notify_join_context(self._first_joinable)
+        if not self.announces:
+            return call
+        has_followers = False
 
         def announce(loss: Any) -> None:
+            nonlocal has_followers
             sharding.votes.before_first = None
-            source = self._announce(number, sharding.paused)[1]
+            source = self._announce(sharding.number, sharding.paused)[1]
             if source is not None:
-                has_followers.append(True)
-                is_source = source == self._comm.rank
-                self._hand_over(
-                    sharding, source, _brief(sharding, call, loss) if is_source else None
-                )
+                has_followers = True
+                briefing = _brief(sharding, call, loss) if source == self._comm.rank else None
+                self._hand_over(sharding, source, briefing)
 
         def then_announce(closure: Callable[..., Any]) -> Callable[..., Any]:
             def call_and_announce(*args: Any, **kwargs: Any) -> Any:
@@ -131,7 +136,7 @@ class Channel(JoinHook):
             number, source = self._announce(None)
             if number == _END:
                 return
-            sharding = self._shardings[number]()
+            sharding = shardings_on(self._comm.group)[number]
             assert sharding is not None and source is not None
             with signals.held():
                 self._follow(sharding, source)
@@ -139,13 +144,14 @@ class Channel(JoinHook):
     def _follow(self, sharding: Sharding, source: int) -> None:
         optimizer, parameters = sharding.optimizer, sharding.state.parameters
         briefing, gradients = self._hand_over(sharding, source, None, is_follower=True)
-        own_gradients, calls = [p.grad for p in parameters], list[bool]()
-        device = device_of(sharding)
+        own_gradients, device = [p.grad for p in parameters], device_of(sharding)
+        has_called = False
 
         def closure(*_: Any, **__: Any) -> Any:
-            if calls:
+            nonlocal has_called
+            if has_called:
                 raise TruestepError(_CLOSURE)
-            calls.append(True)
+            has_called = True
             for p, gradient in zip(parameters, gradients):
                 p.grad = gradient
             for group, values in zip(optimizer.param_groups, briefing.groups):
@@ -237,7 +243,7 @@ def _is_closure(argument: Any) -> bool:
 
 
 def _is_dense(tensor: Any) -> bool:
-    return type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided and tensor.numel() > 0
+    return is_plain(tensor) and tensor.numel() > 0
 
 
 def _is_setting(value: Any) -> bool:

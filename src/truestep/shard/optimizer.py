@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms import JoinHook
 from torch.optim import Optimizer
 
 from truestep import signals
@@ -82,16 +83,21 @@ def shard(
     sharding = Sharding(optimizer, comm)
     sharding.keep_own_share()
     optimizer._truestep.share = sharding  # type: ignore[attr-defined]
-    base: Any = type(optimizer)
+    _give_sharded_methods(optimizer)
+    joining.follow_joins()
+    return optimizer
+
+
+def _give_sharded_methods(optimizer: Any) -> None:
+    base = type(optimizer)
     optimizer.__class__ = _sharded_class(base)
     keep_watching(optimizer)
     patched: Any = vars(optimizer).get("step")  # It calls the old class's step.
     if is_schedulers_wrapper(patched) and unwatched(patched.__wrapped__) is base.step:
-        optimizer.step = as_schedulers_wrapper(type(optimizer).step, weakref.ref(optimizer))  # type: ignore[method-assign]
+        optimizer.step = as_schedulers_wrapper(type(optimizer).step, weakref.ref(optimizer))
     elif patched is not None:
         step = _sharded_step(lambda _, *args, **kwargs: patched(*args, **kwargs), patched)
-        optimizer.step = MethodType(step, optimizer)  # type: ignore[method-assign]
-    return optimizer
+        optimizer.step = MethodType(step, optimizer)
 
 
 def _refuse_wrappers(optimizer: Optimizer) -> None:
@@ -127,9 +133,9 @@ class _Methods:
         """On all ranks: take the plain optimizer's dict, and keep this rank's share of it."""
         state_dicts.load(_sharding(self), state_dict)
 
-    def join_hook(self, **kwargs: Any) -> Any:
-        """For `Join([model, optimizer])`: a rank without inputs follows the others' steps."""
-        return joining.join_hook(_sharding(self))
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        """It may be listed in a `Join`. Listed or not, a rank without inputs follows its steps."""
+        return JoinHook()
 
     @property
     def join_device(self) -> torch.device:
@@ -169,11 +175,11 @@ def _sharded_step(step: Callable[..., Any], wrapped: Callable[..., Any]) -> Call
     def sharded_step(self: Any, *args: Any, **kwargs: Any) -> Any:
         sharding = _sharding(self)
         may_read = not is_ours and isinstance(self, RuleOptimizer)
-        join = None if sharding.is_stepping else sharding.join
+        channel = None if sharding.is_stepping else joining.channels.get(sharding.comm.group)
         with signals.held(), sharding.stepping():
             args, kwargs = around_closures(args, kwargs, sharding.paused)
-            if join:
-                args, kwargs = join(sharding, (args, kwargs))
+            if channel:
+                args, kwargs = channel.announcing(sharding, (args, kwargs))
             with replicating_if_read(sharding) if may_read else nullcontext():
                 return step(self, *args, **kwargs)
 

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from truestep.engine import PLAIN_TYPES
 from truestep.ranks import Cut
 from truestep.shard.declared import Declared, cut_of_slot
-from truestep.shard.entries import Path
+from truestep.shard.entries import Path, is_plain
 
 
 @dataclass
@@ -57,10 +56,9 @@ class Partition:
 
 def single_numbers(tensors: Iterable[Tensor]) -> list[tuple[Cut, Tensor]]:
     """Those of one element. Every rank updates them, and takes rank 0's so that none can drift."""
-    plain = (t for t in tensors if type(t) in PLAIN_TYPES and not t.is_sparse)
-    return [(Cut.whole(tensor, 0), tensor) for tensor in plain if tensor.numel() == 1]
+    return [(Cut.whole(t, 0), t) for t in tensors if is_plain(t) and t.numel() == 1]
 
 
 def can_cut(tensor: Tensor) -> bool:
     """Every rank updates the others itself: single numbers, and tensors of special kinds."""
-    return tensor.numel() > 1 and type(tensor) in PLAIN_TYPES and not tensor.is_sparse
+    return tensor.numel() > 1 and is_plain(tensor)

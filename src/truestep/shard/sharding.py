@@ -30,7 +30,8 @@ from truestep.torch_internals.distributed import is_dtensor, is_flat_parameter
 
 _grad = attrgetter("grad")
 
-_all: "weakref.WeakSet[Sharding]" = weakref.WeakSet()
+_by_group: "weakref.WeakKeyDictionary[Any, list[weakref.ref[Sharding]]]"
+_by_group = weakref.WeakKeyDictionary()
 
 
 class Sharding:
@@ -40,10 +41,10 @@ class Sharding:
         self.comm = comm
         self.state = ShardedState(optimizer, comm)
         self.votes = Votes(self.state)
+        # By the id of each entry of the state: the entry, its version then, and its whole.
         self.consolidated: dict[int, tuple[Tensor, int, Tensor]] | None = None
         self.is_raw = False  # whether the optimizer's own methods may see the state as it is
         self.is_stepping = False
-        self.join: Callable[[Sharding, Any], Any] | None = None  # a `Join`'s part in a step
         self.around_built_in: Callable[[], AbstractContextManager[object]] = nullcontext
         self._even_step = EvenShareStep(self.state)
         self._whole_step = WholeTensorStep(self.state, self.votes.cast_checksum)
@@ -53,7 +54,8 @@ class Sharding:
         self._survey = Survey(b"", b"")  # of the parameters, in this step
         self._interruption = ""  # the error that stopped a step halfway
         self._bytes_sent: int | None = None
-        _all.add(self)
+        self.number = len(_by_group.setdefault(comm.group, []))  # the same on every rank
+        _by_group[comm.group].append(weakref.ref(self))
 
     @property
     def optimizer(self) -> Optimizer:
@@ -98,26 +100,27 @@ class Sharding:
         self.votes.note_gradients(is_active)
         for table in entries.tables(optimizer) if 0 in is_active else ():
             is_active = bytes(map(or_, is_active, map(bool, map(table.get, parameters))))
-        sizes, self._survey = (
-            [len(g["params"]) for g in optimizer.param_groups],
-            survey([parameters]),
-        )
+        self._survey = survey([parameters])
+        sizes = [len(group["params"]) for group in optimizer.param_groups]
         key = list(map(id, parameters)), sizes, is_active, self._survey.layouts
         # A built-in step calls `cut_whole_entries` once it has found a tensor that is no piece.
         if key != self._planned_for or not isinstance(optimizer, RuleOptimizer):
             self._cut_if_edited()
-        if key == self._planned_for:
-            return
+        if key != self._planned_for:
+            self._plan(parameters, is_active)
+            self._planned_for = key
+
+    def _plan(self, parameters: list[Tensor], is_active: bytes) -> None:
+        """The parameters have changed, or their layouts, or which have a gradient or state."""
         require_shardable(self.optimizer)
         self.state.refuse_reassigned_pieces()
         self.state.forget_former()
         active = list(compress(parameters, is_active))
         self._active = set(active)
         self.votes.note_parameters(active, is_active)
-        # Owners of whole tensors last, so they are chosen only once the ranks have agreed.
+        # A whole tensor keeps its rank, so `run_whole` assigns those once the ranks have voted.
         if not self.state.partition.whole_because:
             self._repartition(planning.for_step(self.state, self._active))
-        self._planned_for = key
 
     def skip(self) -> None:
         if not self._whole_step.is_running:
@@ -151,9 +154,7 @@ class Sharding:
         return self.around_built_in()
 
     def replicated(self, tensors: Sequence[Tensor]) -> list[bool]:
-        peers = [
-            each for each in _all if each.comm.group is self.comm.group and each.state.reference()
-        ]
+        peers = [each for each in shardings_on(self.comm.group) if each is not None]
         stepped = {id(p) for each in peers for p in each.state.parameters}
         return [
             can_cut(t) and (id(t) in stepped or (isinstance(t, Parameter) and not t.requires_grad))
@@ -167,7 +168,7 @@ class Sharding:
             return True
         if is_news:
             self._repartition(planning.for_step(self.state, self._active))
-        return not self.state.partition.divides_like(before) if is_news else False
+        return is_news and not self.state.partition.divides_like(before)
 
     def outside(self, closure: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -236,10 +237,11 @@ class Sharding:
 
     def _warn_of_replication(self) -> None:
         reason = self.state.partition.replicated_because
-        message = f"{type(self.optimizer).__name__} cannot be sharded, because {reason}."
-        message += " Every rank holds all of its state, and takes the whole step. The result"
-        message += " is right, but saves no memory; rewrite that part, or leave out ts.shard."
-        warn(message)
+        warn(
+            f"{type(self.optimizer).__name__} cannot be sharded, because {reason}. Every rank "
+            "holds all of its state, and takes the whole step. The result is right, but saves no "
+            "memory; rewrite that part, or leave out ts.shard."
+        )
 
     # Between steps.
 
@@ -301,7 +303,10 @@ class Sharding:
         return planning.for_load(self.state, states, staying, order)
 
     def load(self, undo: ExitStack, plan: IncomingState | None, work: Callable[..., Any]) -> None:
-        """Have `work(undo)` put in state that is cut as planned, or else whole: collectively."""
+        """Call `work(undo)`, which installs state that is cut as `plan` says.
+
+        Without a plan it installs whole tensors, which are cut afterwards. That is collective.
+        """
         state, votes = self.state, self.votes
         self.comm.require_idle("A load into a sharded optimizer")
         before = state.partition, self._interruption, votes.has_loaded
@@ -334,6 +339,12 @@ class Sharding:
                 f"A step of this sharded optimizer stopped halfway ({self._interruption}), and the "
                 "ranks' weights and state no longer fit together. Load a checkpoint."
             )
+
+
+def shardings_on(group: Any) -> list[Sharding | None]:
+    """All that were ever made on a process group, by `number`. None where the optimizer is gone."""
+    found = (reference() for reference in _by_group.get(group, ()))
+    return [each if each and each.state.reference() is not None else None for each in found]
 
 
 def require_shardable(optimizer: Optimizer) -> None:

@@ -1,49 +1,67 @@
-"""The rounds of `torch.distributed.algorithms.Join`, which it does not tell its joinables about."""
+"""The blocks and rounds of `torch.distributed.algorithms.Join`, of which it tells nobody."""
 
-import inspect
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache, wraps
 from typing import Any
 
-from torch.distributed.algorithms import Join
+from torch.distributed.algorithms import Join, JoinHook
 
 
-def join_being_made() -> Any:
-    """The `Join` whose constructor is asking for its hooks, or None."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not Join.__init__.__code__:
-        frame = frame.f_back
-    return frame and frame.f_locals["self"]
+@cache
+def around_joins(context: Callable[[Any], AbstractContextManager[None]]) -> None:
+    """From now on, run each block of an enabled `Join`, and its exit, inside `context(join)`."""
+    enter, leave = Join.__enter__, Join.__exit__
+    stacks: dict[Join, ExitStack] = {}
+
+    @wraps(enter)
+    def entering(join: Any) -> None:
+        if join._enable:
+            stacks.setdefault(join, ExitStack()).enter_context(context(join))
+        enter(join)
+
+    @wraps(leave)
+    def leaving(join: Any, *exception: Any) -> None:
+        with stacks.pop(join, ExitStack()):
+            leave(join, *exception)
+
+    Join.__enter__, Join.__exit__ = entering, leaving  # type: ignore[method-assign, assignment]
 
 
 def joinables_of(join: Any) -> list[Any]:
     return list(join._joinables)
 
 
-def follow_rounds(
-    join: Any, start: Callable[[], None], before_round: Callable[[bool], None]
-) -> None:
-    """From a `Join`'s constructor. `start` is called if its ranks will go on after one has ended.
+def group_of(join: Any) -> Any:
+    return join._process_group
 
-    `before_round` is then called before each round's first collective, with whether this rank
-    still has inputs.
+
+@contextmanager
+def following_rounds(
+    join: Any, hook: JoinHook, before_round: Callable[[bool], None]
+) -> Iterator[bool]:
+    """Yields whether the ranks of a `Join` go on after one has run out of inputs.
+
+    If so, `hook` runs after its own hooks, and `before_round` is called before each round's first
+    collective, with whether this rank still has inputs.
     """
-    reference = weakref.ref(join)
-
-    def set_configs() -> None:
-        join = reference()
-        Join._set_joinable_configs(join)  # type: ignore[arg-type]
-        first = joinables_of(join)[0]
-        if first._join_config.enable and not first._join_config.throw_on_early_termination:
-            first._join_config = _Announcing(first._join_config, before_round)
-            vars(join)["_get_num_nonjoined_procs"] = count_others
-            start()
+    if join._throw_on_early_termination:
+        yield False
+        return
+    first, hooks, count = join._joinables[0], join._join_hooks, join._get_num_nonjoined_procs
+    config = first._join_config
 
     def count_others() -> Any:
         before_round(False)
-        return Join._get_num_nonjoined_procs(reference())  # type: ignore[arg-type]
+        return count()
 
-    join._set_joinable_configs = set_configs
+    first._join_config = _Announcing(config, before_round)
+    join._join_hooks, join._get_num_nonjoined_procs = [*hooks, hook], count_others
+    try:
+        yield True
+    finally:
+        first._join_config, join._join_hooks = config, hooks
+        del join._get_num_nonjoined_procs
 
 
 class _Announcing:

@@ -17,6 +17,7 @@ from torch import Tensor
 from truestep.engine import PLAIN_TYPES
 from truestep.errors import TruestepError
 from truestep.ranks import Communicator, Cut, spreading
+from truestep.shard.entries import is_plain
 from truestep.shard.whole_tensors.blocks import Block, Blocks
 from truestep.strides import byte_range
 from truestep.torch_internals.modes import unobserved
@@ -70,7 +71,7 @@ class RunOnOwner(TorchDispatchMode):
                 "them to differ: leave out ts.shard, or turn its distributed mode off."
             )
         tensors = list(tensors_among((args, kwargs)))
-        if odd := [t for t in tensors if type(t) not in PLAIN_TYPES or t.layout != torch.strided]:
+        if odd := [t for t in tensors if not is_plain(t)]:
             kind = "sparse tensor" if type(odd[0]) in PLAIN_TYPES else type(odd[0]).__name__
             self.replicate(f"its step computes with a {kind}")
         if self.replicated_because:
@@ -90,9 +91,7 @@ class RunOnOwner(TorchDispatchMode):
         if not held:
             return
         with unobserved():
-            self.compare_history(
-                [(serial, b.holder, b.end - b.start) for serial, b in held.items()]
-            )
+            self.compare_history([(b.serial, b.holder, b.end - b.start) for b in held.values()])
             memory = [(block.as_tensor(), block.holder or 0) for block in held.values()]
             transfer = spreading(self.comm, [(Cut.whole(t, holder), t) for t, holder in memory])
             transfer.run()
@@ -103,10 +102,10 @@ class RunOnOwner(TorchDispatchMode):
     def fetch_tensors(self, tensors: Iterable[Tensor]) -> None:
         if not self.replicated_because:
             with unobserved():
-                self.fetch([b for t in tensors if _is_plain(t) for b in self.blocks.of(t)])
+                self.fetch([b for t in tensors if is_plain(t) for b in self.blocks.of(t)])
 
     def fetch_all_but(self, spared: Iterable[int] = ()) -> set[int]:
-        """Collective. Returns the serials that all ranks have `spared`, and fetches the others."""
+        """Collective. Fetch all blocks but those that every rank spares. Returns their serials."""
         held = self.blocks.held()
         self.compare_history("all")
         # Garbage in a cycle may be gone on one rank and not yet on another.
@@ -195,17 +194,15 @@ class RunOnOwner(TorchDispatchMode):
         results = func(*call[0], **call[1])
         if traits.reshapes or traits.has_out:  # The storage may have another size now.
             for tensor in tensors_among(call):
-                if not any(
-                    block.holder is not None
-                    for block in self.blocks.within(tensor.untyped_storage())
-                ):
+                blocks = self.blocks.within(tensor.untyped_storage())
+                if all(block.holder is None for block in blocks):
                     self.blocks.forget(tensor)
         # The ranks may have drawn other numbers, so all will take the weights that the owner has.
         for tensor in tensors_among(written_by(traits, *call)) if traits.is_random else ():
             for block in self.blocks.of(tensor):
                 block.holder = block.owner if block.is_pinned else block.holder
         for tensor in tensors_among(results) if not traits.writes else ():
-            if _is_plain(tensor) and tensor.numel() > 1 and not self.blocks.tracks(tensor):
+            if is_plain(tensor) and tensor.numel() > 1 and not self.blocks.tracks(tensor):
                 self.blocks.add(tensor, None, None, is_pinned=False)
         return results
 
@@ -260,9 +257,7 @@ class RunOnOwner(TorchDispatchMode):
         results: dict[int, Any] = {}
         for runner, members in members_of.items():
             results.update(zip(members, self._run_on(func, traits, of(members), runner) or ()))
-        return (
-            None if traits.returns_written else [results[member] for member in range(len(args[0]))]
-        )
+        return None if traits.returns_written else [results[member] for member in sorted(results)]
 
 
 def tensors_among(value: Any) -> Iterator[Tensor]:
@@ -293,10 +288,6 @@ def _splits(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     lengths = {len(value) for value in values if _is_filled_list(value)}
     has_vector = any(isinstance(value, Tensor) and value.ndim for value in values)
     return _is_filled_list(args[0]) and len(lengths) == 1 and not has_vector
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided
 
 
 def _matches(tensor: Tensor, meta: _Meta) -> bool:
