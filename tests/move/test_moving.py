@@ -188,6 +188,27 @@ def test_counters_and_hyperparameters_are_not_rounded():
         assert state["moment"].dtype == torch.bfloat16
 
 
+class Misleading(ts.optim.RuleOptimizer):
+    initial_state = staticmethod(lambda param: {"count": 0, "step": torch.zeros_like(param)})
+
+    @staticmethod
+    def rule(param, grad, state):
+        state["count"], state["step"] = state["count"] + 1, state["step"] / 2 + grad
+        return param - state["step"]
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_a_rules_counters_are_those_that_it_declares(shape):
+    model = nn.ParameterList([torch.ones(shape)])
+    optimizer = Misleading(model.parameters(), {}, foreach=True)
+    model[0].grad = torch.ones(shape)
+    optimizer.step()
+    ts.move(model, "meta", torch.float64, optimizer=optimizer)
+    count, step = optimizer.state[model[0]].values()
+    assert (count.item(), count.dtype) == (1, torch.float32)
+    assert step.is_meta and step.dtype == torch.float64
+
+
 def test_tensor_betas_follow_a_capturable_optimizer():
     model, betas = nn.Linear(2, 2), (torch.tensor(0.9), torch.tensor(0.99))
     optimizer = torch.optim.Adam(model.parameters(), betas=betas, capturable=True)

@@ -16,6 +16,7 @@ from truestep.move.conversion import Conversion
 from truestep.optim import RuleOptimizer
 from truestep.precision import encoded
 from truestep.precision.entries import EncodedEntries
+from truestep.precision.keys import STREAM
 from truestep.torch_internals.optimizers import COUNTERS, HOST_COUNTERS, counters_on_device
 
 Group = dict[str, Any]
@@ -77,7 +78,7 @@ class _Converter:
             for group, keeper in zip(optimizer.param_groups, keepers or ())
         }
         # Beside a 0-d parameter a counter looks like a moment, so the other parameters tell.
-        self._counters = {*COUNTERS} | {
+        self._likely_counters = {*COUNTERS} | {
             key
             for group in optimizer.param_groups
             for param in group["params"]
@@ -86,10 +87,16 @@ class _Converter:
         }
 
     def state(self, group: Group, param: Tensor, key: Any, tensor: Tensor) -> Tensor:
-        optimizer = self._optimizer
-        options = optimizer._rule_group(group) if isinstance(optimizer, RuleOptimizer) else group
-        on_host = key in HOST_COUNTERS and tensor.numel() == 1 and not counters_on_device(options)
-        dtype = self._state_dtype(group, param, key, tensor)
+        optimizer, slot, options = self._optimizer, None, group
+        if isinstance(optimizer, RuleOptimizer):
+            slot, options = optimizer._declared(group, param).get(key), optimizer._rule_group(group)
+        if slot is not None:
+            is_counter = on_host = slot.axes.is_scalar and tensor.dim() == 0
+        else:
+            is_counter = tensor.numel() == 1 and key in self._likely_counters
+            on_host = is_counter and key in (*HOST_COUNTERS, STREAM)
+        on_host &= not counters_on_device(options)
+        dtype = None if is_counter else self._state_dtype(group, param, key, tensor)
         # Kernels read codes in row-major order, whatever the layout of the weights.
         return self._convert(tensor, param, dtype, on_host, keeps_layout=bool(encoded([key])))
 
@@ -101,9 +108,9 @@ class _Converter:
     def _state_dtype(
         self, group: Group, param: Tensor, key: Any, tensor: Tensor
     ) -> torch.dtype | None:
-        """The state's new dtype. None if it keeps its own, as a counter or a float32 copy does."""
+        """The state's new dtype. None if it keeps its own, as a float32 copy does."""
         dtype = self._conversion.dtype
-        if dtype is None or (key in self._counters and tensor.numel() == 1):
+        if dtype is None:
             return None
         old: torch.dtype | None = param.dtype
         new: torch.dtype | None = dtype
