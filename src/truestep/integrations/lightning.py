@@ -16,7 +16,7 @@ from typing_extensions import Unpack
 from truestep.average import EMA, Decay, refuse_if_applied
 from truestep.checkpoint import load, made_plain, remove, save_values
 from truestep.errors import TruestepError, warn
-from truestep.integrations import _requiring
+from truestep.integrations.extras import requiring
 from truestep.integrations.options import EMAKeywords, EMAOptions
 from truestep.torch_internals.state_dicts import module_versions, set_module_versions
 
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     import lightning.pytorch as pl
     from lightning.pytorch.plugins import TorchCheckpointIO
 else:
-    with _requiring("lightning"):
+    with requiring("lightning"):
         pl = importlib.import_module(_package())
     TorchCheckpointIO = importlib.import_module(f"{pl.__name__}.plugins").TorchCheckpointIO
 

@@ -3,9 +3,9 @@
 import inspect
 
 from truestep import optim
-from truestep.integrations import _requiring
+from truestep.integrations.extras import requiring
 
-with _requiring("timm"):
+with requiring("timm"):
     from timm.optim import OptimInfo, list_optimizers
     from timm.optim._optim_factory import default_registry
 

@@ -16,11 +16,11 @@ from truestep.average import EMA, Decay
 from truestep.checkpoint import TRAINER_EMA, is_collective, load, save, share_of
 from truestep.engine import behind_proxies
 from truestep.errors import TruestepError, warn
-from truestep.integrations import _requiring
+from truestep.integrations.extras import requiring
 from truestep.integrations.options import EMAKeywords, EMAOptions
 from truestep.shard import shard
 
-with _requiring("transformers"):
+with requiring("transformers"):
     import accelerate  # noqa: F401  Trainer imports without it, and fails when it is used.
     from transformers import Trainer, TrainerCallback
     from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR

@@ -29,9 +29,7 @@ class Edits:
         self._dicts = dicts
         addresses = np.fromiter(map(id, dicts), np.int64, len(dicts))
         addresses = np.append(addresses + _VERSION_AT, addresses[:owned])
-        order = (
-            addresses.argsort()
-        )  # The time goes in waiting for memory, which is quicker in order.
+        order = addresses.argsort()  # Memory is quicker to read in order.
         self._places = order % len(dicts)
         self._versions = Scattered(addresses[order], np.int64)
         self._known = self._found = self._versions.read().tobytes()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from truestep.names.walk import named_tensors
+from truestep.strides import is_expanded
 
 
 def ties(model: nn.Module) -> list[tuple[str, ...]]:
@@ -59,7 +60,7 @@ def same_values(first: Tensor, second: Tensor) -> bool:
 
 def write(target: Tensor, values: Tensor) -> None:
     """`copy_`, for expanded tensors too (such as position ids), whose elements share memory."""
-    if target.layout == torch.strided and target.numel() > 1 and 0 in target.stride():
+    if target.layout == torch.strided and is_expanded(target):
         index = tuple(slice(1 if stride == 0 else None) for stride in target.stride())
         target, values = target[index], values[index]
     target.copy_(values)

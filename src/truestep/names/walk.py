@@ -2,14 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from itertools import chain, compress, repeat
-from operator import is_, methodcaller
+from itertools import compress
 from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor, nn
 
 from truestep.errors import TruestepError
-from truestep.names.edits import HAS_VERSIONS, Edits
 from truestep.torch_internals.modules import (
     WRAPPED_CHILD_NAMES,
     buffers_of,
@@ -18,8 +16,6 @@ from truestep.torch_internals.modules import (
     unsaved_buffers_of,
     wrapped_child,
 )
-
-_keys, _values = methodcaller("keys"), methodcaller("values")
 
 
 class Registration(NamedTuple):
@@ -75,7 +71,7 @@ def _descend(
 
 def slots(module: nn.Module) -> list[Registration]:
     """Every name of every parameter, then of every buffer, in torch's order."""
-    return _slots(named_modules(module))
+    return slots_in(named_modules(module))
 
 
 def named_tensors(
@@ -115,76 +111,8 @@ def incoming_tensors(
     }
 
 
-class Snapshot:
-    """A module's slots, with a check that they still hold which is far cheaper than a walk."""
-
-    def __init__(self, module: nn.Module) -> None:
-        modules = named_modules(module)
-        self.slots = _slots(modules)
-        self._modules = [owner for _, owner in modules]
-        self._with_buffers = [owner for owner in self._modules if len(buffers_of(owner))]
-        self._unsaved = self._unsaved_names()
-        self._registries = registries = _registries(self._modules)
-        self._sizes, self._keys, values = _contents(registries)
-        self._values = list(values)
-        self._watch()
-
-    def is_current(self) -> bool:
-        """Whether the very same tensors and modules are registered as they were."""
-        if self._with_buffers and self._unsaved_names() != self._unsaved:
-            return False
-        if self._edits is not None and self._has_only_other_edits(self._edits):
-            return True
-        # The registries are fetched anew, because containers replace theirs when they renumber.
-        registries = _registries(self._modules)
-        sizes, keys, values = _contents(registries)
-        if sizes != self._sizes or keys != self._keys or not all(map(is_, values, self._values)):
-            return False
-        if self._edits is not None:
-            self._registries = registries
-            self._watch()
-        return True
-
-    def _watch(self) -> None:
-        """A scripted module's registries are no dicts."""
-        self._edits: Edits | None = None  # first, since it holds references to the dicts
-        self._attributes = list(map(vars, self._modules))
-        dicts = self._attributes + self._registries
-        can_watch = HAS_VERSIONS and all(map(isinstance, dicts, repeat(dict)))
-        self._edits = Edits(dicts, len(self._modules)) if can_watch else None
-
-    def _has_only_other_edits(self, edits: Edits) -> bool:
-        """Whether nothing has changed but plain attributes of modules, such as `training`."""
-        count = len(self._modules)
-        if not (changed := edits.changed()):
-            return True
-        if changed[-1] >= count:
-            return False
-        modules = [self._modules[place] for place in changed]
-        known = [self._attributes[place] for place in changed]
-        known += [self._registries[kind * count + place] for kind in range(3) for place in changed]
-        if not all(map(is_, [*map(vars, modules), *_registries(modules)], known)):
-            return False
-        edits.accept()
-        return True
-
-    def _unsaved_names(self) -> list[Any]:
-        unsaved = list(map(unsaved_buffers_of, self._with_buffers))
-        return [*map(len, unsaved), *chain.from_iterable(unsaved)]
-
-
-def _registries(modules: list[nn.Module]) -> list[dict[str, Any]]:
-    return [*map(parameters_of, modules), *map(buffers_of, modules), *map(children_of, modules)]
-
-
-def _contents(registries: list[dict[str, Any]]) -> tuple[list[int], list[str], Iterable[Any]]:
-    sizes = list(map(len, registries))
-    filled = list(compress(registries, sizes))
-    keys = list(chain.from_iterable(map(_keys, filled)))
-    return sizes, keys, chain.from_iterable(map(_values, filled))
-
-
-def _slots(modules: list[tuple[str, nn.Module]]) -> list[Registration]:
+def slots_in(modules: list[tuple[str, nn.Module]]) -> list[Registration]:
+    """As `slots`, given the `named_modules`."""
     found = [
         Registration(prefix + attribute, tensor, owner, attribute, is_parameter)
         for registry_of, is_parameter in ((parameters_of, True), (buffers_of, False))
