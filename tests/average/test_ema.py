@@ -195,6 +195,7 @@ def test_a_buffer_over_a_parameters_memory_is_averaged_and_one_beside_it_is_copi
         assert flat.tolist() == [1] * 6 + [4] * 2
     assert flat.tolist() == [4] * 8
     assert torch.equal(ema["transposed"], ema["weight"].t())
+    assert ema["bits"].view(torch.float32).tolist() == [1] * 6
     model.load_state_dict(ema.state_dict())
     assert flat.tolist() == [1] * 6 + [4] * 2
 

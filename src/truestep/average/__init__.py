@@ -1,6 +1,6 @@
 """Averages of a model's weights, matched by name. Read in this order:
 
-- `ema`: the public `EMA`, which only coordinates the next five.
+- `ema`: the public `EMA`, which only coordinates the others.
 - `store`: the averaged tensors, and how they follow the model's names, devices and shards.
 - `schedule`: when an update is due, and with what decay.
 - `rule`, `updating`: the update as a program, and the jobs that run it.

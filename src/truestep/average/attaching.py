@@ -32,8 +32,9 @@ class Attachment:
         self._handles: list[RemovableHandle] = []
         self._in_step = False  # Whether the last `begin` started an update, for `finish` to end.
         self._had_jobs = False  # Whether that step also had jobs.
-        self._owed: list[Tensor | None] = []  # For a step not averaged yet, whether it was skipped.
-        self._is_averaged = False  # Whether the step of the watched call is.
+        # One item if a step is yet to be averaged: the tensor, if any, that says it was skipped.
+        self._owed: list[Tensor | None] = []
+        self._is_averaged = False  # Whether there has been an update since `open`.
         self._is_unwatched = False  # Whether a call may be under way whose end will not be seen.
         if runs_hooks(optimizer):
             self._handles.append(optimizer.register_step_pre_hook(self._before))
@@ -117,7 +118,7 @@ class Attachment:
             self._owe(skipped)
 
     def describe(self, may_wait: bool = True) -> str:
-        """Equal on ranks whose EMAs would update alike. A function shows in the decays it gave."""
+        """Equal on ranks whose EMAs would update alike. A decay function shows by its results."""
         clock, weights = self._updater.clock, self._updater.weights
         if not may_wait and clock.device is not None and clock.device.type != "cpu":
             return str(clock.schedule)
@@ -167,6 +168,7 @@ class Attachment:
             self._pay()
 
     def follows_a_hook(self) -> bool:
+        """Whether a post-hook that is not an EMA's runs before ours."""
         for own in self._handles[-1:]:
             for key, hook in (own.hooks_dict_ref() or {}).items():
                 if key == own.id:
@@ -182,6 +184,7 @@ class Attachment:
         self._owed = [skipped]
 
     def _pay(self) -> None:
+        """Take the update that is owed."""
         self._is_averaged, self._is_unwatched = True, False
         self._updater.update(self._owed.pop(), self._is_capturable())
 

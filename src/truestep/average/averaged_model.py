@@ -12,6 +12,7 @@ from torch.optim.swa_utils import AveragedModel, get_swa_multi_avg_fn
 from truestep import names
 from truestep.average.adoption import Adoption, adoption_of, can_average, predecessors
 from truestep.errors import TruestepError, warn
+from truestep.strides import is_expanded
 from truestep.torch_internals.conversion import has_foreach_kernels, storage_id
 from truestep.torch_internals.modules import is_fsdp1, is_fsdp2
 
@@ -124,7 +125,7 @@ class NameMatchedAveragedModel(AveragedModel):
         storages: set[int | None] = set()
         for _, tensor in names.distinct(names.named_tensors(module, parameters=False)):
             if (storage := storage_id(tensor)) is not None:
-                if storage in storages or 0 in tensor.stride():
+                if storage in storages or is_expanded(tensor):
                     tensor.data = tensor.detach().clone()
                 storages.add(storage_id(tensor))
         if held.keys() == live.keys():
@@ -152,13 +153,13 @@ class NameMatchedAveragedModel(AveragedModel):
         return held
 
     def _average(self, pairs: Pairs) -> None:
-        groups: dict[tuple[torch.device, torch.dtype], Pairs] = {}
-        for pair in pairs:
-            groups.setdefault((pair[0].device, pair[0].dtype), []).append(pair)
         if self.avg_fn is not None:  # It may count on being called in the model's order.
             for average, tensor in pairs:
                 average.copy_(self.avg_fn(average, tensor, self.n_averaged.to(average.device)))
             return
+        groups: dict[tuple[torch.device, torch.dtype], Pairs] = {}
+        for pair in pairs:
+            groups.setdefault((pair[0].device, pair[0].dtype), []).append(pair)
         for (device, _), group in groups.items():
             count = self.n_averaged.to(device)
             if self.multi_avg_fn is not None or has_foreach_kernels(device):
@@ -227,9 +228,10 @@ def _as_registered(tensor: Tensor, slot: names.Registration) -> Tensor:
 
 
 def _sample_16_bit(pairs: Pairs, count: int) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """A few 16-bit averages, others at each update, with their first elements and the model's.
+    """A few of the 16-bit averages, in turn, each with a sample of its values and the model's.
 
-    The averaging function is opaque and may have state, so its effect is watched, not probed.
+    The user's averaging function may have state, so it cannot be tried on test values. These
+    samples show what it does to the real ones.
     """
     coarse = [pair for pair in pairs if pair[0].dtype in (torch.bfloat16, torch.float16)]
     stride = max(1, len(coarse) // 4)

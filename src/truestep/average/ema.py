@@ -16,7 +16,7 @@ from truestep.average.applying import refuse_if_applied, restoring
 from truestep.average.attaching import Attachment
 from truestep.average.packing import pack, require_fit, unpack, values_by_entry
 from truestep.average.schedule import Clock, Decay, Schedule, checked_count
-from truestep.average.store import Store, outside_inference_mode
+from truestep.average.store import Entry, Store, outside_inference_mode
 from truestep.average.updating import Updater
 from truestep.engine import behind_proxies
 from truestep.errors import TruestepError, warn
@@ -190,10 +190,11 @@ class EMA:
     def __getitem__(self, key: str | tuple[str, int]) -> Tensor:
         """The average under a name: `ema["weight"]`, or `ema["weight", 1]` for the second decay."""
         name, index = self._parse(key)
-        self._refresh(name)
-        entries = [self._store.by_name[name]]
+        self._follow()
+        entries = self._store.needed_for(name)
+        self._make_readable(entries)
         self._store.wait_for_ranks(entries, "ema[name]")
-        return next(self._store.gather(entries, index))[1]
+        return self._store.full_averages(entries, index)[entries[0]]
 
     def __setitem__(self, key: str | tuple[str, int], value: Tensor) -> None:
         """Overwrite an average. Before the first update, this counts as the first."""
@@ -291,8 +292,8 @@ class EMA:
         ]
 
     def _checkpoint_commit(self, values: Mapping[str, Any], restart: Iterable[str] = ()) -> None:
-        for name in restart:
-            self._store.restart(name)
+        if entries := [self._store.by_name[name] for name in restart]:
+            self._store.restart(entries)
         steps, updates = self._clock.read()
         if "updates" in values:
             updates = values["updates"]
@@ -309,13 +310,16 @@ class EMA:
             self._attachment.catch_up()
         self._store.follow()
 
-    def _refresh(self, name: str | None = None) -> None:
-        """Make the averages fit to be read. Until the first update they are the live values."""
+    def _refresh(self) -> None:
         self._follow()
+        self._make_readable(self._store.entries)
+
+    def _make_readable(self, entries: Sequence[Entry]) -> None:
+        """Until the first update, the averages are the live values."""
         if self.updates:
             self._store.allocate()
         else:
-            self._store.restart(name)
+            self._store.restart(entries)
 
     def _wait_for_ranks(self, call: str) -> None:
         self._store.wait_for_ranks(self._store.entries, call)

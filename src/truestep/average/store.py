@@ -17,7 +17,7 @@ from truestep.average.adoption import Adoption, adoption_of, can_average, predec
 from truestep.engine import AverageShare
 from truestep.engine.survey import native_layouts, prefetch_gradients
 from truestep.errors import TruestepError
-from truestep.ranks import Communicator, Cut, CutTensor, Rendezvous, assemble, cut_evenly
+from truestep.ranks import Communicator, Cut, CutTensor, Rendezvous, assemble, batches, cut_evenly
 from truestep.torch_internals.conversion import storage_id
 from truestep.torch_internals.distributed import is_dtensor
 from truestep.torch_internals.modules import is_fsdp1, reshard
@@ -40,6 +40,9 @@ class Entry:
     cut: Cut | None = None
     """With one, `held` has only the shards of this `rank`."""
     rank: int = 0
+
+    def size(self) -> int:
+        return self.live.numel()
 
     def average(self, index: int) -> Tensor:
         return self.held[index if self.averaged else 0]
@@ -210,9 +213,8 @@ class Store:
             entry.held = entry.held or self._converted(entry, [entry.live])
         self.entries, self._is_allocated = list(self.entries), True
 
-    def restart(self, name: str | None = None) -> None:
-        """Set every average, or the one under `name`, to the model's present values."""
-        entries = self.entries if name is None else [self.by_name[name]]
+    def restart(self, entries: Iterable[Entry]) -> None:
+        """Set these averages to the model's present values."""
         started = [entry for entry in entries if entry.held]
         self.require_values()
         self.allocate()
@@ -223,9 +225,26 @@ class Store:
 
     def named(self, index: int) -> dict[str, Tensor]:
         """The full averages of one decay by name; see `gather`."""
-        full = dict(self.gather(self.entries, index))
-        full |= dict(_reinterpreting_buffers(full))
+        full = self.full_averages(self.entries, index)
         return {name: full[entry] for name, entry in self.by_name.items()}
+
+    def full_averages(self, entries: Sequence[Entry], index: int) -> dict[Entry, Tensor]:
+        """As `gather`, but a buffer that reads parameters as another dtype reads their averages.
+
+        A model that loaded the buffer's own values would lose those averages.
+        """
+        full = dict(self.gather(entries, index))
+        found = _reinterpreting_buffers(entries).items()
+        return full | {entry: _read_from(parameters, entry, full) for entry, parameters in found}
+
+    def needed_for(self, name: str) -> list[Entry]:
+        """The entries from which `full_averages` computes the one of this name."""
+        entry = self.by_name[name]
+        is_parameter = isinstance(entry.live, nn.Parameter)
+        return [
+            entry,
+            *(() if is_parameter else _reinterpreting_buffers(self.entries).get(entry, ())),
+        ]
 
     def named_shards(self, index: int) -> dict[str, Tensor | CutTensor]:
         """What this rank holds of them."""
@@ -258,7 +277,7 @@ class Store:
         """Each entry with its full average. Collective if any is cut; those come last."""
         yield from ((entry, entry.average(index)) for entry in entries if not entry.cut)
         if comm := self.comm:
-            for batch in batches([entry for entry in entries if entry.cut], _GATHERED_ELEMENTS):
+            for batch in batches([e for e in entries if e.cut], Entry.size, _GATHERED_ELEMENTS):
                 yield from zip(batch, assemble(comm, [each.cut_average(index) for each in batch]))
 
 
@@ -269,18 +288,6 @@ def outside_inference_mode() -> Iterator[None]:
         yield
 
 
-def batches(entries: Sequence[Entry], elements: int) -> Iterator[list[Entry]]:
-    """Consecutive entries of about so many elements, to bound the temporaries made for them."""
-    batch: list[Entry] = []
-    total = 0
-    for entry in entries:
-        batch.append(entry)
-        total += entry.live.numel()
-        if total >= elements or entry is entries[-1]:
-            yield batch
-            batch, total = [], 0
-
-
 def _cut_new(entries: Sequence[Entry], share: AverageShare) -> None:
     """Buffers are not cut, because each rank has values of its own in them."""
     replicated = share.replicated([entry.live for entry in entries])
@@ -289,29 +296,33 @@ def _cut_new(entries: Sequence[Entry], share: AverageShare) -> None:
         entry.cut, entry.rank = cut, share.comm.rank
 
 
-def _reinterpreting_buffers(full: Mapping[Entry, Tensor]) -> Iterator[tuple[Entry, Tensor]]:
-    """Buffers that read a parameter's memory in another dtype, with what they read of its average.
-
-    A model that loaded their own values would lose the parameter's average.
-    """
+def _reinterpreting_buffers(entries: Sequence[Entry]) -> dict[Entry, list[Entry]]:
+    """Each buffer that reads a parameter as another dtype, with the parameters in its storage."""
     parameters: dict[int | None, list[Entry]] = {}
-    for entry in full:
+    for entry in entries:
         if isinstance(entry.live, nn.Parameter) and not entry.live.is_meta:
             parameters.setdefault(storage_id(entry.live), []).append(entry)
     parameters.pop(None, None)
-    for entry in full:
+    found = {}
+    for entry in entries:
         live = entry.live
-        beside = () if isinstance(live, nn.Parameter) else parameters.get(storage_id(live), ())
+        beside = [] if isinstance(live, nn.Parameter) else parameters.get(storage_id(live), [])
         others = {each.names[0]: each.live for each in beside if each.live.dtype != live.dtype}
         if others and names.overlapping({entry.names[0]: live}, others):
-            memory = live.untyped_storage().clone()
-            views = [
-                t.new_empty(0).set_(memory, t.storage_offset(), t.shape, t.stride())
-                for t in (each.live for each in (entry, *beside))
-            ]
-            for view, each in zip(views, (entry, *beside)):
-                names.write(view, full[each])
-            yield entry, views[0].to(full[entry], copy=True)
+            found[entry] = beside
+    return found
+
+
+def _read_from(parameters: list[Entry], buffer: Entry, full: Mapping[Entry, Tensor]) -> Tensor:
+    """What a buffer would hold once the parameters in its storage held their averages."""
+    memory, views = buffer.live.untyped_storage().clone(), []
+    for entry in (buffer, *parameters):
+        live = entry.live
+        views.append(
+            live.new_empty(0).set_(memory, live.storage_offset(), live.shape, live.stride())
+        )
+        names.write(views[-1], full[entry])
+    return views[0].to(full[buffer], copy=True)
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -11,10 +11,11 @@ from truestep import signals
 from truestep.average.applying import refuse_if_applied
 from truestep.average.rule import Averaging
 from truestep.average.schedule import Clock
-from truestep.average.store import Entry, Store, batches
+from truestep.average.store import Entry, Store
 from truestep.engine import Job, Step, Stepper, is_capturing
 from truestep.errors import TruestepError
 from truestep.program import Chained
+from truestep.ranks import batches
 from truestep.torch_internals.distributed import is_dtensor, local_part
 from truestep.torch_internals.foreach import copy_all
 from truestep.torch_internals.profiler import named_range
@@ -141,10 +142,8 @@ class Updater:
                 result.append(job.select(match.others))
                 job = job.select(match.joined)
             averaging = self._averaging(f"average{len(job.tensors)}.")
-            tensors, arguments = (
-                averaging.tensors(match.averages, weights),
-                averaging.arguments(weights),
-            )
+            tensors = averaging.tensors(match.averages, weights)
+            arguments = averaging.arguments(weights)
             result.append(job.extended(Chained(job.program, averaging), tensors, arguments))
         return result
 
@@ -166,7 +165,7 @@ class Updater:
             due = clock.advance(skipped)  # On a device, this zeroes the weights of a skipped step.
             if tensors:
                 step.run()
-            for entries in batches(work.staged, _STAGED_ELEMENTS):
+            for entries in batches(work.staged, Entry.size, _STAGED_ELEMENTS):
                 averages = [list(map(local_part, own)) for own in _by_slot(entries)[1:]]
                 step.prepare([self._job([list(map(_stage, entries)), *averages], weights)])
                 step.run()
