@@ -36,7 +36,6 @@ def test_hooks_can_tell_nested_and_priming_steps():
 def test_step_hooks_can_be_left_out_hidden_and_put_back():
     optimizer, calls = torch.optim.SGD([torch.ones(1)]), []
     assert not step_hooks.has_step_hooks(optimizer)
-    assert len(step_hooks.hook_tables(optimizer)) == 6
     optimizer.register_step_pre_hook(lambda *_: calls.append("pre"))
     optimizer.register_step_post_hook(lambda *_: calls.append("post"))
     bare = step_hooks.without_hook_calls(torch.optim.SGD.step)

@@ -87,12 +87,6 @@ def as_a_step(optimizer: Optimizer) -> Iterator[None]:
             hook(optimizer, args, {})
 
 
-def hook_tables(optimizer: Optimizer) -> list[Any]:
-    """The dicts in which an optimizer keeps its six kinds of hooks."""
-    named = vars(optimizer).items()
-    return [table for name, table in named if name.startswith("_optimizer_") and "hooks" in name]
-
-
 @contextmanager
 def step_hooks_hidden(optimizer: Optimizer) -> Iterator[None]:
     """Keep a `super().step()` from calling the hooks that have been called already."""
