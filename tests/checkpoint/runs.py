@@ -1,6 +1,8 @@
 """A small asymmetric training run, and exact comparison of everything in it."""
 
 import copy
+import signal
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -84,3 +86,12 @@ def assert_identical(found, expected, path=""):
             assert_identical(*pair, f"{path}/{index}")
     else:
         assert repr(found) == repr(expected), path
+
+
+@contextmanager
+def handled_by(handler):
+    before = signal.signal(signal.SIGTERM, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -3,13 +3,12 @@
 import random
 import signal
 import sys
-from contextlib import contextmanager
 
 import pytest
 import torch
 
 import truestep as ts
-from tests.checkpoint.runs import assert_identical, make_run, snapshot
+from tests.checkpoint.runs import assert_identical, handled_by, make_run, snapshot
 from truestep.checkpoint.storage import datafile
 
 OPTIMIZERS = {
@@ -17,15 +16,6 @@ OPTIMIZERS = {
     "fused": lambda model: ts.fuse(torch.optim.AdamW(model.parameters())),
     "plain": lambda model: torch.optim.AdamW(model.parameters()),
 }
-
-
-@contextmanager
-def handled_by(handler):
-    before = signal.signal(signal.SIGTERM, handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 def signalled(work, at):

@@ -408,3 +408,13 @@ def test_a_class_of_the_same_name_from_elsewhere_is_noted(tmp_path):
     other = type("AdamW", (torch.optim.AdamW,), {"__module__": "mine"})
     (note,) = ts.load(tmp_path, make_run(1, 0, lambda m: other(m.parameters()))).report.notes
     assert note == "optimizer: saved from torch.optim.adamw.AdamW, and loaded into mine.AdamW"
+
+
+def test_tensor_options_of_another_length_are_refused(tmp_path):
+    model = nn.Linear(3, 2)
+    saved, live = (torch.optim.SGD(model.parameters()) for _ in range(2))
+    saved.param_groups[0]["betas"] = (0.9, 0.99, 0.999)
+    live.param_groups[0]["betas"] = (torch.tensor(0.5), torch.tensor(0.6))
+    ts.save(tmp_path, {"optimizer": saved}, names=model)
+    with pytest.raises(ts.TruestepError, match="betas: 3 values in the checkpoint, but 2 here"):
+        ts.load(tmp_path, {"optimizer": live}, names=model)

@@ -258,7 +258,15 @@ def test_another_tools_folder_is_downloaded_and_any_other_is_not(bucket, tmp_pat
 
 
 @pytest.mark.parametrize(
-    "root", ["memory://{name}", "file://{path}", "simplecache::memory://cached{name}", "~"]
+    "root",
+    [
+        "memory://{name}",
+        "file://{path}",
+        "simplecache::memory://cached{name}",
+        "simplecache::file://{path}",
+        "filecache::file://{path}",
+        "~",
+    ],
 )
 def test_other_spellings_of_a_place(root, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -287,6 +295,18 @@ def test_a_cache_does_not_hide_what_another_process_has_saved(cache, tmp_path):
     for run in ({"step": 1}, {"step": 2}, {"t": torch.ones(3)}, {"t": torch.zeros(3)}):
         ts.save(url, run)
         assert_identical(dict(ts.load(f"{cache}::{url}", storage_options=options)), run)
+        with fsspec.open(f"{url}.pt", "wb") as file:
+            torch.save({"run": run}, file)
+        assert_identical(ts.load(f"{cache}::{url}.pt", storage_options=options)["run"], run)
+
+
+def test_a_download_that_is_cut_short_is_an_error(tmp_path, monkeypatch):
+    url, store = f"memory://{tmp_path.name}.pt", type(fsspec.filesystem("memory"))
+    with fsspec.open(url, "wb") as file:
+        torch.save({"t": torch.ones(3)}, file)
+    monkeypatch.setattr(store, "cat_file", lambda *_, **__: b"PK")
+    with pytest.raises(ts.TruestepError, match=r"a request for [\d,]+ bytes got 2"):
+        ts.load(url)
 
 
 def test_a_store_with_folders_and_a_rename_commits_by_that(tmp_path, monkeypatch):

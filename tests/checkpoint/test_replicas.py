@@ -14,12 +14,12 @@ import torch.distributed as dist
 from torch import nn
 
 import truestep as ts
-from tests.checkpoint.runs import make_run
-from tests.checkpoint.test_moment import handled_by
+from tests.checkpoint.runs import assert_identical, handled_by, make_run
 from tests.shard.pool import on_ranks
 from tests.shard.runs import everyones
 from truestep.checkpoint import replicas
 from truestep.checkpoint.storage import datafile, places
+from truestep.cli import main
 
 
 @contextmanager
@@ -161,6 +161,16 @@ def test_ranks_whose_folders_are_not_shared_are_told_so_and_leave_nothing(group,
         ts.save(tmp_path / str(group.rank()) / "run", {"t": torch.ones(1)}, per_rank=["t"])
     everyones(group, None)
     assert os.listdir(tmp_path) == []
+
+
+@on_ranks(4)
+def test_a_converted_copy_gives_each_rank_its_own_entries(group, tmp_path):
+    own = {"seen": torch.arange(3) + group.rank(), "rank": group.rank()}
+    ts.save(tmp_path / "run", own, per_rank=list(own))
+    if group.rank() == 0:
+        main(["convert", str(tmp_path / "run"), str(tmp_path / "copy"), "--to", "truestep"])
+    everyones(group, None)
+    assert_identical(dict(ts.load(tmp_path / "copy")), own)
 
 
 @on_ranks(2)

@@ -141,6 +141,13 @@ def test_export(command, run):
     assert "does not hold the weights" in command("export run new --entry optimizer", 2)
 
 
+def test_export_counts_the_decays_of_a_state_dict_as_the_ema_does(command, run):
+    torch.save({"ema": run["ema"].state_dict(1)}, "ema.pt")
+    for options, index in {"": 1, "--index 0": 0, "--index 1": 1}.items():
+        command(f"export ema.pt out --force --averaged {options}")
+        assert_identical(load_file("out/model.safetensors"), dict(run["ema"].state_dict(index)))
+
+
 def test_export_asks_which_one(command):
     averaged = swa_utils.AveragedModel(Net(2))
     ts.save("run", {"g": Net(0), "d": Net(1), "slow": averaged})

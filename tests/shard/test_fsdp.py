@@ -1,5 +1,7 @@
 """DTensor parameters, whose state is sharded without ts.shard."""
 
+import signal
+
 import pytest
 import torch
 from torch import nn
@@ -10,6 +12,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._pytree import tree_map
 
 import truestep as ts
+from tests.checkpoint.runs import handled_by
 from tests.shard.pool import on_ranks, run
 from tests.shard.runs import assert_same, whole_state
 from truestep.torch_internals.distributed import local_box, local_part
@@ -142,6 +145,28 @@ def test_checkpoints_go_between_kinds_of_sharding(name, first, second, tmp_path)
     run(first_part, first[1], first[0], name, tmp_path)
     run(second_part, second[1], second[0], name, tmp_path)
     second_part(None, "plain", name, tmp_path)
+
+
+@on_ranks(2)
+def test_a_handler_does_not_save_shards_of_two_steps(group, tmp_path):
+    model = fully_shard(nn.Linear(6, 8), mesh=DeviceMesh.from_group(group, "cpu"))
+    run = {"model": model}
+
+    def save(*_):
+        ts.save(tmp_path / "run", run)
+
+    with handled_by(save):
+        for kind, cause in [(torch.optim.SGD, "step counter"), (ts.optim.Adam, "differ in 'opt")]:
+            run["optimizer"] = kind(model.parameters())
+            go(run, range(1 + group.rank()))
+            with pytest.raises(ts.TruestepError, match=cause):
+                signal.raise_signal(signal.SIGTERM)
+        assert ts.latest(tmp_path) is None
+        go(run, range(1 - group.rank()))
+        signal.raise_signal(signal.SIGTERM)
+        assert ts.latest(tmp_path) == tmp_path / "run"
+        del run["optimizer"]
+        save()  # The loop may call it too.
 
 
 @on_ranks(2)

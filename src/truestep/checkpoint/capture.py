@@ -11,7 +11,7 @@ from truestep.checkpoint import frozen, inner
 from truestep.checkpoint.collective import share_of
 from truestep.checkpoint.declared import unpacked
 from truestep.checkpoint.foreign.exports import describe
-from truestep.checkpoint.foreign.roles import role_of_key
+from truestep.checkpoint.foreign.roles import serves_as_average
 from truestep.checkpoint.instances import take_apart
 from truestep.checkpoint.naming import Naming, is_place, labels, spans_modules
 from truestep.checkpoint.run import accessors, kind_of, type_name
@@ -41,7 +41,7 @@ def _module(key: str, module: nn.Module, trainable_only: bool) -> Entry:
     name_of = names.state_dict_names(module, state)
     named = {name_of[name]: value for name, value in state.items()}
     # A copy of the model that serves as its average changes, though it needs no gradient.
-    is_average = role_of_key(key) == "ema" or hasattr(module, "n_averaged")
+    is_average = serves_as_average(key, module)
     if trainable_only and (not is_average or any(p.requires_grad for p in module.parameters())):
         named = frozen.without_frozen(named, module)
     model = names.unwrap(module)

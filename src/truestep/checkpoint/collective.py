@@ -7,18 +7,19 @@ from typing import Any, Protocol
 
 import torch.distributed as dist
 from torch import Tensor
-from torch.optim import Optimizer
 
 from truestep import names
+from truestep.checkpoint.inner import inner_optimizers
 from truestep.checkpoint.run import kind_of
 from truestep.checkpoint.storage.folder import Transaction, saving_to, transaction
-from truestep.checkpoint.storage.nested import children, tensors_in
+from truestep.checkpoint.storage.nested import find_in, path_text, tensors_in
+from truestep.checkpoint.storage.pieces import is_live_tensor
 from truestep.checkpoint.storage.places import Place
 from truestep.checkpoint.storage.source import Entry
 from truestep.checkpoint.storage.writer import Fragment, Writer, commit
-from truestep.engine import behind_proxies, stepper_of, with_inner
+from truestep.engine import behind_proxies, stepper_of
 from truestep.errors import TruestepError
-from truestep.ranks import Communicator, CutTensor, Rendezvous
+from truestep.ranks import Communicator, Rendezvous
 from truestep.torch_internals.distributed import is_dtensor, is_flat_parameter
 from truestep.torch_internals.modules import is_fsdp1, reshard
 
@@ -43,6 +44,10 @@ class ShardedOptimizer(Protocol):
         """Call `work`, which installs state that is already cut as `plan_load` has planned."""
 
 
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def share_of(optimizer: Any) -> ShardedOptimizer | None:
     """The sharding that `ts.shard` has attached to an optimizer, if any. Looks through proxies."""
     stepper: Any = stepper_of(behind_proxies(optimizer))
@@ -55,7 +60,7 @@ def refuse_wrapped_share(optimizer: Any) -> None:
     The wrapper has state of its own, and assumes that the inner optimizer's state is whole.
     """
     outer = behind_proxies(optimizer)
-    for share in filter(None, map(share_of, _with_wrapped(outer))):
+    for share in filter(None, map(share_of, [outer, *inner_optimizers(outer).values()])):
         if share.optimizer is not outer:
             raise TruestepError(
                 f"{type(outer).__name__} wraps a sharded {type(share.optimizer).__name__}. Call "
@@ -68,7 +73,7 @@ def rendezvous_for(
     call: str, objects: Mapping[str, Any], per_rank: Collection[str] = ()
 ) -> Rendezvous | None:
     """Wait for the other ranks, if any of the objects needs them."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if not is_distributed():
         return None
     groups = {
         key: found for key, obj in objects.items() if (found := set(_process_groups(key, obj)))
@@ -90,7 +95,7 @@ def rank_and_size(rendezvous: Rendezvous | None) -> tuple[int, int]:
     """This rank and the number of ranks, as entries that differ by rank count them."""
     if rendezvous is not None:
         return rendezvous.rank, rendezvous.size
-    if dist.is_available() and dist.is_initialized():
+    if is_distributed():
         return dist.get_rank(), dist.get_world_size()
     return 0, 1
 
@@ -99,18 +104,16 @@ def require_same_entries(
     rendezvous: Rendezvous, entries: Mapping[str, Entry], facts: Mapping[str, object]
 ) -> None:
     """Raise unless all ranks save the same names and shapes."""
-    shapes = {
-        path: f"{leaf.dtype} {tuple(leaf.shape)}"
-        for key, entry in entries.items()
-        if entry.kind != "object"
-        for path, leaf in _leaves(entry.state, key)
-        if isinstance(leaf, Tensor | CutTensor) and (entry.kind != "value" or is_dtensor(leaf))
-    }
+    found: dict[str, object] = {key: entry.kind for key, entry in entries.items()}
     for key, entry in entries.items():
-        for label, record in entry.state["parameters"].items() if entry.kind == "optimizer" else ():
-            shapes[f"{key}/{label}"] = f"{record['dtype']} {tuple(record['shape'])}"
-    kinds = {key: entry.kind for key, entry in entries.items()}
-    rendezvous.require_same({**facts, **kinds, **shapes})
+        if entry.kind != "object":
+            is_compared = is_dtensor if entry.kind == "value" else is_live_tensor
+            for path, tensor in find_in(entry.state, is_compared, (key,)):
+                found[path_text(path)] = f"{tensor.dtype} {tuple(tensor.shape)}"
+        if entry.kind == "optimizer":
+            for label, record in entry.state["parameters"].items():
+                found[f"{key}/{label}"] = f"{record['dtype']} {tuple(record['shape'])}"
+    rendezvous.require_same({**facts, **found})
 
 
 def write_together(
@@ -199,32 +202,8 @@ def _process_groups(key: str, obj: Any) -> Iterator[Any]:
             yield mesh.get_group() if is_part else dist.group.WORLD
 
 
-def _with_wrapped(optimizer: Any) -> list[Any]:
-    """The optimizer and all those inside it, even if they do not derive from `Optimizer`."""
-    found = [optimizer]
-    for each in found:
-        values = list(getattr(each, "__dict__", {}).values())
-        if isinstance(each, Optimizer):
-            values += with_inner(each)
-        else:
-            values += [item for value in values for _, item in children(value)]
-        for value in values:
-            if kind_of(value) == "optimizer" and not any(value is known for known in found):
-                found.append(value)
-    return found
-
-
 def _fsdp1_error(key: str) -> TruestepError:
     return TruestepError(
         f"{key!r} is under FullyShardedDataParallel (FSDP1), which hides the parameters in flat "
         "ones, so they cannot be saved or loaded by name. Use torch.distributed.fsdp.fully_shard."
     )
-
-
-def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """As `tensors_in`, with the numbers, strings and so on too."""
-    items = list(children(value))
-    if not items:
-        yield path, value
-    for key, item in items:
-        yield from _leaves(item, f"{path}/{key}")

@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 
 from truestep.checkpoint.instances import attributes_of
 from truestep.checkpoint.run import kind_of, type_name
-from truestep.checkpoint.storage.nested import children
-from truestep.ranks import CutTensor
+from truestep.checkpoint.storage.nested import children, find_in
+from truestep.checkpoint.storage.pieces import is_live_tensor
 
 
 def inner_optimizers(optimizer: Any) -> dict[str, Any]:
@@ -88,8 +88,5 @@ def sharing(outer: Any, inner: Any) -> Callable[[], None]:
     return restore
 
 
-def _tensors(value: Any) -> Iterator[Any]:
-    if isinstance(value, Tensor | CutTensor):
-        yield value
-    for _, item in children(value):
-        yield from _tensors(item)
+def _tensors(value: Any) -> list[Any]:
+    return [part for _, part in find_in(value, is_live_tensor)]

@@ -18,10 +18,9 @@ import torch
 from torch import Tensor, nn
 
 from truestep.checkpoint.run import type_name
-from truestep.checkpoint.storage.nested import KeyPath, children, path_text, tensors_in
+from truestep.checkpoint.storage.nested import KeyPath, children, find_in, path_text, tensors_in
 from truestep.checkpoint.storage.pieces import is_sharded
-from truestep.checkpoint.storage.values import fields_of
-from truestep.errors import TruestepError
+from truestep.checkpoint.storage.values import fields_of, unstorable
 from truestep.torch_internals.subclasses import hollow_tensor
 
 CLASS = "<class>"
@@ -41,19 +40,16 @@ def is_record(value: Any) -> bool:
 
 
 def records_in(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, dict[str, Any]]]:
-    if is_record(value):
-        yield path, value
-    for key, item in children(value):
-        if type(item) not in _ATOMS:
-            yield from records_in(item, (*path, key))
+    return find_in(value, is_record, path)
 
 
-def made_plain(value: Any, path: KeyPath = ()) -> Iterator[KeyPath]:
+def made_plain(value: Any) -> list[KeyPath]:
     """The paths of the enums and dataclasses in a value, which a save turns into plain values."""
-    if isinstance(value, enum.Enum) or (fields_of(value) is not None and not is_sharded(value)):
-        yield path
-    for key, item in children(value):
-        yield from made_plain(item, (*path, key))
+
+    def is_made_plain(part: Any) -> bool:
+        return isinstance(part, enum.Enum) or (fields_of(part) is not None and not is_sharded(part))
+
+    return [path for path, _ in find_in(value, is_made_plain)]
 
 
 def is_hollow(value: Any) -> bool:
@@ -89,7 +85,7 @@ def rewritten(value: Any, change: Callable[[KeyPath, Any], Any], path: KeyPath =
 
 def take_apart(key: str, state: Any, optimizer: Any) -> Any:
     """An optimizer's state, with a record for each object that `rebuild` can make again."""
-    packages, seen = _packages(optimizer), set[int]()
+    packages, seen = packages_of(optimizer), set[int]()
     problems = []
 
     def change(path: KeyPath, part: Any) -> Any:
@@ -107,7 +103,7 @@ def take_apart(key: str, state: Any, optimizer: Any) -> Any:
         else:
             seen.add(id(part))
             return record_of(part)
-        problems.append(f"\n  {path_text(path)}: a {type_name(part)}; {reason}")
+        problems.append(f"{path_text(path)}: a {type_name(part)}; {reason}")
         return None
 
     try:
@@ -115,15 +111,13 @@ def take_apart(key: str, state: Any, optimizer: Any) -> Any:
     except RecursionError:
         return state  # The writer names the container that contains itself.
     if problems:
-        raise TruestepError(
-            f"Nothing was saved, because these cannot be stored:{''.join(problems)}"
-        )
+        raise unstorable(problems)
     return state
 
 
 def obstacles(state: Any, optimizer: Any) -> Iterator[tuple[KeyPath, str]]:
     """The records that `rebuild` must not be given, each with the reason."""
-    packages = _packages(optimizer)
+    packages = packages_of(optimizer)
     for path, record in records_in(state):
         kind = _find(record[CLASS], packages)
         if kind is None:
@@ -135,7 +129,7 @@ def obstacles(state: Any, optimizer: Any) -> Iterator[tuple[KeyPath, str]]:
 
 def rebuild(state: Any, optimizer: Any) -> Any:
     """The state, whose tensors are real ones by now, with an object for each record."""
-    packages = _packages(optimizer)
+    packages = packages_of(optimizer)
 
     def change(_: KeyPath, part: Any) -> Any:
         if not is_record(part):
@@ -170,11 +164,9 @@ def shaped_like(saved: Any, live: Any) -> Any:
             object.__setattr__(result, name, shaped_like(saved[name], fields[name]))
         return result
     others = dict(children(live))
-    return (
-        _with_items(saved, lambda key, item: shaped_like(item, others.get(key)))
-        if others
-        else saved
-    )
+    if not others:
+        return saved
+    return _with_items(saved, lambda key, item: shaped_like(item, others.get(key)))
 
 
 def _with_items(container: Any, change: Callable[[Any, Any], Any]) -> Any:
@@ -198,7 +190,7 @@ def _member(kind: type[enum.Enum], value: Any, default: Any = None) -> Any:
     return next((member for member in kind if member.value == value), default)
 
 
-def _packages(optimizer: Any) -> set[str]:
+def packages_of(optimizer: Any) -> set[str]:
     """The top-level packages of the optimizer's class and of its base classes."""
     return {kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__} - _NOBODYS_OWN
 

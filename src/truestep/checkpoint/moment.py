@@ -5,11 +5,13 @@ plain optimizer does neither, so it is looked for on the stack and in the except
 """
 
 import inspect
+import signal
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from itertools import zip_longest
 from types import FrameType
 from typing import Any
@@ -18,11 +20,13 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from truestep.average import refuse_if_applied
+from truestep.checkpoint.inner import inner_optimizers
 from truestep.checkpoint.run import kind_of
 from truestep.checkpoint.storage.nested import path_text, tensors_in
 from truestep.engine import stepper_of, why_not_whole
 from truestep.errors import TruestepError, warn
 from truestep.torch_internals.conversion import storage_id
+from truestep.torch_internals.distributed import is_dtensor, local_part
 from truestep.torch_internals.step_hooks import hooked_optimizer
 
 _is_loading = ContextVar("is_loading", default=False)
@@ -61,6 +65,10 @@ def require_whole(objects: Mapping[str, Any]) -> None:
             f"Nothing was saved, because a signal has interrupted {doubt}. Have the handler set a "
             "flag, and save after the step; or use ts.optim or ts.fuse, whose steps finish first."
         )
+    _warn_of_failed_step(objects)
+
+
+def _warn_of_failed_step(objects: Mapping[str, Any]) -> None:
     error, seen = sys.exc_info()[1], set()
     while error is not None and error not in seen:
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
@@ -69,6 +77,56 @@ def require_whole(objects: Mapping[str, Any]) -> None:
             return
         seen.add(error)
         error = error.__context__
+
+
+def require_step_counter(objects: Mapping[str, Any]) -> None:
+    """Refuse a handler's save of DTensors if nothing would show that the ranks are a step apart.
+
+    Each rank steps its shard without waiting for the others. Shards cannot be compared across
+    ranks, but an optimizer's counters are. Call this before signals are held.
+    """
+    if not _is_in_handler() or any(map(_counts_steps, objects.values())):
+        return
+    for name, tensor in _tensors(objects):
+        is_trained = is_dtensor(tensor) and tensor.requires_grad
+        if is_trained and local_part(tensor).shape != tensor.shape:
+            raise TruestepError(
+                "Nothing was saved, because a signal may reach one rank before it steps its shard "
+                f"of {name} and another after, and no optimizer in the run has a step counter that "
+                "would show it. Have the handler set a flag, and save between two steps."
+            )
+
+
+def _is_in_handler() -> bool:
+    """Whether a signal has called one of the installed handlers, perhaps after a step held it."""
+    codes = set()
+    for handler in filter(callable, map(signal.getsignal, signal.valid_signals())):
+        function = handler.func if isinstance(handler, partial) else handler
+        codes |= {getattr(f, "__code__", None) for f in (function, type(function).__call__)}
+    frames = [frame for frame in _stack() if frame.f_code in codes]
+    # The training loop may call the same function, but would not pass it a frame.
+    return any(isinstance(value, FrameType) for frame in frames for value in _arguments(frame))
+
+
+def _arguments(frame: FrameType) -> list[Any]:
+    names = inspect.getargvalues(frame)
+    rest = names.locals.get(names.varargs or "")
+    return [*map(names.locals.get, names.args), *(rest if isinstance(rest, tuple) else ())]
+
+
+def _counts_steps(obj: Any) -> bool:
+    if kind_of(obj) != "optimizer":
+        return False
+    return any(
+        isinstance(part, Mapping) and "step" in part
+        for each in (obj, *inner_optimizers(obj).values())
+        for part in (*each.param_groups, *_states(each))
+    )
+
+
+def _states(optimizer: Any) -> list[Any]:
+    state = getattr(optimizer, "state", None)
+    return list(state.values()) if isinstance(state, Mapping) else []
 
 
 def _stack() -> list[FrameType]:
@@ -81,11 +139,7 @@ def _interrupted_frames() -> list[FrameType]:
     stack = _stack()[1:]
     for depth, frame in enumerate(stack):
         # A handler is the one function that is called with its caller's frame.
-        names = inspect.getargvalues(frame)
-        arguments = [names.locals.get(name) for name in names.args]
-        rest = names.locals.get(names.varargs or "")
-        arguments += rest if isinstance(rest, tuple) else ()
-        if frame.f_back and any(argument is frame.f_back for argument in arguments):
+        if frame.f_back and any(argument is frame.f_back for argument in _arguments(frame)):
             return stack[:depth:-1]
     return []
 
@@ -133,9 +187,7 @@ def _tensors(objects: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
             case "module":
                 yield from ((f"{key}/{name}", p) for name, p in obj.named_parameters())
             case "optimizer":
-                state = getattr(obj, "state", None)
-                states = state.values() if isinstance(state, Mapping) else ()
-                held = [[g["params"] for g in obj.param_groups], *states]
+                held = [[g["params"] for g in obj.param_groups], *_states(obj)]
                 yield from ((repr(key), tensor) for _, tensor in tensors_in(held))
             case "value":
                 with suppress(RecursionError):  # The save explains what is wrong with such a value.

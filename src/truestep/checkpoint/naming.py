@@ -163,6 +163,14 @@ def unprefixed(
     return max(renamed, key=lambda reading: sum(name in target for name in set(reading.values())))
 
 
+def bare_names(saved: Iterable[str]) -> dict[str, str]:
+    """Another tool's names without any wrapper's prefix, for when there is no model to match."""
+    reading = {name: without_wrappers(name) for name in saved if name != "n_averaged"}
+    while (shorter := _without_module(reading)) is not None:
+        reading = shorter
+    return reading
+
+
 def _without_module(reading: dict[str, str]) -> dict[str, str] | None:
     inner = [bare for bare in reading.values() if bare != "n_averaged"]
     if inner and all(bare.startswith("module.") for bare in inner):

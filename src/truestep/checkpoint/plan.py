@@ -28,6 +28,8 @@ from truestep.names import same_values
 from truestep.strides import extent, is_expanded
 from truestep.torch_internals.conversion import storage_id
 
+CAST = "To convert between dtypes, pass cast=True."
+
 Action = Callable[[ExitStack], object]
 """Work that may fail. It first puts on the stack what would undo it."""
 
@@ -117,7 +119,7 @@ class LoadPlan:
                 self.report.notes.append(f"{label}: cast from {found_name} to {wanted_name}")
                 return True
             line = f"{label}: {found_name} in the checkpoint, but {wanted_name} here"
-            self.mismatch(line, "To convert between dtypes, pass cast=True.")
+            self.mismatch(line, CAST)
         return found == wanted
 
     def fill(

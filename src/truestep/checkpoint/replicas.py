@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from truestep import names
+from truestep.checkpoint.collective import is_distributed
 from truestep.checkpoint.storage.datafile import crc32
 from truestep.checkpoint.storage.folder import Transaction
 from truestep.checkpoint.storage.memory import chunks, stream
@@ -34,7 +35,8 @@ _SAME_OCCASION = 300.0  # seconds after which another rank's save counts as an e
 _GRACE = 2.0  # seconds for that rank to begin a newer save, which is then the one to compare with
 
 Fingerprints = dict[str, list[int]]
-"""For each entry, one number for all but its buffers, and one for those."""
+"""For each entry, two checksums: of its state without the buffers, and of the buffers."""
+_STATE, _BUFFERS = 0, 1
 
 
 def require_alike(
@@ -114,17 +116,17 @@ def _weighted_sum(chunk: Tensor) -> Tensor:
     return (bits * torch.arange(1, len(bits) + 1, device=bits.device)).sum()
 
 
-def _unlike(all: list[Fingerprints], part: int) -> list[str]:
-    shared = [key for key in all[0] if not any(key not in marks for marks in all)]
-    return [key for key in shared if len({marks[key][part] for marks in all}) > 1]
+def _unlike(ranks: list[Fingerprints], part: int) -> list[str]:
+    shared = [key for key in ranks[0] if all(key in marks for marks in ranks)]
+    return [key for key in shared if len({marks[key][part] for marks in ranks}) > 1]
 
 
 def _listed(keys: list[str]) -> str:
     return ", ".join(map(repr, keys))
 
 
-def _warn_of_buffers(keys: list[str], whose: str) -> None:
-    warn(
+def _about_buffers(keys: list[str], whose: str) -> str:
+    return (
         f"The ranks differ in the buffers of {_listed(keys)}, and only {whose} are saved. "
         f"To save each rank's own, pass per_rank={keys} on all ranks."
     )
@@ -132,7 +134,9 @@ def _warn_of_buffers(keys: list[str], whose: str) -> None:
 
 def _compare(rendezvous: Rendezvous, entries: Mapping[str, Entry], own: Fingerprints) -> None:
     """Raise if the ranks' weights or state differ. For other values, warn and save rank 0's."""
-    unlike, buffers = rendezvous.exchange(own, lambda all: [_unlike(all, 0), _unlike(all, 1)])
+    unlike, buffers = rendezvous.exchange(
+        own, lambda ranks: [_unlike(ranks, _STATE), _unlike(ranks, _BUFFERS)]
+    )
     if trained := [key for key in unlike if entries[key].kind not in ("value", "object")]:
         raise TruestepError(
             f"Nothing was saved, because the ranks differ in {_listed(trained)}, and one rank's "
@@ -142,7 +146,7 @@ def _compare(rendezvous: Rendezvous, entries: Mapping[str, Entry], own: Fingerpr
         message = f"The ranks differ in {_listed(unlike)}, and only rank 0's is saved."
         warn(f"{message} To save each rank's own, pass per_rank={unlike}.")
     if buffers and rendezvous.rank == 0:
-        _warn_of_buffers(buffers, "rank 0's")
+        warn(_about_buffers(buffers, "rank 0's"))
 
 
 class _Post(NamedTuple):
@@ -159,9 +163,9 @@ _inherited: "WeakSet[Any]" = WeakSet()  # A forked child must not use its parent
 
 def has_peers(together: int = 1) -> bool:
     """Whether the job has more ranks than the number that make this save together."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return False
-    return dist.get_world_size() > together and dist.group.WORLD not in _inherited
+    return (
+        is_distributed() and dist.get_world_size() > together and dist.group.WORLD not in _inherited
+    )
 
 
 class _Peers:
@@ -186,7 +190,9 @@ class _Peers:
         for _ in polling(_GRACE):
             committed, under_way = current.neighbours()
             rivals = self._rivals(under_way | {committed} if committed else under_way)
-            unlike = {id: keys for id, post in rivals.items() if (keys := self._differ(post, 0))}
+            unlike = {
+                id: keys for id, post in rivals.items() if (keys := self._differ(post, _STATE))
+            }
             if unlike.keys() != {committed}:
                 break
         for id, keys in unlike.items():
@@ -199,10 +205,9 @@ class _Peers:
             raise TruestepError(message)
         if refusal := self._get(f"{current.save_id}/refused"):
             raise TruestepError(refusal)
-        buffers = sorted({key for post in rivals.values() for key in self._differ(post, 1)})
-        if buffers and not self._has_warned:
-            self._has_warned = True
-            _warn_of_buffers(buffers, "one rank's")
+        buffers = sorted({key for post in rivals.values() for key in self._differ(post, _BUFFERS)})
+        if buffers:
+            self._warn(_about_buffers(buffers, "one rank's"))
 
     def _rivals(self, ids: set[str]) -> dict[str, _Post]:
         """The last save of each other rank, unless it matches an earlier save of this rank."""
@@ -219,10 +224,12 @@ class _Peers:
 
     @staticmethod
     def _is_like(one: _Post, other: _Post) -> bool:
-        return one.marks.keys() == other.marks.keys() and not _unlike([one.marks, other.marks], 0)
+        return one.marks.keys() == other.marks.keys() and not _unlike(
+            [one.marks, other.marks], _STATE
+        )
 
     def _differ(self, other: _Post, part: int) -> list[str]:
-        on_one_side = sorted(self._own.marks.keys() ^ other.marks.keys()) if part == 0 else []
+        on_one_side = sorted(self._own.marks.keys() ^ other.marks.keys()) if part == _STATE else []
         return _unlike([self._own.marks, other.marks], part) + on_one_side
 
     def _refusal(self, rank: int, keys: list[str]) -> str:
@@ -248,7 +255,7 @@ class _Peers:
 def _note_fork() -> None:
     global _started
     _started = time.time()
-    if dist.is_available() and dist.is_initialized():
+    if is_distributed():
         _inherited.add(dist.group.WORLD)
 
 

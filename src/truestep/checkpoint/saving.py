@@ -1,6 +1,6 @@
 """`ts.save`."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import nullcontext
 from typing import Any, Literal, overload
 
@@ -11,9 +11,9 @@ from truestep.checkpoint.capture import capture
 from truestep.checkpoint.history import check_series, prune, time_to_follow
 from truestep.checkpoint.naming import Names, Naming
 from truestep.checkpoint.run import flatten
-from truestep.checkpoint.storage.folder import Transaction, check_destination, transaction
-from truestep.checkpoint.storage.places import Place, StrPath, place_of
-from truestep.checkpoint.storage.writer import Writer, commit
+from truestep.checkpoint.storage.folder import check_destination
+from truestep.checkpoint.storage.places import StrPath, place_of
+from truestep.checkpoint.storage.writer import Writer
 from truestep.torch_internals.profiler import named_range
 
 
@@ -85,6 +85,7 @@ def save(
     folder = place_of(path, storage_options).absolute()
     objects = flatten(run)
     own = _per_rank_keys(objects, per_rank)
+    moment.require_step_counter(objects)
     # A handler that saves waits for this save, so the later of the two is the one that stays.
     with signals.held():
         moment.require_whole(objects)  # before the ranks meet, for one of them may be dead
@@ -114,7 +115,7 @@ def save(
                 if rendezvous:
                     collective.write_together(rendezvous, writer, folder, after, check)
                 else:
-                    _write_alone(writer, folder, after, check)
+                    writer.save(folder, after=after, check=check)
                 if keep is not None and not writer.rank:
                     prune(folder, keep)
 
@@ -122,16 +123,6 @@ def save(
             return start_in_background(folder, write)
         write()
     return None
-
-
-def _write_alone(
-    writer: Writer, folder: Place, after: int, check: Callable[[Transaction], None]
-) -> None:
-    with transaction(folder, after) as current:
-        check(current)
-        fragment = writer.write(folder, current.save_id)
-        check(current)
-        commit(current, [fragment])
 
 
 def _per_rank_keys(objects: Mapping[str, Any], per_rank: Collection[str]) -> list[str]:

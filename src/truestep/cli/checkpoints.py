@@ -54,7 +54,7 @@ def register(commands: Any) -> None:
     parser.add_argument(
         "--entry", metavar="KEY", help="which model or average, if there are several"
     )
-    parser.add_argument("--index", type=int, default=0, help="which decay of an EMA with several")
+    parser.add_argument("--index", type=int, help="which decay of an EMA with several")
     parser.add_argument(
         "--dtype", choices=["float32", "bfloat16", "float16"], help="by default, as they were saved"
     )

@@ -17,7 +17,7 @@ from truestep.checkpoint.foreign import files
 from truestep.checkpoint.foreign.imported import Imported
 from truestep.checkpoint.foreign.roles import MASTERS
 from truestep.checkpoint.state_dicts import options_of
-from truestep.checkpoint.storage.disk import damaged
+from truestep.checkpoint.storage.disk import damaged, well_formed
 from truestep.errors import TruestepError
 
 _MODEL = "mp_rank_00_model_states.pt"
@@ -93,7 +93,7 @@ def _read_ranks(
         path = paths.get(rank, folder / f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
         return files.read_part(path)["optimizer_state_dict"]
 
-    try:
+    with well_formed(folder):
         first = part(0)
         counts = first["partition_count"]
         count = max(counts) if isinstance(counts, list) else counts
@@ -102,9 +102,6 @@ def _read_ranks(
         ranks = [first, *map(part, range(1, count))]
         layout = [layout] if isinstance(layout, dict) else layout
         optimizer, masters = _joined(ranks, layout)
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        cause = f"it does not follow DeepSpeed's format ({type(error).__name__}: {error})"
-        raise damaged(folder, cause) from error
     source.add("optimizer", optimizer)
     bulky = (_BASE, _WEIGHTS, "param_slice_mappings")
     source.add("zero", {key: value for key, value in first.items() if key not in bulky})

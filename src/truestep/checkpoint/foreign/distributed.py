@@ -11,10 +11,11 @@ from truestep.checkpoint.foreign import dicts, files
 from truestep.checkpoint.foreign.imported import Imported
 from truestep.checkpoint.foreign.pickles import as_plain
 from truestep.checkpoint.instances import CLASS, is_record
-from truestep.checkpoint.storage.disk import damaged, open_regular
+from truestep.checkpoint.storage.disk import damaged, open_regular, well_formed
 from truestep.checkpoint.storage.memory import DTYPES
 from truestep.checkpoint.storage.regions import Box, cover_exactly
 from truestep.errors import DamagedCheckpointError, TruestepError
+from truestep.ranks import block
 
 METADATA = ".metadata"
 
@@ -73,13 +74,8 @@ def recognises(folder: Path) -> bool:
 def read(source: Imported, folder: Path) -> None:
     source.format = "torch.distributed.checkpoint"
     source.paths[folder / METADATA] = set()
-    try:
+    with well_formed(folder / METADATA):
         content = _read(source, folder, _Unpickler(folder / METADATA).load())
-    except (TruestepError, MemoryError):
-        raise
-    except Exception as error:
-        cause = f"it does not follow the format ({type(error).__name__}: {error})"
-        raise damaged(folder / METADATA, cause) from error
     dicts.read(source, content)
 
 
@@ -103,9 +99,8 @@ def _read(source: Imported, folder: Path, metadata: Any) -> dict[Any, Any]:
                 value = _item(folder, places[name, None])
             except DamagedCheckpointError:
                 raise
-            except (
-                TruestepError
-            ) as error:  # What holds this is refused as one that holds an object.
+            except TruestepError as error:
+                # With a record in its place, the entry around it is refused if it is asked for.
                 source.leave(name, str(error))
                 value = {CLASS: "object that could not be read"}
         *parents, last = paths.get(name, (name,))
@@ -144,7 +139,7 @@ def _assemble(parts: list[tuple[Box, Any]], shape: tuple[int, ...]) -> Any:
         return parts[0][1]
     whole = torch.empty(shape, dtype=parts[0][1].dtype, device="cpu")
     for box, tensor in parts:
-        whole[box.within(Box((0,) * len(shape), shape))] = tensor
+        block(whole, box).copy_(tensor)
     return whole
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from truestep.checkpoint.foreign import pickles
-from truestep.checkpoint.storage.disk import damaged, open_regular
+from truestep.checkpoint.storage.disk import LFS_POINTER, damaged, open_regular
 from truestep.checkpoint.storage.memory import CHUNK
 from truestep.errors import NoCheckpointError, TruestepError
 
@@ -25,7 +25,7 @@ def read(path: Path) -> tuple[str, Any]:
         return "safetensors", _read_safetensors(path)
     if start.startswith((_ZIP, _PICKLE)):
         return "torch.save", _read_torch(path, path, mmap=start.startswith(_ZIP))
-    if start.startswith(b"version https://git-lfs"):
+    if start.startswith(LFS_POINTER):
         raise NoCheckpointError(f"{path} is a Git LFS pointer. Fetch the file with `git lfs pull`.")
     cause = "it is neither a torch file nor a safetensors file" if start else "it is empty"
     raise NoCheckpointError(
@@ -38,8 +38,8 @@ def read_part(path: Path) -> Any:
     """Read one file of a checkpoint's folder. In there, an unknown format counts as damage."""
     try:
         return read(path)[1]
-    except NoCheckpointError as error:
-        if "Git LFS" in str(error):
+    except NoCheckpointError:
+        if _start(path).startswith(LFS_POINTER):
             raise damaged(path, "it is a Git LFS pointer, so run `git lfs pull`") from None
         raise damaged(path, "it is neither a torch file nor a safetensors file") from None
 

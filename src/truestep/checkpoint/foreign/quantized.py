@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.checkpoint.instances import CLASS, is_record
+from truestep.checkpoint.inner import inner_optimizers
+from truestep.checkpoint.instances import CLASS, is_record, packages_of
 from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.state_dicts import options_of
-from truestep.checkpoint.storage.regions import Region
-from truestep.checkpoint.storage.stored import InMemory, StoredTensor
+from truestep.checkpoint.storage.stored import Derived, StoredTensor
 
 _BITSANDBYTES = "__bnb_optimizer_quant_state__"  # newer versions keep their tensors under this key
 _BITSANDBYTES_BLOCKS = (256, 2048)
@@ -23,41 +23,14 @@ class _Unreadable(Exception):
     pass
 
 
-class _LookedUp(StoredTensor):
-    def __init__(self, codes: Any, table: Any, scales: Any, blocks: tuple[Any, ...]) -> None:
-        """`blocks` are the sizes that a block may have."""
-        self._parts = codes, table, scales
-        if not all(isinstance(part, StoredTensor) for part in self._parts):
-            raise _Unreadable("its codes lack their table or their scales")
-        sizes = (n for n in blocks if type(n) is int and n > 0)
-        fitting = [n for n in sizes if scales.shape == (-(-codes.numel() // n),)]
-        if codes.dtype != torch.uint8 or table.shape != (256,) or not fitting:
-            raise _Unreadable("its codes, its table and its scales do not fit together")
-        super().__init__(codes.shape, torch.float32)
-        self._block = fitting[0]
-
-    def expect(self, region: Region | None = None) -> None:
-        for part in self._parts:
-            part.expect()
-
-    def read_into(self, out: Tensor, region: Region | None = None) -> None:
-        codes, table, scales = (part.read().reshape(-1) for part in self._parts)
-        values = torch.empty(len(codes), dtype=torch.float32, device="cpu")
-        for start in range(0, len(codes), _SLICE):
-            places = torch.arange(start, min(start + _SLICE, len(codes)), device="cpu")
-            values[places] = table[codes[places].long()] * scales[places // self._block]
-        InMemory(values.view(self.shape)).read_into(out, region)
-
-
 def with_values(plan: LoadPlan, key: str, optimizer: Any, saved: Any) -> Any:
     """The saved optimizer with another library's 8-bit state as values, unless it goes back there.
 
     None after reporting why it cannot be read.
     """
-    packages = {kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__}
     states = {n: s for n, s in saved.get("state", {}).items() if isinstance(s, dict)}
     library = next(filter(None, map(_library_of, states.values())), "")
-    if not library or library in packages or _keeps_such_state(optimizer):
+    if not library or _belongs_to(library, optimizer):
         return saved
     if not plan.cast:
         plan.mismatch(f"{key}: it has the state of {library}", "To convert it, pass cast=True.")
@@ -86,11 +59,10 @@ def _library_of(state: dict[Any, Any]) -> str:
     return "torchao" if any(map(_is_torchao, state.values())) else ""
 
 
-def _keeps_such_state(optimizer: Any) -> bool:
-    """Whether it wraps an optimizer of one of these libraries."""
-    inner = (value for value in getattr(optimizer, "__dict__", {}).values())
-    modules = (type(value).__module__ for value in inner if hasattr(value, "param_groups"))
-    return any(module.startswith(("bitsandbytes.", "torchao.")) for module in modules)
+def _belongs_to(library: str, optimizer: Any) -> bool:
+    """Whether the optimizer is one of that library's, or wraps one."""
+    optimizers = [optimizer, *inner_optimizers(optimizer).values()]
+    return any(library in packages_of(each) for each in optimizers)
 
 
 def _is_torchao(value: Any) -> bool:
@@ -100,7 +72,7 @@ def _is_torchao(value: Any) -> bool:
 
 def _from_torchao(state: dict[Any, Any], options: Any, optimizer: Any) -> dict[Any, Any]:
     return {
-        key: _LookedUp(
+        key: _looked_up(
             value.get("codes"), value.get("qmap"), value.get("scale"), (value.get("block_size"),)
         )
         if _is_torchao(value)
@@ -118,7 +90,7 @@ def _from_bitsandbytes(state: dict[Any, Any], options: Any, optimizer: Any) -> d
         if not isinstance(value, StoredTensor) or value.dtype != torch.uint8:
             return value
         table, scales = state.get(f"qmap{number}"), state.get(f"absmax{number}")
-        return _LookedUp(value, table, scales, _BITSANDBYTES_BLOCKS)
+        return _looked_up(value, table, scales, _BITSANDBYTES_BLOCKS)
 
     betas, defaults = options.get("betas", ()), optimizer.defaults
     is_alike = len(betas) == len(defaults.get("betas", ())) == 2 and betas[1] != 0
@@ -129,3 +101,24 @@ def _from_bitsandbytes(state: dict[Any, Any], options: Any, optimizer: Any) -> d
     if "state2" not in state:
         return {"exp_avg": moment(1)}
     return {"step": state.get("step"), "exp_avg": moment(1), "exp_avg_sq": moment(2)}
+
+
+def _looked_up(codes: Any, table: Any, scales: Any, blocks: tuple[Any, ...]) -> Derived:
+    """The values of these codes. `blocks` are the sizes that a block may have."""
+    parts = codes, table, scales
+    if not all(isinstance(part, StoredTensor) for part in parts):
+        raise _Unreadable("its codes lack their table or their scales")
+    sizes = (n for n in blocks if type(n) is int and n > 0)
+    fitting = [n for n in sizes if scales.shape == (-(-codes.numel() // n),)]
+    if codes.dtype != torch.uint8 or table.shape != (256,) or not fitting:
+        raise _Unreadable("its codes, its table and its scales do not fit together")
+
+    def compute() -> Tensor:
+        flat, entries, factors = (part.read().reshape(-1) for part in parts)
+        values = torch.empty(len(flat), dtype=torch.float32, device="cpu")
+        for start in range(0, len(flat), _SLICE):
+            places = torch.arange(start, min(start + _SLICE, len(flat)), device="cpu")
+            values[places] = entries[flat[places].long()] * factors[places // fitting[0]]
+        return values.view(codes.shape)
+
+    return Derived(codes.shape, torch.float32, compute, *parts)

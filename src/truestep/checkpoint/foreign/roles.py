@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from truestep.checkpoint.state_dicts import has_groups
 from truestep.checkpoint.storage.source import EntryKind
@@ -62,6 +62,11 @@ def is_average(value: Any) -> bool:
         return False
     is_packed = "truestep.EMA" in (module_versions(value) or ())
     return is_packed or "shadow_params" in value or (is_weights(value) and "n_averaged" in value)
+
+
+def serves_as_average(key: str, module: nn.Module) -> bool:
+    """Whether a live module is an AveragedModel, or a copy under a key such as "ema"."""
+    return role_of_key(key) == "ema" or hasattr(module, "n_averaged")
 
 
 def bare_key(content: dict[Any, Any]) -> str | None:

@@ -40,7 +40,7 @@ def as_average(
         return None
     try:
         if packed := unpack(weights):
-            return {"averages": list(map(_tensors, packed[0])), "values": packed[1]}
+            return {"averages": list(map(stored_average, packed[0])), "values": packed[1]}
     except (AttributeError, KeyError, TypeError):
         plan.refuse(
             f"{key}: the metadata of its state dict is not as ts.EMA writes it",
@@ -51,7 +51,7 @@ def as_average(
         weights = _from_pretrained(plan, key, entry, model, live["averages"][0])
     count = weights.get("n_averaged")
     if isinstance(count, StoredTensor) and count.numel() == 1:
-        return {"averages": [_tensors(weights)], "values": {"updates": int(count.read())}}
+        return {"averages": [stored_average(weights)], "values": {"updates": int(count.read())}}
     plan.report.notes.append(f"{key}: the checkpoint does not say how many updates it has had")
     buffers = names.named_tensors(live["model"], parameters=False).keys() & live["averages"][0]
     if not buffers or not buffers.isdisjoint(unprefixed(weights, buffers, plan.rename).values()):
@@ -169,7 +169,7 @@ def describe(entry: Entry) -> str:
     return f"the state of a {entry.type.rpartition('.')[2]}"
 
 
-def _tensors(average: Mapping[str, Any]) -> dict[str, Any]:
+def stored_average(average: Mapping[str, Any]) -> dict[str, Any]:
     """The averages as stored tensors. Those from a state dict's metadata need wrapping."""
     return {
         name: InMemory(value) if isinstance(value, Tensor) else value

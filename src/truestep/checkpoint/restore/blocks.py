@@ -15,6 +15,7 @@ from torch import Tensor
 from truestep import precision
 from truestep.checkpoint.declared import forms_of
 from truestep.checkpoint.plan import LoadPlan
+from truestep.checkpoint.storage.memory import writing_to
 from truestep.checkpoint.storage.regions import Box, Region, Shape, checked_sizes, cover_exactly
 from truestep.checkpoint.storage.stored import InMemory, StoredTensor
 from truestep.errors import TruestepError
@@ -32,7 +33,7 @@ class _Source:
     def encoded(self, box: Box) -> tuple[Tensor, Tensor]:
         """The codes and scales that a part would have, which is this block of the parameter."""
         values = torch.empty(box.sizes, dtype=torch.float32, device="cpu")
-        for row, part in enumerate(self.parts or [_all_of(self.codes.shape)]):
+        for row, part in enumerate(self.parts or [Box.whole(self.codes.shape)]):
             if (common := part.overlap(box)) is not None:
                 own = Box((row, 0), (1, _blocks(part))) if self.parts else None
                 scales = self.scales.read(region=own).view(-1)
@@ -56,11 +57,11 @@ class _Recoded(StoredTensor):
 
     def read_into(self, out: Tensor, region: Region | None = None) -> None:
         if self._parts is None:
-            whole = self.source.encoded(_all_of(self.source.codes.shape))[self._is_scales]
+            whole = self.source.encoded(Box.whole(self.source.codes.shape))[self._is_scales]
             InMemory(whole).read_into(out, region)
             return
-        wanted = region if isinstance(region, Box) else _all_of(self.shape)
-        with torch.inference_mode(out.is_inference()), torch.no_grad():
+        wanted = region if isinstance(region, Box) else Box.whole(self.shape)
+        with writing_to(out):
             out.zero_()
             for row, part in enumerate(self._parts):
                 box = Box((row, 0), (1, _blocks(part))) if self._is_scales else part
@@ -149,11 +150,7 @@ def _within(codes: Shape, parameter: Shape, parts: Parts) -> Parts:
 
 
 def _scales_shape(shape: Shape, parts: Sequence[Box] | None) -> Shape:
-    return (len(parts), max(map(_blocks, parts))) if parts else (_blocks(_all_of(shape)),)
-
-
-def _all_of(shape: Shape) -> Box:
-    return Box((0,) * len(shape), shape)
+    return (len(parts), max(map(_blocks, parts))) if parts else (_blocks(Box.whole(shape)),)
 
 
 def _blocks(part: Box) -> int:

@@ -48,6 +48,8 @@ def merge_options(
 def _filled(plan: LoadPlan, label: str, live: Any, saved: Any) -> Any:
     """The saved option in the form of the live one, whose tensors keep their identity."""
     if isinstance(live, tuple | list) and isinstance(saved, tuple | list):
+        if len(live) != len(saved):
+            plan.refuse(f"{label}: {len(saved)} values in the checkpoint, but {len(live)} here")
         return type(live)(_filled(plan, label, *pair) for pair in zip(live, saved))
     if not (isinstance(live, Tensor) and live.is_floating_point()):
         return map_tensors(saved, _as_number)

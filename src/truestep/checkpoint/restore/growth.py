@@ -11,6 +11,7 @@ from truestep.checkpoint.instances import records_in
 from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.restore.probing import starts
 from truestep.checkpoint.state_dicts import options_of
+from truestep.checkpoint.storage.memory import writing_to
 from truestep.checkpoint.storage.nested import (
     KeyPath,
     children,
@@ -20,7 +21,7 @@ from truestep.checkpoint.storage.nested import (
     tensors_in,
 )
 from truestep.checkpoint.storage.pieces import is_sharded, local_piece
-from truestep.checkpoint.storage.regions import Box, Region, Shape, Span, boxes
+from truestep.checkpoint.storage.regions import Box, Region, Shape, views
 from truestep.checkpoint.storage.stored import InMemory, StoredTensor
 from truestep.optim import RuleOptimizer
 from truestep.optim.state import first_state
@@ -52,14 +53,10 @@ class Grown(StoredTensor):
         self._stored.expect()
 
     def read_into(self, out: Tensor, region: Region | None = None) -> None:
-        with torch.inference_mode(out.is_inference()), torch.no_grad():
+        with writing_to(out):
             self._fill_rest(out, region)
-            saved = Box((0,) * len(self.shape), self._stored.shape)
-            for box, before in boxes(region, self.shape):
-                if (common := box.overlap(saved)) is not None:
-                    part = out.detach()
-                    if isinstance(region, Span):
-                        part = part[before : before + math.prod(box.sizes)].view(box.sizes)
+            for box, part in views(out, region, self.shape):
+                if (common := box.overlap(Box.whole(self._stored.shape))) is not None:
                     self._stored.read_into(part[common.within(box)], common)
 
     def _fill_rest(self, out: Tensor, region: Region | None) -> None:

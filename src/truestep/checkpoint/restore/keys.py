@@ -7,9 +7,15 @@ from typing import Any
 import torch
 
 from truestep.checkpoint.foreign.imported import Imported
-from truestep.checkpoint.foreign.roles import MASTERS, is_average, is_weights, role_of_key
+from truestep.checkpoint.foreign.roles import (
+    MASTERS,
+    is_average,
+    is_weights,
+    role_of_key,
+    serves_as_average,
+)
 from truestep.checkpoint.instances import CLASS, records_in
-from truestep.checkpoint.naming import without_wrappers
+from truestep.checkpoint.naming import bare_names
 from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.run import kind_of
 from truestep.checkpoint.state_dicts import has_groups
@@ -84,7 +90,7 @@ def _role(key: str, obj: Any) -> str | None:
     """The role of a live object, in the terms of `role_of_key`."""
     kind = kind_of(obj)
     if kind == "module":
-        return "ema" if role_of_key(key) == "ema" or hasattr(obj, "n_averaged") else "model"
+        return "ema" if serves_as_average(key, obj) else "model"
     if kind == "object":
         if isinstance(obj, torch.optim.lr_scheduler.LRScheduler):
             return "scheduler"
@@ -118,17 +124,13 @@ def _lookalikes(source: Source, role: str | None, options: list[str]) -> list[st
             seems_average = is_average(other) or bool(_AVERAGE.search(key))
             if seems_average != (role == "ema") or not (is_weights(state) and is_weights(other)):
                 return False
-            return _bare_names(other) == _bare_names(state)
+            return {*bare_names(other).values()} == {*bare_names(state).values()}
         if role == "optimizer" and has_groups(state):
             return has_groups(other)
         return isinstance(other, dict) and isinstance(state, dict) and other.keys() == state.keys()
 
     others = [k for k in source.kinds() if k not in (options[0], MASTERS) and not role_of_key(k)]
     return [k for k in others if (e := source.entry(k)).is_imported and is_alike(k, e.state)]
-
-
-def _bare_names(weights: Mapping[str, Any]) -> set[str]:
-    return {without_wrappers(name).removeprefix("module.") for name in weights} - {"n_averaged"}
 
 
 def _number(key: str) -> int | None:

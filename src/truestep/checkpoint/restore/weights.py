@@ -22,10 +22,9 @@ from truestep.checkpoint.restore.fingerprints import without_fingerprints
 from truestep.checkpoint.restore.growth import Grown, accepts_shape
 from truestep.checkpoint.restore.quantized import restore_scales, scales_of
 from truestep.checkpoint.storage.nested import materialize, path_text, tensors_in
-from truestep.checkpoint.storage.pieces import is_sharded
+from truestep.checkpoint.storage.pieces import is_live_tensor, is_sharded
 from truestep.checkpoint.storage.source import Entry
 from truestep.checkpoint.storage.stored import StoredTensor
-from truestep.ranks import CutTensor
 from truestep.torch_internals.state_dicts import (
     has_own_loader,
     module_load_hooks,
@@ -189,7 +188,7 @@ def _match(
 
     # One name of a tied tensor is enough, on either side: some tools save only the first.
     common = found.keys() & target.keys()
-    covered = {id(target[name]) for name in common if isinstance(target[name], Tensor | CutTensor)}
+    covered = {id(target[name]) for name in common if is_live_tensor(target[name])}
     used = {id(found[name]) for name in common if isinstance(found[name], StoredTensor)}
     for name, value in found.items():
         if name not in target and id(value) not in used:
@@ -200,7 +199,7 @@ def _match(
     pairs = {}
     for name in filter(found.__contains__, target):
         label, value, live = f"{key}/{name}", found[name], target[name]
-        if isinstance(live, Tensor | CutTensor) and not name.endswith("_extra_state"):
+        if is_live_tensor(live) and not name.endswith("_extra_state"):
             if not is_fingerprint(value):
                 value = _fitted(plan, label, value, live, id(live) in resizable, widen)
             if value is None:
@@ -237,7 +236,7 @@ def _fitted(
 
 
 def _fill(plan: LoadPlan, label: str, live: Any, value: Any) -> None:
-    if isinstance(value, StoredTensor) and isinstance(live, Tensor | CutTensor):
+    if isinstance(value, StoredTensor) and is_live_tensor(live):
         plan.fill(label, live, value)
     else:
         plan.refuse(

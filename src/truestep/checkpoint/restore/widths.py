@@ -4,6 +4,7 @@ The live optimizer's stays. Tensors are converted as they are read, one at a tim
 """
 
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,10 +12,10 @@ from torch import Tensor
 
 from truestep import precision
 from truestep.checkpoint.declared import group_after_load
-from truestep.checkpoint.plan import LoadPlan
+from truestep.checkpoint.plan import CAST, LoadPlan
 from truestep.checkpoint.restore.pairing import Pairing
 from truestep.checkpoint.storage.regions import Region
-from truestep.checkpoint.storage.stored import InMemory, StoredTensor
+from truestep.checkpoint.storage.stored import Derived, StoredTensor
 from truestep.engine import stepper_of
 from truestep.optim import RuleOptimizer
 from truestep.precision import Keeper, Precision
@@ -23,20 +24,6 @@ from truestep.precision.keys import STREAM, codes_key, dtype_key, scales_key
 from truestep.precision.options import SMALLEST, dtype_name
 
 State = dict[Any, Any]
-
-
-class _Decoded(StoredTensor):
-    def __init__(self, codes: StoredTensor, scales: StoredTensor, dtype: torch.dtype) -> None:
-        super().__init__(codes.shape, dtype)
-        self._parts = codes, scales
-
-    def expect(self, region: Region | None = None) -> None:
-        for part in self._parts:
-            part.expect()
-
-    def read_into(self, out: Tensor, region: Region | None = None) -> None:
-        codes, scales = (part.read() for part in self._parts)
-        InMemory(precision.decode(codes, scales, self.dtype)).read_into(out, region)
 
 
 class _Cast(StoredTensor):
@@ -49,26 +36,6 @@ class _Cast(StoredTensor):
 
     def read_into(self, out: Tensor, region: Region | None = None) -> None:
         self._values.read_into(out, region)
-
-
-class _Encoded(StoredTensor):
-    """The codes of some values, or with `codes`, the scales that go with those."""
-
-    def __init__(
-        self, values: StoredTensor, dtype: torch.dtype, codes: "_Encoded | None" = None
-    ) -> None:
-        super().__init__(SCALES.shape(values.shape) if codes else values.shape, dtype)
-        self._values, self._codes = values, codes
-        self._scales: Tensor | None = None
-
-    def expect(self, region: Region | None = None) -> None:
-        self._values.expect()
-
-    def read_into(self, out: Tensor, region: Region | None = None) -> None:
-        owner = self._codes or self
-        if owner is self or owner._scales is None:
-            made, owner._scales = precision.encode(self._values.read(), owner.dtype.is_signed)
-        InMemory(made if owner is self else owner._scales).read_into(out, region)
 
 
 def with_own_widths(
@@ -112,7 +79,7 @@ def with_own_widths(
             plan.report.notes.append(f"{subject}: the state was converted from {change}")
         else:
             line = f"{subject}: the state would have to be converted from {change}"
-            plan.mismatch(line, "To convert between dtypes, pass cast=True.")
+            plan.mismatch(line, CAST)
     return saved | {"state": states, "groups": groups}
 
 
@@ -151,7 +118,7 @@ def _change(state: State, p: Tensor, own: Precision, was: object) -> str:
     """From which dtype to which the state has to go; "" if it can stay."""
     dtypes = [value.dtype for value in _full_size(state, p).values()]
     is_encoded = bool(precision.encoded(state))
-    found = torch.int8 if is_encoded else min(dtypes, key=_item_size, default=None)
+    found = torch.int8 if is_encoded else min(dtypes, key=attrgetter("itemsize"), default=None)
     wanted = own.state_dtype or own.plain_dtype(p.dtype)
     # Such a run has seen the state, and left it as it is.
     is_dithered = found == torch.bfloat16 and p.itemsize > 2
@@ -167,10 +134,6 @@ def _change(state: State, p: Tensor, own: Precision, was: object) -> str:
     return "" if found in (None, wanted) else f"{dtype_name(found)} to {dtype_name(wanted)}"
 
 
-def _item_size(dtype: torch.dtype) -> int:
-    return dtype.itemsize
-
-
 def _as_values(state: State, p: Tensor, own: Precision) -> State:
     state = dict(state)
     for key, value in _full_size(state, p).items() if not own.state_dtype else ():
@@ -179,7 +142,7 @@ def _as_values(state: State, p: Tensor, own: Precision) -> State:
         codes, scales = map(state.get, pair)
         if isinstance(codes, StoredTensor) and isinstance(scales, StoredTensor):
             dtype = state.get(dtype_key(key), own.plain_dtype(p.dtype))
-            state[key] = _Decoded(codes, scales, torch.float32 if own.state_dtype else dtype)
+            state[key] = _decoded(codes, scales, torch.float32 if own.state_dtype else dtype)
             del state[pair[0]], state[pair[1]]
     unused = {*map(dtype_key, state)} if own.is_plain else set()
     unused |= set() if Keeper.of(own).needs_stream(p) else {STREAM}
@@ -201,6 +164,33 @@ def _as_codes(state: State, p: Tensor, optimizer: RuleOptimizer, group: Mapping[
     changes = planner.conversions(planner.setting(group, p), group, p, empty)
     state = dict(state)
     for key in values.keys() & precision.encoded(changes):
-        codes = state[codes_key(key)] = _Encoded(state.pop(key), changes[codes_key(key)].dtype)
-        state[scales_key(key)] = _Encoded(values[key], SCALES.dtype, codes)
+        encoded = _encoded(state.pop(key), changes[codes_key(key)].dtype)
+        state[codes_key(key)], state[scales_key(key)] = encoded
     return state
+
+
+def _decoded(codes: StoredTensor, scales: StoredTensor, dtype: torch.dtype) -> Derived:
+    def compute() -> Tensor:
+        return precision.decode(codes.read(), scales.read(), dtype)
+
+    return Derived(codes.shape, dtype, compute, codes, scales)
+
+
+def _encoded(values: StoredTensor, dtype: torch.dtype) -> tuple[Derived, Derived]:
+    """The codes and the scales. Reading the codes keeps the scales, which are small."""
+    kept: list[Tensor] = []
+
+    def codes() -> Tensor:
+        made, scales = precision.encode(values.read(), dtype.is_signed)
+        kept[:] = [scales]
+        return made
+
+    def scales() -> Tensor:
+        if not kept:
+            codes()
+        return kept[0]
+
+    return (
+        Derived(values.shape, dtype, codes, values),
+        Derived(SCALES.shape(values.shape), SCALES.dtype, scales, values),
+    )

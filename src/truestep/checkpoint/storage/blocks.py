@@ -9,10 +9,9 @@ from itertools import groupby
 from typing import IO, Any, BinaryIO
 
 from truestep.checkpoint.storage.datafile import BLOCK, crc32
-from truestep.checkpoint.storage.disk import cause_of, damaged, reading
+from truestep.checkpoint.storage.disk import LFS_POINTER, cause_of, damaged, reading
 from truestep.checkpoint.storage.places import Local, Place
 from truestep.checkpoint.storage.transfers import no_room
-from truestep.errors import TruestepError
 
 
 class DataFile(ABC):
@@ -52,7 +51,7 @@ class DataFile(ABC):
 
     def _check_size(self, size: int) -> None:
         if size != self.size:
-            is_pointer = size < 1024 and self.place.read().startswith(b"version https://git-lfs")
+            is_pointer = size < 1024 and self.place.read().startswith(LFS_POINTER)
             cause = f"it has {size:,} bytes instead of {self.size:,}"
             hint = ", and is a Git LFS pointer that `git lfs pull` replaces" * is_pointer
             raise damaged(self.place, cause + hint)
@@ -149,11 +148,6 @@ class RemoteFile(DataFile):
         for first, count in _runs(blocks):
             start, stop = first * BLOCK, min((first + count) * BLOCK, self.size)
             content = memoryview(self.place.read_range(start, stop))
-            if len(content) != stop - start:
-                raise TruestepError(
-                    f"Cannot read {self.place}: a request for {stop - start:,} bytes got "
-                    f"{len(content):,}. The store must serve ranges."
-                )
             for index in range(count):
                 self._check(first + index, content[index * BLOCK : (index + 1) * BLOCK])
             if will_read:

@@ -16,6 +16,9 @@ from truestep.errors import DamagedCheckpointError, TruestepError
 if sys.platform == "darwin":
     import fcntl
 
+LFS_POINTER = b"version https://git-lfs"
+"""How the file begins that git checks out in the place of a large one."""
+
 _NO_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF)
 _NO_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV)
 
@@ -51,6 +54,18 @@ def reading(path: object) -> Iterator[None]:
         raise TruestepError(
             f"Cannot read {path}: {cause_of(error)}. Check the path and its permissions."
         ) from error
+
+
+@contextmanager
+def well_formed(path: object) -> Iterator[None]:
+    """Around code that takes a file's content apart: any error means that the file is damaged."""
+    try:
+        yield
+    except (TruestepError, MemoryError):
+        raise
+    except Exception as error:
+        cause = f"it does not follow the format ({type(error).__name__}: {error})"
+        raise damaged(path, cause) from error
 
 
 def is_gone(error: OSError) -> bool:

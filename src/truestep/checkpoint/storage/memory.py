@@ -2,11 +2,12 @@
 
 import ctypes
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from truestep.strides import extent
+from truestep.strides import byte_range
 
 CHUNK = 1 << 22
 """The most bytes that are copied at a time, where a tensor cannot be read or written in place."""
@@ -39,10 +40,9 @@ def why_unsupported(tensor: Tensor) -> str | None:
         return "a quantized tensor; use the model before quantization, or dequantize() the tensor"
     if tensor.layout != torch.strided:
         return f"a tensor of layout {tensor.layout}; convert it with to_dense()"
-    if is_addressable(tensor) and tensor.numel():
-        needed = tensor.storage_offset() * tensor.itemsize + extent(tensor)
-        if tensor.untyped_storage().nbytes() < needed:
-            return "a tensor whose storage has been freed or shrunk; give it its memory back first"
+    has_memory = is_addressable(tensor) and tensor.numel()
+    if has_memory and tensor.untyped_storage().nbytes() < byte_range(tensor)[1]:
+        return "a tensor whose storage has been freed or shrunk; give it its memory back first"
     return None
 
 
@@ -61,6 +61,13 @@ def bytes_of(tensor: Tensor) -> memoryview:
     array = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
     array.owner = tensor  # type: ignore[attr-defined]
     return memoryview(array).cast("B")
+
+
+@contextmanager
+def writing_to(out: Tensor) -> Iterator[None]:
+    """Allow in-place writes to a tensor, even if it requires grad or is an inference tensor."""
+    with torch.inference_mode(out.is_inference()), torch.no_grad():
+        yield
 
 
 def chunks(tensor: Tensor) -> Iterator[Tensor]:

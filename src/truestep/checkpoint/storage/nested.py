@@ -39,6 +39,20 @@ def tensors_in(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
                 yield from tensors_in(item, (*path, key))
 
 
+def find_in(
+    value: Any, is_wanted: Callable[[Any], bool], path: KeyPath = ()
+) -> Iterator[tuple[KeyPath, Any]]:
+    """The parts of a value that are wanted, outermost first, each with its path.
+
+    Numbers and strings inside it are passed over.
+    """
+    if is_wanted(value):
+        yield path, value
+    for key, item in children(value):
+        if type(item) not in (str, int, float, bool):
+            yield from find_in(item, is_wanted, (*path, key))
+
+
 def path_text(path: KeyPath) -> str:
     return "/".join(map(str, path))
 

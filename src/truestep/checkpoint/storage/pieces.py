@@ -27,6 +27,10 @@ def is_sharded(value: Any) -> bool:
     return isinstance(value, CutTensor) or is_dtensor(value)
 
 
+def is_live_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor | CutTensor)
+
+
 def local_piece(value: Any) -> Piece | None:
     """This rank's part of a `CutTensor` or a DTensor. None if no region describes it."""
     if isinstance(value, CutTensor):

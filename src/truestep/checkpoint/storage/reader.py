@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,15 @@ from torch import Tensor
 from truestep.checkpoint.storage import manifest, places
 from truestep.checkpoint.storage.blocks import DataFile, LocalFile, RemoteFile, Spool
 from truestep.checkpoint.storage.datafile import BLOCK
-from truestep.checkpoint.storage.disk import damaged, reading
-from truestep.checkpoint.storage.memory import CHUNK, DTYPES, bytes_of, is_addressable, is_flat
+from truestep.checkpoint.storage.disk import reading, well_formed
+from truestep.checkpoint.storage.memory import (
+    CHUNK,
+    DTYPES,
+    bytes_of,
+    is_addressable,
+    is_flat,
+    writing_to,
+)
 from truestep.checkpoint.storage.places import Local, Place, place_of, polling
 from truestep.checkpoint.storage.regions import (
     Box,
@@ -26,6 +33,7 @@ from truestep.checkpoint.storage.regions import (
     cover_exactly,
     decode_region,
     fits,
+    views,
 )
 from truestep.checkpoint.storage.saves import DATA_FILE, saves_in
 from truestep.checkpoint.storage.source import (
@@ -39,7 +47,7 @@ from truestep.checkpoint.storage.source import (
 from truestep.checkpoint.storage.stored import StoredTensor
 from truestep.checkpoint.storage.threads import run_all
 from truestep.checkpoint.storage.values import MAX_DIMENSIONS, decode
-from truestep.errors import DamagedCheckpointError, TruestepError
+from truestep.errors import DamagedCheckpointError
 
 _BLOCKS_PER_JOB = 16
 _FILES_HELD_OPEN = 64
@@ -99,7 +107,7 @@ class Checkpoint(Source):
 
     def _open(self, fields: dict[str, Any]) -> None:
         self.files = []
-        with self._well_formed():
+        with well_formed(self._manifest):
             self.format = f"truestep, version {fields['version']}"
             self.created = fields["created"]
             self._entries, self._records = fields["entries"], fields["tensors"]
@@ -139,7 +147,7 @@ class Checkpoint(Source):
 
     def entry(self, key: str, rank: int = 0) -> Entry:
         record = self._entries[key]
-        with self._well_formed():
+        with well_formed(self._manifest):
             state = decode(
                 record["ranks"][rank] if "ranks" in record else record["state"], self.tensor
             )
@@ -183,20 +191,6 @@ class Checkpoint(Source):
             file.close()
         self._spool.close()
 
-    @contextmanager
-    def _well_formed(self) -> Iterator[None]:
-        """Report any error in the block as a manifest that does not follow the format.
-
-        Its checksum is right, so some other program must have written it.
-        """
-        try:
-            yield
-        except (TruestepError, MemoryError):
-            raise
-        except Exception as error:
-            cause = f"it does not follow the format ({type(error).__name__}: {error})"
-            raise damaged(self._manifest, cause) from error
-
 
 class OnDisk(StoredTensor):
     """A tensor whose pieces lie in data files."""
@@ -231,7 +225,7 @@ class OnDisk(StoredTensor):
             file, offset, _ = self.pieces[0]
             file.expect(offset, self.nbytes)
             return
-        for wanted, _ in self._wanted(region):
+        for wanted, _ in boxes(self._checked(region), self.shape):
             for file, offset, held, common in self._overlaps(wanted):
                 first = _position(common.offsets, held)
                 last = _position(tuple(start + size - 1 for start, size in zip(*common)), held)
@@ -247,13 +241,8 @@ class OnDisk(StoredTensor):
         elif not is_addressable(out):
             out.detach().copy_(self.read(region=region))
         else:
-            with torch.inference_mode(out.is_inference()), torch.no_grad():
-                for wanted, before in self._wanted(region):
-                    target = out.detach()
-                    if isinstance(region, Span):
-                        target = target[before : before + math.prod(wanted.sizes)].view(
-                            wanted.sizes
-                        )
+            with writing_to(out):
+                for wanted, target in views(out, self._checked(region), self.shape):
                     for file, offset, held, common in self._overlaps(wanted):
                         index = common.within(held)
                         self._copy(target[common.within(wanted)], file, offset, held.sizes, index)
@@ -263,10 +252,10 @@ class OnDisk(StoredTensor):
     def _is_whole(self) -> bool:
         return len(self.pieces) == 1 and self.pieces[0][2] is None
 
-    def _wanted(self, region: Region | None) -> Iterator[tuple[Box, int]]:
+    def _checked(self, region: Region | None) -> Region | None:
         if region is not None and not fits(region, self.shape):
             raise ValueError(f"{region} is not within the shape {self.shape}")
-        return boxes(region, self.shape)
+        return region
 
     def _overlaps(self, wanted: Box) -> Iterator[tuple[DataFile, int, Box, Box]]:
         """Each saved box that meets `wanted`: its file, its offset, the box, and the overlap."""

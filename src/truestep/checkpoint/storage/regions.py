@@ -5,6 +5,10 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
+from truestep.strides import row_major
+
 Shape = tuple[int, ...]
 
 
@@ -24,6 +28,10 @@ class Box(NamedTuple):
 
     offsets: Shape
     sizes: Shape
+
+    @classmethod
+    def whole(cls, shape: Shape) -> "Box":
+        return cls((0,) * len(shape), shape)
 
     def overlap(self, other: "Box") -> "Box | None":
         starts = tuple(map(max, self.offsets, other.offsets))
@@ -90,13 +98,12 @@ def cover_exactly(regions: Sequence[Region], shape: Shape) -> bool:
 def boxes(region: Region | None, shape: Shape) -> Iterator[tuple[Box, int]]:
     """The region as non-empty boxes, each with the number of elements that come before it."""
     if region is None:
-        region = Box((0,) * len(shape), shape)
+        region = Box.whole(shape)
     if isinstance(region, Box):
         if math.prod(region.sizes):
             yield region, 0
         return
-    position = region.start
-    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    position, strides = region.start, row_major(shape)
     while position < region.stop:
         left = region.stop - position
         offsets = tuple(position // stride % size for stride, size in zip(strides, shape))
@@ -108,3 +115,13 @@ def boxes(region: Region | None, shape: Shape) -> Iterator[tuple[Box, int]]:
                 break
         yield Box(offsets, sizes), position - region.start
         position += math.prod(sizes)
+
+
+def views(out: Tensor, region: Region | None, shape: Shape) -> Iterator[tuple[Box, Tensor]]:
+    """Each of the region's `boxes`, with its view of `out`, which holds the region."""
+    out = out.detach()
+    for box, before in boxes(region, shape):
+        if isinstance(region, Span):
+            yield box, out[before : before + math.prod(box.sizes)].view(box.sizes)
+        else:
+            yield box, out

@@ -13,6 +13,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from truestep.checkpoint.storage import disk
 from truestep.checkpoint.storage.places import Local, Place, Write
+from truestep.checkpoint.storage.saves import DATA_FILE
 from truestep.errors import TruestepError
 
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "abfs": "adlfs"}
@@ -47,12 +48,17 @@ def connect(url: str, options: Mapping[str, Any]) -> Place:
 
 class Remote(Place):
     def __init__(self, store: Any, path: str, url: str, tail: str, listed: Any = None) -> None:
+        # A cache such as "simplecache::" hides whether its store has folders, and keeps a replaced
+        # file for good. So it only serves reads of data files, whose names are never used again.
+        self._cached = store
+        while isinstance(store, CachingFileSystem):
+            store = store.fs
         self._store, self._path, self._url, self._tail = store, path, url, tail
         self._listed = listed  # what the folder's listing has said of it
         self.name = path.rpartition("/")[2]
         # fsspec's own `mv` is a copy and a deletion. A store that has a rename overrides it.
         self.can_rename = type(store).mv is not fsspec.AbstractFileSystem.mv
-        self.requests = 8 if store.async_impl else 1  # Others are seldom safe for threads.
+        self.requests = 8 if self._cached.async_impl else 1  # Others are seldom safe for threads.
 
     def __str__(self) -> str:
         return _shown(self.for_caller())
@@ -62,7 +68,7 @@ class Remote(Place):
         path, slash, _ = self._path.rpartition("/")
         if not slash and "/" not in self._store.root_marker:  # a bucket
             return self
-        return Remote(self._store, path, self._url.rpartition("/")[0], self._tail)
+        return Remote(self._cached, path, self._url.rpartition("/")[0], self._tail)
 
     def __truediv__(self, name: str) -> "Remote":
         return self._child(name, None)
@@ -70,7 +76,7 @@ class Remote(Place):
     def _child(self, name: str, listed: Any) -> "Remote":
         path = f"{self._path}/{name}" if self._path else self._store.root_marker + name
         url = f"{self._url.removesuffix('/')}/{name}"
-        return Remote(self._store, path, url, self._tail, listed)
+        return Remote(self._cached, path, url, self._tail, listed)
 
     def for_caller(self) -> str:
         return self._url + self._tail
@@ -114,18 +120,24 @@ class Remote(Place):
         }
 
     def read(self, limit: int | None = None) -> bytes:
-        store = self._store
-        while isinstance(store, CachingFileSystem):  # It would keep a replaced manifest for good.
-            store = store.fs
         with disk.reading(self), self._afresh():
             if limit is None:
-                return bytes(store.cat_file(self._path))
+                return bytes(self._store.cat_file(self._path))
             # S3 refuses any range of an empty file.
-            return bytes(store.cat_file(self._path, start=0, end=limit)) if self.size() else b""
+            return (
+                bytes(self._store.cat_file(self._path, start=0, end=limit)) if self.size() else b""
+            )
 
     def read_range(self, start: int, stop: int) -> bytes:
+        store = self._cached if DATA_FILE.fullmatch(self.name) else self._store
         with disk.reading(self), _as_os_errors():
-            return bytes(self._store.cat_file(self._path, start=start, end=stop))
+            content = bytes(store.cat_file(self._path, start=start, end=stop))
+        if len(content) != stop - start:
+            raise TruestepError(
+                f"Cannot read {self}: a request for {stop - start:,} bytes got {len(content):,}. "
+                "The store must serve ranges."
+            )
+        return content
 
     @contextmanager
     def create(self, size: int) -> Iterator[Write]:

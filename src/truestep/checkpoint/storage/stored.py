@@ -2,11 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from truestep.checkpoint.storage.memory import DTYPE_NAMES, writing_to
 from truestep.checkpoint.storage.regions import Region, Shape, Span
+from truestep.ranks import block
 from truestep.strides import memory_order
 
 
@@ -43,7 +46,7 @@ class StoredTensor(ABC):
         return out
 
     def __repr__(self) -> str:
-        return f"<{str(self.dtype).removeprefix('torch.')} tensor of shape {self.shape}>"
+        return f"<{DTYPE_NAMES[self.dtype]} tensor of shape {self.shape}>"
 
 
 class InMemory(StoredTensor):
@@ -60,6 +63,26 @@ class InMemory(StoredTensor):
         if isinstance(region, Span):
             source = source.reshape(-1)[region.start : region.stop]
         elif region is not None:
-            source = source[tuple(slice(start, start + size) for start, size in zip(*region))]
-        with torch.inference_mode(out.is_inference()), torch.no_grad():
+            source = block(source, region)
+        with writing_to(out):
             out.copy_(source)
+
+
+class Derived(StoredTensor):
+    """What `compute` makes of some stored tensors, in `dtype`.
+
+    It is worked out whole at each read and not kept, so only one is in memory at a time.
+    """
+
+    def __init__(
+        self, shape: Shape, dtype: torch.dtype, compute: Callable[[], Tensor], *reads: StoredTensor
+    ) -> None:
+        super().__init__(shape, dtype)
+        self._compute, self._reads = compute, reads
+
+    def expect(self, region: Region | None = None) -> None:
+        for stored in self._reads:
+            stored.expect()
+
+    def read_into(self, out: Tensor, region: Region | None = None) -> None:
+        InMemory(self._compute()).read_into(out, region)

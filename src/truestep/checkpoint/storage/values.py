@@ -20,6 +20,7 @@ from truestep.checkpoint.storage.memory import DTYPE_NAMES, DTYPES, bytes_of, wh
 from truestep.checkpoint.storage.nested import tensors_in
 from truestep.checkpoint.storage.pieces import NO_BLOCK, Piece, is_sharded, piece_to_write
 from truestep.checkpoint.storage.stored import StoredTensor
+from truestep.errors import TruestepError
 from truestep.torch_internals.state_dicts import module_versions, set_module_versions
 
 MAX_NESTING = 100
@@ -232,6 +233,11 @@ def decode(node: Any, find: Callable[[str], StoredTensor], depth: int = 0) -> An
             parts = indices.read(), values.read(), shape
             return torch.sparse_coo_tensor(*parts, check_invariants=True).coalesce()
     raise ValueError(f"{tag!r} is not a kind of value")
+
+
+def unstorable(reasons: list[str]) -> TruestepError:
+    lines = "".join(f"\n  {line}" for line in reasons)
+    return TruestepError(f"Nothing was saved, because these cannot be stored:{lines}")
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:

@@ -1,7 +1,7 @@
 """Writing a checkpoint: each rank encodes and writes its part, and one rank commits them all."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from truestep.checkpoint.storage.regions import Region, cover_exactly, decode_re
 from truestep.checkpoint.storage.saves import data_file_name
 from truestep.checkpoint.storage.source import Entry, Progress
 from truestep.checkpoint.storage.stored import StoredTensor
-from truestep.checkpoint.storage.values import Encoder
+from truestep.checkpoint.storage.values import Encoder, unstorable
 from truestep.errors import TruestepError
 from truestep.strides import memory_order
 
@@ -50,7 +50,10 @@ class Writer:
         self._encoder = Encoder(self._store)
 
     def add(self, key: str, entry: Entry, per_rank: bool = False) -> None:
-        """Add an entry. All ranks must add the same keys."""
+        """Add an entry. All ranks must add the same keys.
+
+        A process that writes for all ranks adds a `per_rank` key once for each, in their order.
+        """
         record: dict[str, Any] = {"kind": entry.kind, "type": entry.type}
         if entry.files:
             record["files"] = entry.files
@@ -59,7 +62,9 @@ class Writer:
         self._is_per_rank = per_rank
         if per_rank:
             shared, self._keys = self._keys, {}  # Its tensors are no other rank's.
-            record["ranks"] = [self._encoder.encode(entry.state, f"{key}@{self.rank}")]
+            earlier = self._entries.get(key, {}).get("ranks", [])
+            path = f"{key}@{self.rank + len(earlier)}"
+            record["ranks"] = [*earlier, self._encoder.encode(entry.state, path)]
             self._keys = shared
         else:
             record["state"] = self._states[key] = self._encoder.encode(entry.state, key)
@@ -77,8 +82,7 @@ class Writer:
     def check(self) -> None:
         """Raise if anything that was added cannot be stored."""
         if self._encoder.refused:
-            lines = "".join(f"\n  {line}" for line in self._encoder.refused)
-            raise TruestepError(f"Nothing was saved, because these cannot be stored:{lines}")
+            raise unstorable(self._encoder.refused)
         manifest.check_count(len(self._data), "The checkpoint")
 
     def detach(self) -> None:
@@ -106,11 +110,23 @@ class Writer:
             files.append({"name": name, **record})
         return {"entries": self._entries, "files": files, "tensors": tensors}
 
-    def save(self, folder: Path | Place, progress: Progress | None = None) -> None:
-        """Write and commit a checkpoint that has no other part."""
+    def save(
+        self,
+        folder: Path | Place,
+        progress: Progress | None = None,
+        after: int = 0,
+        check: Callable[[Transaction], None] = lambda _: None,
+    ) -> None:
+        """Write and commit a checkpoint that has no other part, dated `after` a time.
+
+        `check` runs before and after the data is written, and may stop the save by raising.
+        """
         self.check()
-        with transaction(folder) as current:
-            commit(current, [self.write(current.folder, current.save_id, progress)])
+        with transaction(folder, after) as current:
+            check(current)
+            fragment = self.write(current.folder, current.save_id, progress)
+            check(current)
+            commit(current, [fragment])
 
     def _batches(self) -> Iterator[list[str]]:
         """The keys for each data file, by an upper bound on the size of its header."""

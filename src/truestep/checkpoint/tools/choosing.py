@@ -4,9 +4,9 @@ from typing import Any
 
 from truestep.average import unpack
 from truestep.checkpoint.foreign import roles
-from truestep.checkpoint.naming import unprefixed, without_wrappers
+from truestep.checkpoint.foreign.weights import stored_average
+from truestep.checkpoint.naming import bare_names, unprefixed
 from truestep.checkpoint.storage.source import Entry, Source
-from truestep.checkpoint.storage.stored import InMemory, StoredTensor
 from truestep.errors import TruestepError
 
 
@@ -52,13 +52,12 @@ def choose(source: Source, key: str | None, averaged: bool) -> tuple[str, Entry]
     return key, found.entry
 
 
-def weights_of(key: str, entry: Entry, index: int = 0) -> dict[str, Any]:
+def weights_of(key: str, entry: Entry, index: int | None = None) -> dict[str, Any]:
+    """Without an `index`, an average gives its first decay, and a state dict the one it shows."""
     sets: list[Any] = entry.state["averages"] if entry.kind == "average" else [entry.state]
-    if roles.is_average(entry.state) and (packed := unpack(entry.state)) and index:
-        sets = [
-            {n: t if isinstance(t, StoredTensor) else InMemory(t) for n, t in each.items()}
-            for each in packed[0]
-        ]
+    if index is not None and roles.is_average(entry.state) and (packed := unpack(entry.state)):
+        sets = [stored_average(each) for each in packed[0]]
+    index = index or 0
     if not 0 <= index < len(sets):
         raise TruestepError(
             f"{key!r} has {len(sets)} set(s) of weights, so no index {index}. "
@@ -74,10 +73,7 @@ def weights_of(key: str, entry: Entry, index: int = 0) -> dict[str, Any]:
         raise TruestepError(f"{key!r} does not hold the weights of a model. See truestep inspect.")
     if entry.kind == "average" or not (entry.is_imported or is_average(key, entry)):
         return weights
-    weights = {without_wrappers(n): t for n, t in weights.items() if n != "n_averaged"}
-    while weights and all(name.startswith("module.") for name in weights):
-        weights = {name.removeprefix("module."): tensor for name, tensor in weights.items()}
-    return weights
+    return {bare: weights[name] for name, bare in bare_names(weights).items()}
 
 
 def owner(key: str, averages: dict[str, Any], models: dict[str, dict[str, Any]]) -> str | None:

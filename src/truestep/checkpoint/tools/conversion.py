@@ -1,6 +1,5 @@
 """A checkpoint in another form: truestep's, or a plain torch file."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from truestep.checkpoint.frozen import is_fingerprint
 from truestep.checkpoint.instances import records_in
 from truestep.checkpoint.restore.blocks import with_whole_blocks
 from truestep.checkpoint.state_dicts import state_dict_of
-from truestep.checkpoint.storage.disk import replacing
+from truestep.checkpoint.storage.disk import make_durable, replacing
 from truestep.checkpoint.storage.nested import children, materialize
 from truestep.checkpoint.storage.places import Place
 from truestep.checkpoint.storage.source import Progress, Source
@@ -24,8 +23,10 @@ def to_truestep(source: Source, path: Path | Place, progress: Progress | None = 
     """Another tool's state is kept as it is, and gets its names when it is loaded."""
     _verify(source, progress)
     writer = Writer()
-    for key, entry in source.every_entry():
-        writer.add(key, entry)
+    for key in source.kinds():
+        ranks = source.ranks(key)
+        for rank in range(ranks or 1):
+            writer.add(key, source.entry(key, rank), per_rank=ranks is not None)
     writer.save(path, progress)
 
 
@@ -63,7 +64,7 @@ def to_torch(source: Source, path: Path, progress: Progress | None = None) -> li
     with replacing(path) as draft, open(draft, "xb") as file:
         torch.save(content, file)
         file.flush()
-        os.fsync(file.fileno())
+        make_durable(file.fileno())
     return notes
 
 

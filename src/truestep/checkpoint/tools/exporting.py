@@ -25,9 +25,8 @@ from truestep.checkpoint.storage import datafile
 from truestep.checkpoint.storage.disk import replacing
 from truestep.checkpoint.storage.memory import DTYPE_NAMES
 from truestep.checkpoint.storage.source import ADAPTER, Entry, Progress, Source
-from truestep.checkpoint.storage.stored import StoredTensor
+from truestep.checkpoint.storage.stored import Derived, StoredTensor
 from truestep.checkpoint.tools import choosing, schedule_free
-from truestep.checkpoint.tools.derived import Derived
 from truestep.errors import TruestepError
 
 Weights = dict[str, Any]
@@ -72,7 +71,7 @@ def prepare(
     source: Source,
     key: str | None = None,
     averaged: bool = False,
-    index: int = 0,
+    index: int | None = None,
     dtype: torch.dtype | None = None,
 ) -> Export:
     """One model's weights as its library would write them, checked but not yet read."""
@@ -89,14 +88,7 @@ def prepare(
     settings = {name: _fields(name, text, source.name) for name, text in texts.items()}
     if any(name.endswith(ADAPTER_CONFIG) for name in texts) or entry.type == ADAPTER:
         weights = weights if entry.type == ADAPTER else _as_adapters(entry, weights, tell)
-        files: dict[str, Weights] = {}
-        for name, tensor in _storable(weights, dtype).items():
-            folder, slash, short = name.rpartition("/")
-            if folder and f"{folder}/{ADAPTER_CONFIG}" not in texts:
-                raise TruestepError(
-                    f"The adapter {folder!r} has no configuration. {_WITH_THE_MODEL}"
-                )
-            files.setdefault(folder + slash + _ADAPTER, {})[short] = tensor
+        files = _adapter_files(_storable(weights, dtype), texts)
     elif CONFIG not in texts:
         files = {_MODEL: _storable(weights, dtype)}
     elif "_diffusers_version" in (fields := settings[CONFIG]):
@@ -133,11 +125,9 @@ def _with_its_model(
                 raise TruestepError(f"{lack} Save the model and the average together.")
             tell(lack)
         return averages, entry
-    source.find(owner)
-    model, name_of = (
-        models[owner],
-        unprefixed(averages, own[owner], str) if entry.is_imported else {},
-    )
+    source.find(owner)  # so that its files are verified
+    model = models[owner]
+    name_of = unprefixed(averages, own[owner], str) if entry.is_imported else {}
     whole = own[owner] | {name_of.get(name, name): tensor for name, tensor in averages.items()}
     if model.type == ADAPTER:  # Its file may hold more than the average, such as an embedding.
         short = _file_names(entry, averages)
@@ -188,6 +178,16 @@ def _as_adapters(entry: Entry, weights: Weights, tell: Tell) -> Weights:
     return {short: tensor for short, tensor in found.items() if short not in base}
 
 
+def _adapter_files(weights: Weights, texts: dict[str, str]) -> dict[str, Weights]:
+    files: dict[str, Weights] = {}
+    for name, tensor in weights.items():
+        folder, slash, short = name.rpartition("/")
+        if folder and f"{folder}/{ADAPTER_CONFIG}" not in texts:
+            raise TruestepError(f"The adapter {folder!r} has no configuration. {_WITH_THE_MODEL}")
+        files.setdefault(folder + slash + _ADAPTER, {})[short] = tensor
+    return files
+
+
 def _storable(weights: Weights, dtype: torch.dtype | None) -> Weights:
     if frozen := [name for name, tensor in weights.items() if is_fingerprint(tensor)]:
         raise TruestepError(
@@ -201,7 +201,7 @@ def _storable(weights: Weights, dtype: torch.dtype | None) -> Weights:
     ]:
         raise TruestepError(f"A file of weights cannot hold {_some(odd)}. Use convert instead.")
     return {
-        name: Derived(t.shape, dtype, t.read) if dtype and t.dtype.is_floating_point else t
+        name: Derived(t.shape, dtype, t.read, t) if dtype and t.dtype.is_floating_point else t
         for name, t in weights.items()
     }
 

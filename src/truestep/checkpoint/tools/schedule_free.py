@@ -9,8 +9,7 @@ from torch import Tensor
 from truestep.checkpoint.state_dicts import has_groups
 from truestep.checkpoint.storage.nested import children, materialize
 from truestep.checkpoint.storage.source import Source
-from truestep.checkpoint.storage.stored import StoredTensor
-from truestep.checkpoint.tools.derived import Derived
+from truestep.checkpoint.storage.stored import Derived, StoredTensor
 
 
 def for_evaluation(
@@ -81,7 +80,7 @@ def _moved(
             if not (is_known and isinstance(y, StoredTensor) and isinstance(z, StoredTensor)):
                 return None
             extrapolate = partial(_extrapolated, y, z, 1 - 1 / float(momentum))
-            moved[id(y)] = Derived(y.shape, y.dtype, extrapolate)
+            moved[id(y)] = Derived(y.shape, y.dtype, extrapolate, y, z)
     return moved
 
 
