@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.backends.targets import Target, assert_same, draw
-from truestep.engine import Job, Refused
+from truestep.engine import Engine, Job, Refused
 from truestep.program import CELL, ELEMENTS, SHARED, Axes, Builder, cut, verify
 from truestep.program.verify import InvalidProgram
 
@@ -142,10 +142,12 @@ def tensors_for(program, shapes):
 def check(target, program, shapes):
     tensors = tensors_for(program, shapes)
     expected, results = by_definition(program, tensors, 3.0)
-    there = {name: list(map(target.put, each)) for name, each in tensors.items()}
-    # In two jobs, which a fold must join, and which must not store a shared slot twice.
-    whole = Job(program, there, {"x": 3.0})
-    ready = target.run(whole.select([0]), whole.select(range(1, len(shapes))))
+    engine = Engine()
+    for shift in (1, 0):  # Nothing of a first step on other numbers may show in the second.
+        there = {name: [target.put(t).add_(shift) for t in each] for name, each in tensors.items()}
+        # In two jobs, which a fold must join, and which must not store a shared slot twice.
+        whole = Job(program, there, {"x": 3.0 + shift})
+        ready = target.run(whole.select([0]), whole.select(range(1, len(shapes))), engine=engine)
     for name, each in expected.items():
         for found, value in zip(there[name], each):
             assert_same(found + 0.0, value + 0.0, name)
@@ -173,6 +175,13 @@ def factored(ndim, op="sum_squares"):
         )
     product = out.convert(out.apply("mul", *stores.values()), F32)
     return out.finish(stores | {"param": out.apply("sub", param, product)})
+
+
+def test_a_sample_of_row_sums_follows_them_from_step_to_step(target):
+    out = Builder()
+    sums = out.reduce("sum", out.load("param", F64), ELEMENTS, Axes.without([-1], 2))
+    out.declare("sample", F64, Axes.sampled(2))
+    check(target, out.finish({"sample": out.sample(sums, 2)}), [(3, 5), (2, 4)])
 
 
 def test_empty_tensors_have_sums_of_zero(target):

@@ -113,7 +113,9 @@ class Launcher:
             return found
         fits = map(members.fits.__getitem__, members.fit_numbers.tolist())
         found = [_spread(tensor, slot, each, domain) for tensor, each in zip(found, fits)]
-        if (is_temporary or _is_shape_only(slot, domain)) and not tracing():
+        # A sample of a broadcast value is a copy, which would be out of date at the next step.
+        is_lasting = (is_temporary and domain.step == 1) or _is_shape_only(slot, domain)
+        if is_lasting and not tracing():
             self._views[name] = found
         return found
 
