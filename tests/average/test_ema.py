@@ -6,6 +6,7 @@ import threading
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.optim import swa_utils
@@ -14,6 +15,7 @@ import truestep as ts
 from tests.average.test_averaged_model import holding
 from tests.average.trees import disturb, every_name, random_tree, rearrange
 from tests.move.models import Tied, assert_same, backward, copied, ready, train, transformer
+from truestep.cli import main
 
 
 def updated(ema, model, times):
@@ -182,7 +184,7 @@ def test_applied_restores_exactly_also_after_an_exception(mode, dtype):
     assert torch.equal(model.head.weight, averages["head.weight"].to(dtype))
 
 
-def test_a_buffer_over_a_parameters_memory_is_averaged_and_one_beside_it_is_copied():
+def test_a_buffer_over_a_parameters_memory_is_averaged_and_one_beside_it_is_copied(tmp_path):
     flat = torch.zeros(8)
     model = holding(transposed=flat[:6].view(2, 3).t(), beside=flat[6:])
     model.register_buffer("bits", flat[:6].view(torch.int32))
@@ -195,7 +197,10 @@ def test_a_buffer_over_a_parameters_memory_is_averaged_and_one_beside_it_is_copi
         assert flat.tolist() == [1] * 6 + [4] * 2
     assert flat.tolist() == [4] * 8
     assert torch.equal(ema["transposed"], ema["weight"].t())
-    assert ema["bits"].view(torch.float32).tolist() == [1] * 6
+    ts.save(tmp_path / "run", {"ema": ema})
+    assert not main(["export", str(tmp_path / "run"), str(tmp_path / "out"), "--averaged"])
+    for averages in (ema, load_file(tmp_path / "out" / "model.safetensors")):
+        assert averages["bits"].view(torch.float32).tolist() == [1] * 6
     model.load_state_dict(ema.state_dict())
     assert flat.tolist() == [1] * 6 + [4] * 2
 

@@ -265,10 +265,10 @@ class EMA:
 
     # What ts.save and ts.load call.
 
-    def _checkpoint_state(self) -> dict[str, Any]:
+    def _checkpoint_state(self, for_save: bool = False) -> dict[str, Any]:
         self._refuse_if_applied("save or load the EMA")
         self._refresh()
-        averages = [self._store.named_shards(index) for index in range(self._store.count)]
+        averages = [self._store.named_shards(index, for_save) for index in range(self._store.count)]
         return {"model": self._store.model, "averages": averages, "values": self._counts()}
 
     def _checkpoint_model(self) -> nn.Module:

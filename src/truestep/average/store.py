@@ -7,6 +7,7 @@ like the weights, and need nothing special.
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain, compress
 from operator import attrgetter
 
 import torch
@@ -229,13 +230,8 @@ class Store:
         return {name: full[entry] for name, entry in self.by_name.items()}
 
     def full_averages(self, entries: Sequence[Entry], index: int) -> dict[Entry, Tensor]:
-        """As `gather`, but a buffer that reads parameters as another dtype reads their averages.
-
-        A model that loaded the buffer's own values would lose those averages.
-        """
-        full = dict(self.gather(entries, index))
-        found = _reinterpreting_buffers(entries).items()
-        return full | {entry: _read_from(parameters, entry, full) for entry, parameters in found}
+        """What `gather` gives, with `_reinterpreted` buffers."""
+        return _reinterpreted(dict(self.gather(entries, index)))
 
     def needed_for(self, name: str) -> list[Entry]:
         """The entries from which `full_averages` computes the one of this name."""
@@ -246,10 +242,11 @@ class Store:
             *(() if is_parameter else _reinterpreting_buffers(self.entries).get(entry, ())),
         ]
 
-    def named_shards(self, index: int) -> dict[str, Tensor | CutTensor]:
-        """What this rank holds of them."""
-        own = {e: e.cut_average(index) if e.cut else e.average(index) for e in self.entries}
-        return {name: own[entry] for name, entry in self.by_name.items()}
+    def named_shards(self, index: int, for_save: bool) -> dict[str, Tensor | CutTensor]:
+        """What this rank holds of them. Only `for_save` are buffers `_reinterpreted`, in copies."""
+        whole = {entry: entry.average(index) for entry in self.entries if not entry.cut}
+        whole = _reinterpreted(whole) if for_save else whole
+        return {n: e.cut_average(index) if e.cut else whole[e] for n, e in self.by_name.items()}
 
     # Under `ts.shard`.
 
@@ -289,9 +286,14 @@ def outside_inference_mode() -> Iterator[None]:
 
 
 def _cut_new(entries: Sequence[Entry], share: AverageShare) -> None:
-    """Buffers are not cut, because each rank has values of its own in them."""
+    """Buffers are not cut, because each rank has values of its own in them.
+
+    Nor is a parameter that a buffer reinterprets: a save needs all of it, and gathers nothing.
+    """
     replicated = share.replicated([entry.live for entry in entries])
-    new = [e for e, is_alike in zip(entries, replicated) if is_alike and e.averaged and not e.cut]
+    whole = set(chain.from_iterable(_reinterpreting_buffers(entries).values()))
+    alike = [entry for entry in compress(entries, replicated) if entry not in whole]
+    new = [entry for entry in alike if entry.averaged and not entry.cut]
     for entry, cut in zip(new, cut_evenly([entry.live for entry in new], share.comm.size)):
         entry.cut, entry.rank = cut, share.comm.rank
 
@@ -313,16 +315,22 @@ def _reinterpreting_buffers(entries: Sequence[Entry]) -> dict[Entry, list[Entry]
     return found
 
 
-def _read_from(parameters: list[Entry], buffer: Entry, full: Mapping[Entry, Tensor]) -> Tensor:
-    """What a buffer would hold once the parameters in its storage held their averages."""
-    memory, views = buffer.live.untyped_storage().clone(), []
-    for entry in (buffer, *parameters):
-        live = entry.live
-        views.append(
-            live.new_empty(0).set_(memory, live.storage_offset(), live.shape, live.stride())
-        )
-        names.write(views[-1], full[entry])
-    return views[0].to(full[buffer], copy=True)
+def _reinterpreted(full: dict[Entry, Tensor]) -> dict[Entry, Tensor]:
+    """These averages, where a buffer that reads parameters as another dtype reads their averages.
+
+    A model that loaded the buffer's own values would lose those averages.
+    """
+    read = {}
+    for buffer, parameters in _reinterpreting_buffers(list(full)).items():
+        memory, members = buffer.live.untyped_storage().clone(), (buffer, *parameters)
+        views = [
+            t.new_empty(0).set_(memory, t.storage_offset(), t.shape, t.stride())
+            for t in (each.live for each in members)
+        ]
+        for view, each in zip(views, members):
+            names.write(view, full[each])
+        read[buffer] = views[0].to(full[buffer], copy=True)
+    return full | read
 
 
 def _is_dense(tensor: Tensor) -> bool:

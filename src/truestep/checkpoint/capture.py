@@ -49,7 +49,7 @@ def _module(key: str, module: nn.Module, trainable_only: bool) -> Entry:
 
 
 def _average(average: Any, trainable_only: bool) -> Entry:
-    state = average._checkpoint_state()
+    state = average._checkpoint_state(for_save=True)
     model, averages = state["model"], [dict(each) for each in state["averages"]]
     fields = describe(names.unwrap(model))
     if names.named_tensors(model, buffers=False).keys() - averages[0].keys():
