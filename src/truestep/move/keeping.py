@@ -56,7 +56,7 @@ def keep_ties(model: nn.Module) -> Iterator[None]:
 
 
 class _ZeroEmptyLike(TorchFunctionMode):
-    """`to_empty` gives each tied name its own garbage, which would look like a conflict."""
+    """Zeroes what `to_empty` allocates. Each tied name's own garbage would look like a conflict."""
 
     def __init__(self, shapes: set[torch.Size]) -> None:
         super().__init__()
@@ -96,12 +96,18 @@ def _check_load(
             conflicts += _lay_out(views, fitting)[1] if len(fitting) > 1 else []
     _refuse([(prefix + one, prefix + other) for one, other in conflicts], "The state dict holds")
     # Files often have one tied name only. A copy into it reaches all, so an assignment does too.
-    for group in names.ties(module) if is_assigning(metadata) else ():
+    for key, tensor in _absent_ties(module, incoming) if is_assigning(metadata) else ():
+        state_dict[prefix + key] = tensor
+        missing_keys.append(prefix + key)
+
+
+def _absent_ties(module: nn.Module, incoming: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Each key that a state dict lacks, with the tensor that it has under a tied name."""
+    for group in names.ties(module):
         if 0 < len(given := [name for name in group if name in incoming]) < len(group):
-            name_of = names.state_dict_names(module).items()
-            absent = [prefix + key for key, name in name_of if name in group and name not in given]
-            state_dict.update(dict.fromkeys(absent, incoming[given[0]]))
-            missing_keys += absent
+            for key, name in names.state_dict_names(module).items():
+                if name in group and name not in given:
+                    yield key, incoming[given[0]]
 
 
 def _tie_again(

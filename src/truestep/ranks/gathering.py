@@ -41,7 +41,7 @@ class _Band(NamedTuple):
 
 
 class _Copies:
-    """Sorted by kind, since one odd pair would make a GPU copy all of them one by one."""
+    """Copies, grouped by kind: one odd pair in a list would make a GPU copy them one by one."""
 
     def __init__(self) -> None:
         self._lists: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
@@ -147,7 +147,7 @@ class Gathering:
 
 
 def all_gather(table: Tensor, row: Tensor, group: "dist.ProcessGroup") -> None:
-    """Under the name that this version of torch has for it."""
+    """`all_gather_into_tensor`, under the name that this version of torch has for it."""
     getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(table, row, group)
 
 

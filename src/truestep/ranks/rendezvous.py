@@ -206,7 +206,7 @@ class Rendezvous:
         return ""
 
     def _learn_attempt(self) -> bool:
-        """Whether its name has changed."""
+        """Read the name of this attempt, which rank 0 chooses. True if it has changed."""
         store, calls = self._store, self._calls
         if self.rank == 0 and not calls.attempt:
             store.set(_ATTEMPT, secrets.token_hex(8))
@@ -259,7 +259,7 @@ class Rendezvous:
             )
 
     def _raise_on_all(self, message: str, kind: str = "") -> None:
-        """Raise what all ranks know."""
+        """Leave the call and raise, where every rank is known to do the same."""
         self._leave()
         raise _ERROR_TYPES.get(kind, TruestepError)(message)
 
@@ -321,7 +321,7 @@ def _settle(store: "dist.Store", prefix: str, outcome: str) -> str:
 
 
 def _pauses() -> Iterator[float]:
-    """A blocking wait would hold the store's connection, which other threads need."""
+    """Growing pauses for polling. A blocking wait would keep other threads from the store."""
     pause = 0.0005
     while True:
         yield pause

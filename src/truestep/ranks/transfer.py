@@ -21,7 +21,7 @@ from truestep.torch_internals.foreach import copy_all
 LARGE = 1 << 18
 """From this many bytes on, a piece travels by itself."""
 PACKED = 1 << 24
-"""The bytes of all ranks' packs in one round, but that each may hold `LARGE`."""
+"""The bytes of all ranks' packs in one round. Each rank's may always hold `LARGE`."""
 IN_FLIGHT = 1 << 28
 """The bytes of large pieces in one round. It bounds the copies of those that need one."""
 
@@ -161,9 +161,9 @@ def spreading(
     near: Iterable[Tensor] | None = None,
     copier: Copier = plain_copier,
 ) -> Gathering | Transfer:
-    """The exchange that gives every rank all of these tensors, on the way that suits them.
+    """The exchange that gives every rank all of these tensors, by the device's group or by gloo.
 
-    `near` are the tensors whose device decides that, if not the wholes.
+    The devices of the wholes decide which, or those of the tensors in `near`.
     """
     tensors = [whole for _, whole in parts] if near is None else near
     devices = [t.device for t in tensors]

@@ -27,7 +27,7 @@ class Declared(NamedTuple):
         return cls(frozenset(slot for slot in slots if slot.has_own_shape))
 
     def updated(self, program: Program) -> "Declared":
-        """A step that leaves some state alone does not take back what earlier ones declared."""
+        """With what a further program declares. Slots that it does not use stay declared."""
         kept = [slot for slot in self.slots if slot.name not in program.slot_index]
         return Declared(
             self.of_slots([*kept, *program.slots]).slots,

@@ -39,7 +39,7 @@ class _Empties(dict[tuple[Any, ...], Tensor]):
 
 
 class EvenShareStep:
-    """Holds for as long as the cuts and the optimizer's list of parameters do."""
+    """Serves every step until the cuts or the optimizer's parameters change."""
 
     def __init__(self, state: ShardedState) -> None:
         self._state, self._comm, self._cuts = state, state.comm, state.partition.cuts
@@ -87,11 +87,11 @@ class EvenShareStep:
         return sum(transfer.bytes_sent for transfer in transfers)
 
     def forget_jobs(self) -> None:
-        """They would keep the gradients alive."""
+        """Drop this step's jobs, which would keep the gradients alive."""
         self._step, self._copies, self.written = [], {}, ()
 
     def _check_addresses(self, found: Survey) -> None:
-        """The views that are kept last only until someone gives a parameter other memory."""
+        """Drop the cached views of the parameters if any has been given other memory."""
         addresses = found.addresses + found.layouts
         if addresses == self._addresses:
             return
@@ -139,7 +139,7 @@ class EvenShareStep:
         return combining((self._comm,), (cut.order[0] if cut.order and cut.keeps_dims else None,))
 
     def _spread(self, cut: Cut) -> Spread | None:
-        """A matrix that a call needs is never cut through."""
+        """Where a matrix that a call needs lies: always whole, on one rank."""
         whole = (0,) * len(cut.shape), cut.shape
         return Spread(self._comm, {cut.first: whole}) if len(cut.bounds) == 2 else None
 

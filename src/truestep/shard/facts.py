@@ -42,7 +42,10 @@ def of_gradients(optimizer: Optimizer) -> dict[str, object]:
 
 
 def of_groups(optimizer: Optimizer, may_wait: bool) -> dict[str, object]:
-    """Each piece is updated with its owner's learning rate, so they had better be the same."""
+    """The hyperparameters, which each rank applies to its own pieces.
+
+    Numbers on a GPU are read only if the caller `may_wait` for it.
+    """
     facts = {}
     for number, group in enumerate(optimizer.param_groups):
         keys = dict.fromkeys(optimizer.defaults)
@@ -67,7 +70,7 @@ def of_options(optimizer: Optimizer, may_wait: bool) -> dict[str, object]:
 
 
 def of_counters(optimizer: Optimizer) -> str:
-    """Enough to tell the checkpoints of one run apart."""
+    """The highest step count, which tells the checkpoints of one run apart."""
     steps = (state.get("step") for state in optimizer.state.values() if isinstance(state, dict))
     latest = max((float(s) for s in steps if isinstance(s, _Number) and _is_numeric(s)), default=0)
     return f"at step {latest:.0f}" if latest else "with no step count"
@@ -92,7 +95,7 @@ def of_gradient_values(optimizer: Optimizer, parameters: Sequence[Tensor]) -> di
 
 
 def gradients_differ(parameters: Sequence[Tensor], comm: Communicator) -> bool:
-    """Collective. Unlike devices may round the same gradients differently, as when they clip."""
+    """Collective. It allows for rounding, in which devices may differ, as when they clip."""
     samples = list(map(_gradient_sample, parameters))
     rows = [(sum(values), -sum(values), sum(map(abs, values))) for values in samples]
     found = torch.tensor(rows, dtype=torch.complex128, device="cpu")
@@ -112,7 +115,7 @@ def _sample(tensor: Tensor) -> list[float]:
 
 
 def _is_choice(value: object) -> bool:
-    """A word such as "strong_wolfe", and no device or path, which may be a rank's own."""
+    """Whether it is a word such as "strong_wolfe". A device or a path may differ by rank."""
     return isinstance(value, str) and not re.search(r"[:/\\.]", value)
 
 
@@ -123,7 +126,7 @@ def _is_numeric(value: object) -> bool:
 
 
 def _plain(value: object, may_wait: bool) -> object:
-    """A tensor prints rounded, and with its rank's own device."""
+    """With numbers for tensors, which would print rounded and with their rank's own device."""
     if isinstance(value, tuple | list):
         return tuple(_plain(each, may_wait) for each in value)
     if isinstance(value, Tensor):

@@ -12,7 +12,7 @@ from truestep.shard.sharding import Sharding
 
 
 def with_whole_state(method: Callable[..., Any]) -> Callable[..., Any]:
-    """A method such as a schedule-free optimizer's `eval()` is written for the whole state."""
+    """Wrap a method that expects the whole state, such as a schedule-free optimizer's `eval()`."""
 
     @functools.wraps(method)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -38,7 +38,7 @@ def with_whole_state(method: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def replicating_if_read(sharding: Sharding) -> Iterator[None]:
-    """Around the step of a built-in's subclass, which would take pieces for whole tensors."""
+    """Around the step of a built-in's subclass. If its own code reads the state, stop sharding."""
     optimizer = sharding.optimizer
     if sharding.state.partition.replicated_because or isinstance(optimizer.state, _StateProxy):
         yield

@@ -194,7 +194,7 @@ class Channel(JoinHook):
     def _hand_over(
         self, sharding: Sharding, source: int, own: _Briefing | None, is_follower: bool = False
     ) -> tuple[_Briefing, list[Tensor | None]]:
-        """The weights go too, since the training loop may have changed them, as by a clamp."""
+        """Collective. Send a step's inputs, and the weights, which the loop may have changed."""
         briefing: _Briefing = self._comm.gather(own)[source]
         gradients: list[Any] = []
         parts: list[Any] = []

@@ -116,7 +116,7 @@ def _sharding(optimizer: Any) -> Sharding:
 
 
 class _Methods:
-    """What an optimizer gets. They are copied, since not every class can take a second base."""
+    """The methods that are copied into a sharded class. Not every class can take a second base."""
 
     def consolidate_state_dict(self, to: int | None = 0) -> None:
         """On all ranks: gather the state in the host memory of rank `to`, or of all for None.
@@ -168,7 +168,7 @@ def _sharded_class(base: Any) -> Any:
 
 
 def _sharded_step(step: Callable[..., Any], wrapped: Callable[..., Any]) -> Callable[..., Any]:
-    """`step` calls `wrapped`, which may be bound already."""
+    """`step` as a sharded step. `wrapped` is the function behind it, and may be bound."""
     is_ours = is_own_step(wrapped)
 
     @not_compiled

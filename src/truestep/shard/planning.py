@@ -23,7 +23,7 @@ from truestep.shard.partition import Partition, can_cut
 from truestep.shard.state import ShardedState
 
 Order = Callable[[Any, Tensor], Sequence[int] | None]
-"""How to lay out a stored tensor of a parameter's state. Products round by their layouts."""
+"""The order of a stored tensor's dimensions in memory. It affects how matrix products round."""
 _WholeEntries = Mapping[Tensor, dict[Path, Any]]
 """For each parameter, the tensors of its state that are not cut yet, real or stored."""
 
@@ -74,7 +74,7 @@ def for_load(
     staying: Collection[Tensor],
     order: Order | None,
 ) -> IncomingState:
-    """For when these whole states, real or stored, have replaced all but those of `staying`."""
+    """The partition after a load of these whole states. Those of `staying` remain as they are."""
     whole = {p: dict(tensors_in(found, (0,))) for p, found in incoming.items() if found}
     new, old = _choose(state, {*whole, *staying}, whole, "", order), state.partition
     for name in ("cuts", "declared", "owners", "kept"):
@@ -132,10 +132,11 @@ def _choose(
 
 
 def _even_shares(state: ShardedState, active: Container[Tensor], whole: _WholeEntries) -> Partition:
-    """Parameters that may differ in their state for each element are divided separately.
+    """Cuts that give every rank about the same number of bytes.
 
-    Those are each group and dtype, and each kind of state, such as Adafactor's for matrices and for
-    vectors. A matrix that a call needs goes whole to one rank, which saves sending it there.
+    The bytes for an element may differ by group, by dtype and by kind of state (Adafactor's for
+    matrices or for vectors), so each of those is divided among the ranks by itself. A matrix that a
+    call needs goes whole to one rank, which saves sending it there.
     """
     kinds, declared, tables = {}, {}, entries.tables(state.optimizer)
     for number, group in enumerate(state.optimizer.param_groups):
@@ -164,7 +165,7 @@ def _even_shares(state: ShardedState, active: Container[Tensor], whole: _WholeEn
 def _declared(
     state: ShardedState, group: Any, parameter: Tensor, paths: Iterable[Path]
 ) -> Declared:
-    """Rules and 8-bit state are declared ahead of any step, so a load cuts them as steps will."""
+    """With what is known before any step, so that a load cuts the state as the steps will."""
     known = state.declared.get(parameter, Declared())
     keys = [path[1] for path in paths if len(path) == 2]
     ahead = declared_slots(state.optimizer, group, parameter, keys).values()

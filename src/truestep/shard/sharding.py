@@ -82,7 +82,7 @@ class Sharding:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For a step's closure or wait. Handlers run, and see the optimizer as from outside."""
+        """Around a closure or a wait. Signal handlers may run, and see no step under way."""
         with self.raw(False), self.around_built_in(), signals.released():
             yield
 

@@ -23,9 +23,9 @@ from truestep.shard.partition import Partition
 
 
 class ShardedState:
-    """`optimizer.state`, read by its `partition`. Users may edit the state at any time.
+    """`optimizer.state`, and the `partition` that says which entries are pieces.
 
-    It is the engine's `StateShare`.
+    Users may edit the state at any time. This class is the engine's `StateShare`.
     """
 
     def __init__(self, optimizer: Optimizer, comm: Communicator) -> None:
@@ -89,7 +89,7 @@ class ShardedState:
         return None
 
     def walk(self) -> Iterator[tuple[Tensor, Path, Tensor, Cut | None]]:
-        """Each tensor of the state, after its parameter and path, and before its `cut_of`."""
+        """For each tensor of the state: its parameter, its path, the tensor, and its `cut_of`."""
         tables = entries.tables(self.optimizer)
         for p in self._present_and_former():
             for path, tensor in entries.entries_of(tables, p):
@@ -120,7 +120,7 @@ class ShardedState:
         }
 
     def refuse_reassigned_pieces(self) -> None:
-        """A piece is known only under its own parameter, and would pass for a whole elsewhere."""
+        """Raise if a piece was moved to another parameter, where it would pass for a whole."""
         partition, present = self.partition, set(self.parameters)
         former = [cut for p, cut in partition.cuts.items() if p not in present]
         former += [

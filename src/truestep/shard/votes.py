@@ -24,7 +24,7 @@ class Votes:
         self.is_due = False
         self.has_loaded = False  # until the ranks have compared what they loaded
         self.has_closure = self.has_called_closure = False  # in this step
-        self.before_first: Callable[[], object] | None = None  # what `Join` has yet to announce
+        self.before_first: Callable[[], object] | None = None  # a `Join`'s announcement, if due
         self.waiting: Waiting | None = None  # during a step
         self._has_gradient = b""
         self._parameters = 0  # a digest
@@ -41,7 +41,7 @@ class Votes:
         self._parameters = digest(facts.of_parameters(self._state.optimizer), is_active)
 
     def last_load(self) -> dict[str, object]:
-        """It is read late, for `ts.load` fills the tensors after it has put them in."""
+        """The fact to compare after a load. During one, `ts.load` has not filled the state yet."""
         if not self.has_loaded:
             return {}
         return {"the load since the last step": facts.of_counters(self._state.optimizer)}

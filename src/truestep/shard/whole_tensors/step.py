@@ -36,7 +36,7 @@ class WholeTensorStep:
     def __init__(self, state: ShardedState, vote: Callable[[int], None]) -> None:
         self._state, self._vote = state, vote
         self._result_metas: dict[str, Any] = {}
-        self.is_first = True
+        self._is_first = True
         self.bytes_sent = 0
         self.has_written = self.is_in_closure = False
         self._mode: RunOnOwner | None = None
@@ -74,7 +74,7 @@ class WholeTensorStep:
             # No tensor may outlive the step without memory: to print one would crash.
             for block, _ in mode.blocks.held().values():
                 block.allocate()
-        self.is_first = False
+        self._is_first = False
         return result
 
     def call_closure(self, closure: Callable[[], Any]) -> Any:
@@ -102,8 +102,8 @@ class WholeTensorStep:
             if isinstance(module, str) and module.partition(".")[0] not in _KNOWN_CODE:
                 mode.replicate(f"its step calls native code, {module}.{function.__name__}")
 
-        # An extension reads memory unseen. Looking out for one is slow, so only a first step does.
-        watches_calls = self.is_first and sys.getprofile() is None
+        # An extension reads memory unseen. Watching for one is slow, so only the first step does.
+        watches_calls = self._is_first and sys.getprofile() is None
         with torch.compiler.set_stance("force_eager"), _DirectAccess(mode), mode:
             if watches_calls:
                 sys.setprofile(watch_calls)
