@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import pytest
 import pytorch_optimizer
 import torch
@@ -7,6 +8,7 @@ import torch_optimizer
 
 import truestep as ts
 from benchmarks import census
+from tests.fuse.twins import per_parameter
 from tests.sameness import Unfusable
 from truestep.trace import LOWERINGS
 
@@ -128,3 +130,14 @@ def test_bad_input():
         ts.verify(lambda params: torch.optim.SGD(params, lr=-1))
     with pytest.raises(ValueError, match="Invalid steps"):
         ts.verify(torch.optim.SGD, steps=0)
+
+
+@pytest.mark.parametrize(
+    "kept", [lambda lr: np.float64(lr), lambda lr: {str(lr): 1}], ids=["numpy", "keys"]
+)
+def test_numpys_floats_and_inner_keys_are_compared(kept):
+    def keeping(value):
+        return per_parameter(lambda self, p, state: state.update(kept=value))
+
+    report = ts.verify(keeping(kept(0.1)), reference=keeping(kept(0.2)), steps=1)
+    assert report.difference.key.startswith("kept")
