@@ -32,6 +32,11 @@ def row_major(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
 
 
+def is_row_major(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether these are a contiguous tensor's strides, in every dimension whose stride matters."""
+    return all(size == 1 or a == b for size, a, b in zip(shape, strides, row_major(shape)))
+
+
 def is_expanded(tensor: Tensor) -> bool:
     """Whether a stride of 0 puts several of its elements at one address."""
     strides = tensor.stride()

@@ -118,9 +118,9 @@ def test_a_division_by_a_sum_of_squares_fuses_in_float64():
 def test_a_stack_of_vectors_is_not_said_to_couple_the_parameters():
     pair = assert_falls_back(
         lambda params: pytorch_optimizer.SWATS(params, foreach=True),
-        "it stacks tensors that are not 0-d",
+        "it uses stack, other than on a plain list",
     )
-    assert "stacks" in ts.explain(pair[1]).reasons[0]
+    assert "another" not in ts.explain(pair[1]).reasons[0]
 
 
 @pytest.mark.slow

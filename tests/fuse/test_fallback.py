@@ -27,6 +27,7 @@ from tests.fuse.twins import (
 from tests.sameness import set_gradients
 
 doubled = torch.compile(lambda x: x * 2, backend="eager")
+VECTOR = torch.ones(2)
 
 
 def sums_over_all(self, p, state):
@@ -78,6 +79,9 @@ OBSTACLES = [
     (lambda self, p, state: p.sub_(round(p.grad.norm().item(), 2)), "in plain Python"),
     (lambda self, p, state: state.update(note=random.Random) or p.sub_(1), "keeps a type"),
     (lambda self, p, state: p.div_(torch.stack([p.norm(), p.max()]).max()), "of one parameter's"),
+    (lambda self, p, state: p.sub_(p.grad.gather(0, (p > 9).long())), "uses gather"),
+    (lambda self, p, state: p.sub_(p.new_tensor([1.0, 2.0]).sum()), "from a list"),
+    (lambda self, p, state: p.sub_(p.new_tensor(p.grad.detach())), "several elements"),
     (sums_over_all, "carrying a value"),
     (sums_floats, "carrying a value"),
     (keeps_the_last_norm, "changes something that the parameters share"),
@@ -103,6 +107,17 @@ def test_a_branch_on_all_parameters_together(verdict, lazily):
                 super().step()
 
     assert_falls_back(Wary, "depends on another's data")
+
+
+def test_the_report_blames_small_tensors_only_if_a_full_recording_would_do():
+    notes = []
+    for update in (slows_down_all, lambda self, p, state: p.sub_(VECTOR.sum())):
+        optimizer = ts.fuse(per_parameter(update)(weights()), record_in_full=bool(notes))
+        set_gradients(params_of(optimizer), 0)
+        with our_warnings():
+            optimizer.step()
+        notes.append(ts.explain(optimizer).notes)
+    assert "recording all parameters is slower" in notes[0][0] and not notes[1]
 
 
 def test_the_warning_and_the_report_give_the_line():

@@ -202,3 +202,14 @@ def test_a_late_count_of_parameters_in_shared_state():
         return 1
 
     assert_fuses(scaled_by(counting), steps=5)
+
+
+def test_a_full_recording_makes_rows_for_parameters_of_different_dimensions():
+    def update(self, p, state):
+        state.setdefault("row", p.new_zeros(len(p)))
+        p.sub_(p.grad)
+
+    shapes = [(5, 7), (5, 3, 2)]
+    assert_fuses(
+        per_parameter(update), 2, make_weights=lambda: weights(shapes=shapes), record_in_full=True
+    )

@@ -17,14 +17,14 @@ from torch.optim import Optimizer
 
 from truestep.backward.memory import Memory
 from truestep.backward.refusals import refusal
-from truestep.engine import Step, name_in, stepper_of
+from truestep.engine import Step, stepper_of
 from truestep.errors import TruestepError
 from truestep.fuse.assignments import Assignment, collect, write_states
 from truestep.fuse.errors import Unfusable
 from truestep.fuse.fusing import call_of_step
 from truestep.fuse.paths import agree
 from truestep.fuse.planner import RecordedStep
-from truestep.fuse.stepper import FusedStepper
+from truestep.fuse.stepper import FusedStepper, described
 from truestep.fuse.structure import GRAD_FIELD, PARAM_FIELD
 from truestep.program import SHARED, Program
 
@@ -61,10 +61,7 @@ class FusedBuckets:
         return f"{type(self._optimizer).__name__}.step cannot be taken in parts"
 
     def _why(self, unfusable: Unfusable) -> str:
-        parameter = unfusable.parameter
-        name = "" if parameter is None else f", for {name_in(self._optimizer, parameter)}"
-        line = f" ({unfusable.line})" if unfusable.line else ""
-        return f"{self._title}: {unfusable.reason}{name}{line}"
+        return f"{self._title}: {described(self._optimizer, unfusable)}"
 
     def _record(self, with_gradients: list[Tensor]) -> RecordedStep:
         with _as_if(self._parameters, with_gradients):

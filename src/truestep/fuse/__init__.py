@@ -5,14 +5,15 @@ them becomes a program. To follow a step, read from the top:
 
     fusing     `ts.fuse`, which gives the optimizer a subclass with our `step`
     named      `ts.Fused`, which does the same from a class name in a config file
-    stepper    runs the recorded step, or else the original; `closures` handles the closure
+    stepper    runs the recorded step, or else the `fallback`; `closures` handles the closure
     planner    records the step on `samples` of the parameters, or where that will not do, on all
-    buckets    sorts the parameters into buckets of alike ones, by their state's `structure`
+    buckets    sorts the parameters into buckets by their state's `structure` and their `layouts`
     paths      runs the step once for each outcome of its branches on the data
     sandbox    is one such run. `watch` keeps its Python from changing anything, and judges it
     queries    are passes that store nothing, and give a run the totals over all parameters
     recorder   turns the run's torch `calls` into nodes of a `graph`. Tensors are `symbols`, what
                `.item()` gives are `numbers`, and `traps` says where those would make Python raise
+    lowering   finds the node and the shape of one call's result
     shapes     says which of the parameter's dimensions a row, a column or a view lies along
     traces     reads what the run has done to each parameter
     merging    makes one program of the traces of all paths, with the `synonyms` among their numbers

@@ -10,18 +10,20 @@ from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from truestep.engine import PLAIN_TYPES, Layout, StateShare, describe
-from truestep.engine.survey import prefetch_gradients, survey
+from truestep.engine import PLAIN_TYPES, StateShare
+from truestep.engine.survey import prefetch_gradients
 from truestep.fuse.errors import Site, Unfusable
 from truestep.fuse.graph import SharedGraph
-from truestep.fuse.shapes import Guesses, dims_in_order, is_in_order
+from truestep.fuse.layouts import LayoutSorter, unfusable_tensor
+from truestep.fuse.shapes import Guesses
 from truestep.fuse.storage import Form, StoredGroup, Viewer
 from truestep.fuse.structure import (
     CONTAINERS,
     FLOATS,
+    GRAD,
+    PARAM,
     PARAM_FIELD,
     PLAIN,
     Container,
@@ -29,25 +31,24 @@ from truestep.fuse.structure import (
     KeyPath,
     Leaf,
     StateStructure,
+    Table,
     TensorSpec,
     containers,
+    grouped,
     keys_of,
     pick,
     slot_name,
 )
 from truestep.fuse.symbols import CPU
-from truestep.program import CELL, ELEMENTS, Axes
-from truestep.torch_internals.distributed import is_dtensor, local_part
-from truestep.trace import ParameterShape, ShapeUse
+from truestep.program import CELL, Axes
+from truestep.torch_internals.distributed import is_dtensor
+from truestep.trace import ShapeUse
 
-LAYOUT_GROUPS_KEPT = 64
 MOST_NODES = 200_000
 
-# A list for each place in the parameters' state, and for these three, with an item for each.
-Table = dict[KeyPath, list[Any]]
-PARAM, GRAD, PLACE = ("param",), ("grad",), ("place",)
-# With storage options: the dicts of which the table has views, and the number of each one's form.
-REAL, FORM = ("real",), ("form",)
+# The other lists of a `Table`: each parameter's place in its group; and with storage options, the
+# dicts of which the table has views, and the number of each one's form.
+PLACE, REAL, FORM = ("place",), ("real",), ("form",)
 
 State = dict[Any, Any]
 
@@ -92,11 +93,6 @@ class Member(NamedTuple):
         return self.bucket.group, self.bucket.places[self.offset]
 
 
-class _LayoutGroup(NamedTuple):
-    specs: tuple[tuple[TensorSpec, Axes | None], ...]  # for each list of tensors
-    members: list[int] | None  # None for all
-
-
 class Bucketer:
     """Serves one optimizer, and keeps what recordings have learnt of its step."""
 
@@ -112,7 +108,7 @@ class Bucketer:
         self.container_ids: set[int] = set()  # of all in the buckets of the last `sort`
         self._shared: set[int] = set()  # those of them that are in several places
         self._graphs: dict[tuple[Any, ...], SharedGraph] = {}
-        self._layout_groups: dict[tuple[Any, ...], list[_LayoutGroup]] = {}
+        self._layouts = LayoutSorter(self.guesses)
 
     def is_overgrown(self) -> bool:
         """A step whose program never stops changing would otherwise fill the memory."""
@@ -174,7 +170,7 @@ class Bucketer:
             path = pending[-1]
             items = table[path]
             keys = self._sort_keys(table, path)
-            if keys is not None and len(groups := _grouped(keys)) > 1:
+            if keys is not None and len(groups := grouped(keys)) > 1:
                 for members in groups:
                     part = {key: pick(cells, members) for key, cells in table.items()}
                     yield from self._split(part, list(pending))
@@ -197,7 +193,7 @@ class Bucketer:
             return kinds
         if issubclass(kind, torch.Tensor):
             if kind not in PLAIN_TYPES and not is_dtensor(items[0]):
-                raise _unfusable(table, path, f"is a {kind.__name__}, a tensor subclass")
+                raise unfusable_tensor(table, path, f"is a {kind.__name__}, a tensor subclass")
             return _tensor_keys(path, items)
         if kind in FLOATS and path in self.float_paths:
             return None
@@ -231,7 +227,7 @@ class Bucketer:
         )
         tensors = [path for path in paths if type(table[path][0]) not in FLOATS]
         stored = self.viewer.stored(group, table[FORM][0]) if self.viewer else None
-        for specs, members in self._by_layout(table, tensors, share):
+        for specs, members in self._layouts.sort(table, tensors, share, self.shape_use):
             found = dict(zip(tensors, specs))
             if stored:
                 found = {path: _as_seen(stored.form, path, *found[path], table) for path in found}
@@ -277,60 +273,6 @@ class Bucketer:
         paths.append(path)
         return Leaf("field", len(paths) - 1)
 
-    def _by_layout(
-        self, table: Table, paths: list[KeyPath], share: StateShare | None
-    ) -> list[_LayoutGroup]:
-        numbers = survey([table[path] for path in paths]).numbers.reshape(len(paths), -1)
-        key = (self.shape_use, self.guesses.version, tuple(paths), numbers.tobytes())
-        if key not in self._layout_groups:
-            if len(self._layout_groups) >= LAYOUT_GROUPS_KEPT + len(table[PARAM]):
-                self._layout_groups.clear()
-            self._layout_groups[key] = self._group_layouts(table, paths, numbers, share)
-        return self._layout_groups[key]
-
-    def _group_layouts(
-        self, table: Table, paths: list[KeyPath], numbers: np.ndarray, share: StateShare | None
-    ) -> list[_LayoutGroup]:
-        alike: dict[tuple[Any, Any], list[int]] = {}
-        for members in _grouped(map(tuple, numbers.T.tolist())):
-            member = members[0]
-            layouts = [
-                _full_layout(table[path][member], table[PARAM][member], share) for path in paths
-            ]
-            for path, layout in zip(paths, layouts):
-                problem = (
-                    layout.fault or layout.needs_torch or "is complex" * layout.dtype.is_complex
-                )
-                if problem:
-                    raise _unfusable(table, path, problem.split(",")[0], member)
-            param = layouts[PARAM_FIELD]
-            specs = tuple(self._spec(*each, param) for each in zip(paths, layouts))
-            use = ShapeUse.SHAPE if param.numel <= 1 else self.shape_use
-            if any(spec.dims for spec, _ in specs):
-                use = max(use, ShapeUse.DIMENSIONS)
-            # A dimension of size 1 broadcasts where no other does.
-            seen = (None, tuple([size == 1 for size in param.shape]), param.shape)[use]
-            alike.setdefault((specs, seen), []).extend(members)
-        return [
-            _LayoutGroup(specs, sorted(members) if len(alike) > 1 else None)
-            for (specs, _), members in alike.items()
-        ]
-
-    def _spec(self, path: KeyPath, layout: Layout, param: Layout) -> tuple[TensorSpec, Axes | None]:
-        spec = TensorSpec(layout.dtype, layout.device, None, _is_contiguous(layout))
-        is_beside = layout.device == param.device
-        if is_beside and layout.shape == param.shape:
-            return spec, ELEMENTS
-        if layout.numel == 1:
-            return spec._replace(shape=layout.shape), CELL
-        dims = self.guesses.dims(param.shape, (path, layout.shape)) if is_beside else None
-        if dims is None:
-            return spec._replace(shape=layout.shape), None
-        if is_in_order(dims, param.shape):
-            dims = dims_in_order(layout.shape, param.shape, ParameterShape(param.shape))
-        spec = spec._replace(dims=dims)
-        return spec, spec.slot("", param.shape).axes
-
 
 def _as_seen(
     form: Form, path: KeyPath, spec: TensorSpec, axes: Axes | None, table: Table
@@ -356,35 +298,3 @@ def _tensor_keys(path: KeyPath, items: list[torch.Tensor]) -> Iterable[Hashable]
 
 def _attributes(attributes: dict[str, Any]) -> Any:
     return tuple([(k, type(v), v if type(v) in PLAIN else id(v)) for k, v in attributes.items()])
-
-
-def _full_layout(tensor: torch.Tensor, parameter: torch.Tensor, share: StateShare | None) -> Layout:
-    """A step sees full tensors, though this rank may hold only shards of them."""
-    full: torch.Tensor | None
-    if is_dtensor(tensor):
-        layout, full = describe(local_part(tensor))[0], tensor
-    else:
-        layout, full = describe(tensor)[0], share.whole_like(parameter, tensor) if share else None
-    if full is None:
-        return layout
-    return layout._replace(shape=tuple(full.shape), strides=full.stride())
-
-
-def _is_contiguous(layout: Layout) -> bool:
-    expected, contiguous = 1, True
-    for size, stride in zip(reversed(layout.shape), reversed(layout.strides)):
-        contiguous &= size == 1 or stride == expected
-        expected *= size
-    return contiguous
-
-
-def _unfusable(table: Table, path: KeyPath, problem: str, member: int = 0) -> Unfusable:
-    subject = {PARAM: "a parameter", GRAD: "a gradient"}.get(path) or slot_name(path)
-    return Unfusable(f"{subject} {problem}", parameter=table[PARAM][member])
-
-
-def _grouped(keys: Iterable[Hashable]) -> list[list[int]]:
-    groups: dict[Hashable, list[int]] = {}
-    for member, key in enumerate(keys):
-        groups.setdefault(key, []).append(member)
-    return list(groups.values())

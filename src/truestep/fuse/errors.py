@@ -139,6 +139,10 @@ class NeedsRealParameters(Unfusable):
     """A sample will not do. The step pays: it is recorded on all parameters, or runs as it is."""
 
 
+class NotWorthPaying(Unfusable):
+    """A full recording would do, but the tensors are so small that the original step is quicker."""
+
+
 class NeedsValues(Unfusable):
     """Recording every path will not do, but a recording that measures each number as it goes."""
 

@@ -25,6 +25,7 @@ from truestep.fuse.errors import (
     EFFECT_IN_LOOP,
     NeedsRealParameters,
     NeedsValues,
+    NotWorthPaying,
     Obstacle,
     Paused,
     Restart,
@@ -94,7 +95,6 @@ class StepPlanner:
             self._bucketer = Bucketer()
         bucketer = self._bucketer
         sandbox = self._sandbox(optimizer, make_call, effects, run_jobs)
-        self._refuse_repeats(sandbox.groups)
         recorded = _learning(sandbox, self._plan)
         bucketer.shape_use = sandbox.shape_use
         known = len(bucketer.cell_paths)
@@ -118,9 +118,9 @@ class StepPlanner:
         def attempt(sandbox: Sandbox, buckets: list[Bucket]) -> None:
             try:
                 sandbox.run(members := sample(buckets), [()] * len(members), real=False)
-            except NeedsRealParameters:
+            except NeedsRealParameters as error:
                 if not self._may_pay(buckets):
-                    raise
+                    raise _unpaid(Obstacle.of(error)) from error.__cause__
                 sandbox.run(members := all_members(buckets), [()] * len(members), real=True)
 
         sandbox = self._sandbox(call.optimizer, lambda: call, effects, None)
@@ -141,6 +141,7 @@ class StepPlanner:
         queries, inner = Queries(run_jobs, self._scratch), self._inner
         made = Sandbox(optimizer, make_call, self._bucketer, inner, effects, queries, self._sites)
         made.is_strict = self.is_strict
+        self._refuse_repeats(made.groups)
         return made
 
     def _plan(self, sandbox: Sandbox, buckets: list[Bucket]) -> RecordedStep:
@@ -156,7 +157,7 @@ class StepPlanner:
             if not (obstacle.needs_values or issubclass(obstacle.kind, NeedsRealParameters)):
                 raise obstacle.error()
             if not (obstacle.needs_values or self._may_pay(buckets)):
-                raise self._diagnosed(sandbox, buckets, obstacle).error()
+                raise _unpaid(self._diagnosed(sandbox, buckets, obstacle))
             if obstacle.reason == EFFECT_IN_LOOP:
                 # Output is often one rank's alone, which must run the same queries as the others.
                 with sandbox.effects.rehearsing():
@@ -171,7 +172,7 @@ class StepPlanner:
                 if not (obstacle.needs_values or obstacle.may_be_a_wrong_guess):
                     raise
         if not self._may_pay(buckets, _COST_OF_MEASURING):
-            raise NeedsRealParameters(*obstacle.blamed)
+            raise NotWorthPaying(*obstacle.blamed)
         sandbox.is_measuring = True
         return self._in_full(sandbox, buckets, obstacle)
 
@@ -187,7 +188,10 @@ class StepPlanner:
         recording = explore(sandbox, members, real=True)
         alike: dict[Any, tuple[Bucket, Paths, list[int]]] = {}
         for (bucket, offset), paths in zip(members, recording.paths):
-            key = (id(bucket), *[(t.effects, repr(t.scalars), _marks(t.values)) for t in paths])
+            # A new row or column has a slot that is for one number of dimensions.
+            has_rows = any(spec.dims for t in paths for _, spec in t.effects.new_tensors)
+            marks = [(t.effects, repr(t.scalars), _marks(t.values)) for t in paths]
+            key = (id(bucket), has_rows and bucket.parameters[offset].ndim, *marks)
             alike.setdefault(key, (bucket, paths, []))[2].append(offset)
         # A rank that pays only for an effect must not run a pass that the others leave out.
         has_branches = not is_checked and any(len(paths) > 1 for paths in recording.paths)
@@ -272,6 +276,11 @@ def _confirm_paths(
         if confirm(sandbox, all_members([each.bucket for each in assignments]), wanted, changes):
             return
     raise NeedsValues(BETWEEN_PARAMETERS, line_at(sandbox.branch_place))
+
+
+def _unpaid(obstacle: Obstacle) -> Unfusable:
+    is_curable = obstacle.kind is NeedsRealParameters
+    return (obstacle._replace(kind=NotWorthPaying) if is_curable else obstacle).error()
 
 
 def _saving(buckets: Sequence[Bucket]) -> float:

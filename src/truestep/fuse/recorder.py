@@ -5,7 +5,7 @@ so their usual way is kept short.
 """
 
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -28,11 +28,10 @@ from truestep.fuse.errors import (
     current_place,
     line_at,
 )
+from truestep.fuse.lowering import Lowered, lower_call
 from truestep.fuse.numbers import Number
-from truestep.fuse.shapes import Guesses, dims_in_order, is_in_order
-from truestep.fuse.structure import Shape
+from truestep.fuse.shapes import Guesses
 from truestep.fuse.symbols import (
-    CPU,
     Memory,
     Owner,
     Static,
@@ -41,20 +40,13 @@ from truestep.fuse.symbols import (
     number_info,
     tensor_info,
 )
-from truestep.fuse.traps import INEXACT, Probe, largest_exact, note_integer_limits, unsure_integers
+from truestep.fuse.traps import INEXACT, Probe, largest_exact, note_integer_limits
 from truestep.torch_internals.recording import is_stand_in, natively, unguarded
 from truestep.trace import (
-    REDUCING,
-    SHAPING,
     Clash,
-    Dims,
-    ParameterShape,
-    Priority,
     ShapeUse,
     Untraceable,
-    Value,
     category,
-    lower,
 )
 
 Arguments = tuple[Any, ...]
@@ -222,79 +214,19 @@ class Recorder(TorchFunctionMode):
             note_integer_limits(owner, integers)
         return Symbol(owner, Memory(node), info)
 
-    def _lower(
-        self, owner: Owner, op: str, args: Arguments, kwargs: Keywords
-    ) -> tuple[int, TensorInfo, ShapeUse, list[tuple[int, torch.dtype]]]:
-        """The result's node and description; how much of the parameter's shape mattered; and the
-        integers that must be in range for the result to be torch's."""
-        graph, operands = owner.graph, (*args, *kwargs.values())
-        infos = [symbol.info for symbol in map(self.symbol_of, operands) if symbol]
-        widest = self._widest(infos)
-        is_traced = op in SHAPING or "dim" in kwargs or not _match_up(infos, widest)
-        shape = graph.parameter = ParameterShape(owner.shape)
+    def _lower(self, owner: Owner, op: str, args: Arguments, kwargs: Keywords) -> Lowered:
+        operands = [self.symbol_of(x) or x for x in (*args, *kwargs.values())]
         try:
-            values = list(self._values(owner, operands, op in REDUCING, is_traced))
-            with unguarded():
-                keywords = dict(zip(kwargs, values[len(args) :]))
-                value = lower(op, graph, *values[: len(args)], **keywords)
+            result = lower_call(owner, op, operands, list(kwargs))
         except Clash as clash:
-            guesses = frozenset().union(*[info.guesses for info in infos])
-            self.stop(
-                str(clash), Restart if self.guesses.revise(owner.shape, guesses) else Unfusable
-            )
+            guesses = [guess for x in operands if type(x) is Symbol for guess in x.info.guesses]
+            may_retry = self.guesses.revise(owner.shape, guesses)
+            self.stop(str(clash), Restart if may_retry else Unfusable)
         except Untraceable as error:
             self.stop(str(error))
-        node, use = value.node, shape.use
-        if node in graph.divisions_by_cancelling and not self.is_strict:
+        if result.node in owner.graph.divisions_by_cancelling and not self.is_strict:
             self.stop(BY_DOT_PRODUCT)
-        if is_traced:
-            result = _placed(widest, graph.dims_of(value), owner.shape, infos)
-            node = graph.as_scalar(node) if result.is_single and result.shape else node
-        else:
-            result = widest.replace(shape=()) if op in REDUCING else widest
-        if is_traced or any(info.is_single and len(info.shape) > 1 for info in infos):
-            use = use if widest.is_single else max(use, ShapeUse.DIMENSIONS)
-        is_vector = (
-            sum(size != 1 for size in result.shape) < 2 if is_traced else len(result.shape) < 2
-        )
-        requires_grad = any(info.requires_grad for info in infos) and torch.is_grad_enabled()
-        result = result.replace(
-            dtype=value.dtype,
-            contiguous=is_vector or all(info.contiguous for info in infos),
-            requires_grad=requires_grad and value.dtype.is_floating_point,
-        )
-        return node, result, use, [] if op in SHAPING else unsure_integers(op, values, value)
-
-    def _values(
-        self, owner: Owner, operands: Arguments, reduces: bool, is_traced: bool
-    ) -> Iterator[Any]:
-        """The operands as a lowering takes them."""
-        graph, count = owner.graph, len(owner.scalars)
-        for operand in operands:
-            if symbol := self.symbol_of(operand):
-                info = symbol.info
-                value = Value(graph, self.node_of(symbol), info.dtype, info.priority)
-                if is_traced and info.shape:
-                    value.dims = info.dims or dims_in_order(info.shape, owner.shape, graph.shape())
-                elif reduces and info.is_single:  # so that it does not go over the elements
-                    value.priority = Priority.ZERO_DIM
-                yield value
-            elif type(operand) in (float, int):
-                dtype = torch.float64 if type(operand) is float else torch.int64
-                yield Value(graph, owner.argument_at(count), dtype, Priority.NUMBER)
-                count += 1
-            else:
-                yield operand.value if type(operand) is Static else operand
-
-    def _widest(self, infos: Sequence[TensorInfo]) -> TensorInfo:
-        """The operand whose device the result has, and whose shape unless some are broadcast."""
-        widest = max(
-            infos, key=lambda i: (not i.is_single, i.priority, len(i.shape), i.device != CPU)
-        )
-        for info in infos:
-            if info.device != widest.device and (info.shape or info.device != CPU):
-                self.stop(f"it computes with tensors on {widest.device} and on {info.device}")
-        return widest
+        return result
 
     def _converted(self, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
         """The operands with real tensors as stand-ins, and numpy's numbers as Python's."""
@@ -441,25 +373,3 @@ class Recorder(TorchFunctionMode):
             graph.items[source] = graph.convert(graph.as_scalar(source), torch.float64)
         dtype = torch.float64 if symbol.info.dtype.is_floating_point else torch.int64
         return self.number(Symbol(symbol.owner, Memory(graph.items[source]), number_info(dtype)))
-
-
-def _match_up(infos: Sequence[TensorInfo], widest: TensorInfo) -> bool:
-    """Whether operands meet element by element, so that their traced shapes do not matter."""
-    return all(
-        len(info.shape) <= len(widest.shape)
-        if info.is_single
-        else info.dims is None and info.shape == widest.shape
-        for info in infos
-    )
-
-
-def _placed(
-    info: TensorInfo, dims: Dims, parameter: Shape, operands: Sequence[TensorInfo]
-) -> TensorInfo:
-    """The description of a result that has a traced shape."""
-    result = info.replace(shape=ParameterShape(parameter).sizes_of(dims))
-    if result.is_single or is_in_order(dims, parameter):
-        return result.replace(dims=None, guesses=frozenset())
-    is_sure = any(operand.dims == dims and not operand.guesses for operand in operands)
-    guesses = [] if is_sure else [operand.guesses for operand in operands]
-    return result.replace(dims=dims, guesses=frozenset().union(*guesses))

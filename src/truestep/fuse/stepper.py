@@ -1,8 +1,8 @@
 """A fused optimizer's step: on the engine where it can be recorded, and otherwise the original."""
 
 import enum
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,7 @@ from torch.optim import Optimizer
 
 from truestep import signals
 from truestep.engine import (
-    Changing,
     Job,
-    Outcome,
     Plan,
     Refused,
     Step,
@@ -25,11 +23,10 @@ from truestep.engine import (
 )
 from truestep.errors import TruestepError, warn
 from truestep.fuse.assignments import Scratch, bound, collect, write_states
-from truestep.fuse.closures import Closure, FirstCall, StepCall, pause, with_signals
+from truestep.fuse.closures import FirstCall, StepCall, pause, with_signals
 from truestep.fuse.errors import (
-    COLLECTIVE,
     MID_STEP,
-    NeedsRealParameters,
+    NotWorthPaying,
     Paused,
     Restart,
     StepRaised,
@@ -37,6 +34,7 @@ from truestep.fuse.errors import (
     advice_for,
     refusal,
 )
+from truestep.fuse.fallback import Fallback, Norm, begin, for_later_calls
 from truestep.fuse.planner import RecordedStep, StepPlanner, is_a_loss
 from truestep.fuse.queries import Queries, RunJobs
 from truestep.fuse.storage import FusedStorage
@@ -54,17 +52,11 @@ _NO_CAPTURE = (
 _IN_FULL = "The last step was recorded on all parameters, which is slower, because "
 _ORIGINAL = "The original step ran, for recording all parameters is slower. To avoid that, "
 
-Norm = torch.Tensor | float | None
-
 
 class _ClosureUse(enum.Enum):
     FIRST = enum.auto()  # before all else, so that it can be called ahead of the recording
     NEVER = enum.auto()
     OTHER = enum.auto()
-
-
-class _Skip(BaseException):
-    """Leaves the original step at its first call of the closure."""
 
 
 class FusedStepper(Stepper):
@@ -115,7 +107,8 @@ class FusedStepper(Stepper):
         if self.share is not None:
             call = call.wrapping(self.share.outside)
         if reason := self._why_not_record():
-            return self._fall_back(call, norm, reason, warns=False)
+            self.notes.clear()
+            return self._fall_back(call, norm, Fallback(self, self.storage, reason))
 
         loss = None
         to_record: Callable[[], StepCall] = partial(call.with_closure, pause)
@@ -125,7 +118,7 @@ class FusedStepper(Stepper):
             self._closure_use = self._find_closure_use(call, first, effects)
             effects.release()
             if self._closure_use is _ClosureUse.OTHER:
-                return self._fall_back(call, norm, self._reason)
+                return self._fall_back_for_closure(call, norm)
             if self._closure_use is _ClosureUse.FIRST:
                 loss = first.make(closures[0])
                 if changed := first.reads.first_changed():
@@ -134,13 +127,13 @@ class FusedStepper(Stepper):
                         "reads before it calls the closure. No step was taken. Call the closure "
                         "first in that step, or use the optimizer unfused."
                     )
-                later = self._outside(partial(self._call_and_clip, optimizer, closures[0]))
+                later = for_later_calls(optimizer, self, closures[0])
                 to_record, original = (
                     partial(call.replaying, loss, pause),
                     call.replaying(loss, later),
                 )
 
-        step = self._begin(optimizer, norm)
+        step = begin(optimizer, self, norm)
         if step.is_skipped():
             return loss
         try:
@@ -154,9 +147,8 @@ class FusedStepper(Stepper):
             self._fail(call, unfusable)
         else:
             return self._run(optimizer, step, recorded, ready)
-        _clip(optimizer, step)
-        result = self._run_original(original, self._reason)
-        self._finish_original(optimizer, step, self._reason, warns=True)
+        result = Fallback(self, self.storage, self._reason).run(original, step)
+        self._warn_once(optimizer)
         return result
 
     def _why_not_record(self) -> str:
@@ -181,14 +173,6 @@ class FusedStepper(Stepper):
             self._fail(call, unfusable)
             return _ClosureUse.OTHER
         return _ClosureUse.FIRST if paused else _ClosureUse.NEVER
-
-    def _begin(self, optimizer: Optimizer, norm: Norm) -> Step:
-        scale = getattr(optimizer, "grad_scale", None) if self.needs_norm else None
-        if isinstance(scale, torch.Tensor):
-            # GradScaler leaves the unscaling to torch's fused kernels, but the norm comes first.
-            _scale_gradients(optimizer, scale.double().reciprocal().float())
-            optimizer.grad_scale = None  # type: ignore[attr-defined]
-        return Step(optimizer, self, norm)
 
     # The fused step.
 
@@ -299,22 +283,20 @@ class FusedStepper(Stepper):
 
     def _fail(self, call: StepCall, unfusable: Unfusable) -> None:
         """Note why a recording failed. With `strict`, raise."""
-        optimizer, parameter = call.optimizer, unfusable.parameter
+        optimizer = call.optimizer
         if not self._reason:
             _refuse_aliases(optimizer)
-        name = "" if parameter is None else f", for {name_in(optimizer, parameter)}"
-        line = unfusable.line
-        self._reason = unfusable.reason + name + (f" ({line})" if line else "")
+        self._reason = described(optimizer, unfusable)
         self._advice = advice_for(unfusable.reason)
         self.notes.clear()
-        if type(unfusable) is NeedsRealParameters and not self.planner.always_pays:
+        if type(unfusable) is NotWorthPaying:
             self.notes.append(f"{_ORIGINAL}{self._advice}.")
         if not self.strict:
             self.storage.refuse_original(optimizer, self._reason, self.share is not None)
             return
         cause = unfusable.__cause__
         if isinstance(unfusable, StepRaised) and cause is not None:
-            if name:
+            if name := _for_whom(optimizer, unfusable):
                 cause.args = (f"{cause}{name}. No step was taken.",)
             raise cause from None
         raise TruestepError(
@@ -322,87 +304,48 @@ class FusedStepper(Stepper):
             "pass strict=False to ts.fuse to run the original step in such a case."
         ) from cause
 
-    def _fall_back(self, call: StepCall, norm: Norm, reason: str, warns: bool = True) -> Any:
+    def _fall_back(self, call: StepCall, norm: Norm, fallback: Fallback) -> Any:
         """The original step, whose closure has not been called."""
-        self.storage.refuse_original(call.optimizer, reason, self.share is not None)
+        self.storage.refuse_original(call.optimizer, fallback.reason, self.share is not None)
         if self.needs_norm and call.closures and self._closure_use is not _ClosureUse.NEVER:
-            return self._fall_back_clipping_in_closure(call, norm, reason, warns)
-        step = self._begin(call.optimizer, norm)
-        if step.is_skipped():
-            return None
-        _clip(call.optimizer, step)
-        result = self._run_original(call, reason)
-        self._finish_original(call.optimizer, step, reason, warns)
+            return fallback.run_clipping_in_closure(call, norm)
+        step = begin(call.optimizer, self, norm)
+        return None if step.is_skipped() else fallback.run(call, step)
+
+    def _fall_back_for_closure(self, call: StepCall, norm: Norm) -> Any:
+        """The step was not seen to call its closure before all else."""
+        if self.skip_nonfinite:
+            raise TruestepError(
+                f"skip_nonfinite cannot serve {type(call.optimizer).__name__}, because "
+                f"{self._reason}. Its step may be half done when it calls its closure, and then "
+                "cannot be skipped. Leave that option out."
+            )
+        fallback = Fallback(self, self.storage, self._reason)
+        result = self._fall_back(call, norm, fallback)
+        if fallback.is_taken:
+            self._warn_once(call.optimizer)
         return result
 
-    def _fall_back_clipping_in_closure(
-        self, call: StepCall, norm: Norm, reason: str, warns: bool
-    ) -> Any:
-        optimizer, closure, name = call.optimizer, call.closures[0], type(call.optimizer).__name__
-        is_half_done = self._closure_use is _ClosureUse.OTHER and not self._why_not_record()
-        if self.skip_nonfinite and is_half_done:
-            raise TruestepError(
-                f"skip_nonfinite cannot serve {name}, which does not call its closure before all "
-                "else: a step that is half done cannot be skipped. Leave that option out."
-            )
-        steps: list[Step] = []
-
-        def clipped(*args: Any, **kwargs: Any) -> Any:
-            if steps:
-                return self._call_and_clip(optimizer, closure, *args, **kwargs)
-            loss = closure(*args, **kwargs)
-            steps.append(self._begin(optimizer, norm))
-            if steps[0].is_skipped():
-                raise _Skip(loss)
-            _clip(optimizer, steps[0])
-            return loss
-
-        try:
-            result = self._run_original(call.with_closure(self._outside(clipped)), reason)
-        except _Skip as skip:
-            return skip.args[0]
-        if not steps:
-            raise TruestepError(
-                f"{name} took a step without calling its closure, and so without clipping. Call "
-                "the closure yourself, and then step()."
-            )
-        self._finish_original(optimizer, steps[0], reason, warns)
-        return result
-
-    def _call_and_clip(
-        self, optimizer: Optimizer, closure: Closure, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        """A later call of the closure, whose new gradients are clipped like the first."""
-        loss = closure(*args, **kwargs)
-        if self.clip_grad_norm is not None:
-            _clip(optimizer, Step(optimizer, self))
-        return loss
-
-    def _outside(self, closure: Closure) -> Closure:
-        return closure if self.share is None else self.share.outside(closure)
-
-    def _run_original(self, step: StepCall, reason: str) -> Any:
-        if self.share is not None:
-            return self.share.run_whole(step, reason)
-        waits = signals.released() if reason.startswith(COLLECTIVE) else nullcontext()
-        with Changing(step.optimizer, may_refuse=True), waits, self.storage.decoded(step.optimizer):
-            return step()
-
-    def _finish_original(self, optimizer: Optimizer, step: Step, reason: str, warns: bool) -> None:
-        overflowed = getattr(optimizer, "found_inf", None) if self.extensions else None
-        if (self.extensions or self.needs_norm) and not overflowed:
-            step.prepare([])
-            with step.writing():
-                step.run()
-        self.outcomes = partial(_original_outcomes, optimizer.param_groups, reason)
-        # Only now, because a step that raises by itself deserves no warning.
-        if warns and not self._warned:
+    def _warn_once(self, optimizer: Optimizer) -> None:
+        """After the original step, because one that raises by itself deserves no warning."""
+        if not self._warned:
             self._warned = True
             lost = ", and takes the full memory" * bool(self.storage.keepers(optimizer))
             warn(
-                f"{type(optimizer).__name__}.step runs unfused: {reason}. The result is right, but "
-                f"no faster{lost}; {self._advice}, or leave out ts.fuse."
+                f"{type(optimizer).__name__}.step runs unfused: {self._reason}. The result is "
+                f"right, but no faster{lost}; {self._advice}, or leave out ts.fuse."
             )
+
+
+def described(optimizer: Optimizer, unfusable: Unfusable) -> str:
+    """The reason, with the tensor and the line that are its cause."""
+    line = f" ({unfusable.line})" if unfusable.line else ""
+    return unfusable.reason + _for_whom(optimizer, unfusable) + line
+
+
+def _for_whom(optimizer: Optimizer, unfusable: Unfusable) -> str:
+    parameter = unfusable.parameter
+    return "" if parameter is None else f", for {name_in(optimizer, parameter)}"
 
 
 def _refuse_aliases(optimizer: Optimizer) -> None:
@@ -411,24 +354,3 @@ def _refuse_aliases(optimizer: Optimizer) -> None:
     trained = {p: None for group in groups for p in group["params"] if p.requires_grad}
     with suppress(Refused):
         refuse_aliases(optimizer, [p for p in trained if storage_id(p) is not None])
-
-
-def _clip(optimizer: Optimizer, step: Step) -> None:
-    factor = step.coefficient()
-    if factor is not None:
-        _scale_gradients(optimizer, factor)
-
-
-def _scale_gradients(optimizer: Optimizer, factor: torch.Tensor) -> None:
-    gradients = {id(p): p.grad for group in optimizer.param_groups for p in group["params"]}
-    with torch.no_grad():
-        for gradient in gradients.values():
-            if gradient is not None:
-                gradient.mul_(factor.to(gradient.device))
-
-
-def _original_outcomes(groups: list[dict[str, Any]], reason: str) -> Iterator[Outcome]:
-    for group in groups:
-        for p in group["params"]:
-            if p.requires_grad or p.grad is not None:
-                yield Outcome(p, p.numel(), "original", reason)

@@ -1,7 +1,7 @@
 """The structure of a parameter's state: its containers, tensors and plain values, without data."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from operator import is_, itemgetter
 from typing import Any, NamedTuple
 
@@ -23,6 +23,9 @@ PLAIN = frozenset(
 )
 
 PARAM_FIELD, GRAD_FIELD = 0, 1
+PARAM, GRAD = ("param",), ("grad",)  # their paths
+
+Table = dict[KeyPath, list[Any]]  # for each path, a list with an item for each parameter
 
 
 class TensorSpec(NamedTuple):
@@ -155,3 +158,11 @@ def identical(left: Sequence[Any], right: Sequence[Any]) -> bool:
 
 def pick(items: Sequence[Any], places: Sequence[int]) -> list[Any]:
     return list(itemgetter(*places)(items)) if len(places) > 1 else [items[i] for i in places]
+
+
+def grouped(keys: Iterable[Hashable]) -> list[list[int]]:
+    """The places of equal keys."""
+    groups: dict[Hashable, list[int]] = {}
+    for place, key in enumerate(keys):
+        groups.setdefault(key, []).append(place)
+    return list(groups.values())

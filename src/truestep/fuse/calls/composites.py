@@ -52,23 +52,18 @@ def matmul(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> 
         else:
             wide = compute_dtype(dtype) if dtype.is_floating_point else dtype
             result = (left.to(wide).unsqueeze(-1) * right.to(wide).unsqueeze(-3)).sum(-2).to(dtype)
-        return (
-            result.squeeze(-2)
-            if counts[0] == 1
-            else result.squeeze(-1)
-            if counts[1] == 1
-            else result
-        )
+        if counts[0] == 1:
+            return result.squeeze(-2)
+        return result.squeeze(-1) if counts[1] == 1 else result
 
 
 @handles("outer", "ger")
 def outer(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
     options = named(args, kwargs, "vec2")
     infos = [recorder.describe(vector) for vector in (args[0], options["vec2"])]
-    for info in infos:
-        recorder.shape_use = max(recorder.shape_use, ShapeUse.DIMENSIONS)
-        if len(info.shape) != 1:
-            recorder.stop("it takes the outer product of tensors that are not vectors")
+    recorder.shape_use = max(recorder.shape_use, ShapeUse.DIMENSIONS)
+    if any(len(info.shape) != 1 for info in infos):
+        recorder.stop("it takes the outer product of tensors that are not vectors")
     with recorder:
         return torch.mul(args[0].unsqueeze(1), options["vec2"], out=options.get("out"))
 

@@ -1,6 +1,7 @@
 """Calls that copy, convert, fill or make a tensor."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from truestep.fuse.symbols import CPU, Owner, Symbol, TensorInfo, tensor_info
 from truestep.torch_internals.recording import unguarded
 from truestep.trace import CASTS, ShapeUse
 
+_FROM_SEVERAL = "it makes a tensor from a list, an array or a tensor of several elements"
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0}
 
 
@@ -113,11 +115,15 @@ def full(
         recorder.stop("it makes a sparse tensor")
     info = info.replace(dtype=kwargs.get("dtype") or info.dtype, requires_grad=False)
     if source := recorder.symbol_of(value):
-        if source.owner is not owner or not source.info.is_single:
+        if source.owner is not owner:
             recorder.stop(BETWEEN_PARAMETERS)
+        if not source.info.is_single:
+            recorder.stop(_FROM_SEVERAL)
         result = Symbol(owner, recorder.apply("to", (value, info.dtype)).memory, info)
     else:
         number = recorder.call(torch.Tensor.item, value) if torch.is_tensor(value) else value
+        if isinstance(number, Sequence) or getattr(number, "ndim", 0) > 0:
+            recorder.stop(_FROM_SEVERAL)
         result = recorder.filled(owner, float(number), info)
     return _moved(recorder, result, kwargs.get("device"), kwargs.get("memory_format"))
 

@@ -44,8 +44,7 @@ _HARMLESS = {*BOOKKEEPING, *DESCRIPTIONS, "promote_types", "can_cast", "__repr__
 # By how a function's name begins.
 _REASONS = {
     RANDOM: "rand normal uniform bernoulli multinomial dropout exponential",
-    MATRICES: "__rmatmul__ addmm addmv addr baddbmm einsum tensordot linalg_ svd",
-    COLLECTIVE: "all_ broadcast reduce_scatter gather scatter send recv isend irecv",
+    MATRICES: "__rmatmul__ addmm addmv addr baddbmm tensordot svd linalg_svd linalg_eig linalg_qr",
     "it takes a tensor's memory": "data_ptr numpy __array__ untyped_storage storage __dlpack__",
 }
 
@@ -69,6 +68,8 @@ def _look_up(func: Any) -> tuple[str, Handler | None]:
 
 
 def _dispatch(recorder: Recorder, func: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
+    if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
+        recorder.stop(f"{COLLECTIVE}, with {name}")
     if name.startswith(FOREACH):
         return _for_each(recorder, name, args, kwargs)
     if "input" in kwargs and not args:
@@ -103,7 +104,7 @@ def _flat(operands: Any) -> Iterator[Any]:
 def _refuse(recorder: Recorder, name: str, operands: list[Any]) -> NoReturn:
     owners = {symbol.owner for symbol in map(recorder.symbol_of, operands) if symbol}
     if name == "stack":
-        recorder.stop("it stacks tensors that are not 0-d, or not of one dtype and device")
+        recorder.stop("it uses stack, other than on a plain list of alike 0-d tensors")
     if len(owners) > 1:
         recorder.stop(BETWEEN_PARAMETERS)
     for reason, beginnings in _REASONS.items():
