@@ -9,7 +9,7 @@ import random
 import pytest
 import torch
 
-from tests.backends.targets import Target, assert_same, draw
+from tests.backends.targets import INTERPRETED, TRITON, Target, assert_same, draw
 from truestep.engine import Engine, Job, Refused
 from truestep.program import CELL, ELEMENTS, SHARED, Axes, Builder, cut, verify
 from truestep.program.verify import InvalidProgram
@@ -143,7 +143,8 @@ def check(target, program, shapes):
     tensors = tensors_for(program, shapes)
     expected, results = by_definition(program, tensors, 3.0)
     engine = Engine()
-    for shift in (1, 0):  # Nothing of a first step on other numbers may show in the second.
+    # Nothing of a first step on other numbers may show in the second. The interpreter is too slow.
+    for shift in (0,) if INTERPRETED and target == TRITON else (1, 0):
         there = {name: [target.put(t).add_(shift) for t in each] for name, each in tensors.items()}
         # In two jobs, which a fold must join, and which must not store a shared slot twice.
         whole = Job(program, there, {"x": 3.0 + shift})

@@ -197,6 +197,14 @@ def test_an_update_must_have_run(gpu, monkeypatch, backend, reason):
         refused(gpu, run.optimizer, reason)
 
 
+def test_a_resumed_update_of_rows_and_columns_must_have_run(gpu):
+    run = Run(gpu.device, kind=ts.optim.Adafactor, averaged=False, clip_grad_norm=None)
+    run.model[0].bias.grad = None
+    run.optimizer.step()
+    run.forget_plans()
+    refused(gpu, run.optimizer, "sizes of its reductions.*two steps")
+
+
 def test_the_host_cannot_decide_to_skip(gpu):
     run = Run(gpu.device, averaged=False, capturable=False, skip_nonfinite=True)
     gpu.warm_up(run.optimizer.step)

@@ -5,6 +5,7 @@ would be captured without complaint and replayed wrongly; here it is refused ins
 """
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -12,7 +13,9 @@ from truestep.backends import GENERATED
 from truestep.backends.batch import WARM_UP, Uncapturable
 from truestep.engine.fit import slot_title
 from truestep.engine.job import Job, Namer
-from truestep.engine.tables import Tables
+
+if TYPE_CHECKING:
+    from truestep.engine.tables import Tables
 
 # The owners of small tensors that captured graphs read. Nothing says when a graph dies.
 _kept: set[object] = set()
@@ -36,7 +39,7 @@ def refuse_capture(reason: str) -> None:
         raise Uncapturable(reason)
 
 
-def admit(tables: Tables, is_new: bool, jobs: Sequence[Job], name: Namer) -> None:
+def admit(tables: "Tables", is_new: bool, jobs: Sequence[Job], name: Namer) -> None:
     """During a capture: refuse a step that a replay would not repeat in full."""
     for members, launchers in tables.launchers.items():
         device, owner = members.fit.device, name(next(members.parameters(jobs)))

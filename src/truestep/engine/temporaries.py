@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from truestep.backends import GENERATED
-from truestep.backends.batch import Integers
+from truestep.backends.batch import WARM_UP, Integers
+from truestep.engine.capture import refuse_capture
 from truestep.engine.job import Job
 from truestep.engine.members import Members
 from truestep.program import cut
@@ -21,6 +22,8 @@ class Temporaries:
 
     def __init__(self, members: Members, jobs: Sequence[Job]) -> None:
         fit, stages = members.fit, cut(members.fit.program)
+        if stages.counts:  # They are copied from ordinary host memory, which CUDA cannot capture.
+            refuse_capture(f"the sizes of its reductions have yet to be uploaded. {WARM_UP}")
         self.buffers: dict[str, torch.Tensor] = {}
         self.mirrored = sorted(fit.remote_slots) if members.backend in GENERATED else []
         self._sizes = {name: members.sizes(slot.axes) for name, slot in stages.temporaries.items()}
