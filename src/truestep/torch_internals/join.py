@@ -25,7 +25,7 @@ def around_joins(context: Callable[[Any], AbstractContextManager[None]]) -> None
         with stacks.pop(join, ExitStack()):
             leave(join, *exception)
 
-    Join.__enter__, Join.__exit__ = entering, leaving  # type: ignore[method-assign, assignment]
+    Join.__enter__, Join.__exit__ = entering, leaving  # type: ignore[method-assign]
 
 
 def joinables_of(join: Any) -> list[Any]:
