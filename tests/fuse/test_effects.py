@@ -3,7 +3,9 @@
 import builtins
 import logging
 import queue
+import types
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -88,6 +90,26 @@ def test_data_that_is_sent_away_is_the_real_data_once(read):
         sent.append([outbox.get() for _ in range(outbox.qsize())])
     assert len(sent[0]) == 16
     assert_alike(sent[1], sent[0], 0)
+
+
+@pytest.mark.parametrize("wrap", [types.SimpleNamespace, partial(partial, dict)])
+def test_a_total_inside_an_object_that_is_sent_away_is_the_real_one(wrap):
+    class Sending(torch.optim.SGD):
+        def step(self):
+            self.outbox.put(wrap(total=sum(p.grad.norm().item() for p in params_of(self))))
+
+    sent = []
+    for optimizer in twins(Sending):
+        optimizer.outbox = queue.SimpleQueue()
+        run(optimizer, 1)
+        record = optimizer.outbox.get_nowait()
+        sent.append(record() if callable(record) else vars(record))
+    assert_alike(sent[1], sent[0])
+
+
+def test_a_module_is_not_taken_for_the_standard_one_that_its_name_begins_with():
+    update = eval("lambda _, p, __: p.sub_(p.grad)", {"__name__": "randomized_optimizers"})
+    assert_fuses(per_parameter(update), steps=1)
 
 
 @pytest.mark.parametrize("verb", ["prints", "warns", "logs"])

@@ -5,6 +5,7 @@ import contextvars
 import dataclasses
 import fnmatch
 import functools
+import hashlib
 import io
 import logging
 import operator
@@ -32,6 +33,7 @@ from tests.fuse.twins import (
     params_of,
     take_steps,
     twins,
+    weights,
 )
 from tests.sameness import set_gradients
 
@@ -221,6 +223,43 @@ def test_a_closure_that_changes_what_the_step_has_read(before):
             assert_alike(run(fused), run(plain), 0)
 
 
+class Slotted:
+    __slots__ = ("count",)
+
+
+# What a step reads before its closure, and how the closure changes that.
+EARLY_READS = {
+    "an empty dict": ("o.table.get('loss')", "o.table['loss'] = 1"),
+    "a key that is no string": ("0 in o.table", "o.table[0] = 1"),
+    "a whole dict": ("len(o.table)", "o.table['loss'] = 1"),
+    "a class": ("o.calls", "type(o).calls = 1"),
+    "a slot": ("o.slotted.count", "o.slotted.count = 1"),
+    "a module": ("o.module.count", "o.module.count = 1"),
+    "an array": ("o.array[0]", "o.array[0] = 1"),
+    "a tensor": ("o.tensor.item()", "o.tensor += 1"),
+}
+
+
+@pytest.mark.parametrize("name", EARLY_READS)
+def test_no_change_by_the_closure_goes_unseen(name):
+    read, change = eval(f"lambda o: {EARLY_READS[name][0]}"), EARLY_READS[name][1]
+
+    class Reading(torch.optim.SGD):
+        calls = 0
+
+        def step(self, closure):
+            self.seen = (read(self), closure())[0]
+
+    o = ts.fuse(Reading(weights()), strict=True)
+    o.table, o.array, o.tensor = {}, np.zeros(2), torch.zeros(())
+    o.slotted, o.module = Slotted(), types.ModuleType("settings")
+    o.slotted.count = o.module.count = 0
+    o.step(lambda: None)
+    assert o.seen == read(o)
+    with pytest.raises(ts.TruestepError, match="closure has changed"):
+        o.step(lambda: exec(change, {"o": o}))
+
+
 @dataclasses.dataclass(order=True)
 class Arm:
     pulls: int
@@ -246,19 +285,57 @@ def shows_a_list(self):
     return f"{self.arms}"
 
 
-@pytest.mark.parametrize(
-    "act", [picks_the_least, formats_a_class_attribute, reads_through_windows, shows_a_list]
-)
+def looks_for_an_equal(self):
+    self.arms[0].pulls += 5
+    return Arm(5) in self.arms
+
+
+def matches_a_pattern(self):
+    self.arms[0].pulls += 1
+    match self.arms[0]:
+        case Arm(pulls=count):
+            return count
+
+
+def feeds_a_hash(self):
+    self.digest.update(b"step")
+    return self.digest.hexdigest()
+
+
+def gives_out_by_position(self):
+    np.clip(self.array + 1, 0, 99, self.array)
+    return self.array.tolist()
+
+
+class Rate(float):
+    def __repr__(self):
+        return "a rate"
+
+
+def formats_a_subclass(self):
+    return f"{Rate(0.25):.1f} {Rate(0.25)} {Rate(0.25)!r}"
+
+
+FUSING = [reads_through_windows, shows_a_list, gives_out_by_position, formats_a_subclass]
+FALLING_BACK = [picks_the_least, formats_a_class_attribute, looks_for_an_equal]
+FALLING_BACK += [matches_a_pattern, feeds_a_hash]
+
+
+@pytest.mark.parametrize("act", FUSING + FALLING_BACK)
 def test_native_code_never_sees_what_the_step_has_changed_as_it_was(act):
     plain, fused = pair = twins(around(act))
     for optimizer in pair:
-        optimizer.kind = type(optimizer)
+        optimizer.kind, optimizer.digest, optimizer.array = (
+            type(optimizer),
+            hashlib.sha256(),
+            np.ones(2),
+        )
         optimizer.arms, optimizer.table = [Arm(0), Arm(1)], (table := {})
         optimizer.proxy, optimizer.values = types.MappingProxyType(table), table.values()
     with our_warnings():
         take_steps(pair, 4)
     assert fused.seen == plain.seen
-    assert ts.explain(fused).fused_fraction == (act in (reads_through_windows, shows_a_list))
+    assert ts.explain(fused).fused_fraction == (act in FUSING)
 
 
 def test_new_objects_are_known_while_another_thread_is_in_compiled_code():

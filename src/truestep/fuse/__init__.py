@@ -9,7 +9,7 @@ them becomes a program. To follow a step, read from the top:
     planner    records the step on `samples` of the parameters, or where that will not do, on all
     buckets    sorts the parameters into buckets by their state's `structure` and their `layouts`
     paths      runs the step once for each outcome of its branches on the data
-    sandbox    is one such run. `watch` keeps its Python from changing anything, and judges it
+    sandbox    is one such run, on `inputs`. `watch` keeps its Python from changing anything
     queries    are passes that store nothing, and give a run the totals over all parameters
     recorder   turns the run's torch `calls` into nodes of a `graph`. Tensors are `symbols`, what
                `.item()` gives are `numbers`, and `traps` says where those would make Python raise

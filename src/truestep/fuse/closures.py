@@ -16,7 +16,7 @@ Closure = Callable[..., Any]
 
 @dataclass(frozen=True)
 class StepCall:
-    """Any argument that can be called counts as a closure."""
+    """The arguments of one call of `step`. Any that can be called counts as a closure."""
 
     original: Callable[..., Any]  # the unfused step, without its hooks
     optimizer: torch.optim.Optimizer
@@ -44,7 +44,7 @@ class StepCall:
         return self.wrapping(lambda given: unused.pop() if unused else given)
 
     def replaying(self, loss: Any, later: Closure) -> "StepCall":
-        """Good for one call, which gets `loss` from its closure's first: that has been made."""
+        """The same call, for one use. Its closure has run, so it gives `loss`, and then `later`."""
         losses = [loss]
         return self.with_closure(lambda *a, **k: losses.pop() if losses else later(*a, **k))
 
@@ -72,7 +72,7 @@ def pause(*_: Any, **__: Any) -> None:
 
 
 def with_signals(closure: Closure) -> Closure:
-    """Handlers do not wait for a closure, which may be long, or wait for other ranks."""
+    """Let signal handlers run during a closure, which may be long, or wait for other ranks."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with signals.released():

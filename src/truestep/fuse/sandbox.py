@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -27,25 +27,16 @@ from truestep.fuse.errors import (
     Unfusable,
     line_of_error,
 )
+from truestep.fuse.inputs import Inputs, inputs_of, pair_twins, state_table
 from truestep.fuse.queries import NO_TERMS, Queries
-from truestep.fuse.shapes import is_in_order
 from truestep.fuse.structure import (
-    GRAD_FIELD,
     PARAM_FIELD,
-    Container,
     Field,
     KeyPath,
-    Leaf,
     identical,
 )
 from truestep.fuse.symbols import (
     Choices,
-    Memory,
-    Owner,
-    Symbol,
-    TensorInfo,
-    number_info,
-    tensor_info,
 )
 from truestep.fuse.traces import Trace, TraceReader
 from truestep.fuse.watch import Run
@@ -54,7 +45,7 @@ from truestep.fuse.watch.deferred import Effects
 from truestep.fuse.watch.early import EarlyReads
 from truestep.fuse.watch.ledger import Measure
 from truestep.fuse.watch.mode import WatchedMode
-from truestep.fuse.watch.notes import Closed, Note, Owned, Parameters, States
+from truestep.fuse.watch.notes import Note, Parameters
 from truestep.fuse.watch.reasons import (
     AUTOCAST,
     MAKES_OPTIMIZER,
@@ -66,7 +57,6 @@ from truestep.program import HALF_DTYPES
 from truestep.torch_internals.recording import (
     OperatorGuard,
     call_under,
-    stand_in_factory,
     storages_of,
 )
 from truestep.trace import ShapeUse
@@ -80,15 +70,6 @@ class Observed(NamedTuple):
     private: set[Any]
     inserted: list[list[Any]]  # for each state its new keys in order; a parameter as a `Member`
     is_question: bool = False  # then the traces only lead to the terms of totals
-
-
-class _Inputs(NamedTuple):
-    """What the step sees of one member."""
-
-    member: Member
-    owner: Owner
-    fields: list[Any]  # the object for each
-    states: list[Any]  # in each optimizer
 
 
 class Sandbox:
@@ -137,9 +118,9 @@ class Sandbox:
         self._buckets: list[Bucket] = []
         self._extras: list[Any] = []  # for each state, its items that are no parameter's
         self._storages: dict[bool, set[int]] = {}
-        self._has_other_groups = False  # whether an optimizer that the step holds has
+        self._has_other_groups = False  # whether an optimizer that it holds divides them otherwise
         self._run: Any = None
-        self._inputs: list[_Inputs] = []
+        self._inputs: list[Inputs] = []
 
     def buckets(self) -> list[Bucket]:
         stepper: Any = stepper_of(self._optimizer)
@@ -169,13 +150,17 @@ class Sandbox:
         recorder.is_strict = self.is_strict
         self.suspect = None
         run = self._run = Run(recorder, self, self.effects, not real)
-        run.early = [] if self.notes_early_reads else None
+        if self.notes_early_reads:
+            run.early, recorder.early = [], []
         try:
-            inputs = [self._inputs_of(*each, real) for each in zip(members, choices)]
+            inputs = [inputs_of(run, *each, self._open) for each in zip(members, choices)]
             self._inputs = sorted(inputs, key=lambda each: each.member.position)
             if not real:
-                _pair(inputs)
-            tables = list(map(self._state_table, range(len(self.states))))
+                pair_twins(inputs)
+            tables = [
+                state_table(run, self._inputs, which, state, self._extras[which])
+                for which, state in enumerate(self.states)
+            ]
             result, seen = self._call_step(run), set[int]()
             recorder.finish()
             traces = [
@@ -246,76 +231,9 @@ class Sandbox:
             raise Stop
         return result
 
-    # What the step sees in the place of the parameters and their state.
-
-    def _inputs_of(self, member: Member, choices: Choices, real: bool) -> _Inputs:
-        recorder, (bucket, offset) = self._run.recorder, member
-        structure = bucket.structure
-        owner = Owner(bucket.graph, tuple(bucket.parameters[offset].shape), choices)
-        owner.member, owner.group = member, bucket.group
-        owner.places = bucket.places[offset : offset + 1] if real else bucket.places
-        fields: list[Any] = []
-        for index, info in enumerate(_field_infos(bucket, owner.shape)):
-            memory, item = Memory(owner.graph.loads[index], index), bucket.tensors[index][offset]
-            owner.memories.append(memory)
-            symbol = Symbol(owner, memory, info)
-            if info.is_number:
-                fields.append(item if self.is_measuring else recorder.number(symbol, type(item)))
-                continue
-            is_grad = index == GRAD_FIELD and structure.has_grad
-            if not real or is_grad or id(item) in recorder.known:
-                original, make = item, info.new_stand_in
-                if index == PARAM_FIELD:
-                    kind: Any = type(item)
-                    make = stand_in_factory(info.dtype, info.device, bool(info.shape), kind)
-                item = make()
-                if (real or index == PARAM_FIELD) and vars(original):
-                    vars(item).update(vars(original))
-            fields.append(recorder.bind(item, symbol))
-        owner.parameter_id = id(fields[PARAM_FIELD])
-        owner.grad = fields[GRAD_FIELD] if structure.has_grad else None
-        inputs = _Inputs(member, owner, fields, [])
-        inputs.states.extend([tree and self._build(tree, inputs) for tree in structure.states])
-        return inputs
-
-    def _build(self, tree: Container, inputs: _Inputs) -> Any:
-        run, (bucket, offset) = self._run, inputs.member
-        real = tree.origin and bucket.containers[tree.origin][offset]
-        if tree.origin and tree.is_closed:
-            return run.shadow.add(Closed(run.loops, real, inputs.owner, tree.origin, self._open))
-        built = tree.make(
-            [
-                (inputs.fields if child.tag == "field" else bucket.values)[child.place]
-                if isinstance(child, Leaf)
-                else self._build(child, inputs)
-                for child in tree.children
-            ]
-        )
-        if tree.origin is not None:
-            run.shadow.add(Owned(run.loops, built, inputs.owner, tree.origin, real))
-            if not run.loops.is_sample:
-                run.notes[id(real)] = run.notes[id(built)]
-        return built
-
     def _open(self, path: KeyPath) -> None:
         self._bucketer.opened.add(path)
         self._run.recorder.stop("it looks into a container of the state", Restart)
-
-    def _state_table(self, which: int) -> States:
-        note = States(self._run.loops, self.states[which], self._extras[which])
-        for each in self._inputs:
-            if each.states[which] is not None:
-                note.view[each.fields[PARAM_FIELD]] = each.states[which]
-        if self._extras[which] or not self._run.loops.is_sample:
-            shown = {
-                id(x.member.bucket.parameters[x.member.offset]): x.fields[PARAM_FIELD]
-                for x in self._inputs
-            }
-            keys = [shown.get(id(key), key) for key in list(self.states[which])]
-            note.view = {key: note.view[key] for key in keys if key in note.view}
-        self._run.shadow.add(note)
-        self._run.shadow.drafts.append(note)
-        return note
 
     # The `Surroundings` of a run.
 
@@ -395,33 +313,6 @@ def _may_be_one(bucket: Bucket, field: Field) -> bool:
     spec = field.spec
     is_dense_and_whole = spec.contiguous and spec.dims is None and spec.shape is None
     return not is_dense_and_whole or bucket.parameters[0].numel() <= 1
-
-
-def _pair(inputs: list[_Inputs]) -> None:
-    """The first and the last of a bucket follow each other."""
-    for first, last in pairwise(inputs):
-        if first.member.bucket is last.member.bucket:
-            first.owner.twin, last.owner.twin, last.owner.first = (
-                last.owner,
-                first.owner,
-                first.owner,
-            )
-            last.owner.stands_for = len(last.member.bucket.places) - 1
-
-
-def _field_infos(bucket: Bucket, shape: tuple[int, ...]) -> list[TensorInfo]:
-    key = (shape, bucket.requires_grad)
-    infos: list[TensorInfo] | None = bucket.graph.infos.get(key)
-    if infos is None:
-        infos = bucket.graph.infos[key] = []
-        for index, field in enumerate(bucket.structure.fields):
-            spec, sizes = field.spec, field.spec.sizes(shape)
-            requires_grad = index <= GRAD_FIELD and bucket.requires_grad[index]
-            info = tensor_info(spec.dtype, spec.device, sizes, spec.contiguous, requires_grad)
-            if spec.dims is not None and not is_in_order(spec.dims, shape):
-                info = info.replace(dims=spec.dims, guesses=frozenset([(field.path, sizes)]))
-            infos.append(number_info(spec.dtype) if field.is_float else info)
-    return infos
 
 
 def _is_autocast(bucket: Bucket) -> bool:

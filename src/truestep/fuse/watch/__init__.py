@@ -7,7 +7,7 @@ loops go through hooks. So nothing is done and then undone, and no other thread 
                 are our versions of Python's functions, listed in `handlers`
     changes     are the step's writes and its output, to be made once, after the kernels
     early       is what a step has read before its closure, which must not change it
-    calling, operators, attributes, items, iteration
+    calling, operators, attributes, methods, items, iteration
                 are the hooks, which `rewriting` puts in; `carried` says which locals need them
     tensors, arrays, effects
                 deal with calls of torch, of numpy, and of whatever `natives` does not list as pure
@@ -18,6 +18,7 @@ loops go through hooks. So nothing is done and then undone, and no other thread 
     shadow      holds the step's writes to objects from outside, in `notes` and `array_drafts`
     ledger      keeps the `totals` over parameters, and `mode` those among them that are tensors
     loops       watches the loops over parameters, for whatever tells one from another
+    reasons     are what the user is told when a step pays or falls back
 
 Each file imports only from those below it. A hook that meets a special method calls it through
 `Run.invoke`.

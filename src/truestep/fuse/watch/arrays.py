@@ -1,6 +1,7 @@
 """numpy's arrays in the shadow. A write to one from outside goes to a copy of all its memory."""
 
 import gc
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,11 +23,24 @@ def written_by(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> li
     name, out = function.__name__, kwargs.get("out")
     is_method = getattr(function, "__objclass__", None) is np.ndarray
     found = list(out) if type(out) is tuple else [out]
+    is_writer = name in (_WRITING if is_method else _WRITING_FUNCTIONS)
     if isinstance(function, np.ufunc):
         found += args[function.nin :]
-    elif name in (_WRITING if is_method else _WRITING_FUNCTIONS) or kwargs.get("copy") is False:
-        found += args[: name in _WRITING | _WRITING_FUNCTIONS or name == "nan_to_num"]
+    elif is_writer or (name == "nan_to_num" and kwargs.get("copy") is False):
+        found += args[:1]
+    elif np.ndarray in map(type, args[1:]) and (place := _place_of_out(function)) is not None:
+        found += args[place : place + 1]
     return [each for each in found if isinstance(each, np.ndarray)]
+
+
+def _place_of_out(function: Any) -> int | None:
+    """Among the arguments, for a call such as `np.clip(a, 0, 1, a)`."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:
+        return None
+    names = [name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return names.index("out") if "out" in names else None
 
 
 def call(
@@ -40,8 +54,7 @@ def call(
         return _write(run, function, tuple(args), kwargs, written)
     for array in written:
         run.notes[id(root_of(array))].write()
-    options = {name: lending.lend(run, value) for name, value in kwargs.items()}
-    result = lending.noted(run, function(*[lending.lend_to_read(run, x) for x in args], **options))
+    result = lending.call_purely(run, function, args, kwargs)
     if isinstance(result, np.ndarray):
         for draft in run.arrays.values():
             if root_of(result) is draft.copy:
@@ -81,7 +94,7 @@ def _write(
 
 @serves(np.vectorize.__call__)
 def _call_vectorized(run: Run, vectorized: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """It holds a Python function, which must be watched. A new one like it has no cache."""
+    """Call a copy whose Python function is watched. The original may have cached a ufunc."""
     options = {name: getattr(vectorized, name) for name in _VECTORIZE_OPTIONS}
     inner = lending.Lent(run, vectorized.pyfunc)
     watched = np.vectorize(lambda *a, **k: inner(*a, **k), **options)

@@ -9,16 +9,19 @@ from typing import Any
 
 import torch
 
-from truestep.fuse.structure import PLAIN
+from truestep.engine import PLAIN_TYPES
 from truestep.fuse.watch import effects, items
 from truestep.fuse.watch.files import LaterFile
 from truestep.fuse.watch.loops import Variable
 from truestep.fuse.watch.members import NATIVE, NOWHERE, is_ours, look_up, python_method
 from truestep.fuse.watch.notes import MISSING, Draft, Note
-from truestep.fuse.watch.reasons import ATTRIBUTES, COPIES_CHANGED, TENSOR_ATTRIBUTE
+from truestep.fuse.watch.reasons import (
+    ATTRIBUTES,
+    COPIES_CHANGED,
+    MATCHES_CHANGED,
+    TENSOR_ATTRIBUTE,
+)
 from truestep.fuse.watch.run import Run, hook
-
-_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 def bound(run: Run, member: Any, thing: Any, kind: type, name: str) -> Any:
@@ -36,6 +39,8 @@ def bound(run: Run, member: Any, thing: Any, kind: type, name: str) -> Any:
         _touch(run, thing)
         if place := run.shadow.places.get((id(thing), name)):
             return _present(place[1], thing, name)
+        if run.early is not None and not run.shadow.is_fresh(thing):
+            run.early.append((thing, name, member.__get__(thing, kind)))
     return sort.__get__(member, thing, kind) if hasattr(sort, "__get__") else member
 
 
@@ -75,7 +80,7 @@ def is_written(run: Run, holder: Any, name: str) -> bool:
 
 
 def written_names(run: Run) -> set[Any]:
-    """Of all attributes, variables and items from outside that the step has assigned to."""
+    """The names of all attributes, variables and items from outside that the step has set."""
     names: set[Any] = {name for _, name in run.shadow.places}
     for draft in run.shadow.drafts:
         if isinstance(draft.view, dict) and draft.base is not None:
@@ -89,6 +94,13 @@ def has_changed(run: Run, thing: Any) -> bool:
     if isinstance(note, Draft) and note.is_written():
         return True
     return any(holder == id(thing) for holder, _ in run.shadow.places)
+
+
+@hook
+def match_class(run: Run, subject: Any) -> None:
+    """A class pattern reads the subject's attributes natively."""
+    if has_changed(run, subject):
+        run.recorder.stop(MATCHES_CHANGED)
 
 
 def with_changes(run: Run, thing: Any, reduced: Any) -> Any:
@@ -106,7 +118,7 @@ def with_changes(run: Run, thing: Any, reduced: Any) -> Any:
 @hook
 def get_attribute(run: Run, name: str, thing: Any) -> Any:
     kind = type(thing)
-    if kind in _TENSORS:
+    if kind in PLAIN_TYPES:
         try:
             return getattr(thing, name) if name != "__dict__" else _of_tensor(run, thing)
         except AttributeError:
@@ -117,8 +129,7 @@ def get_attribute(run: Run, name: str, thing: Any) -> Any:
     if kind in NATIVE or is_ours(kind):
         return getattr(thing, name)
     if kind is types.ModuleType:
-        note = run.notes.get(id(thing.__dict__))
-        value = MISSING if note is None else items.find(run, note, name)
+        value = _in_namespace(run, thing.__dict__, name)
         return getattr(thing, name) if value is MISSING else value
     if kind is super:
         return get_from_super(run, name, super, thing.__thisclass__, thing.__self__)
@@ -135,7 +146,7 @@ def get_attribute(run: Run, name: str, thing: Any) -> Any:
 
 
 def _of_tensor(run: Run, tensor: torch.Tensor) -> Any:
-    """Only a parameter's stand-in has the attributes of its tensor."""
+    """A tensor's `__dict__`. Of the stand-ins, only a parameter's has its tensor's attributes."""
     symbol = run.recorder.known.get(id(tensor))
     if symbol and symbol.owner.parameter_id != id(tensor) and run.surroundings.has_attributes():
         run.loops.pay(ATTRIBUTES)
@@ -226,7 +237,7 @@ def _set_place(run: Run, thing: Any, name: str, value: Any) -> None:
 
 
 def store(thing: Any, name: str, value: Any) -> None:
-    """For good, and past any `__setattr__`."""
+    """Really set or delete an attribute, without calling any `__setattr__`."""
     base: Any = type if isinstance(thing, type) else object
     if value is MISSING:
         base.__delattr__(thing, name)
@@ -272,11 +283,18 @@ def get_name(run: Run, name: str) -> Any:
     return _global(run, frame.f_globals, name) if value is MISSING else value
 
 
-def _global(run: Run, namespace: dict[str, Any], name: str) -> Any:
-    note = run.notes.get(id(namespace))
-    value = namespace.get(name, MISSING) if note is None else items.find(run, note, name)
-    if run.early is not None and type(value) in PLAIN:
+def _in_namespace(run: Run, namespace: dict[str, Any], name: str) -> Any:
+    """A module's dict is not copied until the step writes to it."""
+    if note := run.notes.get(id(namespace)):
+        return items.find(run, note, name)
+    value = namespace.get(name, MISSING)
+    if run.early is not None and value is not MISSING and not callable(value):
         run.early.append((namespace, name, value))
+    return value
+
+
+def _global(run: Run, namespace: dict[str, Any], name: str) -> Any:
+    value = _in_namespace(run, namespace, name)
     if value is MISSING and (value := vars(builtins).get(name, value)) is MISSING:
         raise NameError(f"name {name!r} is not defined")
     return value
@@ -284,7 +302,7 @@ def _global(run: Run, namespace: dict[str, Any], name: str) -> Any:
 
 @hook
 def set_global(run: Run, name: str, value: Any) -> None:
-    items.put(run, run.shadow.note(sys._getframe(1).f_globals), name, value)
+    items.put(run, run.shadow.note(sys._getframe(1).f_globals), name, value, is_attribute=True)
 
 
 @hook

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from truestep.engine import PLAIN_TYPES
 from truestep.fuse.errors import COLLECTIVE, RANDOM
 from truestep.fuse.recorder import NO_KEYWORDS, Keywords
 from truestep.fuse.watch import (
@@ -19,10 +20,11 @@ from truestep.fuse.watch import (
     items,
     iteration,
     lending,
+    methods,
     operators,
 )
 from truestep.fuse.watch.lending import call_purely
-from truestep.fuse.watch.members import python_method
+from truestep.fuse.watch.members import NATIVE_METHODS, python_method
 from truestep.fuse.watch.natives import WITH_RESULT, Sort, sort_of
 from truestep.fuse.watch.notes import BASES
 from truestep.fuse.watch.reasons import (
@@ -38,10 +40,9 @@ from truestep.fuse.watch.run import HOOKS, Run, hook
 from truestep.fuse.watch.tensors import torch_call
 from truestep.torch_internals import recording, step_hooks
 
-_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
-_UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _MUTABLE_BUILTINS = (bytearray, memoryview)
+_IMMUTABLE_TYPE = 1 << 8  # among a class's `__flags__`
 
 # By the id of a code object, for as long as that lives.
 _rewritten: dict[int, types.CodeType] = {}
@@ -70,7 +71,7 @@ def call_unpacked(run: Run, is_unused: bool, *operands: Any) -> Any:
     function, args, *rest = (each for each in operands if each is not NOTHING)
     if function is zip and (columns := operators.transposed(run, args)) is not None:
         return columns
-    kwargs = dict(items.contents(run, rest[0])) if rest else NO_KEYWORDS
+    kwargs = dict(methods.contents(run, rest[0])) if rest else NO_KEYWORDS
     return invoke(run, function, tuple(iteration.unpack(run, args)), kwargs, is_unused)
 
 
@@ -84,7 +85,7 @@ def invoke(
 ) -> Any:
     """Call something as the step would."""
     kind = type(function)
-    if kind is types.BuiltinMethodType and type(function.__self__) in _TENSORS:
+    if kind is types.BuiltinMethodType and type(function.__self__) in PLAIN_TYPES:
         return torch_call(run, function, args, kwargs, function.__self__)
     if kind is types.MethodType:
         return invoke(run, function.__func__, (function.__self__, *args), kwargs, is_unused)
@@ -92,7 +93,7 @@ def invoke(
         return handler(run, *args, **kwargs)
     if kind is types.FunctionType:
         return call_python(run, function, args, kwargs, is_unused)
-    if issubclass(kind, _BOUND) or kind in _UNBOUND:
+    if issubclass(kind, _BOUND) or kind in NATIVE_METHODS:
         return _call_builtin(run, function, args, kwargs, is_unused)
     if kind is functools.partial:
         options = function.keywords | kwargs
@@ -173,7 +174,7 @@ def _call_builtin(run: Run, function: Any, args: Any, kwargs: Keywords, is_unuse
             run, getattr(iteration.through(run, thing), name), items.key(run, rest), kwargs
         )
     elif issubclass(kind, BASES):
-        return items.call_method(run, thing, name, rest, kwargs)
+        return methods.call_method(run, thing, name, rest, kwargs)
     elif issubclass(kind, torch.Tensor):
         return torch_call(run, function, args, kwargs, thing)
     elif issubclass(kind, np.ndarray):
@@ -185,9 +186,13 @@ def _call_builtin(run: Run, function: Any, args: Any, kwargs: Keywords, is_unuse
         module = "io"
     elif name in ("__reduce_ex__", "__reduce__", "__getstate__"):
         return attributes.with_changes(run, thing, function(*args))
-    elif issubclass(kind, _MUTABLE_BUILTINS):
-        module = "buffers"
+    elif issubclass(kind, _MUTABLE_BUILTINS) or (
+        name == "update" and not run.shadow.is_fresh(thing)
+    ):
+        module = "buffers"  # so that it counts as an effect; `update` is a hash's
     else:
+        if name == "update":
+            run.notes[id(thing)].write()
         if issubclass(kind, tuple) and name != "__getnewargs__":
             lending.lend(run, thing), items.key(run, rest)
         bases = (thing if issubclass(kind, type) and hasattr(type(thing), "mro") else kind).__mro__
@@ -220,9 +225,6 @@ def instantiate(run: Run, kind: Any, args: Any, kwargs: Keywords, is_unused: boo
     return thing
 
 
-_IMMUTABLE_TYPE = 1 << 8
-
-
 def _call_natively(
     run: Run, sort: Sort, function: Any, args: Any, kwargs: Keywords, is_unused: bool
 ) -> Any:
@@ -248,7 +250,7 @@ def _call_natively(
 
 
 def _draw(run: Run, function: Any, args: Any, kwargs: Keywords) -> Any:
-    """Only from a generator that the step itself has made from a seed."""
+    """Draw random numbers, but only from a generator that the step itself has made from a seed."""
     source = getattr(function, "__self__", args[0] if args else None)
     if run.shadow.is_fresh(source) and hasattr(source, function.__name__):
         run.notes[id(source)].write()

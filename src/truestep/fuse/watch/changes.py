@@ -6,6 +6,7 @@ Only what the step has changed is written, so what another thread has written me
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from inspect import getattr_static
 from itertools import islice
 from operator import is_
@@ -51,11 +52,13 @@ class Changes(NamedTuple):
 
 
 def changes_of(run: Run, result: Any, in_state: set[int]) -> Changes:
-    """`in_state` has the ids of the new containers and memories in the parameters' state."""
+    """The run's changes. `in_state` has the ids of the containers and memories in the state."""
     keeper = _Keeper(run, in_state)
     for draft in run.shadow.drafts if run.recorder.has_guessed else ():
         _settle_totals(draft)
     edits = [(edit, (thing, *map(keeper.kept, rest))) for edit, thing, *rest in edits_of(run)]
+    for thing in run.sent if run.deferred else ():
+        keeper.kept(thing)
     return Changes(edits, run.deferred, keeper.kept(result))
 
 
@@ -213,7 +216,7 @@ class _Keeper:
         self._require_final(tuple(_hidden_parts(thing)))
 
     def _require_final(self, parts: tuple[Any, ...]) -> None:
-        """For those that cannot be replaced where they are."""
+        """Check parts that cannot be replaced where they are, such as the members of a set."""
         if Pending in map(type, parts):
             self._run.recorder.stop(LEAK, NeedsValues)
         if any(map(self._run.recorder.symbol_of, parts)) and self._run.recorder.is_measuring:
@@ -222,12 +225,14 @@ class _Keeper:
 
 
 def _hidden_parts(thing: Any) -> Iterator[Any]:
-    """What an object holds in slots, or a function in its cells."""
+    """What an object holds in slots, a function in its cells, or a `partial` as arguments."""
     if type(thing) is types.FunctionType:
         yield from (c.cell_contents for c in thing.__closure__ or () if c != types.CellType())
         yield thing.__defaults__
     elif type(thing) is types.MethodType:
         yield thing.__self__
+    elif type(thing) is partial:
+        yield from (thing.func, *thing.args, *thing.keywords.values())
     for base in type(thing).__mro__:
         if "__slots__" in vars(base):
             slots = [x for x in vars(base).values() if type(x) is types.MemberDescriptorType]

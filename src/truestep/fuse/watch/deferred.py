@@ -30,7 +30,7 @@ class Deferred(NamedTuple):
         return {"print": "prints", "warn": "warns"}.get(self.function.__name__, "writes")
 
     def __call__(self) -> Any:
-        """From frames like the step's own, which a warning or a log record names."""
+        """Make the call from frames like the step's, so that a warning or a log names its line."""
         call = self.function, self.args, self.kwargs
         for code, line, namespace in self.frames:
             relay = RELAY.replace(
@@ -41,7 +41,7 @@ class Deferred(NamedTuple):
 
 
 class Effects:
-    """Serves all runs of one step. Leave `locks` once the step is taken, or is given up."""
+    """The calls, clock times and locks of all runs of one step. Exit `locks` when it is over."""
 
     def __init__(self, may_perform: bool) -> None:
         self.may_perform = may_perform
@@ -65,7 +65,7 @@ class Effects:
             self.is_rehearsing = False
 
     def hold(self, manager: Any) -> Any:
-        """A lock is kept until the step's changes are made. The context to use in its place."""
+        """Keep a lock until the step's changes are made, and return a context in its place."""
         if type(manager) not in _LOCKS:
             return None
         if manager not in self._held:

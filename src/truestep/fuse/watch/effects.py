@@ -12,18 +12,19 @@ from truestep.fuse.errors import EFFECT_IN_LOOP, Reason, Restart, Stop
 from truestep.fuse.recorder import Keywords
 from truestep.fuse.watch import lending
 from truestep.fuse.watch.deferred import RELAY, Deferred, Frame
+from truestep.fuse.watch.members import is_hook
 from truestep.fuse.watch.reasons import CAUGHT_EFFECT, EFFECT
 from truestep.fuse.watch.rewriting import catches_errors
 from truestep.fuse.watch.run import Run
 from truestep.torch_internals.modes import unobserved
 
 
-def steps_frames() -> list[Frame]:
-    """Those of the step's own functions that are running, innermost first."""
+def _steps_frames() -> list[Frame]:
+    """The frames of the step's own functions, innermost first."""
     found: list[Any] = []
     frame: Any = sys._getframe()
     while frame.f_code is not Run.call.__code__:
-        if not frame.f_globals.get("__name__", "").startswith("truestep.fuse.watch"):
+        if not is_hook(frame):
             found.append((frame.f_code, frame.f_lineno or 0, frame.f_globals))
         if (frame := frame.f_back) is None:
             break
@@ -36,7 +37,7 @@ def outside_call(
     effects, recorder = run.effects, run.recorder
     if recorder.failure is not None:  # the run is being left
         raise Stop
-    frames = steps_frames()
+    frames = _steps_frames()
     options = {name: lending.frozen(run, value) for name, value in kwargs.items()}
     given = tuple([lending.frozen(run, each) for each in args])
     call = Deferred(function, given, options, tuple(frames))

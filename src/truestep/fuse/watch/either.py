@@ -115,7 +115,7 @@ def _each_way(
     args: Sequence[Any],
     kwargs: Keywords = NO_KEYWORDS,
 ) -> Any:
-    """`function` must change nothing."""
+    """Call `function`, which must change nothing, on both values, and choose between results."""
     recorder, totals, results = choice.run.recorder, choice.run.ledger.sites, []
     operands = (*args, *kwargs.values())
     fit = all(x._choice is choice if type(x) is Either else type(x) in _OPERANDS for x in operands)

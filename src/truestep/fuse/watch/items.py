@@ -1,4 +1,4 @@
-"""The hooks on containers: their items, their methods, and what is made from them."""
+"""The hooks on the items of containers. `methods.py` serves the calls of their methods."""
 
 import operator
 from collections import defaultdict, deque
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from truestep.fuse.errors import KEEPS_LIST, NEIGHBOUR, POSITION
+from truestep.fuse.recorder import Keywords
 from truestep.fuse.structure import PLAIN
 from truestep.fuse.watch import arrays, effects, iteration, lending
 from truestep.fuse.watch.loops import Owners, Position, is_same, is_uniform, summary
@@ -35,7 +36,7 @@ _READERS = frozenset(
 
 
 def key(run: Run, value: Any) -> Any:
-    """A value is about to be hashed, or compared with others by identity."""
+    """Check a value that is about to be hashed, or compared with others by identity."""
     if type(value := real(value)) not in PLAIN and run.loops.is_sample:
         if isinstance(value, torch.Tensor) or type(run.notes.get(id(value))) in (Owned, Closed):
             run.loops.pay(IDENTITY)
@@ -83,6 +84,15 @@ def find(run: Run, note: Note, name: Any) -> Any:
             run.early.append((note.thing, name, value))
         return value
     return dict.get(note.read(), name, MISSING)
+
+
+def find_if_any(run: Run, note: Note, name: Any) -> Any:
+    """As `find`. To look for a parameter in an empty dict from outside tells none apart."""
+    is_empty = type(name) is not str and type(note) is Draft and not (note.view or note.added)
+    if not is_empty:
+        return find(run, note, name)
+    note.read()
+    return MISSING
 
 
 def put(run: Run, note: Note, name: Any, value: Any, is_attribute: bool = False) -> None:
@@ -231,10 +241,10 @@ def get_item(run: Run, thing: Any, index: Any) -> Any:
             return value
     elif method := python_method(run, thing, "__getitem__"):
         return run.invoke(method, (thing, index))
-    return _get_item(run, thing, index)
+    return get_plainly(run, thing, index)
 
 
-def _get_item(run: Run, thing: Any, index: Any) -> Any:
+def get_plainly(run: Run, thing: Any, index: Any) -> Any:
     kind = type(thing)
     if issubclass(kind, dict):
         value = find(run, note := run.shadow.note(thing), index)
@@ -251,7 +261,7 @@ def _get_item(run: Run, thing: Any, index: Any) -> Any:
 
 
 def stack_owners(run: Run, thing: Any) -> Owners | None:
-    """Of a tensor that has one element for each parameter."""
+    """The owners of a tensor's elements, if it has one for each parameter."""
     note = run.notes.get(id(thing)) if type(run.recorder.stacks.get(id(thing))) is list else None
     return note.owners if note else None
 
@@ -268,7 +278,7 @@ def set_item(run: Run, value: Any, thing: Any, index: Any) -> None:
     if type(thing) is not dict and (method := python_method(run, thing, name)):
         run.invoke(method, (thing, index) if value is MISSING else (thing, index, value))
     else:
-        _set_item(run, thing, index, value)
+        set_plainly(run, thing, index, value)
 
 
 @hook
@@ -281,7 +291,7 @@ def delete_item(run: Run, thing: Any, index: Any) -> None:
     set_item(run, MISSING, thing, index)
 
 
-def _set_item(run: Run, thing: Any, index: Any, value: Any = MISSING) -> None:
+def set_plainly(run: Run, thing: Any, index: Any, value: Any = MISSING) -> None:
     function: Any = operator.delitem if value is MISSING else operator.setitem
     operands = (thing, index) if value is MISSING else (thing, index, value)
     if isinstance(thing, dict):
@@ -289,7 +299,7 @@ def _set_item(run: Run, thing: Any, index: Any, value: Any = MISSING) -> None:
     elif isinstance(thing, (list, deque)):
         note = run.shadow.note(thing)
         if value is MISSING or type(index) is slice:
-            call_method(run, thing, f"__{function.__name__}__", operands[1:], {}, False)
+            call_natively(run, thing, f"__{function.__name__}__", operands[1:], {})
             return
         place = _place(run, note, index, True)
         if type(note) is Draft:
@@ -318,25 +328,26 @@ def _set_item(run: Run, thing: Any, index: Any, value: Any = MISSING) -> None:
 def contains(run: Run, is_negated: bool, value: Any, thing: Any) -> bool:
     if type(thing) is not dict and (method := python_method(run, thing, "__contains__")):
         return bool(run.invoke(method, (thing, value))) != is_negated
-    return _contains(run, thing, value) != is_negated
+    return contains_plainly(run, thing, value) != is_negated
 
 
-def _contains(run: Run, thing: Any, value: Any) -> bool:
+def contains_plainly(run: Run, thing: Any, value: Any) -> bool:
     if not isinstance(thing, (*BASES, tuple)):
         return key(run, value) in lending.lend(run, thing)
     note = run.shadow.note(thing)
     if isinstance(thing, dict):
-        is_empty = type(note) is Draft and not (note.view or note.added)
-        return not is_empty and find(run, note, value) is not MISSING
+        return find_if_any(run, note, value) is not MISSING
     if iteration.owners_of(run, note):
         run.loops.pay(AS_A_WHOLE)
     view = note.read()
     base = tuple if isinstance(view, tuple) else base_of(view)
+    if python_method(run, value, "__eq__"):  # which is about to run unwatched
+        lending.refuse_changed(run, [value, *base.__iter__(view)])
     return base.__len__(view) > 0 and bool(base.__contains__(view, key(run, value)))
 
 
 def length(run: Run, thing: Any, is_exact: bool = True) -> int:
-    """Of a container. Without `is_exact`, only whether it is 0 counts."""
+    """A container's length. Without `is_exact`, the caller only asks whether it is 0."""
     note, loops = run.shadow.note(thing), run.loops
     if type(note) is States and loops.is_sample and not loops.turn:
         return loops.count(iteration.key_owners(run, note))
@@ -350,29 +361,13 @@ def length(run: Run, thing: Any, is_exact: bool = True) -> int:
     return int((tuple if isinstance(view, tuple) else base_of(view)).__len__(view))
 
 
-# Methods.
-
-
-def call_method(
-    run: Run, thing: Any, name: str, args: Any, kwargs: dict[str, Any], is_plain: bool = True
-) -> Any:
-    """One of the built-in type's own. Without `is_plain`, none that is served above."""
+def call_natively(run: Run, thing: Any, name: str, args: Any, kwargs: Keywords) -> Any:
+    """A method of the built-in type, which gets the container as a whole."""
     note = run.shadow.note(thing)
-    if isinstance(thing, dict) and name in _DICT_METHODS:
-        return _DICT_METHODS[name](run, note, *args, **kwargs)
-    if is_plain and name in _METHODS:
-        return _METHODS[name](run, thing, *args)
-    if name in ("keys", "values", "items") and (owners := iteration.owners_of(run, note)):
-        return run.shadow.fresh(tuple(getattr(base_of(note.view), name)(note.view)), owners[:])
-    if name == "copy":
-        owners, view = iteration.owners_of(run, note), note.read()
-        return run.shadow.fresh(base_of(view).copy(view), owners and owners[:])
     if iteration.owners_of(run, note):
         run.loops.pay(WHOLE_STATE if type(note) is States else AS_A_WHOLE)
-    if name == "add":
-        return _add_to_set(run, note, *args)
     if name == "__setitem__" and type(args[0]) is slice:
-        args = (args[0], lending.lend(run, collect_plain(run, args[1]), deeply=False))
+        args = (args[0], lending.lend(run, iteration.collect_plain(run, args[1]), deeply=False))
     elif name not in ("insert", "appendleft"):
         args = [key(run, lending.lend(run, each)) for each in args]
         kwargs = {keyword: lending.lend(run, each) for keyword, each in kwargs.items()}
@@ -382,76 +377,11 @@ def call_method(
     return lending.noted(run, getattr(base_of(view), name)(view, *args, **kwargs), name != "pop")
 
 
-def collect_plain(run: Run, values: Any) -> list[Any]:
-    items, owners = iteration.collect(run, values)
-    if owners:
-        run.loops.pay(AS_A_WHOLE)
-    return run.shadow.fresh(items)
-
-
-def _add_to_set(run: Run, note: Note, value: Any) -> None:
+@hook
+def add_member(run: Run, value: Any, thing: Any) -> None:
+    note = run.shadow.note(thing)
     if (added := note.additions()) is None:
         set.add(note.write(key(run, value) not in note.read(), value), value)
     elif key(run, value) not in added and value not in note.thing:
         _note_addition(run, value)
         added.add(value)
-
-
-@hook
-def add_member(run: Run, value: Any, thing: Any) -> None:
-    _add_to_set(run, run.shadow.note(thing), value)
-
-
-def _get(run: Run, note: Note, name: Any, default: Any = None) -> Any:
-    is_empty = type(note) is Draft and not (note.view or note.added)
-    value = MISSING if is_empty else find(run, note, name)
-    return default if value is MISSING else value
-
-
-def _setdefault(run: Run, note: Note, name: Any, default: Any = None) -> Any:
-    if (value := find(run, note, name)) is MISSING:
-        put(run, note, name, value := default)
-    return value
-
-
-def _pop(run: Run, note: Note, name: Any, default: Any = MISSING) -> Any:
-    if (value := find(run, note, name)) is not MISSING:
-        put(run, note, name, MISSING)
-    elif (value := default) is MISSING:
-        raise KeyError(name)
-    return value
-
-
-@hook
-def contents(run: Run, thing: Any) -> Any:
-    """A mapping or a sequence for native code that only takes its items out."""
-    if isinstance(thing, dict) and not python_method(run, thing, "__iter__"):
-        return lending.lend(run, thing, deeply=False)
-    if python_method(run, thing, "keys"):
-        names = collect_plain(run, run.invoke(type(thing).keys, (thing,)))
-        return {name: get_item(run, thing, name) for name in names}
-    return (
-        lending.lend(run, thing, deeply=False)
-        if isinstance(thing, (list, tuple, deque, *iteration.WINDOWS))
-        else thing
-    )
-
-
-def _update(run: Run, note: Note, other: Any = (), /, **more: Any) -> None:
-    pairs = contents(run, other) if hasattr(other, "keys") else collect_plain(run, other)
-    for name, value in dict(pairs, **more).items():
-        put(run, note, name, value)
-
-
-_DICT_METHODS: dict[str, Any] = {"get": _get, "setdefault": _setdefault, "pop": _pop}
-_DICT_METHODS |= {"update": _update}
-_METHODS: dict[str, Any] = {
-    "__getitem__": _get_item,
-    "__setitem__": _set_item,
-    "__delitem__": _set_item,
-    "__contains__": _contains,
-    "__len__": length,
-    "__iter__": lambda run, thing: iteration.iterate(run, thing, is_native=True),
-    "append": lambda run, thing, value: append(run, value, thing),
-    "extend": lambda run, thing, values: extend(run, values, thing),
-}

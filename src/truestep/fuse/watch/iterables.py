@@ -19,7 +19,7 @@ from truestep.fuse import numbers
 from truestep.fuse.errors import POSITION, NeedsValues
 from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN
-from truestep.fuse.watch import calling, either, items, iteration, lending, operators
+from truestep.fuse.watch import calling, either, items, iteration, lending, methods, operators
 from truestep.fuse.watch.handlers import (
     HANDLERS,
     PLAIN_METHODS,
@@ -109,7 +109,7 @@ def _reversed(run: Run, thing: Any) -> Any:
     if method := python_method(run, thing, "__reversed__"):
         return run.invoke(method, (thing,))
     if python_method(run, thing, "__getitem__"):
-        return run.made_iterator(reversed(items.collect_plain(run, thing)))
+        return run.made_iterator(reversed(iteration.collect_plain(run, thing)))
     if isinstance(thing, (list, tuple)):
         note = run.shadow.note(thing)
         if owners := iteration.owners_of(run, note):
@@ -264,14 +264,14 @@ def _sorted(run: Run, iterable: Any, **options: Any) -> Any:
     if options.get("key") is None:
         values = run.shadow.fresh(*iteration.collect(run, iterable))
         return lending.call_purely(run, sorted, (values,), options)
-    values = items.collect_plain(run, iterable)
+    values = iteration.collect_plain(run, iterable)
     return run.shadow.fresh(sorted(values, **options | {"key": lending.lend(run, options["key"])}))
 
 
 @serves(dict)
 def _dict(run: Run, /, *args: Any, **kwargs: Any) -> Any:
     made = run.shadow.fresh({})
-    items.call_method(run, made, "update", args, kwargs)
+    methods.call_method(run, made, "update", args, kwargs)
     return made
 
 
@@ -282,7 +282,7 @@ def _defaultdict(run: Run, factory: Any = None, /, *args: Any, **kwargs: Any) ->
 
 @serves(tuple.__new__)
 def _named_tuple(run: Run, kind: type, values: Any = ()) -> Any:
-    return tuple.__new__(kind, items.collect_plain(run, values))
+    return tuple.__new__(kind, iteration.collect_plain(run, values))
 
 
 @serves(types.SimpleNamespace)
@@ -305,7 +305,7 @@ def _changing_the_first(function: Any, run: Run, thing: Any, *args: Any, **kwarg
 @serves(copy.copy)
 def _copy(run: Run, thing: Any) -> Any:
     if type(thing) in BASES:
-        return items.call_method(run, thing, "copy", (), {})
+        return methods.call_method(run, thing, "copy", (), {})
     if type(thing) in NATIVE or isinstance(thing, torch.Tensor):
         return lending.call_purely(run, copy.copy, (thing,), {})
     return calling.call_python(run, copy.copy, (thing,), {}, False)

@@ -59,7 +59,7 @@ def key_owners(run: Run, note: Note) -> Owners:
 
 
 def owners_of(run: Run, note: Note) -> Owners | None:
-    """For a look at a list as a whole, which the loop that fills it may not take."""
+    """The owners of a container's items. The step pays if its loop is still filling it."""
     loop = run.loops.loop
     if type(note) is States and run.loops.is_sample:
         if loop is not None:
@@ -100,7 +100,7 @@ def iterate(run: Run, thing: Any, is_native: bool = False) -> Any:
 
 
 def advancing(run: Run, iterator: Any) -> Any:
-    """An iterator that the step is about to advance."""
+    """Check an iterator that the step is about to advance, and give the one to use."""
     if method := python_method(run, iterator, "__next__"):
         return run.made_iterator(_by_calls(run, method, iterator))
     born = run.iterators.get(id(iterator))
@@ -130,7 +130,7 @@ def _by_index(run: Run, thing: Any) -> Iterator[Any]:
 
 
 def without_turns(run: Run, iterator: Iterator[Any], reason: str = AS_A_WHOLE) -> Iterator[Any]:
-    """For native code, which may count the items or pair them with others."""
+    """The iterator for native code, which may count its items. So none may be a parameter's."""
     loops, turn = run.loops, run.loops.turn
     for item in iterator:
         if loops.turn != turn:
@@ -160,6 +160,14 @@ def collect(run: Run, thing: Any) -> tuple[list[Any], Owners | None]:
         items.append(item)
         owners.append(loops.owner)
     return items, owners if any(owners) else None
+
+
+def collect_plain(run: Run, values: Any) -> list[Any]:
+    """A new list of the items, which must have no owners."""
+    items, owners = collect(run, values)
+    if owners:
+        run.loops.pay(AS_A_WHOLE)
+    return run.shadow.fresh(items)
 
 
 def through(run: Run, window: Any) -> Any:

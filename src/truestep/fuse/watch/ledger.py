@@ -68,7 +68,7 @@ class Ledger:
     # Adding.
 
     def link_of(self, thing: Any) -> Link | None:
-        """Of a number or a real tensor that has no value yet."""
+        """The total that a number or a real tensor stands for, if it has no value yet."""
         if type(thing) is Pending:
             return thing.link if thing.link.value is UNSET else None
         found = self.tensors.get(id(self._recorder.draft_of(thing))) if self.tensors else None
@@ -102,7 +102,7 @@ class Ledger:
             self._recorder.stop("it adds to a total", Restart)
 
     def add(self, op: str, total: Any, addend: Any, **conversion: Any) -> Link:
-        """`total` and `addend` are numbers or tensors of one element, real or not."""
+        """Add to a total. Both operands are numbers or tensors of one element, real or not."""
         recorder, loops = self._recorder, self._loops
         if symbol := recorder.symbol_of(addend):
             if symbol.owner is not loops.owner:
@@ -122,7 +122,7 @@ class Ledger:
         return Link(op, before, item, total, self._loops.turn)
 
     def item(self, thing: Any, loop: object, owner: Owner | None = None) -> Item:
-        """`owner` is that of a plain value."""
+        """The item for a number or a tensor of one element. `owner` serves a plain value."""
         symbol = self._recorder.symbol_of(thing)
         if symbol is None:
             if isinstance(thing := real(thing), torch.Tensor):
@@ -239,7 +239,7 @@ class Ledger:
         return self._answers[term][1][0]
 
     def items_of(self, things: Sequence[Any], owners: Owners | None) -> list[Item]:
-        """Of a list of numbers, or of tensors of one element."""
+        """The items for a list of numbers, or of tensors of one element."""
         whole = object()
         owners = owners or [None] * len(things)
         items = [self.item(thing, whole, owner) for thing, owner in zip(things, owners)]
@@ -257,7 +257,7 @@ class Ledger:
         return bool(owners) if self.is_sample else len(sources) > 1 or current_site() in self.sites
 
     def expanded(self, items: list[Item]) -> list[Any]:
-        """Their values, with those of the parameters that a sample leaves out."""
+        """The items' values, with those of the parameters that a sample leaves out."""
         self._ask([item.value for item in items if type(item.value) is Term])
         values: list[Any] = []
         stretch: dict[Owner, list[Item]] = {}
@@ -311,7 +311,7 @@ class Ledger:
             return item.values(found)
 
     def _ask(self, terms: list[Term]) -> None:
-        """The pass that finds these also finds the terms of every loop that is over."""
+        """Measure these terms, and in the same pass those of every loop that is over."""
         if all(term in self._answers for term in terms):
             return
         loop, wanted = self._loops.loop, set(terms)

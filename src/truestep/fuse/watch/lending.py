@@ -18,6 +18,7 @@ from truestep.fuse.recorder import Keywords
 from truestep.fuse.structure import PLAIN
 from truestep.fuse.watch import iteration
 from truestep.fuse.watch.array_drafts import root_of
+from truestep.fuse.watch.files import LaterFile
 from truestep.fuse.watch.ledger import COUNTABLE
 from truestep.fuse.watch.loops import Position
 from truestep.fuse.watch.members import python_method
@@ -200,6 +201,8 @@ def frozen(run: Run, thing: Any) -> Any:
     if isinstance(thing, np.ndarray):
         return current_array(run, thing).copy()
     if type(thing) is not Position and not isinstance(thing, (*BASES, tuple)):
+        if run.shadow.is_fresh(thing) and type(thing) is not LaterFile:
+            run.sent.append(thing)
         return thing
     view = lend(run, thing, deeply=False)
     if isinstance(view, set):
@@ -209,7 +212,7 @@ def frozen(run: Run, thing: Any) -> Any:
 
 
 def noted(run: Run, result: Any, may_be_new: bool = True) -> Any:
-    """What native code has returned. If nothing else holds it, it is new."""
+    """Take what native code has returned. If nothing else holds it, it is noted as new."""
     kind = type(result)
     if kind in INERT or kind is tuple:
         return result
@@ -223,7 +226,7 @@ def noted(run: Run, result: Any, may_be_new: bool = True) -> Any:
 
 
 def _references(run: None, result: Any) -> int:
-    """To an argument that nothing else holds. A debugger or `torch.compile` changes the count."""
+    """The count for an argument that nothing else holds. `torch.compile` can change it."""
     return sys.getrefcount(result)
 
 
@@ -231,6 +234,8 @@ def current_array(run: Run, array: np.ndarray) -> np.ndarray:
     root = root_of(array)
     if note := run.notes.get(id(root)):
         note.read()
+    elif run.recorder.early is not None:
+        run.recorder.early.append(root)
     if (draft := run.arrays.get(id(root))) is None:
         return array
     return draft.current(array)

@@ -33,7 +33,7 @@ from truestep.fuse.watch.handlers import (
     serves_each,
 )
 from truestep.fuse.watch.loops import Position
-from truestep.fuse.watch.members import python_method
+from truestep.fuse.watch.members import is_hook, python_method
 from truestep.fuse.watch.reasons import ADDS_GROUP, CACHED_CHANGED, LOCALS, SENTINEL
 from truestep.fuse.watch.run import Run
 from truestep.fuse.watch.totals import Pending
@@ -58,7 +58,7 @@ def _vars(run: Run, *thing: Any) -> Any:
 
 def _caller() -> types.FrameType:
     frame: Any = sys._getframe()
-    while frame.f_globals.get("__name__", "").startswith("truestep.fuse.watch"):
+    while is_hook(frame):
         frame = frame.f_back
     return frame
 
@@ -109,12 +109,9 @@ def _no_sentinel(run: Run) -> None:
     run.recorder.stop(SENTINEL)
 
 
-def _operator(name: str, run: Run, left: Any, right: Any) -> Any:
-    return operators.binary(run, name, left, right)
-
-
-for _name in ("add sub mul truediv floordiv mod pow or and iadd isub imul itruediv eq ne").split():  # noqa: SIM905
-    HANDLERS[id(getattr(operator, f"__{_name}__"))] = functools.partial(_operator, _name)
+@serves_each(*operators.BINARY.values())
+def _operator(function: Any, run: Run, left: Any, right: Any) -> Any:
+    return operators.binary(run, function.__name__.rstrip("_"), left, right)
 
 
 def _getter(run: Run, getter: Any, thing: Any) -> Any:
@@ -153,7 +150,7 @@ def _call_method(run: Run, caller: Any, thing: Any) -> Any:
 
 
 def _init(run: Run, thing: Any, *args: Any, **kwargs: Any) -> None:
-    """Of the native base of a class in Python."""
+    """The `__init__` of a Python class's native base."""
     base: Any = next(
         kind for kind in type(thing).__mro__ if not _is_python(vars(kind).get("__init__"))
     )
@@ -195,11 +192,15 @@ PLAIN_METHODS.update(
     callable,
     super,
     slice,
-    functools.partial,
     types.MethodType,
 )
 def _directly(function: Any, run: Run, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
+
+
+@serves(functools.partial)
+def _partial(run: Run, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return run.shadow.fresh(functools.partial(function, *args, **kwargs))
 
 
 @serves(type)

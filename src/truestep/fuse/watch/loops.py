@@ -82,7 +82,8 @@ class Loops:
         self.private: set[tuple[int, str]] = set()
         self.counted: dict[int, Owners] = {}  # by the length that `len` has given
         self.change_place: Place = None  # of the last change to something shared
-        # The `Ledger` sets these: whether a new value only adds to the old, and its last word.
+        # The `Ledger` sets these. `continues` says whether a new value only adds to the old one,
+        # and `before_paying` may restart the run with a counter taken for a total.
         self.continues: Callable[[Any, Any], bool] | None = None
         self.before_paying: Callable[[], object] | None = None
         self._recorder = recorder
@@ -123,7 +124,7 @@ class Loops:
                 self.leave()
 
     def leave(self) -> None:
-        """The loop is over before its last turn is."""
+        """End the loop early, as `break` or `return` does."""
         loop = self.loop
         if loop is not None:
             self.log.append(self.turn - loop.first_turn)

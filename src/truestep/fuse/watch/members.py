@@ -17,16 +17,17 @@ NATIVE = frozenset(
     {*PLAIN, *BASES, tuple, frozenset, range, slice, np.ndarray, Number, Position}
     | {types.GeneratorType, types.MethodType, types.BuiltinFunctionType}
 )
-
-
-_NATIVE_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
-
-
+NATIVE_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 NOWHERE: Any = object()
 
 
 def is_ours(kind: type) -> bool:
-    return str(kind.__module__).startswith("truestep.fuse.watch")
+    return str(kind.__module__).startswith(__package__)
+
+
+def is_hook(frame: types.FrameType) -> bool:
+    """Whether a frame is of this package, and not of the step."""
+    return str(frame.f_globals.get("__name__")).startswith(__package__)
 
 
 def look_up(run: Run, kind: type, name: str, after: type | None = None) -> Any:
@@ -37,6 +38,8 @@ def look_up(run: Run, kind: type, name: str, after: type | None = None) -> Any:
         if shadow.has_changed_classes and (id(base), name) in shadow.places:
             value = shadow.places[id(base), name][1]
         if value is not NOWHERE and value is not MISSING:
+            if run.early is not None and not callable(value):  # torch patches methods as it goes
+                run.early.append((base, name, value))
             return value
     return NOWHERE
 
@@ -47,5 +50,5 @@ def python_method(run: Run, thing: Any, name: str) -> Any:
     if kind in NATIVE or issubclass(kind, torch.Tensor) or is_ours(kind):
         return None
     method = getattr(kind, name, None)
-    is_alias = type(method) in _NATIVE_METHODS and method.__name__ != name  # type: ignore[union-attr]
+    is_alias = type(method) in NATIVE_METHODS and method.__name__ != name  # type: ignore[union-attr]
     return method if is_alias or type(method) is types.FunctionType else None

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from truestep.engine import PLAIN_TYPES
 from truestep.fuse.calls import RecordingMode
 from truestep.fuse.calls.arithmetic import ELEMENTWISE, OPERATORS
 from truestep.fuse.calls.copies import overwrite
@@ -34,7 +35,6 @@ _SUBTRACTIONS = ("sub", "sub_", "subtract", "__rsub__")
 _BLIND = {*DESCRIPTIONS, "detach", "data"}  # they read no value
 _NEW = {"new_zeros": torch.zeros, "new_ones": torch.ones, "new_tensor": torch.tensor}
 _CONVERSIONS = ("__float__", "__int__", "__index__", "__format__", "__repr__")
-_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 @cache
@@ -54,6 +54,7 @@ class WatchedMode(RecordingMode):
         self.last_branch: tuple[Site, bool] | None = None
         self.chosen_branch: tuple[Site, bool] | None = None  # the last that `choices` has turned
         self.listed: list[Owner | None] | None = None  # the owners of the lists in this call
+        self.early: list[Any] | None = None  # as `Run.early`: the tensors and arrays that are read
         self._unchanged: list[tuple[Callable[[], bool], Place]] = []  # see `extreme`
 
     def close(self) -> None:
@@ -90,13 +91,18 @@ class WatchedMode(RecordingMode):
     def is_single(self, operand: Any) -> bool:
         """Whether it is a number or a tensor of one element, which autograd does not follow."""
         kind = type(operand)
-        if kind not in _TENSORS:
+        if kind not in PLAIN_TYPES:
             return kind in NUMBERS or kind is Number
         if symbol := self.known.get(id(operand)):
             return symbol.info.is_single and not symbol.info.requires_grad
         with natively():
             is_plain = not operand.requires_grad and id(operand) not in self.stacks
             return is_plain and operand.numel() == 1
+
+    def require_scalar(self, tensor: torch.Tensor) -> None:
+        super().require_scalar(tensor)
+        if self.early is not None and id(tensor) not in self.made:
+            self.early.append(tensor)
 
     def present(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.ledger.tensors:
@@ -149,7 +155,7 @@ class WatchedMode(RecordingMode):
         return target
 
     def _new_total(self, name: str, args: Arguments, kwargs: Keywords) -> Any:
-        """`params[0].new_zeros(())` before a loop is no tensor of that parameter's."""
+        """`params[0].new_zeros(())` before a loop starts a total, so it gives a real tensor."""
         value = args[1] if len(args) == 2 and id(args[0]) in self.known else None
         if name == "new_tensor":
             is_single = type(value) in NUMBERS
@@ -164,7 +170,7 @@ class WatchedMode(RecordingMode):
 
     def _blank(self, operand: Any) -> Any:
         """Something like the operand, on which torch says what an operation would give."""
-        if type(operand) not in _TENSORS:
+        if type(operand) not in PLAIN_TYPES:
             return operand.kind(1) if type(operand) is Number else operand
         with natively():
             like = self.describe(operand)
@@ -203,7 +209,7 @@ class WatchedMode(RecordingMode):
 
         So they must be alike, and the step must write to none of them from here on.
         """
-        tensors = [each for each in candidates if type(each) in _TENSORS]
+        tensors = [each for each in candidates if type(each) in PLAIN_TYPES]
         with natively():
             kinds = {(x.dtype, x.device, tuple(x.shape)) for x in map(self.describe, tensors)}
         if len(kinds) > 1 or Number in map(type, candidates):
@@ -223,7 +229,7 @@ class WatchedMode(RecordingMode):
         return lambda: self.draft_of(tensor) is tensor
 
     def finish(self) -> None:
-        """The step has returned."""
+        """After the step, check the extremes and give the stored totals their values."""
         for is_unchanged, place in self._unchanged:
             if not is_unchanged():
                 self.blamed = place
@@ -262,7 +268,7 @@ class WatchedMode(RecordingMode):
         return kind(self.ledger.value_of(symbol.owner, self.node_of(symbol)))
 
     def real_copy(self, symbol: Symbol) -> torch.Tensor:
-        """Of a tensor of one element, while measuring."""
+        """A real tensor with the measured value of a stand-in of one element."""
         value, info = self.item(symbol), symbol.info
         with natively():
             return self.note_made(
@@ -312,5 +318,5 @@ def _tensors_in(operands: Any) -> Iterator[torch.Tensor]:
     for operand in operands:
         if type(operand) in (list, tuple):
             yield from _tensors_in(operand)
-        elif type(operand) in _TENSORS:
+        elif type(operand) in PLAIN_TYPES:
             yield operand

@@ -69,9 +69,11 @@ def sort_of(module: str, name: str, is_python: bool) -> Sort:
         return Sort.DIRECT if name in ("__get__", "__enter__") else _of_ours(module)
     if package == "torch":
         return _of_torch(module, name, is_python)
-    if module.startswith(("random", "_random", "numpy.random", "secrets", "uuid")):
+    if package in ("random", "_random", "secrets", "uuid") or module.startswith("numpy.random"):
         return Sort.RANDOM
     if package in ("numpy", "scipy"):
+        if name in ("rvs", "random", "rand"):
+            return Sort.RANDOM
         if name in ("__enter__", "__exit__"):
             return Sort.DIRECT
         return Sort.EFFECT if name.startswith(_IMPURE_NUMPY) else Sort.NUMPY
@@ -79,10 +81,9 @@ def sort_of(module: str, name: str, is_python: bool) -> Sort:
         return Sort.QUERY
     if module == "inspect" and name.startswith("is"):
         return Sort.DIRECT
-    if (is_python and package in _DIRECT_PYTHON) or (package.lstrip("_"), name) == (
-        "contextvars",
-        "get",
-    ):
+    if is_python and package in _DIRECT_PYTHON:
+        return Sort.DIRECT
+    if package.lstrip("_") == "contextvars" and name == "get":
         return Sort.DIRECT
     if is_python and (package in _PURE_PYTHON or (module, name) == ("json", "dumps")):
         return Sort.PURE

@@ -37,7 +37,7 @@ def copy_of(thing: Any) -> Any:
 
 
 class Note:
-    """Of an object that the step has made. One that a parameter's turn has made is its own."""
+    """The note on an object that the step has made. One made in a turn is that parameter's own."""
 
     __slots__ = ("appended_in", "born", "loops", "owners", "thing", "view", "written_in")
 
@@ -65,7 +65,7 @@ class Note:
         return view
 
     def live(self) -> Any:
-        """For an iterator, which must see later writes."""
+        """As `read`, for an iterator, which must see later writes."""
         return self.read()
 
     def additions(self) -> Any:
@@ -73,6 +73,7 @@ class Note:
         return None
 
     def _share(self) -> None:
+        """What one turn has made is used outside of that turn."""
         owner, self.born = self.born, None
         if type(self.view) is list and not PLAIN.issuperset(map(type, self.view)):
             self.owners = [owner] * len(self.view)
@@ -83,9 +84,9 @@ class Note:
 
 
 class Draft(Note):
-    """Of a container from outside. All runs of one step start from one copy of it, the `base`."""
+    """The note on a container from outside. All runs of a step start from one copy, the `base`."""
 
-    __slots__ = ("added", "base")
+    __slots__ = ("added", "base", "is_read")
 
     def __init__(self, loops: Loops, thing: Any, base: Any) -> None:
         super().__init__(loops, thing)
@@ -93,8 +94,10 @@ class Draft(Note):
         self.base = base  # None while it is long and has not been copied
         self.view = thing if base is None else base
         self.added: Any = None
+        self.is_read = False  # as a whole, and not just by key
 
     def read(self) -> Any:
+        self.is_read = True
         return self.view if not self.added else self.copied()
 
     def write(self, changes: bool = True, value: Any = None, reason: str = CHANGES_SHARED) -> Any:
@@ -102,7 +105,8 @@ class Draft(Note):
         return super().write(changes, value, reason)
 
     def live(self) -> Any:
-        return self.read() if self.base is None else self.copied()
+        view = self.read()
+        return view if self.base is None else self.copied()
 
     def additions(self) -> Any:
         if self.base is None and self.added is None:
@@ -127,7 +131,7 @@ class Draft(Note):
 
 
 class Parameters(Note):
-    """Of a list of parameters from outside, which the step sees with the run's own in it."""
+    """The note on a list of parameters from outside. The step sees the run's inputs in it."""
 
     __slots__ = ("recorder",)
 
@@ -143,7 +147,7 @@ class Parameters(Note):
 
 
 class States(Draft):
-    """Of an optimizer's `state`. Its base has only the items that are no parameter's."""
+    """The note on an optimizer's `state`. Its base has only the items that are no parameter's."""
 
     __slots__ = ("inserted",)
 
@@ -164,7 +168,7 @@ class States(Draft):
 
 
 class Owned(Note):
-    """Of a container in a parameter's state. `thing` is a copy with stand-ins in it."""
+    """The note on a container in a parameter's state. `thing` is a copy with stand-ins in it."""
 
     __slots__ = ("owner", "path", "real")
 
@@ -186,7 +190,7 @@ class Owned(Note):
 
 
 class Closed(Owned):
-    """Of such a container that no run has looked into, so that its length costs nothing."""
+    """The same for one that no run has looked into. It is not copied, so it may be long."""
 
     __slots__ = ("added", "open")
 

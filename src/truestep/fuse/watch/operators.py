@@ -11,7 +11,16 @@ import torch
 from truestep.fuse.errors import POSITION
 from truestep.fuse.numbers import Number
 from truestep.fuse.structure import PLAIN
-from truestep.fuse.watch import arrays, attributes, effects, either, items, iteration, lending
+from truestep.fuse.watch import (
+    arrays,
+    attributes,
+    effects,
+    either,
+    items,
+    iteration,
+    lending,
+    methods,
+)
 from truestep.fuse.watch.either import Either
 from truestep.fuse.watch.ledger import COUNTABLE, NUMBERS
 from truestep.fuse.watch.loops import Position
@@ -64,7 +73,7 @@ def binary(run: Run, name: str, left: Any, right: Any) -> Any:
             items.extend(run, right, left)
         else:
             method = "update" if isinstance(left, dict) else f"__{name}__"
-            items.call_method(run, left, method, (right,), {})
+            methods.call_method(run, left, method, (right,), {})
         return left
     is_native_write = name != plain and hasattr(type(left), f"__{name}__")
     if is_native_write and not (isinstance(left, torch.Tensor) or run.shadow.is_fresh(left)):
@@ -152,27 +161,33 @@ class _Shown:
     def __init__(self, run: Run, thing: Any) -> None:
         self._run, self._thing = run, thing
 
-    def _text(self, names: str, *args: str) -> str:
-        for name in names.split():
-            if method := python_method(self._run, self._thing, name):
-                return self._run.invoke(method, (self._thing, *args[: name == "__format__"]))
-        thing = self._thing
-        if isinstance(thing, (dict, list, tuple, deque)):
-            view = lending.lend(self._run, thing, deeply=False)
-            values = view.values() if isinstance(view, dict) else view
-            thing = lending.refilled(view, [show(self._run, each) for each in values])
-        else:
-            thing = lending.lend(self._run, thing)
-        return format(thing, *args) if args else repr(thing) if names == "__repr__" else str(thing)
+    def _natively(self) -> Any:
+        """The object for its native methods, which may show what it holds."""
+        run, thing = self._run, self._thing
+        if not isinstance(thing, (dict, list, tuple, deque)):
+            return lending.lend(run, thing)
+        view = lending.lend(run, thing, deeply=False)
+        values = view.values() if isinstance(view, dict) else view
+        return lending.refilled(view, [show(run, each) for each in values])
 
     def __format__(self, spec: str) -> str:
-        return self._text("__format__ __str__ __repr__", spec)
+        if method := python_method(self._run, self._thing, "__format__"):
+            return self._run.invoke(method, (self._thing, spec))
+        has_own = (python_method(self._run, self._thing, x) for x in ("__str__", "__repr__"))
+        return str(self) if not spec and any(has_own) else format(self._natively(), spec)
 
     def __str__(self) -> str:
-        return self._text("__str__ __repr__")
+        if method := python_method(self._run, self._thing, "__str__"):
+            return self._run.invoke(method, (self._thing,))
+        is_repr = type(self._thing).__str__ is object.__str__
+        if is_repr and python_method(self._run, self._thing, "__repr__"):
+            return repr(self)
+        return str(self._natively())
 
     def __repr__(self) -> str:
-        return self._text("__repr__")
+        if method := python_method(self._run, self._thing, "__repr__"):
+            return self._run.invoke(method, (self._thing,))
+        return repr(self._natively())
 
 
 @hook

@@ -73,6 +73,10 @@ def _open(run: Run, /, *args: Any, **kwargs: Any) -> Any:
 _LEVELS = ("debug", "info", "warning", "error", "critical")
 
 
+def _level_of(function: Any) -> int:
+    return getattr(logging, function.__name__.upper())
+
+
 @serves(logging.Logger.log)
 def _log_at(run: Run, logger: logging.Logger, level: int, *args: Any, **kwargs: Any) -> None:
     if logger.isEnabledFor(level):
@@ -81,13 +85,11 @@ def _log_at(run: Run, logger: logging.Logger, level: int, *args: Any, **kwargs: 
 
 @serves_each(*[getattr(logging, name) for name in (*_LEVELS, "log")])
 def _log_to_root(function: Any, run: Run, *args: Any, **kwargs: Any) -> None:
-    if function is logging.log or logging.root.isEnabledFor(
-        getattr(logging, function.__name__.upper())
-    ):
+    if function is logging.log or logging.root.isEnabledFor(_level_of(function)):
         _log_later(run, function, args, kwargs)
 
 
 @serves_each(*[getattr(logging.Logger, name) for name in _LEVELS])
 def _log(function: Any, run: Run, logger: logging.Logger, *args: Any, **kwargs: Any) -> None:
-    if logger.isEnabledFor(getattr(logging, function.__name__.upper())):
+    if logger.isEnabledFor(_level_of(function)):
         _log_later(run, function, (logger, *args), kwargs)

@@ -133,6 +133,10 @@ SENDS_CHANGED = Reason(
     "pass only the values that are needed, or make the change after that call",
 )
 COPIES_CHANGED = Reason("it copies a {} that it has changed", "make the copy before the change")
+MATCHES_CHANGED = Reason(
+    "it matches an object that it has changed against a class pattern",
+    "use isinstance, and read the attributes",
+)
 CACHED_CHANGED = Reason(
     "it calls a cached function that may read what the step has changed",
     "pass those values as arguments, or remove the cache",

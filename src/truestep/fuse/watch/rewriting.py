@@ -60,7 +60,7 @@ _UNCHANGED = """
     POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE POP_JUMP_BACKWARD_IF_NONE
     POP_JUMP_BACKWARD_IF_NOT_NONE RAISE_VARARGS RERAISE SETUP_FINALLY POP_BLOCK POP_EXCEPT
     PUSH_EXC_INFO CHECK_EXC_MATCH CHECK_EG_MATCH PREP_RERAISE_STAR JUMP_IF_NOT_EXC_MATCH
-    WITH_EXCEPT_START IMPORT_NAME IMPORT_FROM GET_LEN MATCH_KEYS MATCH_CLASS LOAD_BUILD_CLASS
+    WITH_EXCEPT_START IMPORT_NAME IMPORT_FROM GET_LEN MATCH_KEYS LOAD_BUILD_CLASS
     COPY_DICT_WITHOUT_KEYS CALL_INTRINSIC_2
 """
 _KEPT = frozenset(_UNCHANGED.split())
@@ -71,7 +71,7 @@ class UnknownInstructionError(Exception):
 
 
 def rewrite(code: CodeType, hooks: Hooks) -> CodeType:
-    """Functions that the code makes keep their own code, until they are called."""
+    """The code with hooks in it. Nested functions are rewritten only when they are called."""
     bytecode = Bytecode.from_code(code)
     items = [each for item in bytecode for each in _singly(item)]
     rewriter = _Rewriter(code, items, hooks)
@@ -105,7 +105,7 @@ def _sink(depth: int) -> Steps:
 
 
 def _call(count: int) -> Steps:
-    """Of a function under its arguments, of which there is one at least, as if it were a method."""
+    """Call the function that lies under `count` arguments on the stack. `count` is at least 1."""
     if sys.version_info < (3, 11):
         return [("CALL_FUNCTION", count)]
     return [*[("PRECALL", count - 1)] * ("PRECALL" in dis.opmap), ("CALL", count - 1)]
@@ -175,6 +175,9 @@ class _Rewriter:
         if name == "UNPACK_EX":
             starred = [*_copy((argument & 0xFF) + 1), *hook("made", 1, result=False)]
             return [*hook("unpack", 1), item, *starred]
+        if name == "MATCH_CLASS":
+            has_parts = argument or self._items[place - 1].arg  # by position, or by name
+            return [*_copy(3), *hook("match_class", 1, result=False), item] if has_parts else [item]
         if name in _PREPARED:
             return [*hook(_PREPARED[name], 1), item]
         if name in _MAKING:

@@ -29,7 +29,7 @@ _current = _Current()
 
 
 def hook(function: Function) -> Function:
-    """It takes the run, the details that `rewriting` gives, and the instruction's operands."""
+    """Register a hook. It gets the run, the details from `rewriting`, and the stack's operands."""
     HOOKS[function.__name__] = function
     return function
 
@@ -51,20 +51,21 @@ class Run:
         recorder.ledger = self.ledger
         self.shadow = Shadow(self.loops, surroundings)
         self.notes = self.shadow.notes
-        self.optimizer: Any = None  # whose hooks have been called already
+        self.optimizer: Any = None  # the optimizer whose step hooks have been called already
         self.arrays: dict[int, ArrayDraft] = {}
         # Until the closure is called, if it is known to be: each holder, name and value read.
         self.early: list[tuple[Any, Any, Any]] | None = None
         self.suppressing = 0  # how many `contextlib.suppress` it is inside
         self.deferred: list[Deferred] = []
-        self.performed = self.timed = 0  # how far it has come in the logs of `effects`
+        self.sent: list[Any] = []  # the step's own objects among their arguments
+        self.performed = self.timed = 0  # how many calls and clock times of `effects` it used
         self.iterators: dict[int, int] = {}  # the step's own, and the turn that made each
         self.cells: dict[int, tuple[Any, Variable]] = {}
         self.outside_cells: set[int] = set()
-        self._generators: list[weakref.ref[Any]] = []  # a callback could swallow a Ctrl-C
+        self._generators: list[weakref.ref[Any]] = []  # no WeakSet: its callback can eat Ctrl-C
 
     def made_iterator(self, iterator: Any) -> Any:
-        """It is not kept, for a loop is known to be left when its iterator is dropped."""
+        """Note an iterator as the step's own. We hold no reference: dropping it ends its loop."""
         self.iterators[id(iterator)] = self.loops.turn
         if type(iterator) is GeneratorType:
             self._generators.append(weakref.ref(iterator))
@@ -97,11 +98,6 @@ class Run:
 
     def close(self) -> None:
         """Break all reference cycles, since `assignments` counts the references to tensors."""
-        for table in (
-            self.notes,
-            self.cells,
-            self.shadow.drafts,
-            self.shadow.lent,
-            self.loops.counted,
-        ):
+        shadow, counted = self.shadow, self.loops.counted
+        for table in (self.notes, self.cells, self.sent, shadow.drafts, shadow.lent, counted):
             table.clear()

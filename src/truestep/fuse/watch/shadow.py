@@ -40,7 +40,7 @@ class Surroundings(Protocol):
 
 
 class Shadow:
-    """Whatever has no note is from outside. To take a new object for such is safe."""
+    """The notes of one run. An object without one counts as from outside, which is always safe."""
 
     def __init__(self, loops: Loops, surroundings: Surroundings) -> None:
         self.notes: dict[int, Note] = {}
