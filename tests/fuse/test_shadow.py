@@ -304,7 +304,8 @@ def feeds_a_hash(self):
 
 def gives_out_by_position(self):
     np.clip(self.array + 1, 0, 99, self.array)
-    return self.array.tolist()
+    np.copyto(dst=self.array, src=self.array * 2)
+    return self.array.flat[0]
 
 
 class Rate(float):

@@ -114,6 +114,16 @@ REASONS = [
     ("[p.ndim for p in ps].pop()", "each parameter as a whole", 1),
     ("max(ps, key=torch.numel)", "each parameter as a whole", 1),
     ("for p in ps:\n    for q in ps: pass", "nests, resumes or shares a loop", 2),
+    ("for p in ps: descend(p, lr * (p.__hash__() in self.ids))", "the identity of a tensor", 1),
+    ("for i, p in enumerate(ps): self.state[p]['i'] = i", "by their position", 1),
+    (
+        """
+        rest, k = iter(ps), 1.0
+        while k < 12:
+            descend(rest.__next__(), lr * (k == 4)); k += 1""",
+        "carrying a value",
+        3,
+    ),
     ("locals()", "calls locals()", 1),
     ("for i, p in enumerate(each(self)): pass", "a generator over the parameters to enumerate", 1),
     ("by = collections.defaultdict(list)\nfor p in ps: by[p.ndim].append(p)", "one key", 2),

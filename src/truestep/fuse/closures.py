@@ -49,7 +49,7 @@ class StepCall:
         return self.with_closure(lambda *a, **k: losses.pop() if losses else later(*a, **k))
 
 
-@dataclass
+@dataclass(slots=True)  # so that a decorator finds no `__dict__` to copy
 class FirstCall:
     """Stands for the closure, to learn how the step first calls it."""
 

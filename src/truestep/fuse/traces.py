@@ -181,6 +181,7 @@ class TraceReader:
         symbol = recorder.symbol_of(thing)
         if symbol is None:
             if type(thing) is Position:
+                recorder.blamed = thing.made_at
                 recorder.stop(POSITION, NeedsRealParameters)
             if not isinstance(thing, torch.Tensor):
                 where = slot_name(self._path) if self._path else "a gradient"

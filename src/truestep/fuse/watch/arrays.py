@@ -27,7 +27,7 @@ def written_by(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> li
     if isinstance(function, np.ufunc):
         found += args[function.nin :]
     elif is_writer or (name == "nan_to_num" and kwargs.get("copy") is False):
-        found += args[:1]
+        found += args[:1] or [kwargs.get(key) for key in ("dst", "a", "arr", "x")]
     elif np.ndarray in map(type, args[1:]) and (place := _place_of_out(function)) is not None:
         found += args[place : place + 1]
     return [each for each in found if isinstance(each, np.ndarray)]

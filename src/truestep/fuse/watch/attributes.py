@@ -7,10 +7,11 @@ import types
 import weakref
 from typing import Any
 
+import numpy as np
 import torch
 
 from truestep.engine import PLAIN_TYPES
-from truestep.fuse.watch import effects, items
+from truestep.fuse.watch import effects, items, lending
 from truestep.fuse.watch.files import LaterFile
 from truestep.fuse.watch.loops import Variable
 from truestep.fuse.watch.members import NATIVE, NOWHERE, is_ours, look_up, python_method
@@ -126,6 +127,8 @@ def get_attribute(run: Run, name: str, thing: Any) -> Any:
             raise
     if kind is LaterFile and not hasattr(kind, name):
         effects.outside_call(run, open, (), {}, False)
+    if kind is np.ndarray and name == "flat":
+        return lending.current_array(run, thing).flat
     if kind in NATIVE or is_ours(kind):
         return getattr(thing, name)
     if kind is types.ModuleType:

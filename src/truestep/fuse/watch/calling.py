@@ -176,6 +176,8 @@ def _call_builtin(run: Run, function: Any, args: Any, kwargs: Keywords, is_unuse
     elif issubclass(kind, BASES):
         return methods.call_method(run, thing, name, rest, kwargs)
     elif issubclass(kind, torch.Tensor):
+        if getattr(function, "__objclass__", None) is object:  # whose methods go by the address
+            items.key(run, thing)
         return torch_call(run, function, args, kwargs, thing)
     elif issubclass(kind, np.ndarray):
         module, function, args = "numpy", getattr(np.ndarray, name), (thing, *rest)

@@ -23,6 +23,10 @@ def carried_variables(items: Sequence[Any], ignored: Container[int]) -> set[str]
         elif name in ("LOAD_FAST", "LOAD_FAST_CHECK", "STORE_FAST") and type(item.arg) is str:
             (writes if name == "STORE_FAST" else reads).setdefault(item.arg, set()).add(place)
     bodies = {head: _reached([head + 1], after, {head, after[head][-1]}) for head in heads}
+    for place, following in enumerate(after):  # a `while` loop can take turns from an iterator
+        for head in following:
+            if head < place and head + 1 not in heads:
+                bodies[head] = _reached([head], after, ()) & _reached([head], before, ())
     carried = set()
     for variable, stores in writes.items():
         if loops := [head for head, body in bodies.items() if not body.isdisjoint(stores)]:

@@ -209,7 +209,7 @@ def _type(run: Run, *args: Any, **kwargs: Any) -> Any:
     return args[0].__class__ if kind in (Number, Position, Pending, Either) else kind
 
 
-@serves_each(id, hash, weakref.ref, weakref.proxy)
+@serves_each(id, hash, weakref.ref, weakref.proxy, torch.Tensor.__hash__)
 def _identity(function: Any, run: Run, thing: Any, *rest: Any) -> Any:
     if function is hash and (method := python_method(run, thing, "__hash__")):
         return run.invoke(method, (thing,))

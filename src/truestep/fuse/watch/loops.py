@@ -209,10 +209,10 @@ class Loops:
 class Position:
     """An index from `enumerate` or `range`, good only for lists with the same owners."""
 
-    __slots__ = ("loops", "owners", "place")
+    __slots__ = ("loops", "made_at", "owners", "place")
 
-    def __init__(self, loops: Loops, owners: Owners, place: int) -> None:
-        self.loops, self.owners, self.place = loops, owners, place
+    def __init__(self, loops: Loops, owners: Owners, place: int, made_at: Place) -> None:
+        self.loops, self.owners, self.place, self.made_at = loops, owners, place, made_at
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -246,8 +246,8 @@ def summary(value: Any) -> Any:
 
 
 def positions(loops: Loops, owners: Owners) -> Sequence[Position]:
-    owners = owners[:]
-    return [Position(loops, owners, place) for place in range(len(owners))]
+    owners, made_at = owners[:], current_place()
+    return [Position(loops, owners, place, made_at) for place in range(len(owners))]
 
 
 def is_uniform(items: Any, owners: Owners) -> bool:

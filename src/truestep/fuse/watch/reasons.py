@@ -74,8 +74,9 @@ UNFINISHED = Reason(
     may_follow_a_branch=True,
 )
 UNEVEN_TOTAL = Reason(
-    "a total starts inside the loop, or does not take a term from each parameter in turn",
-    "make the total, and the object or the key that holds it, before the loop",
+    "a total starts inside the loop, is stored before that is over, or does not take a term from "
+    "each parameter in turn",
+    "make the total and the object that holds it before the loop, and use it after the loop",
 )
 AFTER_BRANCH = Reason(
     "it branches on the data, and then reads what one parameter's turn has left, outside that turn",
