@@ -237,7 +237,8 @@ def test_a_load_tells_of_an_adapter_that_was_scaled_otherwise(tmp_path):
 
     build(4).save_pretrained(tmp_path)
     assert "lora_alpha" not in str(ts.load(tmp_path, {"model": build(4)}).report)
-    report = ts.load(tmp_path, {"model": build(16)}).report
+    with pytest.warns(ts.TruestepWarning, match="scaled differently"):
+        report = ts.load(tmp_path, {"model": build(16)}).report
     assert "lora_alpha=4, but the model has 16" in str(report)
 
 

@@ -114,9 +114,7 @@ def test_torchao_state_resumes_from_either_format(tmp_path, name, dtype):
     for source in sources:
         ts.load(source, fresh := build())
         assert_identical(go(fresh, [2, 3]), expected)
-        with pytest.raises(
-            ts.TruestepError, match=r"no plain class of AdamW's own package|cast=True"
-        ):
+        with pytest.raises(ts.TruestepError, match=r"plain class of AdamW's own package|cast=True"):
             ts.load(source, build(torch.optim.AdamW))
 
 

@@ -12,7 +12,7 @@ A checkpoint is a set of named entries (`storage/source.py`), as docs/format.md 
 - `history`, `background` and `collective` add series of checkpoints, a writing thread, and ranks.
 - `moment` and `replicas` refuse to save what is of no whole step, or differs from rank to rank.
 
-Read them in that order. Higher layers import only from here.
+Read them in that order. Higher layers import only from here, except for the command line.
 """
 
 from truestep.checkpoint.collective import is_collective, refuse_wrapped_share, share_of
@@ -25,8 +25,8 @@ from truestep.checkpoint.restore.loaders import has_plain_loader
 from truestep.checkpoint.restore.state import wrong_shapes
 from truestep.checkpoint.saving import save
 from truestep.checkpoint.state_dicts import has_standard_layout
-from truestep.checkpoint.storage.folder import remove
 from truestep.checkpoint.storage.nested import map_tensors, map_with_path, tensors_in
+from truestep.checkpoint.storage.removal import remove
 from truestep.checkpoint.storage.stored import StoredTensor
 from truestep.checkpoint.storage.writer import save_values
 

@@ -30,7 +30,10 @@ def declared_slots(
 
 
 def group_after_load(own: Group, saved: Group) -> dict[str, Any]:
-    """As far as it decides what state there is, as Prodigy's `slice_p` does."""
+    """A live group with the saved numbers and strings, which may decide the shapes of its state.
+
+    Prodigy's `slice_p` is such an option.
+    """
 
     def is_plain(value: Any) -> bool:
         if isinstance(value, tuple | list):

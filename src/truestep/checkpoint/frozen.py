@@ -69,7 +69,10 @@ def fingerprints(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
     on_host = []
     for tensor in {id(tensor): tensor for tensor in tensors.values()}.values():
         # Collectives keep their order, and copies from a device stay on the caller's stream.
-        on_host.append(tensor) if tensor.is_cpu and not is_dtensor(tensor) else work(tensor)
+        if tensor.is_cpu and not is_dtensor(tensor):
+            on_host.append(tensor)
+        else:
+            work(tensor)
     run_all(work, on_host)
     return {
         name: {DIGEST: digests[id(t)], "shape": list(t.shape), "dtype": DTYPE_NAMES[t.dtype]}

@@ -15,14 +15,10 @@ from typing import Any
 from truestep.checkpoint.background import finish_pending
 from truestep.checkpoint.storage import manifest
 from truestep.checkpoint.storage.disk import reading
-from truestep.checkpoint.storage.folder import (
-    holds_checkpoint,
-    is_being_retired,
-    remove_remains,
-    retire,
-)
+from truestep.checkpoint.storage.folder import holds_checkpoint
 from truestep.checkpoint.storage.places import Local, Place, StrPath, place_of
 from truestep.checkpoint.storage.reader import Checkpoint
+from truestep.checkpoint.storage.removal import is_being_retired, remove_remains, retire
 from truestep.checkpoint.storage.saves import saves_in
 from truestep.checkpoint.storage.threads import run_all
 from truestep.errors import DamagedCheckpointError, TruestepError, warn
@@ -72,11 +68,13 @@ def latest(root: StrPath, *, storage_options: Mapping[str, Any] | None = None) -
 
 @dataclass
 class _Folder:
+    """What a quick look shows of a folder, without opening its checkpoint."""
+
     place: Place
     is_checkpoint: bool = False
     created: int | None = None
     has_manifest: bool = False
-    saves: Collection[str] = ()
+    saves: Collection[str] = ()  # the ids of unfinished saves, if it holds no checkpoint
     error: Exception | None = None
 
 
@@ -84,7 +82,7 @@ def _survey(places: list[Place]) -> list[_Folder]:
     def look(folder: _Folder) -> None:
         place, file = folder.place, folder.place / manifest.NAME
         try:
-            if place.exists() and not place.is_folder() and place.exists():
+            if place.is_file():
                 folder.created = 0  # A plain file cannot be a checkpoint.
                 folder.has_manifest = place.is_dangling()  # Its disk may not be mounted.
                 return
@@ -102,7 +100,10 @@ def _survey(places: list[Place]) -> list[_Folder]:
 
 
 def _choose(folders: list[_Folder]) -> tuple[Place | None, list[str]]:
-    """The newest complete checkpoint, and a warning for each skipped one that may be newer."""
+    """The newest complete checkpoint, and a warning for each skipped one that may be newer.
+
+    The first folder is the root, and the others lie in it.
+    """
     passed_over = [(f, "") for f in folders if f.error or (f.has_manifest and not f.is_checkpoint)]
     whole: dict[tuple[int, str], Place] = {}
     for folder in _newest_first([f for f in folders if f.is_checkpoint and not f.error]):
@@ -195,6 +196,7 @@ def prune(saved: Place, keep: int) -> None:
 
 
 def _beyond(keep: int, own: _Folder, others: list[_Folder]) -> Iterator[_Folder]:
+    """The checkpoints that are older than `own`, and than the last `keep` whole ones."""
     if own.created is None:  # Another saver has pruned it already.
         return
     is_past_own = False

@@ -31,6 +31,7 @@ ARGUMENTS = "<arguments>"
 OTHER = "<other>"
 """What a pickle has for the object that is neither arguments nor attributes."""
 
+# No object of these packages is ever made from a file, whichever optimizer asks for it.
 _NOBODYS_OWN = {"torch", "truestep", *sys.stdlib_module_names}
 _ATOMS = (str, int, float, bool, type(None), Tensor)
 
@@ -41,6 +42,11 @@ def is_record(value: Any) -> bool:
 
 def records_in(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, dict[str, Any]]]:
     return find_in(value, is_record, path)
+
+
+def first_class_in(value: Any) -> str | None:
+    """The name of the class of the first record in a value, if it has one."""
+    return next((record[CLASS] or "object" for _, record in records_in(value)), None)
 
 
 def made_plain(value: Any) -> list[KeyPath]:
@@ -121,7 +127,7 @@ def obstacles(state: Any, optimizer: Any) -> Iterator[tuple[KeyPath, str]]:
     for path, record in records_in(state):
         kind = _find(record[CLASS], packages)
         if kind is None:
-            reason = f"no plain class of {type(optimizer).__name__}'s own package that is imported"
+            reason = f"not an imported plain class of {type(optimizer).__name__}'s own package"
             yield path, f"a {record[CLASS]}, which is {reason}"
         elif not _fits(kind, record):
             yield path, f"a {record[CLASS]}, which cannot be made from attributes such as these"

@@ -84,13 +84,8 @@ def load(
         moment.loading(),
         named_range("truestep::load"),
     ):
-        for option, mapping in (("keys", keys), ("order", order)):
-            if isinstance(mapping, Mapping) and (
-                unknown := [k for k in mapping if k not in objects]
-            ):
-                raise ValueError(
-                    f"{option}= maps {unknown}, but the objects to restore are {list(objects)}"
-                )
+        _check_keys("keys", keys, objects)
+        _check_keys("order", order, objects)
         finish_pending()
 
         def prepare(opened: Source) -> tuple[LoadPlan, Loaded]:
@@ -109,7 +104,7 @@ def load(
                 try:
                     plan, loaded = prepare(opened)
                 except DamagedCheckpointError:
-                    if opened.has_changed():  # On a URL, no open file outlives its name.
+                    if opened.has_changed():  # A save has replaced it, and deleted the old files.
                         continue
                     raise
                 if rendezvous:
@@ -121,6 +116,13 @@ def load(
         raise TruestepError(
             f"Nothing was loaded, because another process replaced or deleted {opened.name} while "
             "it was being read. Load again, or have that process save to a new folder each time."
+        )
+
+
+def _check_keys(option: str, given: object, objects: Mapping[str, Any]) -> None:
+    if isinstance(given, Mapping) and (unknown := [key for key in given if key not in objects]):
+        raise ValueError(
+            f"{option}= maps {unknown}, but the objects to restore are {list(objects)}"
         )
 
 

@@ -72,7 +72,8 @@ class Naming:
 
     def holds_any(self, key: str, parameters: Iterable[Tensor]) -> bool:
         """Whether the run's module under `key` has any of these parameters."""
-        return not self._sources[1][key].keys().isdisjoint(map(id, parameters))
+        _, in_the_run, _ = self._sources
+        return not in_the_run[key].keys().isdisjoint(map(id, parameters))
 
     @property
     def modules(self) -> list[nn.Module]:

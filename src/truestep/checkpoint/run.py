@@ -43,16 +43,20 @@ def type_name(obj: Any) -> str:
     return f"{type(obj).__module__}.{type(obj).__qualname__}"
 
 
+def is_first_party(name: str) -> bool:
+    """Whether a `type_name` is an optimizer's of torch or of ours, whose state's keys are known."""
+    return name.startswith(("torch.optim.", "truestep.optim."))
+
+
 def flatten(run: Mapping[str, Any]) -> dict[str, Any]:
     """One object a key. Containers of models and the like are opened: "optimizers/0"."""
     if not isinstance(run, Mapping):
         raise TypeError(f'expected a dict such as {{"model": model}}, but got {type(run).__name__}')
     flat: dict[str, Any] = {}
-
     for key, obj in run.items():
         if not isinstance(key, str):
             raise TypeError(f"the keys of a checkpoint are strings, but got {key!r}")
-        _add(flat, str.__str__(key), obj)
+        _add(flat, str.__str__(key), obj)  # `str` would give the name of an enum's member
     return flat
 
 

@@ -8,7 +8,7 @@ from truestep.checkpoint.storage.source import Entry
 from truestep.checkpoint.storage.stored import InMemory
 
 INNER = "<inner optimizers>"
-"""The key of a state dict under which only `ts.load` looks."""
+"""Where a converted state dict keeps its inner optimizers. Only `ts.load` looks there."""
 
 
 def state_dict_of(entry: Entry, index: int = 0) -> Any:
@@ -27,11 +27,8 @@ def state_dict_of(entry: Entry, index: int = 0) -> Any:
     inner = {name: each for name, each in state.get("inner", {}).items() if each}
     beside = {INNER: inner} if inner else {}
     if "opaque" in state:
-        return (
-            state["opaque"] | beside
-            if beside and type(state["opaque"]) is dict
-            else state["opaque"]
-        )
+        opaque = state["opaque"]
+        return opaque | beside if beside and type(opaque) is dict else opaque
     position = {label: number for number, label in enumerate(state["parameters"])}
     groups = [
         group["options"]
@@ -79,3 +76,8 @@ def split_state(state_dict: dict[str, Any], label_at: dict[Any, str]) -> dict[st
         "shared": {at: value for at, value in state.items() if at not in label_at},
         "extra": {k: v for k, v in state_dict.items() if k not in ("state", "param_groups")},
     }
+
+
+def common_state(saved: dict[str, Any]) -> list[Any]:
+    """The parts of an optimizer entry's state that belong to no single parameter."""
+    return [saved.get(part) for part in ("opaque", "shared", "extra")]

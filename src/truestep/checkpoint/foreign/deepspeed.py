@@ -134,8 +134,8 @@ def _joined(ranks: list[Any], layout: list[Any]) -> tuple[dict[str, Any], dict[s
             if isinstance(value, Tensor) and value.ndim and key != "step":
                 if value.ndim != 1 or len(value) < len(weights[0]):
                     raise TruestepError(
-                        f"The {key!r} that DeepSpeed saved is no value for each element, so it "
-                        "cannot be divided among the parameters. Load the weights alone."
+                        f"The {key!r} that DeepSpeed saved does not have a value for each element, "
+                        "so it cannot be divided among the parameters. Load the weights alone."
                     )
                 values = dict(_cut(slices, shapes, own_gaps))
             elif any(float(each) != float(value) for each in slices if key == "step"):

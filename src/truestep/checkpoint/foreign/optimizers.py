@@ -15,6 +15,7 @@ from truestep.checkpoint.foreign.roles import MASTERS
 from truestep.checkpoint.foreign.weights import describe, masters_in
 from truestep.checkpoint.naming import Named, labels, spans_modules, unprefixed
 from truestep.checkpoint.plan import LoadPlan
+from truestep.checkpoint.run import is_first_party
 from truestep.checkpoint.state_dicts import (
     INNER,
     has_groups,
@@ -66,14 +67,16 @@ def with_own_steps(
 ) -> dict[str, Any]:
     """apex and others count steps for a group, where torch's and ours count for each parameter."""
     kinds = set(type(optimizer).__mro__) - {Optimizer}
-    is_ours = any(kind.__module__.startswith(("torch.optim.", "truestep.optim.")) for kind in kinds)
+    is_ours = any(is_first_party(f"{kind.__module__}.{kind.__name__}") for kind in kinds)
     if not is_ours or "state" not in saved:
         return saved
     states, groups = dict(saved["state"]), []
     for group in saved["groups"]:
         options = dict(group["options"])
         if options.get("bias_correction") is False and "bias_correction" not in optimizer.defaults:
-            plan.mismatch(f"{key}: saved with bias_correction=False, which this optimizer has not")
+            plan.mismatch(
+                f"{key}: saved with bias_correction=False, an option that this optimizer lacks"
+            )
         held = {n: states[n] for n in group["parameters"] if isinstance(states.get(n), dict)}
         uncounted = [
             n for n, state in held.items() if "exp_avg_sq" in state and "step" not in state
@@ -223,9 +226,8 @@ def _trainer_order(
         slots = {slot.name: slot for slot in names.slots(model) if slot.is_parameter}
         for (name, *_), p in names.distinct({name: slot.tensor for name, slot in slots.items()}):
             if p.requires_grad:
-                exempt = isinstance(slots[name].owner, nn.LayerNorm) or _NO_DECAY.search(
-                    name.lower()
-                )
+                is_norm = isinstance(slots[name].owner, nn.LayerNorm)
+                exempt = is_norm or _NO_DECAY.search(name.lower())
                 groups[bool(exempt)].append(names_of.get(p, (name,))[0])
         if [len(members) for members in groups] == sizes:
             return groups

@@ -68,7 +68,9 @@ def from_file(model: Any, saved: dict[str, Any]) -> dict[str, Any]:
         try:
             made = merge.convert(name, model=model, config=model.config)
         except (IndexError, KeyError, RuntimeError, ValueError) as error:
-            raise TruestepError(f"transformers cannot make {name} of the saved: {error}") from error
+            raise TruestepError(
+                f"transformers cannot convert the saved tensors to {name}: {error}"
+            ) from error
         result |= {n: InMemory(t[0] if isinstance(t, list) else t) for n, t in made.items()}
     return result
 

@@ -15,7 +15,7 @@ from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.storage.nested import materialize
 from truestep.checkpoint.storage.source import ADAPTER, Entry, Source
 from truestep.checkpoint.storage.stored import InMemory, StoredTensor
-from truestep.errors import TruestepError
+from truestep.errors import TruestepError, warn
 
 
 def as_weights(plan: LoadPlan, key: str, entry: Entry) -> dict[str, Any] | None:
@@ -69,7 +69,9 @@ def for_module(
     module = names.unwrap(module)
     optional: Collection[str] = ()
     if hasattr(module, "peft_config"):
-        plan.report.notes += [f"{key}: {n}" for n in adapters.other_scales(module, texts_of(entry))]
+        for difference in adapters.other_scales(module, texts_of(entry)):
+            plan.report.notes.append(f"{key}: {difference}")
+            warn(f"The adapter of {key!r} is now scaled differently: {difference}.")
     if entry.type == ADAPTER or (entry.is_imported and _is_adapter(saved, module, target)):
         saved, optional = _from_adapter(plan, key, saved, module, target)
     elif entry.is_imported and pretrained.has_conversions(module):
@@ -94,10 +96,12 @@ def _with_masters(
     wanted = {}
     for name, master in masters_in(plan.source).items():
         held, live = saved.get(name), target.get(plan.rename(name))
-        is_narrower = isinstance(held, StoredTensor) and held.dtype != getattr(
-            master, "dtype", None
-        )
-        if is_narrower and isinstance(live, Tensor) and live.dtype == master.dtype:
+        dtype = getattr(master, "dtype", None)
+        if (
+            isinstance(held, StoredTensor)
+            and isinstance(live, Tensor)
+            and held.dtype != live.dtype == dtype
+        ):
             wanted[name] = master
     if wanted and plan.source.find(MASTERS):
         plan.report.notes.append(f"{key}: {len(wanted)} tensors are taken from {MASTERS!r}")

@@ -10,7 +10,7 @@ from truestep.checkpoint.declared import group_after_load
 from truestep.checkpoint.instances import records_in
 from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.restore.probing import starts
-from truestep.checkpoint.state_dicts import options_of
+from truestep.checkpoint.state_dicts import common_state, options_of
 from truestep.checkpoint.storage.memory import writing_to
 from truestep.checkpoint.storage.nested import (
     KeyPath,
@@ -78,7 +78,7 @@ def grow_state(
     A parameter whose state cannot grow is taken out of `label_of`.
     """
     states = dict(saved.get("state", {}))
-    beside = [saved.get(part) for part in ("opaque", "shared", "extra")]
+    beside = common_state(saved)
     for group in optimizer.param_groups:
         for p in filter(label_of.__contains__, group["params"]):
             label, record = label_of[p], saved["parameters"][label_of[p]]

@@ -14,7 +14,7 @@ from truestep.checkpoint.foreign.roles import (
     role_of_key,
     serves_as_average,
 )
-from truestep.checkpoint.instances import CLASS, records_in
+from truestep.checkpoint.instances import first_class_in
 from truestep.checkpoint.naming import bare_names
 from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.run import kind_of
@@ -54,20 +54,8 @@ def _by_role(
     roles = {key: _role(key, objects[key]) for key in missing if key not in keys}
     for key in missing:
         role = roles.get(key)
-        options = [path for path in _paths_with_role(source, role) if path not in taken]
-        if role_of_key(key) != role:  # "model" is "state_dict", but "critic" may be any entry.
-            options += [each for each in _lookalikes(source, role, options) if each not in taken]
         has_rivals = list(roles.values()).count(role) > 1
-        if has_rivals and len(options) > 1:  # "optimizers/1" takes "optimizer_states/1".
-            index, has_rivals = key.partition("/")[2], False
-            options = [path for path in options if index and path.partition("/")[2] == index]
-        if (
-            len(options) == 1
-            and role_of_key(key)
-            and _number(key) not in (None, _number(options[0]))
-        ):
-            options = []  # "model_2" is not "model_1", even if no other is left.
-        meant = options[0] if len(options) == 1 and not has_rivals else None
+        options, meant = _candidates(source, key, role, taken, has_rivals)
         wanted = keys.get(key, key).partition("/")[0]
         if wanted not in source.unread and meant and (hit := source.find(meant)):
             plan.report.notes.append(f"{key}: taken from {meant!r}")
@@ -76,7 +64,7 @@ def _by_role(
             plan.mismatch(f"{key}: {reason}")
         elif isinstance(source, Imported) and _is_bare_for(source, objects, keys, role):
             for part in source.kinds():
-                source.find(part)
+                source.find(part)  # so that its files are verified
             whole = source.with_stored_tensors(source.whole, key)
             guessed[key] = Found(source.bare_key or "", Entry("value", whole))
         else:
@@ -84,6 +72,26 @@ def _by_role(
             line = "could be any of" if options else "not in the checkpoint, which has"
             plan.mismatch(f"{keys.get(key, key)}: {line} {held}", _KEYS)
     return guessed
+
+
+def _candidates(
+    source: Source, key: str, role: str | None, taken: Collection[str], has_rivals: bool
+) -> tuple[list[str], str | None]:
+    """The entries that a key may stand for, and the one that it does, if that is beyond doubt.
+
+    Its rivals are the caller's other objects of the same role that have no entry yet.
+    """
+    options = [path for path in _paths_with_role(source, role) if path not in taken]
+    if role_of_key(key) != role:  # "model" is "state_dict", but "critic" may be any entry.
+        options += [each for each in _lookalikes(source, role, options) if each not in taken]
+    if has_rivals and len(options) > 1:  # "optimizers/1" takes "optimizer_states/1".
+        index, has_rivals = key.partition("/")[2], False
+        options = [path for path in options if index and path.partition("/")[2] == index]
+    if len(options) != 1:
+        return options, None
+    if role_of_key(key) and _number(key) not in (None, _number(options[0])):
+        return [], None  # "model_2" is not "model_1", even if no other is left.
+    return options, None if has_rivals else options[0]
 
 
 def _role(key: str, obj: Any) -> str | None:
@@ -142,9 +150,9 @@ def _note_records(plan: LoadPlan) -> None:
     """Say which of the values that the load returns have dicts in the place of objects."""
     source = plan.source
     for key, kind in source.kinds().items() if isinstance(source, Imported) else ():
-        if kind == "value" and (found := next(records_in(source.entry(key).state), None)):
+        if kind == "value" and (name := first_class_in(source.entry(key).state)):
             plan.report.notes.append(
-                f"{key}: its objects, such as a {found[1][CLASS]}, are dicts of their attributes"
+                f"{key}: its objects, such as a {name}, are dicts of their attributes"
             )
 
 

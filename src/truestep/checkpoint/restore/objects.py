@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from truestep.checkpoint.foreign.files import pickled
-from truestep.checkpoint.instances import CLASS, records_in, shaped_like
+from truestep.checkpoint.instances import first_class_in, shaped_like
 from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.run import accessors, type_name
 from truestep.checkpoint.state_dicts import state_dict_of
@@ -40,10 +40,10 @@ def restore_object(plan: LoadPlan, key: str, obj: Any, entry: Entry) -> bool:
     current = get_state()
     groups = getattr(getattr(obj, "optimizer", None), "param_groups", None)
     is_scheduler = isinstance(groups, list)
-    if record := next((record for _, record in records_in(saved)), None):
-        plan.mismatch(f"{key}: it {pickled(record[CLASS])}")
+    if kind := first_class_in(saved):
+        plan.mismatch(f"{key}: it {pickled(kind)}")
         return False
-    # torchtitan saves no more of a schedule than its count.
+    # Of a schedule, torchtitan saves only the count of steps.
     is_count = entry.is_imported and isinstance(saved, dict) and saved.keys() == {"last_epoch"}
     if is_count and isinstance(obj, LRScheduler) and SCHEDULER_CHILDREN not in current:
         plan.report.notes.append(f"{key}: the checkpoint has only its count of steps")

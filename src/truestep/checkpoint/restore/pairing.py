@@ -11,12 +11,10 @@ from truestep.checkpoint.naming import Named, labels, spans_modules
 from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.restore.growth import accepts_shape
 from truestep.checkpoint.restore.weights import RENAME
-from truestep.checkpoint.run import type_name
+from truestep.checkpoint.run import is_first_party, type_name
 from truestep.checkpoint.storage.memory import DTYPES
 from truestep.checkpoint.storage.nested import children, identical, tensors_in
 from truestep.torch_internals.optimizers import FORM_OPTIONS
-
-_FIRST_PARTY = ("torch.optim.", "truestep.optim.")
 
 
 @dataclass
@@ -57,11 +55,6 @@ def pair(
         )
         return None
     return Pairing(label_of, _pair_groups(plan, key, live, saved["groups"]))
-
-
-def is_first_party(name: str) -> bool:
-    """Whether a class is torch's or ours, so that its name and its state's keys can be trusted."""
-    return name.startswith(_FIRST_PARTY)
 
 
 def _pair_parameters(

@@ -11,15 +11,16 @@ from truestep.checkpoint.declared import declared_slots, group_after_load
 from truestep.checkpoint.instances import TENSOR, records_in
 from truestep.checkpoint.plan import LoadPlan
 from truestep.checkpoint.restore.loaders import has_built_in_loader
-from truestep.checkpoint.restore.pairing import Pairing, group_holder, is_first_party
+from truestep.checkpoint.restore.pairing import Pairing, group_holder
 from truestep.checkpoint.restore.widths import storage_options
-from truestep.checkpoint.run import type_name
+from truestep.checkpoint.run import is_first_party, type_name
 from truestep.checkpoint.storage.memory import DTYPES
 from truestep.checkpoint.storage.nested import children, path_text, tensors_in
 from truestep.checkpoint.storage.regions import Shape
 from truestep.checkpoint.storage.stored import StoredTensor
 from truestep.optim import RuleOptimizer
 from truestep.precision.keys import MASTER, REMAINDER
+from truestep.program import Slot
 from truestep.torch_internals.optimizers import COUNTERS
 
 _ELEMENTWISE = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum", "square_avg"}
@@ -139,35 +140,19 @@ def wrong_shapes(
     is_built_in = has_built_in_loader(optimizer)
     found = {}
     for p, state in states.items():
-        slots = declared_slots(optimizer, group_of[p], p, state)
+        slots = declared_slots(optimizer, group := group_of[p], p, state)
         odd = {name: s for name, s in state.items() if s.shape != p.shape and name not in slots}
-        wrong = [
-            name
-            for name, s in odd.items()
-            if name in known
-            or (
-                is_built_in
-                and s.numel() > 1
-                and name not in _undeclarable(optimizer, group_of[p], p)
-            )
-        ]
-        if p in suspects and not known and not is_built_in:
-            shape = tuple(p.shape)
-            is_related = any(_derives(s.shape, shape) and s.numel() > 1 for s in state.values())
+        if known or is_built_in:
             wrong = [
                 name
                 for name, stored in odd.items()
-                if not _derives(stored.shape, shape, elementwise=name in _ELEMENTWISE)
-                and (votes[name] > 0 or not (is_related or set(stored.shape) & set(shape)))
+                if name in known or (is_built_in and _is_stray(optimizer, group, p, name, stored))
             ]
+        else:
+            wrong = _implausible(odd, state, tuple(p.shape), votes) if p in suspects else []
         expected = dict.fromkeys(wrong, f"the parameter has {tuple(p.shape)}")
         for name in filter(slots.__contains__, state):
-            # A loader may take one number for a tensor, as Prodigy's does for a `p0` of zeros.
-            slot, stored = slots[name], state[name]
-            is_number = stored.numel() == 1 if slot.axes.is_scalar else not stored.shape
-            if tuple(stored.shape) != slot.shape(p.shape) and not (
-                is_number and (slot.axes.is_scalar or slot.has_own_shape)
-            ):
+            if not _fits_slot(state[name], slot := slots[name], p):
                 needs = f", and needs {slot.shape(p.shape)}" if slot.has_own_shape else ""
                 expected[name] = f"the parameter has {tuple(p.shape)}{needs}"
         if expected:
@@ -175,9 +160,36 @@ def wrong_shapes(
     return found
 
 
-def _undeclarable(optimizer: RuleOptimizer, group: Any, p: Tensor) -> Container[str]:
-    """The keys to which a rule gives shapes that no program can have. Its step checks those."""
-    return optimizer._planner_of(group).setting(optimizer._rule_group(group), p).call.own_shapes
+def _fits_slot(stored: Any, slot: Slot, p: Tensor) -> bool:
+    if slot.axes.is_scalar and stored.numel() == 1:
+        return True
+    # A loader may take one number for a tensor, as Prodigy's does for a `p0` of zeros.
+    is_number = slot.has_own_shape and not stored.shape
+    return is_number or tuple(stored.shape) == slot.shape(p.shape)
+
+
+def _is_stray(optimizer: RuleOptimizer, group: Any, p: Tensor, name: str, stored: Any) -> bool:
+    """Whether a rule has no use for a tensor that has neither a slot nor its parameter's shape.
+
+    A rule may give a key a shape that no program can have. Its step checks those.
+    """
+    if stored.numel() <= 1:
+        return False
+    setting = optimizer._planner_of(group).setting(optimizer._rule_group(group), p)
+    return name not in setting.call.own_shapes
+
+
+def _implausible(
+    odd: Mapping[str, Any], state: Mapping[str, Any], shape: Shape, votes: Mapping[str, int]
+) -> list[str]:
+    """Of the `odd` keys, which lack the parameter's shape, those that seem to be another's."""
+    is_related = any(_derives(s.shape, shape) and s.numel() > 1 for s in state.values())
+    return [
+        name
+        for name, stored in odd.items()
+        if not _derives(stored.shape, shape, elementwise=name in _ELEMENTWISE)
+        and (votes[name] > 0 or not (is_related or set(stored.shape) & set(shape)))
+    ]
 
 
 def _derives(shape: Shape, parameter: Shape, elementwise: bool = False) -> bool:

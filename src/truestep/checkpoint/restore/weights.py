@@ -15,7 +15,7 @@ from truestep.checkpoint.capture import live_state
 from truestep.checkpoint.foreign import weights as foreign
 from truestep.checkpoint.foreign.files import pickled
 from truestep.checkpoint.frozen import is_fingerprint
-from truestep.checkpoint.instances import CLASS, is_record, records_in, shaped_like
+from truestep.checkpoint.instances import CLASS, first_class_in, is_record, shaped_like
 from truestep.checkpoint.naming import unprefixed
 from truestep.checkpoint.plan import Fill, LoadPlan
 from truestep.checkpoint.restore.fingerprints import without_fingerprints
@@ -36,7 +36,7 @@ RENAME = 'If parameters were renamed, pass rename={"saved.name": "new.name"}.'
 
 
 def restore_module(plan: LoadPlan, key: str, module: nn.Module, entry: Entry) -> bool:
-    """Tensors are filled directly, but for those that only the module's own loader can place."""
+    """Tensors are filled directly, except those that only the module's own loader can place."""
     current = live_state(module)
     key_of = {name: own for own, name in names.state_dict_names(module, current).items()}
     target = {name: current[own] for name, own in key_of.items()}
@@ -174,18 +174,7 @@ def _match(
     `imported` names may have the prefixes of wrappers. The tensors whose ids are `resizable` may
     change their shape, `optional` names may be absent, and `widen` lets 16 bits go into float32.
     """
-    name_of = (
-        unprefixed(saved, target, plan.rename) if imported else {n: plan.rename(n) for n in saved}
-    )
-    origin: dict[str, str] = {}
-    for old, new in name_of.items():
-        if origin.setdefault(new, old) != old:
-            plan.refuse(
-                f"{key}/{new}: both {origin[new]} and {old} would get this name",
-                "Give each its own name with rename=.",
-            )
-    found = {new: saved[old] for new, old in origin.items()}
-
+    found = _renamed(plan, key, saved, target, imported)
     # One name of a tied tensor is enough, on either side: some tools save only the first.
     common = found.keys() & target.keys()
     covered = {id(target[name]) for name in common if is_live_tensor(target[name])}
@@ -204,11 +193,27 @@ def _match(
                 value = _fitted(plan, label, value, live, id(live) in resizable, widen)
             if value is None:
                 continue
-        elif record := next((record for _, record in records_in(value)), None):
-            plan.mismatch(f"{label}: it {pickled(record[CLASS])}")
+        elif kind := first_class_in(value):
+            plan.mismatch(f"{label}: it {pickled(kind)}")
             continue
         pairs[name] = value
     return pairs
+
+
+def _renamed(
+    plan: LoadPlan, key: str, saved: Mapping[str, Any], target: Collection[str], imported: bool
+) -> dict[str, Any]:
+    name_of = (
+        unprefixed(saved, target, plan.rename) if imported else {n: plan.rename(n) for n in saved}
+    )
+    origin: dict[str, str] = {}
+    for old, new in name_of.items():
+        if origin.setdefault(new, old) != old:
+            plan.refuse(
+                f"{key}/{new}: both {origin[new]} and {old} would get this name",
+                "Give each its own name with rename=.",
+            )
+    return {new: saved[old] for new, old in origin.items()}
 
 
 def _fitted(

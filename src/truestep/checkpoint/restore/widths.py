@@ -1,6 +1,6 @@
 """Optimizer state that was saved under another `state_dtype` than the live optimizer has.
 
-The live optimizer's stays. Tensors are converted as they are read, one at a time.
+The live optimizer keeps its own `state_dtype`. Tensors are converted one at a time, as read.
 """
 
 from collections.abc import Mapping
@@ -41,7 +41,7 @@ class _Cast(StoredTensor):
 def with_own_widths(
     plan: LoadPlan, key: str, optimizer: Any, saved: dict[str, Any], pairing: Pairing
 ) -> dict[str, Any]:
-    """A parameter whose state would have to be converted without `cast=True` is reported."""
+    """The saved optimizer with its state in the live dtypes. A conversion needs `cast=True`."""
     if "state" not in saved:
         return saved
     states, groups = dict(saved["state"]), list(saved["groups"])
@@ -84,7 +84,7 @@ def with_own_widths(
 
 
 def storage_options(optimizer: Any) -> list[Precision]:
-    """Those of each group."""
+    """For each group, the dtypes in which the live optimizer keeps its state."""
     groups = optimizer.param_groups
     if isinstance(optimizer, RuleOptimizer):
         return [Precision.of(optimizer._options_of(group)) for group in groups]
@@ -120,8 +120,8 @@ def _change(state: State, p: Tensor, own: Precision, was: object) -> str:
     is_encoded = bool(precision.encoded(state))
     found = torch.int8 if is_encoded else min(dtypes, key=attrgetter("itemsize"), default=None)
     wanted = own.state_dtype or own.plain_dtype(p.dtype)
-    # Such a run has seen the state, and left it as it is.
     is_dithered = found == torch.bfloat16 and p.itemsize > 2
+    # A run with the live options has stepped this state already, and has left it as it is.
     is_same_run = dtype_name(was) == dtype_name(wanted)
     is_same_run |= STREAM in state and not (was or is_dithered)
     if own.is_narrow and not is_encoded:

@@ -1,4 +1,4 @@
-"""A checkpoint's folder: how a new save replaces an old one at once, and what may be deleted.
+"""A checkpoint's folder: how a new save replaces an old one atomically.
 
 Nothing here takes a lock, or relies on seeing another client's writes promptly. One rule keeps the
 folder whole: a save commits at most once, so the files of a save that was past committing *before*
@@ -20,7 +20,6 @@ from truestep.checkpoint.storage.saves import (
     Save,
     has_ended,
     new_id,
-    saves_among,
     saves_in,
 )
 from truestep.errors import DamagedCheckpointError, TruestepError
@@ -46,12 +45,13 @@ def holds_checkpoint(folder: Path | Place) -> bool:
 
 def check_destination(folder: Place) -> None:
     with saving_to(folder):
-        if folder.exists() and not folder.is_folder() and folder.exists():
+        if folder.is_file():
             raise TruestepError(
                 f"{folder} is a file, and a checkpoint is a folder. Move the file, or save "
                 "elsewhere."
             )
         file = folder / manifest.NAME
+        # The second look is for a manifest that another process has pruned since the first.
         if file.exists() and not holds_checkpoint(folder) and file.exists():
             raise TruestepError(
                 f"{file} belongs to something else, and a save would replace it. "
@@ -150,7 +150,7 @@ class Transaction:
             if save.id == self._commits.current:
                 continue
             is_replaced = save.id in self._commits.replaced and not save.copy
-            if is_replaced or (save.is_over(now) and (save.deleting or _take_draft(save))):
+            if is_replaced or (save.is_over(now) and (save.deleting or save.take_draft())):
                 save.delete()
 
     def neighbours(self) -> tuple[str | None, set[str]]:
@@ -206,7 +206,7 @@ class Transaction:
         over = [s for s in others if self._commits.has_finished(s) or s.is_over(self._now)]
         if stopped := [save for save in over if save.draft and not save.copy]:
             for save in stopped:
-                _take_draft(save)
+                save.take_draft()
             awake = {save.id for save in self._others() if save.draft or save.copy}
             over = [save for save in over if save not in stopped or save.id not in awake]
         return {save.id for save in over}
@@ -318,66 +318,3 @@ def transaction(folder: Path | Place, after: int = 0) -> Iterator[Transaction]:
         current = Transaction(place, save_id, after)
         current.begin(cleanup)
         yield current
-
-
-def remove(folder: Path | Place) -> None:
-    """Delete a checkpoint's own files, the manifest first, and the folder if that empties it."""
-    place = place_of(folder)
-    if holds_checkpoint(place):
-        _remove(place, saves_in(place).values())
-        place.remove_if_empty()
-
-
-def retire(folder: Place, created: int, now: Callable[[], float]) -> None:
-    """As `remove`, if it is still the checkpoint of that time and nobody is saving over it.
-
-    A save may yet commit between our look and our deletion. It then finds the marker, and so
-    prunes nothing itself: see `is_being_retired`.
-    """
-    with new_id() as own, suppress(FileNotFoundError):  # Another process has been quicker.
-        marker, commits = folder / f"truestep-{own}.deleting", Commits(folder)
-        marker.upload(b"")
-        try:
-            commits.look()
-            saves = [s for s in saves_in(folder).values() if not s.deleting or s.is_over(now)]
-            is_idle = all(commits.has_finished(save) or save.is_over(now) for save in saves)
-            if is_idle and manifest.created(manifest.head(folder / manifest.NAME)) == created:
-                _remove(folder, saves)
-        finally:
-            marker.unlink()
-    folder.remove_if_empty()
-
-
-def is_being_retired(folder: Place) -> bool:
-    return any(save.deleting for save in saves_in(folder).values())
-
-
-def remove_remains(folder: Place, now: Callable[[], float]) -> None:
-    """Delete what killed saves and killed deletions have left in a folder without a manifest."""
-    over = [save for save in saves_in(folder).values() if save.is_over(now)]
-    for save in over:
-        _take_draft(save)
-    # Only now does the lack of a manifest prove that none of them has committed.
-    if over and manifest.NAME not in (children := folder.children()):
-        for save in saves_among(children).values():
-            if any(save.id == dead.id and bool(save.copy) == bool(dead.copy) for dead in over):
-                save.delete()
-        folder.remove_if_empty()
-
-
-def _remove(folder: Place, saves: Collection[Save]) -> None:
-    (folder / manifest.NAME).unlink()
-    for save in saves:
-        save.delete()
-
-
-def _take_draft(save: Save) -> bool:
-    """Remove a save's draft manifest. If this returns True, that save has not and cannot commit."""
-    with suppress(OSError):
-        if isinstance(draft := save.draft, Local):  # A rename leaves a record, in case we crash.
-            marker = draft.parent / f"truestep-{save.id}.deleting"
-            if draft.rename(marker):
-                save.deleting = marker
-                return True
-        return draft is not None and draft.unlink() and save.copy is None
-    return False

@@ -53,6 +53,10 @@ class Place(ABC):
     @abstractmethod
     def is_folder(self) -> bool: ...
 
+    def is_file(self) -> bool:
+        """It looks twice, or a folder that is pruned meanwhile would count as a file."""
+        return self.exists() and not self.is_folder() and self.exists()
+
     def is_dangling(self) -> bool:
         """Whether it is a link to nothing."""
         return False
@@ -247,7 +251,7 @@ def place_of(path: StrPath | Place, storage_options: Mapping[str, Any] | None = 
             f'pathlib.Path makes it. Pass a string that begins with "{folded[0]}//".'
         )
     expanded = os.path.expanduser(text)
-    # The first release took "~" for a folder's name, and its jobs must still find their saves.
+    # A job that has been saving under a folder called "~" must still find its checkpoints.
     is_literal = expanded != text and os.path.exists(text) and not os.path.exists(expanded)
     return Local(Path(text if is_literal else expanded))
 

@@ -63,16 +63,17 @@ class Checkpoint(Source):
         self._tensors: dict[str, OnDisk] = {}
         self.files: list[DataFile] = []
         self._spool = Spool()
-        waiting, failed_at = polling(places.PATIENCE), None
+        pauses, failed_at = (True for _ in polling(places.PATIENCE)), None
         while True:
             self._head = manifest.head(self._manifest)
             try:
                 self._open_newest()
                 return
             except DamagedCheckpointError:
-                # A save that has just replaced the checkpoint takes the old files away.
+                # A save that has just replaced the checkpoint takes the old files away. So damage
+                # counts only if the same manifest shows it twice, and no newer one is on its way.
                 is_lasting = failed_at == self._head and not self.has_changed()
-                if is_lasting and not (self._is_view_late() and next(waiting, True) is None):
+                if is_lasting and not (self._is_view_late() and next(pauses, False)):
                     raise
                 failed_at = self._head
 

@@ -54,6 +54,17 @@ class Save:
             return all(now() - file.modified() > ABANDONED for file in self.files())
         return False
 
+    def take_draft(self) -> bool:
+        """Remove the draft manifest. If this returns True, the save has not and cannot commit."""
+        with suppress(OSError):
+            if isinstance(draft := self.draft, Local):
+                marker = draft.parent / f"truestep-{self.id}.deleting"
+                if draft.rename(marker):  # That leaves a record, in case we crash.
+                    self.deleting = marker
+                    return True
+            return draft is not None and draft.unlink() and self.copy is None
+        return False
+
     def delete(self) -> None:
         for file in self.files():
             with suppress(OSError):  # What cannot be removed now is removed by a later save.

@@ -144,7 +144,7 @@ class Encoder:
             return self._refuse(path, "a dict with tensors for keys; key it by name")
         keys = [key.value if isinstance(key, enum.Enum) else key for key in mapping]
         if not all(map(_stays_hashable, keys)) or len(set(keys)) < len(keys):
-            return self._refuse(path, "a dict whose keys are no distinct keys as plain values")
+            return self._refuse(path, "a dict whose keys would be equal or unhashable once saved")
         return [
             [self.encode(key, f"{path}/<key>"), self.encode(item, f"{path}/{key}")]
             for key, item in mapping.items()

@@ -212,7 +212,7 @@ def _as_transformers_writes(model: Any, weights: Weights, tell: Tell) -> Weights
         return weights
     parameters = names.distinct(names.named_tensors(model, buffers=False))
     if lacking := [group[0] for group, _ in parameters if weights.keys().isdisjoint(group)]:
-        tell(f"The model of this config.json has {_some(lacking)}, which the checkpoint has not.")
+        tell(f"The model of this config.json has {_some(lacking)}, which the checkpoint lacks.")
     return pretrained.for_file(model, weights)
 
 
