@@ -43,6 +43,22 @@ def test_sharding_and_fsdp1_are_refused(one_rank):
         inside_step(ts.optim.SGD(model.parameters()), model(torch.ones(2)).sum())
 
 
+def one_optimizer_for_each_parameter(make, mesh):
+    """Layers of one shape get different noise, and each gets that of its unsharded twin."""
+    streams = []
+    for is_sharded in (True, False):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(5, 5, bias=False) for _ in range(2))).bfloat16()
+        if is_sharded:
+            fully_shard(model, mesh=mesh)
+        optimizers = {p: ts.fuse(make([p]), stochastic_rounding=True) for p in model.parameters()}
+        for p, optimizer in optimizers.items():
+            p.register_post_accumulate_grad_hook(lambda _, step=optimizer.step: step())
+        model(torch.ones(5, dtype=torch.bfloat16)).sum().backward()
+        streams.append([int(each.state[p]["rounding_stream"]) for p, each in optimizers.items()])
+    assert streams[0] == streams[1] and len(set(streams[0])) == 2
+
+
 def under_fsdp2(rank, folder):
     torch.set_num_threads(1)
     store = dist.FileStore(f"{folder}/store", 2)
@@ -67,6 +83,8 @@ def under_fsdp2(rank, folder):
             tensors = contents(optimizer) | ema.state_dict()
             found.append({k: getattr(t, "to_local", t.clone)() for k, t in tensors.items()})
         assert_identical(*found)
+    for make in (ts.optim.SGD, torch.optim.SGD):
+        one_optimizer_for_each_parameter(make, mesh)
     dist.destroy_process_group()
 
 

@@ -347,3 +347,21 @@ def test_adagrad_shares_its_sums():
     optimizer = ts.optim.Adagrad(parameters(shapes=[(2,), (3,)]))
     optimizer.share_memory()
     assert [entries["sum"].is_shared() for entries in optimizer.state.values()] == [True, True]
+
+
+@pytest.mark.parametrize("options", [{}, {"foreach": False, "fused": False}])
+def test_sgd_does_not_dampen_while_a_tensor_momentum_is_0(options):
+    ours, theirs = (torch.tensor([1.0, -2.0], dtype=torch.float64) for _ in range(2))
+    for momentum in (0.0, 0.7):
+        given = dict(lr=0.1, dampening=0.3)
+        optimizers = (
+            ts.optim.SGD(
+                [ours], momentum=torch.tensor(momentum, dtype=ours.dtype), **given, **options
+            ),
+            torch.optim.SGD([theirs], momentum=momentum, **given),
+        )
+        for _ in range(3):
+            for param, optimizer in zip((ours, theirs), optimizers):
+                param.grad = param.sin()
+                optimizer.step()
+        torch.testing.assert_close(ours, theirs, rtol=1e-12, atol=0)

@@ -154,16 +154,20 @@ def test_a_stale_remainder_moves_a_written_weight_by_under_half_an_ulp(written):
     assert (params_of(run(optimizer, 1))[0] == written).all()
 
 
-def test_optimizers_of_one_parameter_draw_different_noise():
-    def rounded_down(seed):
+@pytest.mark.parametrize("other", [{"name": "b"}, {"weight": 2.0}, {"grad": -1.0}, {"seed": 1}])
+def test_optimizers_of_one_parameter_draw_different_noise(other):
+    """They differ in the last element at most."""
+
+    def rounded_down(name="a", weight=1.0, grad=1.0, seed=0):
         param = torch.ones(4096, dtype=torch.bfloat16)
         param.grad = torch.ones_like(param)
-        param.grad[:64] *= torch.randn(64, generator=torch.Generator().manual_seed(seed)).sign()
-        ts.optim.SGD([param], lr=2.0**-9, stochastic_rounding=True).step()
-        return param[64:] < 1
+        param[-1], param.grad[-1] = weight, grad
+        options = {"stochastic_rounding": True, "rounding_seed": seed}
+        ts.optim.SGD([(name, param)], lr=2.0**-9, **options).step()
+        return param < 1
 
-    assert torch.equal(rounded_down(0), rounded_down(0))
-    assert abs((rounded_down(0) == rounded_down(1)).float().mean() - 0.5) < 0.05
+    assert torch.equal(rounded_down(), rounded_down())
+    assert abs((rounded_down() == rounded_down(**other)).float().mean() - 0.5) < 0.05
 
 
 def test_a_state_dict_resumes_bit_for_bit_and_stops_a_plain_optimizer():

@@ -49,8 +49,7 @@ class RuleBuckets:
         for call in draft.calls:
             if "cannot be traced" in call.reason:
                 raise refusal(f"{call.reason}, so it may depend on the order of the parameters")
-        jobs = [job.on("loop", "it is only checked") for job in draft.jobs]
-        memory.checker.prepare(draft.checks + jobs, draft.name)
+        draft.check(memory.checker)
         memory.passed |= new_kinds
 
     def _stand_in(self, param: Tensor) -> Tensor:

@@ -226,7 +226,7 @@ class Bucketer:
             [None if table[r][0] is None else self._tree(table, r, paths, values) for r in roots]
         )
         tensors = [path for path in paths if type(table[path][0]) not in FLOATS]
-        stored = self.viewer.stored(group, table[FORM][0]) if self.viewer else None
+        stored = self.viewer.stored(table[FORM][0]) if self.viewer else None
         for specs, members in self._layouts.sort(table, tensors, share, self.shape_use):
             found = dict(zip(tensors, specs))
             if stored:

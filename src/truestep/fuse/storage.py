@@ -8,7 +8,6 @@ the tensors as they are, and the view's changes are copied to the real state aft
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import accumulate
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
@@ -18,9 +17,10 @@ from torch.optim import Optimizer
 from truestep.engine import name_in
 from truestep.errors import TruestepError
 from truestep.precision import Keeper, Precision, eager, encoded, is_bits, slot_of
-from truestep.precision.entries import EncodedEntries
+from truestep.precision.entries import EncodedEntries, as_stored
 from truestep.precision.keeper import CODES, apply, converted
 from truestep.precision.keys import codes_key, dtype_key, scales_key
+from truestep.precision.noise import Places
 from truestep.precision.options import OPTIONS, SMALLEST
 from truestep.program import HALF_DTYPES
 
@@ -45,8 +45,7 @@ class StoredGroup(NamedTuple):
     """What a bucket needs to know of how its group is stored."""
 
     form: Form
-    first: int  # the position of the group's first parameter in the optimizer
-    total: int  # the number of the optimizer's parameters
+    places: Places
     reasons: dict[int, dict[Any, str]]
 
 
@@ -55,18 +54,15 @@ class Viewer(NamedTuple):
 
     storage: "FusedStorage"
     keepers: list[Keeper]
-    firsts: list[int]  # for each group, and then the number of all parameters
+    places: Places
 
     def views(
         self, group: int, parameters: list[Tensor], states: list[Any]
     ) -> tuple[list[Any], list[int]]:
         return self.storage.views(self.keepers[group], parameters, states)
 
-    def stored(self, group: int, form: int) -> StoredGroup:
-        storage = self.storage
-        return StoredGroup(
-            storage.forms[form], self.firsts[group], self.firsts[-1], storage.reasons
-        )
+    def stored(self, form: int) -> StoredGroup:
+        return StoredGroup(self.storage.forms[form], self.places, self.storage.reasons)
 
 
 class FusedStorage:
@@ -95,10 +91,8 @@ class FusedStorage:
         return keepers if self.forms or not all(k.precision.is_plain for k in keepers) else None
 
     def viewer(self, optimizer: Optimizer) -> Viewer | None:
-        if not (keepers := self.keepers(optimizer)):
-            return None
-        lengths = (len(group["params"]) for group in optimizer.param_groups)
-        return Viewer(self, keepers, list(accumulate(lengths, initial=0)))
+        keepers = self.keepers(optimizer)
+        return Viewer(self, keepers, Places(optimizer.param_groups)) if keepers else None
 
     def views(
         self, keeper: Keeper, parameters: list[Tensor], states: list[Any]
@@ -109,7 +103,7 @@ class FusedStorage:
             if type(entries) is EncodedEntries and entries.is_touched:
                 entries.close()
             is_dict = type(entries) in (dict, EncodedEntries)
-            keys = tuple(entries) if is_dict else ()
+            keys = tuple(dict.keys(entries)) if is_dict else ()
             kind = (keeper, parameter.dtype, parameter.numel() >= SMALLEST, keys)
             number = self._numbers.get(kind)
             if number is None or self.forms[number].noted:
@@ -125,7 +119,7 @@ class FusedStorage:
 
     def _number(self, kind: tuple[Any, ...], entries: Entries) -> int:
         keeper, dtype, is_large, keys = kind
-        notes = tuple([value for value in entries.values() if type(value) is torch.dtype])
+        notes = tuple([value for value in dict.values(entries) if type(value) is torch.dtype])
         if (number := self._numbers.get((*kind, notes))) is None:
             plain = keeper.plain_keys(keys)
             noted = {key: entries[dtype_key(key)] for key in plain if dtype_key(key) in keys}
@@ -203,7 +197,7 @@ class FusedStorage:
         for entries in held.values():
             entries.close()
         try:
-            state.update({parameter: dict(entries) for parameter, entries in held.items()})
+            state.update({parameter: as_stored(entries) for parameter, entries in held.items()})
             return save()
         finally:
             state.update(held)
@@ -212,7 +206,7 @@ class FusedStorage:
         """After a load or a copy, which leaves plain dicts."""
         for _, parameter, entries in self._each(optimizer):
             if type(entries) is dict and encoded(entries):
-                optimizer.state[parameter] = holder(entries, parameter)
+                optimizer.state[parameter] = EncodedEntries(entries, parameter.dtype)
 
     def load(
         self, optimizer: Optimizer, state_dict: Entries, load: Callable[[Entries], Any]
@@ -229,6 +223,7 @@ class FusedStorage:
             for parameter, label in zip(own["params"], group["params"]):
                 if isinstance(entries := saved.get(label), dict):
                     keeper = keepers[number] if keepers else None
+                    entries = as_stored(entries)
                     _check_saved(entries, keeper, parameter, optimizer)
                     kept[parameter] = taken = _uncast(entries, keeper) if keeper else {}
                     rest[label] = {k: v for k, v in entries.items() if k not in taken or not v.ndim}
@@ -253,10 +248,6 @@ class FusedStorage:
 def seen_dtype(keeper: Keeper, dtype: torch.dtype) -> torch.dtype:
     is_widened = dtype in HALF_DTYPES and (keeper.precision.masters or keeper.precision.rounds)
     return torch.float32 if is_widened else dtype
-
-
-def holder(entries: Entries, parameter: Tensor) -> EncodedEntries:
-    return EncodedEntries(entries, parameter.dtype)
 
 
 def _is_values(value: object) -> TypeGuard[Tensor]:
@@ -295,7 +286,7 @@ def _decode(
     """Returns the dtype in which each entry was stored, and our own entries."""
     if type(entries) is EncodedEntries:
         entries.close()
-    before, forms = dict(entries), {}
+    before, forms = dict(dict.items(entries)), {}
     for key in keeper.plain_keys(before):
         value: Any = before.get(codes_key(key), before.get(key))
         if codes_key(key) in before or _is_values(value):

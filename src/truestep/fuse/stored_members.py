@@ -12,9 +12,9 @@ from torch import Tensor
 from truestep.errors import TruestepError
 from truestep.fuse.buckets import REAL, Bucket, State
 from truestep.fuse.merging import Update
-from truestep.fuse.storage import Entries, holder
+from truestep.fuse.storage import Entries
 from truestep.fuse.structure import GRAD_FIELD, TensorSpec, leaves
-from truestep.precision import Role, Storage, eager, noise, roles, stored
+from truestep.precision import Role, Roles, Storage, eager, stored
 from truestep.precision.analysis import roundings_into
 from truestep.precision.entries import EncodedEntries
 from truestep.precision.keeper import CODES, Changes, apply, converted
@@ -35,15 +35,16 @@ class _Entry(NamedTuple):
 class _Reading(NamedTuple):
     """What follows from an update, whatever its parameters."""
 
+    roles: Roles
+    found: dict[str, Role]  # what those gave for this reading's arguments
     old: list[_Entry]
     new: dict[int, _Entry]  # by the slot
     dtypes: dict[Any, torch.dtype]  # of each key after the step
     programs: dict[tuple[Program, Storage], Program]
 
 
-# For each update, by the names of its negative arguments: state may stop being non-negative.
-_readings: "weakref.WeakKeyDictionary[Update, dict[tuple[str, ...], _Reading]]"
-_readings = weakref.WeakKeyDictionary()
+# An update gets a further reading when a hyperparameter changes the role of some state.
+_readings: "weakref.WeakKeyDictionary[Update, list[_Reading]]" = weakref.WeakKeyDictionary()
 
 
 class StoredMembers:
@@ -54,11 +55,7 @@ class StoredMembers:
         self._bucket, self._update, self._group = bucket, update, bucket.stored
         self._arguments = arguments
         self._form = form = bucket.stored.form
-        readings = _readings.setdefault(update, {})
-        negative = tuple(n for n, x in arguments.items() if isinstance(x, int | float) and x < 0)
-        if negative not in readings:
-            readings[negative] = _read(bucket, update, arguments)
-        self._reading = reading = readings[negative]
+        self._reading = reading = _reading_of(bucket, update, arguments)
         for key in form.keeper.own_keys.intersection(reading.dtypes):
             raise TruestepError(
                 f"This optimizer has a state {key!r} of its own, where ts.fuse would keep its "
@@ -114,9 +111,7 @@ class StoredMembers:
         if "param" in program.written and keeper.master:
             changes |= keeper.masters(entries, piece(parameter))
         if program.stores and keeper.stream not in entries and keeper.needs_stream(parameter):
-            position = self._group.first + self._bucket.places[member]
-            identity = noise.identity(parameter, position, self._group.total)
-            first = noise.first_stream(keeper.precision.seed, identity)
+            first = self._group.places.first_stream(keeper.precision.seed, parameter)
             changes[keeper.stream] = torch.tensor(first, device="cpu")
         return changes
 
@@ -216,9 +211,18 @@ class StoredMembers:
             real.clear()
             dict.update(real, new)
             if coded and type(real) is not EncodedEntries:
-                state[parameter] = holder(new, parameter)
+                state[parameter] = EncodedEntries(new, parameter.dtype)
             elif now is not real and (new or view is not None):
                 state[parameter] = real
+
+
+def _reading_of(bucket: Bucket, update: Update, arguments: Mapping[str, float]) -> _Reading:
+    known = _readings.setdefault(update, [])
+    for reading in known:
+        if reading.found == reading.roles.at(arguments):
+            return reading
+    known.append(_read(bucket, update, arguments))
+    return known[-1]
 
 
 def _read(bucket: Bucket, update: Update, arguments: Mapping[str, float]) -> _Reading:
@@ -235,7 +239,8 @@ def _read(bucket: Bucket, update: Update, arguments: Mapping[str, float]) -> _Re
         has_elements = bucket.parameters[0].ndim > 0
         return [(key, n) for key, n in own if has_elements and specs[n].holds_values]
 
-    found = roles(update.program, [names[n] for _, n in values(before | after)], arguments)
+    roles = Roles(update.program, [names[n] for _, n in values(before | after)], arguments)
+    found = roles.at(arguments)
 
     def entry(key: Any, number: int) -> _Entry:
         stays = homes[number] == holders[0, key] == 1 and ((0, key), "alias", number) not in after
@@ -245,4 +250,4 @@ def _read(bucket: Bucket, update: Update, arguments: Mapping[str, float]) -> _Re
 
     new = {n: entry(key, n) for key, n in values(after) if n >= len(structure.fields)}
     dtypes = {key: specs[number].dtype for key, number in values(after)}
-    return _Reading([entry(*place) for place in values(before)], new, dtypes, {})
+    return _Reading(roles, found, [entry(*place) for place in values(before)], new, dtypes, {})

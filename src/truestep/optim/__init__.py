@@ -8,6 +8,8 @@ groups into a `draft`: jobs for the engine from a `traced` rule, or `direct` cal
     matrices    its matrix products
     state       creating state, and finding its keys and shapes
     storing     keeping that state in the form that the storage options ask for
+    settings    the traces that are kept for each kind of group
+    checks      what a step refuses, above all in the loop
     sorting     which parameters one job can serve
     readings    a group's hyperparameters from one step to the next
     groups      numbers that stay on the device, shown in the groups

@@ -7,14 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from truestep.engine import Job
 from truestep.errors import TruestepError
 from truestep.optim.rule import RuleCall, hyperparameters_of, plain
 from truestep.optim.shared import Shared, Totals
-from truestep.optim.traced import check_dtypes
-from truestep.precision import Keeper, Storage, eager, encoded, slot_of, stored
+from truestep.precision import Storage, eager, encoded, slot_of
 from truestep.precision.keys import codes_key, scales_key
-from truestep.program import CELL, ELEMENTS, SHARED, Builder, Built, Program
 from truestep.program.evaluate import has_float64, scalar_device, to_device
 from truestep.torch_internals.conversion import storage_id
 from truestep.torch_internals.distributed import is_dtensor
@@ -343,40 +340,3 @@ class _LikeKernels(TorchFunctionMode):
         if not has_float64(self._device) and value.dtype == torch.float64:
             value = value.float()
         return to_device(value, self._device)
-
-
-def checking_job(
-    call: RuleCall, keys: tuple[str, ...], tensors: dict[str, list[torch.Tensor]]
-) -> Job:
-    """A job that is prepared and never run, so that the loop refuses what the kernels refuse."""
-    options = tuple(tensors), keys, call.counters, call.keeper
-    program = Built(_checking_program, tuple(tensors), options)
-    return Job(program, tensors, backend="loop")
-
-
-def _checking_program(
-    slots: tuple[str, ...],
-    keys: tuple[str, ...],
-    counters: frozenset[str],
-    keeper: Keeper,
-    *found: torch.dtype,
-) -> Program:
-    dtypes = dict(zip(slots, found))
-    check_dtypes(dtypes["param"], dtypes.get("grad", dtypes["param"]))
-    wide = keeper.precision.plain_dtype(dtypes["param"])
-    builder = Builder()
-    stores = {"param": builder.apply("neg", builder.load("param", dtypes["param"]))}
-    for key in keys:
-        is_count = key in counters
-        dtype = dtypes[slot_of(key)] if is_count else wide
-        builder.declare(slot_of(key), dtype, CELL if is_count else ELEMENTS)
-        stores[slot_of(key)] = builder.constant(0)
-    results = [
-        builder.reduce("sum", builder.load(name, dtype))
-        if name == "grad"
-        else builder.convert(builder.load(name, dtype, SHARED), torch.float64)
-        for name, dtype in dtypes.items()
-        if name != "param" and not name.startswith("state[")
-    ]
-    plain = {key: wide for key in keys if key not in counters}
-    return stored(builder.finish(stores, results), keeper.storage(plain, dtypes))

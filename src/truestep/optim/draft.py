@@ -7,20 +7,18 @@ from operator import is_
 import torch
 from torch.optim import Optimizer
 
-from truestep.engine import Job, StateShare, name_in
+from truestep.engine import Engine, Job, Outcome, StateShare, name_in
 from truestep.optim.direct import DirectCall
-from truestep.optim.state import (
-    Entries,
-)
-from truestep.precision import noise
+from truestep.optim.state import Entries
 from truestep.precision.keeper import Changes
+from truestep.precision.noise import Places
 
 
 class Draft:
     """A step's jobs, calls of the rule and new state. Until it runs, the optimizer is as it was.
 
-    With a `share` the state is pieces, and the step is jobs if at all possible. With `direct`, a
-    reason, it is calls of the rule.
+    With a `share`, the state holds this rank's pieces, and jobs are preferred even to a loop that
+    was asked for. If `direct` gives a reason, the rule is called directly on every parameter.
     """
 
     def __init__(
@@ -31,12 +29,13 @@ class Draft:
         self.calls: list[DirectCall] = []
         self.checks: list[Job] = []  # of the tensors of those calls
         self.new_state: list[tuple[torch.Tensor, Changes]] = []
+        self.places = Places(optimizer.param_groups)
 
     def name(self, param: torch.Tensor) -> str:
         return name_in(self.optimizer, param)
 
     def states(self, params: list[torch.Tensor]) -> list[Entries]:
-        """Each one's entries, without a tensor's own hash, which is a call into Python."""
+        """Each one's entries. It avoids hashing the tensors, which is a call into Python."""
         state = self.optimizer.state
         if len(state) == len(params) and all(map(is_, state, params)):
             return list(state.values())
@@ -47,13 +46,14 @@ class Draft:
         return dict(zip(map(id, self.optimizer.state), self.optimizer.state.values()))
 
     def new_state_in_order(self) -> list[tuple[torch.Tensor, Changes]]:
-        """In that of the parameters, as torch makes it and as `states` finds it quickest."""
-        return sorted(self.new_state, key=lambda pair: self._positions[id(pair[0])])
+        """In the order of the parameters, as torch makes it and as `states` finds it quickest."""
+        return sorted(self.new_state, key=lambda pair: self.places.by_id[id(pair[0])])
 
-    def identity(self, param: torch.Tensor) -> int | bytes:
-        return noise.identity(param, self._positions[id(param)], len(self._positions))
+    def check(self, engine: Engine) -> None:
+        """Check the calls' tensors together with those of the jobs, whose memory they may share."""
+        jobs = [job.on("loop", "it is only checked") for job in self.jobs]
+        engine.prepare(self.checks + jobs, self.name)
 
-    @cached_property
-    def _positions(self) -> dict[int, int]:
-        params = (param for group in self.optimizer.param_groups for param in group["params"])
-        return {id(param): position for position, param in enumerate(params)}
+    def outcomes(self) -> list[Outcome]:
+        """Those of the calls, for `ts.explain`."""
+        return [Outcome(call.param, call.param.numel(), "loop", call.reason) for call in self.calls]

@@ -299,15 +299,13 @@ class RuleOptimizer(Optimizer):
             owner = draft.name(draft.new_state[0][0])
             refuse_capture(f"every replay would create the state of {owner} anew. {WARM_UP}")
         if draft.checks:
-            # With the jobs, whose memory the tensors of the calls may share.
-            jobs = [job.on("loop", "it is only checked") for job in draft.jobs]
-            self._checker.prepare(draft.checks + jobs, draft.name)
+            draft.check(self._checker)
 
     def _run(self, step: Step, draft: Draft) -> None:
         """Update the parameters of `draft`, whose jobs the step has prepared."""
         if draft.calls or draft.new_state:
             self._run_on_host(draft, step)
-            step.report(_outcomes(draft))
+            step.report(draft.outcomes())
         step.run()
 
     def _step_sharded(self, step: Step, share: Share) -> None:
@@ -328,7 +326,7 @@ class RuleOptimizer(Optimizer):
             def directly() -> list[Outcome]:
                 whole = self._plan(stepped_groups(self), direct=reason)
                 self._run_on_host(whole, step)
-                return _outcomes(whole)
+                return whole.outcomes()
 
             step.report(share.run_whole(directly, reason))
             step.prepare([])
@@ -428,10 +426,6 @@ class RuleOptimizer(Optimizer):
     ) -> Mapping[Any, Entries]:
         """The saved entries, by the keys of `params`, where the original keeps them otherwise."""
         return saved
-
-
-def _outcomes(draft: Draft) -> list[Outcome]:
-    return [Outcome(call.param, call.param.numel(), "loop", call.reason) for call in draft.calls]
 
 
 def _capture_device(group: Mapping[str, Any]) -> torch.device | None:

@@ -2,32 +2,32 @@
 
 from collections.abc import Container
 from operator import attrgetter
-from typing import Any, NamedTuple
 
 import torch
 
-from truestep.engine import Job, Refused, StateShare, forced_backend
+from truestep.engine import Job, StateShare, forced_backend
 from truestep.errors import TruestepError, warn
-from truestep.optim.direct import DirectCall, checking_job
+from truestep.optim import checks
+from truestep.optim.direct import DirectCall
 from truestep.optim.draft import Draft
 from truestep.optim.limits import check_numbers
 from truestep.optim.readings import Reading
 from truestep.optim.rule import Rule, RuleCall, hyperparameters_of, real_shape, takes_shared
+from truestep.optim.settings import Setting, Settings
 from truestep.optim.sorting import Keys, Tensors, by_keys, by_kind, kind_of
 from truestep.optim.state import (
     Entries,
     Group,
     InitialState,
-    Outline,
     common_outline,
     counter_dtype,
     first_state,
     outline_for,
 )
 from truestep.optim.storing import Storing
-from truestep.optim.traced import FLOATS, NEEDS_FLOATS, Hyperparameters, TracedRule
+from truestep.optim.traced import FLOATS, Hyperparameters, TracedRule
 from truestep.parts import parts_for
-from truestep.precision import Keeper, Precision, encoded, slot_of
+from truestep.precision import Precision, Role, slot_of
 from truestep.precision.keeper import Changes, apply
 from truestep.precision.keys import codes_key, scales_key
 from truestep.precision.options import OPTIONS, SMALLEST
@@ -37,33 +37,6 @@ from truestep.torch_internals.modes import unobserved
 from truestep.trace import ParameterShape
 
 _is_sparse = attrgetter("is_sparse")
-
-
-class Setting(NamedTuple):
-    """What follows from the structure of a group's hyperparameters, whatever their numbers."""
-
-    call: RuleCall
-    required: Keys  # those of `initial_state`
-    is_elementwise: bool  # whether `initial_state` can be called on a piece of a parameter
-    traces: dict[Keys, list[TracedRule]]
-    fitting: dict[tuple[Keys, object], list[TracedRule]]  # those for each shape and dtype
-
-
-class _Settings:
-    """A group's one setting, or one for each outline that `initial_state` gives its parameters."""
-
-    def __init__(self, rule: Rule, flags: tuple[bool, Precision], common: Outline | None) -> None:
-        self._rule, self._flags = rule, flags
-        self._by_outline: dict[Outline, Setting] = {}
-        self.by_kind: dict[object, Setting] = {}  # by shape and dtype
-        self.common = None if common is None else self.of(common, is_elementwise=True)
-
-    def of(self, outline: Outline, is_elementwise: bool = False) -> Setting:
-        maximize, precision = self._flags
-        keeper, shapes = Keeper.of(precision, outline.keys), dict(outline.own_shapes)
-        call = RuleCall(self._rule, outline.counters, maximize, keeper, shapes)
-        setting = Setting(call, outline.keys, is_elementwise, {}, {})
-        return self._by_outline.setdefault(outline, setting)
 
 
 class Planner:
@@ -92,7 +65,7 @@ class Planner:
         )
         self._reserved = reserved
         self.storing = Storing(initial_state)
-        self._settings: dict[object, _Settings] = {}
+        self._settings: dict[object, Settings] = {}
         self._warned: set[str] = set()
 
     def setting(self, group: Group, param: torch.Tensor) -> Setting:
@@ -116,17 +89,17 @@ class Planner:
                 slots[key] = shape.slot(slot_of(key), dtype, dims)
         return slots
 
-    def _settings_of(self, group: Group, hyperparameters: Hyperparameters) -> _Settings:
+    def _settings_of(self, group: Group, hyperparameters: Hyperparameters) -> Settings:
         options = {k: group.get(k) for k in ("maximize", *OPTIONS) if k not in self._reserved}
         flags = bool(options.get("maximize")), Precision.of(options)
         key = (hyperparameters.structure, flags, *map(bool, hyperparameters.numbers.values()))
         settings = self._settings.get(key)
         if settings is None:
             common = common_outline(self._initial_state, group)
-            settings = self._settings[key] = _Settings(self._rule, flags, common)
+            settings = self._settings[key] = Settings(self._rule, flags, common)
         return settings
 
-    def _setting_for(self, settings: _Settings, group: Group, param: torch.Tensor) -> Setting:
+    def _setting_for(self, settings: Settings, group: Group, param: torch.Tensor) -> Setting:
         setting = settings.by_kind.get(kind_of(param))
         if setting is None:
             with unobserved():
@@ -175,7 +148,7 @@ class Planner:
         for keys, tensors in by_keys(params, grads, states, setting.required, sparse):
             first = tensors["param"][0]
             if keys not in setting.traces:
-                _require_state(draft, setting, keys, first)
+                checks.require_state(draft, setting, keys, first)
             why_direct = draft.direct or (reason if backend == "loop" and not draft.share else "")
             if why_direct and not group.get("differentiable") and any(map(is_dtensor, params)):
                 # Only a program knows how rows and matrices lie across the ranks.
@@ -196,7 +169,7 @@ class Planner:
                     part |= hyperparameters.tensors
                     self._plan_calls(draft, setting, group, keys, part, why)
                 else:
-                    for own in self._fitted(draft, setting.call, traced, part):
+                    for own in self._fitted(draft, setting.call, traced, hyperparameters, part):
                         own |= hyperparameters.tensors
                         job = Job(traced, own, hyperparameters.numbers, backend, reason)
                         draft.jobs.append(job)
@@ -228,21 +201,30 @@ class Planner:
     ) -> list[Entries]:
         """Each parameter's entries, as this step would make, convert or complete them."""
         call, share, storing = setting.call, draft.share, self.storing
-        is_plain = call.keeper.precision.is_plain and not storing.is_used
-        if is_plain and (not setting.required or all(states)):
+        if call.keeper.precision.is_plain and not storing.is_used:
+            if setting.required and not all(states):
+                for member, param in enumerate(params):
+                    if not states[member]:
+                        states[member] = self._first_state(setting, group, param, share)
+                        draft.new_state.append((param, dict(states[member])))
             return states
-        for member in range(len(params)) if is_plain else storing.doubtful(call, params, states):
+        numbers, in_form = hyperparameters.numbers, []
+        demand = storing.demand(call, setting.all_traces(), numbers)
+        for member in storing.doubtful(demand, params, states):
             param, entries = params[member], states[member]
             new = {} if entries else self._first_state(setting, group, param, share)
-            if not is_plain:
-                new |= self.conversions(setting, group, param, entries | new, hyperparameters)
-                piece = share.piece(param) if share else param
-                new |= storing.additions(call, group, param, piece, entries, draft.identity)
+            new |= self.conversions(setting, group, param, entries | new, hyperparameters)
+            piece = share.piece(param) if share else param
+            new |= storing.additions(call, group, param, piece, entries, draft.places)
             if new:
                 states[member] = apply(dict(entries), new)
                 draft.new_state.append((param, new))
-            elif not is_plain:
-                storing.note_in_form(call, param, entries)
+            else:
+                in_form.append(member)
+        if in_form:  # The conversions may have traced the rule anew.
+            demand = storing.demand(call, setting.all_traces(), numbers)
+        for member in in_form:
+            storing.note_in_form(demand, params[member], states[member])
         return states
 
     def initial(self, group: Group, param: torch.Tensor) -> Entries:
@@ -268,11 +250,16 @@ class Planner:
         hyperparameters = hyperparameters or Hyperparameters(group, self.names)
         traced = self._traced(setting, hyperparameters, plain, param)
         return self.storing.conversions(
-            setting.call, setting.required, traced, group, param, entries
+            setting.call, setting.required, traced, hyperparameters.numbers, group, param, entries
         )
 
     def _fitted(
-        self, draft: Draft, call: RuleCall, traced: TracedRule, tensors: Tensors
+        self,
+        draft: Draft,
+        call: RuleCall,
+        traced: TracedRule,
+        hyperparameters: Hyperparameters,
+        tensors: Tensors,
     ) -> list[Tensors]:
         """Drop the tensors that the program does not use, and add the state that it creates."""
         for key in traced.unused:
@@ -281,11 +268,13 @@ class Planner:
         if not traced.created:
             return [tensors]
         parts: dict[tuple[str, ...], Tensors] = {}
+        roles = {} if call.keeper.precision.is_plain else traced.roles(hyperparameters.numbers)
         for member, param in enumerate(tensors["param"]):
             piece = draft.share.piece(param) if draft.share else param
             made: Changes = {}
             for key in traced.created:
-                made |= self.storing.created(call, traced, key, param, piece)
+                role = roles.get(slot_of(key), Role.UNCHANGED)
+                made |= self.storing.created(call, role, key, param, piece)
             draft.new_state.append((param, made))
             own = {name: each[member] for name, each in tensors.items()}
             for name, tensor in (own | {slot_of(key): t for key, t in made.items()}).items():
@@ -352,40 +341,17 @@ class Planner:
         tensors: Tensors,
         reason: str,
     ) -> None:
-        pairs = list(zip(tensors["param"], tensors["grad"]))
-        for param, grad in pairs:
-            if group.get("differentiable") and param.is_leaf and param.requires_grad:
-                raise RuntimeError(
-                    f"{draft.name(param)} is a leaf that requires grad, and a differentiable step "
-                    "changes it in place; give the optimizer its clone()."
-                )
-            # The engine, which checks all else, takes no sparse tensor.
-            if grad.is_sparse and (grad.shape, grad.device) != (param.shape, param.device):
-                raise Refused(
-                    f"The gradient of {draft.name(param)} has shape {tuple(grad.shape)} on "
-                    f"{grad.device}, but the parameter has {tuple(param.shape)} on {param.device}; "
-                    "compute it again."
-                )
+        """The rule is called directly on these parameters, for that `reason`."""
+        params = tensors["param"]
+        for param, grad in zip(params, tensors["grad"]):
+            checks.require_callable(draft, group, param, grad)
+            draft.calls.append(DirectCall(setting.call, group, param, grad, reason))
         if self._takes_sparse and tensors["grad"][0].is_sparse:
             del tensors["grad"]
-        for key, own in setting.call.own_shapes.items():
-            is_encoded = slot_of(key) not in tensors
-            stored = tensors.pop(slot_of(codes_key(key) if is_encoded else key))
-            for param, tensor in zip(tensors["param"], stored):
-                dtype = setting.call.state_dtype(param.dtype).to_real()
-                found = getattr(tensor, "dtype", dtype)
-                dtype = found if is_encoded else setting.call.keeper.accepted(found, dtype)
-                _require_own_shape(draft, key, param, tensor, own.beside(param), dtype)
-        unused = set.intersection(
-            *(self.unused_keys(setting, group, keys, p[0]) for (p,) in by_kind(tensors["param"]))
+        unused = [self.unused_keys(setting, group, keys, part[0]) for (part,) in by_kind(params)]
+        draft.checks.append(
+            checks.job_for(draft, setting, keys, tensors, set.intersection(*unused))
         )
-        plain = setting.call.keeper.plain_keys(keys)
-        for key in set(keys).intersection(plain).difference(setting.required):
-            if key in unused or not isinstance(tensors[slot_of(key)][0], torch.Tensor):
-                del tensors[slot_of(key)]
-        draft.calls += [DirectCall(setting.call, group, *pair, reason) for pair in pairs]
-        checked = [k for k in plain if slot_of(k) in tensors or slot_of(codes_key(k)) in tensors]
-        draft.checks.append(checking_job(setting.call, tuple(checked), tensors))
 
     def unused_keys(
         self, setting: Setting, group: Group, keys: Keys, param: torch.Tensor
@@ -411,39 +377,3 @@ def _backend(group: Group) -> tuple[str | None, str]:
     if group.get("fused") is not False:
         return None, ""
     return ("foreach", "fused=False") if foreach is None else ("loop", "foreach=False, fused=False")
-
-
-def _require_state(draft: Draft, setting: Setting, keys: Keys, param: torch.Tensor) -> None:
-    if (param.dtype.to_real() if param.is_complex() else param.dtype) not in FLOATS:
-        raise Refused(f"the data of {draft.name(param)} is {param.dtype}; {NEEDS_FLOATS}.")
-    for key in () if setting.call.keeper.precision.state_dtype else encoded(keys):
-        raise Refused(
-            f"{slot_of(key)} of {draft.name(param)} is in 8 bits, but its group has no "
-            "state_dtype. Give it state_dtype='int8', or 'float32' to decode the state."
-        )
-    plain = setting.call.keeper.plain_keys(keys)
-    if lacking := [key for key in setting.required if key not in plain]:
-        raise Refused(
-            f"The state of {draft.name(param)} lacks {lacking}; load the whole state, or clear it "
-            "to start afresh."
-        )
-
-
-def _require_own_shape(
-    draft: Draft,
-    key: str,
-    param: torch.Tensor,
-    value: Any,
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-) -> None:
-    """The loop's check of such state. The engine checks it for the kernels."""
-    found = f"is {type(value).__name__!r}, not a tensor"
-    if isinstance(value, torch.Tensor):
-        if (value.shape, value.dtype, value.device) == (shape, dtype, param.device):
-            return
-        found = f"has shape {tuple(value.shape)} and is {value.dtype} on {value.device}"
-    raise Refused(
-        f"{slot_of(key)} of {draft.name(param)} {found}, but the update needs shape {shape} and "
-        f"{dtype} on {param.device}; load or make it for this parameter."
-    )

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from truestep.optim.limits import Limit
+from truestep.optim.settings import Settings
 from truestep.optim.traced import Hyperparameters
 
 # Of a tensor only the identity is read, and the engine checks the rest at every step.
@@ -22,7 +23,9 @@ _IMMUTABLE = (float, int, bool, str, type(None), torch.Tensor)
 class Reading:
     """The `hyperparameters` of a group that has passed its checks, and their `settings`."""
 
-    def __init__(self, group: Mapping[str, Any], hyperparameters: Hyperparameters, settings: Any):
+    def __init__(
+        self, group: Mapping[str, Any], hyperparameters: Hyperparameters, settings: Settings
+    ) -> None:
         self.hyperparameters, self.settings = hyperparameters, settings
         self._keys, self._values = list(group), list(group.values())
 

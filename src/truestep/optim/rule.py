@@ -21,11 +21,16 @@ Rule = Callable[..., torch.Tensor]
 _hyperparameters: "weakref.WeakKeyDictionary[Any, tuple[str, ...]]" = weakref.WeakKeyDictionary()
 
 
+def is_tensor(hyperparameter: Scalar) -> bool:
+    """Whether the optimizer was given a tensor for it, whether or not the rule is being traced."""
+    if isinstance(hyperparameter, Value):
+        return hyperparameter.priority is not Priority.NUMBER
+    return isinstance(hyperparameter, torch.Tensor)
+
+
 def is_set(hyperparameter: Scalar) -> bool:
     """Whether a hyperparameter may be other than 0. A tensor is not read, so it always may."""
-    if isinstance(hyperparameter, Value) and hyperparameter.priority is not Priority.NUMBER:
-        return True
-    return isinstance(hyperparameter, torch.Tensor) or bool(hyperparameter)
+    return is_tensor(hyperparameter) or bool(hyperparameter)
 
 
 def plain(hyperparameter: Any) -> Any:

@@ -10,9 +10,7 @@ from typing import Any
 import torch
 
 from truestep.engine.survey import native_layouts
-from truestep.optim.state import (
-    Entries,
-)
+from truestep.optim.state import Entries
 from truestep.precision import is_bits, slot_of
 
 Tensors = dict[str, list[torch.Tensor]]

@@ -1,6 +1,6 @@
 """Keeping a rule's state in the form that `state_dtype` and the other storage options ask for."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from itertools import repeat
 from operator import attrgetter
@@ -13,8 +13,9 @@ from truestep.optim.direct import arguments_of
 from truestep.optim.rule import RuleCall
 from truestep.optim.state import Entries, Group, InitialState, counter
 from truestep.optim.traced import TracedRule
-from truestep.precision import Role, noise, slot_of
+from truestep.precision import Role, slot_of
 from truestep.precision.keeper import Changes, allocated
+from truestep.precision.noise import Places
 from truestep.torch_internals.modes import unobserved
 
 _dtype = attrgetter("dtype")
@@ -26,6 +27,7 @@ class Storing:
     def __init__(self, initial_state: InitialState) -> None:
         self._initial_state = initial_state
         self._in_form: dict[int, tuple[int, int, torch.dtype]] = {}
+        self._demands: dict[object, int] = {}
         self._copies: dict[tuple[int, int], set[str]] = {}
         self.reasons: dict[int, dict[str, str]] = {}  # why entries are no narrower, for `explain`
 
@@ -36,32 +38,42 @@ class Storing:
     def forget(self) -> None:
         self._in_form.clear()
 
-    def doubtful(self, call: RuleCall, params: list[Tensor], states: list[Entries]) -> list[int]:
+    def demand(
+        self, call: RuleCall, traces: Iterable[TracedRule], numbers: Mapping[str, float]
+    ) -> int:
+        """A number that stays the same for as long as state has to keep the same form."""
+        roles: set[tuple[str, Role]] = set()
+        for traced in traces if call.keeper.precision.is_narrow else ():
+            if traced.holds(numbers):
+                roles.update(traced.roles(numbers).items())
+        return self._demands.setdefault((id(call), frozenset(roles)), len(self._demands))
+
+    def doubtful(self, demand: int, params: list[Tensor], states: list[Entries]) -> list[int]:
         """The places of the parameters whose state is not known to be in form."""
         known = list(map(self._in_form.get, map(id, params)))
-        found = list(zip(repeat(id(call)), map(len, states), map(_dtype, params)))
+        found = list(zip(repeat(demand), map(len, states), map(_dtype, params)))
         return [] if known == found else [r for r, mark in enumerate(found) if mark != known[r]]
 
-    def note_in_form(self, call: RuleCall, param: Tensor, entries: Entries) -> None:
-        self._in_form[id(param)] = id(call), len(entries), param.dtype
+    def note_in_form(self, demand: int, param: Tensor, entries: Entries) -> None:
+        self._in_form[id(param)] = demand, len(entries), param.dtype
 
     def conversions(
         self,
         call: RuleCall,
         required: tuple[str, ...],
         traced: TracedRule,
+        numbers: Mapping[str, float],
         group: Group,
         param: Tensor,
         entries: Entries,
     ) -> Changes:
         """What brings the rule's own entries into form."""
         dtype, copies = call.state_dtype(param.dtype), self._copies_of_weights(call, group, param)
-        plain = {}
+        plain, roles = {}, traced.roles(numbers)
         for key in call.keeper.plain_keys(entries):
-            role = traced.roles.get(slot_of(key))
-            role = role or (Role.UNTRACED if traced.obstacle else Role.UNCHANGED)
+            role = roles.get(slot_of(key), Role.UNTRACED if traced.obstacle else Role.UNCHANGED)
             value = entries.get(key, param)
-            is_used = key in required or slot_of(key) in traced.roles or key not in entries
+            is_used = key in required or slot_of(key) in roles or key not in entries
             is_values = (
                 isinstance(value, Tensor) and value.is_floating_point() and not value.is_sparse
             )
@@ -77,23 +89,22 @@ class Storing:
         param: Tensor,
         piece: Tensor,
         entries: Entries,
-        position: Callable[[Tensor], int | bytes],
+        places: Places,
     ) -> Changes:
         """The master or the stream that the options need, where it is missing."""
         keeper = call.keeper
         changes = keeper.masters(entries, piece)
         if keeper.stream not in entries and keeper.needs_stream(param):
-            first = noise.first_stream(keeper.precision.seed, position(param))
+            first = places.first_stream(keeper.precision.seed, param)
             changes[keeper.stream] = counter(first, param, group, torch.int64)
         return changes
 
     def created(
-        self, call: RuleCall, traced: TracedRule, key: str, param: Tensor, piece: Tensor
+        self, call: RuleCall, role: Role, key: str, param: Tensor, piece: Tensor
     ) -> Changes:
         """The tensors for an entry that the rule adds at this step."""
         dtype = call.state_dtype(param.dtype)
         if not call.keeper.precision.is_plain:
-            role = traced.roles.get(slot_of(key), Role.UNCHANGED)
             dtype, reason = call.keeper.target(role, dtype, param)
             self.reasons.setdefault(id(param), {})[key] = reason
         return allocated(key, piece, dtype)

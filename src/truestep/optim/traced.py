@@ -5,7 +5,6 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from functools import cached_property
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 from truestep.engine import BadTensor
 from truestep.optim.rule import RuleCall, plain, takes_shared
 from truestep.optim.shared import Shared
-from truestep.precision import Role, roles, slot_of, stored
+from truestep.precision import Role, Roles, slot_of, stored
 from truestep.program import CELL, ELEMENTS, SHARED, Program, compute_dtype
 from truestep.trace import Graph, ParameterShape, Priority, ShapeUse, Untraceable, Value
 from truestep.trace.reductions import Span
@@ -89,6 +88,7 @@ class TracedRule:
         self.created: list[str] = []
         self.obstacle = ""  # why there is no program
         self._example: Program | None = None
+        self._roles: Roles | None = None
         try:
             # A rule sees two dtypes.
             narrow, wide = (
@@ -105,11 +105,11 @@ class TracedRule:
         if set(self.created) != set(wide[1]).difference(self._keys):
             self.obstacle = "the state that it creates depends on the dtype"
 
-    @cached_property
-    def roles(self) -> dict[str, Role]:
-        """That of each slot of the state which is no counter."""
-        state = set(map(slot_of, self._tensor_keys))
-        return roles(self._example, state, self._numbers) if self._example else {}
+    def roles(self, numbers: Mapping[str, float]) -> dict[str, Role]:
+        """That of each slot of the state which is no counter, under these hyperparameters."""
+        if self._example and not self._roles:
+            self._roles = Roles(self._example, set(map(slot_of, self._tensor_keys)), numbers)
+        return self._roles.at(numbers) if self._roles else {}
 
     @property
     def _tensor_keys(self) -> list[str]:

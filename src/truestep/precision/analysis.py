@@ -2,16 +2,14 @@
 
 import enum
 import math
-from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 from itertools import permutations
 from typing import NamedTuple
 
-import torch
-
+from truestep.precision.signs import SAME, Signs
 from truestep.program import ELEMENTS, REDUCTIONS, Program
 from truestep.program.builder import needed
-from truestep.program.evaluate import Scalars
 
 
 class Role(enum.Enum):
@@ -25,6 +23,7 @@ class Role(enum.Enum):
     SOURCE = "the step computes the weights from the state alone"
     DIVISOR = "the step divides by it, and it may have either sign"
     CANCELS = "the step takes the root of a difference, which rounding could make negative"
+    UNSURE = "nothing shows that it stays non-negative"
     SAMPLED = "the step reads a sample of it"
     FACTORED = "it is smaller than the parameter"
     MOVED = "the step moves it to another place in the state"
@@ -35,19 +34,45 @@ class Role(enum.Enum):
         return self in (Role.SIGNED, Role.NON_NEGATIVE, Role.ROOTED)
 
 
-_SAME = ("cast", "round")
 _SUMS = ("add", "sub", "fma")
 _SMALL = 1e-3
-_NEVER_NEGATIVE = ("abs", "sqrt", "exp", "sum_squares", "numel")
-_KEEPS_SIGN = (*_SAME, "add", "minimum", "sum", "max", "min", "fold", "sample", "log1p", "tanh")
-_RAMPS = (*_SAME, "add", "mul", "div", "select")
+_REMEMBERED = 256  # sets of arguments, of which each parameter group has its own
+_SCALINGS = (*SAME, "add", "mul", "div")
+_RAMPS = (*_SCALINGS, "select")
 
 
-def roles(
-    program: Program, state: Collection[str], arguments: Mapping[str, float]
-) -> dict[str, Role]:
-    """The role of each of those slots that the program has. `arguments` give the scalars' signs."""
-    return _Reader(program, state, arguments).roles()
+class Roles:
+    """The role of each of the `state` slots that a program has.
+
+    State may be non-negative only for some values of the arguments, so those are looked at again
+    whenever they change.
+    """
+
+    def __init__(
+        self, program: Program, state: Collection[str], arguments: Mapping[str, float]
+    ) -> None:
+        self._reader = reader = _Reader(program, state, arguments)
+        self._arguments, self._first = dict(arguments), reader.roles()
+        has_claims = Role.NON_NEGATIVE in self._first.values()
+        self._claims = reader.surely_non_negative(arguments) if has_claims else set()
+        stores = [reader.stores[name] for name in self._claims - reader.rooted]
+        nodes = map(program.nodes.__getitem__, needed(program.nodes, stores))
+        self._watched = [n.attribute for n in nodes if n.op == "argument"]
+        self._recent: dict[tuple[float, ...], dict[str, Role]] = {}
+
+    def at(self, arguments: Mapping[str, float]) -> dict[str, Role]:
+        if not self._watched:
+            return self._first
+        values = tuple([arguments.get(name, 1.0) for name in self._watched])
+        if values not in self._recent:
+            if len(self._recent) >= _REMEMBERED:
+                self._recent.clear()
+            reader, now = self._reader, self._arguments | dict(zip(self._watched, values))
+            holds = reader.surely_non_negative(now) >= self._claims
+            self._recent[values] = (
+                self._first if holds else _Reader(reader.program, reader.state, now).roles()
+            )
+        return self._recent[values]
 
 
 def roundings_into(
@@ -77,30 +102,26 @@ class _Reader:
         self.stores = dict(program.stores)
         self.loads = {n.attribute: i for i, n in enumerate(self.nodes) if n.op == "load"}
         self.is_scalar = [axes.is_scalar for axes in program.axes]
-
-        def leaf(number: int) -> float:  # a counter is taken to be 1
-            node = self.nodes[number]
-            return arguments.get(node.attribute, 1.0) if node.op == "argument" else 1.0
-
-        self.scalars = Scalars(program, torch.device("cpu"), leaf)
+        self.arguments, self.signs = arguments, Signs(program, arguments, guesses=True)
+        self._bare = self.signs.bare
         self.weights = self._weights()
 
+    @cached_property
+    def own(self) -> dict[str, set[int]]:
+        """The nodes of each slot's old and new value."""
+        ends = {name: (self.loads.get(name), self.stores.get(name)) for name in self.state}
+        return {name: {self._bare(n) for n in ends[name] if n is not None} for name in ends}
+
     def roles(self) -> dict[str, Role]:
-        rooted = self._ramps_into(n.inputs[0] for i, n in enumerate(self.nodes) if self._is_root(i))
         divisors = self._ramps_into(n.inputs[1] for n in self.nodes if n.op == "div")
         samples = [n.inputs[0] for n in self.nodes if n.op == "sample"]
         reductions = [i for i, node in enumerate(self.nodes) if node.op in REDUCTIONS]
         sampled = set(needed(self.nodes, samples, reductions))
         compared, is_rebuilt = self._compared_with_weights(), self._rebuilds_weights()
-        own = {
-            name: {
-                self._bare(n)
-                for n in (self.loads.get(name), self.stores.get(name))
-                if n is not None
-            }
-            for name in self.state
-        }
-        non_negative = self._non_negative_state({name for name in own if own[name] & rooted})
+        own, under_roots = self.own, self._ramps_into(self._radicands())
+        maybe_rooted = {name for name in own if own[name] & under_roots}
+        non_negative = self.signs.non_negative_state(self.state, maybe_rooted)
+        surely = self.surely_non_negative(self.arguments)
         cancelling = self._in_rooted_differences(set().union(*own.values()), non_negative)
 
         def role(name: str) -> Role:
@@ -116,18 +137,13 @@ class _Reader:
                 return Role.UNCHANGED
             if own[name] & cancelling:
                 return Role.CANCELS
-            if own[name] & rooted:
+            if name in self.rooted:
                 return Role.ROOTED
             if name in non_negative:
-                return Role.NON_NEGATIVE
+                return Role.NON_NEGATIVE if name in surely else Role.UNSURE
             return Role.DIVISOR if own[name] & divisors else Role.SIGNED
 
         return {name: role(name) for name in self.state}
-
-    def _bare(self, number: int, through: Collection[str] = _SAME) -> int:
-        while self.nodes[number].op in through:
-            number = self.nodes[number].inputs[0]
-        return number
 
     # The weights.
 
@@ -192,7 +208,7 @@ class _Reader:
 
     def _number(self, scalar: int) -> float:
         """One that comes from the data is taken for a small one, such as a step size."""
-        return float(self.scalars[scalar]) if self._is_known(scalar) else _SMALL
+        return self.signs.value(scalar) if self.signs.is_known[scalar] else _SMALL
 
     def _compared_with_weights(self) -> set[int]:
         """The nodes that are subtracted from the weights or averaged with them.
@@ -206,7 +222,7 @@ class _Reader:
                 continue
             is_update = number == new_weights and self._bare(node.inputs[0]) in self.weights
             if node.op == "sub" and not is_update:
-                first, second = (self._bare(i, (*_SAME, "sample")) for i in node.inputs)
+                first, second = (self._bare(i, (*SAME, "sample")) for i in node.inputs)
                 found |= {a for a, b in ((first, second), (second, first)) if b in self.weights}
             for own, other in permutations(self._terms(number), 2):
                 is_average = 0 < own.factor < 1 and abs(own.factor + other.factor - 1) < 1e-6
@@ -215,11 +231,30 @@ class _Reader:
 
     # Signs.
 
-    def _is_root(self, number: int) -> bool:
-        op, inputs, *_ = self.nodes[number]
-        if op == "pow" and self._is_known(inputs[1]):
-            return bool(self.scalars[inputs[1]] % 1)
-        return op == "sqrt"
+    @cached_property
+    def rooted(self) -> set[str]:
+        """The slots in which a negative value would make the step's own square root NaN."""
+        shifts = {
+            number
+            for number, (op, inputs, *_) in enumerate(self.nodes)
+            if op == "add" and any(self.is_scalar[i] and self._number(i) > _SMALL for i in inputs)
+        }
+        ramps = self._ramps_into(self._radicands(), _SCALINGS, shifts)
+        return {name for name, own in self.own.items() if own & ramps}
+
+    def surely_non_negative(self, arguments: Mapping[str, float]) -> set[str]:
+        signs = Signs(self.program, arguments, guesses=False)
+        return signs.non_negative_state(self.state, self.rooted)
+
+    def _radicands(self) -> list[int]:
+        """The nodes that are under a square root, or have another fractional power."""
+        signs = self.signs
+        return [
+            inputs[0]
+            for op, inputs, *_ in self.nodes
+            if op == "sqrt"
+            or (op == "pow" and signs.is_known[inputs[1]] and signs.value(inputs[1]) % 1)
+        ]
 
     def _ramps_into(
         self, roots: Iterable[int], ops: Collection[str] = _RAMPS, ends: Collection[int] = ()
@@ -229,8 +264,9 @@ class _Reader:
         while pending:
             number = pending.pop()
             op, inputs, *_ = self.nodes[number]
-            varying = [i for i in inputs[op == "select" :] if not self.is_scalar[i]]
-            is_positive = all(map(self._is_positive, set(inputs[op == "select" :]) - set(varying)))
+            operands = inputs[1:] if op == "select" else inputs
+            varying = [i for i in operands if not self.is_scalar[i]]
+            is_positive = not any(self._number(i) < 0 for i in set(operands) - set(varying))
             is_ramp = op in ops and len(varying) == 1 and number not in ends
             if number not in found and is_ramp and is_positive:
                 pending += varying
@@ -240,81 +276,12 @@ class _Reader:
     def _in_rooted_differences(self, state: set[int], non_negative: set[str]) -> set[int]:
         """The nodes of the `state` in such as `sqrt(mean_square - mean**2)`, clamped or not."""
         stores = {self._bare(self.stores[name]) for name in non_negative if name in self.stores}
-        signs = self._non_negative_nodes(non_negative, stores)
+        signs = self.signs.non_negative_nodes(non_negative, stores)
         ends = state | {i for i, node in enumerate(self.nodes) if node.op in REDUCTIONS}
-        roots = (node.inputs[0] for i, node in enumerate(self.nodes) if self._is_root(i))
+        ramps = self._ramps_into(self._radicands(), (*_RAMPS, "maximum", "abs"), ends)
         differences = [
             number
-            for number in self._ramps_into(roots, (*_RAMPS, "maximum", "abs"), ends) - ends - signs
+            for number in ramps - ends - signs
             if self.nodes[number].op in _SUMS and len(self._terms(number)) > 1
         ]
         return state.intersection(needed(self.nodes, differences, ends))
-
-    def _is_known(self, number: int) -> bool:
-        """Whether it is a scalar that no element goes into."""
-        used = needed(self.nodes, [number]) if self.is_scalar[number] else [number]
-        return all(
-            self.is_scalar[n] and self.nodes[n].op not in (*REDUCTIONS, "fold") for n in used
-        )
-
-    def _is_positive(self, number: int) -> bool:
-        return not self._is_known(number) or not self.scalars[number] < 0
-
-    def _non_negative_state(self, rooted: set[str]) -> set[str]:
-        """The largest set of slots that stay non-negative if all of them were."""
-        assumed = {name for name in self.state if name in self.stores} | rooted
-        while True:
-            signs = self._non_negative_nodes(assumed)
-            kept = {name for name in assumed if name in rooted or self.stores[name] in signs}
-            if kept == assumed:
-                return kept
-            assumed = kept
-
-    def _non_negative_nodes(self, state: set[str], known: Iterable[int] = ()) -> set[int]:
-        found = set(known)
-
-        def is_product(factors: Iterable[int]) -> bool:
-            counts = Counter(self._factors(factors))
-            return all(factor in found or count % 2 == 0 for factor, count in counts.items())
-
-        for number, (op, inputs, dtype, attribute) in enumerate(self.nodes):
-            if self._is_known(number):
-                holds = self._is_positive(number)
-            elif op == "load":
-                holds = attribute in state
-            elif op in ("mul", "div"):
-                holds = is_product(inputs)
-            elif op == "fma":
-                ends = self._interpolated(number)
-                holds = (
-                    found.issuperset(ends)
-                    if ends
-                    else is_product(inputs[:2]) and inputs[2] in found
-                )
-            elif op == "pow":
-                is_even = self._is_known(inputs[1]) and not self.scalars[inputs[1]] % 2
-                holds = inputs[0] in found or is_even
-            elif op == "maximum":
-                holds = not found.isdisjoint(inputs)
-            elif op == "select":
-                holds = found.issuperset(inputs[1:])
-            else:
-                holds = op in _KEEPS_SIGN and found.issuperset(inputs)
-            if holds or op in _NEVER_NEGATIVE or dtype == torch.bool:
-                found.add(number)
-        return found
-
-    def _factors(self, numbers: Iterable[int]) -> list[int]:
-        found: list[int] = []
-        for number in map(self._bare, numbers):
-            is_product = self.nodes[number].op in ("mul", "div") and not self._is_known(number)
-            found += self._factors(self.nodes[number].inputs) if is_product else [number]
-        return found
-
-    def _interpolated(self, number: int) -> tuple[int, ...]:
-        """The two ends, if a multiply-add is what `lerp` makes: a point between them."""
-        slope, difference, nearer = self.nodes[number].inputs
-        ends = self.nodes[difference].inputs if self.nodes[difference].op == "sub" else ()
-        is_lerp = self.nodes[nearer].op == "select" and self.nodes[nearer].inputs[:0:-1] == ends
-        is_between = is_lerp and self._is_known(slope) and abs(self.scalars[slope]) <= 0.5
-        return ends if is_between else ()

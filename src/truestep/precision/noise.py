@@ -6,43 +6,55 @@ is called the stream, is a whole number in [0, 2**53), and all arithmetic is on 
 
 import hashlib
 import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
 import torch
 
 from truestep.precision.terms import Term
+from truestep.torch_internals.distributed import is_dtensor
 
 _FACTORS = (0x21F0AAAD, 0x735A2D97)
-_FINGERPRINTED = 256  # elements
+_SLICE = 1 << 13  # elements that are hashed at a time
 
 
-def first_stream(seed: int, position: int | bytes) -> int:
-    """Where a parameter's stream begins: far from any other's, and exact in float64 for good."""
-    digest = hashlib.sha256(f"{seed} {position!r}".encode()).digest()
-    return int.from_bytes(digest[:8], "little") >> 12
+class Places:
+    """The positions of an optimizer's parameters, from which their streams begin."""
+
+    def __init__(self, groups: Sequence[Mapping[str, Any]]) -> None:
+        self._groups = groups
+
+    @cached_property
+    def by_id(self) -> dict[int, int]:
+        params = (param for group in self._groups for param in group["params"])
+        return {id(param): position for position, param in enumerate(params)}
+
+    def first_stream(self, seed: int, param: torch.Tensor) -> int:
+        """It is far from any other parameter's, and stays exact in float64.
+
+        Parameters that each have an optimizer all have position 0. They are told apart by what
+        is equal on all replicas of a model, and does not change when the gradient is scaled.
+        """
+        digest = hashlib.sha256(f"{seed} {self.by_id[id(param)]}".encode())
+        if len(self.by_id) == 1:
+            names = [name for group in self._groups for name in group.get("param_names", ())]
+            digest.update(f"{names} {tuple(param.shape)}".encode())
+            for part in _slices(param):
+                digest.update(part.float().numpy().data)
+            for part in _slices(param.grad):
+                digest.update(part.signbit().diff().numpy().data)
+        return int.from_bytes(digest.digest()[:8], "little") >> 12
 
 
-def identity(param: torch.Tensor, position: int, count: int) -> int | bytes:
-    """What tells a parameter from others, given its position among an optimizer's `count`."""
-    return position if count > 1 else _fingerprint(param, param.grad)
-
-
-def _fingerprint(param: torch.Tensor, grad: torch.Tensor | None) -> bytes:
-    """What tells apart parameters that each have an optimizer, and so all have position 0.
-
-    It is equal on the replicas of a model, and does not change when the gradient is scaled.
-    """
-    found = [str(tuple(param.shape))]
-    if type(param) in (torch.Tensor, torch.nn.Parameter) and not param.is_meta:
-        found.append(str(_first(param).tolist()))
-        if type(grad) is torch.Tensor and grad.layout == torch.strided:
-            found.append(str(_first(grad).signbit().diff().tolist()))
-    return " ".join(found).encode()
-
-
-def _first(tensor: torch.Tensor) -> torch.Tensor:
-    count = min(tensor.numel(), _FINGERPRINTED)
-    first = tensor.detach().take(torch.arange(count, device=tensor.device))
-    return first.real if first.is_complex() else first
+def _slices(tensor: Any) -> Iterator[torch.Tensor]:
+    """All elements in row-major order, on the CPU. For a DTensor this is collective."""
+    if tensor is None or tensor.is_meta or not tensor.numel():
+        return
+    whole = (tensor.detach().full_tensor() if is_dtensor(tensor) else tensor.detach()).to_dense()
+    if type(whole) is torch.Tensor:  # A fake tensor has no values, for instance.
+        whole = torch.view_as_real(whole.resolve_conj()) if whole.is_complex() else whole
+        yield from (part.cpu().contiguous() for part in whole.flatten().split(_SLICE))
 
 
 def dither(stream: Term, index: int) -> Term:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from truestep.optim.limits import COMMON, Limit
+from truestep.optim.limits import COMMON, positive
 from truestep.optim.optimizer import RuleOptimizer
 from truestep.optim.options import Options
 from truestep.optim.rule import Scalar, State
@@ -61,9 +61,7 @@ class Lars(RuleOptimizer):
     """
 
     rule = staticmethod(lars)
-    _limits = COMMON | {
-        "trust_coefficient": Limit(lambda x: x > 0, "Invalid trust_coefficient value: {}".format)
-    }
+    _limits = COMMON | {"trust_coefficient": positive("trust_coefficient value")}
 
     @staticmethod
     def initial_state(param: Tensor) -> dict[str, Any]:

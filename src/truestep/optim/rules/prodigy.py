@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from truestep.errors import TruestepError, warn
+from truestep.engine import Share, Stepped, name_in
+from truestep.errors import TruestepError
 from truestep.optim.draft import Draft
 from truestep.optim.groups import DeviceNumbers
 from truestep.optim.limits import COMMON, Limit, non_negative, positive
@@ -185,16 +186,9 @@ class Prodigy(RuleOptimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         self._estimates.show_in(self.param_groups)
-        group = self.param_groups[-1]
-        self._estimates.follow(group, param_group)
-        is_wider = group.get("master_weights") or group.get("state_dtype")
-        if not is_wider and any(p.dtype == torch.float16 for p in group["params"]):
-            warn(
-                "Prodigy's second moment is scaled by d**2, which float16 state cannot hold, so "
-                "float16 weights can become NaN. Pass master_weights=True or state_dtype='float32'."
-            )
+        self._estimates.follow(self.param_groups[-1], param_group)
 
-    def _plan(self, *args: Any, **kwargs: Any) -> Draft:
+    def _plan(self, stepped: list[Stepped], share: Share | None = None, direct: str = "") -> Draft:
         groups = self.param_groups
         self._estimates.show_in(groups)
         if self._truestep.share is None and any(map(_is_flat_shard, groups)):
@@ -208,7 +202,18 @@ class Prodigy(RuleOptimizer):
                 f"Prodigy's groups share one step size, so each lr must be the same or 0, but they "
                 f"are {[float(group['lr']) for group in groups]}."
             )
-        return super()._plan(*args, **kwargs)
+        for group, (params, _) in zip(groups, stepped):
+            if not group.get("master_weights") and not group.get("state_dtype"):
+                self._refuse_float16(params)
+        return super()._plan(stepped, share, direct)
+
+    def _refuse_float16(self, params: list[Tensor]) -> None:
+        for param in [param for param in params if param.dtype is torch.float16]:
+            raise TruestepError(
+                f"{name_in(self, param)} is float16, and so its state would be. That cannot hold "
+                "Prodigy's second moment, which is scaled by d**2, and the weights would become "
+                "NaN. No step was taken; pass master_weights=True or state_dtype='float32'."
+            )
 
     def _rule_group(self, group: dict[str, Any], loaded: Groups = ()) -> dict[str, Any]:
         groups = loaded or self.param_groups

@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 from truestep.optim.limits import COMMON
 from truestep.optim.optimizer import RuleOptimizer
 from truestep.optim.options import ExtrasAndCapturable
-from truestep.optim.rule import Scalar, State, is_set
+from truestep.optim.rule import Scalar, State, is_set, is_tensor
 from truestep.optim.rules.parts import add_scaled, decayed
 
 
@@ -20,6 +20,8 @@ def sgd(
 ) -> Tensor:  # fmt: skip
     param, grad = decayed(param, grad, lr, weight_decay)
     if is_set(momentum):
+        if is_tensor(momentum) and is_set(dampening):  # Without momentum, torch does not dampen.
+            dampening = dampening * (momentum != 0).double()
         velocity = grad
         if "momentum_buffer" in state:
             velocity = add_scaled(state["momentum_buffer"] * momentum, grad, 1 - dampening)
