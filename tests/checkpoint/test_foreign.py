@@ -337,3 +337,18 @@ def test_tensors_in_a_named_tuple_are_copied():
     loaded = ts.load({"pair": pair, "step": 1})["pair"]
     assert_identical(loaded, pair)
     assert loaded.first.data_ptr() != pair.first.data_ptr()
+
+
+def test_8_bit_state_in_the_layout_of_bitsandbytes_is_looked_up_block_by_block():
+    model = torch.nn.Linear(100, 3, bias=False)
+    optimizer, table = torch.optim.Adam(model.parameters()), torch.linspace(0, 1, 256)
+    codes = (torch.arange(300) * 7 % 256).to(torch.uint8).view(3, 100)
+    state = {"step": 4, "state1": codes, "qmap1": table, "absmax1": torch.tensor([2.0, 8.0])}
+    state |= {"state2": codes.flip(0), "qmap2": table, "absmax2": torch.ones(2)}
+    saved = {"optimizer": optimizer.state_dict() | {"state": {0: state}}}
+    with pytest.raises(ts.TruestepError, match="state of bitsandbytes"):
+        ts.load(saved, {"optimizer": optimizer}, names=model)
+    ts.load(saved, {"optimizer": optimizer}, names=model, cast=True)
+    scales = torch.tensor([2.0] * 256 + [8.0] * 44).view(3, 100)
+    assert torch.equal(optimizer.state[model.weight]["exp_avg"], table[codes.long()] * scales)
+    assert torch.equal(optimizer.state[model.weight]["exp_avg_sq"], table[codes.flip(0).long()])
