@@ -2,7 +2,6 @@
 
 import copy
 import io
-import weakref
 
 import pytest
 import torch
@@ -66,35 +65,7 @@ def test_other_methods_and_a_step_that_falls_back_get_the_values():
     assert "z  " in str(ts.explain(fused)) and "follows the weights" in str(ts.explain(fused))
 
 
-def test_iteration_shows_the_values_that_indexing_gives():
-    fused, plain = ts.fuse(Handmade(weights()), state_dtype="int8"), Handmade(weights())
-    for optimizer in (fused, plain):
-        for state in run(optimizer, 3).state.values():
-            assert list(state)[:3] == ["z", "m", "v"] and len(state) == len(dict(state))
-            assert all(value is state[key] for key, value in state.items())
-            for value in list(state.values())[1:3]:
-                value.mul_(0.25)
-        run(optimizer, 3, 3)
-    assert encodings(fused) == {"m": torch.int8, "v": torch.uint8}
-    assert distance(movement(fused), movement(plain)) < 0.03
-
-
-def test_a_loop_over_the_state_keeps_only_what_is_still_held_decoded():
-    fused = run(ts.fuse(Handmade(weights()), state_dtype="int8"), 2)
-    first, *others = fused.state.values()
-    held, view = first["m"], first["v"][0]
-    seen = []
-    for state in others:
-        for key, value in state.items():
-            state[key] = value.to("cpu")  # as Lightning does
-        seen.append(weakref.ref(state["m"]))
-    assert seen[1]() is None and not others[1].opened
-    held.fill_(1), view.fill_(2)
-    fused.state_dict()
-    assert first["m"].min() > 0.9 and first["v"][0].min() > 1.8
-
-
-@pytest.mark.parametrize("how", ["state_dict", "deepcopy", "read", "reassigned"])
+@pytest.mark.parametrize("how", ["state_dict", "deepcopy", "read"])
 def test_a_run_continues_bit_for_bit(how):
     def make():
         return ts.fuse(torch.optim.AdamW(weights()), state_dtype="int8")
@@ -114,8 +85,6 @@ def test_a_run_continues_bit_for_bit(how):
     else:
         second = first
         assert all(state["exp_avg_sq"].min() > 0 for state in first.state.values())
-        for state in first.state.values() if how == "reassigned" else ():
-            state.update({key: value.clone() for key, value in state.items()})
     assert_identical(contents(run(second, 2, 2)), contents(run(make(), 4)))
 
 
@@ -233,10 +202,6 @@ class Averaging(torch.optim.SGD):
         for p, state in self.state.items():
             p.data.lerp_(end=state["momentum_buffer"], weight=0.25)
 
-    def blend(self):
-        for p, state in self.state.items():
-            p.data.lerp_(state["momentum_buffer"], 0.5)
-
     @torch.no_grad()
     def train(self):
         for p, state in self.state.items():
@@ -260,23 +225,6 @@ def test_eval_works_on_the_masters_or_names_the_tensor(kind):
         torch.testing.assert_close(param, exact.bfloat16())
     with pytest.raises(ts.TruestepError, match=r"Averaging.train has failed at .*\[0\]"):
         fused.train()
-    with pytest.raises(ts.TruestepError, match=r"blend has failed at param.*master_weights"):
-        fused.blend()
-
-
-def test_a_step_fuses_through_a_public_method_also_after_that_is_replaced():
-    class Helped(torch.optim.SGD):
-        def change(self, p):
-            return p.grad
-
-        @torch.no_grad()
-        def step(self):
-            for p in self.param_groups[0]["params"]:
-                p.sub_(self.change(p))
-
-    fused, plain = run(ts.fuse(Helped(weights()), strict=True), 1), run(Helped(weights()), 1)
-    Helped.change = lambda self, p: -2 * p.grad
-    assert_identical(contents(run(fused, 1, 1)), contents(run(plain, 1, 1)))
 
 
 @pytest.mark.parametrize("kind", [True, pytest.param("split", marks=pytest.mark.slow)])

@@ -86,7 +86,7 @@ def _tensors(optimizer: Optimizer) -> Iterator[tuple[str, Tensor]]:
         if p.requires_grad or p.grad is not None:
             yield names[id(p)], p
             state = getattr(optimizer, "state", {}).get(p)
-            for key, value in list(dict.items(state)) if isinstance(state, dict) else ():
+            for key, value in list(state.items()) if isinstance(state, dict) else ():
                 if isinstance(value, Tensor):
                     yield f"{key!r} in the state of {names[id(p)]}", value
 

@@ -24,7 +24,7 @@ from truestep.errors import TruestepError
 from truestep.fuse.closures import StepCall
 from truestep.fuse.stepper import FusedStepper
 from truestep.fuse.storage import FusedStorage
-from truestep.fuse.switches import methods_beside_masters
+from truestep.fuse.switches import SWITCHES, on_masters
 from truestep.precision.options import OPTIONS, Precision
 from truestep.torch_internals import step_hooks
 from truestep.torch_internals.optimizers import FORM_OPTIONS, counters_on_device
@@ -227,7 +227,9 @@ def _fused_class(unfused: Any) -> Any:
         "__slots__": (),
     }
     members |= {name: getattr(unfused, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members |= methods_beside_masters(unfused, _storage_of)
+    for name in SWITCHES:
+        if inspect.isfunction(inspect.getattr_static(unfused, name, None)):
+            members[name] = on_masters(name, unfused, _storage_of)
     metaclass: Any = type(unfused)
     return _forwarding(metaclass)(unfused.__name__, (unfused,), members)
 

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from truestep.engine import name_in
 from truestep.errors import TruestepError
 from truestep.precision import Keeper, Precision, eager, encoded, is_bits, slot_of
-from truestep.precision.entries import EncodedEntries, as_stored
+from truestep.precision.entries import EncodedEntries
 from truestep.precision.keeper import CODES, apply, converted
 from truestep.precision.keys import codes_key, dtype_key, scales_key
 from truestep.precision.noise import Places
@@ -103,7 +103,7 @@ class FusedStorage:
             if type(entries) is EncodedEntries and entries.is_touched:
                 entries.close()
             is_dict = type(entries) in (dict, EncodedEntries)
-            keys = tuple(dict.keys(entries)) if is_dict else ()
+            keys = tuple(entries) if is_dict else ()
             kind = (keeper, parameter.dtype, parameter.numel() >= SMALLEST, keys)
             number = self._numbers.get(kind)
             if number is None or self.forms[number].noted:
@@ -119,7 +119,7 @@ class FusedStorage:
 
     def _number(self, kind: tuple[Any, ...], entries: Entries) -> int:
         keeper, dtype, is_large, keys = kind
-        notes = tuple([value for value in dict.values(entries) if type(value) is torch.dtype])
+        notes = tuple([value for value in entries.values() if type(value) is torch.dtype])
         if (number := self._numbers.get((*kind, notes))) is None:
             plain = keeper.plain_keys(keys)
             noted = {key: entries[dtype_key(key)] for key in plain if dtype_key(key) in keys}
@@ -197,7 +197,7 @@ class FusedStorage:
         for entries in held.values():
             entries.close()
         try:
-            state.update({parameter: as_stored(entries) for parameter, entries in held.items()})
+            state.update({parameter: dict(entries) for parameter, entries in held.items()})
             return save()
         finally:
             state.update(held)
@@ -223,7 +223,6 @@ class FusedStorage:
             for parameter, label in zip(own["params"], group["params"]):
                 if isinstance(entries := saved.get(label), dict):
                     keeper = keepers[number] if keepers else None
-                    entries = as_stored(entries)
                     _check_saved(entries, keeper, parameter, optimizer)
                     kept[parameter] = taken = _uncast(entries, keeper) if keeper else {}
                     rest[label] = {k: v for k, v in entries.items() if k not in taken or not v.ndim}
@@ -286,7 +285,7 @@ def _decode(
     """Returns the dtype in which each entry was stored, and our own entries."""
     if type(entries) is EncodedEntries:
         entries.close()
-    before, forms = dict(dict.items(entries)), {}
+    before, forms = dict(entries), {}
     for key in keeper.plain_keys(before):
         value: Any = before.get(codes_key(key), before.get(key))
         if codes_key(key) in before or _is_values(value):

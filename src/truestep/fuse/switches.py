@@ -1,16 +1,11 @@
-"""A fused optimizer's own methods beside masters, under which its state is float32.
+"""An optimizer's `eval()` and `train()` beside masters.
 
-`eval()` and `train()` mix the weights with state, as a schedule-free optimizer does with its `z`,
-so what they do in place to 16-bit weights is done to the masters. Any other method runs as it is,
-for it may take a step. Where torch refuses to mix the two dtypes, the error says why they differ.
+They mix the weights with state, as a schedule-free optimizer does with its `z`. With masters that
+state is float32, so what they do in place to 16-bit weights is done to the masters.
 """
 
 import functools
-import inspect
-import re
-import traceback
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -24,60 +19,27 @@ from truestep.fuse.storage import FusedStorage
 from truestep.precision import Storage, eager
 from truestep.torch_internals.autograd import tensors_in
 
-Masters = list[tuple[Tensor, Tensor]]  # each parameter, with its master or its remainder
-StorageOf = Callable[[Any], FusedStorage]
-
-_SWITCHES = ("eval", "train")
-_ABOUT_DTYPES = re.compile("dtype|scalar type|BFloat16|Half")
+SWITCHES = ("eval", "train")
 
 
-def methods_beside_masters(unfused: Any, storage_of: StorageOf) -> dict[str, Any]:
-    """For the fused class: the public methods that `unfused` adds to an optimizer's."""
-    return {
-        name: _method(name, unfused, storage_of)
-        for name in dir(unfused)
-        if not name.startswith("_") and not hasattr(Optimizer, name)
-        if inspect.isfunction(inspect.getattr_static(unfused, name, None))
-    }
+def on_masters(name: str, unfused: Any, storage_of: Callable[[Any], FusedStorage]) -> Any:
+    """The method of that name for the fused class."""
 
-
-def _method(name: str, unfused: Any, storage_of: StorageOf) -> Any:
     @functools.wraps(getattr(unfused, name))
     def method(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        masters = storage_of(self).masters(self) if name in _SWITCHES else []
-        try:
-            with _OnMasters(masters) if masters else nullcontext():
-                return getattr(unfused, name)(self, *args, **kwargs)
-        except RuntimeError as error:
-            is_ours = isinstance(error, TruestepError)
-            if is_ours or not _ABOUT_DTYPES.search(str(error)):
-                raise
-            if not (masters := storage_of(self).masters(self)):
-                raise
-            raise TruestepError(
-                f"{type(self).__name__}.{name} has failed at {_culprit(self, masters, error)}, "
-                "whose state is float32 under master_weights, and may have changed other weights: "
-                f"{error}. With stochastic_rounding, copies of the weights keep their dtype."
-            ) from error
+        if not (masters := storage_of(self).masters(self)):
+            return getattr(unfused, name)(self, *args, **kwargs)
+        with _OnMasters(self, name, masters):
+            return getattr(unfused, name)(self, *args, **kwargs)
 
-    # For a step that calls it. The class may be given another function later.
-    vars(method)["original"] = functools.partial(getattr, unfused, name)
     return method
 
 
-def _culprit(optimizer: Optimizer, masters: Masters, error: BaseException) -> str:
-    """The parameter that the failed code had in a variable."""
-    ids = {id(parameter) for parameter, _ in masters}
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    values = (value for frame in reversed(frames) for value in frame.f_locals.values())
-    found = next((value for value in values if id(value) in ids), None)
-    if found is None:
-        return f"a 16-bit parameter such as {name_in(optimizer, masters[0][0])}"
-    return name_in(optimizer, found)
-
-
 class _OnMasters(TorchFunctionMode):
-    def __init__(self, masters: Masters) -> None:
+    def __init__(
+        self, optimizer: Optimizer, name: str, masters: list[tuple[Tensor, Tensor]]
+    ) -> None:
+        self._optimizer, self._name = optimizer, name
         self._masters = {_address(pair[0]): pair for pair in masters if pair[0].numel()}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -86,9 +48,19 @@ class _OnMasters(TorchFunctionMode):
         met = [pair for each in tensors if (pair := self._masters.get(_address(each)))]
         is_mixed = any(each.dtype == torch.float32 and each.ndim for each in tensors)
         is_in_place = name.endswith("_") and not name.endswith("__")
-        if met and is_mixed and is_in_place and _is_view_of_all(args[0], met[0][0]):
-            return _on_master(*met[0], lambda wide: func(wide, *args[1:], **kwargs), args[0])
-        return func(*args, **kwargs)
+        try:
+            if met and is_mixed and is_in_place and _is_view_of_all(args[0], met[0][0]):
+                return _on_master(*met[0], lambda wide: func(wide, *args[1:], **kwargs), args[0])
+            return func(*args, **kwargs)
+        except RuntimeError as error:
+            if not met:
+                raise
+            raise TruestepError(
+                f"{type(self._optimizer).__name__}.{self._name} has failed at "
+                f"{name_in(self._optimizer, met[0][0])}, whose state is float32 under "
+                f"master_weights, and may have changed other weights: {error}. With "
+                "stochastic_rounding, copies of the weights keep their dtype."
+            ) from error
 
 
 def _on_master(

@@ -15,7 +15,7 @@ from truestep.fuse.stepper import FusedStepper
 from truestep.move.conversion import Conversion
 from truestep.optim import RuleOptimizer
 from truestep.precision import encoded
-from truestep.precision.entries import EncodedEntries, as_stored
+from truestep.precision.entries import EncodedEntries
 from truestep.precision.keys import STREAM
 from truestep.torch_internals.optimizers import COUNTERS, HOST_COUNTERS, counters_on_device
 
@@ -54,7 +54,7 @@ def converted_state(
                     state.close()
                     state = EncodedEntries(state, conversion.dtype or state.dtype)
                     writes.append((optimizer.state, param, state))
-                for key, value in as_stored(state).items():
+                for key, value in state.items():
                     change = partial(converter.state, group, param, key)
                     writes.append((state, key, map_tensors(value, change)))
             for key, value in group.items():
@@ -82,7 +82,7 @@ class _Converter:
             key
             for group in optimizer.param_groups
             for param in group["params"]
-            for key, value in as_stored(optimizer.state.get(param, {})).items()
+            for key, value in optimizer.state.get(param, {}).items()
             if isinstance(value, Tensor) and value.dim() == 0 < param.dim()
         }
 

@@ -13,7 +13,6 @@ from truestep.precision.keys import (
     REMAINDER,
     STREAM,
     codes_key,
-    decoded_keys,
     encoded,
     own_key,
     scales_key,
@@ -54,8 +53,9 @@ class Keeper(NamedTuple):
 
     def plain_keys(self, keys: Iterable[Any]) -> tuple[Any, ...]:
         """The keys that the optimizer itself knows: one for codes and scales, and none of ours."""
-        own = self.own_keys
-        return decoded_keys([key for key in keys if key not in own])
+        keys, own = list(keys), self.own_keys
+        names = {part: key for key, pair in encoded(keys).items() for part in pair}
+        return tuple(dict.fromkeys(names.get(key, key) for key in keys if key not in own))
 
     def accepted(self, found: torch.dtype, plain: torch.dtype) -> torch.dtype:
         """`found` if the options may have made it of `plain`, and else `plain`."""

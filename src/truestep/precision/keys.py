@@ -1,9 +1,8 @@
 """The keys under which a parameter's state holds what is not plain values."""
 
 import re
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Container, Iterable
 from functools import cache
-from typing import Any
 
 from truestep.errors import TruestepError
 
@@ -35,15 +34,14 @@ def dtype_key(key: str) -> str:
 
 
 def own_key(key: str, taken: Container[object]) -> str:
-    """Where a master, a remainder or a stream is kept, if the optimizer has the keys `taken`."""
+    """Where one of the three is kept, beside an optimizer's own keys."""
     return f"truestep.{key}" if key in taken else key
 
 
 def encoded(keys: Iterable[object]) -> dict[str, tuple[str, str]]:
     """The 8-bit entries of a parameter's state, each with the keys of its codes and its scales."""
     found = {}
-    stored = dict.keys(keys) if isinstance(keys, dict) else keys  # `EncodedEntries` hides them.
-    for match in filter(None, map(_match, stored)):
+    for match in filter(None, map(_match, keys)):
         if int(match[3]) != VERSION:
             raise TruestepError(
                 f"The state {match[0]!r} is in version {match[3]} of the 8-bit format, and this "
@@ -51,12 +49,6 @@ def encoded(keys: Iterable[object]) -> dict[str, tuple[str, str]]:
             )
         found[match[1]] = codes_key(match[1]), scales_key(match[1])
     return found
-
-
-def decoded_keys(keys: Collection[Any]) -> tuple[Any, ...]:
-    """These keys, with the plain one in the place of each pair of codes and scales."""
-    names = {part: key for key, pair in encoded(keys).items() for part in pair}
-    return tuple(dict.fromkeys(names.get(key, key) for key in keys))
 
 
 def is_bits(key: object) -> bool:

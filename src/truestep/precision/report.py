@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from truestep.precision.eager import local
-from truestep.precision.entries import as_stored
 from truestep.precision.keys import encoded
 from truestep.precision.options import dtype_name
 
@@ -31,7 +30,7 @@ def state_reports(states: Iterable[tuple[Any, Mapping[Any, str]]]) -> tuple[Stat
     """Given each parameter's entries, and the reasons that were noted for them."""
     alike: dict[tuple[str, str, str], list[int]] = {}
     for entries, reasons in states:
-        for key, encoding, size in _stored(as_stored(entries)) if isinstance(entries, dict) else ():
+        for key, encoding, size in _stored(entries) if isinstance(entries, dict) else ():
             reason = "it is a container" if encoding == _SEVERAL else reasons.get(key, "")
             alike.setdefault((str(key), encoding, reason), []).append(size)
     return tuple(

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from truestep.checkpoint.storage.stored import InMemory, StoredTensor
-from truestep.precision.entries import as_stored
 
 KeyPath = tuple[Any, ...]
 """The keys and indices that lead to an item."""
@@ -24,7 +23,7 @@ _NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 def children(value: Any) -> Iterator[tuple[Any, Any]]:
     """The keys or indices of a container, each with its item; nothing for any other value."""
     if isinstance(value, dict):
-        return iter(as_stored(value).items())
+        return iter(value.items())
     if isinstance(value, list | tuple | deque):
         return enumerate(value)
     return iter(vars(value).items() if type(value) in _NAMESPACES else ())
@@ -64,7 +63,7 @@ def map_with_path(value: Any, change: Callable[[KeyPath, Any], Any], path: KeyPa
         return change(path, value)
     if isinstance(value, dict):
         result = copy.copy(value)
-        for key, item in children(value):
+        for key, item in value.items():
             result[key] = map_with_path(item, change, (*path, key))
         return result
     kind = type(value)

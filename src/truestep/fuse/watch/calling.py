@@ -141,8 +141,6 @@ def _unwrapped(run: Run, function: Any, args: Any) -> Any:
     """The function inside a wrapper of torch's or of ours, which has nothing to do in a step."""
     if function.__globals__.get("__name__") == "truestep.shard.gather_on_use":
         return function.__wrapped__
-    if function.__globals__.get("__name__") == "truestep.fuse.switches":
-        return function.original()
     if inner := step_hooks.without_hook_calls(function):
         if args[0] is not run.optimizer and step_hooks.has_step_hooks(args[0]):
             run.recorder.stop(INNER_HOOKS)
