@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from truestep import signals
 from truestep.engine.optimizers import parameter_names
 from truestep.torch_internals.conversion import storage_id
-from truestep.torch_internals.memory_layout import version_of
+from truestep.torch_internals.memory_layout import version_or_zero
 
 _running: list[Optimizer] = []
 # For each tensor of a failed step, by `id`: the tensor, its version then, and what happened.
@@ -58,7 +58,7 @@ def why_not_whole(tensors: Iterable[Tensor]) -> str:
     """
     doubts = {}
     for reference, version, text in list(_left.values()):
-        if (tensor := reference()) is not None and _version(tensor) == version:
+        if (tensor := reference()) is not None and version_or_zero(tensor) == version:
             doubts[_memory(tensor)] = text
     for optimizer in list(_running):
         cause = f"a step of {type(optimizer).__name__} is changing it"
@@ -72,7 +72,7 @@ def _mark(optimizer: Optimizer, error: BaseException) -> None:
     for name, tensor in _tensors(optimizer):
         key = id(tensor)
         reference = weakref.ref(tensor, lambda _, key=key: _left.pop(key, None))  # type: ignore[misc]
-        _left[key] = reference, _version(tensor), _doubt(name, cause)
+        _left[key] = reference, version_or_zero(tensor), _doubt(name, cause)
 
 
 def _doubt(name: str, cause: str) -> str:
@@ -96,11 +96,7 @@ def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
 
 
 def _versions(optimizer: Optimizer) -> list[int]:
-    return list(map(_version, _parameters(optimizer)))
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else version_of(tensor)
+    return list(map(version_or_zero, _parameters(optimizer)))
 
 
 def _memory(tensor: Tensor) -> int:

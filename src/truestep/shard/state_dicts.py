@@ -26,7 +26,7 @@ from truestep.torch_internals.distributed import (
     is_prepared_by_accelerate,
     is_read_by_distributed_checkpoint,
 )
-from truestep.torch_internals.memory_layout import version_of
+from truestep.torch_internals.memory_layout import version_or_zero
 
 
 class _OwnShare(dict[str, Any]):
@@ -47,7 +47,7 @@ def consolidate(sharding: Sharding, to: int | None) -> None:
     if to in (None, comm.rank):
         # The entries are kept too, so that their ids stay theirs.
         sharding.consolidated = {
-            id(t): (t, _version(t), gathered[id(t)]) for _, _, t, _ in state.walk()
+            id(t): (t, version_or_zero(t), gathered[id(t)]) for _, _, t, _ in state.walk()
         }
 
 
@@ -64,7 +64,9 @@ def consolidated(sharding: Sharding) -> dict[str, Any]:
     if is_prepared_by_accelerate():
         return _OwnShare(state_dict())
     tensors = (t for _, _, t, _ in state.walk())
-    if known is None or any(id(t) not in known or known[id(t)][1] != _version(t) for t in tensors):
+    if known is None or any(
+        id(t) not in known or known[id(t)][1] != version_or_zero(t) for t in tensors
+    ):
         raise TruestepError(
             f"Rank {sharding.comm.rank} holds only its share of this optimizer's state. After the "
             "last step, call consolidate_state_dict(to=rank) on all ranks, and then state_dict() "
@@ -144,8 +146,3 @@ def _check_shapes(optimizer: Optimizer, groups: list[Any], states: dict[Tensor, 
 def _unsharded(sharding: Sharding, method: str) -> Any:
     optimizer: Any = sharding.optimizer
     return partial(getattr(optimizer._unsharded, method), optimizer)
-
-
-def _version(tensor: Tensor) -> int:
-    """It changes when the tensor is written in place."""
-    return 0 if tensor.is_inference() else version_of(tensor)

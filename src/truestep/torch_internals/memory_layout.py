@@ -101,6 +101,11 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def version_or_zero(tensor: torch.Tensor) -> int:
+    """The same, and 0 for a tensor made in inference mode, which has no such count."""
+    return 0 if tensor.is_inference() else version_of(tensor)
+
+
 def special_tensors() -> list[torch.Tensor]:
     """Tensors whose memory may not be used as it stands: negated lazily, and copy-on-write."""
     return [torch._neg_view(torch.ones(4)), torch._lazy_clone(torch.ones(4))]
