@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -35,6 +36,14 @@ def row_major(shape: Sequence[int]) -> tuple[int, ...]:
 def is_row_major(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether these are a contiguous tensor's strides, in every dimension whose stride matters."""
     return all(size == 1 or a == b for size, a, b in zip(shape, strides, row_major(shape)))
+
+
+def fewest_dimensions(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many a view needs that keeps the order of the elements; 0 if they are contiguous."""
+    if is_row_major(shape, strides):
+        return 0
+    dims = [(size, stride) for size, stride in zip(shape, strides) if size != 1]
+    return 1 + sum(outer != size * stride for (_, outer), (size, stride) in pairwise(dims))
 
 
 def is_expanded(tensor: Tensor) -> bool:

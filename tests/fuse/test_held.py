@@ -29,6 +29,10 @@ STEPS = {
     "parameter written, then assigned": "p.data = p.mul_(0.5) - g",
     "parameter assigned on one branch": "p.data = p - g if up else p.sub_(g)",
     "parameter and state traded": "s['m'], p.data = p.data, s['m'].sub_(g)",
+    "gradient's data assigned, then replaced": "g.data = g.mul_(3) * 2; p.grad = g + p",
+    "gradient's data assigned, or replaced": "if up: g.data = g * 2\n else: p.grad = g + p",
+    "state's data assigned, then replaced": "s['m'].data = s['m'] * 2; s['m'] = s['m'] + g",
+    "a copy of the gradient written": "p.grad = g.mul_(3).t().contiguous().mul_(2).t() + p",
 }
 
 
@@ -65,6 +69,19 @@ def test_holders_see_each_write(name):
     assert ts.explain(fused).fused_fraction == 1
 
 
+def test_a_held_gradient_that_moves_to_the_state_is_clipped():
+    kind = kind_of("s['m'] = g; p.grad = g * 2")
+    plain, fused = twins(kind, few_weights, strict=True, clip_grad_norm=0.5)
+    for optimizer in plain, fused:
+        set_gradients(params_of(optimizer), 0)
+    held = params_of(fused)[0].grad
+    torch.nn.utils.clip_grad_norm_(params_of(plain), 0.5)
+    plain.step()
+    fused.step()
+    assert_alike(everything(fused), everything(plain))
+    assert fused.state[params_of(fused)[0]]["m"] is held
+
+
 def test_holders_of_weights_that_have_masters():
     kind = kind_of(STEPS["parameter written, then assigned"])
     optimizer = ts.fuse(kind(params := few_weights(torch.bfloat16)), master_weights=True)
@@ -76,7 +93,9 @@ def test_holders_of_weights_that_have_masters():
 
 @on_ranks(2)
 def test_one_rank_alone_holds_weights_and_gradients(group):
-    kind = kind_of("p.grad = g.mul_(2) + p; p.data = p.mul_(0.5) - g if up else p.sub_(g)")
+    kind = kind_of(
+        "g.data = g.mul_(2) * 3; p.grad = g + p; p.data = p.mul_(0.5) - g if up else p.sub_(g)"
+    )
     plain, sharded = kind(few_weights()), ts.shard(ts.fuse(kind(few_weights()), True), group)
     if group.rank() == 0:
         assert_alike(seen_by_holders(sharded, False), seen_by_holders(plain, False))
@@ -109,15 +128,73 @@ def test_state_that_is_the_gradient_itself_sees_a_write_to_the_gradient():
 
 
 @pytest.mark.parametrize(
-    ("line", "reason"),
+    ("alias", "line"),
     [
-        ("g.data = g * 2; p.grad = g + p", "cannot be followed"),
-        ("p.data = p.mul_(0.5) - s['m'].add_(g)", "share memory"),
+        ("grad", "s['m'] = 0.9 * s['m'] + g; g.mul_(0.5)"),
+        ("grad", "d = g - s['m']; s['m'] = g; p.grad = g + d + p; p.sub_(p.grad)"),
+        ("data", "d = p - s['m']; s['m'] = p.clone(); p.sub_(g - 0.5 * d)"),
+        ("data", "d = p - s['m']; s['m'] = p.data; p.data = p.data - g + 0.5 * d"),
     ],
 )
-def test_holders_see_the_original_step_where_the_kernel_is_refused(line, reason):
+def test_state_that_is_an_alias_fuses_if_it_is_read_before_the_write(alias, line):
     seen = []
-    for optimizer in twins(kind_of(line), few_weights):
+    for optimizer in twins(kind_of(line), few_weights, strict=True):
+        set_gradients(params := params_of(optimizer), 0)
+        optimizer.state.update({p: {"m": getattr(p, alias)} for p in params})
+        for _ in range(3):
+            optimizer.step()
+        seen.append(everything(optimizer))
+    assert_alike(seen[1], seen[0])
+
+
+def test_an_alias_that_only_a_total_reads_sees_a_write_to_the_gradient():
+    class Hypergradient(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            group, total = self.param_groups[0], 0.0
+            for p in group["params"]:
+                p.grad.add_(p, alpha=0.5)
+                total += (p.grad * self.state[p].get("last", 0)).sum().item()
+                self.state[p]["last"] = p.grad
+            for p in group["params"]:
+                p.sub_(p.grad, alpha=0.1 / (1 + abs(total)))
+
+    pair = twins(Hypergradient, few_weights)
+    with our_warnings() as messages:
+        for optimizer in pair:
+            set_gradients(params_of(optimizer), 0)
+            optimizer.step()
+            optimizer.step()
+    assert_alike(everything(pair[1]), everything(pair[0]))
+    assert "both grad and state.last" in messages[0]
+
+
+@pytest.mark.parametrize(
+    ("call", "layout", "fuses"),
+    [
+        ("contiguous()", lambda g: g.contiguous(memory_format=torch.channels_last), True),
+        ("reshape(2, -1)", lambda g: g.contiguous(memory_format=torch.channels_last), True),
+        ("contiguous()", lambda g: torch.stack([g, g], -1)[..., 0], True),
+        ("flatten()", lambda g: torch.stack([g, g], -1)[..., 0], False),  # a view
+    ],
+)
+def test_a_held_gradient_is_written_through_what_may_be_a_copy(call, layout, fuses):
+    kind, seen = kind_of(f"p.grad = g.{call}.mul_(2).reshape(p.shape) + p"), []
+    for optimizer in twins(kind, lambda: weights(shapes=[(2, 3, 4, 5)] * 3)):
+        set_gradients(params := params_of(optimizer), 0)
+        for p in params:
+            p.grad = layout(p.grad)
+        seen.append([p.grad for p in params])
+        with our_warnings() as messages:
+            optimizer.step()
+        seen[-1] += [p.grad for p in params]
+    assert_alike(seen[1], seen[0])
+    assert not messages if fuses else "through a reshape of grad" in messages[0]
+
+
+def test_holders_see_the_original_step_where_the_kernel_is_refused():
+    seen = []
+    for optimizer in twins(kind_of("p.data = p.mul_(0.5) - s['m'].add_(g)"), few_weights):
         set_gradients(params := params_of(optimizer), 0)
         flat = torch.ones(20, dtype=torch.float64)
         optimizer.state.update(
@@ -127,4 +204,4 @@ def test_holders_see_the_original_step_where_the_kernel_is_refused(line, reason)
         with our_warnings() as messages:
             optimizer.step()
     assert_alike(seen[1], seen[0])
-    assert reason in messages[0]
+    assert "share memory" in messages[0]

@@ -13,7 +13,7 @@ from truestep.program import REDUCTIONS, Program
 from truestep.ranks import Communicator
 
 # The slots, beside "param", whose tensors every rank has whole. `fuse/held.py` makes the old ones.
-WHOLE_SLOTS = ("grad", "old grad", "old param")
+WHOLE_SLOTS = ("grad", "old grad", "old grad.data", "old param")
 
 
 class StepShare(Protocol):

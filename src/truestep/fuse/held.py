@@ -6,8 +6,10 @@ a loaded state dict or DistributedDataParallel's buckets do. The kernel then wor
 Afterwards the old memory gets what the step wrote to it, and is put back where the step left it.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,10 +17,12 @@ from torch import Tensor
 from truestep.engine.survey import sharing_storage, survey
 from truestep.fuse.buckets import Bucket
 from truestep.fuse.errors import Unfusable
-from truestep.fuse.merging import Update
+from truestep.fuse.merging import LOST_GRAD, FinalState, Update
 from truestep.fuse.stored_members import StoredMembers
-from truestep.fuse.structure import GRAD_FIELD, PARAM_FIELD
-from truestep.strides import is_expanded
+from truestep.fuse.structure import GRAD_FIELD, PARAM_FIELD, Field
+from truestep.fuse.symbols import Reshape, data_bit, write_bit
+from truestep.program import ELEMENTS
+from truestep.strides import fewest_dimensions, is_expanded
 from truestep.torch_internals.recording import held_elsewhere
 
 
@@ -28,11 +32,7 @@ class _Held(NamedTuple):
     old: Tensor  # in the old memory
 
 
-class _Use(NamedTuple):
-    name: str
-    parameter: Tensor
-    is_held: bool
-    is_written: bool
+_Name = tuple["HeldMemory", int, int]  # with a field and a member
 
 
 class HeldMemory:
@@ -42,6 +42,7 @@ class HeldMemory:
         self._bucket, self._update = bucket, update
         self._grad_field = GRAD_FIELD if bucket.structure.has_grad else None
         self._held: list[_Held] = []
+        self._outdated: set[tuple[int, int]] = set()  # each field and member; see `check_change`
         for field in sorted(update.replaced | update.rebound):
             if stored and stored.is_encoded(field):
                 continue
@@ -53,13 +54,14 @@ class HeldMemory:
             for member in sorted(members):
                 old = items[member] if field in update.replaced else items[member].detach()
                 self._held.append(_Held(field, member, old))
+        self._places = {held[:2] for held in self._held}
 
     def __bool__(self) -> bool:
         return bool(self._held)
 
     def fields_to_keep(self, is_sharded: bool) -> frozenset[int]:
         """Those for which the kernel must also compute what the step writes to the old memory."""
-        structure = self._bucket.structure
+        bucket, structure = self._bucket, self._bucket.structure
         fields = {held.field for held in self._held}
         if is_sharded:
             # All ranks must run one program, whatever each holds. Nobody holds a piece of state.
@@ -68,13 +70,17 @@ class HeldMemory:
                 for index, field in enumerate(structure.fields)
                 if index < structure.first_state_field or field.spec.shape is not None
             }
-        for field in sorted(fields & self._update.untraced):
-            member = next((held.member for held in self._held if held.field == field), 0)
-            raise Unfusable(
-                f"it replaces {structure.fields[field].name}, which other code may hold, after a "
-                "change to it that cannot be followed",
-                parameter=self._bucket.parameters[member],
-            )
+        for field, reshape in self._update.copying:
+            members = [held.member for held in self._held if held.field == field]
+            for member in range(len(bucket.places)) if is_sharded and field in fields else members:
+                if not _copies(reshape, structure.fields[field], bucket.tensors[field][member]):
+                    raise Unfusable(
+                        f"it writes through a reshape of {structure.fields[field].name}, and then "
+                        "replaces that tensor, which other code may hold",
+                        parameter=bucket.parameters[member],
+                    )
+        if self._grad_field in fields:
+            fields.add(LOST_GRAD)
         return self._update.written_and_given_up & fields
 
     def set_aside(self) -> set[int]:
@@ -96,51 +102,136 @@ class HeldMemory:
     @torch.no_grad()
     def restore(self, update: Update, tensors: list[list[Tensor]], paths: list[int]) -> set[int]:
         """After the kernel, given each member's path. Returns the slots that it has changed."""
-        homes, moves = [dict(final.homes) for final in update.finals], []
-        for field, member, old in self._held:
-            if is_expanded(old):  # No step can write to it.
-                continue
-            if field in update.old_slots:
-                old.copy_(tensors[update.old_slots[field]][member])
-            if (slot := homes[paths[member]].get(field)) is not None:
-                new = tensors[slot][member]
-                if (new.dtype, new.shape) == (old.dtype, old.shape):  # not if narrowed or sharded
-                    moves.append((slot, member, old.copy_(new)))
+        held = [(each, update.finals[paths[each.member]]) for each in self._held]
+        moves = []
+        for each, final in held:
+            moves += _fill_old_memory(each, final, update, tensors, each[:2] in self._outdated)
+        for (field, member, old), final in held:
+            if field not in update.replaced and field not in final.rebound:
+                tensors[field][member].data = old
         for slot, member, old in moves:
             if slot == PARAM_FIELD or slot in update.rebound - update.replaced:
                 tensors[slot][member].data = old
             else:
                 tensors[slot][member] = old
+        for each, final in held:
+            if each.field in update.replaced and each.field in final.rebound:
+                moves += _assign_data(each, final, update, tensors)
         for slot, member, _ in (*self._held, *moves):
             if slot == self._grad_field:
                 self._bucket.parameters[member].grad = tensors[slot][member]
         self._held = []
         return {slot for slot, _, _ in moves}
 
-    def uses(self) -> Iterator[tuple[int, _Use]]:
-        """Each tensor of the bucket, after its address."""
-        bucket, held = self._bucket, {(each.field, each.member) for each in self._held}
-        for index, (field, items) in enumerate(zip(bucket.structure.fields, bucket.tensors)):
-            addresses = [] if field.is_float else survey([items]).pointers.tolist()
-            for member, address in enumerate(addresses):
-                flags = (index, member) in held, index in self._update.written
-                yield address, _Use(field.name, bucket.parameters[member], *flags)
+    def may_hide_aliases(self) -> bool:
+        """Whether the engine's own check could miss a tensor that is used after a write."""
+        update = self._update
+        fields = zip(update.names, update.used_after)
+        return bool(self._held) or any(
+            used_after and name not in update.program.slot_index for name, used_after in fields
+        )
+
+    def addresses(self) -> Iterator[tuple[int, list[int]]]:
+        """Each field of tensors, with its members' addresses."""
+        for index, field in enumerate(self._bucket.structure.fields):
+            if not field.is_float:
+                yield index, survey([self._bucket.tensors[index]]).pointers.tolist()
+
+    def check_change(self, field: int, member: int, aliases: list[_Name]) -> None:
+        """Raise if the step's change to a tensor matters to others that have the same memory.
+
+        If it does not, the kernel's copies of those others are outdated, and are not written back.
+        """
+        update, bucket = self._update, self._bucket
+        is_written, is_rebound = field in update.written, field in update.rebound
+        for memory, other, other_member in aliases if is_written or is_rebound else ():
+            is_same = bucket.tensors[field][member] is memory._bucket.tensors[other][other_member]
+            changes = write_bit(field) * is_written | data_bit(field) * (is_rebound and is_same)
+            is_own = memory is self and other_member == member
+            if not changes or (is_own and other == field):
+                continue
+            is_late = is_own and (
+                changes & update.used_after[other]
+                or other in update.written
+                or (is_same and is_rebound and other in update.rebound)
+            )
+            # Between parameters the order is not known, and stored state may be converted.
+            is_held = (field, member) in self._places or (other, other_member) in memory._places
+            if is_late or (is_held and (bucket.stored or not is_own)):
+                raise Unfusable(
+                    f"it writes to memory that is both {update.names[field]} and "
+                    f"{memory._update.names[other]}",
+                    parameter=bucket.parameters[member],
+                )
+            if is_written:
+                memory._outdated.add((other, other_member))
+
+
+def _fill_old_memory(
+    held: _Held, final: FinalState, update: Update, tensors: list[list[Tensor]], is_outdated: bool
+) -> list[_Held]:
+    """If the step goes on using that memory, it returns a tensor in it, and the slot for that."""
+    field, member, old = held
+    if is_expanded(old):  # No step can write to it.
+        return []
+    if field in update.old_slots:
+        old.copy_(tensors[update.old_slots[field]][member])
+    slot = dict(final.homes).get(field)
+    if slot is None or not _fits(tensors[slot][member], old):
+        return []
+    if not is_outdated:
+        old.copy_(tensors[slot][member])
+    is_itself = (slot == field or field in final.moved) and field not in final.rebound
+    return [_Held(slot, member, old if is_itself else old.detach())]
+
+
+def _assign_data(
+    held: _Held, final: FinalState, update: Update, tensors: list[list[Tensor]]
+) -> list[_Held]:
+    """Give a tensor that was set aside the `.data` that the step gives it. Returns where it is."""
+    field, member, old = held
+    slot, is_there = field, True
+    if field == GRAD_FIELD and final.loses_grad:
+        slot = dict(final.homes).get(LOST_GRAD, update.old_slots[LOST_GRAD])
+        if not _fits(tensors[slot][member], old):
+            slot = update.old_slots[LOST_GRAD]
+        is_there = field in final.moved
+    old.data = tensors[slot][member]
+    if is_there:
+        tensors[slot][member] = old
+    return [_Held(slot, member, old)] * is_there
+
+
+def _fits(new: Tensor, old: Tensor) -> bool:
+    """It does not if it is narrowed or sharded."""
+    return (new.dtype, new.shape) == (old.dtype, old.shape)
+
+
+def _copies(reshape: Reshape, field: Field, tensor: Tensor) -> bool:
+    """Whether it is certain that the call copies this tensor."""
+    if field.axes is not ELEMENTS or reshape.ndim > tensor.ndim:
+        return False
+    dims: Any = reshape.dims  # without `Every`, which only an excerpt has
+    order = range(tensor.ndim) if dims is None else list(chain(*dims))
+    layout = [tensor.shape[dim] for dim in order], [tensor.stride(dim) for dim in order]
+    return fewest_dimensions(*layout) > reshape.ndim
 
 
 def refuse_written_aliases(memories: Sequence[HeldMemory]) -> None:
     """The holder may be the optimizer itself, as after `state["last"] = p.grad`.
 
-    A copy would not see a write through the other name, and hides it from the engine's own check.
+    A recording takes the two for separate tensors. That is right if the step is done with one
+    before it changes the other.
     """
-    by_address: dict[int, list[_Use]] = {}
-    for memory in memories if any(memories) else ():
-        for address, use in memory.uses():
-            by_address.setdefault(address, []).append(use)
-    by_address.pop(0, None)  # those without memory
-    for first, *others in by_address.values():
-        uses = (first, *others)
-        if others and any(use.is_held for use in uses) and any(use.is_written for use in uses):
-            raise Unfusable(
-                f"it writes to memory that is both {first.name} and {others[0].name}",
-                parameter=first.parameter,
-            )
+    if not any(memory.may_hide_aliases() for memory in memories):
+        return
+    fields = [(memory, *found) for memory in memories for found in memory.addresses()]
+    counts = Counter(chain.from_iterable(addresses for _, _, addresses in fields))
+    aliases: dict[int, list[_Name]] = {key: [] for key, n in counts.items() if key and n > 1}
+    for memory, field, addresses in fields if aliases else ():
+        for member, address in enumerate(addresses):
+            if address in aliases:
+                aliases[address].append((memory, field, member))
+    for names in aliases.values():
+        for memory, field, member in names:
+            memory.check_change(field, member, names)

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import torch
@@ -19,12 +21,16 @@ from truestep.fuse.structure import (
     leaves,
     slot_name,
 )
+from truestep.fuse.symbols import Reshape
 from truestep.fuse.synonyms import Renaming, Synonyms, find_synonyms, hold
 from truestep.fuse.traces import Effects, Trace
 from truestep.fuse.traps import INEXACT, Failure
 from truestep.program import CELL, Program, compute_dtype
 
 Branches = tuple[tuple[int, bool], ...]
+
+# Stands beside the fields for the memory of `Effects.lost_grad`. It is last in a list of fates.
+LOST_GRAD = -1
 
 _MOST_VARIANTS = 4  # of one update, each of which is compiled; see `synonyms.py`
 
@@ -36,7 +42,11 @@ class FinalState(NamedTuple):
     result_types: dict[int, type]
     drops_grad: bool
     # Each replaced or rebound field whose old memory the step goes on using, and in which slot.
-    homes: tuple[tuple[int, int], ...] = ()
+    homes: tuple[tuple[int, int], ...]
+    # What becomes of the tensors themselves; see `Effects`.
+    rebound: tuple[int, ...]
+    moved: tuple[int, ...]
+    loses_grad: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +61,12 @@ class Update:
     replaced: frozenset[int]
     rebound: frozenset[int]
     # For `held.py`: the fields whose old memory the step writes to; those of them whose memory
-    # then leaves its place; those with a change that cannot be followed; and the slots that were
-    # asked for, in which the program leaves what the old memory should hold.
+    # then leaves its place; the reshapes that are taken for copies; `Memory.used_after` on any
+    # path; and the slots asked for, in which the program leaves what the old memory should hold.
     written: frozenset[int]
     written_and_given_up: frozenset[int]
-    untraced: frozenset[int]
+    copying: frozenset[tuple[int, Reshape]]
+    used_after: tuple[int, ...]
     old_slots: dict[int, int]
     finals: tuple[FinalState, ...]  # for each path
     path_result: int | None  # which result says the path, where the program has to
@@ -102,7 +113,7 @@ class _Fate(NamedTuple):
     """What one path does with the memory that a field had before the step."""
 
     field: int
-    node: int | str | None  # what it writes to it
+    node: int | None  # what it writes to it
     home: int | None  # the slot that has this memory afterwards
 
 
@@ -122,6 +133,7 @@ class _Merger:
         self._renamed = renamed
         self._allocated: dict[tuple[KeyPath, TensorSpec], int] = {}
         self._replaced: set[int] = set()
+        self._rebound = frozenset(field for effects in paths for field in effects.rebound)
         self._results: dict[KeyPath, int] = {}
         self._stores: list[dict[int, int]] = []  # for each path, the node of each slot
         self._numbers: list[dict[int, int]] = []  # for each path, the node of each result
@@ -130,15 +142,14 @@ class _Merger:
     def update(self, reports_path: bool, foresees_path: bool, keeps: frozenset[int]) -> Update:
         graph = self._graph
         finals = tuple(map(self._final_state, self._paths))
-        rebound = frozenset(field for effects in self._paths for field in effects.rebound)
-        displaced = rebound | self._replaced
+        displaced = self._rebound | self._replaced | {LOST_GRAD}
         finals = tuple(
             final._replace(homes=_homes(fates, displaced))
             for final, fates in zip(finals, self._fates)
         )
         writes = [fate for fates in self._fates for fate in fates if fate.node is not None]
         given_up = [x for x in writes if x.field in displaced and x.home != x.field]
-        unknown = {fate.field for fate in given_up if isinstance(fate.node, str)}
+        olds = [old for effects in self._paths for old in effects.old_memories]
         old_slots = {field: self._old_slot(field) for field in sorted(keeps)}
         names = self._declare_slots()
         stores = {}
@@ -170,10 +181,11 @@ class _Merger:
             names=tuple(names),
             allocated=tuple(spec for _, spec in self._allocated),
             replaced=frozenset(self._replaced),
-            rebound=rebound,
+            rebound=self._rebound,
             written=frozenset(fate.field for fate in writes),
             written_and_given_up=frozenset(fate.field for fate in given_up),
-            untraced=(rebound & self._replaced) | unknown,
+            copying=frozenset((old.field, each) for old in olds for each in old.reshapes),
+            used_after=tuple(reduce(or_, x) for x in zip(*(p.used_after for p in self._paths))),
             old_slots=old_slots,
             finals=finals,
             path_result=len(results) - 1 if reports_path else None,
@@ -186,10 +198,11 @@ class _Merger:
         )
 
     def _old_slot(self, index: int) -> int:
-        field = self._structure.fields[index]
-        slot = self._allocate((f"old {field.name}",), field.spec)
+        place = GRAD_FIELD if index == LOST_GRAD else index
+        field = self._structure.fields[place]
+        slot = self._allocate((f"old {field.name}" + ".data" * (index == LOST_GRAD),), field.spec)
         for stores, fates in zip(self._stores, self._fates):
-            node = self._graph.loads[index] if fates[index].node is None else fates[index].node
+            node = self._graph.loads[place] if fates[index].node is None else fates[index].node
             assert isinstance(node, int) and field.axes is not None
             stores[slot] = self._graph.narrowed(node, field.axes)
         return slot
@@ -211,7 +224,7 @@ class _Merger:
     def _final_state(self, effects: Effects) -> FinalState:
         """It also notes the path's stores and numbers."""
         found = leaves(effects.states)
-        if effects.replaces_grad:
+        if effects.replaces_grad or effects.lost_grad:
             self._replaced.add(GRAD_FIELD)
         kept = {leaf.place for _, leaf in found if leaf.tag in ("field", "alias")}
         slots = self._slots_for_new_tensors(effects, found, kept)
@@ -232,19 +245,28 @@ class _Merger:
             return Leaf("result", results[leaf.place]) if leaf.tag == "number" else leaf
 
         states = tuple(tree and _mapped(tree, relabel) for tree in effects.states)
-        return FinalState(states, types, effects.drops_grad)
+        objects = effects.rebound, effects.moved, bool(effects.lost_grad)
+        return FinalState(states, types, effects.drops_grad, (), *objects)
 
     def _note_fates(self, effects: Effects, kept: set[int], slots: dict[int, int]) -> None:
         stays = kept | set(range(self._structure.first_state_field - effects.drops_grad))
         fates = [
             _Fate(i, node, i if i in stays else None) for i, node in enumerate(effects.written)
         ]
-        for field, node, home in effects.old_memories:
-            slot = home and (slots[home.place] if home.tag == "new" else home.place)
-            fates[field] = _Fate(field, node, slot)
+
+        def slot_of(home: Leaf | None) -> int | None:
+            if home is None or (home.tag == "alias" and home.place not in stays):
+                return None
+            return slots[home.place] if home.tag == "new" else home.place
+
+        for field, node, home, _ in effects.old_memories:
+            fates[field] = _Fate(field, node, slot_of(home))
             if field not in effects.rebound:
                 self._replaced.add(field)
-        self._fates.append(fates)
+        lost = effects.lost_grad
+        self._fates.append(
+            [*fates, _Fate(LOST_GRAD, lost and lost.node, slot_of(lost and lost.home))]
+        )
 
     def _slots_for_new_tensors(
         self, effects: Effects, found: list[tuple[KeyPath, Leaf]], kept: set[int]
@@ -254,7 +276,7 @@ class _Merger:
         free = [
             index
             for index in range(self._structure.first_state_field, len(fields))
-            if index not in kept and not fields[index].is_float
+            if index not in kept and index not in self._rebound and not fields[index].is_float
         ]
         slots: dict[int, int] = {}
         for anywhere in (False, True):

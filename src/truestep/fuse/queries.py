@@ -36,7 +36,7 @@ from truestep.torch_internals.modes import without_modes
 
 RunJobs = Callable[[list[Job]], list[torch.Tensor]]  # it gives each job's members x results
 
-NO_TERMS = Trace(Effects((), (), (), (), (), (), (), False, False, ()), [], [])
+NO_TERMS = Trace(Effects(), [], [])
 
 
 class _Result(NamedTuple):

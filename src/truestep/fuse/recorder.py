@@ -39,6 +39,7 @@ from truestep.fuse.symbols import (
     TensorInfo,
     number_info,
     tensor_info,
+    write_bit,
 )
 from truestep.fuse.traps import INEXACT, Probe, largest_exact, note_integer_limits
 from truestep.torch_internals.recording import is_stand_in, natively, unguarded
@@ -162,6 +163,7 @@ class Recorder(TorchFunctionMode):
 
     def node_of(self, symbol: Symbol) -> int:
         node: int | str = symbol.memory.node
+        symbol.memory.used_after = symbol.owner.changed
         if isinstance(node, str):
             self.stop(node)
         return node
@@ -195,7 +197,9 @@ class Recorder(TorchFunctionMode):
                 owner = symbol.owner
             elif owner is not symbol.owner:
                 self.stop(BETWEEN_PARAMETERS)
-            key.append(symbol.memory.node)
+            memory = symbol.memory
+            memory.used_after = owner.changed
+            key.append(memory.node)
             key.append(symbol.info)
         assert owner is not None
         self.attend(owner, False)
@@ -259,6 +263,9 @@ class Recorder(TorchFunctionMode):
         for other in memory.may_alias or ():
             other.node = _MAYBE_A_COPY
         memory.node = result.memory.node
+        memory.used_after = target.owner.changed
+        if memory.field is not None:
+            target.owner.changed |= write_bit(memory.field)
 
     def _fitted(self, result: Symbol, target: Symbol, casts: bool) -> Symbol:
         new, old = result.info, target.info

@@ -92,12 +92,29 @@ def number_info(dtype: torch.dtype) -> TensorInfo:
 class Memory:
     """A tensor's values, which its aliases share. A str in `node` says why they cannot be read."""
 
-    __slots__ = ("field", "may_alias", "node")
+    __slots__ = ("field", "may_alias", "node", "used_after")
 
     def __init__(self, node: Any, field: int | None = None) -> None:
         self.node = node
         self.field = field  # which tensor from before the step it belongs to
         self.may_alias: list[Memory] | None = None  # all that may be this memory, itself included
+        self.used_after = 0  # its owner's `changed`, when it was last read or written
+
+
+def write_bit(field: int) -> int:
+    return 1 << 2 * field
+
+
+def data_bit(field: int) -> int:
+    """For an assignment to `.data`."""
+    return 2 << 2 * field
+
+
+class Reshape(NamedTuple):
+    """A call that gives a view or a copy, depending on the strides."""
+
+    dims: Dims | None  # the traced shape of its input
+    ndim: float  # it copies if a view would need more dimensions than this
 
 
 class Owner:
@@ -124,6 +141,9 @@ class Owner:
         self.has_views = False
         self.made_sizes: list[Shape] = []  # of each tensor that it has made with a guessed shape
         self.has_set_data = False  # whether `.data` has been assigned on any of its tensors
+        self.changed = 0  # the `write_bit` and `data_bit` of each field that has had such a change
+        # For a field: each `Reshape` of it, and its node at the last one.
+        self.reshaped: dict[int, tuple[frozenset[Reshape], int]] = {}
         self.traps: list[Any] = []
         self.nonnegative: set[int] = set()  # what is known of numbers on this path
         self.nonzero: set[int] = set()

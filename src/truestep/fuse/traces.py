@@ -32,7 +32,7 @@ from truestep.fuse.structure import (
     same,
     slot_name,
 )
-from truestep.fuse.symbols import Memory, Owner, Symbol
+from truestep.fuse.symbols import Memory, Owner, Reshape, Symbol
 from truestep.fuse.traps import Trap
 from truestep.fuse.watch import Run
 from truestep.fuse.watch.loops import Position
@@ -50,23 +50,28 @@ class OldMemory(NamedTuple):
     """The memory that a field had before `.data` or `.grad` was assigned, to it or from it."""
 
     field: int
-    node: int | str | None  # what the step has written to it, or why that is not known
+    node: int | None  # what the step has written to it
     home: Leaf | None  # the field or the new tensor that has this memory now
+    # The step has written to the result of one of these. `node` holds if they have all copied.
+    reshapes: frozenset[Reshape] = frozenset()
 
 
 class Effects(NamedTuple):
     """The part of a trace that decides the program. Its nodes are those of the shared graph."""
 
-    branches: tuple[tuple[int, bool], ...]  # each condition, and its outcome
-    written: tuple[int | None, ...]  # what each field holds now, where that is something new
-    states: Trees
-    new_tensors: tuple[tuple[int, TensorSpec], ...]
-    numbers: tuple[tuple[int, type], ...]
-    rebound: tuple[int, ...]  # the fields whose tensor has been given other `.data`
-    old_memories: tuple[OldMemory, ...]
-    replaces_grad: bool
-    drops_grad: bool
-    traps: tuple[Trap, ...]
+    branches: tuple[tuple[int, bool], ...] = ()  # each condition, and its outcome
+    written: tuple[int | None, ...] = ()  # what each field holds now, where that is something new
+    states: Trees = ()
+    new_tensors: tuple[tuple[int, TensorSpec], ...] = ()
+    numbers: tuple[tuple[int, type], ...] = ()
+    rebound: tuple[int, ...] = ()  # the fields whose tensor has been given other `.data`
+    moved: tuple[int, ...] = ()  # and those whose tensor is now a new one, or the new gradient
+    old_memories: tuple[OldMemory, ...] = ()
+    lost_grad: OldMemory | None = None  # the new `.data` of a gradient that is then replaced
+    used_after: tuple[int, ...] = ()  # for each field; see `Memory`
+    replaces_grad: bool = False
+    drops_grad: bool = False
+    traps: tuple[Trap, ...] = ()
 
     @property
     def choices(self) -> tuple[bool, ...]:
@@ -90,6 +95,13 @@ class Trace(NamedTuple):
 Paths = list[Trace]  # one for each way through the step's branches on the data
 
 
+def _used_after(memory: Memory) -> int:
+    """Bits are only ever added, so the largest value has them all."""
+    if memory.may_alias is None:
+        return memory.used_after
+    return max(each.used_after for each in memory.may_alias)
+
+
 class TraceReader:
     """Serves one `read`. `given` are the objects that stood for the owner's fields.
 
@@ -111,12 +123,14 @@ class TraceReader:
         self._numbers: list[tuple[int, type]] = []
         self._values: list[Any] = []
         self._taken: dict[Memory, int] = {}  # the new memory of a field, and that field
+        self._placed = {id(owner.grad)}  # the objects that are the gradient or a new tensor
         self._path: KeyPath = ()  # of the item of the state that is being read
 
     def read(self, states: list[Any]) -> Trace:
         owner, recorder = self._owner, self._recorder
         fields, loads = self._structure.fields, owner.graph.loads
         in_place = [None if m.node == load else m.node for m, load in zip(owner.memories, loads)]
+        used_after = tuple(map(_used_after, owner.memories))
         written, (rebound, replaces_grad) = in_place.copy(), self._read_assignments()
         for memory, field in self._taken.items():
             written[field] = memory.node
@@ -138,7 +152,10 @@ class TraceReader:
             tuple(self._new_tensors.values()),
             tuple(self._numbers),
             rebound,
+            tuple(self._moved()) if self._taken else (),
             tuple(self._old_memories(in_place)) if self._taken else (),
+            self._lost_grad() if GRAD_FIELD in rebound and self._structure.has_grad else None,
+            used_after,
             replaces_grad,
             self._structure.has_grad and owner.grad is None,
             tuple(owner.traps),
@@ -161,15 +178,34 @@ class TraceReader:
             replaces_grad = self._takes_memory(GRAD_FIELD, grad)
         return tuple(rebound), replaces_grad
 
+    def _moved(self) -> Iterator[int]:
+        return (field for field, item in enumerate(self._given) if id(item) in self._placed)
+
     def _old_memories(self, in_place: list[Any]) -> Iterator[OldMemory]:
+        owner = self._owner
+        for field, (memory, node) in enumerate(zip(owner.memories, in_place)):
+            if isinstance(node, str):
+                reshapes, node = owner.reshaped[field]
+                yield OldMemory(
+                    field, None if node == owner.graph.loads[field] else node, None, reshapes
+                )
+            elif memory.field is None or memory in self._taken:
+                yield OldMemory(field, node, self._new_home(memory))
+
+    def _new_home(self, memory: Memory) -> Leaf | None:
+        if memory in self._taken:
+            return _leaf("field", self._taken[memory])
         new_tensors = list(self._new_tensors)
-        for field, memory in enumerate(self._owner.memories):
-            if memory in self._taken:
-                yield OldMemory(field, in_place[field], _leaf("field", self._taken[memory]))
-            elif memory in new_tensors:
-                yield OldMemory(field, in_place[field], _leaf("new", new_tensors.index(memory)))
-            elif memory.field is None:
-                yield OldMemory(field, in_place[field], None)
+        return _leaf("new", new_tensors.index(memory)) if memory in new_tensors else None
+
+    def _lost_grad(self) -> OldMemory | None:
+        if self._owner.grad is None or self._owner.grad is self._given[GRAD_FIELD]:
+            return None
+        symbol = self._symbol(self._given[GRAD_FIELD])
+        home, field = self._new_home(symbol.memory), symbol.memory.field
+        if home is None and field is not None:
+            home = _leaf("alias", field)
+        return OldMemory(GRAD_FIELD, self._recorder.node_of(symbol), home)
 
     def _stop(self, reason: str, kind: type[Exception] = Unfusable) -> NoReturn:
         """The step is over, so there is a key to name but no line."""
@@ -241,6 +277,7 @@ class TraceReader:
             self._numbers.append((symbol.memory.node, item.kind))
             return _leaf("number", len(self._numbers) - 1)
         if field is None:
+            self._placed.add(id(item))
             return self._new_tensor(symbol)
         if not symbol.info.lies_like(self._recorder.known[id(self._given[field])].info):
             self._stop(_OTHER_SHAPE)

@@ -13,7 +13,7 @@ from truestep.fuse.calls.table import handles, subject
 from truestep.fuse.errors import BETWEEN_PARAMETERS
 from truestep.fuse.recorder import Arguments, Keywords, Recorder
 from truestep.fuse.structure import Shape
-from truestep.fuse.symbols import Memory, Symbol, TensorInfo, static
+from truestep.fuse.symbols import Memory, Reshape, Symbol, TensorInfo, data_bit, static
 from truestep.torch_internals.recording import unguarded
 from truestep.trace import ShapeUse
 
@@ -62,7 +62,8 @@ def view(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> An
             recorder.stop("it takes a view that depends on a tensor's strides")
         if name in _MAY_COPY:
             result = result.view(contiguous=name == "contiguous" or len(shape) < 2)
-            result.memory = _view_or_copy(recorder, symbol)
+            ndim = 0 if name == "contiguous" else max(1, len(shape) - shape.count(1))
+            result.memory = _view_or_copy(recorder, symbol, ndim)
     return recorder.tensor(result)
 
 
@@ -155,15 +156,18 @@ def expanded(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -
 def _excerpt(recorder: Recorder, symbol: Symbol, result: Symbol) -> torch.Tensor:
     """A view that repeats elements or leaves some out. It holds until either is written."""
     view = _view_of(symbol, result.info).view(contiguous=result.info.is_single)
-    view.memory = _view_or_copy(recorder, symbol)
+    view.memory = _view_or_copy(recorder, symbol, math.inf)
     view.memory.node = result.memory.node
     recorder.excerpts.add(view.memory)
     return recorder.tensor(view)
 
 
-def _view_or_copy(recorder: Recorder, symbol: Symbol) -> Memory:
+def _view_or_copy(recorder: Recorder, symbol: Symbol, ndim: float) -> Memory:
     """Which of the two depends on strides. They agree until either is written."""
     old, new = symbol.memory, Memory(recorder.node_of(symbol))
+    if old.field is not None:
+        earlier, _ = symbol.owner.reshaped.get(old.field, (frozenset(), None))
+        symbol.owner.reshaped[old.field] = earlier | {Reshape(symbol.info.dims, ndim)}, new.node
     if old.may_alias is None:
         old.may_alias = [old]
         recorder.alias_groups.append(old.may_alias)
@@ -254,6 +258,8 @@ def set_data(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -
     if not new.lies_like(old):
         recorder.apply("expand_as", (args[1], args[0]))  # or it stops
     recorder.attend(symbol.owner)
+    if symbol.memory.field is not None:
+        symbol.owner.changed |= data_bit(symbol.memory.field)
     symbol.memory, symbol.info = source.memory, old.replace(contiguous=new.contiguous)
     symbol.owner.has_set_data = True
 
