@@ -32,6 +32,7 @@ STEPS = {
     "gradient's data assigned, then replaced": "g.data = g.mul_(3) * 2; p.grad = g + p",
     "gradient's data assigned, or replaced": "if up: g.data = g * 2\n else: p.grad = g + p",
     "state's data assigned, then replaced": "s['m'].data = s['m'] * 2; s['m'] = s['m'] + g",
+    "state given the gradient's memory": "s['m'].data = g; p.grad = g + p",
     "a copy of the gradient written": "p.grad = g.mul_(3).t().contiguous().mul_(2).t() + p",
 }
 

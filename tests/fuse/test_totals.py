@@ -314,7 +314,7 @@ def test_prodigy_with_8_bit_state_finds_the_step_size_of_the_plain_one():
     sizes = [
         sum(
             x.nbytes
-            for x in dict(each.state[each.param_groups[0]["params"][0]]).values()
+            for x in dict.values(each.state[each.param_groups[0]["params"][0]])
             if torch.is_tensor(x)
         )
         for each in (plain, small)

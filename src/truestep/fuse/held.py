@@ -153,7 +153,7 @@ class HeldMemory:
             is_late = is_own and (
                 changes & update.used_after[other]
                 or other in update.written
-                or (is_same and is_rebound and other in update.rebound)
+                or (is_same and is_rebound and _needs_old_data(update, other))
             )
             # Between parameters the order is not known, and stored state may be converted.
             is_held = (field, member) in self._places or (other, other_member) in memory._places
@@ -163,8 +163,7 @@ class HeldMemory:
                     f"{memory._update.names[other]}",
                     parameter=bucket.parameters[member],
                 )
-            if is_written:
-                memory._outdated.add((other, other_member))
+            memory._outdated.add((other, other_member))
 
 
 def _fill_old_memory(
@@ -181,7 +180,8 @@ def _fill_old_memory(
         return []
     if not is_outdated:
         old.copy_(tensors[slot][member])
-    is_itself = (slot == field or field in final.moved) and field not in final.rebound
+    stays = slot == field and not (field == GRAD_FIELD and final.loses_grad)
+    is_itself = (stays or field in final.moved) and field not in final.rebound
     return [_Held(slot, member, old if is_itself else old.detach())]
 
 
@@ -200,6 +200,14 @@ def _assign_data(
     if is_there:
         tensors[slot][member] = old
     return [_Held(slot, member, old)] * is_there
+
+
+def _needs_old_data(update: Update, field: int) -> bool:
+    """Whether some path takes a field's memory from its tensor, or gives the tensor other data."""
+    return field in update.rebound or any(
+        dict(final.homes).get(field, field) != field and field not in final.moved
+        for final in update.finals
+    )
 
 
 def _fits(new: Tensor, old: Tensor) -> bool:

@@ -224,7 +224,7 @@ class _Merger:
     def _final_state(self, effects: Effects) -> FinalState:
         """It also notes the path's stores and numbers."""
         found = leaves(effects.states)
-        if effects.replaces_grad or effects.lost_grad:
+        if effects.replaces_grad or (effects.lost_grad and GRAD_FIELD in self._rebound):
             self._replaced.add(GRAD_FIELD)
         kept = {leaf.place for _, leaf in found if leaf.tag in ("field", "alias")}
         slots = self._slots_for_new_tensors(effects, found, kept)
@@ -263,7 +263,7 @@ class _Merger:
             fates[field] = _Fate(field, node, slot_of(home))
             if field not in effects.rebound:
                 self._replaced.add(field)
-        lost = effects.lost_grad
+        lost = effects.lost_grad if GRAD_FIELD in effects.rebound else None
         self._fates.append(
             [*fates, _Fate(LOST_GRAD, lost and lost.node, slot_of(lost and lost.home))]
         )

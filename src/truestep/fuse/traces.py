@@ -67,7 +67,8 @@ class Effects(NamedTuple):
     rebound: tuple[int, ...] = ()  # the fields whose tensor has been given other `.data`
     moved: tuple[int, ...] = ()  # and those whose tensor is now a new one, or the new gradient
     old_memories: tuple[OldMemory, ...] = ()
-    lost_grad: OldMemory | None = None  # the new `.data` of a gradient that is then replaced
+    # The `.data` of the gradient, if that is replaced after it got other data, or by its alias.
+    lost_grad: OldMemory | None = None
     used_after: tuple[int, ...] = ()  # for each field; see `Memory`
     replaces_grad: bool = False
     drops_grad: bool = False
@@ -154,7 +155,7 @@ class TraceReader:
             rebound,
             tuple(self._moved()) if self._taken else (),
             tuple(self._old_memories(in_place)) if self._taken else (),
-            self._lost_grad() if GRAD_FIELD in rebound and self._structure.has_grad else None,
+            self._lost_grad() if GRAD_FIELD in rebound or not replaces_grad else None,
             used_after,
             replaces_grad,
             self._structure.has_grad and owner.grad is None,
@@ -167,16 +168,18 @@ class TraceReader:
         owner, given, fields = self._owner, self._given, self._structure.fields
         grad = None if owner.grad is None else self._checked_grad(owner.grad)
         has_other_grad = grad is not None and grad is not given[GRAD_FIELD]
-        rebound, replaces_grad = [], False
-        for field in range(len(fields) if owner.has_set_data else 0):
-            if fields[field].is_float or self._symbol(given[field]).memory is owner.memories[field]:
-                continue
-            rebound.append(field)
-            if not (field == GRAD_FIELD and has_other_grad):
-                self._takes_memory(field, given[field])
+        rebound = [
+            field
+            for field in range(len(fields) if owner.has_set_data else 0)
+            if not fields[field].is_float
+            and self._symbol(given[field]).memory is not owner.memories[field]
+        ]
+        tensors = {field: given[field] for field in rebound}
         if has_other_grad:
-            replaces_grad = self._takes_memory(GRAD_FIELD, grad)
-        return tuple(rebound), replaces_grad
+            tensors[GRAD_FIELD] = grad
+        # In this order, the state may take the memory that the parameter or gradient gives up.
+        changed = [field for field in sorted(tensors) if self._takes_memory(field, tensors[field])]
+        return tuple(rebound), has_other_grad and GRAD_FIELD in changed
 
     def _moved(self) -> Iterator[int]:
         return (field for field, item in enumerate(self._given) if id(item) in self._placed)
