@@ -193,6 +193,18 @@ def test_a_held_gradient_is_written_through_what_may_be_a_copy(call, layout, fus
     assert not messages if fuses else "through a reshape of grad" in messages[0]
 
 
+def test_strides_that_the_original_step_may_have_changed_are_not_trusted():
+    kind = kind_of("p.data = p.data.t().contiguous().mul_(0.5).t() - g")
+    optimizer = ts.fuse(kind(params := few_weights()), strict=True)
+    set_gradients(params, 0)
+    views = [params[0].detach()]
+    optimizer.step()
+    optimizer.step()
+    views.append(params[0].detach())
+    with pytest.raises(ts.TruestepError, match="through a reshape of param"):
+        optimizer.step()
+
+
 def test_holders_see_the_original_step_where_the_kernel_is_refused():
     seen = []
     for optimizer in twins(kind_of("p.data = p.mul_(0.5) - s['m'].add_(g)"), few_weights):

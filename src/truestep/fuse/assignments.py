@@ -14,7 +14,7 @@ import torch
 from truestep.engine import Job, Plan
 from truestep.engine.share import WHOLE_SLOTS
 from truestep.fuse.buckets import Bucket, Member, State
-from truestep.fuse.held import HeldMemory, refuse_written_aliases
+from truestep.fuse.held import HeldMemory, note_reused, refuse_written_aliases
 from truestep.fuse.merging import merge
 from truestep.fuse.stored_members import StoredMembers
 from truestep.fuse.structure import (
@@ -138,6 +138,7 @@ def collect(assignments: Sequence[Assignment], plan: Plan) -> None:
     for job, each in enumerate(each for each in assignments if not each.update.is_idle):
         each.results = plan.results(job) if each.update.program.results else None
     for each in assignments:
+        note_reused(each.update, each.tensors)
         if each.held:
             each.copied |= each.held.restore(each.update, each.tensors, each.outcome()[0].tolist())
         if each.update.old_slots:

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -24,6 +25,9 @@ from truestep.fuse.symbols import Reshape, data_bit, write_bit
 from truestep.program import ELEMENTS
 from truestep.strides import fewest_dimensions, is_expanded
 from truestep.torch_internals.recording import held_elsewhere
+
+# Memory that has kept its strides, where the original step would have made a tensor with its own.
+_reused: WeakSet[torch.UntypedStorage] = WeakSet()
 
 
 class _Held(NamedTuple):
@@ -73,7 +77,9 @@ class HeldMemory:
         for field, reshape in self._update.copying:
             members = [held.member for held in self._held if held.field == field]
             for member in range(len(bucket.places)) if is_sharded and field in fields else members:
-                if not _copies(reshape, structure.fields[field], bucket.tensors[field][member]):
+                tensor = bucket.tensors[field][member]
+                has_true_strides = is_sharded or tensor.untyped_storage() not in _reused
+                if not (has_true_strides and _copies(reshape, structure.fields[field], tensor)):
                     raise Unfusable(
                         f"it writes through a reshape of {structure.fields[field].name}, and then "
                         "replaces that tensor, which other code may hold",
@@ -164,6 +170,12 @@ class HeldMemory:
                     parameter=bucket.parameters[member],
                 )
             memory._outdated.add((other, other_member))
+
+
+def note_reused(update: Update, tensors: list[list[Tensor]]) -> None:
+    """Only where a later step may need the strides, to tell a copy from a view."""
+    for field in {field for field, _ in update.copying}:
+        _reused.update(map(Tensor.untyped_storage, tensors[field]))
 
 
 def _fill_old_memory(
