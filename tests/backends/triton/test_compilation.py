@@ -38,6 +38,8 @@ def stages_of(name, dtype=torch.float32, averaged=False, fuse=False, **options):
     model = torch.nn.Linear(96, 64, bias=False, dtype=dtype)
     model.weight.grad = torch.ones_like(model.weight)
     options = OPTIONS.get(name, {"weight_decay": 0.1}) | options
+    if (name, dtype) == ("Prodigy", torch.float16):
+        options["state_dtype"] = "float32"  # It refuses float16 state.
     batches, run = [], Sliced.run
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRUESTEP_BACKEND", "foreach")

@@ -12,8 +12,9 @@ from truestep.program import REDUCTIONS, Pass
 from truestep.program.builder import needed
 from truestep.program.ir import BLOCK
 
-# Beyond these a pass needs many registers: tensors of 8-bit state, and nodes for each element.
+# Beyond these a pass needs many registers: tensors of 8-bit state, and bytes and nodes an element.
 _MOST_ENCODED = 2
+_MANY_BYTES = 24
 _MANY_NODES = 100
 
 
@@ -116,8 +117,8 @@ class Elements:
         """A thread takes 4 elements, or 2 where those would need too many registers."""
         if sum(self.program.slot(name).block > 1 for name in slots) > _MOST_ENCODED:
             return 8  # 16 warps cannot have over 128 registers for a thread, and would spill.
-        is_wide = any(self.program.slot(name).dtype.itemsize == 8 for name in slots)
-        return 16 if is_wide or len(used) > _MANY_NODES else 8
+        width = sum(self.program.slot(name).dtype.itemsize for name in slots)
+        return 16 if width > _MANY_BYTES or len(used) > _MANY_NODES else 8
 
     def _handed(self, number: int) -> str:
         return f"tl.load(scalars + member * {len(self.handed)} + {self.handed.index(number)})"
