@@ -1,5 +1,8 @@
 """Uneven inputs under torch's Join, against the unsharded optimizer under `Join([model])`."""
 
+import gc
+import inspect
+import weakref
 from contextlib import nullcontext
 
 import pytest
@@ -155,6 +158,30 @@ def test_an_optimizer_alone_and_throwing_at_the_first_end(group):
     ):
         for _ in range(1 + group.rank()):
             optimizer.step()
+
+
+@on_ranks(2)
+def test_a_join_of_other_models_gives_its_usual_result_and_none_is_kept_alive(group):
+    def train(model, joinables):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with Join(joinables):
+            for batch in batches(group):
+                plainly(model, [optimizer], 0, batch)
+
+    model, expected = network(group), network(group)
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("__enter__", "__exit__"):
+            patch.setattr(Join, name, inspect.unwrap(getattr(Join, name)))
+        train(expected, [expected])
+    sharded = ts.shard(ts.optim.SGD([torch.zeros(4)]), group)
+    train(model, [model])
+    assert_same(dict(model.state_dict()), dict(expected.state_dict()))
+    with pytest.raises(ValueError, match="optimizers last"):
+        train(model, [sharded, model])
+    references = weakref.ref(model), weakref.ref(sharded)
+    del model, sharded
+    gc.collect()
+    assert [each() for each in references] == [None, None]
 
 
 @on_ranks(2)

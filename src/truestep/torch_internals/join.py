@@ -16,9 +16,11 @@ def around_joins(context: Callable[[Any], AbstractContextManager[None]]) -> None
 
     @wraps(enter)
     def entering(join: Any) -> None:
-        if join._enable:
-            stacks.setdefault(join, ExitStack()).enter_context(context(join))
-        enter(join)
+        with ExitStack() as stack:
+            if join._enable:
+                stack.enter_context(context(join))
+            enter(join)
+            stacks[join] = stack.pop_all()  # If this call raises, no exit will follow.
 
     @wraps(leave)
     def leaving(join: Any, *exception: Any) -> None:
