@@ -20,6 +20,7 @@ them becomes a program. To follow a step, read from the top:
     assignments
                bind the program to real tensors, and write the Python state afterwards
     held       keeps memory right that the step gives up, and that other code still holds
+    storage    keeps the state in fewer bytes, with `stored_members` and `switches`
     errors     are the ways in which a recording ends early
 """
 

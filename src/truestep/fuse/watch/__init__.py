@@ -16,7 +16,9 @@ loops go through hooks. So nothing is done and then undone, and no other thread 
     members     finds a class's special methods
     run         is what the hooks share during one run of the step, with the calls it has `deferred`
     shadow      holds the step's writes to objects from outside, in `notes` and `array_drafts`
-    ledger      keeps the `totals` over parameters, and `mode` those among them that are tensors
+    ledger      keeps the `totals` over parameters, and `mode` those among them that are tensors;
+                `differences` finds a step that subtracts the last step's total from this one's
+    files       are those that a step writes to, which are opened only when it is taken
     loops       watches the loops over parameters, for whatever tells one from another
     reasons     are what the user is told when a step pays or falls back
 

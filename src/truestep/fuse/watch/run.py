@@ -97,7 +97,7 @@ class Run:
                 generator.close()
 
     def close(self) -> None:
-        """Break all reference cycles, since `assignments` counts the references to tensors."""
+        """Break all reference cycles, since `held.py` counts the references to tensors."""
         shadow, counted = self.shadow, self.loops.counted
         for table in (self.notes, self.cells, self.sent, shadow.drafts, shadow.lent, counted):
             table.clear()

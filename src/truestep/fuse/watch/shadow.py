@@ -49,9 +49,8 @@ class Shadow:
         # Values that live in no dict: in slots, cells and classes. By the holder's id and a name.
         self.places: dict[tuple[int, str], tuple[Any, Any]] = {}
         self.has_changed_classes = False
-        self.stored_at: dict[
-            int, Place
-        ] = {}  # by id, where an object was put into one from outside
+        # By its id, the line at which an object was put into one from outside.
+        self.stored_at: dict[int, Place] = {}
         self._loops = loops
         self._surroundings = surroundings
 
