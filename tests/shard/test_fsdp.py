@@ -1,6 +1,7 @@
 """DTensor parameters, whose state is sharded without ts.shard."""
 
 import signal
+from functools import partial
 
 import pytest
 import torch
@@ -148,25 +149,37 @@ def test_checkpoints_go_between_kinds_of_sharding(name, first, second, tmp_path)
 
 
 @on_ranks(2)
-def test_a_handler_does_not_save_shards_of_two_steps(group, tmp_path):
-    model = fully_shard(nn.Linear(6, 8), mesh=DeviceMesh.from_group(group, "cpu"))
-    run = {"model": model}
-
-    def save(*_):
+def test_a_handler_saves_shards_only_of_one_step(group, tmp_path):
+    def saves(kind, *parts, apart=False):
+        """Each rank runs its part of an iteration, and then gets the signal."""
+        model = fully_shard(nn.Linear(6, 1), mesh=DeviceMesh.from_group(group, "cpu"))
+        optimizer = kind(model.parameters())
+        run = {"model": model, "optimizer": optimizer}
+        go(run, range(1))
         ts.save(tmp_path / "run", run)
+        ts.load(tmp_path / "run", run)
+        model(torch.ones(2, 6)).sum().backward()
+        for name in parts[group.rank()].split():
+            getattr(optimizer, name)()
+        with handled_by(lambda *_: ts.save(tmp_path / "run", run)):
+            try:
+                if apart and group.rank():
+                    signal.raise_signal(signal.SIGTERM)
+                else:
+                    signal.raise_signal(signal.SIGTERM)
+            except ts.TruestepError as error:
+                assert "and another after" in str(error) or "differ in 'opt" in str(error)
+                return False
+        return True
 
-    with handled_by(save):
-        for kind, cause in [(torch.optim.SGD, "step counter"), (ts.optim.Adam, "differ in 'opt")]:
-            run["optimizer"] = kind(model.parameters())
-            go(run, range(1 + group.rank()))
-            with pytest.raises(ts.TruestepError, match=cause):
-                signal.raise_signal(signal.SIGTERM)
-        assert ts.latest(tmp_path) is None
-        go(run, range(1 - group.rank()))
-        signal.raise_signal(signal.SIGTERM)
-        assert ts.latest(tmp_path) == tmp_path / "run"
-        del run["optimizer"]
-        save()  # The loop may call it too.
+    foreach = partial(torch.optim.SGD, foreach=True)  # It advances no version counter.
+    for kind in (foreach, ts.optim.SGD, torch.optim.Adam):
+        assert not saves(kind, "", "step", apart=True)
+        assert not saves(kind, "", "step zero_grad", apart=True)
+        assert saves(kind, "step", "step")
+        assert saves(kind, "step zero_grad", "step zero_grad", apart=True)
+    assert saves(ts.optim.SGD, "step", "step zero_grad", apart=True)
+    assert not saves(torch.optim.SGD, "", "step")
 
 
 @on_ranks(2)

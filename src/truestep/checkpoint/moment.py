@@ -25,9 +25,13 @@ from truestep.checkpoint.run import kind_of
 from truestep.checkpoint.storage.nested import path_text, tensors_in
 from truestep.engine import stepper_of, why_not_whole
 from truestep.errors import TruestepError, warn
+from truestep.ranks import Rendezvous, digest
 from truestep.torch_internals.conversion import storage_id
-from truestep.torch_internals.distributed import is_dtensor, local_part
+from truestep.torch_internals.distributed import is_dtensor
+from truestep.torch_internals.memory_layout import version_or_zero
 from truestep.torch_internals.step_hooks import hooked_optimizer
+
+Lines = list[tuple[str, int]]  # of a call stack, each with the name of its function
 
 _is_loading = ContextVar("is_loading", default=False)
 
@@ -79,33 +83,39 @@ def _warn_of_failed_step(objects: Mapping[str, Any]) -> None:
         error = error.__context__
 
 
-def require_step_counter(objects: Mapping[str, Any]) -> None:
-    """Refuse a handler's save of DTensors if nothing would show that the ranks are a step apart.
-
-    Each rank steps its shard without waiting for the others. Shards cannot be compared across
-    ranks, but an optimizer's counters are. Call this before signals are held.
-    """
-    if not _is_in_handler() or any(map(_counts_steps, objects.values())):
-        return
-    for name, tensor in _tensors(objects):
-        is_trained = is_dtensor(tensor) and tensor.requires_grad
-        if is_trained and local_part(tensor).shape != tensor.shape:
-            raise TruestepError(
-                "Nothing was saved, because a signal may reach one rank before it steps its shard "
-                f"of {name} and another after, and no optimizer in the run has a step counter that "
-                "would show it. Have the handler set a flag, and save between two steps."
-            )
-
-
-def _is_in_handler() -> bool:
-    """Whether a signal has called one of the installed handlers, perhaps after a step held it."""
+def place_of_signal() -> Lines:
+    """What the running handler has interrupted; empty outside of one. Call it before a hold."""
     codes = set()
     for handler in filter(callable, map(signal.getsignal, signal.valid_signals())):
         function = handler.func if isinstance(handler, partial) else handler
         codes |= {getattr(f, "__code__", None) for f in (function, type(function).__call__)}
-    frames = [frame for frame in _stack() if frame.f_code in codes]
-    # The training loop may call the same function, but would not pass it a frame.
-    return any(isinstance(value, FrameType) for frame in frames for value in _arguments(frame))
+    stack = _stack()
+    for depth, frame in enumerate(stack):
+        # The training loop may call the same function, but would not pass it a frame.
+        if frame.f_code in codes and any(isinstance(x, FrameType) for x in _arguments(frame)):
+            return [(each.f_code.co_name, each.f_lineno) for each in stack[depth + 1 :]]
+    return []
+
+
+def require_same_step(rendezvous: Rendezvous, objects: Mapping[str, Any], place: Lines) -> None:
+    """Collective. Refuse a handler's save if only some ranks may have stepped their DTensors.
+
+    Version counters miss foreach operations and writes to `.data`. So where nothing counts the
+    steps, the ranks must be at one place, or none may be between a backward pass and its step.
+    """
+    shards = [t for _, t in _tensors(objects) if is_dtensor(t) and t.requires_grad]
+    optimizers = [obj for obj in objects.values() if kind_of(obj) == "optimizer"]
+    marks: list[Any] = [each.steps_begun for each in map(stepper_of, optimizers) if each]
+    if not optimizers or not all(map(_counts_steps, optimizers)):
+        is_due = any(t.grad is not None for t in shards) or "backward" in dict(place)
+        marks += [*map(version_or_zero, shards), is_due and place]
+    own = digest(marks) if shards else 0
+    ranks = rendezvous.exchange([bool(place), own], list)
+    if any(is_handler for is_handler, _ in ranks) and any(mark != own for _, mark in ranks):
+        raise TruestepError(
+            "Nothing was saved, because the signal may have reached one rank before it stepped its "
+            "shards, and another after. Have the handler set a flag, and save between two steps."
+        )
 
 
 def _arguments(frame: FrameType) -> list[Any]:
@@ -114,12 +124,11 @@ def _arguments(frame: FrameType) -> list[Any]:
     return [*map(names.locals.get, names.args), *(rest if isinstance(rest, tuple) else ())]
 
 
-def _counts_steps(obj: Any) -> bool:
-    if kind_of(obj) != "optimizer":
-        return False
-    return any(
+def _counts_steps(optimizer: Any) -> bool:
+    """A `step` in the state will do, because `replicas` compares it across the ranks."""
+    return stepper_of(optimizer) is not None or any(
         isinstance(part, Mapping) and "step" in part
-        for each in (obj, *inner_optimizers(obj).values())
+        for each in (optimizer, *inner_optimizers(optimizer).values())
         for part in (*each.param_groups, *_states(each))
     )
 

@@ -131,8 +131,8 @@ class LoadPlan:
                 self.refuse(f"{label}: cannot be loaded into {NO_BLOCK}")
             elif piece.data.numel():
                 self.fill(label, piece.data, stored, piece.region)
-                if isinstance(out, Tensor):
-                    self.afterwards.append(lambda: torch.autograd.graph.increment_version(out))
+            if isinstance(out, Tensor):  # even if this rank's part is empty: `moment` compares it
+                self.afterwards.append(lambda: torch.autograd.graph.increment_version(out))
         elif reason := why_unsupported(out):
             self.refuse(f"{label}: cannot be loaded into {reason}")
         elif is_expanded(out):

@@ -85,7 +85,7 @@ def save(
     folder = place_of(path, storage_options).absolute()
     objects = flatten(run)
     own = _per_rank_keys(objects, per_rank)
-    moment.require_step_counter(objects)
+    place = moment.place_of_signal()
     # A handler that saves waits for this save, so the later of the two is the one that stays.
     with signals.held():
         moment.require_whole(objects)  # before the ranks meet, for one of them may be dead
@@ -105,6 +105,7 @@ def save(
             if rendezvous:
                 facts = {"the folder": folder.name, "per_rank": own, "background": background}
                 collective.require_same_entries(rendezvous, common, facts)
+                moment.require_same_step(rendezvous, {key: objects[key] for key in common}, place)
             check = replicas.require_alike(rendezvous, folder, writer, common, objects)
             if background:
                 writer.detach()

@@ -27,10 +27,7 @@ from truestep.checkpoint.restore.weights import restore_tensors
 from truestep.checkpoint.restore.widths import with_own_widths
 from truestep.checkpoint.run import type_name
 from truestep.checkpoint.state_dicts import common_state
-from truestep.checkpoint.storage.nested import (
-    path_text,
-    tensors_in,
-)
+from truestep.checkpoint.storage.nested import path_text, tensors_in
 from truestep.checkpoint.storage.source import Entry, check_layout
 
 
