@@ -106,6 +106,14 @@ def sample_run(steps):
     return run | {"ema": ts.EMA(model, trainable_only=True)}
 
 
+@pytest.mark.parametrize("steps", [0, 1])
+def test_a_conversion_says_that_the_mode_of_a_wrapper_is_lost(tmp_path, capsys, steps):
+    ts.save(tmp_path / "run", sample_run(steps))
+    assert main(["convert", str(tmp_path / "run"), str(tmp_path / "run.pt")]) == 0
+    notes = capsys.readouterr().out
+    assert f"train_mode={bool(steps)} of 'copies'" in notes and notes.count("train_mode") == 1
+
+
 def test_the_sample_of_a_fine_tuning_run_opens():
     ts.load(Path(__file__).parent / "samples" / "version-1-finetuning", run := sample_run(0))
     assert run["copies"].train_mode and run["copies"].inner.state_dict()["state"][0]["step"] == 1

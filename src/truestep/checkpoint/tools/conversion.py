@@ -45,6 +45,11 @@ def to_torch(source: Source, path: Path, progress: Progress | None = None) -> li
             any(records_in(entry.state)) or any(entry.state.get("inner", {}).values())
         ):
             notes.append(f"{key!r} holds objects or inner optimizers, which only ts.load restores.")
+        if entry.kind == "optimizer" and "train_mode" in entry.state:
+            notes.append(
+                f"A torch file has no place for the train_mode={entry.state['train_mode']} of "
+                f"{key!r}. Set that attribute after loading, because the weights are for that mode."
+            )
         if any(is_fingerprint(item) for _, item in children(content[key])):
             notes.append(
                 f"{key!r} was saved with trainable_only=True. Its frozen parameters are left out."
