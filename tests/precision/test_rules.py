@@ -266,3 +266,39 @@ def test_the_program_decides_what_is_encoded_and_explain_says_why():
         "buffer": ("float32", "it follows the weights"),
     }
     assert "under 4,096 elements" in str(report) and "14.07 bytes a parameter" in str(report)
+
+
+class Turning(ts.optim.RuleOptimizer):
+    """Its state is non-negative until `phase` passes 1, when matrices take an untraceable path."""
+
+    def __init__(self, params, **options):
+        super().__init__(params, {"lr": 0.01, "phase": 0.5}, **options)
+
+    @staticmethod
+    def initial_state(param):
+        return {"total": torch.zeros_like(param)}
+
+    @staticmethod
+    def rule(param, grad, state, *, lr, phase):
+        if param.ndim > 1 and phase > 1:
+            state["total"] = state["total"] - grad.abs().sort().values
+        else:
+            state["total"] = 0.5 * state["total"] + grad.abs()
+        return param - lr * state["total"]
+
+
+@pytest.mark.parametrize("shapes", [[(64, 80)], [(64, 80), (5120,)]])
+@pytest.mark.filterwarnings("ignore:.*runs as a plain loop")
+def test_state_of_a_rule_that_becomes_untraceable_may_turn_negative(shapes):
+    params = [torch.nn.Parameter(torch.zeros(shape)) for shape in shapes]
+    optimizer = Turning(params, state_dtype="int8", foreach=True)
+    for param in params:
+        param.grad = torch.ones_like(param)
+    for _ in range(3):
+        optimizer.step()
+    assert UNSIGNED in [tensor.dtype for tensor in optimizer.state[params[0]].values()]
+    optimizer.param_groups[0]["phase"] = 2.0
+    for _ in range(3):
+        optimizer.step()
+    totals = [1, 1.5, 1.75, 0.75, -0.25, -1.25]
+    torch.testing.assert_close(params[0].data, torch.full(shapes[0], -0.01 * sum(totals)))

@@ -42,10 +42,11 @@ class Storing:
         self, call: RuleCall, traces: Iterable[TracedRule], numbers: Mapping[str, float]
     ) -> int:
         """A number that stays the same for as long as state has to keep the same form."""
-        roles: set[tuple[str, Role]] = set()
+        # Each trace counts for itself: one may cease to hold while another has the same roles.
+        roles: set[tuple[int, str, Role]] = set()
         for traced in traces if call.keeper.precision.is_narrow else ():
             if traced.holds(numbers):
-                roles.update(traced.roles(numbers).items())
+                roles.update([(id(traced), *each) for each in traced.roles(numbers).items()])
         return self._demands.setdefault((id(call), frozenset(roles)), len(self._demands))
 
     def doubtful(self, demand: int, params: list[Tensor], states: list[Entries]) -> list[int]:

@@ -126,12 +126,12 @@ class Keeper(NamedTuple):
         for key, (role, dtype) in plain.items():
             now = dtypes.get(key) or entries[pairs[key][0]].dtype
             target, reason = self.target(role, dtype, param)
+            # An untraced rule may make negative values, for which unsigned codes have no room.
+            may_stay = role is Role.UNCHANGED or (role is Role.UNTRACED and now != torch.uint8)
             if role.may_narrow and is_decided and key not in pairs and not reason:
                 if now != target:
                     target, reason = now, reasons.get(key) or Role.WEIGHTS.value
-            elif role in (Role.UNCHANGED, Role.UNTRACED) and (
-                now in CODES if asked == torch.int8 else now == asked
-            ):
+            elif may_stay and (now in CODES if asked == torch.int8 else now == asked):
                 target, reason = now, ""
             if target == torch.uint8 and role is not Role.ROOTED and now != torch.uint8:
                 is_signed = now == torch.int8 or eager.has_negatives(entries[key])
