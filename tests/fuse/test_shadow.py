@@ -235,6 +235,16 @@ EARLY_READS = {
     "a class": ("o.calls", "type(o).calls = 1"),
     "a slot": ("o.slotted.count", "o.slotted.count = 1"),
     "a module": ("o.module.count", "o.module.count = 1"),
+    "absent from a class": ("getattr(type(o), 'new', 0)", "type(o).new = 1"),
+    "absent from an object's class": ("hasattr(o, 'new')", "type(o).new = 1"),
+    "absent from a module": ("getattr(o.module, 'new', 0)", "o.module.new = 1"),
+    "absent from a slot": ("hasattr(o.empty, 'count')", "o.empty.count = 1"),
+    "absent from a tensor": ("hasattr(o.tensor, 'mark')", "o.tensor.mark = 1"),
+    "absent from a parameter": (
+        "[hasattr(p, 'mark') for p in o.param_groups[0]['params']].count(True)",
+        "o.param_groups[0]['params'][1].mark = 1",
+    ),
+    "hidden by a subclass": ("o.inherited", "type(o).inherited = 1"),
     "an array": ("o.array[0]", "o.array[0] = 1"),
     "a tensor": ("o.tensor.item()", "o.tensor += 1"),
 }
@@ -244,7 +254,10 @@ EARLY_READS = {
 def test_no_change_by_the_closure_goes_unseen(name):
     read, change = eval(f"lambda o: {EARLY_READS[name][0]}"), EARLY_READS[name][1]
 
-    class Reading(torch.optim.SGD):
+    class Base(torch.optim.SGD):
+        inherited = 0
+
+    class Reading(Base):
         calls = 0
 
         def step(self, closure):
@@ -252,7 +265,7 @@ def test_no_change_by_the_closure_goes_unseen(name):
 
     o = ts.fuse(Reading(weights()), strict=True)
     o.table, o.array, o.tensor = {}, np.zeros(2), torch.zeros(())
-    o.slotted, o.module = Slotted(), types.ModuleType("settings")
+    o.slotted, o.empty, o.module = Slotted(), Slotted(), types.ModuleType("settings")
     o.slotted.count = o.module.count = 0
     o.step(lambda: None)
     assert o.seen == read(o)

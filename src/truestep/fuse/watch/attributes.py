@@ -41,8 +41,21 @@ def bound(run: Run, member: Any, thing: Any, kind: type, name: str) -> Any:
         if place := run.shadow.places.get((id(thing), name)):
             return _present(place[1], thing, name)
         if run.early is not None and not run.shadow.is_fresh(thing):
-            run.early.append((thing, name, member.__get__(thing, kind)))
+            run.early.append((thing, name, _in_slot(member, thing)))
     return sort.__get__(member, thing, kind) if hasattr(sort, "__get__") else member
+
+
+def _in_slot(slot: Any, thing: Any) -> Any:
+    try:
+        return slot.__get__(thing)
+    except AttributeError:
+        return MISSING
+
+
+def _note_absent(run: Run, holder: Any, name: str) -> None:
+    """The closure may yet create it."""
+    if run.early is not None:
+        run.early.append((holder, name, MISSING))
 
 
 def _touch(run: Run, thing: Any) -> None:
@@ -120,6 +133,8 @@ def with_changes(run: Run, thing: Any, reduced: Any) -> Any:
 def get_attribute(run: Run, name: str, thing: Any) -> Any:
     kind = type(thing)
     if kind in PLAIN_TYPES:
+        if run.early is not None and not hasattr(kind, name):
+            run.early += [(t, name, getattr(t, name, MISSING)) for t in _real_tensors(run, thing)]
         try:
             return getattr(thing, name) if name != "__dict__" else _of_tensor(run, thing)
         except AttributeError:
@@ -133,7 +148,11 @@ def get_attribute(run: Run, name: str, thing: Any) -> Any:
         return getattr(thing, name)
     if kind is types.ModuleType:
         value = _in_namespace(run, thing.__dict__, name)
-        return getattr(thing, name) if value is MISSING else value
+        try:
+            return getattr(thing, name) if value is MISSING else value
+        except AttributeError:
+            _note_absent(run, thing.__dict__, name)
+            raise
     if kind is super:
         return get_from_super(run, name, super, thing.__thisclass__, thing.__self__)
     if kind in weakref.ProxyTypes:
@@ -146,6 +165,13 @@ def get_attribute(run: Run, name: str, thing: Any) -> Any:
         if not (method := python_method(run, thing, "__getattr__")):
             raise
     return run.invoke(method, (thing, name))
+
+
+def _real_tensors(run: Run, tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The parameters that a stand-in stands for, or else the tensor itself."""
+    symbol = run.recorder.known.get(id(tensor))
+    is_parameter = symbol and symbol.owner.parameter_id == id(tensor)
+    return symbol.owner.member.bucket.parameters if symbol and is_parameter else [tensor]
 
 
 def _of_tensor(run: Run, tensor: torch.Tensor) -> Any:
@@ -164,11 +190,15 @@ def get_plainly(run: Run, thing: Any, name: str) -> Any:
         if issubclass(kind, type):
             if (own := look_up(run, thing, name)) is not NOWHERE:
                 return bound(run, own, None, thing, name)
+            _note_absent(run, thing.__mro__, name)
         elif note := attributes_of(run, thing):
             if (value := items.find(run, note, name)) is not MISSING:
                 return _met(run, thing, name, value)
         elif member is NOWHERE and not hasattr(kind, "__getattr__"):
+            _note_absent(run, kind.__mro__, name)
             return getattr(thing, name)
+        if member is NOWHERE:
+            _note_absent(run, kind.__mro__, name)
     return _met(run, thing, name, bound(run, _present(member, thing, name), thing, kind, name))
 
 
@@ -299,6 +329,7 @@ def _in_namespace(run: Run, namespace: dict[str, Any], name: str) -> Any:
 def _global(run: Run, namespace: dict[str, Any], name: str) -> Any:
     value = _in_namespace(run, namespace, name)
     if value is MISSING and (value := vars(builtins).get(name, value)) is MISSING:
+        _note_absent(run, namespace, name)
         raise NameError(f"name {name!r} is not defined")
     return value
 

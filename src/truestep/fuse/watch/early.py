@@ -47,8 +47,11 @@ class EarlyReads:
 def _now(holder: Any, name: Any) -> Any:
     if type(holder) is CellType:
         return holder.cell_contents
-    if isinstance(holder, type):
-        return vars(holder).get(name, MISSING)
+    if type(holder) is tuple:  # of the classes in which it was looked for
+        for base in holder:
+            if name in base.__dict__:
+                return base.__dict__[name]
+        return MISSING
     if isinstance(holder, dict):
         return dict.get(holder, name, MISSING)
     return getattr(holder, name, MISSING)

@@ -33,13 +33,15 @@ def is_hook(frame: types.FrameType) -> bool:
 def look_up(run: Run, kind: type, name: str, after: type | None = None) -> Any:
     """In a class and its bases, or in those that follow `after`."""
     bases, shadow = kind.__mro__, run.shadow
-    for base in bases if after is None else bases[bases.index(after) + 1 :]:
+    if after is not None:
+        bases = bases[bases.index(after) + 1 :]
+    for base in bases:
         value = base.__dict__.get(name, NOWHERE)
         if shadow.has_changed_classes and (id(base), name) in shadow.places:
             value = shadow.places[id(base), name][1]
         if value is not NOWHERE and value is not MISSING:
             if run.early is not None and not callable(value):  # torch patches methods as it goes
-                run.early.append((base, name, value))
+                run.early.append((bases, name, value))
             return value
     return NOWHERE
 
