@@ -148,6 +148,29 @@ def test_state_that_is_an_alias_fuses_if_it_is_read_before_the_write(alias, line
     assert_alike(seen[1], seen[0])
 
 
+@pytest.mark.parametrize(
+    ("state", "grad", "line", "fuses"),
+    [
+        (slice(5, 20), slice(15), "g.mul_(2); s['m'] = s['m'] + g", False),
+        (slice(15), slice(5, 20), "g.mul_(2); s['m'] = s['m'] + g", False),
+        (slice(5, 20), slice(15), "s['m'] = s['m'] + g; g.mul_(2)", True),
+        (slice(15, 30), slice(15), "g.mul_(2); s['m'] = s['m'] + g", True),
+        (slice(1, 30, 2), slice(0, 30, 2), "g.mul_(2); s['m'] = s['m'] + g", True),
+    ],
+)
+def test_state_and_gradient_that_are_views_of_one_buffer(state, grad, line, fuses):
+    seen = []
+    for optimizer in twins(kind_of(line), few_weights):
+        buffers = torch.arange(150.0, dtype=torch.float64).view(5, 30)
+        for p, buffer in zip(params_of(optimizer), buffers):
+            optimizer.state[p]["m"], p.grad = buffer[state].view(3, 5), buffer[grad].view(3, 5)
+        with our_warnings() as messages:
+            optimizer.step()
+        seen.append([everything(optimizer), buffers])
+    assert_alike(seen[1], seen[0])
+    assert not messages if fuses else "both grad and state.m" in messages[0]
+
+
 def test_an_alias_that_only_a_total_reads_sees_a_write_to_the_gradient():
     class Hypergradient(torch.optim.SGD):
         @torch.no_grad()

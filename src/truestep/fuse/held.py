@@ -6,8 +6,7 @@ a loaded state dict or DistributedDataParallel's buckets do. The kernel then wor
 Afterwards the old memory gets what the step wrote to it, and is put back where the step left it.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -15,7 +14,8 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from truestep.engine.survey import sharing_storage, survey
+from truestep.engine.survey import sharing_storage
+from truestep.fuse.aliases import meeting_ranges, share_elements
 from truestep.fuse.buckets import Bucket
 from truestep.fuse.errors import Unfusable
 from truestep.fuse.merging import LOST_GRAD, FinalState, Update
@@ -137,11 +137,10 @@ class HeldMemory:
             used_after and name not in update.program.slot_index for name, used_after in fields
         )
 
-    def addresses(self) -> Iterator[tuple[int, list[int]]]:
-        """Each field of tensors, with its members' addresses."""
-        for index, field in enumerate(self._bucket.structure.fields):
-            if not field.is_float:
-                yield index, survey([self._bucket.tensors[index]]).pointers.tolist()
+    def tensors(self) -> dict[int, list[Tensor]]:
+        """The members' tensors, for each field that has tensors."""
+        fields = enumerate(self._bucket.structure.fields)
+        return {i: self._bucket.tensors[i] for i, field in fields if not field.is_float}
 
     def check_change(self, field: int, member: int, aliases: list[_Name]) -> None:
         """Raise if the step's change to a tensor matters to others that have the same memory.
@@ -151,10 +150,11 @@ class HeldMemory:
         update, bucket = self._update, self._bucket
         is_written, is_rebound = field in update.written, field in update.rebound
         for memory, other, other_member in aliases if is_written or is_rebound else ():
-            is_same = bucket.tensors[field][member] is memory._bucket.tensors[other][other_member]
+            pair = bucket.tensors[field][member], memory._bucket.tensors[other][other_member]
+            is_same = pair[0] is pair[1]
             changes = write_bit(field) * is_written | data_bit(field) * (is_rebound and is_same)
             is_own = memory is self and other_member == member
-            if not changes or (is_own and other == field):
+            if not changes or (is_own and other == field) or not share_elements(*pair):
                 continue
             is_late = is_own and (
                 changes & update.used_after[other]
@@ -245,13 +245,9 @@ def refuse_written_aliases(memories: Sequence[HeldMemory]) -> None:
     """
     if not any(memory.may_hide_aliases() for memory in memories):
         return
-    fields = [(memory, *found) for memory in memories for found in memory.addresses()]
-    counts = Counter(chain.from_iterable(addresses for _, _, addresses in fields))
-    aliases: dict[int, list[_Name]] = {key: [] for key, n in counts.items() if key and n > 1}
-    for memory, field, addresses in fields if aliases else ():
-        for member, address in enumerate(addresses):
-            if address in aliases:
-                aliases[address].append((memory, field, member))
-    for names in aliases.values():
+    lists = {(memory, i): items for memory in memories for i, items in memory.tensors().items()}
+    fields = list(lists)
+    for group in meeting_ranges(list(lists.values())):
+        names = [(*fields[which], member) for which, member in group]
         for memory, field, member in names:
             memory.check_change(field, member, names)
