@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from truestep.engine import Job, Plan
+from truestep.engine import PLAIN_TYPES, Job, Plan
 from truestep.engine.share import WHOLE_SLOTS
 from truestep.fuse.buckets import Bucket, Member, State
 from truestep.fuse.held import HeldMemory, note_reused, refuse_written_aliases
@@ -28,9 +28,11 @@ from truestep.fuse.structure import (
     pick,
     same,
 )
+from truestep.fuse.symbols import ROW_MAJOR
 from truestep.fuse.traces import Paths
 from truestep.parts import parts_for
 from truestep.program import Program
+from truestep.strides import is_expanded
 from truestep.torch_internals.distributed import is_dtensor
 
 ShardOf = Callable[[torch.Tensor], torch.Tensor]  # this rank's piece of a parameter
@@ -71,6 +73,7 @@ class Assignment:
         self.tensors = bucket.tensors
         self.copied: set[int] = set()  # the slots with tensors that the state does not hold yet
         self.held: HeldMemory | None = None
+        self._is_sharded = False
         self.results: torch.Tensor | None = None  # members x results, once the job has run
 
     def _merge(self, keeps: frozenset[int]) -> None:
@@ -88,6 +91,7 @@ class Assignment:
         if keeps := held.fields_to_keep(shard_of is not None):
             self._merge(keeps)
         self.held, self.copied = held, held.set_aside()
+        self._is_sharded = shard_of is not None
         self.tensors = list(self.bucket.tensors)
         piece = shard_of or (lambda parameter: parameter)
         parameters, stored = self.bucket.parameters, self.stored
@@ -110,6 +114,22 @@ class Assignment:
         if self.stored:
             program = self.stored.fit(program, self.tensors, tensors)
         return Job(program, tensors, self.arguments)
+
+    def reorder(self) -> None:
+        """After the kernel, give tensors the strides that the original step would give them.
+
+        A later `contiguous` or `reshape` then copies just where it would unfused. Sharded and
+        encoded state has a layout of ours.
+        """
+        finals = self.update.finals
+        if self._is_sharded or self.stored or not any(final.reordered for final in finals):
+            return
+        for member, path in enumerate(self.outcome()[0].tolist()):
+            own = [items[member] for items in self.tensors]
+            moves = [(own[slot], _in_order(own, slot, to)) for slot, to in finals[path].reordered]
+            for tensor, data in moves:
+                if data is not tensor:
+                    tensor.data = data
 
     def outcome(self) -> tuple[np.ndarray, np.ndarray]:
         """Each member's path and results. If no result says, all paths leave the same state."""
@@ -138,6 +158,7 @@ def collect(assignments: Sequence[Assignment], plan: Plan) -> None:
     for job, each in enumerate(each for each in assignments if not each.update.is_idle):
         each.results = plan.results(job) if each.update.program.results else None
     for each in assignments:
+        each.reorder()
         note_reused(each.update, each.tensors)
         if each.held:
             each.copied |= each.held.restore(each.update, each.tensors, each.outcome()[0].tolist())
@@ -261,3 +282,14 @@ def _allocate(parameter: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
         return torch.empty(spec.sizes(parameter.shape), dtype=spec.dtype, device=spec.device)
     order = torch.contiguous_format if spec.contiguous else torch.preserve_format
     return torch.empty_like(parameter, dtype=spec.dtype, memory_format=order)
+
+
+def _in_order(tensors: list[torch.Tensor], slot: int, order: int) -> torch.Tensor:
+    """One of a member's tensors, or a copy of it that is laid out as `order` says."""
+    tensor = tensors[slot]
+    if type(tensor) not in PLAIN_TYPES or (order != ROW_MAJOR and is_expanded(tensors[order])):
+        return tensor
+    if order == ROW_MAJOR:
+        return tensor.detach().contiguous()
+    new = torch.empty_like(tensors[order], dtype=tensor.dtype)
+    return tensor if new.is_contiguous() else new.copy_(tensor.detach())

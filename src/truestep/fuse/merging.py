@@ -1,6 +1,6 @@
 """One program from the traces of all paths through a step, and the state that each path leaves."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
@@ -11,6 +11,7 @@ import torch
 from truestep.fuse.graph import SharedGraph
 from truestep.fuse.structure import (
     GRAD_FIELD,
+    PARAM_FIELD,
     KeyPath,
     Leaf,
     Shape,
@@ -21,7 +22,7 @@ from truestep.fuse.structure import (
     leaves,
     slot_name,
 )
-from truestep.fuse.symbols import Reshape
+from truestep.fuse.symbols import ROW_MAJOR, Reshape
 from truestep.fuse.synonyms import Renaming, Synonyms, find_synonyms, hold
 from truestep.fuse.traces import Effects, Trace
 from truestep.fuse.traps import INEXACT, Failure
@@ -47,6 +48,8 @@ class FinalState(NamedTuple):
     rebound: tuple[int, ...]
     moved: tuple[int, ...]
     loses_grad: bool
+    # Each slot that the original step would lay out otherwise, with its `TensorInfo.order`.
+    reordered: tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -246,7 +249,20 @@ class _Merger:
 
         states = tuple(tree and _mapped(tree, relabel) for tree in effects.states)
         objects = effects.rebound, effects.moved, bool(effects.lost_grad)
-        return FinalState(states, types, effects.drops_grad, (), *objects)
+        reordered = tuple(self._reordered(effects, slots))
+        return FinalState(states, types, effects.drops_grad, (), *objects, reordered)
+
+    def _reordered(self, effects: Effects, slots: dict[int, int]) -> Iterator[tuple[int, int]]:
+        """Reused memory keeps its strides, and new memory is contiguous or like the parameter."""
+        fields = self._structure.fields
+        specs = [field.spec for field in fields] + [spec for _, spec in self._allocated]
+        for leaf, order in dict(effects.orders).items():
+            slot = slots[leaf.place] if leaf.tag == "new" else leaf.place
+            spec, is_new = specs[slot], slot >= len(fields)
+            is_contiguous = spec.contiguous or (is_new and specs[PARAM_FIELD].contiguous)
+            is_whole = spec.shape is None and spec.dims is None
+            if is_whole and order is not None and is_contiguous != (order == ROW_MAJOR):
+                yield slot, order
 
     def _note_fates(self, effects: Effects, kept: set[int], slots: dict[int, int]) -> None:
         stays = kept | set(range(self._structure.first_state_field - effects.drops_grad))

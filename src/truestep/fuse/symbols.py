@@ -15,6 +15,8 @@ from truestep.trace import Dims, Priority
 
 CPU = torch.device("cpu")
 
+ROW_MAJOR = -1  # in the place of a field; see `TensorInfo.order`
+
 Choices = Sequence[bool]  # the outcome of each branch on the data, in order
 
 
@@ -43,6 +45,8 @@ class TensorInfo:
         is_number: bool,  # it describes a Python number
         dims: Dims | None,  # its traced shape; see `shapes.py`
         guesses: frozenset[Guess],  # those that its traced shape rests on
+        # The field that torch would lay it out like, or ROW_MAJOR; None if unknown.
+        order: int | None,
     ) -> None:
         self.dtype = dtype
         self.device = device
@@ -52,6 +56,7 @@ class TensorInfo:
         self.is_number = is_number
         self.dims = dims
         self.guesses = guesses
+        self.order = order
         self.is_single = math.prod(shape) == 1
         self.python_type = float if dtype.is_floating_point else int
         tensor = Priority.DIMENSIONED if shape else Priority.ZERO_DIM
@@ -60,7 +65,7 @@ class TensorInfo:
 
     @cache  # noqa: B019  These objects are never freed anyway.
     def replace(self, **changes: Any) -> "TensorInfo":
-        names = "dtype device shape contiguous requires_grad is_number dims guesses"
+        names = "dtype device shape contiguous requires_grad is_number dims guesses order"
         return tensor_info(*[changes.get(name, getattr(self, name)) for name in names.split()])
 
     def lies_like(self, other: "TensorInfo") -> bool:
@@ -80,8 +85,12 @@ def tensor_info(
     is_number: bool = False,
     dims: Dims | None = None,
     guesses: frozenset[Guess] = frozenset(),
+    order: int | None = None,
 ) -> TensorInfo:
-    return _interned(dtype, device, shape, contiguous, requires_grad, is_number, dims, guesses)
+    order = ROW_MAJOR if contiguous else order
+    return _interned(
+        dtype, device, shape, contiguous, requires_grad, is_number, dims, guesses, order
+    )
 
 
 @cache

@@ -73,6 +73,8 @@ class Effects(NamedTuple):
     replaces_grad: bool = False
     drops_grad: bool = False
     traps: tuple[Trap, ...] = ()
+    # The `TensorInfo.order` of each new tensor, and of each field that has got other memory.
+    orders: tuple[tuple[Leaf, int | None], ...] = ()
 
     @property
     def choices(self) -> tuple[bool, ...]:
@@ -121,6 +123,7 @@ class TraceReader:
         self._given = given
         self._tracked_grad = given[GRAD_FIELD] if bucket.requires_grad[GRAD_FIELD] else None
         self._new_tensors: dict[Memory, tuple[int, TensorSpec]] = {}
+        self._orders: list[tuple[Leaf, int | None]] = []
         self._numbers: list[tuple[int, type]] = []
         self._values: list[Any] = []
         self._taken: dict[Memory, int] = {}  # the new memory of a field, and that field
@@ -160,6 +163,7 @@ class TraceReader:
             replaces_grad,
             self._structure.has_grad and owner.grad is None,
             tuple(owner.traps),
+            tuple(self._orders),
         )
         return Trace(effects, owner.scalars, self._values, owner.forks)
 
@@ -250,7 +254,8 @@ class TraceReader:
 
     def _takes_memory(self, field: int, tensor: Any) -> bool:
         """Whether `tensor.data = x` or `p.grad = x` has given a field other memory than its own."""
-        memory, old = self._symbol(tensor).memory, self._owner.memories[field]
+        symbol, old = self._symbol(tensor), self._owner.memories[field]
+        memory = symbol.memory
         if memory is old:
             return False
         if memory in self._recorder.excerpts:
@@ -258,6 +263,7 @@ class TraceReader:
         if memory in self._taken or memory.field in range(self._structure.first_state_field):
             self._stop(_SHARES_MEMORY)
         self._taken[memory] = field
+        self._orders.append((_leaf("field", field), symbol.info.order))
         old.field = None  # whoever still holds the old memory gets a copy of it
         return True
 
@@ -334,7 +340,9 @@ class TraceReader:
         if self._new_tensors.setdefault(symbol.memory, new) != new:
             self._stop(_OTHER_SHAPE)
         self._seen.add(id(symbol.memory))
-        return _leaf("new", list(self._new_tensors).index(symbol.memory))
+        leaf = _leaf("new", list(self._new_tensors).index(symbol.memory))
+        self._orders.append((leaf, info.order))
+        return leaf
 
     def _dims_to_keep(self, symbol: Symbol) -> Dims:
         recorder, info, memory = self._recorder, symbol.info, symbol.memory

@@ -80,7 +80,11 @@ def _view_of(symbol: Symbol, like: TensorInfo) -> Symbol:
     symbol.owner.has_views = True
     requires_grad = symbol.info.requires_grad and torch.is_grad_enabled()
     return symbol.view(
-        shape=like.shape, dims=like.dims, guesses=like.guesses, requires_grad=requires_grad
+        shape=like.shape,
+        dims=like.dims,
+        guesses=like.guesses,
+        requires_grad=requires_grad,
+        order=symbol.info.order if like.lies_like(symbol.info) else None,
     )
 
 
@@ -136,7 +140,8 @@ def transposed(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords)
         recorder.stop("it transposes a tensor of more than two dimensions without naming them")
     like = _traced_view(recorder, name, args[0], others, options).info
     stays = like.lies_like(symbol.info) or like.is_single
-    return recorder.tensor(_view_of(symbol, like).view(contiguous=stays and symbol.info.contiguous))
+    result = _view_of(symbol, like)
+    return recorder.tensor(result if stays else result.view(contiguous=False, order=None))
 
 
 @handles("expand", "expand_as", "broadcast_to")
@@ -155,7 +160,7 @@ def expanded(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -
 
 def _excerpt(recorder: Recorder, symbol: Symbol, result: Symbol) -> torch.Tensor:
     """A view that repeats elements or leaves some out. It holds until either is written."""
-    view = _view_of(symbol, result.info).view(contiguous=result.info.is_single)
+    view = _view_of(symbol, result.info).view(contiguous=result.info.is_single, order=None)
     view.memory = _view_or_copy(recorder, symbol, math.inf)
     view.memory.node = result.memory.node
     recorder.excerpts.add(view.memory)
@@ -260,7 +265,8 @@ def set_data(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -
     recorder.attend(symbol.owner)
     if symbol.memory.field is not None:
         symbol.owner.changed |= data_bit(symbol.memory.field)
-    symbol.memory, symbol.info = source.memory, old.replace(contiguous=new.contiguous)
+    symbol.memory = source.memory
+    symbol.info = old.replace(contiguous=new.contiguous, order=new.order)
     symbol.owner.has_set_data = True
 
 
