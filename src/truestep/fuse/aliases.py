@@ -44,4 +44,4 @@ def share_elements(first: Tensor, second: Tensor) -> bool:
             "strides": tuple(stride * size for stride in each.strides),
         }
         arrays.append(np.asarray(SimpleNamespace(__array_interface__=interface)))  # never read
-    return np.shares_memory(*arrays)
+    return np.shares_memory(arrays[0], arrays[1])
