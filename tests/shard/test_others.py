@@ -231,8 +231,9 @@ class Helped(torch.optim.Optimizer):
         for p in (p for p in group["params"] if p.grad is not None):
             total = self.state[p].setdefault("total", torch.zeros_like(p)).add_(p.grad)
             p.sub_(whitened(total), alpha=0.01)
-        if group["way"] == "native":
+        if group["way"] == "native" or (group["way"] == "later" and group.get("has_begun")):
             safetensors.serialize({})
+        group["has_begun"] = True
         if self.inner:
             self.inner.step()
 
@@ -241,7 +242,8 @@ class Helped(torch.optim.Optimizer):
 def test_helpers_that_are_compiled_native_or_ours(group):
     optimizer, expected = compare(group, lambda m: Helped(m.matrices(), "compiled"), 2)
     assert sum(everyones(group, state_bytes(optimizer))) == state_bytes(expected)
-    for way, reason in [("native", "calls native code, safetensors"), ("wrapped", "it wraps")]:
+    native = "calls native code, safetensors"
+    for way, reason in [("native", native), ("later", native), ("wrapped", "it wraps")]:
         with pytest.warns(ts.TruestepWarning, match=f"cannot be sharded, because .*{reason}"):
             compare(group, lambda m, way=way: Helped(m.matrices(), way), 2)
 

@@ -28,6 +28,9 @@ _EXPOSERS = {"data_ptr", "const_data_ptr", "numpy", "__array__", "__dlpack__", "
 _EXPOSERS |= {"storage", "share_memory_", "apply_", "map_", "map2_"}
 _DIFFERENTIATORS = {"backward", "grad"}  # Their graph holds this rank's own data.
 _KNOWN_CODE = {"torch", "numpy", "optree", *sys.stdlib_module_names}
+# An extension reads memory unseen, and watching for one doubles a step's time. The first step may
+# only create the state, so the second is watched too.
+_WATCHED_STEPS = 2
 
 
 class WholeTensorStep:
@@ -36,7 +39,7 @@ class WholeTensorStep:
     def __init__(self, state: ShardedState, vote: Callable[[int], None]) -> None:
         self._state, self._vote = state, vote
         self._result_metas: dict[str, Any] = {}
-        self._is_first = True
+        self._steps_taken = 0
         self.bytes_sent = 0
         self.has_written = self.is_in_closure = False
         self._mode: RunOnOwner | None = None
@@ -74,7 +77,7 @@ class WholeTensorStep:
             # No tensor may outlive the step without memory: to print one would crash.
             for block, _ in mode.blocks.held().values():
                 block.allocate()
-        self._is_first = False
+        self._steps_taken += 1
         return result
 
     def call_closure(self, closure: Callable[[], Any]) -> Any:
@@ -102,8 +105,7 @@ class WholeTensorStep:
             if isinstance(module, str) and module.partition(".")[0] not in _KNOWN_CODE:
                 mode.replicate(f"its step calls native code, {module}.{function.__name__}")
 
-        # An extension reads memory unseen. Watching for one is slow, so only the first step does.
-        watches_calls = self._is_first and sys.getprofile() is None
+        watches_calls = self._steps_taken < _WATCHED_STEPS and sys.getprofile() is None
         with torch.compiler.set_stance("force_eager"), _DirectAccess(mode), mode:
             if watches_calls:
                 sys.setprofile(watch_calls)
