@@ -38,7 +38,7 @@ STEPS = {
 
 
 def kind_of(line):
-    names = {}
+    names = {"torch": torch}
     exec(f"def update(self, p, s):\n g = p.grad; up = g.sum() > 0\n {line}", names)
     return per_parameter(names["update"])
 

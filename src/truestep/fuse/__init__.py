@@ -19,6 +19,7 @@ them becomes a program. To follow a step, read from the top:
     merging    makes one program of the traces of all paths, with the `synonyms` among their numbers
     assignments
                bind the program to real tensors, and write the Python state afterwards
+    orders     give new tensors the strides that the original step would give them
     held       keeps memory right that the step gives up, and that other code or its `aliases` hold
     storage    keeps the state in fewer bytes, with `stored_members` and `switches`
     errors     are the ways in which a recording ends early

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from truestep.engine import PLAIN_TYPES, Job, Plan
+from truestep.engine import Job, Plan
 from truestep.engine.share import WHOLE_SLOTS
 from truestep.fuse.buckets import Bucket, Member, State
 from truestep.fuse.held import HeldMemory, note_reused, refuse_written_aliases
 from truestep.fuse.merging import merge
+from truestep.fuse.orders import reorder
 from truestep.fuse.stored_members import StoredMembers
 from truestep.fuse.structure import (
     FLOATS,
@@ -28,11 +29,9 @@ from truestep.fuse.structure import (
     pick,
     same,
 )
-from truestep.fuse.symbols import ROW_MAJOR
 from truestep.fuse.traces import Paths
 from truestep.parts import parts_for
 from truestep.program import Program
-from truestep.strides import is_expanded
 from truestep.torch_internals.distributed import is_dtensor
 
 ShardOf = Callable[[torch.Tensor], torch.Tensor]  # this rank's piece of a parameter
@@ -116,20 +115,12 @@ class Assignment:
         return Job(program, tensors, self.arguments)
 
     def reorder(self) -> None:
-        """After the kernel, give tensors the strides that the original step would give them.
-
-        A later `contiguous` or `reshape` then copies just where it would unfused. Sharded and
-        encoded state has a layout of ours.
-        """
+        """After the kernel; see `orders.py`. Sharded and encoded state has a layout of ours."""
         finals = self.update.finals
         if self._is_sharded or self.stored or not any(final.reordered for final in finals):
             return
         for member, path in enumerate(self.outcome()[0].tolist()):
-            own = [items[member] for items in self.tensors]
-            moves = [(own[slot], _in_order(own, slot, to)) for slot, to in finals[path].reordered]
-            for tensor, data in moves:
-                if data is not tensor:
-                    tensor.data = data
+            reorder([items[member] for items in self.tensors], finals[path].reordered)
 
     def outcome(self) -> tuple[np.ndarray, np.ndarray]:
         """Each member's path and results. If no result says, all paths leave the same state."""
@@ -282,14 +273,3 @@ def _allocate(parameter: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
         return torch.empty(spec.sizes(parameter.shape), dtype=spec.dtype, device=spec.device)
     order = torch.contiguous_format if spec.contiguous else torch.preserve_format
     return torch.empty_like(parameter, dtype=spec.dtype, memory_format=order)
-
-
-def _in_order(tensors: list[torch.Tensor], slot: int, order: int) -> torch.Tensor:
-    """One of a member's tensors, or a copy of it that is laid out as `order` says."""
-    tensor = tensors[slot]
-    if type(tensor) not in PLAIN_TYPES or (order != ROW_MAJOR and is_expanded(tensors[order])):
-        return tensor
-    if order == ROW_MAJOR:
-        return tensor.detach().contiguous()
-    new = torch.empty_like(tensors[order], dtype=tensor.dtype)
-    return tensor if new.is_contiguous() else new.copy_(tensor.detach())

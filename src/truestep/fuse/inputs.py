@@ -18,7 +18,6 @@ from truestep.fuse.symbols import (
 )
 from truestep.fuse.watch import Run
 from truestep.fuse.watch.notes import Closed, Owned, States
-from truestep.program import ELEMENTS
 from truestep.torch_internals.recording import stand_in_factory
 
 Open = Callable[[KeyPath], Any]  # see `Closed`
@@ -96,9 +95,7 @@ def _field_infos(bucket: Bucket, shape: tuple[int, ...]) -> list[TensorInfo]:
             info = tensor_info(spec.dtype, spec.device, sizes, spec.contiguous, requires_grad)
             if spec.dims is not None and not is_in_order(spec.dims, shape):
                 info = info.replace(dims=spec.dims, guesses=frozenset([(field.path, sizes)]))
-            if field.axes is ELEMENTS:
-                info = info.replace(order=index)
-            infos.append(number_info(spec.dtype) if field.is_float else info)
+            infos.append(number_info(spec.dtype) if field.is_float else info.replace(order=index))
     return infos
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from truestep.fuse.orders import order_of_result
 from truestep.fuse.shapes import dims_in_order, is_in_order
 from truestep.fuse.structure import Shape
 from truestep.fuse.symbols import CPU, ROW_MAJOR, Owner, Static, Symbol, TensorInfo
@@ -56,20 +57,16 @@ def lower_call(owner: Owner, op: str, operands: Sequence[Any], keywords: Sequenc
     result = result.replace(
         dtype=value.dtype,
         contiguous=dimensions < 2 or all(info.contiguous for info in infos),
-        order=None if op in SHAPING or "dim" in keywords else _order(op, operands, result),
+        order=ROW_MAJOR if _is_row_major(op, operands) else order_of_result(infos, result.shape),
         requires_grad=requires_grad and value.dtype.is_floating_point,
     )
     return Lowered(node, result, use, [] if op in SHAPING else unsure_integers(op, values, value))
 
 
-def _order(op: str, operands: Sequence[Any], result: TensorInfo) -> int | None:
-    """torch lays out an elementwise result like the first operand that has an order."""
-    if op == "masked_fill" or (op == "pow" and type(operands[0]) is not Symbol):
-        return ROW_MAJOR
-    for operand in operands:
-        if type(operand) is Symbol and sum(size != 1 for size in operand.info.shape) > 1:
-            return operand.info.order if operand.info.lies_like(result) else None
-    return None
+def _is_row_major(op: str, operands: Sequence[Any]) -> bool:
+    """Whether torch makes the result contiguous, whatever the operands are."""
+    is_power_of_number = op == "pow" and type(operands[0]) is not Symbol
+    return op in REDUCING or op == "masked_fill" or is_power_of_number
 
 
 def _values(owner: Owner, operands: Sequence[Any], reduces: bool, is_traced: bool) -> Iterator[Any]:

@@ -22,7 +22,7 @@ from truestep.fuse.structure import (
     leaves,
     slot_name,
 )
-from truestep.fuse.symbols import ROW_MAJOR, Reshape
+from truestep.fuse.symbols import ROW_MAJOR, Order, Reshape
 from truestep.fuse.synonyms import Renaming, Synonyms, find_synonyms, hold
 from truestep.fuse.traces import Effects, Trace
 from truestep.fuse.traps import INEXACT, Failure
@@ -48,8 +48,8 @@ class FinalState(NamedTuple):
     rebound: tuple[int, ...]
     moved: tuple[int, ...]
     loses_grad: bool
-    # Each slot that the original step would lay out otherwise, with its `TensorInfo.order`.
-    reordered: tuple[tuple[int, int], ...]
+    # Each slot that the original step may lay out otherwise, with its `TensorInfo.order`.
+    reordered: tuple[tuple[int, Order], ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -252,7 +252,7 @@ class _Merger:
         reordered = tuple(self._reordered(effects, slots))
         return FinalState(states, types, effects.drops_grad, (), *objects, reordered)
 
-    def _reordered(self, effects: Effects, slots: dict[int, int]) -> Iterator[tuple[int, int]]:
+    def _reordered(self, effects: Effects, slots: dict[int, int]) -> Iterator[tuple[int, Order]]:
         """Reused memory keeps its strides, and new memory is contiguous or like the parameter."""
         fields = self._structure.fields
         specs = [field.spec for field in fields] + [spec for _, spec in self._allocated]
@@ -260,8 +260,7 @@ class _Merger:
             slot = slots[leaf.place] if leaf.tag == "new" else leaf.place
             spec, is_new = specs[slot], slot >= len(fields)
             is_contiguous = spec.contiguous or (is_new and specs[PARAM_FIELD].contiguous)
-            is_whole = spec.shape is None and spec.dims is None
-            if is_whole and order is not None and is_contiguous != (order == ROW_MAJOR):
+            if spec.shape is None and order != (ROW_MAJOR if is_contiguous else slot):
                 yield slot, order
 
     def _note_fates(self, effects: Effects, kept: set[int], slots: dict[int, int]) -> None:

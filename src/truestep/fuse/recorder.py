@@ -61,6 +61,12 @@ _STATIC_TYPES = frozenset({type(None), bool, str, torch.dtype, Static})
 _MAYBE_A_COPY = "it writes through a reshaped tensor, which may or may not be a copy"
 
 
+class _Stale(str):
+    """In the place of a node that cannot be read since a write at `place`."""
+
+    place: Place
+
+
 class Recorder(TorchFunctionMode):
     """Stand-ins and real tensors alike are known by their `id`. `calls` completes the mode."""
 
@@ -112,7 +118,8 @@ class Recorder(TorchFunctionMode):
     def fail(self, reason: str, kind: type[Exception] = Unfusable) -> None:
         """The failure is kept, because the step may swallow a `Stop`."""
         if self.failure is None:
-            self.failure = (kind, reason, line_at(self.blamed or current_place()))
+            place = reason.place if type(reason) is _Stale else self.blamed
+            self.failure = (kind, reason, line_at(place or current_place()))
 
     def stop(self, reason: str, kind: type[Exception] = Unfusable) -> NoReturn:
         self.fail(reason, kind)
@@ -227,7 +234,7 @@ class Recorder(TorchFunctionMode):
             may_retry = self.guesses.revise(owner.shape, guesses)
             self.stop(str(clash), Restart if may_retry else Unfusable)
         except Untraceable as error:
-            self.stop(str(error))
+            self.stop(error.args[0])
         if result.node in owner.graph.divisions_by_cancelling and not self.is_strict:
             self.stop(BY_DOT_PRODUCT)
         return result
@@ -258,10 +265,13 @@ class Recorder(TorchFunctionMode):
         if result.info is not target.info or result.info.requires_grad:
             result = self._fitted(result, target, casts)
         memory = target.memory
-        if type(memory.node) is str:
+        if isinstance(memory.node, str):
             self.stop(memory.node)
-        for other in memory.may_alias or ():
-            other.node = _MAYBE_A_COPY
+        if memory.may_alias:
+            stale = _Stale(_MAYBE_A_COPY)
+            stale.place = current_place()
+            for other in memory.may_alias:
+                other.node = stale
         memory.node = result.memory.node
         memory.used_after = target.owner.changed
         if memory.field is not None:

@@ -15,8 +15,6 @@ from truestep.trace import Dims, Priority
 
 CPU = torch.device("cpu")
 
-ROW_MAJOR = -1  # in the place of a field; see `TensorInfo.order`
-
 Choices = Sequence[bool]  # the outcome of each branch on the data, in order
 
 
@@ -32,6 +30,19 @@ def static(value: Any) -> Static:
     return Static(value, type(value))
 
 
+class Derived(NamedTuple):
+    """The call from which a tensor has its strides. Its sizes hold for one shape of parameter."""
+
+    call: str
+    operands: tuple["TensorInfo", ...]
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...] = ()
+
+
+Order = int | Derived  # see `orders.py`; a number is the field that has such strides, or:
+ROW_MAJOR = -1
+
+
 class TensorInfo:
     """All of a tensor but its values. Make it with `tensor_info`: equal ones are one object."""
 
@@ -45,8 +56,7 @@ class TensorInfo:
         is_number: bool,  # it describes a Python number
         dims: Dims | None,  # its traced shape; see `shapes.py`
         guesses: frozenset[Guess],  # those that its traced shape rests on
-        # The field that torch would lay it out like, or ROW_MAJOR; None if unknown.
-        order: int | None,
+        order: Order,
     ) -> None:
         self.dtype = dtype
         self.device = device
@@ -85,7 +95,7 @@ def tensor_info(
     is_number: bool = False,
     dims: Dims | None = None,
     guesses: frozenset[Guess] = frozenset(),
-    order: int | None = None,
+    order: Order = ROW_MAJOR,
 ) -> TensorInfo:
     order = ROW_MAJOR if contiguous else order
     return _interned(

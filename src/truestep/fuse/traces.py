@@ -32,7 +32,7 @@ from truestep.fuse.structure import (
     same,
     slot_name,
 )
-from truestep.fuse.symbols import Memory, Owner, Reshape, Symbol
+from truestep.fuse.symbols import Derived, Memory, Order, Owner, Reshape, Symbol, TensorInfo
 from truestep.fuse.traps import Trap
 from truestep.fuse.watch import Run
 from truestep.fuse.watch.loops import Position
@@ -74,7 +74,7 @@ class Effects(NamedTuple):
     drops_grad: bool = False
     traps: tuple[Trap, ...] = ()
     # The `TensorInfo.order` of each new tensor, and of each field that has got other memory.
-    orders: tuple[tuple[Leaf, int | None], ...] = ()
+    orders: tuple[tuple[Leaf, Order], ...] = ()
 
     @property
     def choices(self) -> tuple[bool, ...]:
@@ -123,7 +123,7 @@ class TraceReader:
         self._given = given
         self._tracked_grad = given[GRAD_FIELD] if bucket.requires_grad[GRAD_FIELD] else None
         self._new_tensors: dict[Memory, tuple[int, TensorSpec]] = {}
-        self._orders: list[tuple[Leaf, int | None]] = []
+        self._orders: list[tuple[Leaf, Order]] = []
         self._numbers: list[tuple[int, type]] = []
         self._values: list[Any] = []
         self._taken: dict[Memory, int] = {}  # the new memory of a field, and that field
@@ -263,7 +263,7 @@ class TraceReader:
         if memory in self._taken or memory.field in range(self._structure.first_state_field):
             self._stop(_SHARES_MEMORY)
         self._taken[memory] = field
-        self._orders.append((_leaf("field", field), symbol.info.order))
+        self._note_order(_leaf("field", field), symbol.info)
         old.field = None  # whoever still holds the old memory gets a copy of it
         return True
 
@@ -341,8 +341,13 @@ class TraceReader:
             self._stop(_OTHER_SHAPE)
         self._seen.add(id(symbol.memory))
         leaf = _leaf("new", list(self._new_tensors).index(symbol.memory))
-        self._orders.append((leaf, info.order))
+        self._note_order(leaf, info)
         return leaf
+
+    def _note_order(self, leaf: Leaf, info: TensorInfo) -> None:
+        if type(info.order) is Derived:
+            self._recorder.note_shape_use(info, ShapeUse.SHAPE)
+        self._orders.append((leaf, info.order))
 
     def _dims_to_keep(self, symbol: Symbol) -> Dims:
         recorder, info, memory = self._recorder, symbol.info, symbol.memory

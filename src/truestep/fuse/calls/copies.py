@@ -8,6 +8,7 @@ import torch
 
 from truestep.fuse.calls.table import handles, named, subject
 from truestep.fuse.errors import BETWEEN_PARAMETERS, current_place
+from truestep.fuse.orders import order_of_result
 from truestep.fuse.recorder import Arguments, Keywords, Recorder
 from truestep.fuse.structure import Shape
 from truestep.fuse.symbols import CPU, Owner, Symbol, TensorInfo, tensor_info
@@ -132,7 +133,8 @@ def full(
 def like(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> Any:
     symbol, default = subject(recorder, args), _FILLS.get(name.removesuffix("_like"))
     value = named(args, kwargs, "fill_value").get("fill_value", default)
-    return full(recorder, symbol.owner, value, symbol.info, kwargs)
+    info = symbol.info.replace(order=order_of_result([symbol.info], symbol.info.shape))
+    return full(recorder, symbol.owner, value, info, kwargs)
 
 
 def size_and_value(name: str, args: Arguments, kwargs: Keywords) -> tuple[Shape, Any]:

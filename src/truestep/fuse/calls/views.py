@@ -3,6 +3,7 @@
 import math
 import operator
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -11,9 +12,19 @@ from truestep.fuse.calls.arithmetic import in_place
 from truestep.fuse.calls.copies import overwrite
 from truestep.fuse.calls.table import handles, subject
 from truestep.fuse.errors import BETWEEN_PARAMETERS
+from truestep.fuse.orders import order_of_view
 from truestep.fuse.recorder import Arguments, Keywords, Recorder
 from truestep.fuse.structure import Shape
-from truestep.fuse.symbols import Memory, Reshape, Symbol, TensorInfo, data_bit, static
+from truestep.fuse.symbols import (
+    ROW_MAJOR,
+    Memory,
+    Order,
+    Reshape,
+    Symbol,
+    TensorInfo,
+    data_bit,
+    static,
+)
 from truestep.torch_internals.recording import unguarded
 from truestep.trace import ShapeUse
 
@@ -57,14 +68,20 @@ def view(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -> An
     else:
         result = _view_of(symbol, info)
     shape = result.info.shape
-    if not info.contiguous and (shape != info.shape or name == "contiguous"):
-        if name in ("view", "view_as") and len(info.shape) > 1:
+    if not info.contiguous and (name == "contiguous" or _joins_dimensions(info.shape, shape)):
+        if name not in _MAY_COPY:
             recorder.stop("it takes a view that depends on a tensor's strides")
-        if name in _MAY_COPY:
-            result = result.view(contiguous=name == "contiguous" or len(shape) < 2)
-            ndim = 0 if name == "contiguous" else max(1, len(shape) - shape.count(1))
-            result.memory = _view_or_copy(recorder, symbol, ndim)
+        result = result.view(contiguous=name == "contiguous" or len(shape) < 2)
+        ndim = 0 if name == "contiguous" else max(1, len(shape) - shape.count(1))
+        result.memory = _view_or_copy(recorder, symbol, ndim)
     return recorder.tensor(result)
+
+
+@lru_cache(maxsize=4096)
+def _joins_dimensions(old: Shape, new: Shape) -> bool:
+    """A reshape that only splits them is a view, whatever the strides."""
+    borders = [set(accumulate(shape, operator.mul, initial=1)) for shape in (old, new)]
+    return 0 not in old and not borders[0] <= borders[1]
 
 
 @handles(*RESHAPING_IN_PLACE)
@@ -84,7 +101,7 @@ def _view_of(symbol: Symbol, like: TensorInfo) -> Symbol:
         dims=like.dims,
         guesses=like.guesses,
         requires_grad=requires_grad,
-        order=symbol.info.order if like.lies_like(symbol.info) else None,
+        order=order_of_view(symbol.info, "reshape", like.shape),
     )
 
 
@@ -139,9 +156,11 @@ def transposed(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords)
     if name == "t" and len(symbol.info.shape) > 2:
         recorder.stop("it transposes a tensor of more than two dimensions without naming them")
     like = _traced_view(recorder, name, args[0], others, options).info
-    stays = like.lies_like(symbol.info) or like.is_single
     result = _view_of(symbol, like)
-    return recorder.tensor(result if stays else result.view(contiguous=False, order=None))
+    if not (like.lies_like(symbol.info) or like.is_single):
+        order = order_of_view(symbol.info, name, *others, **options)
+        result = result.view(contiguous=False, order=order)
+    return recorder.tensor(result)
 
 
 @handles("expand", "expand_as", "broadcast_to")
@@ -155,12 +174,13 @@ def expanded(recorder: Recorder, name: str, args: Arguments, kwargs: Keywords) -
         result = _traced_view(recorder, "expand", args[0], *_plain(sizes, {}))
     if math.prod(result.info.shape) == math.prod(symbol.info.shape):
         return recorder.tensor(_view_of(symbol, result.info))
-    return _excerpt(recorder, symbol, result)
+    order = order_of_view(symbol.info, "expand", result.info.shape)
+    return _excerpt(recorder, symbol, result, order)
 
 
-def _excerpt(recorder: Recorder, symbol: Symbol, result: Symbol) -> torch.Tensor:
+def _excerpt(recorder: Recorder, symbol: Symbol, result: Symbol, order: Order) -> torch.Tensor:
     """A view that repeats elements or leaves some out. It holds until either is written."""
-    view = _view_of(symbol, result.info).view(contiguous=result.info.is_single, order=None)
+    view = _view_of(symbol, result.info).view(contiguous=result.info.is_single, order=order)
     view.memory = _view_or_copy(recorder, symbol, math.inf)
     view.memory.node = result.memory.node
     recorder.excerpts.add(view.memory)
@@ -231,7 +251,8 @@ def _every(recorder: Recorder, tensor: torch.Tensor, key: slice) -> torch.Tensor
         return recorder.tensor(_view_of(symbol, symbol.info))
     recorder.note_shape_use(symbol.info, ShapeUse.SHAPE)
     recorder.guesses.steps.add(key.step)
-    return _excerpt(recorder, symbol, recorder.apply("every", (tensor, static(key.step))))
+    result = recorder.apply("every", (tensor, static(key.step)))
+    return _excerpt(recorder, symbol, result, ROW_MAJOR)
 
 
 @handles("__setitem__")

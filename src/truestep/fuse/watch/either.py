@@ -128,8 +128,6 @@ def _each_way(
         except Exception:  # which only some parameters may meet
             choice.give_up()
     owner, (yes, no) = choice.condition.owner, map(recorder.symbol_of, results)
-    if yes and no and yes.info.order != no.info.order:
-        yes, no = yes.view(order=None), no.view(order=None)
     if not (yes and no and yes.info is no.info and yes.owner is no.owner is owner):
         if any(symbol and not symbol.info.is_single for symbol in (yes, no)):
             choice.give_up()
