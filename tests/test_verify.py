@@ -1,4 +1,6 @@
 import random
+import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -141,3 +143,36 @@ def test_numpys_floats_and_inner_keys_are_compared(kept):
 
     report = ts.verify(keeping(kept(0.1)), reference=keeping(kept(0.2)), steps=1)
     assert report.difference.key.startswith("kept")
+
+
+@pytest.mark.parametrize(("dtype", "least", "most"), [("int8", 0.3, 5), ("bfloat16", 0.02, 0.5)])
+@pytest.mark.parametrize(
+    "kind", [ts.optim.AdamW, ts.optim.Adagrad, partial(ts.Fused, optimizer=torch.optim.Adam)]
+)
+def test_narrow_state_is_left_out_and_measured(kind, dtype, least, most):
+    report = ts.verify(partial(kind, state_dtype=dtype), steps=6)
+    assert report.ok and report.fused_fraction == 1
+    (note,) = report.notes
+    assert least < float(re.search(r"off by (.*)%", note)[1]) < most
+
+
+class CountsInPython(torch.optim.Optimizer):
+    def __init__(self, params, lr=0.01):
+        super().__init__(params, {"lr": lr, "weight_decay": 0.0})
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        for p in (p for p in group["params"] if p.grad is not None):
+            state = self.state[p]
+            state["step"] = state.get("step", 0) + 1
+            state["square_avg"] = 0.99 * state.get("square_avg", 0) + 0.01 * p.grad.square()
+            p.sub_(p.grad / (state["square_avg"].sqrt() + 1e-8), alpha=group["lr"])
+
+
+def test_numbers_are_compared_with_a_reference_by_value():
+    assert ts.verify(ts.optim.RMSprop, reference=CountsInPython, steps=4).ok
+
+
+def test_other_keys_do_not_hide_other_weights():
+    assert ts.verify(ts.optim.Adam, reference=CountsInPython, steps=2).difference.key == "data"

@@ -83,7 +83,13 @@ def test_it_fuses_is_the_same_and_is_timed(target, capsys):
     assert main(["verify", target, "--strict", *QUICK]) == 0
     out = capsys.readouterr().out
     assert "6 of 6 steps were fused." in out and "The same." in out
-    assert re.search(r"mlp: 6 tensors.* ms plain, .* ms fused, \d+\.\dx (faster|slower)\n", out)
+    end = " than its reference loop" * target.startswith("truestep")
+    assert re.search(rf"mlp: 6 .* ms plain, .* ms fused, \d+\.\dx (faster|slower){end}\n", out)
+
+
+def test_a_plain_class_takes_state_dtype(capsys):
+    assert main(["verify", "torch.optim.Adam", "state_dtype=int8", "--strict", *QUICK]) == 0
+    assert "the change in the weights is off by" in capsys.readouterr().out
 
 
 def test_options_reach_the_constructor_and_json_stays_clean(capsys):

@@ -14,7 +14,8 @@ from truestep.cli import display, targets, timing
 from truestep.cli.measure import WORKLOADS, interleave, workload
 from truestep.errors import TruestepWarning
 from truestep.explain import explain
-from truestep.fuse import fuse, use_plain_form
+from truestep.fuse import Fused, drop_narrow_state, fuse, use_plain_form
+from truestep.optim import RuleOptimizer
 from truestep.verify import Factory, Verification, verify
 
 _EXAMPLES = """examples:
@@ -48,10 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
     options = dict(arguments.options)
     # What the user's code prints must not end up in the JSON.
     with redirect_stdout(sys.stderr), targets.search_path():
-        factory = partial(targets.find(arguments.optimizer), **options)
-        reference = (
-            partial(targets.find(arguments.reference), **options) if arguments.reference else None
-        )
+        factory = _factory(arguments.optimizer, options)
+        reference = _factory(arguments.reference, options) if arguments.reference else None
         with targets.reporting_errors(f"{arguments.optimizer} could not be run"):
             found = verify(factory, reference, steps=arguments.steps, device=arguments.device)
         is_timed = found.ok and found.fused_steps and not arguments.no_timing
@@ -70,6 +69,13 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if found.ok and not (arguments.strict and found.fused_steps < found.steps) else 1
 
 
+def _factory(target: str, options: dict[str, Any]) -> Factory:
+    """A class that lacks `state_dtype` gets it from `ts.fuse`."""
+    if "state_dtype" in options:
+        return partial(Fused, optimizer=targets.find(target), options=options)
+    return partial(targets.find(target), **options)
+
+
 def _print(found: Verification, timings: list[dict[str, Any]]) -> None:
     print("\n".join(map(display.text, str(found).splitlines())))
     if found.ok and not found.fused_steps:
@@ -83,6 +89,7 @@ def _print(found: Verification, timings: list[dict[str, Any]]) -> None:
                 f"{plain / fused:.1f}x faster" if fused < plain else f"{fused / plain:.1f}x slower"
             )
             result = f"{plain * 1000:.2f} ms plain, {fused * 1000:.2f} ms fused, {change}"
+            result += " than its reference loop" * each["plain_is_loop"]
             if each["fused_fraction"] < 1:
                 result += f" ({each['fused_fraction']:.0%} of the elements on kernels)"
         print(f"{timing.describe(each['workload'], WORKLOADS[each['workload']])}: {result}")
@@ -105,6 +112,7 @@ def _time(
             plain = (reference or factory)(list(models["plain"]))
             fused = fuse(factory(list(models["fused"])))
             use_plain_form(plain)
+            drop_narrow_state(plain)
             for optimizer in (plain, fused):
                 getattr(optimizer, "train", lambda: None)()
             steps = {"plain": plain.step, "fused": fused.step}
@@ -112,4 +120,5 @@ def _time(
     except Exception as error:
         return {"workload": name, "error": targets.describe_error(error)}
     seconds = {f"{label}_seconds": value for label, value in times.items()}
-    return {"workload": name, **seconds, "fused_fraction": explain(fused).fused_fraction}
+    fraction, is_loop = explain(fused).fused_fraction, isinstance(plain, RuleOptimizer)
+    return {"workload": name, **seconds, "fused_fraction": fraction, "plain_is_loop": is_loop}

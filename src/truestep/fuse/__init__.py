@@ -25,7 +25,7 @@ them becomes a program. To follow a step, read from the top:
     errors     are the ways in which a recording ends early
 """
 
-from truestep.fuse.fusing import fuse, use_kernels_at_any_cost, use_plain_form
+from truestep.fuse.fusing import drop_narrow_state, fuse, use_kernels_at_any_cost, use_plain_form
 from truestep.fuse.named import Fused
 
-__all__ = ["Fused", "fuse", "use_kernels_at_any_cost", "use_plain_form"]
+__all__ = ["Fused", "drop_narrow_state", "fuse", "use_kernels_at_any_cost", "use_plain_form"]

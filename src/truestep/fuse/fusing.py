@@ -131,6 +131,23 @@ def use_plain_form(optimizer: Optimizer) -> None:
             group.update(foreach=False, fused=False)
 
 
+def drop_narrow_state(optimizer: Optimizer) -> bool:
+    """Take a `state_dtype` that approximates from a new optimizer. Returns whether it had one."""
+    stepper, holders = stepper_of(optimizer), [optimizer.defaults, *optimizer.param_groups]
+    if isinstance(stepper, FusedStepper):
+        holders = [stepper.storage.options, *holders * ("state_dtype" not in optimizer.defaults)]
+    narrow = [
+        options
+        for options in (holders if stepper else ())
+        if Precision.of({"state_dtype": options.get("state_dtype")}).is_narrow
+    ]
+    for options in narrow:
+        options["state_dtype"] = None
+    if narrow and optimizer.state:  # which its constructor has made
+        optimizer.load_state_dict(optimizer.state_dict())
+    return bool(narrow)
+
+
 def use_kernels_at_any_cost(optimizer: Optimizer) -> None:
     """For a check on small tensors, of what a fused optimizer does with large ones."""
     if isinstance(stepper := stepper_of(optimizer), FusedStepper):

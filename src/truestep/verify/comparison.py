@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,38 +37,53 @@ class _Values(NamedTuple):
     numbers: np.ndarray
 
 
-def take_snapshot(optimizer: Optimizer, tensors: dict[str, torch.nn.Parameter]) -> Snapshot:
+def take_snapshot(
+    optimizer: Optimizer, tensors: dict[str, torch.nn.Parameter], by_value: bool = False
+) -> Snapshot:
+    """With `by_value`, it does not matter whether a number is an int, a float or a tensor."""
     snapshot: Snapshot = {}
+    note = partial(_note, snapshot, by_value)
     inner = [(f"{type(each).__name__}.", each) for each in with_inner(optimizer)[1:]]
     for name, tensor in tensors.items():
         for prefix, each in [("", optimizer), *inner]:
             for key, value in each.state.get(tensor, {}).items():
-                _note(snapshot, name, f"{prefix}{key}", value)
-        _note(snapshot, name, "data", tensor)
-        _note(snapshot, name, "grad", tensor.grad)
+                note(name, f"{prefix}{key}", value)
+        note(name, "data", tensor)
+        note(name, "grad", tensor.grad)
     for index, group in enumerate(optimizer.param_groups):
         for key in group.keys() - {"params", *FORM_OPTIONS}:
-            _note(snapshot, f"group {index}", key, group[key])
+            note(f"group {index}", key, group[key])
     return snapshot
 
 
-def _note(snapshot: Snapshot, name: str, key: str, value: Any) -> None:
-    if isinstance(value, torch.Tensor):
+def _note(snapshot: Snapshot, by_value: bool, name: str, key: str, value: Any) -> None:
+    is_tensor = isinstance(value, torch.Tensor)
+    if by_value and (value.ndim == 0 if is_tensor else type(value) in (int, float)):
+        eps = torch.finfo(value.dtype).eps if is_tensor and value.is_floating_point() else 0.0
+        snapshot[name, key] = _Values("a number", eps, np.array([float(value)]))
+    elif is_tensor:
         eps = torch.finfo(value.dtype).eps if value.dtype.is_floating_point else 0.0
         dense = value.to_dense() if value.is_sparse else value
         dense = dense.float() if dense.dtype == torch.bfloat16 else dense
         numbers = dense.numpy(force=True).astype(np.float64).ravel()
         snapshot[name, key] = _Values(f"{value.dtype} {tuple(value.shape)}", eps, numbers)
     elif isinstance(value, float):  # numpy's float64 too
-        snapshot[name, key] = _Values(type(value).__name__, 0.0, np.array([value]))
+        snapshot[name, key] = _Values(f"a {type(value).__name__}", 0.0, np.array([value]))
     elif isinstance(value, (dict, list, tuple, deque)):
         snapshot[name, key] = f"a {type(value).__name__} of {len(value)}"
         pairs = value.items() if isinstance(value, dict) else enumerate(value)
         for index, (label, item) in enumerate(pairs):
-            _note(snapshot, name, f"{key}[{label if isinstance(label, str) else index!r}]", item)
+            inner = f"{key}[{label if isinstance(label, str) else index!r}]"
+            _note(snapshot, by_value, name, inner, item)
     else:
         plain = value is None or isinstance(value, (int, str))
         snapshot[name, key] = repr(value) if plain else f"a {type(value).__name__}"
+
+
+def movement(start: dict[str, torch.Tensor], end: Snapshot) -> np.ndarray:
+    """Of all the weights, as one vector."""
+    moves = [end[name, "data"].numbers - old.cpu().numpy().ravel() for name, old in start.items()]
+    return np.concatenate(moves)
 
 
 def holds_narrow_tensors(snapshot: Snapshot) -> bool:
@@ -110,6 +126,7 @@ def compare(
     """
     prefix = "in float64, " if wide else ""
     found: list[Difference] = []
+    of_form: list[Difference] = []  # last, so that a renamed key does not hide a wrong weight
     measures: dict[tuple[str, str], list[_Measure]] = {}
     for step, (expected, actual) in enumerate(zip(plain, fused), 1):
         for place in [*expected, *(place for place in actual if place not in expected)]:
@@ -118,7 +135,8 @@ def compare(
                 continue  # two classes need not have the same options
             kinds = [getattr(each, "kind", each) for each in (want, got)]
             if kinds[0] != kinds[1]:
-                found.append(Difference(*place, step, f"{prefix}it is {kinds[1]}, not {kinds[0]}"))
+                text = f"{prefix}it is {kinds[1]}, not {kinds[0]}"
+                of_form.append(Difference(*place, step, text))
             elif isinstance(want, _Values):
                 truth = exact[step - 1].get(place) if exact else None
                 measures.setdefault(place, []).append(_measure(step, want, got, truth, wide))
@@ -142,7 +160,7 @@ def compare(
         for (name, key), series in measures.items()
         if key == "data"
     }
-    return found, errors
+    return found + of_form, errors
 
 
 def _measure(step: int, want: _Values, got: _Values, truth: Any, wide: bool) -> _Measure:

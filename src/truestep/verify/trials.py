@@ -14,12 +14,14 @@ from torch.overrides import TorchFunctionMode
 
 from truestep.engine import with_inner
 from truestep.explain import Report, explain
-from truestep.fuse import fuse, use_kernels_at_any_cost, use_plain_form
+from truestep.fuse import drop_narrow_state, fuse, use_kernels_at_any_cost, use_plain_form
+from truestep.precision.options import SMALLEST
 from truestep.verify.comparison import (
     Snapshot,
     compare,
     holds_narrow_tensors,
     is_identical,
+    movement,
     take_snapshot,
 )
 
@@ -39,8 +41,10 @@ _TENSORS = {
 
 
 class Run(NamedTuple):
+    weights: dict[str, torch.Tensor]  # before the first step
     snapshots: list[Snapshot]
     reports: list[Report]
+    asks_for_narrow_state: list[bool]  # for each optimizer that was built
 
 
 class Trial(NamedTuple):
@@ -50,6 +54,9 @@ class Trial(NamedTuple):
     drops_gradients: bool
     matrices_only: bool
     closure: bool = False
+    by_value: bool = False  # see `take_snapshot`
+    narrows: bool = False  # whether a `state_dtype` that approximates stays on
+    rows: int = 1  # a factor on each tensor's first size
 
     def run(
         self,
@@ -76,19 +83,23 @@ class Trial(NamedTuple):
             if not isinstance(optimizer, Optimizer):
                 raise TypeError(f"The factory must return an Optimizer, but gave {optimizer!r}.")
             getattr(optimizer, "train", lambda: None)()
+            optimizer = fuse(optimizer) if fused else optimizer
+            for each in () if self.narrows else with_inner(optimizer):
+                run.asks_for_narrow_state.append(drop_narrow_state(each))
             if fused:
-                use_kernels_at_any_cost(fuse(optimizer))
+                use_kernels_at_any_cost(optimizer)
                 return optimizer
             for each in with_inner(optimizer):
                 use_plain_form(each)
             return optimizer
 
         tensors = {
-            name: torch.nn.Parameter(draw(shape, scale))
+            name: torch.nn.Parameter(draw((shape[0] * self.rows, *shape[1:]), scale))
             for name, (shape, scale) in _TENSORS.items()
             if len(shape) == 2 or not self.matrices_only
         }
-        optimizer, run = start(), Run([], [])
+        run = Run({name: tensor.detach().clone() for name, tensor in tensors.items()}, [], [], [])
+        optimizer = start()
         rates = [group.get("lr") for group in optimizer.param_groups]
         for step in range(1, self.steps + 1):
             if self.resumes and step == self.steps // 2 + 1:
@@ -105,7 +116,7 @@ class Trial(NamedTuple):
             closures: list[Any] = [_closure(list(tensors.values()))] if self.closure else []
             with mode:
                 optimizer.step(*closures)
-            run.snapshots.append(take_snapshot(optimizer, tensors))
+            run.snapshots.append(take_snapshot(optimizer, tensors, self.by_value))
             if fused:
                 run.reports.append(explain(optimizer))
         return run
@@ -126,10 +137,12 @@ def _closure(tensors: list[torch.nn.Parameter]) -> Callable[[], torch.Tensor]:
 
 
 def feasible_trial(
-    factory: Factory, steps: int, device: torch.device
+    factory: Factory, steps: int, device: torch.device, by_value: bool
 ) -> tuple[Trial, list[Snapshot], list[str]]:
     """The hardest trial that the plain optimizer gets through, its run, and what was left out."""
-    hardest = Trial(steps, device, resumes=True, drops_gradients=True, matrices_only=False)
+    hardest = Trial(
+        steps, device, resumes=True, drops_gradients=True, matrices_only=False, by_value=by_value
+    )
     easier = {
         "": hardest,
         "a save and resume": hardest._replace(resumes=False),
@@ -148,6 +161,18 @@ def feasible_trial(
         notes = [f"The plain optimizer fails with {without} ({errors[0]})."] if errors else []
         return trial, snapshots, notes
     raise errors[0]
+
+
+def narrow_state_note(trial: Trial, factory: Factory) -> str:
+    """How far a narrow state takes the weights, on tensors that are large enough for 8 bits."""
+    large = trial._replace(rows=SMALLEST // 64)
+    runs = [large._replace(narrows=x).run(factory, torch.float32, True) for x in (False, True)]
+    full, narrow = (movement(run.weights, run.snapshots[-1]) for run in runs)
+    error = np.linalg.norm(narrow - full) / (np.linalg.norm(full) or 1)
+    return (
+        "Its state_dtype approximates, so it was compared without that option. With it, on larger "
+        f"tensors, the change in the weights is off by {error:.2%}."
+    )
 
 
 @contextmanager

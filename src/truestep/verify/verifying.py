@@ -6,7 +6,7 @@ import torch
 
 from truestep.explain import Report
 from truestep.verify.comparison import Difference, compare, is_identical
-from truestep.verify.trials import Factory, exact_run, feasible_trial, isolated
+from truestep.verify.trials import Factory, exact_run, feasible_trial, isolated, narrow_state_note
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,8 @@ def verify(
     after each step.
 
     In float32, the fused run may be twice as far from a float64 run as the plain run gets, plus
-    eps times the largest value. In float64, it may be off by 1e-12 of that value.
+    eps times the largest value. In float64, it may be off by 1e-12 of that value. 8-bit and
+    bfloat16 state are left out of this comparison, and a note says how much they change.
 
     Args:
         factory: An optimizer's class, or a function that builds one for a list of parameters.
@@ -75,7 +76,9 @@ def verify(
     if steps < 1:
         raise ValueError(f"Invalid steps: {steps}. There must be at least one.")
     with isolated():
-        trial, plain, notes = feasible_trial(reference or factory, steps, torch.device(device))
+        trial, plain, notes = feasible_trial(
+            reference or factory, steps, torch.device(device), by_value=reference is not None
+        )
         fused = trial.run(factory, torch.float32, fused=True)
         # If every step fell back to the original and gave the same bits, no float64 run is needed.
         ran_original = all(report.backend == "original" for report in fused.reports)
@@ -86,6 +89,8 @@ def verify(
         if exact is not None and is_wide:
             wide = trial.run(factory, torch.float64, fused=True).snapshots
             found += compare(exact, wide, None, wide=True)[0]
+        if any(fused.asks_for_narrow_state):
+            notes.append(narrow_state_note(trial, factory))
     return Verification(
         min(found, key=lambda difference: difference.step, default=None),
         steps,
