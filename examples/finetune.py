@@ -126,6 +126,7 @@ def smallest_update(model, rows, lr):
     with ts.step_in_backward(optimizer):
         loss_on(model, rows[:1, :9]).backward()
     show("+ bfloat16, stepping in backward", "", optimizer, max(held))
+    print(f"  That includes {max(held) / 1e6:.1f} MB of gradients, mostly the embedding's.")
 
 
 def gradient_bytes(model):

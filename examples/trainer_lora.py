@@ -1,6 +1,6 @@
 """A LoRA fine-tune under transformers' Trainer, with 8-bit state and an EMA.
 
-    pip install "truestep[transformers]" peft torch-optimizer
+    pip install ".[transformers]" peft torch-optimizer
     python examples/trainer_lora.py
 
 The optimizer is a third-party LAMB, which has no 8-bit version of its own; `ts.fuse` gives it one.

@@ -72,7 +72,9 @@ class Report:
 
     def __str__(self) -> str:
         if not self.tensors:
-            return "\n".join(["No tensor has been updated by the last step.", *self.notes])
+            return "\n".join(
+                ["No step has run here yet, or the last updated nothing.", *self.notes]
+            )
         alike: dict[tuple[object, ...], list[TensorReport]] = {}
         for index, t in enumerate(self.tensors):
             key = (t.backend, t.passes, t.reason, t.shape if len(self.tensors) > 40 else index)

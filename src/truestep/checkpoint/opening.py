@@ -89,8 +89,8 @@ def _why_none(folder: Place) -> TruestepError:
         )
     hint = "Check the path."
     with suppress(TruestepError):
-        if any(map(holds_checkpoint, folder.children().values())):
-            hint = "It holds checkpoints, though: ts.latest finds the last one."
+        if inside := next(filter(holds_checkpoint, folder.children().values()), None):
+            hint = f"It holds checkpoints, though, such as {inside}. ts.latest finds the last one."
     return NoCheckpointError(
         f"There is no checkpoint at {folder}: it has no {manifest.NAME}. {hint}"
     )
