@@ -3,10 +3,12 @@
 import math
 from fractions import Fraction
 from functools import cache
+from importlib.metadata import version
 
 import numpy as np
 import pytest
 import torch
+from packaging.version import Version
 
 from tests.backends.targets import FLOATS, assert_same, draw
 from truestep.program import CELL, ELEMENTS, OPERATIONS, Builder
@@ -181,7 +183,7 @@ def test_only_fma_is_contracted(target, dtype):
     c = -(a * b)
     found = evaluate(target, program, a=a, b=b, c=c)
     assert not found["twice"].any()
-    if target == ("triton", "cpu") and pytest.importorskip("triton").__version__.startswith("3.6"):
+    if target == ("triton", "cpu") and Version(version("triton")) < Version("3.9"):
         pytest.skip("this interpreter rounds an fma twice; test_compilation looks at the PTX")
     triples = zip(a.tolist(), b.tolist(), c.tolist())
     lost = [float(Fraction(x) * Fraction(y) + Fraction(z)) for x, y, z in triples]

@@ -73,7 +73,7 @@ class Elements:
         if any(nodes[n].op == "block_max" and n not in work.loads for n in used):
             raise Unavailable("the Triton kernels cannot reduce along a dimension of new codes")
         slots = self._slots(work.loads[n] for n in used if n in work.loads)
-        with out.kernel(Role.ACCUMULATE, self.program.slot_index[name], warps=8, slot=name):
+        with out.kernel(Role.ACCUMULATE, self.program.slot_index[name], warps=16, slot=name):
             out.find_member(first + Tiling.FIRST_ACCUMULATE)
             for field in (Tiling.LINES, Tiling.LENGTH, Tiling.SEGMENT):
                 out.line(f"{field.name.lower()} = {out.field(first + field)}")
