@@ -262,3 +262,18 @@ def test_with_clipping_and_an_average(name):
             optimizer.step()
         runs.append([dict(ema.state_dict()), everything(optimizer) | {"grad": None}])
     assert_alike(runs[1], runs[0])
+
+
+def test_a_norm_that_torch_refuses_is_refused():
+    kind = per_parameter(lambda self, p, state: p.sub_(p.grad.norm(dim=[1, 2, 3], keepdim=True)))
+    for optimizer in twins(kind, lambda: weights(shapes=[(2, 3, 4, 5)])):
+        with pytest.raises(RuntimeError, match="2-tuple"):
+            take_steps([optimizer], 1)
+
+
+def test_a_transposed_square_matrix_in_the_state_is_named():
+    def update(self, p, state):
+        p.sub_(state.setdefault("m", torch.zeros_like(p.t())).add_(p.grad.t()).t())
+
+    with pytest.warns(ts.TruestepWarning, match="keeps a transposed square matrix"):
+        take_steps(twins(per_parameter(update), lambda: weights(shapes=[(3, 3)])), 2)

@@ -39,6 +39,16 @@ def test_it_is_the_same_object_and_fusing_twice_is_harmless():
     take_steps((plain, fused), 2)
 
 
+def test_a_second_call_changes_only_the_options_that_it_is_given():
+    noisy = per_parameter(lambda self, p, state: p.add_(torch.randn_like(p)))(weights())
+    set_gradients(params_of(noisy), 0)
+    with pytest.raises(ts.TruestepError, match="strict=False"):
+        ts.fuse(ts.fuse(noisy, strict=True), clip_grad_norm=1.0).step()
+    with pytest.warns(ts.TruestepWarning, match="runs unfused"):
+        ts.fuse(noisy, strict=False).step()
+    assert noisy.grad_norm > 0
+
+
 def test_bad_arguments_change_nothing():
     optimizer = Lamb(weights())
     with pytest.raises(ValueError, match="clip_grad_norm"):

@@ -36,11 +36,11 @@ _REPORTS = ("grad_norm", "skipped")
 
 def fuse(
     optimizer: AnyOptimizer,
-    strict: bool = False,
+    strict: bool | None = None,
     clip_grad_norm: float | None = None,
     *,
-    skip_nonfinite: bool = False,
-    record_in_full: bool = False,
+    skip_nonfinite: bool | None = None,
+    record_in_full: bool | None = None,
     state_dtype: Literal["int8", "bfloat16", "float32"] | torch.dtype | None = None,
     master_weights: bool | Literal["split"] | None = None,
     stochastic_rounding: bool | None = None,
@@ -49,7 +49,8 @@ def fuse(
     """Speed up any optimizer by running its own `step`, unchanged, on generated kernels.
 
     The result is the original's. A step that cannot be fused runs as it is, with one warning, and
-    `ts.explain` says how the last step ran. A second call sets only the options that you pass.
+    `ts.explain` says how the last step ran. Each option is off at first, and a second call changes
+    only those that you pass.
 
     Args:
         optimizer: It is changed in place, and returned.
@@ -81,7 +82,7 @@ def fuse(
             f"{type(optimizer).__name__} is a framework's proxy, which may hold on to the unfused "
             "step. Call ts.fuse on the optimizer before you hand it over."
         )
-    given = Stepper(clip_grad_norm, skip_nonfinite)
+    given = Stepper(clip_grad_norm, bool(skip_nonfinite))
     stepper = stepper_of(optimizer)
     for name in _REPORTS if given.needs_norm and not (stepper and stepper.needs_norm) else ():
         if getattr(optimizer, name, None) is not None:
@@ -95,10 +96,13 @@ def fuse(
     if stepper is None:
         stepper = _install(optimizer)
     stepper.clip_grad_norm = given.clip_grad_norm or stepper.clip_grad_norm
-    stepper.skip_nonfinite |= skip_nonfinite
-    stepper.strict |= strict
+    if skip_nonfinite is not None:
+        stepper.skip_nonfinite = bool(skip_nonfinite)
+    if strict is not None:
+        stepper.strict = bool(strict)
     if isinstance(stepper, FusedStepper):
-        stepper.planner.always_in_full |= record_in_full
+        if record_in_full is not None:
+            stepper.planner.always_in_full = bool(record_in_full)
         stepper.storage.choose(optimizer, storage)
     else:
         for group in (*optimizer.param_groups, optimizer.defaults):

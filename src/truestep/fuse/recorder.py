@@ -31,6 +31,7 @@ from truestep.fuse.errors import (
 from truestep.fuse.lowering import Lowered, lower_call
 from truestep.fuse.numbers import Number
 from truestep.fuse.shapes import Guesses
+from truestep.fuse.structure import GRAD_FIELD
 from truestep.fuse.symbols import (
     Memory,
     Owner,
@@ -58,7 +59,7 @@ NO_KEYWORDS: Keywords = {}
 EVERY_OWNER: Any = object()
 
 _STATIC_TYPES = frozenset({type(None), bool, str, torch.dtype, Static})
-_MAYBE_A_COPY = "it writes through a reshaped tensor, which may or may not be a copy"
+_MAYBE_A_COPY = "it writes to a tensor or its reshape, and the reshape may or may not be a copy"
 
 
 class _Stale(str):
@@ -232,7 +233,10 @@ class Recorder(TorchFunctionMode):
         except Clash as clash:
             guesses = [guess for x in operands if type(x) is Symbol for guess in x.info.guesses]
             may_retry = self.guesses.revise(owner.shape, guesses)
-            self.stop(str(clash), Restart if may_retry else Unfusable)
+            sizes = [size for size in owner.shape if size > 1]
+            is_square = len(set(sizes)) < len(sizes) and len(owner.memories) > GRAD_FIELD + 1
+            reason = str(clash) + ", or keeps a transposed square matrix in its state" * is_square
+            self.stop(reason, Restart if may_retry else Unfusable)
         except Untraceable as error:
             self.stop(error.args[0])
         if result.node in owner.graph.divisions_by_cancelling and not self.is_strict:

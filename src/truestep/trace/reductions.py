@@ -200,7 +200,7 @@ _reduces("std")(partial(_variance, True))
 def norm(
     graph: Graph,
     input: Value,
-    p: float | str | None = 2,
+    p: float | str | None = "fro",
     dim: Any = None,
     keepdim: bool = False,
     out: None = None,
@@ -208,6 +208,8 @@ def norm(
 ) -> Value:
     if out is not None:
         raise Untraceable("it calls norm with out=")
+    if isinstance(p, str) and isinstance(dim, (list, tuple)) and len(dim) > 2:
+        raise Untraceable("it takes a matrix norm over more than two dimensions; pass p=2")
     p = 2 if p is None or (isinstance(p, str) and p == "fro") else p
     if isinstance(p, (Value, str)):
         raise Untraceable("it takes a matrix norm, or a norm whose order is not a plain number")
