@@ -308,3 +308,16 @@ def test_integers_wrap_as_in_torch(dtype, factor, shaped):
     assert ts.explain(pair[1]).fused_fraction == 1
     with pytest.warns(ts.TruestepWarning, match="an integer leaves the range"):
         take_steps(pair, 3, first=1)
+
+
+def test_clearing_the_state_is_not_blamed_on_its_order():
+    class Clears(torch.optim.SGD):
+        def step(self):
+            self.state.clear()
+
+    optimizer = ts.fuse(Clears(params := weights()), strict=True)
+    optimizer.state.update({p: {"count": 1} for p in reversed(params)})
+    set_gradients(params, 0)
+    optimizer.step()
+    assert not optimizer.state
+    assert "the optimizer's state as a whole" in ts.explain(optimizer).notes[0]

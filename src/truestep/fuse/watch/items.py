@@ -22,7 +22,6 @@ from truestep.fuse.watch.reasons import (
     OTHER_KEY,
     UNCOPIABLE,
     UNLIKE_LISTS,
-    WHOLE_STATE,
 )
 from truestep.fuse.watch.run import Run, hook
 from truestep.fuse.watch.tensors import torch_call
@@ -337,8 +336,7 @@ def contains_plainly(run: Run, thing: Any, value: Any) -> bool:
     note = run.shadow.note(thing)
     if isinstance(thing, dict):
         return find_if_any(run, note, value) is not MISSING
-    if iteration.owners_of(run, note):
-        run.loops.pay(AS_A_WHOLE)
+    iteration.use_as_a_whole(run, note)
     view = note.read()
     base = tuple if isinstance(view, tuple) else base_of(view)
     if python_method(run, value, "__eq__"):  # which is about to run unwatched
@@ -364,8 +362,7 @@ def length(run: Run, thing: Any, is_exact: bool = True) -> int:
 def call_natively(run: Run, thing: Any, name: str, args: Any, kwargs: Keywords) -> Any:
     """A method of the built-in type, which gets the container as a whole."""
     note = run.shadow.note(thing)
-    if iteration.owners_of(run, note):
-        run.loops.pay(WHOLE_STATE if type(note) is States else AS_A_WHOLE)
+    iteration.use_as_a_whole(run, note)
     if name == "__setitem__" and type(args[0]) is slice:
         args = (args[0], lending.lend(run, iteration.collect_plain(run, args[1]), deeply=False))
     elif name not in ("insert", "appendleft"):

@@ -58,6 +58,14 @@ def key_owners(run: Run, note: Note) -> Owners:
     return [symbol.owner if symbol else None for symbol in map(run.recorder.symbol_of, note.view)]
 
 
+def use_as_a_whole(run: Run, note: Note) -> None:
+    """The step pays if the container has items for parameters, whatever their order."""
+    if type(note) is States and run.loops.is_sample and note.view:
+        run.loops.pay(WHOLE_STATE)
+    if owners_of(run, note):
+        run.loops.pay(AS_A_WHOLE)
+
+
 def owners_of(run: Run, note: Note) -> Owners | None:
     """The owners of a container's items. The step pays if its loop is still filling it."""
     loop = run.loops.loop
@@ -175,8 +183,7 @@ def through(run: Run, window: Any) -> Any:
     table = gc.get_referents(window)[0]
     if not isinstance(table, dict):
         return window
-    if owners_of(run, note := run.shadow.note(table)):
-        run.loops.pay(AS_A_WHOLE)
+    use_as_a_whole(run, note := run.shadow.note(table))
     view = run.shadow.lend(note)
     if type(window) is types.MappingProxyType:
         return types.MappingProxyType(view)

@@ -51,8 +51,7 @@ def lend(run: Run, thing: Any, deeply: bool = True) -> Any:
         return thing
     if issubclass(kind, (*BASES, tuple)):
         note = run.shadow.note(thing)
-        if iteration.owners_of(run, note):
-            run.loops.pay(AS_A_WHOLE)
+        iteration.use_as_a_whole(run, note)
         view = run.shadow.lend(note)
         inside = _lend_inside(run, view) if deeply else view
         return view if inside is view else run.shadow.lend(note, inside)
