@@ -141,7 +141,7 @@ def _cell(result: Result | None) -> str:
         return f"**DIFFERS**: {report.difference}"
     if report.fused_steps in (0, report.steps):
         return "fused" if report.fused_steps else "original"
-    return f"fused in {report.fused_steps} steps"
+    return f"fused in {report.fused_steps} step{'s' * (report.fused_steps > 1)}"
 
 
 def rewrite(page: Path, rows: list[str]) -> None:

@@ -176,3 +176,15 @@ def test_numbers_are_compared_with_a_reference_by_value():
 
 def test_other_keys_do_not_hide_other_weights():
     assert ts.verify(ts.optim.Adam, reference=CountsInPython, steps=2).difference.key == "data"
+
+
+def test_a_class_that_leaves_out_the_base_constructor():
+    class Proxy(torch.optim.Optimizer):
+        def __init__(self, params):
+            self.inner = torch.optim.SGD(params)
+            self.param_groups, self.state = self.inner.param_groups, self.inner.state
+
+        def step(self):
+            self.inner.step()
+
+    assert ts.verify(Proxy, steps=2).ok

@@ -137,14 +137,13 @@ def use_plain_form(optimizer: Optimizer) -> None:
 
 def drop_narrow_state(optimizer: Optimizer) -> bool:
     """Take a `state_dtype` that approximates from a new optimizer. Returns whether it had one."""
-    stepper, holders = stepper_of(optimizer), [optimizer.defaults, *optimizer.param_groups]
-    if isinstance(stepper, FusedStepper):
-        holders = [stepper.storage.options, *holders * ("state_dtype" not in optimizer.defaults)]
-    narrow = [
-        options
-        for options in (holders if stepper else ())
-        if Precision.of({"state_dtype": options.get("state_dtype")}).is_narrow
-    ]
+    if (stepper := stepper_of(optimizer)) is None:
+        return False
+    defaults, groups = getattr(optimizer, "defaults", {}), getattr(optimizer, "param_groups", ())
+    holders = [defaults, *groups]
+    if isinstance(stepper, FusedStepper):  # A class's own option of that name is not ours.
+        holders = [stepper.storage.options, *(() if "state_dtype" in defaults else groups)]
+    narrow = [x for x in holders if Precision.of({"state_dtype": x.get("state_dtype")}).is_narrow]
     for options in narrow:
         options["state_dtype"] = None
     if narrow and optimizer.state:  # which its constructor has made
