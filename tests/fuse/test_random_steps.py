@@ -111,7 +111,7 @@ def is_fused_alike(seed, has_axes=False):
     shapes = [(3, 7), (3, 7), (3, 7), (18,), (1,) if seed % 3 == 0 else (2,)]
     if has_axes:
         shapes = [(3, 7), generator.choice(SHAPES_WITH_AXES), (3, 7), (4, 5), (3, 7)]
-    lines = block(generator, WITH_AXES if has_axes else CHOICES, 1, 6 if has_axes else 8)
+    lines = [*block(generator, WITH_AXES if has_axes else CHOICES, 1, 6 if has_axes else 8)]
     # Without the factor, this would cancel down to the last bit of `cos` where x is p, and y small.
     lines.append("    p.sub_(0.75 * x * y.cos())")
     source = START + START_WITH_AXES * has_axes + "\n".join(lines)
