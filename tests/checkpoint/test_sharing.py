@@ -221,7 +221,7 @@ def test_the_manuals_recipe_resumes_a_pre_empted_job_bit_for_bit(tmp_path, monke
         (tmp_path / folder).mkdir(exist_ok=True)
         monkeypatch.chdir(tmp_path / folder)
         exec(text, space := {})
-        return ts.load(ts.latest("runs"))["step"], space["model"].weight.tolist()
+        return ts.load(ts.latest("job"))["step"], space["model"].weight.tolist()
 
     assert run("parts", pre_empted)[0] == 130
     assert run("parts", pre_empted) == run("whole", recipe)
