@@ -84,7 +84,8 @@ def test_it_fuses_is_the_same_and_is_timed(target, capsys):
     out = capsys.readouterr().out
     assert "6 of 6 steps were fused." in out and "The same." in out
     end = " than its reference loop" * target.startswith("truestep")
-    assert re.search(rf"mlp: 6 .* ms plain, .* ms fused, \d+\.\dx (faster|slower){end}\n", out)
+    timing = rf"mlp: 6 tensors.* ms plain, .* ms fused, \d+\.\dx (faster|slower){end}\n"
+    assert re.search(timing, out)
 
 
 def test_a_plain_class_takes_state_dtype(capsys):

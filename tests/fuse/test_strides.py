@@ -73,6 +73,16 @@ def test_a_later_write_through_what_may_be_a_copy(state, grad):
     assert_alike(everything(fused), everything(plain))
 
 
+def step_alike(plain, ours, where, error=1e-12):
+    """Compares values and strides after one step of each. Returns whether ours was a program."""
+    with our_warnings():
+        plain.step()
+        ours.step()
+    assert_alike(everything(ours), everything(plain), error, where)
+    assert strides(ours) == strides(plain), where
+    return any(each.backend == "foreach" for each in ts.explain(ours).tensors)
+
+
 def random_line(rng):
     """Random writes and replacements, and one late write that hits a copy or a view."""
     reshape = rng.choice(["contiguous()", "flatten()", "t().contiguous()", "t().reshape(-1)"])
@@ -105,13 +115,8 @@ def test_random_steps_on_random_layouts(seeds, monkeypatch):
         kind = kind_of(line := random_line(random.Random(seed)))
         plain, ours = on_random_layouts(kind, seed), ts.fuse(on_random_layouts(kind, seed))
         for is_late in (False, False, True):
-            with our_warnings():
-                for optimizer in (plain, ours):
-                    optimizer.is_late = is_late
-                    optimizer.step()
-            assert_alike(everything(ours), everything(plain), where=(seed, line))
-            assert strides(ours) == strides(plain), (seed, line)
-            fused += any(each.backend == "foreach" for each in ts.explain(ours).tensors)
+            plain.is_late = ours.is_late = is_late
+            fused += step_alike(plain, ours, where=(seed, line))
     assert fused > len(seeds)
 
 
@@ -179,13 +184,7 @@ def test_random_views_of_permuted_tensors(seeds, monkeypatch):
         plain, ours = (on_permuted_layouts(kind, shapes, seed) for _ in range(2))
         ts.fuse(ours)
         for _ in range(2):
-            with our_warnings():
-                plain.step()
-                ours.step()
-            where = (seed, shapes, lines)
-            assert_alike(everything(ours), everything(plain), error=1e-5, where=where)
-            assert strides(ours) == strides(plain), where
-            fused += any(each.backend == "foreach" for each in ts.explain(ours).tensors)
+            fused += step_alike(plain, ours, where=(seed, shapes, lines), error=1e-5)
     assert fused > len(seeds) / 2
 
 

@@ -30,7 +30,7 @@ def order_of_result(operands: Sequence[TensorInfo], shape: Shape) -> Order:
     order = wide[0].order
     if wide[0].shape == shape and (isinstance(order, int) or order.call == _ELEMENTWISE):
         return order
-    return Derived(_ELEMENTWISE, tuple(wide), (shape,))
+    return Derived(_ELEMENTWISE, tuple(wide))
 
 
 def order_of_view(source: TensorInfo, call: str, *args: Any, **kwargs: Any) -> Order:

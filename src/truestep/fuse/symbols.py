@@ -35,7 +35,7 @@ class Derived(NamedTuple):
 
     call: str
     operands: tuple["TensorInfo", ...]
-    args: tuple[Any, ...]
+    args: tuple[Any, ...] = ()
     kwargs: tuple[tuple[str, Any], ...] = ()
 
 

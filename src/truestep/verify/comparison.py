@@ -58,11 +58,10 @@ def take_snapshot(
 
 def _note(snapshot: Snapshot, by_value: bool, name: str, key: str, value: Any) -> None:
     is_tensor = isinstance(value, torch.Tensor)
+    eps = torch.finfo(value.dtype).eps if is_tensor and value.is_floating_point() else 0.0
     if by_value and (value.ndim == 0 if is_tensor else type(value) in (int, float)):
-        eps = torch.finfo(value.dtype).eps if is_tensor and value.is_floating_point() else 0.0
         snapshot[name, key] = _Values("a number", eps, np.array([float(value)]))
     elif is_tensor:
-        eps = torch.finfo(value.dtype).eps if value.dtype.is_floating_point else 0.0
         dense = value.to_dense() if value.is_sparse else value
         dense = dense.float() if dense.dtype == torch.bfloat16 else dense
         numbers = dense.numpy(force=True).astype(np.float64).ravel()
